@@ -1,0 +1,1 @@
+"""The shipped models, dtypes, layouts, backends, inputs, sweeps and limits."""

@@ -1,0 +1,49 @@
+# Every setting, with its default. docs/settings.md explains them.
+defaults:
+  - _self_
+  - override hydra/hydra_logging: none
+  - override hydra/job_logging: none
+
+# `+sweep=NAME` sets `sweep.name`. The other keys replace those of the sweep's file.
+sweep: {}
+# `model=`, `dtype=`, `layout=`, `backend=` and `input=` land here: Hydra would take them for config groups.
+axis: {}
+
+checks: null
+miniature: false
+checkpoint: null
+device: auto
+out: null
+seed: 0
+jobs: null
+timeout: null
+steps: 3
+lr: null
+batch_size: null
+length: null
+microbatches: null
+reload_layout: null
+limits: {}
+tolerances: {}
+
+dry_run: false
+resume: false
+fail_fast: false
+require_all: false
+baseline: null
+dump: false
+trust_remote_code: false
+trust_pickles: false
+
+shards: 1
+shard: null
+min_ranks: 1
+max_ranks: null
+max_cpu_ranks: 16
+cache_gib: 50
+
+hydra:
+  output_subdir: null
+  job:
+    name: matrix
+    chdir: false

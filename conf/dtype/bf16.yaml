@@ -1,0 +1,2 @@
+torch_name: bfloat16
+num_bytes: 2

@@ -1,0 +1,2 @@
+torch_name: float32
+num_bytes: 4

@@ -1,0 +1,2 @@
+description: SmolLM2-135M-Instruct, a pretrained Llama
+source: HuggingFaceTB/SmolLM2-135M-Instruct

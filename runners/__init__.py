@@ -1,0 +1,1 @@
+"""Runs one cell. The modules directly in this package import no torch."""

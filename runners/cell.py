@@ -1,0 +1,187 @@
+"""One point of the matrix, resolved down to plain values."""
+
+import re
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from runners.layout import Layout
+from runners.records import Record, digest
+from runners.result import Axes
+from runners.traits import Traits
+
+Check = Literal["weights", "layers", "logits", "loss", "grads", "replicas", "step", "reload"]
+CHECKS: tuple[Check, ...] = get_args(Check)
+TRAINING_CHECKS = CHECKS[3:]
+Device = Literal["cpu", "cuda"]
+
+
+class Model(Record):
+    name: str
+    config: dict[str, Any]  # Hugging Face's; a miniature's is already shrunk
+    traits: Traits
+    miniature: bool
+    folder: Path | None = None  # of the checkpoint; a miniature reads only remote code from it
+    full_size: Traits | None = None  # of the model that a miniature stands for
+    trust_remote_code: bool = False
+
+
+class Dtype(Record):
+    name: str
+    torch_name: str
+    num_bytes: int
+    loss_scale: PositiveFloat = 1.0
+
+
+class Message(Record):
+    role: str
+    content: str
+
+
+Prompt = str | tuple[Message, ...]
+
+
+class Input(Record):
+    name: str
+    rows: Literal["full", "padded", "packed"] = "padded"
+    side: Literal["left", "right", "both"] = "right"
+    batch_size: PositiveInt | None = None
+    length: PositiveInt | None = None
+    microbatches: PositiveInt | None = None  # on each data-parallel rank
+    prompts: tuple[Prompt, ...] = ()  # none: random tokens
+
+
+class WayRound(Record):
+    """A change that avoids a known fault. With it, the cell must pass."""
+
+    options: dict[str, Any] = {}
+    loss_scale: PositiveFloat | None = None
+    input: dict[str, Any] = {}
+
+
+class KnownFault(Record):
+    """An engine's confirmed bug. Every condition that is given must hold."""
+
+    reason: str
+    checks: tuple[Check, ...]
+    max_error: PositiveFloat
+    versions: dict[str, str] = {}  # package: specifier
+    devices: tuple[Device, ...] = ()
+    dtypes: tuple[str, ...] = ()
+    layout: tuple[str, ...] = ()  # parts such as `pp` or `pp2`; `!zero` is a part that is absent
+    traits: tuple[str, ...] = ()
+    options: dict[str, Any] = {}  # null: not set
+    way_round: WayRound | None = None
+
+
+class Patches(Record):
+    before_build: tuple[str, ...] = ()
+    after_build: tuple[str, ...] = ()
+
+
+class Backend(Record):
+    name: str
+    target: str
+    rules: str | None = None  # the shipped engine whose support rules apply
+    packages: tuple[str, ...] = ()
+    preload: tuple[str, ...] = ()
+    accumulate_in_fp32: bool = False
+    options: dict[str, Any] = {}
+    patches: Patches = Patches()
+    must_call: tuple[str, ...] = ()
+    build: str | None = None
+    export: str | None = None
+    taps: dict[str, str] = {}
+    checkpoint: Path | None = None
+    python: Path | None = None
+    env: dict[str, str] = {}
+    known_faults: tuple[KnownFault, ...] = ()
+    plugin_paths: tuple[Path, ...] = ()
+
+
+class Recipe(Record):
+    """AdamW as both sides run it."""
+
+    lr: PositiveFloat
+    eps: PositiveFloat
+    betas: tuple[float, float]
+    weight_decay: NonNegativeFloat  # on matrices alone
+    clip_fraction: PositiveFloat  # of the truth's first gradient norm
+
+
+class Limits(Record):
+    """The largest error that passes, in multiples of the floor."""
+
+    rms: PositiveFloat
+    position: PositiveFloat
+    parameter: PositiveFloat
+    scale: PositiveFloat
+    norm: PositiveFloat
+    regret: PositiveFloat
+
+
+class Tolerance(Record):
+    atol: NonNegativeFloat = 0.0
+    rtol: NonNegativeFloat = 0.0
+
+
+class Reload(Record):
+    layout: Layout
+    restores_optimizer: bool
+
+
+class Cell(Record):
+    model: Model
+    dtype: Dtype
+    layout: Layout
+    backend: Backend
+    input: Input
+    checks: tuple[Check, ...]
+    seed: int
+    steps: int
+    recipe: Recipe
+    limits: Limits
+    tolerances: dict[Check, Tolerance] = {}
+    unsupported: dict[Check, str] = {}  # check: reason
+    expected_failures: dict[Check, str] = {}  # check: reason
+    reloads: tuple[Reload, ...] = ()  # the first that fits the machine runs
+    variant: str = ""
+    dump: bool = False
+    trust_pickles: bool = False
+
+    @property
+    def axes(self) -> Axes:
+        return Axes(
+            model=self.model.name,
+            dtype=self.dtype.name,
+            layout=self.layout.name,
+            backend=self.backend.name,
+            input=self.input.name,
+            variant=self.variant,
+        )
+
+    @property
+    def id(self) -> str:
+        return cell_id(self.axes)
+
+    @property
+    def runnable(self) -> tuple[Check, ...]:
+        return tuple(check for check in self.checks if check not in self.unsupported)
+
+    def wants(self, *checks: Check) -> bool:
+        return any(check in self.runnable for check in checks)
+
+    @property
+    def num_steps(self) -> int:
+        """The optimizer steps that the checks need."""
+        if self.wants("replicas", "step", "reload"):
+            return self.steps
+        return int(self.wants("loss", "grads"))
+
+
+def cell_id(axes: Axes) -> str:
+    """A safe folder name. Names that had to be changed get a hash, so that two never share an id."""
+    names = [name for name in vars(axes).values() if name]
+    safe = [re.sub(r"[^a-z0-9_.]+", "_", name.lower())[-40:].strip("._") for name in names]
+    return "-".join(safe if safe == names else [*safe, digest(names)[:6]])

@@ -1,0 +1,79 @@
+"""Which failures were foreseen: an engine's known faults, and those that a sweep expects."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from packaging.specifiers import SpecifierSet
+
+from runners.cell import Cell, Device, KnownFault, WayRound
+from runners.result import CheckResult, Status
+
+# What a known fault can ask of a cell's model and input.
+FAULT_TRAITS = {
+    "tied": lambda cell: cell.model.traits.tied,
+    "moe": lambda cell: bool(cell.model.traits.moe_layers),
+    "window": lambda cell: any(cell.model.traits.windows),
+    "packed": lambda cell: cell.input.rows == "packed",
+    "masked": lambda cell: (
+        cell.input.rows == "packed" or (cell.input.rows == "padded" and cell.input.side != "right")
+    ),
+}
+
+
+def applies(fault: KnownFault, cell: Cell, device: Device, versions: Mapping[str, str]) -> bool:
+    present = {*cell.layout.parts, *cell.layout.words}
+    traits = {name for name, holds in FAULT_TRAITS.items() if holds(cell)}
+    return (
+        all(
+            name in versions and SpecifierSet(wanted).contains(versions[name], prereleases=True)
+            for name, wanted in fault.versions.items()
+        )
+        and device in (fault.devices or [device])
+        and cell.dtype.name in (fault.dtypes or [cell.dtype.name])
+        and all(_holds(word, present) for word in fault.layout)
+        and all(_holds(word, traits) for word in fault.traits)
+        and all(_option(cell.backend.options, path) == value for path, value in fault.options.items())
+    )
+
+
+def _holds(word: str, present: set[str]) -> bool:
+    return word[1:] not in present if word.startswith("!") else word in present
+
+
+def _option(options: Any, path: str) -> Any:
+    for key in path.split("."):
+        options = options.get(key) if isinstance(options, dict) else None
+    return options
+
+
+def take_way_round(cell: Cell, way: WayRound) -> Cell:
+    return cell.but(
+        backend=cell.backend.but(options=merge_options(cell.backend.options, way.options)),
+        dtype=cell.dtype.but(loss_scale=way.loss_scale or cell.dtype.loss_scale),
+        input=cell.input.but(**way.input),
+    )
+
+
+def merge_options(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        is_section = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge_options(base[key], value) if is_section else value
+    return merged
+
+
+def within_bound(result: CheckResult, fault: KnownFault) -> bool:
+    return result.largest_error is not None and result.largest_error <= fault.max_error
+
+
+def foreseen(result: CheckResult, reason: str) -> CheckResult:
+    """Strict, as in pytest: a failure that was foreseen and did not come fails the run."""
+    if result.status is Status.FAIL:
+        return result.but(status=Status.XFAIL, foreseen=reason, reason=f"{reason} ({result.reason})")
+    if result.status is Status.PASS:
+        return result.but(
+            status=Status.XPASS,
+            foreseen=reason,
+            reason=f"passed, though listed as failing; remove the entry: {reason}",
+        )
+    return result

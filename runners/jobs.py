@@ -1,0 +1,121 @@
+"""The specs of the jobs that make up a cell, and what they hand back."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from runners.cell import Backend, Cell, Device, Model, Reload
+from runners.records import Record
+from runners.result import CheckResult, DtypeCost
+from runners.traits import Traits
+
+
+class BaseJob(Record):
+    folder: Path  # where the job writes
+
+
+class DescribeJob(BaseJob):
+    kind: Literal["describe"] = "describe"
+    config: dict[str, Any]
+    checkpoint: Path | None
+    shrink: bool
+    trust_remote_code: bool
+
+
+class Description(Record):
+    config: dict[str, Any]
+    traits: Traits
+    full_size: Traits | None
+
+
+class InspectJob(BaseJob):
+    kind: Literal["inspect"] = "inspect"
+    backend: Backend
+
+
+class Abilities(Record):
+    """What a user's backend class declares."""
+
+    rules: str | None
+    methods: tuple[str, ...]
+    layout_parts: tuple[str, ...]
+    reports_layers: bool
+    restores_optimizer: bool
+
+
+class MiniatureJob(BaseJob):
+    kind: Literal["miniature"] = "miniature"
+    model: Model
+    seed: int
+
+
+class CellJob(BaseJob):
+    cell: Cell
+    device: Device
+
+
+class ReferenceJob(CellJob):
+    kind: Literal["reference"] = "reference"
+    weights: Path
+
+
+class RankJob(CellJob):
+    kind: Literal["rank"] = "rank"
+    weights: Path | None  # none for the ranks that reload
+    batch: Path
+    clip: float
+    reload: Reload | None = None
+    checkpoint: Path  # where the engine saves, or loads from
+
+
+class RankReport(Record):
+    engine: dict[str, str]
+    called: tuple[str, ...]
+    code: dict[str, str]
+
+
+class JudgeJob(CellJob):
+    kind: Literal["judge"] = "judge"
+    weights: Path
+    reference: Path
+    ranks: Path
+    reloaded: Path
+    reload: Reload | None
+    dump: Path
+
+
+class Verdicts(Record):
+    checks: tuple[CheckResult, ...]
+    dtype_cost: DtypeCost | None
+
+
+class Clip(Record):
+    """The threshold that the reference chose for both sides."""
+
+    threshold: float
+
+
+class Crash(Record):
+    time: float
+    message: str
+    is_usage_error: bool
+
+
+Job = Annotated[
+    DescribeJob | InspectJob | MiniatureJob | ReferenceJob | RankJob | JudgeJob, Field(discriminator="kind")
+]
+
+# A clip threshold that no gradient reaches; the engines treat 0 as "do not even take the norm".
+NO_CLIP = 1e30
+
+# The phases of a rank. Each ends with one file.
+INITIAL, EXPORTED, FORWARD, TRAINED, CONTINUED = "initial", "exported", "forward", "trained", "continued"
+
+
+def step_phase(step: int) -> str:
+    return f"step{step + 1}"
+
+
+def phase_file(folder: Path, phase: str, rank: int) -> Path:
+    return folder / f"{phase}.rank{rank}.safetensors"

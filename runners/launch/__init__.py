@@ -1,0 +1,1 @@
+"""Starts jobs, watches them and leaves no process behind."""

@@ -1,0 +1,125 @@
+"""The driver's side of a parent process."""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import threading
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import runners
+from runners.launch.parent import kill_group
+
+# Loads this one package by path: putting our site-packages on another interpreter's path
+# would replace the engine versions that it is there to test.
+_BOOTSTRAP = """
+import importlib.util, sys
+spec = importlib.util.spec_from_file_location("runners", sys.argv.pop())
+sys.modules["runners"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(sys.modules["runners"])
+from runners.launch.parent import main
+main()
+"""
+
+
+@dataclass
+class Process:
+    pid: int | None = None
+    exit_code: int | None = None
+    lost: bool = False  # its parent died
+    order: int = 0  # of its exit among all jobs
+
+    @property
+    def running(self) -> bool:
+        return self.exit_code is None
+
+    def dump_stacks(self) -> None:
+        if self.pid and self.running:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGUSR1)
+
+    def kill(self) -> None:
+        if self.pid and self.running:
+            kill_group(self.pid)
+
+
+class ParentClient:
+    """`changed` guards every `Process` and is notified whenever one starts or ends."""
+
+    def __init__(self, python: Path, env: Mapping[str, str], log: Path, changed: threading.Condition) -> None:
+        self.log = log
+        self.alive = True
+        self.versions: dict[str, str] = {}
+        self._changed = changed
+        self._processes: dict[int, Process] = {}
+        self._counter = itertools.count()
+        self._sending = threading.Lock()
+        with log.open("ab") as stderr:
+            self._popen = subprocess.Popen(
+                [str(python), "-P", "-u", "-c", _BOOTSTRAP, runners.__file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=stderr,
+                env=env,
+                start_new_session=True,  # Ctrl-C reaches the driver alone, which stops the rest in order
+            )
+        self._listener = threading.Thread(target=self._listen, daemon=True)
+        self._listener.start()
+
+    def preload(self, modules: Sequence[str]) -> None:
+        self._send({"preload": modules})
+
+    def start(self, spec: Path, log: Path, env: Mapping[str, str], preload: Sequence[str]) -> Process:
+        process = Process()
+        with self._changed:
+            if not self.alive:
+                return Process(exit_code=1, lost=True)
+            self._processes[key := next(self._counter)] = process
+        self._send({"id": key, "spec": str(spec), "log": str(log), "env": env, "preload": preload})
+        return process
+
+    def close(self) -> None:
+        assert self._popen.stdin
+        with self._sending, suppress(OSError):
+            self._popen.stdin.close()
+        try:
+            self._popen.wait(timeout=1)
+        except subprocess.TimeoutExpired:  # it is still importing
+            self._popen.kill()
+        self._listener.join()
+
+    def _send(self, request: dict[str, Any]) -> None:
+        assert self._popen.stdin
+        with self._sending, suppress(OSError, ValueError):  # the listener reports a dead parent
+            self._popen.stdin.write(json.dumps(request).encode() + b"\n")
+            self._popen.stdin.flush()
+
+    def _listen(self) -> None:
+        assert self._popen.stdout
+        with self._popen.stdout as replies:
+            for line in replies:
+                # A site hook may print before the parent takes over the pipe.
+                with self._changed, suppress(json.JSONDecodeError):
+                    self._take(json.loads(line))
+                    self._changed.notify_all()
+        self._popen.wait()
+        with self._changed:
+            self.alive = False
+            for process in self._processes.values():
+                process.kill()
+                process.exit_code, process.lost = 1, True
+            self._changed.notify_all()
+
+    def _take(self, reply: dict[str, Any]) -> None:
+        if "versions" in reply:
+            self.versions = reply["versions"]
+        elif "pid" in reply:
+            self._processes[reply["id"]].pid = reply["pid"]
+        else:
+            process = self._processes.pop(reply["id"])
+            process.exit_code, process.order = reply["exit"], next(self._counter)

@@ -1,0 +1,147 @@
+"""A process that imports libraries once and forks a child for each job.
+
+It reads requests and writes replies as JSON lines. When the driver goes away, by whatever
+means, the requests end, and it kills all that it started.
+"""
+
+import ctypes
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import sys
+import traceback
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NoReturn
+
+from runners import worker
+
+_PR_SET_PDEATHSIG = 1
+_REPORTED = ("torch", "transformers", "megatron-core", "deepspeed", "transformer-engine")
+
+
+class Parent:
+    def __init__(self) -> None:
+        # Libraries print as they load, so the replies move off standard output.
+        self._requests, self._replies = os.dup(0), os.dup(1)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        self._children: dict[int, int] = {}  # pid: request id
+        self._wake_read, self._wake_write = os.pipe()
+        os.set_blocking(self._wake_write, False)
+        self._tried: set[str] = set()
+
+    def serve(self) -> None:
+        signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        self._reply(versions=_versions())
+        pending = b""
+        try:
+            while True:
+                ready, _, _ = select.select([self._requests, self._wake_read], [], [], 1.0)
+                if self._wake_read in ready:
+                    os.read(self._wake_read, 4096)
+                self._reap()
+                if self._requests in ready:
+                    if not (data := os.read(self._requests, 65536)):
+                        return
+                    *lines, pending = (pending + data).split(b"\n")
+                    for line in lines:
+                        self._handle(json.loads(line))
+        finally:
+            for pid in self._children:
+                kill_group(pid)
+            for pid in self._children:
+                os.waitpid(pid, 0)
+
+    def _handle(self, request: dict[str, Any]) -> None:
+        self._preload(request["preload"])
+        if "spec" not in request:
+            return
+        sys.stdout.flush()
+        parent = os.getpid()
+        pid = os.fork()
+        if pid == 0:
+            self._become_job(request, parent)
+        with suppress(OSError):  # the child does the same; whichever is first wins
+            os.setpgid(pid, pid)
+        self._children[pid] = request["id"]
+        self._reply(id=request["id"], pid=pid)
+
+    def _preload(self, modules: list[str]) -> None:
+        fresh = [name for name in modules if name not in self._tried]
+        self._tried.update(fresh)
+        gc.disable()  # collecting while torch loads costs a second and frees nothing
+        for name in fresh:
+            try:
+                importlib.import_module(name)
+            except Exception:  # a job that needs the module fails on it again, in its own log
+                traceback.print_exc()
+        gc.freeze()  # keeps the children's collections off the shared pages
+        gc.enable()
+
+    def _become_job(self, request: dict[str, Any], parent: int) -> NoReturn:
+        code = 1
+        try:
+            os.setpgid(0, 0)
+            _die_with(parent)
+            signal.set_wakeup_fd(-1)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            for descriptor in (self._requests, self._replies, self._wake_read, self._wake_write):
+                os.close(descriptor)
+            log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            os.environ.update(request["env"])
+            code = worker.main(Path(request["spec"]))
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            with suppress(OSError, ValueError):
+                sys.stdout.flush()
+                sys.stderr.flush()
+            os._exit(code)
+
+    def _reap(self) -> None:
+        for pid in list(self._children):
+            ended, status = os.waitpid(pid, os.WNOHANG)
+            if ended:
+                kill_group(pid)  # whatever the job itself started
+                self._reply(id=self._children.pop(pid), exit=os.waitstatus_to_exitcode(status))
+
+    def _reply(self, **message: Any) -> None:
+        os.write(self._replies, json.dumps(message).encode() + b"\n")
+
+
+def kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def _die_with(parent: int) -> None:
+    """Covers the case in which the driver and this parent are killed together."""
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _versions() -> dict[str, str]:
+    versions = {"python": sys.version.split()[0]}
+    for package in _REPORTED:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
+
+
+def main() -> None:
+    if os.environ.get("DS_ACCELERATOR") == "cpu":
+        # Megatron takes its final norm and Adam from these whenever they import, and they need CUDA.
+        sys.modules.update(dict.fromkeys(("transformer_engine", "apex")))  # type: ignore[arg-type]
+    with suppress(BrokenPipeError):
+        Parent().serve()
+    os._exit(0)

@@ -1,0 +1,243 @@
+"""Runs a cell's jobs in order: reference, ranks, the ranks that reload, judge."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from runners.cache import Cache
+from runners.cell import Cell, Check
+from runners.jobs import (
+    FORWARD,
+    INITIAL,
+    NO_CLIP,
+    TRAINED,
+    BaseJob,
+    Clip,
+    JudgeJob,
+    MiniatureJob,
+    RankJob,
+    RankReport,
+    ReferenceJob,
+    Verdicts,
+    phase_file,
+    step_phase,
+)
+from runners.launch.launcher import JobFailed, Launcher, Site
+from runners.models.files import fingerprint
+from runners.result import CheckResult, DtypeCost, Status, unmeasured
+
+# The phase after which a check can be judged, even if the ranks die later.
+_LAST_PHASE: dict[Check, str] = {
+    "weights": INITIAL,
+    "layers": FORWARD,
+    "logits": FORWARD,
+    "loss": step_phase(0),
+    "grads": step_phase(0),
+    "replicas": TRAINED,
+    "step": TRAINED,
+}
+
+
+@dataclass
+class Measurement:
+    results: dict[str, CheckResult] = field(default_factory=dict)
+    engine: dict[str, str] = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)
+    dtype_cost: DtypeCost | None = None
+    failed_log: Path | None = None
+
+    def add(self, results: Iterable[CheckResult]) -> None:
+        for result in results:
+            self.results.setdefault(result.check, result)
+
+
+def clean_site(model_types: list[str], like: Site) -> Site:
+    """Where the reference and the judge run."""
+    preload = (
+        "runners.judge.verdicts",
+        "runners.models.describe",
+        "runners.models.miniature",
+        *_modeling(model_types),
+    )
+    return replace(like, backend=None, preload=preload, gpus=like.gpus[:1])
+
+
+def engine_site(cell: Cell, like: Site) -> Site:
+    preload = ("runners.backends.rank", *cell.backend.preload, *_modeling([cell.model.traits.model_type]))
+    return replace(like, backend=cell.backend, preload=preload)
+
+
+def _modeling(model_types: list[str]) -> list[str]:
+    return [f"transformers.models.{name}.modeling_{name}" for name in model_types]
+
+
+class CellRun:
+    def __init__(
+        self, cell: Cell, folder: Path, launcher: Launcher, cache: Cache, site: Site, timeout: float
+    ) -> None:
+        self.cell, self.folder, self.launcher, self.cache = cell, folder, launcher, cache
+        self.work = folder / "work"
+        self.clean, self.engine = clean_site([cell.model.traits.model_type], site), engine_site(cell, site)
+        self.seconds_left = timeout
+        self.measurement = Measurement()
+
+    def measure(self) -> Measurement:
+        self.work.mkdir(parents=True)
+        try:
+            with self._weights() as weights, self._reference(weights) as reference:
+                self._run_ranks(weights, reference)
+                self._judge(weights, reference)
+        except JobFailed as failure:
+            self._record(failure, self.cell.runnable)
+        finally:
+            if not self.cell.dump:
+                shutil.rmtree(self.work, ignore_errors=True)
+        return self.measurement
+
+    def _launch(self, name: str, job: BaseJob, site: Site, num_ranks: int | None = None) -> None:
+        prefix = "" if name == "ranks" else f"{name}-"
+        logs = [f"{prefix}rank{rank}.log" for rank in range(num_ranks)] if num_ranks else [f"{name}.log"]
+        spec = self.work / f"{name}.json"
+        self.seconds_left -= self.launcher.run(
+            job, spec, site, [self.folder / log for log in logs], self.seconds_left
+        )
+
+    def _record(self, failure: JobFailed, checks: tuple[Check, ...]) -> None:
+        self.measurement.add(unmeasured(checks, failure.status, str(failure)))
+        self.measurement.failed_log = self.measurement.failed_log or failure.log
+
+    @contextmanager
+    def _weights(self) -> Iterator[Path]:
+        model, seed = self.cell.model, self.cell.seed
+        if not model.miniature:
+            assert model.folder
+            yield model.folder
+            return
+
+        def build(folder: Path) -> None:
+            self._launch("miniature", MiniatureJob(folder=folder, model=model, seed=seed), self.clean)
+
+        with self.cache.entry("miniature", (model.config, seed, self._clean_versions()), build) as folder:
+            yield folder
+
+    def _clean_versions(self) -> list[str | None]:
+        versions = self.launcher.versions(self.clean)
+        return [versions.get(package) for package in ("torch", "transformers")]
+
+    @contextmanager
+    def _reference(self, weights: Path) -> Iterator[Path]:
+        def build(folder: Path) -> None:
+            job = ReferenceJob(folder=folder, cell=self.cell, device=self.clean.device, weights=weights)
+            self._launch("reference", job, self.clean)
+
+        arguments = (
+            reference_arguments(self.cell),
+            self.clean.device,
+            self.clean.device_name,
+            self._clean_versions(),
+        )
+        with self.cache.entry("reference", arguments, build) as folder:
+            yield folder
+
+    def _run_ranks(self, weights: Path, reference: Path) -> None:
+        cell = self.cell
+        job = RankJob(
+            folder=self.work / "ranks",
+            cell=cell,
+            device=self.engine.device,
+            weights=weights,
+            batch=reference / "batch.json",
+            clip=Clip.read(reference / "clip.json").threshold,
+            checkpoint=self.work / "checkpoint",
+        )
+        try:
+            self._launch("ranks", job, self.engine, cell.layout.num_ranks)
+        except JobFailed as failure:
+            self._record(failure, self._unfinished_checks(failure))
+            return
+        self._read_reports(job.folder)
+        if cell.wants("reload"):
+            self._run_reload(job)
+
+    def _unfinished_checks(self, failure: JobFailed) -> tuple[Check, ...]:
+        cell = self.cell
+        ranks = range(cell.layout.num_ranks)
+        unfinished = tuple(
+            check
+            for check in cell.runnable
+            if check not in _LAST_PHASE
+            or not all(phase_file(self.work / "ranks", _LAST_PHASE[check], rank).exists() for rank in ranks)
+        )
+        # Without the ranks' last word, nothing shows that a patch or an export ran.
+        is_unproven = cell.backend.must_call or cell.backend.export or cell.backend.checkpoint
+        return (
+            cell.runnable if is_unproven or failure.status is Status.TIMEOUT or not unfinished else unfinished
+        )
+
+    def _read_reports(self, folder: Path) -> None:
+        reports = [RankReport.read(folder / f"rank{rank}.json") for rank in range(self.cell.layout.num_ranks)]
+        for report in reversed(reports):
+            self.measurement.engine |= report.engine
+            self.measurement.code |= report.code
+        called = {name for report in reports for name in report.called}
+        if uncalled := [name for name in self.cell.backend.must_call if name not in called]:
+            raise JobFailed(Status.ERROR, f"{uncalled[0]} was never called on any rank, so it was not tested")
+
+    def _run_reload(self, saved: RankJob) -> None:
+        cell, reload = self.cell, self.cell.reloads[0]
+        blind_model = cell.model if cell.model.trust_remote_code else cell.model.but(folder=None)
+        job = saved.but(
+            folder=self.work / "reloaded",
+            cell=cell.but(model=blind_model, backend=cell.backend.but(checkpoint=None)),
+            weights=None,
+            reload=reload,
+            # A fresh optimizer's step is held against the truth, and clipping is for `step` to judge.
+            clip=saved.clip if reload.restores_optimizer else NO_CLIP,
+        )
+        try:
+            self._launch("reload", job, self.engine, reload.layout.num_ranks)
+        except JobFailed as failure:
+            self._record(failure, ("reload",))
+
+    def _judge(self, weights: Path, reference: Path) -> None:
+        if not (
+            checks := tuple(check for check in self.cell.runnable if check not in self.measurement.results)
+        ):
+            return
+        job = JudgeJob(
+            folder=self.work,
+            cell=self.cell.but(checks=checks),
+            device=self.clean.device,
+            weights=weights,
+            reference=reference,
+            ranks=self.work / "ranks",
+            reloaded=self.work / "reloaded",
+            reload=self.cell.reloads[0] if "reload" in checks else None,
+            dump=self.folder / "dump",
+        )
+        self._launch("judge", job, self.clean)
+        verdicts = Verdicts.read(self.work / "verdicts.json")
+        self.measurement.add(verdicts.checks)
+        self.measurement.dtype_cost = verdicts.dtype_cost
+
+
+def reference_arguments(cell: Cell) -> tuple[object, ...]:
+    """All of a cell that its reference depends on. Cells that agree on these share one."""
+    model = cell.model
+    weights = (
+        fingerprint(model.folder)
+        if model.folder and (not model.miniature or model.trust_remote_code)
+        else None
+    )
+    trains = (
+        (cell.num_steps, cell.recipe, cell.wants("replicas", "step", "reload")) if cell.num_steps else None
+    )
+    accumulates_wider = bool(cell.num_steps) and cell.backend.accumulate_in_fp32 and cell.dtype.num_bytes < 4
+    return (
+        (model.config, model.miniature, weights, cell.seed),
+        (cell.dtype, accumulates_wider),
+        cell.input.but(name="", microbatches=None),
+        (trains or cell.wants("layers", "logits"), sorted(cell.backend.taps.values())),
+    )

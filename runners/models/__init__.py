@@ -1,0 +1,1 @@
+"""Checkpoints, miniatures and batches."""

@@ -1,0 +1,145 @@
+"""The documents that both sides read, and the microbatches that a rank makes of them."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+
+import torch
+from torch import Tensor
+
+from runners.records import Record
+
+IGNORED = -100
+
+
+class Document(Record):
+    ids: tuple[int, ...]
+    first_labelled: int  # the first position whose prediction enters the loss
+
+
+class Row(Record):
+    documents: tuple[Document, ...]
+    pad_left: bool = False
+
+
+@dataclass(frozen=True)
+class Microbatch:
+    """Tensors of shape [rows, length]."""
+
+    input_ids: Tensor
+    position_ids: Tensor
+    labels: Tensor  # already shifted: the target of this position, or -100
+    tokens: Tensor  # each position's index in the whole batch; -1 for padding
+    attention_mask: Tensor | None  # 0 for padding. None if there is none, and for packed rows
+
+    @property
+    def labelled_tokens(self) -> Tensor:
+        return self.tokens.masked_fill(self.labels == IGNORED, -1)
+
+    def to(self, device: torch.device) -> "Microbatch":
+        return self._map(lambda tensor: tensor.to(device))
+
+    def shard(self, rank: int, num_ranks: int) -> "Microbatch":
+        """A contiguous part of each row."""
+        return self._map(lambda tensor: tensor.chunk(num_ranks, dim=1)[rank].contiguous())
+
+    def _map(self, change: Callable[[Tensor], Tensor]) -> "Microbatch":
+        present = [field.name for field in fields(self) if getattr(self, field.name) is not None]
+        return replace(self, **{name: change(getattr(self, name)) for name in present})
+
+
+def visible_positions(position_ids: Tensor) -> Tensor:
+    """[rows, 1, query, key]: causal, and within a document. Positions start again at each document."""
+    document = (position_ids == 0).cumsum(-1)
+    return (document[:, :, None] == document[:, None, :]).tril()[:, None]
+
+
+# A document with the batch's index of its first token.
+_Placed = tuple[int, Document]
+
+
+class Batch(Record):
+    rows: tuple[Row, ...]
+    packed: bool = False
+
+    @property
+    def documents(self) -> list[Document]:
+        return [document for row in self.rows for document in row.documents]
+
+    @property
+    def num_tokens(self) -> int:
+        return sum(len(document.ids) for document in self.documents)
+
+    @property
+    def num_labels(self) -> int:
+        return sum(len(document.ids) - 1 - document.first_labelled for document in self.documents)
+
+    @property
+    def labelled(self) -> Tensor:
+        """For each token, whether its prediction enters the loss."""
+        spans = [(range(doc.first_labelled, len(doc.ids) - 1), len(doc.ids)) for doc in self.documents]
+        return torch.tensor([position in span for span, length in spans for position in range(length)])
+
+    def microbatches(
+        self, dp_rank: int = 0, dp: int = 1, count: int = 1, multiple_of: int = 1
+    ) -> list[Microbatch]:
+        """A data-parallel rank's share, as `count` microbatches of one shape. Empty rows fill any gap."""
+        rows = self._placed_rows()
+        length = _round_up(max(map(_length, rows)), multiple_of)
+        mine = [_lay_out(row, length, spec.pad_left) for row, spec in zip(rows, self.rows, strict=True)][
+            dp_rank::dp
+        ]
+        size = -(-len(rows) // (dp * count))
+        mine += [_lay_out([], length, False)] * (size * count - len(mine))
+        return [_stack(mine[first : first + size], self.packed) for first in range(0, size * count, size)]
+
+    def packed_microbatches(self, dp_rank: int, dp: int, count: int, multiple_of: int) -> list[Microbatch]:
+        """The same share without padding: each microbatch is one row of documents end to end."""
+        mine = self._placed_rows()[dp_rank::dp]
+        rows = [list(itertools.chain(*mine[index::count])) for index in range(count)]
+        return [_stack([_lay_out(row, _round_up(_length(row), multiple_of), False)], True) for row in rows]
+
+    def alone(self, max_rows: int, max_tokens: int) -> list[Microbatch]:
+        """Every document in a row of its own, unpadded. Those of one length share a microbatch."""
+        by_length = defaultdict(list)
+        for placed in itertools.chain(*self._placed_rows()):
+            by_length[_length([placed])].append(placed)
+        microbatches = []
+        for length, group in by_length.items():
+            size = max(1, min(max_rows, max_tokens // length))
+            for first in range(0, len(group), size):
+                rows = [_lay_out([placed], length, False) for placed in group[first : first + size]]
+                microbatches.append(_stack(rows, packed=False))
+        return microbatches
+
+    def _placed_rows(self) -> list[list[_Placed]]:
+        starts = itertools.accumulate((len(document.ids) for document in self.documents), initial=0)
+        return [[(next(starts), document) for document in row.documents] for row in self.rows]
+
+
+def _length(row: Sequence[_Placed]) -> int:
+    return sum(len(document.ids) for _, document in row)
+
+
+def _round_up(length: int, multiple: int) -> int:
+    return -(-max(length, 2) // multiple) * multiple
+
+
+def _lay_out(row: Sequence[_Placed], length: int, pad_left: bool) -> list[tuple[int, ...]]:
+    """For each position, the fields of a Microbatch. Padding counts as one more document."""
+    real = []
+    for start, document in row:
+        targets = [*document.ids[1:], IGNORED]
+        for position, (token, target) in enumerate(zip(document.ids, targets, strict=True)):
+            label = target if position >= document.first_labelled else IGNORED
+            real.append((token, position, label, start + position, 1))
+    # An empty row attends to itself: a row that is masked whole gives NaN in some kernels.
+    padding = [(0, position, IGNORED, -1, int(not row)) for position in range(length - len(real))]
+    return [*padding, *real] if pad_left else [*real, *padding]
+
+
+def _stack(rows: Sequence[list[tuple[int, ...]]], packed: bool) -> Microbatch:
+    ids, positions, labels, tokens, mask = (field.contiguous() for field in torch.tensor(rows).unbind(-1))
+    # HF finds packed documents from the positions only when it is given no mask at all.
+    return Microbatch(ids, positions, labels, tokens, None if packed or mask.all() else mask)

@@ -1,0 +1,35 @@
+"""The job that writes a miniature's checkpoint, with weights that reveal faults.
+
+Under Hugging Face's own initialisation biases are 0 and norms are 1, so a port that drops them passes.
+"""
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from runners.jobs import MiniatureJob
+from runners.models.config import build_empty, load_config
+from runners.models.save import save_checkpoint
+
+
+def run(job: MiniatureJob) -> None:
+    model = build_empty(load_config(job.model), job.model.trust_remote_code)
+    generator = torch.Generator().manual_seed(job.seed)
+    weights = {}
+    for name, parameter in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        # Exact in bf16, so that every dtype tests the same model.
+        weights[name] = _draw(name, owner, parameter.shape, generator).bfloat16().float()
+    save_checkpoint(job.model, weights, job.folder)
+
+
+def _draw(name: str, owner: nn.Module, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    noise = torch.randn(shape, generator=generator)
+    if isinstance(owner, nn.Embedding):
+        return 0.02 * noise
+    if name.endswith("bias"):
+        return 0.2 * noise
+    if len(shape) == 1:
+        return 1 + 0.2 * noise
+    fan_in = shape[0] if isinstance(owner, Conv1D) else shape[-1]
+    return noise / fan_in**0.5

@@ -1,0 +1,107 @@
+"""Reads slices of a Hugging Face checkpoint, under the names that parameters have in memory."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from operator import add, sub
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from runners.errors import UsageError
+from runners.models.files import weight_files
+from runners.observe.pieces import Piece, box
+
+# On disk each expert has its own matrices: (parameter in memory, which half of its rows).
+_EXPERT_MATRICES = {
+    "w1": ("gate_up_proj", 0),
+    "w3": ("gate_up_proj", 1),
+    "w2": ("down_proj", 0),
+    "gate_proj": ("gate_up_proj", 0),
+    "up_proj": ("gate_up_proj", 1),
+    "down_proj": ("down_proj", 0),
+}
+_EXPERT_KEY = re.compile(rf"(.*\.experts)\.(\d+)\.({'|'.join(_EXPERT_MATRICES)})\.weight")
+_RENAMED = {".block_sparse_moe.": ".mlp.", "embed_out.": "lm_head."}
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """One tensor on disk, and its place in a parameter."""
+
+    data: Any
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class Source:
+    """Without a folder every weight reads as NaN, which is how ranks start before a reload."""
+
+    def __init__(self, folder: Path | None, empty_model: PreTrainedModel, dtype: torch.dtype) -> None:
+        self.folder = folder
+        self.dtype = dtype
+        self.shapes = {name: tuple(parameter.shape) for name, parameter in empty_model.named_parameters()}
+        first_names = {parameter: name for name, parameter in empty_model.named_parameters()}
+        # A tied weight goes by its first name.
+        self.canonical = {
+            name: first_names[parameter]
+            for name, parameter in empty_model.named_parameters(remove_duplicate=False)
+        }
+        self._tiles: dict[str, list[_Tile]] = defaultdict(list)
+        if folder:
+            self._index(folder, empty_model.base_model_prefix)
+
+    def read(self, name: str, start: Sequence[int] = (), shape: Sequence[int] | None = None) -> Tensor:
+        """A box of a parameter, by default all of it, cast to the cell's dtype."""
+        values = torch.empty(self.shapes[name] if shape is None else shape, dtype=self.dtype)
+        self.fill(Piece(name, values, tuple(start)))
+        return values
+
+    @torch.no_grad()
+    def fill(self, piece: Piece) -> None:
+        """Overwrite the piece's tensor with its part of the checkpoint."""
+        if not self.folder:
+            piece.tensor.fill_(math.nan)
+        for tile in self._tiles[piece.name]:
+            first = tuple(map(max, piece.start, tile.start))
+            stop = map(min, map(add, piece.start, piece.tensor.shape), map(add, tile.start, tile.shape))
+            size = tuple(map(sub, stop, first))
+            if min(size) > 0:
+                on_disk = box(tuple(map(sub, first, tile.start)), size)[-len(tile.data.get_shape()) :]
+                target = piece.tensor[box(tuple(map(sub, first, piece.start)), size)]
+                target.copy_(tile.data[on_disk].to(self.dtype))
+
+    def _index(self, folder: Path, prefix: str) -> None:
+        stored = defaultdict(list)
+        for path in weight_files(folder):
+            file = safe_open(path, "pt")
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                name, tile = self._place(key, file.get_slice(key), prefix)
+                stored[name].append(tile)
+        for alias, name in self.canonical.items():
+            self._tiles[name] = self._tiles[name] or stored[alias]
+        for name, shape in self.shapes.items():
+            tiles = self._tiles[name]
+            if not tiles:
+                raise UsageError(f"The checkpoint in {folder} has no {name}.")
+            fits = all(Piece(name, torch.empty(t.shape, device="meta"), t.start).fits(shape) for t in tiles)
+            if not fits or sum(math.prod(tile.shape) for tile in tiles) != math.prod(shape):
+                raise UsageError(f"{name} in {folder} does not have the shape {shape} that its config gives.")
+
+    def _place(self, key: str, data: Any, prefix: str) -> tuple[str, _Tile]:
+        shape = tuple(data.get_shape())
+        if key not in self.canonical:
+            for old, new in _RENAMED.items():
+                key = key.replace(old, new)
+        if key not in self.canonical and not key.startswith(f"{prefix}."):
+            key = f"{prefix}.{key}"
+        if key not in self.canonical and (match := _EXPERT_KEY.fullmatch(key)):
+            parameter, half = _EXPERT_MATRICES[match[3]]
+            return f"{match[1]}.{parameter}", _Tile(data, (int(match[2]), half * shape[0], 0), (1, *shape))
+        return key, _Tile(data, (0,) * len(shape), shape)

@@ -1,0 +1,1 @@
+"""What ranks and the reference record, and how it is read back."""

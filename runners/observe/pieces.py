@@ -1,0 +1,59 @@
+"""A part of a tensor of the Hugging Face model, with its place in the whole."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+
+from torch import Tensor
+
+
+class Kind(StrEnum):
+    LAYER = "layer"
+    LOGITS = "logits"
+    TOKEN_LOSS = "token_loss"
+    ROUTING = "routing"
+    ROUTER_LOGITS = "router_logits"
+    LOSS = "loss"
+    GRAD_NORM = "grad_norm"
+    GRAD = "grad"
+    WEIGHT = "weight"
+    MASTER = "master"
+    UPDATE = "update"
+    MISMATCH = "mismatch"  # a weight's difference from the source, in place of its values
+
+
+@dataclass(frozen=True)
+class Piece:
+    name: str
+    tensor: Tensor
+    offset: tuple[int, ...] = ()  # of the first element, in each dimension; missing ones are 0
+    held: Tensor | None = None  # which elements this rank has, where shards are flat; None: all
+    tokens: Tensor | None = None  # for activations: the batch's index of each row
+
+    @property
+    def start(self) -> tuple[int, ...]:
+        return self.offset + (0,) * (self.tensor.ndim - len(self.offset))
+
+    @property
+    def index(self) -> tuple[slice | Tensor, ...]:
+        slices = box(self.start, self.tensor.shape)
+        return slices if self.tokens is None else (self.tokens, *slices[1:])
+
+    def fits(self, shape: Sequence[int]) -> bool:
+        if self.tensor.ndim != len(shape) or len(self.offset) > len(shape) or min(self.start, default=0) < 0:
+            return False
+        ends = [start + size for start, size in zip(self.start, self.tensor.shape, strict=True)]
+        if self.tokens is not None:
+            ends[0] = int(self.tokens.max()) + 1
+        return all(end <= size for end, size in zip(ends, shape, strict=True))
+
+
+def box(start: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
+    return tuple(slice(first, first + size) for first, size in zip(start, shape, strict=True))
+
+
+def flat_mask(like: Tensor, start: int, stop: int) -> Tensor:
+    """Marks a range of the flattened tensor, which is how optimizers shard."""
+    mask = like.new_zeros(like.numel(), dtype=bool)
+    mask[start:stop] = True
+    return mask.view(like.shape)

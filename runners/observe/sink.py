@@ -1,0 +1,94 @@
+"""Where a backend puts what it sees."""
+
+import json
+import os
+from collections.abc import Collection, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from runners.observe.pieces import Kind, Piece
+
+
+class Sink:
+    """Collects the pieces of one phase on one rank, and drops the kinds that no check needs.
+
+    `tokens` is a microbatch's `tokens`, or the slice of it that this rank computed. Values have
+    its dimensions first. Rows of padding, where it is -1, are dropped.
+    """
+
+    def __init__(self, kinds: Collection[Kind]) -> None:
+        self._kinds = kinds
+        self.pieces: list[tuple[Kind, Piece]] = []
+
+    def wants(self, kind: Kind) -> bool:
+        return kind in self._kinds
+
+    def layer(self, name: str, values: Tensor, tokens: Tensor) -> None:
+        self.by_token(Kind.LAYER, name, values, tokens)
+
+    def logits(self, values: Tensor, tokens: Tensor, first_column: int = 0) -> None:
+        self.by_token(Kind.LOGITS, "", values, tokens, first_column)
+
+    def token_losses(self, values: Tensor, tokens: Tensor) -> None:
+        """Give the microbatch's `labelled_tokens`."""
+        self.by_token(Kind.TOKEN_LOSS, "", values[..., None], tokens)
+
+    def routing(self, name: str, counts: Tensor, tokens: Tensor) -> None:
+        """`counts` says how often each token goes to each expert."""
+        self.by_token(Kind.ROUTING, name, counts.float(), tokens)
+
+    def loss(self, value: float | Tensor) -> None:
+        """The mean over the labelled tokens of the whole batch."""
+        self._scalar(Kind.LOSS, value)
+
+    def grad_norm(self, value: float | Tensor) -> None:
+        """Before clipping, without the loss scale."""
+        self._scalar(Kind.GRAD_NORM, value)
+
+    def gradients(self, pieces: Iterable[Piece]) -> None:
+        """After every reduction, before clipping, without the loss scale."""
+        self.extend(Kind.GRAD, pieces)
+
+    def extend(self, kind: Kind, pieces: Iterable[Piece]) -> None:
+        if not self.wants(kind):
+            return
+        for piece in pieces:
+            if piece.tensor.numel():
+                self.pieces.append((kind, replace(piece, tensor=_copy(piece.tensor))))
+
+    def by_token(self, kind: Kind, name: str, values: Tensor, tokens: Tensor, first_column: int = 0) -> None:
+        if not self.wants(kind):
+            return
+        if values.shape[:-1] != tokens.shape:
+            shapes = f"{tuple(values.shape)} for tokens of shape {tuple(tokens.shape)}"
+            raise ValueError(f"{name or kind} has the shape {shapes}")
+        real = tokens >= 0
+        rows = values.detach()[real.to(values.device)]
+        self.extend(kind, [Piece(name, rows, (0, first_column), tokens=tokens[real].cpu())])
+
+    def _scalar(self, kind: Kind, value: float | Tensor) -> None:
+        number = value.item() if isinstance(value, Tensor) else value
+        self.extend(kind, [Piece("", torch.tensor([number], dtype=torch.float64))])
+
+    def save(self, path: Path) -> None:
+        tensors, entries = {}, []
+        for number, (kind, piece) in enumerate(self.pieces):
+            # A piece whose values were reduced to one number keeps its shape without the storage.
+            is_constant = not any(piece.tensor.stride())
+            tensors[f"{number}"] = piece.tensor[(0,) * piece.tensor.ndim] if is_constant else piece.tensor
+            for field in ("held", "tokens"):
+                if getattr(piece, field) is not None:
+                    tensors[f"{number}.{field}"] = _copy(getattr(piece, field))
+            entries.append([kind, piece.name, [int(start) for start in piece.offset], piece.tensor.shape])
+        draft = path.with_suffix(".draft")
+        save_file(tensors, draft, metadata={"pieces": json.dumps(entries)})
+        os.replace(draft, path)
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    """Engines reuse their buffers."""
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

@@ -1,0 +1,75 @@
+"""Hooks that send the outputs of a model's modules to the sink."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runners.observe.pieces import Kind
+from runners.observe.sink import Sink
+from runners.traits import Traits
+
+Emit = Callable[[Sink, Any, Tensor], None]
+
+
+class Taps:
+    """Hooks record only inside `watching`, so a forward pass that is repeated for the backward one is not."""
+
+    def __init__(self) -> None:
+        self._current: tuple[Sink, Tensor] | None = None
+
+    @contextmanager
+    def watching(self, sink: Sink, tokens: Tensor) -> Iterator[None]:
+        self._current = sink, tokens
+        try:
+            yield
+        finally:
+            self._current = None
+
+    def on_output(self, module: nn.Module, kind: Kind, emit: Emit) -> None:
+        module.register_forward_hook(lambda _module, _args, output: self._fire(kind, emit, output))
+
+    def on_input(self, module: nn.Module, kind: Kind, emit: Emit) -> None:
+        def hook(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            self._fire(kind, emit, args[0] if args else kwargs["hidden_states"])
+
+        module.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def _fire(self, kind: Kind, emit: Emit, value: Any) -> None:
+        if self._current and self._current[0].wants(kind):
+            with torch.no_grad():
+                emit(self._current[0], value, self._current[1])
+
+
+def tap_hf_modules(taps: Taps, modules: Mapping[str, nn.Module], traits: Traits) -> None:
+    """Tap those of the Hugging Face model's modules that this rank has."""
+    embedding, *outputs = traits.tapped_modules
+    # The first block's input, so that position embeddings and scaling count as the embedding.
+    if (first_block := modules.get(f"{traits.anatomy.blocks}.0")) is not None:
+        taps.on_input(first_block, Kind.LAYER, emit_hf_layer(embedding))
+    for name in outputs:
+        if name in modules:
+            taps.on_output(modules[name], Kind.LAYER, emit_hf_layer(name))
+    for name in traits.routers:
+        if name in modules:
+            taps.on_output(modules[name], Kind.ROUTING, _emit_routing(name))
+
+
+def emit_hf_layer(name: str) -> Emit:
+    def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
+        values = output[0] if isinstance(output, tuple) else output
+        sink.layer(name, values.reshape(*tokens.shape, -1), tokens)
+
+    return emit
+
+
+def _emit_routing(name: str) -> Emit:
+    def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
+        logits, _, chosen = output
+        counts = nn.functional.one_hot(chosen, logits.shape[-1]).sum(-2)
+        sink.routing(name, counts.view(*tokens.shape, -1), tokens)
+        sink.by_token(Kind.ROUTER_LOGITS, name, logits.view(*tokens.shape, -1), tokens)
+
+    return emit

@@ -1,0 +1,49 @@
+"""Typed records, and the files through which processes hand them to each other."""
+
+import hashlib
+import json
+import os
+import uuid
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict
+from pydantic_core import to_jsonable_python
+
+
+class Record(BaseModel):
+    """Immutable, strict about its keys, and able to carry NaN and infinity through JSON."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings", defer_build=True)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+    def write(self, path: Path) -> None:
+        write_atomically(path, self.model_dump_json(indent=1))
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        return cls.model_validate_json(path.read_bytes())
+
+
+def write_atomically(path: Path, text: str) -> None:
+    """Readers see the old file or the whole new one, whenever the writer dies."""
+    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        draft.write_text(text, encoding="utf-8", newline="", errors="backslashreplace")
+        os.replace(draft, path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def digest(*values: Any) -> str:
+    text = json.dumps(to_jsonable_python(values), sort_keys=True)
+    return hashlib.sha256(text.encode()).hexdigest()[:24]
+
+
+def file_digest(path: Path) -> str:
+    try:
+        return hashlib.sha256(path.read_bytes()).hexdigest()[:24]
+    except OSError:
+        return "unreadable"

@@ -1,0 +1,105 @@
+"""What became of a cell: the stored format that every report is made from."""
+
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Any
+
+from runners.records import Record
+
+FORMAT_VERSION = 1
+
+
+class Status(StrEnum):
+    """From the worst to the least notable."""
+
+    FAIL = "fail"
+    ERROR = "error"
+    TIMEOUT = "timeout"
+    MISSING = "missing"
+    XPASS = "xpass"
+    XFAIL = "xfail"
+    PASS = "pass"
+    SKIP = "skip"
+    UNSUPPORTED = "unsupported"
+
+    @property
+    def measured(self) -> bool:
+        return self in (Status.PASS, Status.FAIL, Status.XFAIL, Status.XPASS)
+
+    def fails_run(self, require_all: bool = False) -> bool:
+        if self is Status.SKIP:
+            return require_all
+        return self not in (Status.PASS, Status.XFAIL, Status.UNSUPPORTED)
+
+
+def worst(statuses: Iterable[Status]) -> Status:
+    return min(statuses, key=list(Status).index)
+
+
+class Axes(Record):
+    model: str
+    dtype: str
+    layout: str
+    backend: str
+    input: str
+    variant: str = ""  # the other settings that a multirun varies, such as "seed=1"
+
+
+class Series(Record):
+    """Measured values beside what they are held against, for plots."""
+
+    labels: tuple[str, ...]
+    values: tuple[float, ...]
+    reference: tuple[float, ...]
+
+
+class CheckResult(Record):
+    check: str
+    status: Status
+    ratio: float | None = None
+    limit: float | None = None
+    error: float | None = None
+    floor: float | None = None
+    max_abs: float | None = None
+    mean_abs: float | None = None
+    where: str = ""
+    reason: str = ""
+    foreseen: str = ""  # the known fault or expectation behind an xfail or xpass
+    largest_error: float | None = None  # among all that failed; a known fault bounds it
+    series: dict[str, Series] = {}
+
+
+class DtypeCost(Record):
+    """Hugging Face's own logits in the cell's dtype, against the truth."""
+
+    max_abs: float
+    mean_abs: float
+
+
+class CellResult(Record):
+    format_version: int = FORMAT_VERSION
+    id: str
+    axes: Axes
+    checks: tuple[CheckResult, ...]
+    miniature: bool = False
+    device: str = ""
+    device_name: str = ""
+    seconds: float = 0.0
+    rerun: str = ""
+    notes: tuple[str, ...] = ()
+    run_id: str = ""  # a result left by an earlier run in the same folder does not count
+    versions: dict[str, str] = {}
+    engine: dict[str, str] = {}  # the layer spec and attention kernel that ran
+    dtype_cost: DtypeCost | None = None
+    log_tail: str = ""
+    cell: dict[str, Any] = {}  # as resolved; plain data, so that old results open when `Cell` grows
+    stamp: str = ""  # of all that the verdict depends on but code
+    code: dict[str, str] = {}  # file: digest, for loaded code that no version number covers
+
+    @property
+    def status(self) -> Status:
+        return worst(check.status for check in self.checks)
+
+
+def unmeasured(checks: Iterable[str], status: Status, reason: str) -> list[CheckResult]:
+    return [CheckResult(check=check, status=status, reason=reason) for check in checks]

@@ -1,0 +1,60 @@
+"""A model described in plain values, so that planning needs no torch."""
+
+from runners.records import Record
+
+
+class Anatomy(Record):
+    """Module names in the Hugging Face model in memory."""
+
+    embedding: str
+    blocks: str
+    attention: str  # inside a block, as are the next two
+    mlp: str
+    router: str | None
+    final_norm: str
+    head: str
+
+    def inside(self, layer: int, module: str | None) -> str:
+        return f"{self.blocks}.{layer}.{module}"
+
+    def layer_of(self, name: str) -> int | None:
+        if not name.startswith(f"{self.blocks}."):
+            return None
+        return int(name.removeprefix(f"{self.blocks}.").split(".")[0])
+
+
+class Traits(Record):
+    model_type: str
+    num_layers: int
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_size: int
+    mlp_sizes: tuple[int, ...]
+    vocab_size: int
+    max_positions: int
+    num_parameters: int
+    tied: bool
+    windows: tuple[int | None, ...]  # for each layer
+    num_experts: int
+    experts_per_token: int
+    moe_layers: tuple[int, ...]
+    anatomy: Anatomy
+    tp_styles: tuple[str, ...]  # of transformers' tensor-parallel plan
+    has_ep_plan: bool
+    megatron_gaps: tuple[str, ...]  # the traits that Megatron's GPTModel cannot express
+
+    @property
+    def tapped_modules(self) -> list[str]:
+        """What `layers` compares, in the order of the forward pass."""
+        names = self.anatomy
+        blocks = [
+            names.inside(layer, module)
+            for layer in range(self.num_layers)
+            for module in (names.attention, names.mlp)
+        ]
+        return [names.embedding, *blocks, names.final_norm]
+
+    @property
+    def routers(self) -> list[str]:
+        return [self.anatomy.inside(layer, self.anatomy.router) for layer in self.moe_layers]

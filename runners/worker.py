@@ -1,0 +1,67 @@
+"""The entry point of every job: `python -m runners.worker spec.json`."""
+
+import errno
+import faulthandler
+import importlib
+import os
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from runners.errors import UsageError
+from runners.jobs import Crash, Job
+
+_MODULES = {
+    "describe": "runners.models.describe",
+    "inspect": "runners.backends.abilities",
+    "miniature": "runners.models.miniature",
+    "reference": "runners.judge.reference",
+    "rank": "runners.backends.rank",
+    "judge": "runners.judge.verdicts",
+}
+_JOB: TypeAdapter[Job] = TypeAdapter(Job)
+
+
+def main(spec: Path) -> int:
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1)  # sent before a timeout's kill, for the stacks
+    job = _JOB.validate_json(spec.read_bytes())
+    try:
+        job.folder.mkdir(parents=True, exist_ok=True)
+        module = importlib.import_module(_MODULES[job.kind])
+        if threads := os.environ.get("MATRIX_THREADS"):
+            importlib.import_module("torch").set_num_threads(int(threads))
+        module.run(job)
+    except BaseException as error:
+        crash = Crash(
+            time=time.time(), message=summarize(error), is_usage_error=isinstance(error, UsageError)
+        )
+        traceback.print_exc()
+        crash.write(crash_file(spec, int(os.environ.get("RANK", 0))))
+        return 1
+    return 0
+
+
+def crash_file(spec: Path, rank: int) -> Path:
+    return spec.with_suffix(f".crash{rank}.json")
+
+
+def summarize(error: BaseException) -> str:
+    text = " ".join(str(error).split())[:600]
+    if isinstance(error, UsageError):
+        return text
+    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+        return f"out of memory: {text}"
+    if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in text:
+        return f"the disk is full: {text}"
+    return f"{type(error).__name__}: {text}"
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2:
+        sys.exit("usage: python -m runners.worker spec.json")
+    sys.exit(main(Path(sys.argv[1])))
