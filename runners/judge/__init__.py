@@ -1,0 +1,1 @@
+"""The fp64 truth, the measured floor and the verdicts."""

@@ -1,0 +1,64 @@
+"""All that the checks of one cell read."""
+
+from functools import cached_property
+
+from torch import Tensor
+
+from runners.cell import Check
+from runners.jobs import FORWARD, JudgeJob, phase_file, step_phase
+from runners.judge.assemble import Assembly, whole
+from runners.judge.compare import Comparer
+from runners.judge.findings import Finding
+from runners.judge.model import Routing
+from runners.judge.reference import Comparison, Reference, open_source
+from runners.judge.routing import read_routing, regrets, same_routing
+from runners.models.batch import Batch
+from runners.observe.pieces import Kind
+from runners.observe.recording import Recording
+
+
+class Evidence:
+    def __init__(self, job: JudgeJob) -> None:
+        self.job, self.cell = job, job.cell
+        self.traits = job.cell.model.traits
+        self.batch = Batch.read(job.reference / "batch.json")
+        self.source = open_source(job.cell, job.weights)
+        self.shared = Reference.open(job.reference)
+        self.comparers: dict[Check, Comparer] = {}
+        self._recordings: dict[str, Recording] = {}
+
+    def ranks(self, phase: str) -> Recording:
+        if phase not in self._recordings:
+            self._recordings[phase] = Recording.open(self.job.ranks, phase, self.cell.layout.num_ranks)
+        return self._recordings[phase]
+
+    def parameter(self, recording: Recording, kind: Kind, name: str, truth: Tensor | None = None) -> Assembly:
+        return whole(recording.pieces(kind, name), self.source.shapes[name], truth)
+
+    def comparer(self, check: Check, reference: Reference | None = None) -> Comparer:
+        self.comparers[check] = Comparer(
+            self.cell, reference or self.reference, self.cell.tolerances.get(check)
+        )
+        return self.comparers[check]
+
+    @cached_property
+    def _routing(self) -> dict[str, tuple[Routing, list[Finding]]]:
+        phases = [FORWARD, *map(step_phase, range(self.cell.num_steps))] if self.traits.moe_layers else []
+        recorded = [phase for phase in phases if phase_file(self.job.ranks, phase, 0).exists()]
+        return {
+            phase: read_routing(self.cell, self.ranks(phase), self.batch.num_tokens) for phase in recorded
+        }
+
+    @cached_property
+    def reference(self) -> Reference:
+        """The shared one, or where the cell chose other experts, a truth of its own with the shared floors."""
+        follow = {phase: routing for phase, (routing, _) in self._routing.items()}
+        if all(same_routing(routing, self.shared.routing(phase)) for phase, routing in follow.items()):
+            return self.shared
+        comparison = Comparison(self.cell, self.source, self.job.device, self.batch, with_floor=False)
+        return Reference(comparison.run(follow, self.shared.clip).truth, self.shared.floors, self.shared.clip)
+
+    def routing_findings(self, phase: str) -> list[Finding]:
+        """Every check that lets the truth follow must include these, or a routing fault would pass it."""
+        routing, problems = self._routing.get(phase, ({}, []))
+        return [*problems, *regrets(self.cell, self.reference, phase, routing)]

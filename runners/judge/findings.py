@@ -1,0 +1,89 @@
+"""One comparison's outcome, and how many of them become a check's verdict."""
+
+import math
+import statistics
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from runners.result import CheckResult, Series, Status
+
+
+@dataclass(frozen=True)
+class Finding:
+    where: str
+    what: str  # the reason, if this is the one that is reported
+    error: float
+    floor: float | None = None  # None: only an error of 0 passes
+    limit: float | None = None
+    max_abs: float | None = None
+    mean_abs: float | None = None
+    is_relative: bool = False  # a tensor of zeros would have the error 1
+
+    @property
+    def ratio(self) -> float | None:
+        return None if self.floor is None else self.error / self.floor
+
+    @property
+    def excess(self) -> float:
+        """Above 1 fails. NaN counts as infinite."""
+        if self.floor is None or self.limit is None:
+            return 0.0 if self.error == 0 else math.inf
+        excess = self.error / self.floor / self.limit
+        return math.inf if math.isnan(excess) else excess
+
+
+def broken(where: str, what: object) -> Finding:
+    return Finding(where, str(what), math.inf)
+
+
+def failures(findings: Iterable[Finding]) -> list[Finding]:
+    return [finding for finding in findings if finding.excess > 1]
+
+
+def conclude(
+    check: str, findings: Sequence[Finding], series: dict[str, Series] | None = None, first: bool = False
+) -> CheckResult:
+    """Report the worst finding; with `first`, the first that fails."""
+    if not findings:
+        return CheckResult(check=check, status=Status.FAIL, reason="the backend reported nothing to compare")
+    if overflowed := [each for each in findings if each.floor is not None and not math.isfinite(each.floor)]:
+        reason = "Hugging Face's own model overflows in this dtype, so there is no floor to judge by"
+        return CheckResult(check=check, status=Status.ERROR, where=overflowed[0].where, reason=reason)
+    failed = failures(findings)
+    if not failed and (noise := _noise_that_hides_everything(findings)):
+        reason = f"the floor is {noise:.0%} of the signal, so even zeros would pass; lower lr= or steps=, or use fp32"
+        return CheckResult(check=check, status=Status.ERROR, reason=reason)
+    chosen = (
+        failed[0]
+        if failed and first
+        else max(findings, key=lambda each: (each.excess, each.floor is not None))
+    )
+    # A pass of a bit-exact check has no worst place.
+    is_quiet = not failed and chosen.floor is None
+    return CheckResult(
+        check=check,
+        status=Status.FAIL if failed else Status.PASS,
+        ratio=chosen.ratio,
+        limit=chosen.limit,
+        error=chosen.error,
+        floor=chosen.floor,
+        max_abs=chosen.max_abs,
+        mean_abs=chosen.mean_abs,
+        where="" if is_quiet else chosen.where,
+        reason=chosen.what if failed else "",
+        largest_error=max(map(_bounded_error, failed), default=None),
+        series=series or {},
+    )
+
+
+def _bounded_error(finding: Finding) -> float:
+    return math.inf if finding.floor is None or math.isnan(finding.error) else finding.error
+
+
+def _noise_that_hides_everything(findings: Sequence[Finding]) -> float | None:
+    relative = [
+        (each.floor, each.limit) for each in findings if each.is_relative and each.floor and each.limit
+    ]
+    if relative and statistics.median(floor * limit for floor, limit in relative) >= 1:
+        return statistics.median(floor for floor, _ in relative)
+    return None

@@ -1,0 +1,62 @@
+"""Steers Hugging Face's own forward pass in the reference, without changing its code."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+
+class StayInFloat64(TorchFunctionMode):
+    """HF casts to fp32 for norms, softmax and RoPE. A truth that did so would share the floor's rounding,
+    and an engine that rounds those in another order would be blamed for it."""
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        _types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        if function is Tensor.float:
+            return args[0].double()
+        widened = {name: _widen(value) for name, value in kwargs.items()} if kwargs else {}
+        return function(*map(_widen, args), **widened)
+
+
+def _widen(value: Any) -> Any:
+    return torch.float64 if value is torch.float32 else value
+
+
+class FollowRouting(TorchFunctionMode):
+    """Inside a router, `topk` returns the experts that another run chose, with this run's scores."""
+
+    def __init__(self, router: nn.Module) -> None:
+        super().__init__()
+        self.counts: Tensor | None = None  # [tokens, experts]; None routes freely
+        router.register_forward_pre_hook(self._enter)
+        router.register_forward_hook(self._leave, always_call=True)
+
+    def _enter(self, *_hook_arguments: Any) -> None:
+        self.__enter__()
+
+    def _leave(self, *_hook_arguments: Any) -> None:
+        self.__exit__(None, None, None)
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        _types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        if (
+            function not in (torch.topk, Tensor.topk)
+            or self.counts is None
+            or args[0].shape != self.counts.shape
+        ):
+            return result
+        chosen = self.counts.to(args[0].device).topk(result.indices.shape[-1]).indices
+        return torch.return_types.topk((args[0].gather(-1, chosen), chosen))

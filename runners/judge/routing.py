@@ -1,0 +1,57 @@
+"""Mixtures of experts: the truth follows the cell's choice of experts, and that choice is judged apart.
+
+Near ties flip in any two correct runs, and one flip changes a token's output entirely.
+"""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+
+from runners.cell import Cell
+from runners.judge.assemble import Malformed, whole
+from runners.judge.findings import Finding, broken
+from runners.judge.model import Routing
+from runners.judge.reference import Reference, floor_key
+from runners.observe.pieces import Kind
+from runners.observe.recording import Recording
+
+
+def read_routing(cell: Cell, recording: Recording, num_tokens: int) -> tuple[Routing, list[Finding]]:
+    """The cell's choices, or the reason why they cannot be followed. A backend may report none."""
+    traits, routing = cell.model.traits, {}
+    for name in traits.routers if recording.names(Kind.ROUTING) else ():
+        try:
+            assembly = whole(recording.pieces(Kind.ROUTING, name), (num_tokens, traits.num_experts))
+        except Malformed as problem:
+            return {}, [broken(name, f"its routing: {problem}")]
+        if assembly.conflict:
+            return {}, [
+                broken(
+                    name,
+                    "ranks {} and {} send one token to different experts".format(*assembly.conflict.ranks),
+                )
+            ]
+        counts = assembly.values
+        if not (((counts == 0) | (counts == 1)).all() and (counts.sum(-1) == traits.experts_per_token).all()):
+            return {}, [broken(name, f"a token does not go to exactly {traits.experts_per_token} experts")]
+        routing[name] = counts
+    return routing, []
+
+
+def same_routing(one: Routing, other: Routing) -> bool:
+    return all(torch.equal(counts, other[name]) for name, counts in one.items())
+
+
+def regrets(
+    cell: Cell, reference: Reference, phase: str, routing: Mapping[str, torch.Tensor]
+) -> Iterator[Finding]:
+    """By how much the best expert that was passed over beats the worst that was chosen."""
+    for name, counts in routing.items():
+        logits, chosen = reference.tensor(phase, Kind.ROUTER_LOGITS, name), counts.bool()
+        gaps = logits.masked_fill(chosen, -torch.inf).amax(-1) - logits.masked_fill(~chosen, torch.inf).amin(
+            -1
+        )
+        regret = max(0.0, gaps.max().item())
+        floor = max(reference.floors[floor_key(phase, Kind.ROUTER_LOGITS, name)].max_abs, 1e-7)
+        what = f"token {int(gaps.argmax())} goes to an expert whose router logit is {regret:.3g} below one passed over"
+        yield Finding(name, what, regret, floor, cell.limits.regret)

@@ -1,0 +1,64 @@
+"""Whether weights are really split as the layout says. A backend that ignores its layout is right in every number."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping
+
+from runners.judge.assemble import RankPieces
+from runners.judge.findings import Finding, broken
+from runners.layout import Layout
+from runners.traits import Traits
+
+
+class SplitCheck:
+    def __init__(self, traits: Traits, layout: Layout) -> None:
+        self._traits, self._layout = traits, layout
+        self._layers: dict[int, set[int]] = defaultdict(set)  # by rank
+
+    def parameter(
+        self, name: str, shape: tuple[int, ...], pieces: RankPieces, copies: int
+    ) -> Iterator[Finding]:
+        """`copies` is the largest number of ranks that hold one element."""
+        names, layout = self._traits.anatomy, self._layout
+        if (layer := names.layer_of(name)) is None or len(shape) < 2:
+            return
+        shares: Counter[int] = Counter()
+        for rank, piece in pieces:
+            shares[rank] += piece.tensor.numel() if piece.held is None else int(piece.held.sum())
+            self._layers[rank].add(layer)
+        is_expert = len(shape) == 3
+        is_attention = name.startswith(names.inside(layer, names.attention))
+        # Engines may keep routers and experts whole under tp.
+        follows_tp = is_attention or layer not in self._traits.moe_layers
+        replicas = 1 if layout.zero == 3 else layout.dp * layout.cp // (layout.ep if is_expert else 1)
+        allowed = replicas * (1 if follows_tp else layout.tp)
+        rank, share = shares.most_common(1)[0]
+        if follows_tp and layout.tp > 1 and share == math.prod(shape):
+            yield broken(name, f"rank {rank} holds all of it, though {layout.name} splits it")
+        elif is_expert and share > math.prod(shape) // layout.ep:
+            yield broken(name, f"rank {rank} holds more than its share of the experts under {layout.name}")
+        elif copies > allowed:
+            yield broken(name, f"{copies} ranks hold the same elements, where {layout.name} has {allowed}")
+
+    def stages(self) -> Iterator[Finding]:
+        layout, blocks = self._layout, self._traits.anatomy.blocks
+        stages = {frozenset(layers) for layers in self._layers.values()}
+        if len(stages) != layout.pp:
+            yield broken(
+                blocks, f"the layers lie in {len(stages)} stages, where {layout.name} has {layout.pp}"
+            )
+        for stage in stages:
+            if (num_runs := sum(layer - 1 not in stage for layer in stage)) != layout.vp:
+                yield broken(
+                    blocks, f"a stage has {num_runs} runs of layers, where {layout.name} has {layout.vp}"
+                )
+
+
+def optimizer_is_split(layout: Layout, name: str, copies: int) -> Iterator[Finding]:
+    """For a parameter of a block. Those that tp does not split have a copy on each of its ranks."""
+    if layout.zero and copies > layout.tp:
+        yield broken(name, f"{copies} ranks keep its optimizer state, though {layout.name} splits that")
+
+
+def unexpected_names(found: list[str], shapes: Mapping[str, object]) -> Iterator[Finding]:
+    return (broken(name, "the model has no such parameter") for name in found if name not in shapes)
