@@ -1,0 +1,1 @@
+"""Drives the real engines. A backend observes; it never judges."""

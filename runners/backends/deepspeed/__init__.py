@@ -1,0 +1,1 @@
+"""DeepSpeed's engine, AutoTP, Ulysses and pipeline."""

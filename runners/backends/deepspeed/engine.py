@@ -1,0 +1,45 @@
+"""The `deepspeed` backend."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from runners.backends.deepspeed.hf_layers import HfLayers
+from runners.backends.deepspeed.internals import attach_to_process_group
+from runners.backends.deepspeed.pipeline import Pipeline
+from runners.backends.deepspeed.whole import WholeModel
+from runners.backends.protocol import Setup
+from runners.models.batch import Batch
+from runners.observe.pieces import Piece
+from runners.observe.sink import Sink
+
+
+class DeepSpeedEngine:
+    rules = "deepspeed"
+
+    def __init__(self, setup: Setup) -> None:
+        attach_to_process_group(setup.device)
+        self.setup = setup
+        self.driver = self._make_driver()
+        self.details, self.modules = self.driver.details, self.driver.modules
+
+    def _make_driver(self) -> Pipeline | WholeModel:
+        # A pipeline's checkpoint loads only into a pipeline, if need be of one stage.
+        if self.setup.cell.layout.pp > 1:
+            return Pipeline(self.setup, HfLayers(self.setup))
+        return WholeModel(self.setup)
+
+    def forward(self, batch: Batch, sink: Sink) -> None:
+        self.driver.forward(batch, sink)
+
+    def train_step(self, batch: Batch, sink: Sink) -> None:
+        self.driver.train_step(batch, sink)
+
+    def weights(self, master: bool = False) -> Iterable[Piece]:
+        return self.driver.runtime.weights(master)
+
+    def save(self, folder: Path) -> None:
+        self.driver.runtime.save(folder)
+
+    def load(self, folder: Path) -> None:
+        # A pipeline's optimizer state fits only the stages that saved it.
+        self.driver.runtime.load(folder, module_only=isinstance(self.driver, Pipeline))

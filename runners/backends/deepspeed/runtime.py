@@ -1,0 +1,91 @@
+"""A DeepSpeed engine around a module, and access to its gradients and weights."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+import deepspeed
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
+from torch import Tensor, nn
+
+from runners.backends.deepspeed import internals
+from runners.backends.deepspeed.config import engine_config, reject_unread_options
+from runners.backends.protocol import Setup
+from runners.models.adamw import make_adamw
+from runners.observe.pieces import Kind, Piece
+from runners.observe.sink import Sink
+
+# Gives a parameter's values, with the elements that this rank holds; None if there are none.
+Reader = Callable[[nn.Parameter], tuple[Tensor, Tensor | None] | None]
+_TAG = "matrix"
+
+
+class Runtime:
+    def __init__(
+        self,
+        setup: Setup,
+        module: nn.Module,
+        microbatch_size: int,
+        pieces: Callable[[Reader], Iterable[Piece]],
+        mpu: Any = None,
+        **sections: Any,
+    ) -> None:
+        config = engine_config(setup, microbatch_size, sections)
+        self.engine, *_ = deepspeed.initialize(
+            model=module,
+            # A callable, because AutoTP replaces the parameters first.
+            optimizer=(lambda _: make_adamw(module.parameters(), setup.cell.recipe))
+            if setup.trains
+            else None,
+            config=config,
+            mpu=mpu,
+        )
+        reject_unread_options(setup, config)
+        self._pieces = pieces
+        self._sink = Sink(())
+        self._loss_scale = 1.0
+        self._fp32_norm: Tensor | None = None
+        internals.before_each_update(self.engine, self._report_gradients)
+        internals.watch_fp32_norm(lambda norm: setattr(self, "_fp32_norm", norm))
+
+    def step(self, sink: Sink, train: Callable[[], Tensor]) -> None:
+        """`train` runs the engine through one update, and returns the batch's loss."""
+        self._sink = sink
+        if self.engine.fp16_enabled():
+            optimizer = self.engine.optimizer
+            self._loss_scale = getattr(optimizer, "loss_scale_config", optimizer).cur_scale
+        sink.loss(train())
+        norm = self.engine.get_global_grad_norm() if self._fp32_norm is None else self._fp32_norm
+        # ZeRO unscales the norm that it keeps; the plain fp16 optimizer does not.
+        sink.grad_norm(float(norm) / (1.0 if self.engine.zero_optimization() else self._loss_scale))
+
+    def _report_gradients(self) -> None:
+        if self._sink.wants(Kind.GRAD):
+            self._sink.gradients(self._pieces(self._read_gradient))
+
+    def _read_gradient(self, parameter: nn.Parameter) -> tuple[Tensor, Tensor | None] | None:
+        if (gradient := safe_get_full_grad(parameter)) is None:
+            return None
+        held = internals.owned_elements(parameter, gradient) if self.engine.zero_optimization() else None
+        return gradient.float() / self._loss_scale, held
+
+    def weights(self, master: bool) -> Iterable[Piece]:
+        plain_masters = internals.unpartitioned_masters(self.engine) if master else {}
+
+        def read(parameter: nn.Parameter) -> tuple[Tensor, Tensor | None]:
+            if master and (whole := safe_get_full_fp32_param(parameter)) is not None:
+                return whole, internals.owned_elements(parameter, whole)
+            if hasattr(parameter, "ds_id"):
+                whole = internals.stage3_weight(parameter)
+                return whole, internals.owned_elements(parameter, whole)
+            return plain_masters.get(parameter, parameter).detach(), None
+
+        return self._pieces(read)
+
+    def save(self, folder: Path) -> None:
+        self.engine.save_checkpoint(str(folder), _TAG)
+
+    def load(self, folder: Path, module_only: bool) -> None:
+        loaded, _ = self.engine.load_checkpoint(str(folder), _TAG, load_module_only=module_only)
+        if not loaded:
+            raise RuntimeError(f"DeepSpeed found no checkpoint in {folder}")

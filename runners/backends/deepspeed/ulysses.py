@@ -1,0 +1,34 @@
+"""DeepSpeed's all-to-all attention on a Hugging Face model."""
+
+from typing import Any
+
+import torch
+from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
+from torch import Tensor, nn
+from transformers import AttentionInterface, PreTrainedModel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
+
+from runners.backends.hf.model import describe_kernels
+from runners.models.batch import visible_positions
+
+# Ulysses replaces the function of this name in the whole process, so it is not called "sdpa".
+_KERNEL = "sdpa_within_documents"
+
+
+def install_ulysses(model: PreTrainedModel, size: int, keep_kernel: bool) -> Any:
+    """Returns the object that tells the engine about the process groups."""
+    if not keep_kernel:
+        AttentionInterface.register(_KERNEL, sdpa_within_documents)
+        model.set_attn_implementation(_KERNEL)
+    kernel = describe_kernels(model.config)["attention"]
+    return UlyssesSPAttentionHF.register_with_transformers(model, kernel, size, micro_batch_size=1)
+
+
+def sdpa_within_documents(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: Tensor | None, **kwargs: Any
+) -> tuple[Tensor, None]:
+    """Ulysses drops the mask but gathers the positions, from which the mask follows."""
+    visible = visible_positions(kwargs["position_ids"])
+    if window := kwargs.get("sliding_window"):
+        visible &= torch.ones_like(visible).triu(1 - window)
+    return sdpa_attention_forward(module, query, key, value, visible, **kwargs)

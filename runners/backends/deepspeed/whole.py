@@ -1,0 +1,109 @@
+"""The whole Hugging Face model in DeepSpeed's engine: data parallelism, ZeRO, AutoTP and Ulysses."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from runners.backends.deepspeed.config import MODEL_OPTIONS
+from runners.backends.deepspeed.runtime import Reader, Runtime
+from runners.backends.deepspeed.ulysses import install_ulysses
+from runners.backends.hf.model import (
+    describe_kernels,
+    load_model,
+    model_inputs,
+    report_token_losses,
+    tap_model,
+)
+from runners.backends.protocol import Setup
+from runners.models.batch import Batch, Microbatch
+from runners.observe.pieces import Piece
+from runners.observe.sink import Sink
+from runners.observe.taps import Taps
+
+
+class WholeModel:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, layout = setup, setup.layout
+        options = setup.options.get(MODEL_OPTIONS, {})
+        self.model = load_model(setup, options, None)
+        sections: dict[str, Any] = {}
+        if layout.tp > 1:
+            sections["tensor_parallel"] = {"autotp_size": layout.tp}
+        if layout.cp > 1:
+            keep_kernel = "attn_implementation" in options
+            sections |= {
+                "mpu": install_ulysses(self.model, layout.cp, keep_kernel),
+                "sequence_parallel_size": layout.cp,
+            }
+        setup.after_build(self.model)
+        self.modules = [self.model]
+        self.details = describe_kernels(self.model.config)
+        microbatch_size = len(self._microbatches(setup.batch)[0].input_ids)
+        self.runtime = Runtime(setup, self.model, microbatch_size, self._pieces, **sections)
+        self._offsets = self._find_offsets()
+        self.taps = Taps()
+        tap_model(dict(self.model.named_modules()), setup, self.taps)
+
+    def _find_offsets(self) -> dict[str, tuple[int, ...]]:
+        """AutoTP cuts contiguous shards, in rank order and not always of one size."""
+        mine = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in self.model.named_parameters()}
+        shapes: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(shapes, mine)
+        rank, source = dist.get_rank(), self.setup.source
+        group = shapes[rank - rank % self.setup.layout.tp :][: self.setup.layout.tp]
+        offsets = {}
+        for name, shape in mine.items():
+            whole = source.shapes.get(source.canonical.get(name, name), shape)
+            offsets[name] = tuple(
+                sum(peer[name][dim] for peer in group[: rank % len(group)]) if shape[dim] != size else 0
+                for dim, size in enumerate(whole)
+            )
+        return offsets
+
+    def _pieces(self, read: Reader) -> Iterator[Piece]:
+        for name, parameter in self.model.named_parameters():
+            if found := read(parameter):
+                yield Piece(
+                    self.setup.source.canonical.get(name, name), found[0], self._offsets[name], found[1]
+                )
+
+    def _microbatches(self, batch: Batch) -> list[Microbatch]:
+        setup, layout, rank = self.setup, self.setup.layout, dist.get_rank()
+        share = rank // (layout.tp * layout.cp), layout.dp, setup.num_microbatches
+        if layout.cp > 1:
+            mine = [
+                row.shard(rank % layout.cp, layout.cp) for row in batch.packed_microbatches(*share, layout.cp)
+            ]
+        else:
+            mine = batch.microbatches(*share)
+        return [microbatch.to(setup.device) for microbatch in mine]
+
+    def forward(self, batch: Batch, sink: Sink) -> None:
+        self.runtime.engine.eval()
+        for microbatch in self._microbatches(batch):
+            with self.taps.watching(sink, microbatch.tokens):
+                logits = self.runtime.engine(**model_inputs(microbatch)).logits
+            # With a tied head, AutoTP leaves the logits split by vocabulary.
+            first_column = getattr(self.model.get_output_embeddings(), "vocab_start_index", 0)
+            sink.logits(logits, microbatch.tokens, first_column)
+
+    def train_step(self, batch: Batch, sink: Sink) -> None:
+        self.runtime.step(sink, lambda: self._train(batch, sink))
+
+    def _train(self, batch: Batch, sink: Sink) -> Tensor:
+        engine, layout = self.runtime.engine, self.setup.layout
+        engine.train()
+        total = torch.zeros((), device=self.setup.device)
+        for microbatch in self._microbatches(batch):
+            with self.taps.watching(sink, microbatch.tokens):
+                output = engine(**model_inputs(microbatch, batch.num_labels))
+            report_token_losses(self.model, output.logits, microbatch, sink)
+            total += output.loss.detach()
+            # The engine averages over microbatches and dp, and sums over cp.
+            engine.backward(output.loss * (self.setup.num_microbatches * layout.dp))
+            engine.step()
+        dist.all_reduce(total)
+        return total / layout.tp

@@ -1,0 +1,1 @@
+"""transformers with its own tensor and expert parallelism, DDP and FSDP2."""

@@ -1,0 +1,144 @@
+"""The `hf` backend."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+from transformers.distributed import DistributedConfig
+
+from runners.backends.hf.model import (
+    describe_kernels,
+    load_model,
+    model_inputs,
+    report_token_losses,
+    tap_model,
+)
+from runners.backends.hf.shards import local_pieces
+from runners.backends.protocol import Setup
+from runners.models.adamw import make_adamw
+from runners.models.batch import Batch, Microbatch
+from runners.observe.pieces import Piece
+from runners.observe.sink import Sink
+from runners.observe.taps import Taps
+
+
+class HfEngine:
+    """transformers has no optimizer of its own: torch's AdamW steps fp32 copies of the weights."""
+
+    rules = "hf"
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self._build(None)
+
+    def _build(self, folder: Path | None) -> None:
+        setup = self.setup
+        sharding = self._sharding()
+        self.model = load_model(setup, setup.options, folder, **sharding)
+        if not sharding:
+            self.model.to(setup.device)
+        setup.after_build(self.model)
+        self.modules = [self.model]
+        self.details = describe_kernels(self.model.config)
+        self.taps = Taps()
+        tap_model(dict(self.model.named_modules()), setup, self.taps)
+        self.runner = self.model
+        if setup.layout.dp > 1 and not sharding:
+            self.runner = DistributedDataParallel(self.model)
+        if setup.trains:
+            self.masters = {name: p.detach().to(torch.float32, copy=True) for name, p in self._parameters()}
+            self.optimizer = make_adamw(self.masters.values(), setup.cell.recipe)
+
+    def _sharding(self) -> dict[str, Any]:
+        layout = self.setup.layout
+        shards = layout.zero == 3 or layout.ep > 1
+        if layout.tp == 1 and not shards:
+            return {}
+        # DDP cannot hold tensor-parallel weights; unsharded FSDP2 is transformers' way to replicate them.
+        data = {"fsdp_size" if shards else "dp_replicate_size": layout.dp}
+        return {"distributed_config": DistributedConfig(tp_size=layout.tp, ep_size=layout.ep, **data)}
+
+    def _parameters(self) -> list[tuple[str, Tensor]]:
+        # After a forward pass with no backward one, FSDP2 leaves some weights gathered.
+        for module in self.model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()
+        return list(self.model.named_parameters())
+
+    def _microbatches(self, batch: Batch) -> list[Microbatch]:
+        setup = self.setup
+        mine = batch.microbatches(dist.get_rank() // setup.layout.tp, setup.layout.dp, setup.num_microbatches)
+        return [microbatch.to(setup.device) for microbatch in mine]
+
+    def forward(self, batch: Batch, sink: Sink) -> None:
+        self.runner.eval()
+        for microbatch in self._microbatches(batch):
+            with self.taps.watching(sink, microbatch.tokens):
+                sink.logits(self.runner(**model_inputs(microbatch)).logits, microbatch.tokens)
+
+    def train_step(self, batch: Batch, sink: Sink) -> None:
+        self.runner.train()
+        layout, loss_scale = self.setup.layout, self.setup.cell.dtype.loss_scale
+        microbatches = self._microbatches(batch)
+        total = torch.zeros((), device=self.setup.device)
+        for microbatch in microbatches:
+            waits = self.runner is not self.model and microbatch is not microbatches[-1]
+            with self.runner.no_sync() if waits else nullcontext():
+                with self.taps.watching(sink, microbatch.tokens):
+                    output = self.runner(**model_inputs(microbatch, batch.num_labels))
+                (output.loss * (layout.dp * loss_scale)).backward()  # ranks' gradients are averaged
+            report_token_losses(self.model, output.logits, microbatch, sink)
+            total += output.loss.detach()
+        dist.all_reduce(total)
+        sink.loss(total / layout.tp)
+        self._update(sink)
+
+    @torch.no_grad()
+    def _update(self, sink: Sink) -> None:
+        parameters = self._parameters()
+        for name, parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                if isinstance(gradient, DTensor):  # settles a sum that is still partial
+                    gradient = gradient.redistribute(placements=parameter.placements)
+                self.masters[name].grad = gradient.float() / self.setup.cell.dtype.loss_scale
+            parameter.grad = None
+        gradients = {name: master.grad for name, master in self.masters.items() if master.grad is not None}
+        sink.gradients(self._pieces(gradients))
+        norm = _total_norm(list(gradients.values()))
+        sink.grad_norm(norm)
+        for gradient in gradients.values():
+            gradient.mul_(min(1.0, self.setup.clip / (norm + 1e-6)))
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        for name, parameter in parameters:
+            parameter.copy_(self.masters[name])
+
+    def _pieces(self, tensors: dict[str, Tensor]) -> Iterator[Piece]:
+        for name, tensor in tensors.items():
+            yield from local_pieces(self.setup.source.canonical.get(name, name), tensor)
+
+    def weights(self, master: bool = False) -> Iterator[Piece]:
+        return self._pieces(self.masters if master else dict(self._parameters()))
+
+    def save(self, folder: Path) -> None:
+        self.model.save_pretrained(folder)
+
+    def load(self, folder: Path) -> None:
+        self._build(folder)
+
+
+def _total_norm(gradients: list[Tensor]) -> float:
+    """torch's own norm, taken for each way of sharding apart, since it cannot mix them."""
+    groups = defaultdict(list)
+    for gradient in gradients:
+        groups[getattr(gradient, "device_mesh", None), getattr(gradient, "placements", None)].append(gradient)
+    norms = [torch.nn.utils.get_total_norm(group, foreach=False) for group in groups.values()]
+    return sum(float(norm.full_tensor() if isinstance(norm, DTensor) else norm) ** 2 for norm in norms) ** 0.5

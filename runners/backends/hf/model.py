@@ -1,0 +1,107 @@
+"""Loading and calling a Hugging Face model, for every backend that runs its layers."""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+
+from runners.backends.plugins import resolve
+from runners.backends.protocol import Setup
+from runners.errors import unknown
+from runners.models.batch import IGNORED, Microbatch
+from runners.observe.pieces import Kind
+from runners.observe.sink import Sink
+from runners.observe.taps import Taps, emit_hf_layer, tap_hf_modules
+from runners.observe.user_taps import match_taps
+
+KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
+
+
+def configure(setup: Setup, options: Mapping[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
+    """The config with the options that are its fields, and the arguments that choose kernels."""
+    config, kernels = copy.deepcopy(setup.config), {"attn_implementation": "sdpa"}
+    for name, value in options.items():
+        if name in KERNEL_OPTIONS:
+            kernels[name] = value
+        elif name not in config.to_dict():
+            raise unknown("option", name, [*KERNEL_OPTIONS, *config.to_dict()])
+        else:
+            current = getattr(config, name)
+            setattr(config, name, {**current, **value} if isinstance(current, dict) else value)
+    return config, kernels
+
+
+def load_model(
+    setup: Setup, options: Mapping[str, Any], folder: Path | None, **loading: Any
+) -> PreTrainedModel:
+    """From the folder; without one, from the source, which for ranks that reload is all NaN."""
+    if setup.cell.backend.build:
+        built = resolve(setup.cell.backend.build)(folder or setup.hf_folder, setup.layout)
+        return built[0] if isinstance(built, list | tuple) else built
+    config, kernels = configure(setup, options)
+    arguments = {"config": config, "dtype": setup.dtype, **kernels, **loading}
+    if setup.cell.model.trust_remote_code:
+        return AutoModelForCausalLM.from_pretrained(
+            folder or setup.hf_folder, trust_remote_code=True, **arguments
+        )
+    if not (folder := folder or setup.source.folder):
+        arguments["state_dict"] = {name: setup.source.read(name) for name in setup.source.shapes}
+    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(folder, **arguments)
+
+
+def tap_model(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> None:
+    theirs = match_taps(setup.cell.backend.taps, modules)
+    tap_hf_modules(
+        taps, {name: modules[name] for name in modules if name not in theirs.values()}, setup.traits
+    )
+    for their_name, hf_name in theirs.items():
+        taps.on_output(modules[their_name], Kind.LAYER, emit_hf_layer(hf_name))
+
+
+def describe_kernels(config: PreTrainedConfig) -> dict[str, str]:
+    # transformers has no public getter for the kernel that it settled on.
+    return {"layer_spec": "transformers", "attention": str(config._attn_implementation)}
+
+
+def model_inputs(microbatch: Microbatch, num_labels: int | None = None) -> dict[str, Any]:
+    """With `num_labels`, the model also returns this microbatch's share of the batch's mean loss."""
+    inputs = {
+        "input_ids": microbatch.input_ids,
+        "position_ids": microbatch.position_ids,
+        "attention_mask": microbatch.attention_mask,
+        "use_cache": False,
+    }
+    if num_labels is None:
+        return inputs
+    return {
+        **inputs,
+        "labels": microbatch.labels,
+        "shift_labels": microbatch.labels,
+        "num_items_in_batch": num_labels,
+    }
+
+
+def summed_loss(model: PreTrainedModel, logits: Tensor, labels: Tensor) -> Tensor:
+    return model.loss_function(
+        logits=logits,
+        labels=labels,
+        shift_labels=labels,
+        vocab_size=model.config.vocab_size,
+        num_items_in_batch=1,
+    )
+
+
+@torch.no_grad()
+def report_token_losses(model: PreTrainedModel, logits: Tensor, microbatch: Microbatch, sink: Sink) -> None:
+    """The model's loss function returns only a sum, so it is asked about one token at a time."""
+    if not sink.wants(Kind.TOKEN_LOSS):
+        return
+    losses = torch.zeros(microbatch.labels.shape, device=logits.device)
+    for row, column in (microbatch.labels != IGNORED).nonzero().tolist():
+        one = slice(row, row + 1), slice(column, column + 1)
+        losses[row, column] = summed_loss(model, logits[one], microbatch.labels[one])
+    sink.token_losses(losses, microbatch.labelled_tokens)

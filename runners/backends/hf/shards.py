@@ -1,0 +1,37 @@
+"""Places the local part of a DTensor in the whole."""
+
+import itertools
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
+
+from runners.observe.pieces import Piece
+
+
+def local_pieces(name: str, tensor: Tensor) -> Iterator[Piece]:
+    if not isinstance(tensor, DTensor):
+        yield Piece(name, tensor)
+        return
+    local = tensor.detach().to_local()
+    for runs in itertools.product(*(_runs(tensor, dim) for dim in range(tensor.ndim))):
+        yield Piece(name, local[tuple(part for _, part in runs)], tuple(start for start, _ in runs))
+
+
+def _runs(tensor: DTensor, dim: int) -> list[tuple[int, slice]]:
+    """(global start, local slice) of each stretch of indices. torch shards the indices as it did the data."""
+    placements = [
+        each if getattr(each, "dim", None) in (dim, dim - tensor.ndim) else Replicate()
+        for each in tensor.placements
+    ]
+    if all(each.is_replicate() for each in placements):
+        return [(0, slice(None))]
+    shape = [size if axis == dim else 1 for axis, size in enumerate(tensor.shape)]
+    everything = torch.arange(tensor.shape[dim], device=tensor.device).view(shape)
+    local = distribute_tensor(everything, tensor.device_mesh, placements, src_data_rank=None).to_local()
+    indices = local.flatten().tolist()
+    starts = [i for i, index in enumerate(indices) if i == 0 or index != indices[i - 1] + 1]
+    return [
+        (indices[start], slice(start, stop)) for start, stop in itertools.pairwise([*starts, len(indices)])
+    ]

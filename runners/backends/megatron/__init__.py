@@ -1,0 +1,1 @@
+"""megatron-core's GPTModel under its own schedule."""

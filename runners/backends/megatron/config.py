@@ -1,0 +1,157 @@
+"""Megatron's process groups, config and layer spec for a cell."""
+
+import dataclasses
+import inspect
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.optimizer import OptimizerConfig
+from megatron.core.transformer import TransformerConfig
+from torch import nn
+
+from runners.backends.megatron.cpu import redirect_cuda_to_cpu
+from runners.backends.megatron.internals import define_missing_router_gemm
+from runners.backends.protocol import Setup
+from runners.errors import unknown
+from runners.layout import Layout
+from runners.models.families import FAMILIES
+from runners.models.translate import ACTIVATIONS, model_settings, transformer_settings
+
+_ACTIVATIONS = {
+    "silu": F.silu,
+    "relu": F.relu,
+    "gelu": F.gelu,
+    "tanh_gelu": partial(F.gelu, approximate="tanh"),
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    """A backend file's options, sorted by which of Megatron's configs takes them."""
+
+    transformer: dict[str, Any]
+    model: dict[str, Any]
+    ddp: dict[str, Any]
+    optimizer: dict[str, Any]
+
+
+def sort_options(options: Mapping[str, Any]) -> Options:
+    configs = TransformerConfig, DistributedDataParallelConfig, OptimizerConfig
+    transformer, ddp, optimizer = ({field.name for field in dataclasses.fields(config)} for config in configs)
+    model = set(inspect.signature(GPTModel.__init__).parameters) - {
+        "self",
+        "config",
+        "transformer_layer_spec",
+    }
+    for name in options.keys() - transformer - model - ddp - optimizer:
+        raise unknown("Megatron option", name, transformer | model | ddp | optimizer)
+    values = dict(options)
+    if isinstance(activation := values.get("activation_func"), str):
+        if activation not in _ACTIVATIONS:
+            raise unknown("activation_func", activation, _ACTIVATIONS)
+        values["activation_func"] = _ACTIVATIONS[activation]
+    return Options(
+        *(
+            {name: values[name] for name in names & values.keys()}
+            for names in (transformer, model, ddp, optimizer)
+        )
+    )
+
+
+def start_megatron(setup: Setup, layout: Layout) -> None:
+    if setup.device.type == "cpu":
+        redirect_cuda_to_cpu()
+    define_missing_router_gemm()
+    parallel_state.initialize_model_parallel(
+        tensor_model_parallel_size=layout.tp,
+        pipeline_model_parallel_size=layout.pp,
+        virtual_pipeline_model_parallel_size=layout.vp if layout.vp > 1 else None,
+        context_parallel_size=layout.cp,
+        expert_model_parallel_size=layout.ep,
+        distributed_timeout_minutes=24 * 60,  # the driver keeps the time
+    )
+    tensor_parallel.model_parallel_cuda_manual_seed(setup.cell.seed)
+
+
+def parallel_settings(setup: Setup, layout: Layout) -> dict[str, Any]:
+    """The fields of Megatron's ModelParallelConfig."""
+    return {
+        "tensor_model_parallel_size": layout.tp,
+        "pipeline_model_parallel_size": layout.pp,
+        "virtual_pipeline_model_parallel_size": layout.vp if layout.vp > 1 else None,
+        "context_parallel_size": layout.cp,
+        "expert_model_parallel_size": layout.ep,
+        "sequence_parallel": layout.sp,
+        "params_dtype": setup.dtype,
+        "pipeline_dtype": setup.dtype,
+        "bf16": setup.dtype == torch.bfloat16,
+        "fp16": setup.dtype == torch.float16,
+        "use_cpu_initialization": setup.device.type == "cpu",
+    }
+
+
+def transformer_config(setup: Setup, layout: Layout, options: Options) -> TransformerConfig:
+    activation = ACTIVATIONS[getattr(setup.config, FAMILIES[setup.traits.model_type].activation)]
+    settings = {
+        **transformer_settings(setup.config, setup.traits, setup.source.shapes),
+        **parallel_settings(setup, layout),
+        "activation_func": _ACTIVATIONS[activation],
+        "hidden_dropout": 0.0,
+        "attention_dropout": 0.0,
+        "moe_router_load_balancing_type": "none",  # the auxiliary loss is no part of the truth
+        # Only training needs it: on a CPU it builds each whole matrix on every rank, but it also marks
+        # which weights are split, and the gradient norm depends on those marks.
+        "perform_initialization": setup.trains or setup.device.type != "cpu",
+    }
+    if setup.traits.moe_layers:
+        # gloo cannot gather the uneven shards that all-to-all makes of experts that tp also splits.
+        settings["moe_token_dispatcher_type"] = "allgather" if layout.tp > 1 else "alltoall"
+    if setup.traits.num_layers % (layout.pp * layout.vp):
+        settings["pipeline_model_parallel_layout"] = _uneven_stages(
+            setup.traits.num_layers, layout.pp * layout.vp
+        )
+    return TransformerConfig(**settings | options.transformer)
+
+
+def _uneven_stages(num_layers: int, num_stages: int) -> list[list[str]]:
+    sizes = [num_layers // num_stages + (stage < num_layers % num_stages) for stage in range(num_stages)]
+    stages = [["decoder"] * size for size in sizes]
+    return [["embedding", *stages[0]], *stages[1:-1], [*stages[-1], "loss"]]
+
+
+def model_arguments(setup: Setup, layout: Layout, options: Options) -> dict[str, Any]:
+    padded_vocab_size = setup.traits.vocab_size + -setup.traits.vocab_size % layout.tp
+    return {**model_settings(setup.config, setup.traits), "vocab_size": padded_vocab_size, **options.model}
+
+
+def block_spec(config: TransformerConfig, use_transformer_engine: bool, vp_stage: int | None = None) -> Any:
+    spec = get_gpt_decoder_block_spec(config, use_transformer_engine, config.normalization, vp_stage=vp_stage)
+    if use_transformer_engine or not (config.sequence_parallel or config.normalization == "RMSNorm"):
+        return spec
+    # The stock local norm refuses sequence parallelism, and with Apex installed it refuses RMSNorm.
+    if config.sequence_parallel or spec.layer_norm.__name__ != "WrappedTorchNorm":
+        spec.layer_norm = TaggedNorm
+        for layer in (layer_spec.submodules for layer_spec in spec.layer_specs):
+            layer.input_layernorm = layer.pre_mlp_layernorm = TaggedNorm
+            if config.qk_layernorm:
+                layer.self_attention.submodules.q_layernorm = TaggedNorm
+                layer.self_attention.submodules.k_layernorm = TaggedNorm
+    return spec
+
+
+class TaggedNorm:
+    """torch's own norm, marked so that Megatron sums its gradient over the ranks of a split sequence."""
+
+    def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> nn.Module:
+        norm = getattr(nn, config.normalization)(hidden_size, eps=eps)
+        for parameter in norm.parameters():
+            parameter.sequence_parallel = config.sequence_parallel
+        return norm

@@ -1,0 +1,193 @@
+"""The `megatron` backend."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import ModelParallelConfig, dist_checkpointing, parallel_state
+from megatron.core.models.gpt import GPTModel
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import Float16Module
+from torch import Tensor, nn
+
+from runners.backends.megatron import observe
+from runners.backends.megatron.config import (
+    block_spec,
+    model_arguments,
+    parallel_settings,
+    sort_options,
+    start_megatron,
+    transformer_config,
+)
+from runners.backends.megatron.internals import fork_checkpoint_queue
+from runners.backends.megatron.shards import Shards, checkpoint_metadata
+from runners.backends.megatron.training import Training
+from runners.backends.plugins import resolve
+from runners.backends.protocol import Setup
+from runners.models.batch import IGNORED, Batch, Microbatch
+from runners.observe.pieces import Piece
+from runners.observe.sink import Sink
+from runners.observe.taps import Taps
+
+
+class MegatronEngine:
+    rules = "megatron"
+    use_transformer_engine = False
+
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        self.options = sort_options(setup.options)
+        start_megatron(setup, setup.layout)
+        self.modules = self._build_theirs() if setup.cell.backend.build else self._build_ours()
+        self.config = self.modules[0].config
+        self.models = [self._in_dtype(chunk.to(setup.device)) for chunk in self.modules]
+        if not setup.cell.backend.build:
+            self._load_weights()
+        self.taps = Taps()
+        for chunk in self.modules:
+            setup.after_build(chunk)
+            observe.tap_modules(_globally_named(chunk), setup, self.taps)
+        self.shards = self._find_shards()  # again: a patch may have replaced parameters
+        self.details = self._describe()
+        if setup.trains:
+            self.training = Training(setup, self.config, self.models, self.options)
+            self.models = self.training.models
+
+    def _build_ours(self) -> list[nn.Module]:
+        layout = self.setup.layout
+        config = transformer_config(self.setup, layout, self.options)
+        return [
+            GPTModel(
+                config,
+                block_spec(config, self.use_transformer_engine, stage),
+                pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+                post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+                vp_stage=stage,
+                **model_arguments(self.setup, layout, self.options),
+            )
+            for stage in (range(layout.vp) if layout.vp > 1 else [None])
+        ]
+
+    def _build_theirs(self) -> list[nn.Module]:
+        assert self.setup.cell.backend.build
+        parallel = ModelParallelConfig(**parallel_settings(self.setup, self.setup.layout))
+        built = resolve(self.setup.cell.backend.build)(self.setup.hf_folder, parallel)
+        chunks = list(built) if isinstance(built, list | tuple) else [built]
+        return [chunk.module if isinstance(chunk, Float16Module) else chunk for chunk in chunks]
+
+    def _in_dtype(self, chunk: nn.Module) -> nn.Module:
+        return chunk if self.setup.dtype == torch.float32 else Float16Module(self.config, chunk)
+
+    def _load_weights(self) -> None:
+        self._find_shards().load_source()
+
+    def _find_shards(self) -> Shards:
+        shards = Shards(self.setup)
+        for chunk in self.modules:
+            shards.add(
+                dict(chunk.named_parameters()), chunk.sharded_state_dict(metadata=checkpoint_metadata())
+            )
+        return shards
+
+    def _describe(self) -> dict[str, str]:
+        modules = dict(self.modules[0].named_modules())
+        kernel = next((module for name, module in modules.items() if name.endswith("core_attention")), None)
+        spec = "transformer_engine" if self.use_transformer_engine else "local"
+        return {"layer_spec": self.setup.cell.backend.build or spec, "attention": type(kernel).__name__}
+
+    def microbatches(self, batch: Batch) -> list[Microbatch]:
+        setup, layout = self.setup, self.setup.layout
+        dp_rank = parallel_state.get_data_parallel_rank()
+        mine = batch.microbatches(dp_rank, layout.dp, setup.num_microbatches, layout.tp if layout.sp else 1)
+        return [microbatch.to(setup.device) for microbatch in mine]
+
+    def _run_schedule(self, batch: Batch, sink: Sink, training: bool) -> list[dict[str, Tensor]]:
+        microbatches = self.microbatches(batch)
+        for model in self.models:
+            model.train(training)
+        num_rows, length = microbatches[0].input_ids.shape
+        return get_forward_backward_func()(
+            forward_step_func=partial(self._forward_step, sink),
+            data_iterator=[iter(microbatches) for _ in self.models],
+            model=self.models,
+            num_microbatches=len(microbatches),
+            seq_length=length * self.setup.layout.cp,
+            micro_batch_size=num_rows,
+            forward_only=not training,
+        )
+
+    def _forward_step(
+        self, sink: Sink, data: Iterator[Microbatch], model: nn.Module
+    ) -> tuple[Tensor, Callable[..., Any]]:
+        microbatch = next(data)
+        with self.taps.watching(sink, microbatch.tokens):
+            output = model(
+                microbatch.input_ids, microbatch.position_ids, observe.blocked_positions(microbatch)
+            )
+        return output, partial(self.loss, microbatch, sink)
+
+    def loss(
+        self, microbatch: Microbatch, sink: Sink, logits: Tensor
+    ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        """The sum of the token losses and their number, as the schedule takes them."""
+        vocab_size = self.setup.traits.vocab_size
+        observe.report_logits(logits, microbatch, vocab_size, sink)
+        logits = observe.without_padded_vocabulary(logits, vocab_size).transpose(0, 1).contiguous()
+        losses = self.modules[-1].compute_language_model_loss(microbatch.labels.clamp(min=0), logits)
+        total = observe.report_and_sum(losses, microbatch, sink)
+        count = (microbatch.labels != IGNORED).sum().int()
+        return total, count, {"sum_and_count": torch.stack([total.detach(), count.float()])}
+
+    def forward(self, batch: Batch, sink: Sink) -> None:
+        self._run_schedule(batch, sink, training=False)
+
+    def train_step(self, batch: Batch, sink: Sink) -> None:
+        self.training.zero_gradients()
+        if losses := self._run_schedule(batch, sink, training=True):
+            totals = torch.stack([each["sum_and_count"] for each in losses]).sum(0)
+            dist.all_reduce(totals, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+            sink.loss(totals[0] / totals[1])
+        sink.gradients(self.shards.pieces(self.training.read_gradient))
+        has_stepped, norm, _ = self.training.optimizer.step()
+        sink.grad_norm(norm if has_stepped else float("inf"))
+
+    def weights(self, master: bool = False) -> Iterator[Piece]:
+        return self.shards.pieces(
+            self.training.read_master if master else lambda weight: (weight.detach(), None)
+        )
+
+    def _model_state(self) -> dict[str, Any]:
+        metadata = checkpoint_metadata()
+        return {
+            f"model{i}": chunk.sharded_state_dict(metadata=metadata) for i, chunk in enumerate(self.modules)
+        }
+
+    def _training_state(self, is_loading: bool) -> dict[str, Any]:
+        state = self._model_state()
+        optimizer = self.training.optimizer.sharded_state_dict(
+            state, is_loading, metadata=checkpoint_metadata()
+        )
+        return {**state, "optimizer": optimizer}
+
+    def save(self, folder: Path) -> None:
+        fork_checkpoint_queue()
+        dist_checkpointing.save(self._training_state(is_loading=False), str(folder))
+
+    def load(self, folder: Path) -> None:
+        state = dist_checkpointing.load(self._training_state(is_loading=True), str(folder))
+        for i, chunk in enumerate(self.modules):
+            chunk.load_state_dict(state[f"model{i}"])
+        self.training.optimizer.load_state_dict(state["optimizer"])
+
+
+def _globally_named(chunk: nn.Module) -> dict[str, nn.Module]:
+    """A stage numbers its layers from 0; taps need the numbers that they have in the whole model."""
+    modules = {
+        name: module for name, module in chunk.named_modules() if not name.startswith("decoder.layers.")
+    }
+    for layer in getattr(getattr(chunk, "decoder", None), "layers", ()):
+        modules |= dict(layer.named_modules(prefix=f"decoder.layers.{layer.layer_number - 1}"))
+    return modules

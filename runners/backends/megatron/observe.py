@@ -1,0 +1,84 @@
+"""Masks, taps and the loss for Megatron's layers, under either pipeline."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from megatron.core import parallel_state
+from torch import Tensor, nn
+
+from runners.backends.protocol import Setup
+from runners.models.batch import IGNORED, Microbatch, visible_positions
+from runners.observe.pieces import Kind
+from runners.observe.sink import Sink
+from runners.observe.taps import Emit, Taps
+from runners.observe.user_taps import match_taps
+
+
+def blocked_positions(microbatch: Microbatch) -> Tensor | None:
+    """A mask replaces Megatron's causal one, so there is none unless a row needs more than that."""
+    starts_document = (microbatch.position_ids == 0) & (microbatch.tokens >= 0)
+    return ~visible_positions(microbatch.position_ids) if starts_document[:, 1:].any() else None
+
+
+def tap_modules(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> None:
+    """`modules` are named as in a GPTModel that holds every layer."""
+    names = setup.traits.anatomy
+    standard = {
+        "embedding": names.embedding,
+        "decoder.layers.*.self_attention": f"{names.blocks}.*.{names.attention}",
+        "decoder.layers.*.mlp": f"{names.blocks}.*.{names.mlp}",
+        "decoder.final_layernorm": names.final_norm,
+    }
+    theirs = match_taps(setup.cell.backend.taps, modules)
+    ours = {name: hf for name, hf in match_taps(standard, modules).items() if hf not in theirs.values()}
+    for name, hf_name in [*ours.items(), *theirs.items()]:
+        taps.on_output(modules[name], Kind.LAYER, _emit_layer(hf_name))
+    routers = {"decoder.layers.*.mlp.router": f"{names.blocks}.*.{names.router}"}
+    for name, hf_name in match_taps(routers, modules).items():
+        taps.on_output(modules[name], Kind.ROUTING, _emit_routing(hf_name))
+
+
+def _emit_layer(name: str) -> Emit:
+    def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
+        # Attention and the MLP return their bias apart, for the next kernel to add.
+        values, bias = output[:2] if isinstance(output, tuple) else (output, None)
+        values = values if bias is None else values + bias
+        sink.layer(name, values, _local_tokens(tokens, len(values)))
+
+    return emit
+
+
+def _emit_routing(name: str) -> Emit:
+    def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
+        chosen = output[1].view(-1, len(tokens), output[1].shape[-1])
+        sink.routing(name, chosen, _local_tokens(tokens, len(chosen)))
+
+    return emit
+
+
+def _local_tokens(tokens: Tensor, length: int) -> Tensor:
+    """As [sequence, batch]; under sequence parallelism, this rank's part."""
+    first = 0 if length == tokens.shape[1] else length * parallel_state.get_tensor_model_parallel_rank()
+    return tokens.t()[first : first + length]
+
+
+def first_vocab_column(logits: Tensor, vocab_size: int) -> int:
+    is_split = logits.shape[-1] < vocab_size
+    return logits.shape[-1] * parallel_state.get_tensor_model_parallel_rank() if is_split else 0
+
+
+def report_logits(logits: Tensor, microbatch: Microbatch, vocab_size: int, sink: Sink) -> None:
+    first = first_vocab_column(logits, vocab_size)
+    sink.logits(logits[..., : max(0, vocab_size - first)], microbatch.tokens, first)
+
+
+def without_padded_vocabulary(logits: Tensor, vocab_size: int) -> Tensor:
+    """Megatron's cross entropy would count the padding's columns as tokens."""
+    columns = first_vocab_column(logits, vocab_size) + torch.arange(logits.shape[-1], device=logits.device)
+    return logits.float().masked_fill(columns >= vocab_size, -1e9)
+
+
+def report_and_sum(losses: Tensor, microbatch: Microbatch, sink: Sink) -> Tensor:
+    sink.token_losses(losses, microbatch.labelled_tokens)
+    return losses[microbatch.labels != IGNORED].sum()

@@ -1,0 +1,161 @@
+"""The `megatron_deepspeed` backend: Megatron's tensor-parallel layers in DeepSpeed's pipeline."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+from megatron.core import tensor_parallel
+from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
+from megatron.core.transformer.spec_utils import build_module
+from megatron.core.transformer.utils import sharded_state_dict_default
+from torch import Tensor, nn
+
+from runners.backends.deepspeed.config import MODEL_OPTIONS
+from runners.backends.deepspeed.engine import DeepSpeedEngine
+from runners.backends.deepspeed.pipeline import Block, Feed, Pipeline, Step, call_plainly
+from runners.backends.deepspeed.runtime import Reader
+from runners.backends.megatron import observe
+from runners.backends.megatron.config import (
+    block_spec,
+    model_arguments,
+    sort_options,
+    start_megatron,
+    transformer_config,
+)
+from runners.backends.megatron.shards import Shards, checkpoint_metadata
+from runners.backends.protocol import Setup
+from runners.layout import Layout
+from runners.models.batch import Microbatch
+from runners.observe.pieces import Piece
+from runners.observe.sink import Sink
+
+_WORDS = "embedding.word_embeddings"
+_ROPE_ARGUMENTS = ("rotary_base", "rope_scaling", "rope_scaling_factor", "seq_len_interpolation_factor")
+
+
+class MegatronDeepSpeedEngine(DeepSpeedEngine):
+    rules = "megatron_deepspeed"
+
+    def _make_driver(self) -> Pipeline:
+        return Pipeline(self.setup, MegatronLayers(self.setup))
+
+
+class MegatronLayers:
+    def __init__(self, setup: Setup) -> None:
+        self.setup = setup
+        # DeepSpeed owns pp and dp. Both number the ranks with tp innermost.
+        layout = Layout(tp=setup.layout.tp)
+        start_megatron(setup, layout)
+        options = sort_options(setup.options.get(MODEL_OPTIONS, {}))
+        self.config = transformer_config(setup, layout, options)
+        self.arguments = model_arguments(setup, layout, options)
+        self.details = {"layer_spec": "local", "attention": "DotProductAttention"}
+        self._owned: dict[str, nn.Module] = {}
+        self._rope = None
+        if self.arguments["position_embedding_type"] == "rope":
+            rope = {name: self.arguments[name] for name in _ROPE_ARGUMENTS if name in self.arguments}
+            self._rope = RotaryEmbedding(
+                self.config.kv_channels, self.arguments.get("rotary_percent", 1.0), **rope
+            )
+
+    def specs(self, feed: Feed) -> list[LayerSpec]:
+        config, spec = self.config, block_spec(self.config, use_transformer_engine=False)
+        shape = self.arguments["vocab_size"], config.hidden_size
+        common = {"config": config, "init_method": config.init_method}
+
+        def step(name: str, build: Callable[[], nn.Module]) -> tuple[Feed, Callable[[], nn.Module]]:
+            return feed, lambda: self._owned.setdefault(name, build().to(self.setup.device, self.setup.dtype))
+
+        words = (
+            Step,
+            *step(_WORDS, partial(tensor_parallel.VocabParallelEmbedding, *shape, **common)),
+            call_plainly,
+        )
+        head = partial(tensor_parallel.ColumnParallelLinear, *shape[::-1], bias=False, **common)
+        first, last = LayerSpec(*words), LayerSpec(Step, *step("output_layer", head), _call_head)
+        if self.setup.traits.tied:
+            tie = partial(TiedLayerSpec, "embedding", *words, tied_weight_attr=["inner.weight"])
+            tied_head = partial(_call_tied_head, head(skip_weight_param_allocation=True))
+            first, last = tie(), tie(forward_fn=lambda layer, flow: layer(flow, tied_head))
+        blocks = [
+            LayerSpec(
+                Block,
+                *step(f"decoder.layers.{i}", partial(build_module, layer, config=config, layer_number=i + 1)),
+                self._call_block,
+            )
+            for i, layer in enumerate(spec.layer_specs)
+        ]
+        norm = partial(
+            spec.layer_norm, config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon
+        )
+        stem = LayerSpec(Step, *step("embedding", partial(_Stem, self.setup, self._rope is None)), _call_stem)
+        return [
+            first,
+            stem,
+            *blocks,
+            LayerSpec(Step, *step("decoder.final_layernorm", norm), call_plainly),
+            last,
+        ]
+
+    def _call_block(self, block: nn.Module, hidden: Tensor, microbatch: Microbatch) -> Tensor:
+        angles = self._rope(len(hidden)) if self._rope else None
+        return block(hidden, attention_mask=observe.blocked_positions(microbatch), rotary_pos_emb=angles)[0]
+
+    def finish(self, module: PipelineModule, feed: Feed) -> None:
+        self._find_shards().load_source()
+        self.setup.after_build(module)
+        self._shards = self._find_shards()
+        modules = {
+            name: child
+            for prefix, owned in self._owned.items()
+            for name, child in owned.named_modules(prefix=prefix)
+        }
+        observe.tap_modules(modules, self.setup, feed.taps)
+        for name, parameter in module.named_parameters():
+            # Each rank norms only its own heads. Megatron sums these in a step that DeepSpeed does not have.
+            if "q_layernorm" in name or "k_layernorm" in name:
+                parameter.register_hook(
+                    lambda grad: tensor_parallel.reduce_from_tensor_model_parallel_region(grad.clone())
+                )
+
+    def _find_shards(self) -> Shards:
+        shards = Shards(self.setup)
+        for prefix, module in self._owned.items():
+            state = sharded_state_dict_default(module, f"{prefix}.", metadata=checkpoint_metadata())
+            shards.add(dict(module.named_parameters(prefix)), state)
+        return shards
+
+    def pieces(self, read: Reader) -> Iterator[Piece]:
+        return self._shards.pieces(read)
+
+    def loss(self, logits: Tensor, microbatch: Microbatch, sink: Sink) -> Tensor:
+        vocab_size = self.setup.traits.vocab_size
+        observe.report_logits(logits, microbatch, vocab_size, sink)
+        logits = observe.without_padded_vocabulary(logits, vocab_size)
+        losses = tensor_parallel.vocab_parallel_cross_entropy(logits, microbatch.labels.clamp(min=0))
+        return observe.report_and_sum(losses, microbatch, sink)
+
+
+class _Stem(nn.Module):
+    """Adds learned positions, if any. They are apart from the words, which a tied head shares."""
+
+    def __init__(self, setup: Setup, learns_positions: bool) -> None:
+        super().__init__()
+        shape = setup.traits.max_positions, setup.traits.hidden_size
+        self.position_embeddings = nn.Embedding(*shape) if learns_positions else None
+
+    def forward(self, words: Tensor, position_ids: Tensor) -> Tensor:
+        embedded = words + self.position_embeddings(position_ids) if self.position_embeddings else words
+        return embedded.transpose(0, 1).contiguous()  # Megatron's layers take [sequence, batch, hidden]
+
+
+def _call_stem(stem: nn.Module, words: Tensor, microbatch: Microbatch) -> Tensor:
+    return stem(words, microbatch.position_ids)
+
+
+def _call_head(head: nn.Module, hidden: Tensor, _microbatch: Microbatch) -> Tensor:
+    return head(hidden)[0].transpose(0, 1).contiguous()
+
+
+def _call_tied_head(head: nn.Module, words: nn.Module, hidden: Tensor, microbatch: Microbatch) -> Tensor:
+    return _call_head(partial(head, weight=words.weight), hidden, microbatch)

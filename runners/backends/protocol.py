@@ -1,0 +1,95 @@
+"""What a backend class is given, and what it provides."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+from torch import nn
+from transformers import PreTrainedConfig
+
+from runners.cell import Cell
+from runners.layout import Layout
+from runners.models.batch import Batch
+from runners.models.save import save_checkpoint
+from runners.models.source import Source
+from runners.observe.pieces import Piece
+from runners.observe.sink import Sink
+from runners.traits import Traits
+
+_USUAL_MICROBATCHES = 4
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The argument of a backend's constructor. The default process group is already up."""
+
+    cell: Cell
+    layout: Layout  # of these ranks
+    config: PreTrainedConfig
+    source: Source
+    batch: Batch
+    device: torch.device
+    clip: float
+    trains: bool
+    is_reloading: bool  # `cell.layout` is then the one that saved
+    after_build: Callable[[nn.Module], None]  # call it on each module, before the engine wraps it
+    scratch: Path
+
+    @property
+    def traits(self) -> Traits:
+        return self.cell.model.traits
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.source.dtype
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.cell.backend.options
+
+    @property
+    def num_microbatches(self) -> int:
+        """On each data-parallel rank."""
+        if self.cell.input.microbatches:
+            return self.cell.input.microbatches
+        count = min(_USUAL_MICROBATCHES, -(-len(self.batch.rows) // self.layout.dp))
+        # An interleaved schedule sends microbatches in groups of pp.
+        return count + -count % self.layout.pp if self.layout.vp > 1 else count
+
+    @cached_property
+    def hf_folder(self) -> Path:
+        """The model as a Hugging Face checkpoint. For ranks that reload, all its weights are NaN."""
+        if self.source.folder:
+            return self.source.folder
+        weights = {name: self.source.read(name) for name in self.source.shapes}
+        save_checkpoint(self.cell.model, weights, self.scratch / "blank")
+        return self.scratch / "blank"
+
+
+class Engine(Protocol):
+    """Only `forward` is required. A check whose methods are missing is `unsupported`.
+
+    A class may also declare, with these defaults:
+        layout_parts = ()           the parts that it can run, such as ("tp", "dp")
+        reports_layers = False      `forward` reports every module in `traits.tapped_modules`
+        restores_optimizer = False  `load` restores the optimizer's state
+        details = {}                what ran, for the result
+    """
+
+    def __init__(self, setup: Setup) -> None: ...
+
+    def forward(self, batch: Batch, sink: Sink) -> None:
+        """Report logits, layers and routing."""
+
+    def train_step(self, batch: Batch, sink: Sink) -> None:
+        """Take one optimizer step. Report token losses, the loss, routing, gradients and their norm."""
+
+    def weights(self, master: bool = False) -> Iterable[Piece]:
+        """What this rank holds: the model's weights, or the optimizer's fp32 copies."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...

@@ -1,0 +1,169 @@
+"""The job of one rank: build the engine, put it through its phases, and record each."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from functools import partial
+
+import torch
+import torch.distributed as dist
+
+from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches, resolve, unversioned_code
+from runners.backends.protocol import Engine, Setup
+from runners.jobs import (
+    CONTINUED,
+    EXPORTED,
+    FORWARD,
+    INITIAL,
+    TRAINED,
+    RankJob,
+    RankReport,
+    phase_file,
+    step_phase,
+)
+from runners.models.batch import Batch
+from runners.models.config import build_empty, load_config
+from runners.models.source import Source
+from runners.observe.pieces import Kind, Piece
+from runners.observe.sink import Sink
+
+_ROWS_AT_ONCE = 4096  # keeps the comparison of a large embedding small
+
+
+def run(job: RankJob) -> None:
+    backend = job.cell.backend
+    device = _join_ranks(job)
+    add_plugin_paths(backend)
+    apply_patches(backend.patches.before_build)
+    setup = _make_setup(job, device)
+    engine: Engine = resolve(backend.target)(setup)
+    watch = CallWatch(backend.must_call)
+    watch.start()
+    # The watch sees one thread, and on a GPU autograd would use others.
+    with torch.autograd.set_multithreading_enabled(not backend.must_call):
+        (_reload if job.reload else _exercise)(job, engine, setup)
+    report = RankReport(
+        engine=getattr(engine, "details", {}), called=tuple(watch.called), code=unversioned_code()
+    )
+    report.write(job.folder / f"rank{dist.get_rank()}.json")
+    dist.barrier()  # a rank that left early would break its peers' last transfers
+
+
+def _join_ranks(job: RankJob) -> torch.device:
+    for name, default in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
+        os.environ.setdefault(name, default)
+    device = torch.device("cpu")
+    if job.device == "cuda":
+        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
+        torch.cuda.set_device(device)
+    rank, num_ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # A file needs no port. torchrun, which spans nodes, has a store of its own.
+    where = {"init_method": "env://"} if "TORCHELASTIC_RUN_ID" in os.environ else {}
+    store = None if where else dist.FileStore(str(job.folder / "store"), num_ranks)
+    dist.init_process_group(
+        "nccl" if job.device == "cuda" else "gloo",
+        store=store,
+        rank=rank,
+        world_size=num_ranks,
+        timeout=timedelta(days=1),  # the driver keeps the time
+        **where,
+    )
+    torch.manual_seed(job.cell.seed)
+    return device
+
+
+def _make_setup(job: RankJob, device: torch.device) -> Setup:
+    cell = job.cell
+    config = load_config(cell.model)
+    empty_model = build_empty(config, cell.model.trust_remote_code)
+    return Setup(
+        cell=cell,
+        layout=job.reload.layout if job.reload else cell.layout,
+        config=config,
+        source=Source(job.weights, empty_model, getattr(torch, cell.dtype.torch_name)),
+        batch=Batch.read(job.batch),
+        device=device,
+        clip=job.clip,
+        trains=cell.num_steps > 0,
+        is_reloading=job.reload is not None,
+        after_build=partial(apply_patches, cell.backend.patches.after_build),
+        scratch=job.folder / f"scratch{dist.get_rank()}",
+    )
+
+
+def _exercise(job: RankJob, engine: Engine, setup: Setup) -> None:
+    cell = job.cell
+    if cell.wants("weights"):
+        with _phase(job, INITIAL) as sink:
+            sink.pieces += _mismatches(engine.weights(), setup.source)
+        if cell.backend.export:
+            pairs = resolve(cell.backend.export)(engine.modules)  # type: ignore[attr-defined]
+            pieces = (Piece(setup.source.canonical.get(name, name), tensor) for name, tensor in pairs)
+            with _phase(job, EXPORTED) as sink:
+                sink.pieces += _mismatches(pieces, setup.source)
+    if cell.wants("layers", "logits", "replicas"):
+        layers = [Kind.LAYER] * cell.wants("layers", "replicas")
+        with _phase(job, FORWARD, Kind.LOGITS, *layers) as sink, torch.no_grad():
+            engine.forward(setup.batch, sink)
+    for step in range(cell.num_steps):
+        first = [Kind.TOKEN_LOSS] + [Kind.GRAD] * cell.wants("grads", "replicas") if step == 0 else []
+        with _phase(job, step_phase(step), Kind.LOSS, Kind.GRAD_NORM, *first) as sink:
+            engine.train_step(setup.batch, sink)
+    if cell.wants("replicas", "step", "reload"):
+        with _phase(job, TRAINED, Kind.WEIGHT, Kind.MASTER) as sink:
+            sink.extend(Kind.WEIGHT, engine.weights())
+            sink.extend(Kind.MASTER, engine.weights(master=True))
+    if cell.wants("reload"):
+        job.checkpoint.mkdir(exist_ok=True)
+        engine.save(job.checkpoint)
+        if cell.reloads[0].restores_optimizer:
+            _take_one_more_step(job, engine, setup)
+
+
+def _reload(job: RankJob, engine: Engine, setup: Setup) -> None:
+    for piece in engine.weights():
+        values = piece.tensor if piece.held is None else piece.tensor[piece.held]
+        if not values.isnan().all():
+            raise RuntimeError(f"{piece.name} is not NaN before the load. Build the model from setup.source.")
+    engine.load(job.checkpoint)
+    with _phase(job, INITIAL, Kind.WEIGHT) as sink:
+        sink.extend(Kind.WEIGHT, engine.weights())
+    with _phase(job, FORWARD, Kind.LOGITS) as sink, torch.no_grad():
+        engine.forward(setup.batch, sink)
+    _take_one_more_step(job, engine, setup)
+
+
+def _take_one_more_step(job: RankJob, engine: Engine, setup: Setup) -> None:
+    with _phase(job, CONTINUED, Kind.MASTER) as sink:
+        engine.train_step(setup.batch, sink)
+        sink.extend(Kind.MASTER, engine.weights(master=True))
+
+
+@contextmanager
+def _phase(job: RankJob, name: str, *kinds: Kind) -> Iterator[Sink]:
+    print(f"matrix: phase {name}", flush=True)
+    sink = Sink({Kind.ROUTING, *kinds})
+    yield sink
+    sink.save(phase_file(job.folder, name, dist.get_rank()))
+    sink.pieces.clear()
+
+
+@torch.no_grad()
+def _mismatches(pieces: Iterable[Piece], source: Source) -> Iterator[tuple[Kind, Piece]]:
+    """Compare on the spot, and keep only each piece's place and its largest difference."""
+    for piece in pieces:
+        if not piece.tensor.numel():
+            continue
+        largest = torch.zeros((), dtype=torch.float64)
+        if piece.name in source.shapes and piece.fits(source.shapes[piece.name]):
+            for first in range(0, len(piece.tensor), _ROWS_AT_ONCE):
+                rows = slice(first, first + _ROWS_AT_ONCE)
+                ours = piece.tensor[rows].cpu()
+                theirs = source.read(piece.name, (piece.start[0] + first, *piece.start[1:]), ours.shape)
+                if not torch.equal(ours, theirs):
+                    difference = (ours.double() - theirs.double()).abs()
+                    held = difference if piece.held is None else difference.where(piece.held[rows].cpu(), 0)
+                    largest = torch.maximum(largest, held.max())
+        yield Kind.MISMATCH, replace(piece, tensor=largest.expand(piece.tensor.shape))
