@@ -1,0 +1,18 @@
+"""A declarative test-matrix runner for numerical parity. This package decides what runs."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas
+
+
+def run(overrides: str | Sequence[str]) -> "pandas.DataFrame":
+    """Run what the same command line would, and return the rows of `parity.csv`.
+
+    `attrs` holds the `exit_code` and the `out` folder. Bad input raises `runners.errors.UsageError`.
+    """
+    # Imported here, so that `__main__` can settle the path first.
+    from matrix.cli import run_to_frame
+
+    return run_to_frame(overrides)

@@ -1,0 +1,121 @@
+"""All the cells that one command asks for, and which job runs which."""
+
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from matrix.axes import Axes
+from matrix.compose import Request
+from matrix.out import Plan, PlannedCell
+from matrix.plan import Planner, Task
+from matrix.probe import Prober
+from matrix.schedule import Work, choose_device
+from matrix.shards import select
+from matrix.sweep import expand
+from runners.errors import UsageError
+from runners.launch.devices import survey_machine
+from runners.launch.launcher import Site
+
+_WORK_SETTINGS = (
+    "device",
+    "jobs",
+    "timeout",
+    "resume",
+    "fail_fast",
+    "require_all",
+    "max_cpu_ranks",
+    "cache_gib",
+)
+
+
+@dataclass(frozen=True)
+class Campaign:
+    requests: Sequence[Request]
+    tasks: dict[str, Task]  # by id, in the sweep's order; those of shards that run elsewhere too
+    jobs: list[list[Task]]  # for each request
+
+    @property
+    def selected(self) -> list[Task]:
+        chosen = {task.cell.id for job in self.jobs for task in job}
+        return [task for cell_id, task in self.tasks.items() if cell_id in chosen]
+
+    def plan(self) -> Plan:
+        chosen = {task.cell.id for job in self.jobs for task in job}
+        cells = [
+            PlannedCell(
+                id=cell_id,
+                axes=task.cell.axes,
+                checks=task.cell.checks,
+                miniature=task.cell.model.miniature,
+                rerun=task.rerun,
+                selected=cell_id in chosen,
+            )
+            for cell_id, task in self.tasks.items()
+        ]
+        sweeps = dict.fromkeys(
+            name for request in self.requests for name in request.settings.sweep.name or ()
+        )
+        return Plan(
+            run_id=uuid.uuid4().hex,
+            title=", ".join(sweeps),
+            cells=tuple(cells),
+            named_checks=tuple(
+                dict.fromkeys(check for task in self.tasks.values() for check in task.named_checks)
+            ),
+            require_all=self.requests[0].settings.require_all,
+        )
+
+    def work(self, out: Path, run_id: str) -> list[Work]:
+        return [
+            Work(
+                out=out.absolute(),
+                run_id=run_id,
+                tasks=tuple(job),
+                **{key: getattr(request.settings, key) for key in _WORK_SETTINGS},
+            )
+            for request, job in zip(self.requests, self.jobs, strict=True)
+        ]
+
+
+def plan_campaign(requests: Sequence[Request], axes: Axes, prober: Prober, runs_here: bool) -> Campaign:
+    """Every job is validated before one starts."""
+    planned: dict[str, list[Task]] = {}
+    tasks: dict[str, Task] = {}
+    jobs, taken = [], set()
+    for request in requests:
+        settings = request.settings
+        # The shards of one sweep are planned once.
+        key = settings.but(shard=None).model_dump_json()
+        if key not in planned:
+            planned[key] = _plan(request, axes, prober, runs_here)
+            for task in planned[key]:
+                if tasks.setdefault(task.cell.id, task).cell != task.cell:
+                    raise UsageError(
+                        f"Two jobs ask different things of {task.cell.id}. Run them apart, or hold both sweeps in one."
+                    )
+        jobs.append([task for task in select(planned[key], settings) if task.cell.id not in taken])
+        taken |= {task.cell.id for task in jobs[-1]}
+    if not tasks:
+        raise UsageError("The sweep is empty: `exclude` and the command line leave no cell.")
+    return Campaign(requests, tasks, jobs)
+
+
+def _plan(request: Request, axes: Axes, prober: Prober, runs_here: bool) -> list[Task]:
+    settings = request.settings
+    ranks = range(settings.min_ranks, (settings.max_ranks or 1 << 62) + 1)
+    entries = {
+        point: entry
+        for point, entry in expand(settings, axes).items()
+        if axes.layout(point.layout).num_ranks in ranks
+    }
+    if runs_here and not settings.dry_run and choose_device(settings.device, survey_machine()) == "cpu":
+        for point in entries:
+            if (num_ranks := axes.layout(point.layout).num_ranks) > settings.max_cpu_ranks:
+                raise UsageError(
+                    f"{point.layout} needs {num_ranks} ranks on this CPU, and the cap is {settings.max_cpu_ranks}. Raise max_cpu_ranks=, or leave it out with max_ranks=."
+                )
+        # The engines load while the models are described.
+        for backend in map(axes.backend, dict.fromkeys(point.backend for point in entries)):
+            prober.launcher.warm_up(Site(backend=backend, preload=backend.preload))
+    return Planner(request, axes, prober).plan(entries)

@@ -1,0 +1,98 @@
+"""The command line. `execute` is the whole flow."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from matrix.argv import parse_command_line
+from matrix.axes import Axes
+from matrix.campaign import plan_campaign
+from matrix.catalog import Catalog
+from matrix.compose import compose_requests
+from matrix.dry_run import describe_campaign
+from matrix.help import help_text, listing
+from matrix.interrupts import exit_code_of, interruptible
+from matrix.out import claim, new_folder
+from matrix.probe import Prober
+from matrix.publish import publish
+from matrix.schedule import Schedule, open_cache
+from matrix.settings import Settings
+from reports.progress import live_progress
+from reports.report import Report
+from runners.errors import UsageError
+from runners.launch.launcher import Launcher
+
+if TYPE_CHECKING:
+    import pandas
+
+
+@dataclass(frozen=True)
+class Outcome:
+    report: Report
+    out: Path
+
+
+def main(arguments: Sequence[str]) -> int:
+    def command() -> int:
+        outcome = execute(arguments)
+        return outcome.report.exit_code if outcome else 0
+
+    return exit_code_of(command)
+
+
+def execute(arguments: Sequence[str]) -> Outcome | None:
+    """None if the command only prints something."""
+    line = parse_command_line(arguments)
+    catalog = Catalog(line.config_dirs)
+    if line.wants_help:
+        print(help_text(catalog))
+        return None
+    requests = compose_requests(line)
+    settings = requests[0].settings  # for those that all jobs share
+    _require_something_to_run(settings, catalog)
+    cache = open_cache(settings.cache_gib)
+    with interruptible(), Launcher() as launcher:
+        campaign = plan_campaign(
+            requests, Axes(catalog), Prober(launcher, cache), runs_here=not line.multirun
+        )
+        if settings.dry_run:
+            print(describe_campaign(campaign))
+            return None
+        out = settings.out.expanduser() if settings.out else new_folder()
+        with claim(out):
+            plan = campaign.plan()
+            plan.write(out / "plan.json")
+            jobs, interrupted = campaign.work(out, plan.run_id), False
+            try:
+                with live_progress(len(jobs[0].tasks)) as on_result:
+                    Schedule(jobs[0], launcher, on_result).run()
+            except KeyboardInterrupt:
+                interrupted = True
+            finally:
+                launcher.stop()
+                report = publish(out, plan, interrupted)
+            cache.trim()
+    return Outcome(report, out)
+
+
+def _require_something_to_run(settings: Settings, catalog: Catalog) -> None:
+    if not (settings.sweep.model_fields_set or settings.axis.given()):
+        raise UsageError(
+            f"Choose a sweep with +sweep=NAME, or a cell with model=NAME. --help says more.\n\n{listing(catalog, 'sweep')}"
+        )
+    if settings.resume and not settings.out:
+        raise UsageError("resume=true needs the folder of the earlier run, as out=FOLDER.")
+
+
+def run_to_frame(overrides: str | Sequence[str]) -> "pandas.DataFrame":
+    from reports.table import to_frame  # pandas is slow to load
+
+    outcome = execute(shlex.split(overrides) if isinstance(overrides, str) else overrides)
+    frame = to_frame(outcome.report.results if outcome else [])
+    if outcome:
+        if outcome.report.interrupted:
+            raise KeyboardInterrupt
+        frame.attrs.update(exit_code=outcome.report.exit_code, out=outcome.out)
+    return frame

@@ -1,0 +1,47 @@
+"""Lists what a command would run."""
+
+from collections import Counter
+
+from matrix.campaign import Campaign
+from matrix.plan import Task
+
+_GPUS_ON_A_NODE = 8
+
+
+def describe_campaign(campaign: Campaign) -> str:
+    tasks = campaign.selected
+    rows = [("model", "dtype", "layout", "backend", "input", "ranks", "checks"), *map(_row, tasks)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, [*widths[:-1], 0])) for row in rows]
+    notes = dict.fromkeys(note for task in tasks for note in task.notes)
+    sizes = Counter(task.cell.layout.num_ranks for task in tasks if task.cell.runnable)
+    summary = f"{len(tasks)} cells: {sizes.total()} to run, {len(tasks) - sizes.total()} unsupported. Nothing was launched."
+    return "\n".join([*lines, "", *notes, *(_part(size, sizes[size]) for size in sorted(sizes)), summary])
+
+
+def _row(task: Task) -> tuple[str, ...]:
+    cell = task.cell
+    reasons = "; ".join(dict.fromkeys(cell.unsupported.values()))
+    checks = f"unsupported: {reasons}"
+    if cell.runnable:
+        checks = " ".join(cell.runnable) + (
+            f" (not {' '.join(cell.unsupported)}: {reasons})" if reasons else ""
+        )
+    source = f"{cell.input.name} {cell.variant}".strip()
+    return (
+        cell.model.name,
+        cell.dtype.name,
+        cell.layout.name,
+        cell.backend.name,
+        source,
+        str(cell.layout.num_ranks),
+        checks,
+    )
+
+
+def _part(num_ranks: int, num_cells: int) -> str:
+    nodes = -(-num_ranks // _GPUS_ON_A_NODE)
+    needs = f"nodes={nodes} gpus_per_node={-(-num_ranks // nodes)}"
+    return (
+        f"min_ranks={num_ranks} max_ranks={num_ranks}: {num_cells} cells, for which a GPU job needs {needs}"
+    )

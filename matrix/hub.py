@@ -1,0 +1,40 @@
+"""Downloads from the Hugging Face Hub, before any cell starts."""
+
+import json
+from pathlib import Path
+
+from runners.errors import UsageError
+from runners.models.files import INDEX, SINGLE_FILE
+
+_TOKENIZER_FILES = [
+    "tokenizer*",
+    "vocab.json",
+    "merges.txt",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template*",
+]
+
+
+def fetch(repo: str, revision: str | None, with_weights: bool, with_code: bool) -> Path:
+    """The snapshot's folder. Without a network, what was fetched before still serves."""
+    # Imported here: it takes longer than the rest of the driver, and miniatures never need it.
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    try:
+        folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
+        wanted = (["*.py"] if with_code else []) + (
+            [SINGLE_FILE, INDEX, *_TOKENIZER_FILES] if with_weights else []
+        )
+        if wanted:
+            folder = Path(snapshot_download(repo, revision=revision, allow_patterns=["config.json", *wanted]))
+        if with_weights and (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists():
+            shards = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
+            snapshot_download(repo, revision=folder.name, allow_patterns=shards)
+    except Exception as error:  # the Hub client and its HTTP library share no base class
+        cause = str(error).strip().partition("\n")[0][:200]
+        raise UsageError(
+            f"{repo} is not a local folder, and could not be fetched from the Hub ({cause}). "
+            "Check the name; a gated model needs HF_TOKEN."
+        ) from None
+    return folder

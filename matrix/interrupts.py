@@ -1,0 +1,57 @@
+"""How a command ends: signals, errors and exit codes."""
+
+import errno
+import signal
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from runners.errors import UsageError
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """SIGTERM acts as Ctrl-C. Only the first interrupts, so that a second cannot cut the reports short."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signals = (signal.SIGINT, signal.SIGTERM)
+
+    def interrupt(*_: object) -> None:
+        for number in signals:
+            signal.signal(number, signal.SIG_IGN)
+        raise KeyboardInterrupt
+
+    before = [signal.signal(number, interrupt) for number in signals]
+    try:
+        yield
+    finally:
+        for number, handler in zip(signals, before, strict=True):
+            signal.signal(number, handler)
+
+
+def exit_code_of(command: Callable[[], int]) -> int:
+    try:
+        return command()
+    except UsageError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # piped into `head`
+        return 1
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            print(
+                f"error: The disk is full{_at(error)}. Make room, then run again with resume=true.",
+                file=sys.stderr,
+            )
+            return 1
+        print(f"error: {error.strerror or error}{_at(error)}.", file=sys.stderr)
+        return 2
+
+
+def _at(error: OSError) -> str:
+    return f" at {error.filename}" if error.filename else ""

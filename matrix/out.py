@@ -1,0 +1,112 @@
+"""The results folder: its lock, its plan, and the results that reports are made from."""
+
+import fcntl
+import json
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from runners.errors import UsageError
+from runners.records import Record
+from runners.result import FORMAT_VERSION, Axes, CellResult, Status, unmeasured
+
+_DRIVER_LOCK, _JOBS_LOCK = ".lock", ".jobs.lock"
+
+
+class PlannedCell(Record):
+    id: str
+    axes: Axes
+    checks: tuple[str, ...]
+    miniature: bool
+    rerun: str
+    selected: bool  # false: it belongs to a shard that runs elsewhere
+
+
+class Plan(Record):
+    format_version: int = FORMAT_VERSION
+    run_id: str
+    title: str
+    cells: tuple[PlannedCell, ...]
+    named_checks: tuple[str, ...]
+    require_all: bool
+
+
+def new_folder() -> Path:
+    Path("outputs").mkdir(exist_ok=True)
+    folder = (
+        Path("outputs")
+        / Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir="outputs")).name
+    )
+    folder.chmod(folder.parent.stat().st_mode)
+    return folder
+
+
+@contextmanager
+def claim(out: Path) -> Iterator[None]:
+    """For the driver. The jobs of a driver that died still count as using the folder."""
+    out.mkdir(parents=True, exist_ok=True)
+    with (out / _DRIVER_LOCK).open("a+") as driver:
+        try:
+            fcntl.flock(driver, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with (out / _JOBS_LOCK).open("a+") as jobs:
+                fcntl.flock(jobs, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UsageError(
+                f"Another run is writing to {out}. Wait for it, or choose another out=."
+            ) from None
+        yield
+
+
+@contextmanager
+def work_in(out: Path) -> Iterator[None]:
+    with (out / _JOBS_LOCK).open("a+") as jobs:
+        fcntl.flock(jobs, fcntl.LOCK_SH)
+        yield
+
+
+def cell_folder(out: Path, cell_id: str) -> Path:
+    return out / "cells" / cell_id
+
+
+def read_plan(out: Path) -> Plan:
+    path = out / "plan.json"
+    if not path.is_file():
+        raise UsageError(f"{out} is not the folder of a run: it has no plan.json.")
+    try:
+        plan = Plan.read(path)
+    except ValueError:
+        raise UsageError(f"{path} {_why_unreadable(path)}.") from None
+    if any(Path(cell.id).name != cell.id or cell.id.startswith(".") for cell in plan.cells):
+        raise UsageError(f"{path} is damaged: a cell's id is not a plain name.")
+    return plan
+
+
+def read_result(out: Path, planned: PlannedCell, run_id: str) -> CellResult:
+    """The cell's result of that run, or `missing` rows that say why there is none."""
+    path = cell_folder(out, planned.id) / "result.json"
+    reason = "no result came back; resume=true runs what is missing"
+    try:
+        result = CellResult.read(path)
+        if result.run_id == run_id:
+            if result.id != planned.id or tuple(check.check for check in result.checks) != planned.checks:
+                raise ValueError("it is another cell's")
+            return result
+    except FileNotFoundError:
+        pass
+    except (OSError, ValueError):
+        reason = f"its result.json {_why_unreadable(path)}"
+    checks = tuple(unmeasured(planned.checks, Status.MISSING, reason))
+    return CellResult(
+        id=planned.id, axes=planned.axes, checks=checks, miniature=planned.miniature, rerun=planned.rerun
+    )
+
+
+def _why_unreadable(path: Path) -> str:
+    try:
+        if json.loads(path.read_bytes())["format_version"] > FORMAT_VERSION:
+            return "was written by a newer release; upgrade to read it"
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    return "is damaged; resume=true writes it again"

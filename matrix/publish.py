@@ -1,0 +1,25 @@
+"""Makes the reports of a run from its files. One machine, a multirun, a resumed run and a merge all end here."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matrix.out import Plan, PlannedCell, read_result
+from reports.files import write_reports
+from reports.report import Report
+from reports.terminal import print_report
+
+
+def publish(out: Path, plan: Plan, interrupted: bool = False) -> Report:
+    selected: Sequence[PlannedCell] = [cell for cell in plan.cells if cell.selected]
+    report = Report(
+        title=plan.title,
+        results=[read_result(out, cell, plan.run_id) for cell in selected],
+        named_checks=plan.named_checks,
+        require_all=plan.require_all,
+        is_shard=len(selected) < len(plan.cells),
+        interrupted=interrupted,
+    )
+    print_report(report)
+    write_reports(report, out)
+    print(f"Reports: {out / 'parity.md'}")
+    return report

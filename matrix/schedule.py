@@ -1,0 +1,138 @@
+"""Runs one job's cells on this machine, several at once, and writes each result."""
+
+import shutil
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
+from pathlib import Path
+from typing import Literal
+
+from matrix.out import cell_folder
+from matrix.plan import Task
+from runners.cache import Cache, default_root
+from runners.cell import Device
+from runners.launch.devices import Machine, Pool, survey_machine
+from runners.launch.launcher import JobFailed, Launcher, Stopped
+from runners.records import Record, file_digest
+from runners.result import CellResult
+from runners.runner import Runner
+
+_STOP_FILE = ".fail_fast"
+
+
+class Work(Record):
+    """All that a job needs, wherever it runs."""
+
+    out: Path
+    run_id: str
+    tasks: tuple[Task, ...]
+    device: Literal["auto", "cpu", "cuda"]
+    jobs: int | None
+    timeout: float | None
+    resume: bool
+    fail_fast: bool
+    require_all: bool
+    max_cpu_ranks: int
+    cache_gib: float
+
+
+def open_cache(cache_gib: float) -> Cache:
+    return Cache(default_root(), int(cache_gib * (1 << 30)))
+
+
+def choose_device(asked: str, machine: Machine) -> Device:
+    return "cuda" if asked == "cuda" or (asked == "auto" and machine.gpus) else "cpu"
+
+
+class Schedule:
+    def __init__(self, work: Work, launcher: Launcher, on_result: Callable[[CellResult], None]) -> None:
+        self.work, self.launcher, self.on_result = work, launcher, on_result
+        machine = survey_machine()
+        device = choose_device(work.device, machine)
+        pool = Pool(machine, limit_cores=work.jobs is None)
+        self.runner = Runner(
+            launcher, open_cache(work.cache_gib), machine, pool, device, work.timeout, work.max_cpu_ranks
+        )
+        self.num_workers = work.jobs or max(2, machine.num_cores + 1, len(machine.gpus))
+        # A file, so that it also stops the other jobs of a multirun.
+        self._stop_file = work.out / f"{_STOP_FILE}-{work.run_id}"
+        self._lock = threading.Lock()
+
+    def run(self) -> None:
+        tasks = [task for task in self.work.tasks if not (self.work.resume and self._keep_earlier(task))]
+        for task in {
+            (task.cell.backend.name, task.cell.model.name): task for task in tasks if task.cell.runnable
+        }.values():
+            self.runner.warm_up(task.cell)
+        queue = iter(self._in_order(tasks))
+
+        def work_through() -> None:
+            while not self._stop_file.exists():
+                with self._lock:
+                    task = next(queue, None)
+                if task is None:
+                    return
+                self._run_one(task)
+
+        with ThreadPoolExecutor(self.num_workers) as pool:
+            try:
+                done, _ = wait(
+                    [pool.submit(work_through) for _ in range(self.num_workers)],
+                    return_when="FIRST_EXCEPTION",
+                )
+                for worker in done:
+                    worker.result()
+            except BaseException as error:
+                queue = iter(())
+                self.launcher.stop()
+                if not isinstance(error, Stopped):
+                    raise
+
+    def _in_order(self, tasks: Sequence[Task]) -> list[Task]:
+        """On GPUs the largest cells go first, and the small ones fill the gaps."""
+        if self.runner.device == "cpu":
+            return list(tasks)
+        return sorted(tasks, key=lambda task: -task.cell.layout.num_ranks)
+
+    def _run_one(self, task: Task) -> None:
+        folder = cell_folder(self.work.out, task.cell.id)
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        result = self.runner.run(task.cell, folder)
+        notes = [*task.notes, *result.notes]
+        if result.device == "cuda" and task.calibrated_on == "cpu":
+            notes.append(
+                "The limits were calibrated on a CPU. `python -m matrix.calibrate` sets them for this GPU."
+            )
+        self._deliver(result.but(notes=tuple(notes)), task)
+        if task.cell.runnable and not task.cell.model.miniature:
+            self.runner.cache.trim()
+
+    def _deliver(self, result: CellResult, task: Task) -> None:
+        result = result.but(run_id=self.work.run_id, rerun=task.rerun)
+        result.write(cell_folder(self.work.out, result.id) / "result.json")
+        self.on_result(result)
+        if self.work.fail_fast and any(
+            check.status.fails_run(self.work.require_all) for check in result.checks
+        ):
+            self._stop_file.touch()
+            raise Stopped
+
+    def _keep_earlier(self, task: Task) -> bool:
+        try:
+            earlier = CellResult.read(cell_folder(self.work.out, task.cell.id) / "result.json")
+            is_unchanged = (
+                bool(task.cell.runnable)
+                and all(
+                    check.status.measured for check in earlier.checks if check.check in task.cell.runnable
+                )
+                and earlier.stamp == self.runner.stamp(task.cell)
+                and all(file_digest(Path(file)) == digest for file, digest in earlier.code.items())
+            )
+        except (OSError, ValueError, JobFailed):
+            return False
+        if is_unchanged:
+            with suppress(Stopped):  # the stop file keeps the rest from starting
+                self._deliver(earlier, task)
+        return is_unchanged

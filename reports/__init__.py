@@ -1,0 +1,1 @@
+"""Turns results into the terminal table and the report files."""

@@ -1,0 +1,90 @@
+"""The parity table of one model, and the wording that the terminal and the Markdown share."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from runners.result import CellResult, CheckResult, Status
+
+LEGEND = "A pass shows its largest ratio of error to the measured floor, over the limit."
+
+
+@dataclass(frozen=True)
+class Grid:
+    title: str
+    dtypes: list[str]
+    rows: dict[tuple[str, str], dict[str, CellResult]]  # (backend, layout): dtype: result
+
+
+def grids(results: Sequence[CellResult]) -> list[Grid]:
+    by_model: dict[str, list[CellResult]] = {}
+    for result in results:
+        axes = result.axes
+        parts = [
+            axes.model + (" (miniature)" if result.miniature else ""),
+            f"{axes.input} input",
+            axes.variant,
+        ]
+        by_model.setdefault(", ".join(filter(None, parts)), []).append(result)
+    return [_grid(title, group) for title, group in by_model.items()]
+
+
+def _grid(title: str, results: list[CellResult]) -> Grid:
+    backends = list(dict.fromkeys(result.axes.backend for result in results))
+    rows: dict[tuple[str, str], dict[str, CellResult]] = {}
+    for result in sorted(results, key=lambda result: backends.index(result.axes.backend)):
+        rows.setdefault((result.axes.backend, result.axes.layout), {})[result.axes.dtype] = result
+    return Grid(title, list(dict.fromkeys(result.axes.dtype for result in results)), rows)
+
+
+def cell_text(result: CellResult) -> str:
+    status = result.status
+    alike = [check for check in result.checks if check.status is status]
+    if status is Status.PASS:
+        measured = [(check.ratio, check.limit) for check in alike if check.ratio is not None and check.limit]
+        ratio = max(measured, key=lambda pair: pair[0] / pair[1], default=None)
+        skipped = sum(check.status is Status.SKIP for check in result.checks)
+        return (
+            "pass"
+            + (f" {ratio[0]:.1f}/{ratio[1]:g}" if ratio else "")
+            + (f", {skipped} skipped" if skipped else "")
+        )
+    if status in (Status.UNSUPPORTED, Status.SKIP):
+        return status
+    word = status if status is Status.XFAIL else status.upper()
+    if not status.measured and all(check.status in (status, Status.UNSUPPORTED) for check in result.checks):
+        return word
+    names = [check.check for check in alike]
+    return f"{word} {', '.join(names) if len(names) < 4 else f'{names[0]} +{len(names) - 1}'}"
+
+
+def cell_name(result: CellResult) -> str:
+    return " ".join(filter(None, vars(result.axes).values()))
+
+
+def figures(check: CheckResult) -> str:
+    shown = {
+        "ratio": check.ratio,
+        "limit": check.limit,
+        "error": check.error if check.floor else None,
+        "floor": check.floor,
+        "max abs": check.max_abs,
+        "mean abs": check.mean_abs,
+    }
+    return ", ".join(f"{name} {value:.3g}" for name, value in shown.items() if value is not None)
+
+
+def same_failures(checks: Sequence[CheckResult]) -> list[tuple[str, CheckResult]]:
+    """One crash is the reason of all its checks; name those together."""
+    grouped: dict[tuple[object, ...], list[CheckResult]] = {}
+    for check in checks:
+        grouped.setdefault((check.status, check.reason, check.where, check.ratio), []).append(check)
+    return [(", ".join(check.check for check in group), group[0]) for group in grouped.values()]
+
+
+def count_of(pairs: Sequence[tuple[CellResult, CheckResult]]) -> str:
+    """Which checks of how many cells."""
+    cells = {result.id: result for result, _ in pairs}
+    number = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
+    if len(pairs) == sum(len(result.checks) for result in cells.values()):
+        return number
+    return f"{', '.join(dict.fromkeys(check.check for _, check in pairs))} in {number}"

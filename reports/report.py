@@ -1,0 +1,108 @@
+"""A run's results, with the verdict that follows from them."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from runners.result import CellResult, CheckResult, Status
+
+
+@dataclass(frozen=True)
+class Report:
+    title: str
+    results: Sequence[CellResult]
+    named_checks: Sequence[str] = ()
+    require_all: bool = False
+    is_shard: bool = False  # what a shard leaves unmeasured, another may measure
+    interrupted: bool = False
+
+    def rows(self) -> Iterator[tuple[CellResult, CheckResult]]:
+        return ((result, check) for result in self.results for check in result.checks)
+
+    @cached_property
+    def failing(self) -> list[tuple[CellResult, list[CheckResult]]]:
+        """The cells that fail the run, each with the checks that do. Measured failures come first."""
+        found = [
+            (result, [check for check in result.checks if check.status.fails_run(self.require_all)])
+            for result in self.results
+        ]
+        return sorted(
+            ((result, checks) for result, checks in found if checks),
+            key=lambda pair: list(Status).index(pair[0].status),
+        )
+
+    @cached_property
+    def unmeasured(self) -> str | None:
+        """Why the run proves less than it was asked to."""
+        measured = {check.check for _, check in self.rows() if check.status.measured}
+        if self.is_shard:
+            return None
+        if not measured:
+            return "nothing was measured"
+        if absent := [name for name in self.named_checks if name not in measured]:
+            return f"{absent[0]} was asked for, but no cell measured it"
+        return None
+
+    @property
+    def exit_code(self) -> int:
+        if self.interrupted:
+            return 130
+        return 1 if self.failing else 2 if self.unmeasured else 0
+
+    @property
+    def verdict(self) -> str:
+        return {0: "PASS", 1: "FAIL", 2: f"NO VERDICT: {self.unmeasured}", 130: "INTERRUPTED"}[self.exit_code]
+
+    @property
+    def counts(self) -> str:
+        cells = _count((result.status for result in self.results), "cell")
+        return f"{cells}. {_count((check.status for _, check in self.rows()), 'check')}."
+
+    @cached_property
+    def ran(self) -> list[CellResult]:
+        return [result for result in self.results if any(check.status.measured for check in result.checks)]
+
+    def caveats(self) -> list[str]:
+        """What a reader must know before trusting the table."""
+        lines = []
+        if miniatures := list(dict.fromkeys(result.axes.model for result in self.ran if result.miniature)):
+            verb = "is a miniature" if len(miniatures) == 1 else "are miniatures"
+            lines.append(f"{', '.join(miniatures)} {verb} with random weights, not the pretrained model.")
+        if num_on_cpu := sum(result.device == "cpu" for result in self.ran):
+            which = "All cells" if num_on_cpu == len(self.ran) else f"{num_on_cpu} of {len(self.ran)} cells"
+            lines.append(f"{which} ran on the CPU, so GPU kernels and NCCL were not tested there.")
+        if self.ran and not self.is_shard and all(result.axes.dtype != "fp32" for result in self.ran):
+            first = self.ran[0]
+            command = first.rerun.replace(f" dtype={first.axes.dtype} ", " dtype=fp32 ")
+            lines.append(
+                f"No cell ran in fp32, and 16 bits hide small faults such as a wrong epsilon. Run: {command}"
+            )
+        return [*lines, *dict.fromkeys(note for result in self.results for note in result.notes)]
+
+    def environments(self) -> list[str]:
+        """Each device and set of versions, with the backends that ran on it where there are several."""
+        users: dict[str, dict[str, None]] = {}
+        for result in self.results:
+            if result.versions:
+                versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
+                users.setdefault(f"{result.device} ({result.device_name}); {versions}", {})[
+                    result.axes.backend
+                ] = None
+        return [
+            line if len(users) == 1 else f"{', '.join(backends)}: {line}" for line, backends in users.items()
+        ]
+
+    def reasons(self, *statuses: Status) -> dict[str, list[tuple[CellResult, CheckResult]]]:
+        """The checks with these statuses, by reason."""
+        grouped: dict[str, list[tuple[CellResult, CheckResult]]] = {}
+        for result, check in self.rows():
+            if check.status in statuses:
+                grouped.setdefault(check.foreseen or check.reason, []).append((result, check))
+        return grouped
+
+
+def _count(statuses: Iterable[Status], noun: str) -> str:
+    counts = Counter(statuses)
+    parts = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
+    return f"{counts.total()} {noun}{'' if counts.total() == 1 else 's'}" + (f": {parts}" if parts else "")

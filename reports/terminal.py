@@ -1,0 +1,75 @@
+"""The final table in the terminal."""
+
+import re
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from reports.grid import LEGEND, Grid, cell_name, cell_text, count_of, figures, grids, same_failures
+from reports.report import Report
+from runners.result import CellResult, Status
+
+_MAX_ROWS, _MAX_FAILURES = 400, 20
+_STYLES = {Status.PASS: "green", Status.XFAIL: "yellow", Status.SKIP: "cyan", Status.UNSUPPORTED: "dim"}
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Names and reasons are never markup or escape codes."""
+    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), style)
+
+
+def styled(result: CellResult) -> Text:
+    return plain(cell_text(result), _STYLES.get(result.status, "bold red"))
+
+
+def print_report(report: Report) -> None:
+    console = Console(soft_wrap=True)
+    if not console.is_terminal:
+        console.width = 200
+    tables = grids(report.results)
+    if sum(len(grid.rows) for grid in tables) <= _MAX_ROWS:
+        for grid in tables:
+            console.print(plain(f"\n{grid.title}", "bold"))
+            console.print(_table(grid))
+        console.print(plain(f"{LEGEND}\n", "dim"))
+    for status in (Status.XFAIL, Status.SKIP, Status.UNSUPPORTED):
+        for reason, pairs in report.reasons(status).items():
+            console.print(plain(f"{status} ({count_of(pairs)}): {reason}", _STYLES[status]))
+    for result, checks in report.failing[:_MAX_FAILURES]:
+        console.print(plain(f"\n{cell_name(result)}", "bold red"))
+        for names, check in same_failures(checks):
+            console.print(
+                plain(
+                    f"  {names}: {check.status}{f' at {check.where}' if check.where else ''}: {check.reason}"
+                )
+            )
+            if numbers := figures(check):
+                console.print(plain(f"    {numbers}", "dim"))
+        if result.status in (Status.ERROR, Status.TIMEOUT):
+            console.print(
+                plain("\n".join(f"    | {line}" for line in result.log_tail.splitlines()[-6:]), "dim")
+            )
+        console.print(plain(f"  rerun: {result.rerun}"))
+    if report.failing[_MAX_FAILURES:]:
+        console.print(
+            plain(f"\n... and {len(report.failing) - _MAX_FAILURES} more cells, which the reports list.")
+        )
+    console.print(plain("\n".join(["", *report.caveats()])))
+    console.print(
+        plain(f"{report.verdict}. {report.counts}", "bold green" if report.exit_code == 0 else "bold red")
+    )
+
+
+def _table(grid: Grid) -> Table:
+    table = Table("backend", "layout", box=box.SIMPLE_HEAD, show_edge=False)
+    for dtype in grid.dtypes:
+        table.add_column(plain(dtype))
+    for (backend, layout), by_dtype in grid.rows.items():
+        table.add_row(
+            plain(backend),
+            layout,
+            *(styled(by_dtype[dtype]) if dtype in by_dtype else "" for dtype in grid.dtypes),
+        )
+    return table
