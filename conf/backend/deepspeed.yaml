@@ -4,3 +4,34 @@ packages: [deepspeed]
 preload:
   - runners.backends.deepspeed.engine
   - deepspeed.runtime.zero.muon.muon_optimizer # ZeRO imports it late, at a second for each rank
+# docs/engine-faults.md describes each, with the script that confirms it.
+known_faults:
+  - reason: DeepSpeed's fp32 pipeline without ZeRO clips by the first stage's norm alone
+    versions: {deepspeed: ">=0.19.2,<=0.20.3"}
+    dtypes: [fp32]
+    layout: [pp, "!zero"]
+    options: {zero_optimization.stage: null}
+    checks: [step]
+    max_error: 1.5
+    way_round: &zero1 {options: {zero_optimization: {stage: 1}}}
+  - &unscaled
+    reason: DeepSpeed's fp16 without ZeRO divides by a loss scale that it never applied
+    versions: {deepspeed: ">=0.19.2,<=0.20.3"}
+    dtypes: [fp16]
+    layout: ["!zero"]
+    options: {zero_optimization.stage: null, fp16.loss_scale: null}
+    checks: [grads, step]
+    max_error: 3
+    way_round: *zero1
+  # A pipeline's reload takes a fresh optimizer's step, which is held against the truth.
+  - <<: *unscaled
+    layout: [pp, "!zero"]
+    checks: [reload]
+  - reason: DeepSpeed's 16-bit optimizer without ZeRO takes a step of its own while it is built
+    versions: {deepspeed: ">=0.19.2,<=0.20.3"}
+    dtypes: [bf16]
+    layout: ["!pp", "!zero"]
+    options: {zero_optimization.stage: null}
+    checks: [step]
+    max_error: 1.5
+    way_round: *zero1

@@ -1,4 +1,4 @@
 description: Rows of random tokens, of one length
 rows: full
 batch_size: 16
-length: 24
+length: 17

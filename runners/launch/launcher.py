@@ -25,9 +25,12 @@ _COMMON_ENV = {
     "GLOO_SOCKET_IFNAME": _LOOPBACK,
 }
 _DEVICE_ENV = {
-    "cpu": {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu"},
+    # Megatron takes its final norm and Adam from these packages whenever they import, and they need CUDA.
+    "cpu": {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "MATRIX_HIDDEN_PACKAGES": "transformer_engine apex"},
     "cuda": {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "NCCL_SOCKET_IFNAME": _LOOPBACK, "DS_ACCELERATOR": "cuda"},
 }
+# transformers imports DeepSpeed wherever it finds it, and no engine may touch the reference.
+_CLEAN_ENV = {"MATRIX_HIDDEN_PACKAGES": "deepspeed megatron transformer_engine apex"}
 _GRACE_SECONDS = 0.3
 
 
@@ -125,7 +128,7 @@ class Launcher:
     def _parent(self, site: Site) -> ParentClient:
         backend = site.backend
         python = backend.python if backend and backend.python else Path(sys.executable)
-        env = {**_COMMON_ENV, **_DEVICE_ENV[site.device], **(backend.env if backend else {})}
+        env = {**_COMMON_ENV, **_DEVICE_ENV[site.device], **(backend.env if backend else _CLEAN_ENV)}
         key = (python, tuple(sorted(env.items())), site.starts_cold, backend is None)
         with self._changed:
             if self._stopped:

@@ -139,9 +139,8 @@ def _versions() -> dict[str, str]:
 
 
 def main() -> None:
-    if os.environ.get("DS_ACCELERATOR") == "cpu":
-        # Megatron takes its final norm and Adam from these whenever they import, and they need CUDA.
-        sys.modules.update(dict.fromkeys(("transformer_engine", "apex")))  # type: ignore[arg-type]
+    hidden = os.environ.get("MATRIX_HIDDEN_PACKAGES", "").split()
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
     with suppress(BrokenPipeError):
         Parent().serve()
     os._exit(0)
