@@ -29,7 +29,7 @@ _JOB: TypeAdapter[Job] = TypeAdapter(Job)
 def main(spec: Path) -> int:
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR1)  # sent before a timeout's kill, for the stacks
-    job = _JOB.validate_json(spec.read_bytes())
+    job, rank = _JOB.validate_json(spec.read_bytes()), int(os.environ.get("RANK", 0))
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
         module = importlib.import_module(_MODULES[job.kind])
@@ -41,13 +41,18 @@ def main(spec: Path) -> int:
             time=time.time(), message=summarize(error), is_usage_error=isinstance(error, UsageError)
         )
         traceback.print_exc()
-        crash.write(crash_file(spec, int(os.environ.get("RANK", 0))))
+        crash.write(crash_file(spec, rank))
         return 1
+    done_file(spec, rank).touch()  # an exit code of 0 alone could come from any library's exit()
     return 0
 
 
 def crash_file(spec: Path, rank: int) -> Path:
     return spec.with_suffix(f".crash{rank}.json")
+
+
+def done_file(spec: Path, rank: int) -> Path:
+    return spec.with_suffix(f".done{rank}")
 
 
 def summarize(error: BaseException) -> str:

@@ -14,7 +14,7 @@ from runners.cell import Backend, Device
 from runners.jobs import BaseJob, Crash
 from runners.launch.client import ParentClient, Process
 from runners.result import Status
-from runners.worker import crash_file
+from runners.worker import crash_file, done_file
 
 _LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _COMMON_ENV = {
@@ -115,6 +115,8 @@ class Launcher:
                 process.kill()
             self._changed.wait_for(lambda: not any(each.running for each in processes))
         if not any(process.exit_code for process in processes):
+            if early := [rank for rank in range(len(logs)) if not done_file(spec, rank).exists()]:
+                raise JobFailed(Status.ERROR, f"{spec.stem}: process {early[0]} ended without finishing", logs[early[0]])
             return time.monotonic() - start
         if self._stopped:
             raise Stopped

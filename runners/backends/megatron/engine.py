@@ -22,7 +22,7 @@ from runners.backends.megatron.config import (
     start_megatron,
     transformer_config,
 )
-from runners.backends.megatron.internals import fork_checkpoint_queue
+from runners.backends.megatron.internals import create_adam_state, fork_checkpoint_queue
 from runners.backends.megatron.shards import Shards, checkpoint_metadata
 from runners.backends.megatron.training import Training
 from runners.backends.plugins import resolve
@@ -177,6 +177,7 @@ class MegatronEngine:
         dist_checkpointing.save(self._training_state(is_loading=False), str(folder))
 
     def load(self, folder: Path) -> None:
+        create_adam_state(self.training.optimizer)
         state = dist_checkpointing.load(self._training_state(is_loading=True), str(folder))
         for i, chunk in enumerate(self.modules):
             chunk.load_state_dict(state[f"model{i}"])

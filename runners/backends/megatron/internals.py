@@ -3,6 +3,7 @@
 import multiprocessing
 from typing import Any
 
+import torch
 from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.transformer.moe import moe_utils
 from torch import nn
@@ -29,3 +30,17 @@ def owned_range(optimizer: Any, parameter: nn.Parameter) -> tuple[int, int]:
             owned = part._get_model_param_range_map(parameter)["param"]
             return owned.start, owned.end
     return 0, 0
+
+
+def create_adam_state(optimizer: Any) -> None:
+    """With torch's Adam, the distributed optimizer cannot say what to load until that has state.
+
+    A step on zero gradients creates it. The load then replaces the state and the weights.
+    """
+    for part in getattr(optimizer, "chained_optimizers", [optimizer]):
+        if hasattr(part, "model_param_gbuf_map") and not part.optimizer.state:
+            for group in part.optimizer.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = torch.zeros_like(parameter)
+            part.optimizer.step()
+            part.optimizer.zero_grad()

@@ -1,0 +1,2 @@
+extends: deepspeed
+patches: {after_build: [planted.inflate_first_gradient]}

@@ -1,0 +1,2 @@
+extends: hf
+patches: {after_build: [planted.kill_rank_one]}

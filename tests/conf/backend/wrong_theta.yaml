@@ -1,0 +1,2 @@
+extends: megatron
+options: {rotary_base: 10000}

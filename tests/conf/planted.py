@@ -1,0 +1,127 @@
+"""Faults for the tests to plant, through the doors that users have."""
+
+import os
+import signal
+import subprocess
+import time
+from dataclasses import replace
+
+import torch
+import torch.distributed as dist
+
+from runners.backends.hf.engine import HfEngine
+from runners.layout import Layout
+
+
+def drop_qkv_bias(model):
+    for layer in model.decoder.layers:
+        layer.self_attention.linear_qkv.bias.data.zero_()
+
+
+def nudge_mlp(model):
+    model.model.layers[2].mlp.register_forward_hook(lambda module, args, output: output * 1.005)
+
+
+def spoil_one_logit_on_rank_one(model):
+    def spoil(module, args, output):
+        if dist.get_rank() == 1:
+            output[0, 3, 5] += 0.01
+
+    model.lm_head.register_forward_hook(spoil)
+
+
+def make_nan(model):
+    model.model.norm.register_forward_hook(lambda module, args, output: output * torch.nan)
+
+
+def inflate_gradient(model):
+    model.model.layers[3].mlp.up_proj.weight.register_hook(lambda gradient: gradient * 1.05)
+
+
+def inflate_first_gradient(model):
+    next(p for p in model.parameters() if p.ndim == 2).register_hook(lambda gradient: gradient * 1.05)
+
+
+def freeze_norm(model):
+    model.model.layers[1].input_layernorm.weight.requires_grad_(False)
+
+
+def take_mean_of_means(model):
+    summed = model.loss_function
+
+    def loss(logits, labels, num_items_in_batch, **kwargs):
+        # Four microbatches, each weighed alike.
+        count = 1 if num_items_in_batch == 1 else 4 * (labels != -100).sum()
+        return summed(logits=logits, labels=labels, num_items_in_batch=count, **kwargs)
+
+    model.loss_function = loss
+
+
+def pass_over_best_expert(model):
+    """Scores stay right for the experts that are chosen, so only the choice itself is wrong."""
+
+    def reroute(router, args, output):
+        logits = output[0]
+        scores, chosen = logits.float().softmax(-1).topk(3)
+        return logits, scores[:, 1:] / scores[:, 1:].sum(-1, keepdim=True), chosen[:, 1:]
+
+    model.model.layers[7].mlp.gate.register_forward_hook(reroute)
+
+
+def crash_on_rank_one():
+    if dist.get_rank() == 1:
+        raise ValueError(f"planted crash, with the token {os.environ.get('HF_TOKEN')}")
+
+
+def kill_rank_one():
+    if dist.get_rank() == 1:
+        child = subprocess.Popen(["sleep", "600"])
+        print(f"child {child.pid}", flush=True)
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def hang_on_rank_one():
+    print(f"pid {os.getpid()}", flush=True)
+    if dist.get_rank() == 1:
+        time.sleep(600)
+
+
+def exit_quietly():
+    os._exit(0)
+
+
+def never_called():
+    pass
+
+
+class IgnoresLayout(HfEngine):
+    def __init__(self, setup):
+        super().__init__(replace(setup, layout=Layout()))
+
+    def _microbatches(self, batch):
+        return batch.microbatches()
+
+
+class ClipsHigh(HfEngine):
+    def __init__(self, setup):
+        super().__init__(replace(setup, clip=1.1 * setup.clip))
+
+
+class LoadsNothing(HfEngine):
+    def load(self, folder):
+        pass
+
+
+class CrashesOnSave(HfEngine):
+    def save(self, folder):
+        raise OSError("planted failure to save")
+
+
+class Drifts(HfEngine):
+    """One replica moves by a single bit."""
+
+    def train_step(self, batch, sink):
+        super().train_step(batch, sink)
+        if dist.get_rank() == 1:
+            weight = self.model.model.norm.weight.data
+            weight[0] = torch.nextafter(weight[0], weight[0] + 1)

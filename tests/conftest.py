@@ -1,0 +1,99 @@
+"""Runs the product as a user does. A run spends 15 s on imports, so tests share runs where they can."""
+
+import csv
+import json
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+ROOT = Path(__file__).parents[1]
+PLANTED = ROOT / "tests" / "conf"
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@dataclass
+class Run:
+    code: int
+    stdout: str
+    stderr: str
+    out: Path
+
+    @property
+    def rows(self):
+        with (self.out / "parity.csv").open(newline="") as file:
+            return list(csv.DictReader(file))
+
+    def select(self, **wanted):
+        return [row for row in self.rows if all(row[key] == value for key, value in wanted.items())]
+
+    def row(self, check, **wanted):
+        (row,) = self.select(check=check, **wanted)
+        return row
+
+    def statuses(self, **wanted):
+        rows = self.select(**wanted)
+        assert len({row["cell"] for row in rows}) == 1, f"{wanted} is not one cell\n{self.stderr}"
+        return {row["check"]: row["status"] for row in rows}
+
+    def result(self, **wanted):
+        (cell,) = {row["cell"] for row in self.select(**wanted)}
+        return json.loads((self.out / "cells" / cell / "result.json").read_text())
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_environment(tmp_path_factory):
+    """A cache of the tests' own, with downloaded models left where they are."""
+    with pytest.MonkeyPatch.context() as patch:
+        shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(shared / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CUDA_VISIBLE_DEVICES", "")
+        patch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def run_matrix(tmp_path_factory):
+    def run(*arguments, out=None, cwd=ROOT, env=None, module="matrix"):
+        out = out or tmp_path_factory.mktemp("out")
+        where = ["--out", str(out)] if module == "matrix.merge" else [f"out={out}"]
+        done = subprocess.run(
+            [sys.executable, "-m", module, *map(str, arguments), *where],
+            cwd=cwd,
+            env={**os.environ, **(env or {})},
+            capture_output=True,
+            text=True,
+            timeout=1500,
+        )
+        return Run(done.returncode, done.stdout, done.stderr, out)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def run_planted(run_matrix):
+    """Runs the given cells, with the faulty backends of tests/conf at hand."""
+
+    def run(cells, *arguments, **options):
+        entries = ",".join("{" + cell.replace("=", ":").replace(" ", ",") + "}" for cell in cells)
+        return run_matrix("--config-dir", PLANTED, f"sweep.include=[{entries}]", *arguments, **options)
+
+    return run
+
+
+@pytest.fixture
+def write(tmp_path):
+    def write_file(name, content):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return path
+
+    return write_file

@@ -1,0 +1,67 @@
+"""The forward checks can fail, and say where."""
+
+import pytest
+from safetensors.torch import load_file
+
+
+@pytest.fixture(scope="module")
+def run(run_planted):
+    cells = [
+        "backend=[wrong_theta,dropped_bias,nudged,nan,hf]",
+        "backend=ignores_layout layout=[tp2,dp2]",
+        "backend=one_bad_copy layout=tp2",
+        "backend=misroutes model=mixtral dtype=bf16",
+    ]
+    expect = "sweep.expect=[{backend:nan,check:[weights,logits],reason:accepted}]"
+    return run_planted(cells, "checks=[weights,layers,logits]", "dump=true", expect)
+
+
+def test_a_fault_fails_the_run_and_the_correct_cell_still_passes(run):
+    assert run.code == 1
+    assert set(run.statuses(backend="hf").values()) == {"pass"}
+
+
+@pytest.mark.parametrize(
+    ("backend", "check", "where"),
+    [
+        ("wrong_theta", "layers", "model.layers.0.self_attn"),
+        ("dropped_bias", "weights", "model.layers.0.self_attn.q_proj.bias"),
+        ("dropped_bias", "layers", "model.layers.0.self_attn"),
+        ("nudged", "layers", "model.layers.2.mlp"),
+        ("nudged", "logits", "lm_head"),
+        ("nan", "layers", "model.norm"),
+        ("one_bad_copy", "logits", "lm_head"),
+        ("misroutes", "layers", "model.layers.7.mlp.gate"),
+        ("misroutes", "logits", "model.layers.7.mlp.gate"),
+    ],
+)
+def test_fault_is_named(run, backend, check, where):
+    row = run.row(check, backend=backend)
+    assert (row["status"], row["where"]) == ("fail", where)
+
+
+def test_ignoring_tp_fails_though_every_number_is_right(run):
+    weights = run.row("weights", backend="ignores_layout", layout="tp2")
+    assert (weights["status"], weights["where"]) == ("fail", "model.layers.0.self_attn.q_proj.weight")
+    assert run.row("logits", backend="ignores_layout", layout="tp2")["status"] == "pass"
+
+
+def test_ignoring_dp_fails(run):
+    logits = run.row("logits", backend="ignores_layout", layout="dp2")
+    assert logits["status"] == "fail"
+    assert "2 ranks compute the same token" in logits["reason"]
+
+
+def test_expect_is_strict_and_covers_only_its_checks(run):
+    assert run.statuses(backend="nan") == {"weights": "xpass", "layers": "fail", "logits": "xfail"}
+
+
+def test_markdown_gives_the_place_and_the_command(run):
+    markdown = (run.out / "parity.md").read_text()
+    assert "**layers** fail at `model.layers.2.mlp`" in markdown
+    assert "--config-dir tests/conf model=qwen2 dtype=fp32 layout=single backend=nudged" in markdown
+
+
+def test_dump_keeps_both_sides_at_the_first_divergence(run):
+    tensors = load_file(run.out / "cells" / run.row("layers", backend="nudged")["cell"] / "dump/layers.safetensors")
+    assert (tensors["cell"].norm() / tensors["truth"].norm()).item() == pytest.approx(1.005, abs=1e-5)

@@ -1,0 +1,75 @@
+"""Each training check has a fault that fails it."""
+
+import pytest
+
+
+@pytest.fixture(scope="module")
+def run(run_planted):
+    cells = [
+        "backend=[mean_of_means,frozen,loads_nothing,forgets_momentum,cannot_save]",
+        "backend=[inflated,clips_high] dtype=bf16",
+        "backend=drifts layout=dp2",
+        "backend=deepspeed_clips_high layout=pp2",
+        "backend=deepspeed_inflated dtype=fp16",
+    ]
+    return run_planted(cells, "reload_layout=single")
+
+
+def failed(run, backend):
+    return {check for check, status in run.statuses(backend=backend).items() if status == "fail"}
+
+
+def test_mean_of_means_fails_loss_with_the_logits_right(run):
+    assert failed(run, "mean_of_means") >= {"loss", "grads"}
+    assert run.row("logits", backend="mean_of_means")["status"] == "pass"
+
+
+def test_a_gradient_five_percent_too_large_fails_in_bf16(run):
+    row = run.row("grads", backend="inflated")
+    assert (row["status"], row["where"]) == ("fail", "model.layers.3.mlp.up_proj.weight")
+    assert "1.05 × expected, in 1 of 99 parameters" in row["reason"]
+
+
+def test_a_missing_gradient_fails(run):
+    row = run.row("grads", backend="frozen")
+    assert (row["status"], row["where"]) == ("fail", "model.layers.1.input_layernorm.weight")
+    assert "no rank has it" in row["reason"]
+
+
+def test_a_clip_ten_percent_off_fails_step_alone_in_bf16(run):
+    assert failed(run, "clips_high") == {"step"}
+
+
+def test_one_bit_of_drift_fails_replicas_and_names_the_ranks(run):
+    row = run.row("replicas", backend="drifts")
+    assert (row["status"], row["where"]) == ("fail", "model.norm.weight")
+    assert "between ranks 0 and 1" in row["reason"]
+
+
+def test_a_load_that_does_nothing_fails_reload_alone(run):
+    assert failed(run, "loads_nothing") == {"reload"}
+    assert "still NaN" in run.row("reload", backend="loads_nothing")["reason"]
+
+
+def test_lost_optimizer_state_fails_reload_alone(run):
+    assert failed(run, "forgets_momentum") == {"reload"}
+    assert "update" in run.row("reload", backend="forgets_momentum")["reason"]
+
+
+def test_a_crash_in_save_costs_only_reload(run):
+    statuses = run.statuses(backend="cannot_save")
+    assert (statuses["step"], statuses["reload"]) == ("pass", "error")
+
+
+@pytest.mark.parametrize(("backend", "check"), [("deepspeed_clips_high", "step"), ("deepspeed_inflated", "grads")])
+def test_a_known_fault_does_not_hide_a_smaller_new_one(run, backend, check):
+    row = run.row(check, backend=backend)
+    assert row["status"] == "fail"
+    assert "with the known fault avoided" in row["reason"]
+
+
+def test_the_curve_is_kept(run):
+    step = next(check for check in run.result(backend="loads_nothing")["checks"] if check["check"] == "step")
+    losses = step["series"]["loss"]["values"]
+    assert len(losses) == 3
+    assert losses[-1] < losses[0]

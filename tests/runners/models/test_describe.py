@@ -1,0 +1,59 @@
+import pytest
+from transformers import AutoConfig
+
+from runners.errors import UsageError
+from runners.models.config import parse_config
+from runners.models.describe import describe
+from runners.models.shrink import shrink_config
+
+YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 8192}
+
+
+def miniature_of(family, **fields):
+    config = AutoConfig.for_model(family, **fields)
+    traits = describe(config)
+    return traits, describe(parse_config(shrink_config(config, traits, False), None, False))
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mixtral", "qwen3_moe", "gemma2", "phi3", "olmo2"])
+def test_a_miniature_keeps_the_traits(family):
+    full, small = miniature_of(family)
+    assert small.num_parameters < 12e6 < full.num_parameters or family == "phi3"
+    assert (small.head_size, small.tied, small.megatron_gaps) == (full.head_size, full.tied, full.megatron_gaps)
+    assert (small.num_kv_heads < small.num_heads) == (full.num_kv_heads < full.num_heads)
+    assert bool(small.moe_layers) == bool(full.moe_layers)
+    assert {8 if window else None for window in full.windows} == set(small.windows)
+
+
+def test_a_window_that_starts_late_is_kept():
+    _, small = miniature_of("qwen2", use_sliding_window=True, max_window_layers=28)
+    assert small.windows == (None,) * 7 + (8,)
+
+
+def test_a_window_that_is_switched_off_is_none():
+    assert not any(describe(AutoConfig.for_model("qwen2", sliding_window=131072, use_sliding_window=False)).windows)
+
+
+@pytest.mark.parametrize(
+    ("family", "fields", "gap"),
+    [
+        ("qwen2", {"rope_parameters": YARN}, "rope_type=yarn"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act=mish"),
+        ("llama", {"attention_bias": True}, "a bias on only one"),
+        ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
+        ("gemma2", {}, "the family gemma2"),
+    ],
+)
+def test_what_megatron_cannot_express_is_named(family, fields, gap):
+    (found,) = describe(AutoConfig.for_model(family, **fields)).megatron_gaps
+    assert gap in found
+
+
+def test_an_encoder_decoder_is_refused():
+    with pytest.raises(UsageError, match="not a decoder-only"):
+        describe(AutoConfig.for_model("t5"))
+
+
+def test_remote_code_needs_the_opt_in():
+    with pytest.raises(UsageError, match="trust_remote_code=true"):
+        parse_config({"model_type": "theirs", "auto_map": {"AutoConfig": "theirs.Config"}}, None, False)
