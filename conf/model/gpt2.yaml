@@ -1,7 +1,7 @@
 description: A miniature GPT-2, with learned positions and a tied head
 config:
   model_type: gpt2
-  n_layer: 8
+  n_layer: 4
   n_embd: 64
   n_head: 8
   n_inner: 96

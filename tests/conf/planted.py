@@ -65,7 +65,7 @@ def pass_over_best_expert(model):
         scores, chosen = logits.float().softmax(-1).topk(3)
         return logits, scores[:, 1:] / scores[:, 1:].sum(-1, keepdim=True), chosen[:, 1:]
 
-    model.model.layers[7].mlp.gate.register_forward_hook(reroute)
+    model.model.layers[3].mlp.gate.register_forward_hook(reroute)
 
 
 def crash_on_rank_one():

@@ -31,8 +31,8 @@ def test_a_fault_fails_the_run_and_the_correct_cell_still_passes(run):
         ("nudged", "logits", "lm_head"),
         ("nan", "layers", "model.norm"),
         ("one_bad_copy", "logits", "lm_head"),
-        ("misroutes", "layers", "model.layers.7.mlp.gate"),
-        ("misroutes", "logits", "model.layers.7.mlp.gate"),
+        ("misroutes", "layers", "model.layers.3.mlp.gate"),
+        ("misroutes", "logits", "model.layers.3.mlp.gate"),
     ],
 )
 def test_fault_is_named(run, backend, check, where):

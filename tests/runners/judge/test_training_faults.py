@@ -27,7 +27,7 @@ def test_mean_of_means_fails_loss_with_the_logits_right(run):
 def test_a_gradient_five_percent_too_large_fails_in_bf16(run):
     row = run.row("grads", backend="inflated")
     assert (row["status"], row["where"]) == ("fail", "model.layers.3.mlp.up_proj.weight")
-    assert "1.05 × expected, in 1 of 99 parameters" in row["reason"]
+    assert "1.05 × expected, in 1 of 51 parameters" in row["reason"]
 
 
 def test_a_missing_gradient_fails(run):
