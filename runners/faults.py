@@ -1,18 +1,26 @@
 """Which failures were foreseen: an engine's known faults, and those that a sweep expects."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import reduce
 from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from runners.cell import Cell, Device, KnownFault, WayRound
+from runners.cell import Cell, Check, Device, KnownFault, WayRound
 from runners.result import CheckResult, Status
+
+Results = Mapping[str, CheckResult]
 
 # What a known fault can ask of a cell's model and input.
 FAULT_TRAITS = {
     "tied": lambda cell: cell.model.traits.tied,
     "moe": lambda cell: bool(cell.model.traits.moe_layers),
     "window": lambda cell: any(cell.model.traits.windows),
+    "qk_norm": lambda cell: "replicated_with_grad_allreduce" in cell.model.traits.tp_styles,
+    "accumulates": lambda cell: (
+        (cell.input.microbatches or (cell.input.batch_size or math.inf) / cell.layout.dp) > 1
+    ),
     "packed": lambda cell: cell.input.rows == "packed",
     "masked": lambda cell: (
         cell.input.rows == "packed" or (cell.input.rows == "padded" and cell.input.side != "right")
@@ -46,7 +54,7 @@ def _option(options: Any, path: str) -> Any:
     return options
 
 
-def take_way_round(cell: Cell, way: WayRound) -> Cell:
+def _take_way_round(cell: Cell, way: WayRound) -> Cell:
     return cell.but(
         backend=cell.backend.but(options=merge_options(cell.backend.options, way.options)),
         dtype=cell.dtype.but(loss_scale=way.loss_scale or cell.dtype.loss_scale),
@@ -62,8 +70,32 @@ def merge_options(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
     return merged
 
 
-def within_bound(result: CheckResult, fault: KnownFault) -> bool:
-    return result.largest_error is not None and result.largest_error <= fault.max_error
+def weigh(
+    cell: Cell, faults: Sequence[KnownFault], results: Results, measure: Callable[[Cell], Results]
+) -> dict[str, CheckResult]:
+    """A known fault could hide a new one in the same check, so the cell must also pass by the way round."""
+    weighed = dict(results)
+    covering: dict[Check, KnownFault] = {}
+    for fault in faults:
+        for check in (check for check in fault.checks if check in results):
+            if results[check].status is Status.PASS:
+                weighed[check] = foreseen(results[check], fault.reason)
+            elif _within_bound(results[check], fault):
+                covering.setdefault(check, fault)
+    ways = [fault.way_round for fault in faults if fault.way_round]
+    controlled = tuple(check for check in cell.checks if check in covering and covering[check].way_round)
+    controls = measure(reduce(_take_way_round, ways, cell).but(checks=controlled)) if controlled else {}
+    for check, fault in covering.items():
+        if (control := controls.get(check)) and control.status is not Status.PASS:
+            reason = f"{control.reason}; with the known fault avoided ({fault.reason})"
+            weighed[check] = control.but(reason=reason)
+        else:
+            weighed[check] = foreseen(results[check], fault.reason)
+    return weighed
+
+
+def _within_bound(result: CheckResult, fault: KnownFault) -> bool:
+    return result.status is Status.FAIL and (result.largest_error or math.inf) <= fault.max_error
 
 
 def foreseen(result: CheckResult, reason: str) -> CheckResult:

@@ -70,7 +70,10 @@ def engine_site(cell: Cell, like: Site) -> Site:
 
 
 def _modeling(model_types: list[str]) -> list[str]:
-    return ["runners.models.rehearsal", *(f"transformers.models.{name}.modeling_{name}" for name in model_types)]
+    return [
+        "runners.models.rehearsal",
+        *(f"transformers.models.{name}.modeling_{name}" for name in model_types),
+    ]
 
 
 class CellRun:

@@ -9,15 +9,15 @@ from typing import Any
 
 from runners import sizing
 from runners.cache import Cache, own_code_digest
-from runners.cell import TRAINING_CHECKS, Cell, Check, Device, KnownFault
-from runners.faults import applies, foreseen, take_way_round, within_bound
+from runners.cell import TRAINING_CHECKS, Cell, Check, Device
+from runners.faults import applies, foreseen, weigh
 from runners.launch.devices import Demand, Machine, Pool
 from runners.launch.launcher import JobFailed, Launcher, Site
 from runners.measure import CellRun, Measurement, clean_site, engine_site, reference_arguments
 from runners.models.files import fingerprint
 from runners.records import digest
 from runners.redaction import redact
-from runners.result import CellResult, CheckResult, Status, unmeasured
+from runners.result import CellResult, Status, unmeasured
 
 _LOG_TAIL_LINES = 30
 _GIB = 1 << 30
@@ -97,10 +97,12 @@ class Runner:
             faults = [
                 fault for fault in cell.backend.known_faults if applies(fault, cell, self.device, versions)
             ]
-            for number, fault in enumerate(faults, 1):
-                measured.results |= self._weigh(
-                    fault, cell, measured.results, folder / f"way-round{number}", site
-                )
+            measured.results = weigh(
+                cell,
+                faults,
+                measured.results,
+                lambda control: self._measure(control, folder / "way-round", site).results,
+            )
         for check, reason in cell.expected_failures.items():
             if check in measured.results:
                 measured.results[check] = foreseen(measured.results[check], reason)
@@ -111,31 +113,6 @@ class Runner:
     def _measure(self, cell: Cell, folder: Path, site: Site) -> Measurement:
         timeout = self.timeout or sizing.default_timeout(cell)
         return CellRun(cell, folder, self.launcher, self.cache, site, timeout).measure()
-
-    def _weigh(
-        self, fault: KnownFault, cell: Cell, results: Mapping[str, CheckResult], folder: Path, site: Site
-    ) -> dict[str, CheckResult]:
-        """A known fault could hide a new one in the same check, so the cell must pass by the way round."""
-        named = {check: results[check] for check in fault.checks if check in results}
-        weighed: dict[str, CheckResult] = {
-            check: foreseen(each, fault.reason) for check, each in named.items() if each.status is Status.PASS
-        }
-        covered = tuple(
-            check for check, each in named.items() if each.status is Status.FAIL and within_bound(each, fault)
-        )
-        controls: Mapping[str, CheckResult] = {}
-        if covered and fault.way_round:
-            controls = self._measure(
-                take_way_round(cell, fault.way_round).but(checks=covered), folder, site
-            ).results
-        for check in covered:
-            if (control := controls.get(check)) and control.status is not Status.PASS:
-                weighed[check] = control.but(
-                    reason=f"{control.reason}; with the known fault avoided ({fault.reason})"
-                )
-            else:
-                weighed[check] = foreseen(named[check], fault.reason)
-        return weighed
 
     def _fit(self, cell: Cell, folder: Path, versions: Mapping[str, str]) -> tuple[Cell, dict[Check, str]]:
         """The cell without the checks that this machine cannot run, and why it cannot."""

@@ -7,7 +7,9 @@ ROOT = Path(__file__).parents[1]
 
 def test_a_wheel_runs_beside_the_users_own_conf_and_runners(run_matrix, tmp_path, write):
     site = tmp_path / "site"
-    subprocess.run([sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, ROOT], check=True)
+    subprocess.run(
+        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", site, ROOT], check=True
+    )
     for package in ("conf", "runners", "reports"):
         write(f"project/{package}/__init__.py", "raise SystemExit('the wrong package was imported')")
     write("project/conf/backend/ours.yaml", "extends: hf\npatches: {after_build: [mine.where]}")

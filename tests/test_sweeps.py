@@ -22,7 +22,9 @@ def test_qwen2_passes_without_a_network(qwen2):
 
 
 def test_qwen2_meets_only_the_known_faults(qwen2):
-    found = {(row["backend"], row["dtype"], row["layout"], row["check"]) for row in qwen2.select(status="xfail")}
+    found = {
+        (row["backend"], row["dtype"], row["layout"], row["check"]) for row in qwen2.select(status="xfail")
+    }
     whole = ["single", "tp2", "dp2"]
     assert found == {
         ("deepspeed", "fp32", "pp2", "step"),

@@ -17,7 +17,9 @@ def engine_for(optimizer_class, zero_stage, precision):
         "zero_allow_untested_optimizer": True,
         **precision,
     }
-    return deepspeed.initialize(model=model, optimizer=optimizer_class(model.parameters(), lr=1), config=config)[0]
+    return deepspeed.initialize(
+        model=model, optimizer=optimizer_class(model.parameters(), lr=1), config=config
+    )[0]
 
 
 def first_update(optimizer_class, zero_stage, precision):

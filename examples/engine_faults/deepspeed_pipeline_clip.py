@@ -13,16 +13,22 @@ def last_weights_update(zero_stage):
     # The gradients are 3 on the first stage and 4 on the last, so the norm is 5.
     layers[0].weight.data.fill_(4.0)
     layers[1].weight.data.fill_(3.0)
-    module = PipelineModule(layers, num_stages=2, loss_fn=lambda output, _: output.sum(), partition_method="uniform")
+    module = PipelineModule(
+        layers, num_stages=2, loss_fn=lambda output, _: output.sum(), partition_method="uniform"
+    )
     config = {
         "train_batch_size": 1,
         "gradient_clipping": 1.0,
         "zero_optimization": {"stage": zero_stage, "reduce_bucket_size": 100},
         "zero_allow_untested_optimizer": True,
     }
-    engine, *_ = deepspeed.initialize(model=module, optimizer=torch.optim.SGD(module.parameters(), lr=1), config=config)
+    engine, *_ = deepspeed.initialize(
+        model=module, optimizer=torch.optim.SGD(module.parameters(), lr=1), config=config
+    )
     engine.train_batch(iter([(torch.ones(1, 1), torch.ones(1))]))
     return 3.0 - layers[1].weight.item()
 
 
-print(f"right: 0.800  ZeRO-0: {run_ranks(last_weights_update, 2, 0):.3f}  ZeRO-1: {run_ranks(last_weights_update, 2, 1):.3f}")
+print(
+    f"right: 0.800  ZeRO-0: {run_ranks(last_weights_update, 2, 0):.3f}  ZeRO-1: {run_ranks(last_weights_update, 2, 1):.3f}"
+)

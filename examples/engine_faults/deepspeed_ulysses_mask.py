@@ -12,7 +12,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 def error_in_second_document():
     start_deepspeed()
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 4, "vocab_size": 50}
-    model = LlamaForCausalLM(LlamaConfig(num_hidden_layers=1, initializer_range=0.2, use_cache=False, **sizes))
+    model = LlamaForCausalLM(
+        LlamaConfig(num_hidden_layers=1, initializer_range=0.2, use_cache=False, **sizes)
+    )
     documents = torch.randint(50, (2, 1, 8))
     alone = model(documents[1]).logits
     UlyssesSPAttentionHF.register_with_transformers(model, "sdpa", 2, micro_batch_size=1)

@@ -12,7 +12,10 @@ def training_against_inference(batched):
     microbatches = torch.randint(50, (4, 1, 8), generator=torch.Generator().manual_seed(0))
 
     def forward(data, model):
-        return model(next(data), torch.arange(8)[None], None), lambda logits: (logits.mean(), logits.detach().clone())
+        return model(next(data), torch.arange(8)[None], None), lambda logits: (
+            logits.mean(),
+            logits.detach().clone(),
+        )
 
     inferred, trained = (
         get_forward_backward_func()(
@@ -26,7 +29,9 @@ def training_against_inference(batched):
         )
         for forward_only in (True, False)
     )
-    return max(((one - other).abs().max().item() for one, other in zip(inferred, trained, strict=True)), default=0)
+    return max(
+        ((one - other).abs().max().item() for one, other in zip(inferred, trained, strict=True)), default=0
+    )
 
 
 batched, apart = (run_ranks(training_against_inference, 2, flag) for flag in (True, False))

@@ -11,7 +11,9 @@ def leak_from_masked_token(window):
     (model,) = build_chunks(window_size=window)
     blocked = torch.ones(1, 1, 8, 8, dtype=torch.bool).triu(1)
     blocked[..., 1:, 0] = True  # nothing else may see the first token
-    one, other = (model(torch.tensor([[first, *range(7)]]), torch.arange(8)[None], blocked) for first in (10, 20))
+    one, other = (
+        model(torch.tensor([[first, *range(7)]]), torch.arange(8)[None], blocked) for first in (10, 20)
+    )
     return (one - other)[:, 1:].abs().max().item()
 
 

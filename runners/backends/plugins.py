@@ -1,18 +1,14 @@
 """Loads the user's code, and watches that it runs."""
 
 import inspect
-import os
 import pkgutil
 import sys
-import sysconfig
 from collections.abc import Iterable
-from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
 from runners.cell import Backend
 from runners.errors import UsageError
-from runners.records import file_digest
 
 
 def add_plugin_paths(backend: Backend) -> None:
@@ -66,21 +62,3 @@ def _code_of(name: str) -> CodeType:
             f"must_call: {name} is not a Python function. Name the Python function that calls it."
         )
     return function.__code__
-
-
-def unversioned_code() -> dict[str, str]:
-    """The loaded files that can change while every version number stays: plugins and editable installs."""
-    installed = (sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]) + os.sep)
-    files = {
-        vars(module).get("__file__") for module in list(sys.modules.values()) if inspect.ismodule(module)
-    }
-    return {
-        file: file_digest(Path(file))
-        for file in files
-        if isinstance(file, str)
-        and os.path.isabs(file)
-        and not file.startswith(installed)
-        and "site-packages" not in file
-        and "dist-packages" not in file
-        and not os.path.basename(file).startswith("_remote_module_")  # torch writes these at import
-    }

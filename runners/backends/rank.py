@@ -10,7 +10,7 @@ from functools import partial
 import torch
 import torch.distributed as dist
 
-from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches, resolve, unversioned_code
+from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches, resolve
 from runners.backends.protocol import Engine, Setup
 from runners.jobs import (
     CONTINUED,
@@ -23,6 +23,7 @@ from runners.jobs import (
     phase_file,
     step_phase,
 )
+from runners.launch.loaded_code import unversioned_code
 from runners.models.batch import Batch
 from runners.models.config import build_empty, load_config
 from runners.models.source import Source

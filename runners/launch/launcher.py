@@ -26,7 +26,11 @@ _COMMON_ENV = {
 }
 _DEVICE_ENV = {
     # Megatron takes its final norm and Adam from these packages whenever they import, and they need CUDA.
-    "cpu": {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", "MATRIX_HIDDEN_PACKAGES": "transformer_engine apex"},
+    "cpu": {
+        "CUDA_VISIBLE_DEVICES": "",
+        "DS_ACCELERATOR": "cpu",
+        "MATRIX_HIDDEN_PACKAGES": "transformer_engine apex",
+    },
     "cuda": {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "NCCL_SOCKET_IFNAME": _LOOPBACK, "DS_ACCELERATOR": "cuda"},
 }
 # transformers imports DeepSpeed wherever it finds it, and no engine may touch the reference.
@@ -116,7 +120,9 @@ class Launcher:
             self._changed.wait_for(lambda: not any(each.running for each in processes))
         if not any(process.exit_code for process in processes):
             if early := [rank for rank in range(len(logs)) if not done_file(spec, rank).exists()]:
-                raise JobFailed(Status.ERROR, f"{spec.stem}: process {early[0]} ended without finishing", logs[early[0]])
+                raise JobFailed(
+                    Status.ERROR, f"{spec.stem}: process {early[0]} ended without finishing", logs[early[0]]
+                )
             return time.monotonic() - start
         if self._stopped:
             raise Stopped

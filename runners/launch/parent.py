@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runners import worker
+from runners.launch.loaded_code import unversioned_code
 
 _PR_SET_PDEATHSIG = 1
 _REPORTED = ("torch", "transformers", "megatron-core", "deepspeed", "transformer-engine")
@@ -74,6 +75,8 @@ class Parent:
 
     def _preload(self, modules: list[str]) -> None:
         fresh = [name for name in modules if name not in self._tried]
+        if not fresh:
+            return
         self._tried.update(fresh)
         gc.disable()  # collecting while torch loads costs a second and frees nothing
         for name in fresh:
@@ -81,6 +84,7 @@ class Parent:
                 importlib.import_module(name)
             except Exception:  # a job that needs the module fails on it again, in its own log
                 traceback.print_exc()
+        unversioned_code()
         gc.freeze()  # keeps the children's collections off the shared pages
         gc.enable()
 
@@ -141,6 +145,9 @@ def _versions() -> dict[str, str]:
 def main() -> None:
     hidden = os.environ.get("MATRIX_HIDDEN_PACKAGES", "").split()
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    with suppress(AttributeError, OSError):
+        # Else gloo's event thread preempts the thread whose lock it needs, and spins.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with suppress(BrokenPipeError):
         Parent().serve()
     os._exit(0)

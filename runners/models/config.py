@@ -49,7 +49,10 @@ def build_empty(config: PreTrainedConfig, trust_remote_code: bool = False, **opt
     """Parameters on the meta device, but real buffers: RoPE's frequencies are in no checkpoint."""
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
-        return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        if not parameter.is_meta:
+            parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+        parameter._is_hf_initialized = True  # drawing values on the meta device is slow
+        return parameter
 
     options.setdefault("dtype", torch.float32)
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):

@@ -12,7 +12,11 @@ from matrix.compose import compose_requests
 from matrix.sweep import expand
 
 CLEAN = "models: [qwen2]\ndtypes: [fp32, bf16]\nlayouts: [tp2_pp2]\nbackends: [megatron]\n"
-VALUES = {"dtype": ["fp32", "bf16", "fp16"], "layout": ["single", "tp2", "pp2"], "backend": ["hf", "megatron"]}
+VALUES = {
+    "dtype": ["fp32", "bf16", "fp16"],
+    "layout": ["single", "tp2", "pp2"],
+    "backend": ["hf", "megatron"],
+}
 
 
 @pytest.fixture
@@ -35,7 +39,12 @@ patterns = st.fixed_dictionaries({"dtype": subsets("dtype")}, optional={"layout"
 
 
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(grids, st.lists(patterns, max_size=2), st.lists(grids, max_size=2), st.sampled_from([None, "fp32", "bf16"]))
+@given(
+    grids,
+    st.lists(patterns, max_size=2),
+    st.lists(grids, max_size=2),
+    st.sampled_from([None, "fp32", "bf16"]),
+)
 def test_a_sweep_is_its_product_less_exclude_plus_include(cells, grid, exclude, include, typed):
     def holds(pattern, point):
         return all(point[axis] in values for axis, values in pattern.items())
@@ -83,7 +92,9 @@ def test_a_users_file_hides_the_shipped_one_and_says_so(cells, caplog):
 
 
 def test_the_command_line_replaces_lists(cells):
-    found = cells(CLEAN + "checks: [weights]", "sweep.layouts=[tp2,pp2]", "checks=[grads,logits]", "dtype=bf16")
+    found = cells(
+        CLEAN + "checks: [weights]", "sweep.layouts=[tp2,pp2]", "checks=[grads,logits]", "dtype=bf16"
+    )
     assert [(point.layout, entry.checks) for point, entry in found.items()] == [
         ("tp2", ("logits", "grads")),
         ("pp2", ("logits", "grads")),

@@ -11,7 +11,13 @@ from runners.observe.pieces import Piece
 
 @pytest.mark.parametrize(
     ("error", "floor", "status"),
-    [(0.03, 0.01, "pass"), (0.031, 0.01, "fail"), (math.nan, 0.01, "fail"), (0.0, math.nan, "error"), (0.4, 0.4, "error")],
+    [
+        (0.03, 0.01, "pass"),
+        (0.031, 0.01, "fail"),
+        (math.nan, 0.01, "fail"),
+        (0.0, math.nan, "error"),
+        (0.4, 0.4, "error"),
+    ],
 )
 def test_verdict(error, floor, status):
     assert conclude("logits", [Finding("x", "", error, floor, 3, is_relative=True)]).status == status

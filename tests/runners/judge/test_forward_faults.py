@@ -63,5 +63,7 @@ def test_markdown_gives_the_place_and_the_command(run):
 
 
 def test_dump_keeps_both_sides_at_the_first_divergence(run):
-    tensors = load_file(run.out / "cells" / run.row("layers", backend="nudged")["cell"] / "dump/layers.safetensors")
+    tensors = load_file(
+        run.out / "cells" / run.row("layers", backend="nudged")["cell"] / "dump/layers.safetensors"
+    )
     assert (tensors["cell"].norm() / tensors["truth"].norm()).item() == pytest.approx(1.005, abs=1e-5)

@@ -61,7 +61,9 @@ def test_a_crash_in_save_costs_only_reload(run):
     assert (statuses["step"], statuses["reload"]) == ("pass", "error")
 
 
-@pytest.mark.parametrize(("backend", "check"), [("deepspeed_clips_high", "step"), ("deepspeed_inflated", "grads")])
+@pytest.mark.parametrize(
+    ("backend", "check"), [("deepspeed_clips_high", "step"), ("deepspeed_inflated", "grads")]
+)
 def test_a_known_fault_does_not_hide_a_smaller_new_one(run, backend, check):
     row = run.row(check, backend=backend)
     assert row["status"] == "fail"

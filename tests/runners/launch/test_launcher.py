@@ -54,7 +54,9 @@ def test_a_hang_gives_every_ranks_stack(run):
 
 
 def test_no_process_stays(run):
-    pids = re.findall(r"^(?:pid|child) (\d+)", "".join(logs(run, "hangs") + logs(run, "killed")), re.MULTILINE)
+    pids = re.findall(
+        r"^(?:pid|child) (\d+)", "".join(logs(run, "hangs") + logs(run, "killed")), re.MULTILINE
+    )
     assert len(pids) == 3
     assert not [pid for pid in pids if is_running(int(pid))]
 

@@ -15,11 +15,17 @@ def miniature_of(family, **fields):
     return traits, describe(parse_config(shrink_config(config, traits, False), None, False))
 
 
-@pytest.mark.parametrize("family", ["llama", "gpt2", "mistral", "mixtral", "qwen3_moe", "gemma2", "phi3", "olmo2"])
+@pytest.mark.parametrize(
+    "family", ["llama", "gpt2", "mistral", "mixtral", "qwen3_moe", "gemma2", "phi3", "olmo2"]
+)
 def test_a_miniature_keeps_the_traits(family):
     full, small = miniature_of(family)
     assert small.num_parameters < 12e6 < full.num_parameters or family == "phi3"
-    assert (small.head_size, small.tied, small.megatron_gaps) == (full.head_size, full.tied, full.megatron_gaps)
+    assert (small.head_size, small.tied, small.megatron_gaps) == (
+        full.head_size,
+        full.tied,
+        full.megatron_gaps,
+    )
     assert (small.num_kv_heads < small.num_heads) == (full.num_kv_heads < full.num_heads)
     assert bool(small.moe_layers) == bool(full.moe_layers)
     assert {8 if window else None for window in full.windows} == set(small.windows)
@@ -31,7 +37,9 @@ def test_a_window_that_starts_late_is_kept():
 
 
 def test_a_window_that_is_switched_off_is_none():
-    assert not any(describe(AutoConfig.for_model("qwen2", sliding_window=131072, use_sliding_window=False)).windows)
+    assert not any(
+        describe(AutoConfig.for_model("qwen2", sliding_window=131072, use_sliding_window=False)).windows
+    )
 
 
 @pytest.mark.parametrize(
