@@ -16,7 +16,7 @@ from runners.errors import UsageError, unknown
 
 _PATH_KEYS = ("out", "checkpoint", "baseline")
 _SECTIONS = ("sweep", "limits", "tolerances")
-_FLAGS = ("--multirun", "--config-dir", "--help", "--cfg", "--hydra-help")
+_FLAGS = ("--multirun", "--config-dir", "--help", "--cfg")
 _SHORT_FLAGS = {"-m": "--multirun", "-cd": "--config-dir", "-h": "--help", "-c": "--cfg"}
 
 
@@ -26,7 +26,7 @@ class CommandLine:
     config_dirs: list[Path] = field(default_factory=list)
     multirun: bool = False
     wants_help: bool = False
-    hydra_flags: list[str] = field(default_factory=list)  # that only print something
+    wants_settings: bool = False
 
 
 def parse_command_line(arguments: Sequence[str]) -> CommandLine:
@@ -54,9 +54,9 @@ def _take_flag(line: CommandLine, flag: str, value: str, rest: Iterator[str]) ->
             raise UsageError(f"--config-dir needs a folder, and {folder!r} is not one.")
         line.config_dirs.append(Path(folder).expanduser().absolute())
     elif flag == "--cfg":
-        line.hydra_flags += [flag, value or next(rest, "job")]
-    elif flag == "--hydra-help":
-        line.hydra_flags.append(flag)
+        if (value or next(rest, "job")) != "job":
+            raise UsageError("--cfg prints the settings of the job: write --cfg job.")
+        line.wants_settings = True
     elif (setting := flag.lstrip("-").replace("-", "_")) in _keys():
         raise UsageError(f"Settings take no dashes: write {setting}=VALUE.")
     else:
@@ -75,6 +75,8 @@ def _rewrite(word: str, multirun: bool) -> tuple[str, str]:
     if key.startswith(("hydra.", "hydra/")):
         if not multirun:
             raise UsageError(f"{key} takes effect only with -m. To choose the results' folder, use out=.")
+        if key == "hydra.sweep.dir":
+            raise UsageError("Hydra's files go under the results' folder. Choose that with out=.")
         return typed_key, value
     head, is_nested, _ = key.partition(".")
     if head not in _keys() or (is_nested and head not in _SECTIONS):

@@ -26,6 +26,7 @@ _KEYS = {*Backend.model_fields, "extends", "_target_", "description"} - {
 _SHIPPED_RULES = {
     "runners.backends.hf.engine.HfEngine": "hf",
     "runners.backends.megatron.engine.MegatronEngine": "megatron",
+    "runners.backends.megatron.transformer_engine.TransformerEngine": "megatron_te",
     "runners.backends.deepspeed.engine.DeepSpeedEngine": "deepspeed",
     "runners.backends.megatron_deepspeed.MegatronDeepSpeedEngine": "megatron_deepspeed",
 }
@@ -74,7 +75,7 @@ def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
         fault.update(
             {
                 key: as_list(fault[key])
-                for key in {"checks", "devices", "dtypes", "layout", "traits"} & fault.keys()
+                for key in {"checks", "devices", "dtypes", "layout", "reload_layout", "traits"} & fault.keys()
             }
         )
     if isinstance(data.get("patches"), dict):
@@ -108,7 +109,10 @@ def _extend(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 def _check_fault(fault: KnownFault, catalog: Catalog, path: Path) -> None:
     """A misspelt condition would never hold, or with `!` would always."""
     conditions = [
-        *(("layout part", re.sub(r"^!|\d+$", "", word), PARTS) for word in fault.layout),
+        *(
+            ("layout part", re.sub(r"^!|\d+$", "", word), PARTS)
+            for word in fault.layout + fault.reload_layout
+        ),
         *(("trait", word.removeprefix("!"), FAULT_TRAITS) for word in fault.traits),
         *(("dtype", word, catalog.names("dtype")) for word in fault.dtypes),
     ]

@@ -6,18 +6,22 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from matrix.argv import parse_command_line
+import yaml
+
+from matrix.argv import CommandLine, parse_command_line
 from matrix.axes import Axes
+from matrix.baseline import read_baseline
 from matrix.campaign import plan_campaign
 from matrix.catalog import Catalog
 from matrix.compose import compose_requests
 from matrix.dry_run import describe_campaign
 from matrix.help import help_text, listing
 from matrix.interrupts import exit_code_of, interruptible
-from matrix.out import claim, new_folder
+from matrix.multirun import run_multirun
+from matrix.out import Plan, claim, new_folder
 from matrix.probe import Prober
 from matrix.publish import publish
-from matrix.schedule import Schedule, open_cache
+from matrix.schedule import Schedule, Work, open_cache
 from matrix.settings import Settings
 from reports.progress import live_progress
 from reports.report import Report
@@ -51,30 +55,43 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
         return None
     requests = compose_requests(line)
     settings = requests[0].settings  # for those that all jobs share
+    if line.wants_settings:
+        print(yaml.safe_dump(settings.model_dump(mode="json", exclude_unset=True), sort_keys=False), end="")
+        return None
     _require_something_to_run(settings, catalog)
+    baseline = read_baseline(settings.baseline) if settings.baseline else None
     cache = open_cache(settings.cache_gib)
     with interruptible(), Launcher() as launcher:
-        campaign = plan_campaign(
-            requests, Axes(catalog), Prober(launcher, cache), runs_here=not line.multirun
-        )
+        campaign = plan_campaign(requests, Axes(catalog), Prober(launcher, cache), not line.multirun)
         if settings.dry_run:
             print(describe_campaign(campaign))
             return None
         out = settings.out.expanduser() if settings.out else new_folder()
         with claim(out):
-            plan = campaign.plan()
+            plan = campaign.plan().but(baseline=baseline)
             plan.write(out / "plan.json")
-            jobs, interrupted = campaign.work(out, plan.run_id), False
-            try:
-                with live_progress(len(jobs[0].tasks)) as on_result:
-                    Schedule(jobs[0], launcher, on_result).run()
-            except KeyboardInterrupt:
-                interrupted = True
-            finally:
-                launcher.stop()
-                report = publish(out, plan, interrupted)
+            interrupted = _run_jobs(line, campaign.work(out, plan.run_id), launcher, out, plan)
+            report = publish(out, plan, interrupted)
             cache.trim()
     return Outcome(report, out)
+
+
+def _run_jobs(line: CommandLine, jobs: list[Work], launcher: Launcher, out: Path, plan: Plan) -> bool:
+    """Whether they were interrupted."""
+    try:
+        if line.multirun:
+            run_multirun(line, jobs, launcher)
+        else:
+            with live_progress(len(jobs[0].tasks)) as on_result:
+                Schedule(jobs[0], launcher, on_result).run()
+    except KeyboardInterrupt:
+        return True
+    except Exception:
+        publish(out, plan)  # what did finish is not lost
+        raise
+    finally:
+        launcher.stop()
+    return False
 
 
 def _require_something_to_run(settings: Settings, catalog: Catalog) -> None:

@@ -2,6 +2,8 @@
 
 import itertools
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from hydra import compose, initialize_config_dir
@@ -84,16 +86,25 @@ def search_path(line: CommandLine) -> list[str]:
     return [f"hydra.searchpath=[{','.join(folders)}]"] if folders else []
 
 
-def compose_settings(line: CommandLine, overrides: list[str]) -> Settings:
-    # `matrix.run` may be called from a program that is itself a Hydra application.
+@contextmanager
+def own_hydra() -> Iterator[None]:
+    """`matrix.run` may be called from a program that is itself a Hydra application."""
     callers_hydra = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:
-        with initialize_config_dir(str(CONF), version_base="1.3"):
+        yield
+    finally:
+        GlobalHydra.instance().hydra = callers_hydra
+
+
+def compose_settings(line: CommandLine, overrides: list[str]) -> Settings:
+    try:
+        with own_hydra(), initialize_config_dir(str(CONF), version_base="1.3"):
             config = compose("config", [*overrides, *search_path(line)])
         data = OmegaConf.to_container(config, resolve=True)
     except (HydraException, OmegaConfBaseException) as error:
-        raise UsageError(str(error).split("Config search path")[0].strip()) from None
-    finally:
-        GlobalHydra.instance().hydra = callers_hydra
+        message = str(error).split("Config search path")[0].strip()
+        if "Could not" in message and "hydra/launcher" in message:
+            message += "\nThe joblib and submitit launchers come with this package's extra, `launchers`."
+        raise UsageError(message) from None
     return validate(Settings, data, "The command line")

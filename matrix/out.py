@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from reports.baseline import Baseline
 from runners.errors import UsageError
 from runners.records import Record
 from runners.result import FORMAT_VERSION, Axes, CellResult, Status, unmeasured
@@ -31,6 +32,8 @@ class Plan(Record):
     cells: tuple[PlannedCell, ...]
     named_checks: tuple[str, ...]
     require_all: bool
+    baseline: Baseline | None = None
+    is_merged: bool = False  # it only copies other folders, so another merge may replace it
 
 
 def new_folder() -> Path:
@@ -64,6 +67,29 @@ def work_in(out: Path) -> Iterator[None]:
     with (out / _JOBS_LOCK).open("a+") as jobs:
         fcntl.flock(jobs, fcntl.LOCK_SH)
         yield
+
+
+def wait_for_jobs(out: Path) -> None:
+    with (out / _JOBS_LOCK).open("a+") as jobs:
+        fcntl.flock(jobs, fcntl.LOCK_EX)
+
+
+def has_driver(out: Path) -> bool:
+    with (out / _DRIVER_LOCK).open("a+") as driver:
+        try:
+            fcntl.flock(driver, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+    return False
+
+
+def stop_jobs(out: Path, run_id: str) -> None:
+    """Through a file, so that it reaches the jobs of a multirun wherever they are."""
+    (out / f".stop-{run_id}").touch()
+
+
+def is_stopped(out: Path, run_id: str) -> bool:
+    return (out / f".stop-{run_id}").exists()
 
 
 def cell_folder(out: Path, cell_id: str) -> Path:

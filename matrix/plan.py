@@ -9,6 +9,7 @@ from typing import Literal
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from matrix.axes import Axes
+from matrix.checkpoint import locate_checkpoint
 from matrix.compose import Request
 from matrix.models import describe_model, locate_model
 from matrix.probe import Prober
@@ -71,7 +72,8 @@ class Planner:
     def plan(self, entries: Mapping[Point, Entry]) -> list[Task]:
         # What is quick to refuse comes first.
         for point in entries:
-            self.axes.dtype(point.dtype), self._input(point.input), self.axes.backend(point.backend)
+            self.axes.dtype(point.dtype), self._input(point.input)
+        backends = {name: self._backend(name) for name in dict.fromkeys(point.backend for point in entries)}
         names = dict.fromkeys(point.model for point in entries)
         located = [locate_model(name, self.axes.catalog, self.settings) for name in names]
         with ThreadPoolExecutor(4) as pool:
@@ -79,7 +81,6 @@ class Planner:
                 describe_model, trust_remote_code=self.settings.trust_remote_code, prober=self.prober
             )
             models = {model.name: model for model in pool.map(describe, located)}
-        backends = {name: self._backend(name) for name in dict.fromkeys(point.backend for point in entries)}
         return [
             self._task(point, entry, models[point.model], *backends[point.backend])
             for point, entry in entries.items()
@@ -87,6 +88,8 @@ class Planner:
 
     def _backend(self, name: str) -> tuple[Backend, Support]:
         backend = self.axes.backend(name)
+        if checkpoint := self.settings.checkpoint or backend.checkpoint:
+            backend = backend.but(checkpoint=locate_checkpoint(checkpoint))
         if backend.rules:
             return backend, Support.shipped(name, backend.rules)
         job, site = (

@@ -16,10 +16,13 @@ def publish(out: Path, plan: Plan, interrupted: bool = False) -> Report:
         results=[read_result(out, cell, plan.run_id) for cell in selected],
         named_checks=plan.named_checks,
         require_all=plan.require_all,
-        is_shard=len(selected) < len(plan.cells),
         interrupted=interrupted,
+        baseline=plan.baseline,
+        planned_elsewhere=frozenset(cell.id for cell in plan.cells if not cell.selected),
     )
-    print_report(report)
-    write_reports(report, out)
+    try:
+        write_reports(report, out)
+    finally:
+        print_report(report)
     print(f"Reports: {out / 'parity.md'}")
     return report

@@ -4,11 +4,10 @@ import shutil
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from matrix.out import cell_folder
+from matrix.out import cell_folder, has_driver, is_stopped, stop_jobs
 from matrix.plan import Task
 from runners.cache import Cache, default_root
 from runners.cell import Device
@@ -18,7 +17,7 @@ from runners.records import Record, file_digest
 from runners.result import CellResult
 from runners.runner import Runner
 
-_STOP_FILE = ".fail_fast"
+_POLL_SECONDS = 0.3
 
 
 class Work(Record):
@@ -46,8 +45,15 @@ def choose_device(asked: str, machine: Machine) -> Device:
 
 
 class Schedule:
-    def __init__(self, work: Work, launcher: Launcher, on_result: Callable[[CellResult], None]) -> None:
+    def __init__(
+        self,
+        work: Work,
+        launcher: Launcher,
+        on_result: Callable[[CellResult], None],
+        follows_driver: bool = False,
+    ) -> None:
         self.work, self.launcher, self.on_result = work, launcher, on_result
+        self.follows_driver = follows_driver
         machine = survey_machine()
         device = choose_device(work.device, machine)
         pool = Pool(machine, limit_cores=work.jobs is None)
@@ -55,39 +61,45 @@ class Schedule:
             launcher, open_cache(work.cache_gib), machine, pool, device, work.timeout, work.max_cpu_ranks
         )
         self.num_workers = work.jobs or max(2, machine.num_cores + 1, len(machine.gpus))
-        # A file, so that it also stops the other jobs of a multirun.
-        self._stop_file = work.out / f"{_STOP_FILE}-{work.run_id}"
         self._lock = threading.Lock()
 
     def run(self) -> None:
-        tasks = [task for task in self.work.tasks if not (self.work.resume and self._keep_earlier(task))]
-        for task in {
-            (task.cell.backend.name, task.cell.model.name): task for task in tasks if task.cell.runnable
-        }.values():
-            self.runner.warm_up(task.cell)
-        queue = iter(self._in_order(tasks))
-
-        def work_through() -> None:
-            while not self._stop_file.exists():
-                with self._lock:
-                    task = next(queue, None)
-                if task is None:
-                    return
-                self._run_one(task)
-
+        if self._must_stop():
+            return
+        self._queue = iter(self._in_order(self._left_to_run()))
         with ThreadPoolExecutor(self.num_workers) as pool:
             try:
-                done, _ = wait(
-                    [pool.submit(work_through) for _ in range(self.num_workers)],
-                    return_when="FIRST_EXCEPTION",
-                )
-                for worker in done:
-                    worker.result()
+                working = {pool.submit(self._work_through) for _ in range(self.num_workers)}
+                while working:
+                    done, working = wait(working, _POLL_SECONDS, return_when="FIRST_EXCEPTION")
+                    for worker in done:
+                        worker.result()
+                    if self._must_stop():
+                        raise Stopped
             except BaseException as error:
-                queue = iter(())
+                self._queue = iter(())
                 self.launcher.stop()
                 if not isinstance(error, Stopped):
                     raise
+
+    def _must_stop(self) -> bool:
+        out = self.work.out
+        return is_stopped(out, self.work.run_id) or (self.follows_driver and not has_driver(out))
+
+    def _left_to_run(self) -> list[Task]:
+        tasks = [task for task in self.work.tasks if not (self.work.resume and self._keep_earlier(task))]
+        kinds = {(cell.backend.name, cell.model.name): cell for task in tasks if (cell := task.cell).runnable}
+        for cell in kinds.values():
+            self.runner.warm_up(cell)
+        return tasks
+
+    def _work_through(self) -> None:
+        while not self._must_stop():
+            with self._lock:
+                task = next(self._queue, None)
+            if task is None:
+                return
+            self._run_one(task)
 
     def _in_order(self, tasks: Sequence[Task]) -> list[Task]:
         """On GPUs the largest cells go first, and the small ones fill the gaps."""
@@ -116,8 +128,7 @@ class Schedule:
         if self.work.fail_fast and any(
             check.status.fails_run(self.work.require_all) for check in result.checks
         ):
-            self._stop_file.touch()
-            raise Stopped
+            stop_jobs(self.work.out, self.work.run_id)
 
     def _keep_earlier(self, task: Task) -> bool:
         try:
@@ -133,6 +144,5 @@ class Schedule:
         except (OSError, ValueError, JobFailed):
             return False
         if is_unchanged:
-            with suppress(Stopped):  # the stop file keeps the rest from starting
-                self._deliver(earlier, task)
+            self._deliver(earlier, task)
         return is_unchanged

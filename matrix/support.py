@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from runners.backends.support import RULES, Rules, declared_rules
 from runners.cell import Cell, Check, Reload
+from runners.faults import FAULT_TRAITS
 from runners.jobs import Abilities
 from runners.layout import Layout
 
@@ -72,6 +73,10 @@ def _input_obstacle(cell: Cell, layout: Layout) -> str | None:
     spec, traits = cell.input, cell.model.traits
     if not spec.prompts and spec.length and spec.length > traits.max_positions:
         return f"{spec.length} tokens are more than the model's {traits.max_positions} positions"
+    if cell.backend.rules == "megatron_te" and FAULT_TRAITS["masked"](cell):
+        return (
+            "megatron_te runs Transformer Engine's causal attention, which takes no packing or left padding"
+        )
     if spec.batch_size and spec.batch_size < layout.dp:
         return f"a batch of {spec.batch_size} rows cannot feed dp{layout.dp}; raise batch_size="
     if layout.vp > 1 and spec.microbatches and spec.microbatches % layout.pp:

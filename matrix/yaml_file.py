@@ -25,7 +25,7 @@ _ENVIRONMENT = re.compile(r"\$\{oc\.env:[^{}$]*\}")
 
 
 class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 (PyYAML fills it)
+    yaml_implicit_resolvers: dict[Any, Any] = {}
 
 
 for _kind, _pattern in _SCALARS.items():

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from reports.baseline import Baseline, Comparison, compare
 from runners.result import CellResult, CheckResult, Status
 
 
@@ -14,8 +15,37 @@ class Report:
     results: Sequence[CellResult]
     named_checks: Sequence[str] = ()
     require_all: bool = False
-    is_shard: bool = False  # what a shard leaves unmeasured, another may measure
+    planned_elsewhere: frozenset[str] = frozenset()  # the cells of other shards
     interrupted: bool = False
+    baseline: Baseline | None = None
+
+    @property
+    def is_shard(self) -> bool:
+        """What a shard leaves unmeasured, another may measure."""
+        return bool(self.planned_elsewhere)
+
+    @cached_property
+    def comparison(self) -> Comparison | None:
+        return compare(self.baseline, self.results, self.planned_elsewhere) if self.baseline else None
+
+    @cached_property
+    def _regressed(self) -> set[tuple[str, str]]:
+        """What passed in the baseline must still be measured and pass."""
+        passed = (
+            {(row.cell, row.check) for row in self.baseline.rows if row.status is Status.PASS}
+            if self.baseline
+            else set()
+        )
+        return {
+            (result.id, check.check) for result, check in self.rows() if check.status is not Status.PASS
+        } & passed
+
+    def fails_run(self, result: CellResult, check: CheckResult) -> bool:
+        return check.status.fails_run(self.require_all) or (result.id, check.check) in self._regressed
+
+    def reason(self, result: CellResult, check: CheckResult) -> str:
+        is_only_by_baseline = self.fails_run(result, check) and not check.status.fails_run(self.require_all)
+        return f"it passed in the baseline; now {check.reason}" if is_only_by_baseline else check.reason
 
     def rows(self) -> Iterator[tuple[CellResult, CheckResult]]:
         return ((result, check) for result in self.results for check in result.checks)
@@ -24,7 +54,14 @@ class Report:
     def failing(self) -> list[tuple[CellResult, list[CheckResult]]]:
         """The cells that fail the run, each with the checks that do. Measured failures come first."""
         found = [
-            (result, [check for check in result.checks if check.status.fails_run(self.require_all)])
+            (
+                result,
+                [
+                    check.but(reason=self.reason(result, check))
+                    for check in result.checks
+                    if self.fails_run(result, check)
+                ],
+            )
             for result in self.results
         ]
         return sorted(
@@ -40,6 +77,10 @@ class Report:
             return None
         if not measured:
             return "nothing was measured"
+        if self.baseline and not {row.cell for row in self.baseline.rows} & {
+            each.id for each in self.results
+        }:
+            return "the baseline has none of these cells"
         if absent := [name for name in self.named_checks if name not in measured]:
             return f"{absent[0]} was asked for, but no cell measured it"
         return None

@@ -58,6 +58,7 @@ class WayRound(Record):
     options: dict[str, Any] = {}
     loss_scale: PositiveFloat | None = None
     input: dict[str, Any] = {}
+    after_build: tuple[str, ...] = ()
 
 
 class KnownFault(Record):
@@ -70,6 +71,7 @@ class KnownFault(Record):
     devices: tuple[Device, ...] = ()
     dtypes: tuple[str, ...] = ()
     layout: tuple[str, ...] = ()  # parts such as `pp` or `pp2`; `!zero` is a part that is absent
+    reload_layout: tuple[str, ...] = ()
     traits: tuple[str, ...] = ()
     options: dict[str, Any] = {}  # null: not set
     way_round: WayRound | None = None
@@ -98,6 +100,11 @@ class Backend(Record):
     env: dict[str, str] = {}
     known_faults: tuple[KnownFault, ...] = ()
     plugin_paths: tuple[Path, ...] = ()
+
+    @property
+    def hooks(self) -> tuple[str, ...]:
+        """What must have run on some rank, or the cell did not test what it claims to."""
+        return (*self.must_call, *self.patches.after_build, *filter(None, [self.build]), *self.taps)
 
 
 class Recipe(Record):

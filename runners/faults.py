@@ -21,6 +21,7 @@ FAULT_TRAITS = {
     "accumulates": lambda cell: (
         (cell.input.microbatches or (cell.input.batch_size or math.inf) / cell.layout.dp) > 1
     ),
+    "whole_experts": lambda cell: 1 < cell.layout.ep == cell.layout.dp * cell.layout.tp,
     "packed": lambda cell: cell.input.rows == "packed",
     "masked": lambda cell: (
         cell.input.rows == "packed" or (cell.input.rows == "padded" and cell.input.side != "right")
@@ -29,7 +30,7 @@ FAULT_TRAITS = {
 
 
 def applies(fault: KnownFault, cell: Cell, device: Device, versions: Mapping[str, str]) -> bool:
-    present = {*cell.layout.parts, *cell.layout.words}
+    reloaded = cell.reloads[0].layout if cell.reloads else cell.layout
     traits = {name for name, holds in FAULT_TRAITS.items() if holds(cell)}
     return (
         all(
@@ -38,7 +39,8 @@ def applies(fault: KnownFault, cell: Cell, device: Device, versions: Mapping[str
         )
         and device in (fault.devices or [device])
         and cell.dtype.name in (fault.dtypes or [cell.dtype.name])
-        and all(_holds(word, present) for word in fault.layout)
+        and all(_holds(word, {*cell.layout.parts, *cell.layout.words}) for word in fault.layout)
+        and all(_holds(word, {*reloaded.parts, *reloaded.words}) for word in fault.reload_layout)
         and all(_holds(word, traits) for word in fault.traits)
         and all(_option(cell.backend.options, path) == value for path, value in fault.options.items())
     )
@@ -55,8 +57,9 @@ def _option(options: Any, path: str) -> Any:
 
 
 def _take_way_round(cell: Cell, way: WayRound) -> Cell:
+    patches = cell.backend.patches.but(after_build=(*cell.backend.patches.after_build, *way.after_build))
     return cell.but(
-        backend=cell.backend.but(options=merge_options(cell.backend.options, way.options)),
+        backend=cell.backend.but(options=merge_options(cell.backend.options, way.options), patches=patches),
         dtype=cell.dtype.but(loss_scale=way.loss_scale or cell.dtype.loss_scale),
         input=cell.input.but(**way.input),
     )

@@ -73,6 +73,8 @@ class RankReport(Record):
     engine: dict[str, str]
     called: tuple[str, ...]
     code: dict[str, str]
+    notes: tuple[str, ...]
+    objections: dict[str, str]
 
 
 class JudgeJob(CellJob):

@@ -47,6 +47,7 @@ class Measurement:
     code: dict[str, str] = field(default_factory=dict)
     dtype_cost: DtypeCost | None = None
     failed_log: Path | None = None
+    notes: tuple[str, ...] = ()
 
     def add(self, results: Iterable[CheckResult]) -> None:
         for result in results:
@@ -174,7 +175,7 @@ class CellRun:
             or not all(phase_file(self.work / "ranks", _LAST_PHASE[check], rank).exists() for rank in ranks)
         )
         # Without the ranks' last word, nothing shows that a patch or an export ran.
-        is_unproven = cell.backend.must_call or cell.backend.export or cell.backend.checkpoint
+        is_unproven = cell.backend.hooks or cell.backend.export or cell.backend.checkpoint
         return (
             cell.runnable if is_unproven or failure.status is Status.TIMEOUT or not unfinished else unfinished
         )
@@ -184,9 +185,15 @@ class CellRun:
         for report in reversed(reports):
             self.measurement.engine |= report.engine
             self.measurement.code |= report.code
+        self.measurement.notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
+        if objections := {where: what for report in reports for where, what in report.objections.items()}:
+            where, reason = next(iter(objections)), "; ".join(list(dict.fromkeys(objections.values()))[:3])
+            failure = CheckResult(check=self.cell.runnable[0], status=Status.FAIL, where=where, reason=reason)
+            self.measurement.add([failure])
         called = {name for report in reports for name in report.called}
-        if uncalled := [name for name in self.cell.backend.must_call if name not in called]:
-            raise JobFailed(Status.ERROR, f"{uncalled[0]} was never called on any rank, so it was not tested")
+        if uncalled := [name for name in self.cell.backend.hooks if name not in called]:
+            fate = "names no module" if uncalled[0] in self.cell.backend.taps else "was never called"
+            raise JobFailed(Status.ERROR, f"{uncalled[0]} {fate} on any rank, so it was not tested")
 
     def _run_reload(self, saved: RankJob) -> None:
         cell, reload = self.cell, self.cell.reloads[0]
@@ -205,9 +212,8 @@ class CellRun:
             self._record(failure, ("reload",))
 
     def _judge(self, weights: Path, reference: Path) -> None:
-        if not (
-            checks := tuple(check for check in self.cell.runnable if check not in self.measurement.results)
-        ):
+        checks = tuple(check for check in self.cell.runnable if check not in self.measurement.results)
+        if not checks:
             return
         job = JudgeJob(
             folder=self.work,

@@ -66,6 +66,7 @@ class CheckResult(Record):
     reason: str = ""
     foreseen: str = ""  # the known fault or expectation behind an xfail or xpass
     largest_error: float | None = None  # among all that failed; a known fault bounds it
+    ratios: dict[str, float] = {}  # the largest under each limit, by the limit's name
     series: dict[str, Series] = {}
 
 

@@ -3,7 +3,7 @@
 import shutil
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -72,6 +72,7 @@ class Runner:
             checks=tuple(check.but(reason=redact(check.reason, cell.backend.env)) for check in checks),
             engine=measurement.engine,
             code=measurement.code,
+            notes=measurement.notes,
             dtype_cost=measurement.dtype_cost,
             log_tail=redact(_tail(measurement.failed_log or folder / "rank0.log"), cell.backend.env),
         )
@@ -85,13 +86,14 @@ class Runner:
         if not cell.runnable:
             return 0.0
         demand = self._demand(cell)
-        with self.pool.lend(demand) as gpus:
+        with self.pool.lend(demand, self.launcher.raise_if_stopped) as gpus:
             start = time.monotonic()
-            site = Site(
-                self.device,
-                self._site.device_name,
-                gpus=tuple(gpu.uuid for gpu in gpus),
+            site = replace(
+                self._site,
+                gpus=gpus,
                 num_threads=self._num_threads(cell),
+                num_nodes=self.machine.num_nodes,
+                ranks_on_a_node=len(self.machine.gpus) if self.device == "cuda" else self.machine.num_cores,
             )
             measured = self._measure(cell, folder, site)
             faults = [
@@ -118,6 +120,8 @@ class Runner:
         """The cell without the checks that this machine cannot run, and why it cannot."""
         if missing := [package for package in cell.backend.packages if package not in versions]:
             return cell.but(checks=()), dict.fromkeys(cell.runnable, f"{missing[0]} is not installed")
+        if cell.backend.rules == "megatron_te" and self.device == "cpu":
+            return cell.but(checks=()), dict.fromkeys(cell.runnable, "Transformer Engine needs a GPU")
         skipped: dict[Check, str] = {}
         fitting = [reload for reload in cell.reloads if not self._lacks_ranks(reload.layout.num_ranks)]
         cell = cell.but(reloads=tuple(fitting[:1]) or cell.reloads)
@@ -129,10 +133,12 @@ class Runner:
         return cell, skipped
 
     def _lacks_ranks(self, num_ranks: int) -> str | None:
-        if self.device == "cuda" and num_ranks > len(self.machine.gpus):
+        num_gpus = len(self.machine.gpus) * self.machine.num_nodes
+        if self.device == "cuda" and num_ranks > num_gpus:
             needed = "1 GPU" if num_ranks == 1 else f"{num_ranks} GPUs"
-            return f"needs {needed}, and this machine has {len(self.machine.gpus)}; device=cpu runs it on the CPU"
-        if self.device == "cpu" and num_ranks > self.max_cpu_ranks:
+            owner = "this machine" if self.machine.num_nodes == 1 else "this job"
+            return f"needs {needed}, and {owner} has {num_gpus}; device=cpu runs it on the CPU"
+        if self.device == "cpu" and num_ranks > self.max_cpu_ranks * self.machine.num_nodes:
             return f"needs {num_ranks} ranks on the CPU, and max_cpu_ranks={self.max_cpu_ranks}"
         return None
 
@@ -162,7 +168,7 @@ class Runner:
             else sizing.reference_bytes(cell) // 2
         )
         num_cores = min(max(cell.layout.num_ranks, self._num_threads(cell)), self.machine.num_cores)
-        return Demand(num_cores, memory, 0 if on_cpu else _most_ranks(cell))
+        return Demand(num_cores, memory, 0 if on_cpu else min(_most_ranks(cell), len(self.machine.gpus)))
 
     def _num_threads(self, cell: Cell) -> int:
         """Threads only slow a miniature down."""

@@ -4,6 +4,7 @@ import errno
 import faulthandler
 import importlib
 import os
+import shutil
 import signal
 import sys
 import time
@@ -13,7 +14,8 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from runners.errors import UsageError
-from runners.jobs import Crash, Job
+from runners.jobs import Crash, Job, RankJob
+from runners.launch.environment import hide_packages, job_environment
 
 _MODULES = {
     "describe": "runners.models.describe",
@@ -66,7 +68,26 @@ def summarize(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}"
 
 
+def describe_exit(code: int) -> str:
+    if code == -signal.SIGKILL:
+        return "killed by SIGKILL, as when the machine runs out of memory"
+    return f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
+
+
+def run_in_foreground(spec: Path) -> int:
+    """For a debugger: the job gets the environment that a parent would have given it."""
+    job = _JOB.validate_json(spec.read_bytes())
+    backend = job.cell.backend if isinstance(job, RankJob) else None
+    if isinstance(job, RankJob) and not job.reload:
+        if job.cell.layout.num_ranks > int(os.environ.get("WORLD_SIZE", 1)):
+            sys.exit(f"This job has {job.cell.layout.num_ranks} ranks. Start it with torchrun.")
+        shutil.rmtree(job.checkpoint, ignore_errors=True)  # engines refuse to save over the last run's
+    os.environ.update(job_environment(getattr(job, "device", "cpu"), backend))
+    hide_packages()
+    return main(spec)
+
+
 if __name__ == "__main__":
-    if len(sys.argv) != 2:
-        sys.exit("usage: python -m runners.worker spec.json")
-    sys.exit(main(Path(sys.argv[1])))
+    if len(sys.argv) != 2 or not os.path.isfile(sys.argv[1]):
+        sys.exit("usage: python -m runners.worker SPEC.json. dump=true keeps specs in cells/ID/work/.")
+    sys.exit(run_in_foreground(Path(sys.argv[1])))

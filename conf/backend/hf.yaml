@@ -3,10 +3,22 @@ _target_: runners.backends.hf.engine.HfEngine
 preload: [runners.backends.hf.engine]
 # docs/engine-faults.md describes each, with the script that confirms it.
 known_faults:
-  - reason: transformers' tensor parallelism sums the accumulated gradient of a QK-norm again at each backward pass
+  - &qk_norm
+    reason: transformers' tensor parallelism sums the accumulated gradient of a QK-norm again at each backward pass
     versions: {transformers: "==5.27.1"}
     layout: [tp]
     traits: [qk_norm, accumulates]
     checks: [grads, step]
     max_error: 12
     way_round: {input: {microbatches: 1}}
+  - <<: *qk_norm
+    layout: []
+    reload_layout: [tp]
+    checks: [reload]
+  - reason: In fp16, torch's FSDP2 divides the gradients of experts that lie whole on one rank twice
+    versions: {torch: ">=2.13,<2.14"}
+    dtypes: [fp16]
+    traits: [whole_experts]
+    checks: [grads, step]
+    max_error: 1
+    way_round: {after_build: [runners.backends.hf.way_round.divide_expert_gradients_once]}

@@ -19,3 +19,10 @@ known_faults:
     checks: [layers, logits, loss, grads, step, reload]
     max_error: 10
     way_round: {input: {rows: padded, side: right}}
+  - reason: Megatron's distributed optimizer restores one step counter that all parameters of torch's Adam then share
+    versions: {megatron-core: ">=0.16.1,<=0.21.0"}
+    devices: [cpu] # with Transformer Engine or Apex it uses their Adam
+    layout: [zero1]
+    checks: [reload]
+    max_error: 1.5
+    way_round: {after_build: [runners.backends.megatron.internals.unshare_adam_steps]}

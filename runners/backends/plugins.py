@@ -33,6 +33,13 @@ def apply_patches(names: Iterable[str], *arguments: Any) -> None:
         patch(*arguments[: None if inspect.signature(patch).parameters else 0])
 
 
+def refuse_options_with_build(names: Iterable[str]) -> None:
+    for name in names:
+        raise UsageError(
+            f"The option {name} would have no effect, since `build` makes the model. Set it there."
+        )
+
+
 class CallWatch:
     """Sees calls by code object, so it does not matter under which name a function was installed."""
 

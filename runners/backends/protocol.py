@@ -1,7 +1,7 @@
 """What a backend class is given, and what it provides."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
@@ -10,6 +10,8 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
+from runners.backends.plugins import apply_patches, resolve
+from runners.backends.remarks import Remarks
 from runners.cell import Cell
 from runners.layout import Layout
 from runners.models.batch import Batch
@@ -17,6 +19,7 @@ from runners.models.save import save_checkpoint
 from runners.models.source import Source
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
+from runners.observe.user_taps import match_taps
 from runners.traits import Traits
 
 _USUAL_MICROBATCHES = 4
@@ -35,8 +38,26 @@ class Setup:
     clip: float
     trains: bool
     is_reloading: bool  # `cell.layout` is then the one that saved
-    after_build: Callable[[nn.Module], None]  # call it on each module, before the engine wraps it
     scratch: Path
+    remarks: Remarks = field(default_factory=Remarks)
+
+    def build(self, hf_folder: Path, parallel: Any) -> list[nn.Module]:
+        """This rank's chunks, from the backend file's `build`."""
+        assert self.cell.backend.build
+        self.remarks.used_hooks.add(self.cell.backend.build)
+        built = resolve(self.cell.backend.build)(hf_folder, parallel)
+        return list(built) if isinstance(built, list | tuple) else [built]
+
+    def after_build(self, module: nn.Module) -> None:
+        """Call it on each chunk, before the engine wraps it."""
+        apply_patches(self.cell.backend.patches.after_build, module)
+        self.remarks.used_hooks.update(self.cell.backend.patches.after_build)
+
+    def user_taps(self, modules: Collection[str]) -> dict[str, str]:
+        """Which of these modules the backend file's `taps` name, each with its HF name."""
+        taps = self.cell.backend.taps
+        self.remarks.used_hooks.update(name for name in taps if match_taps({name: name}, modules))
+        return match_taps(taps, modules)
 
     @property
     def traits(self) -> Traits:

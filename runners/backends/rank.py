@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -40,13 +39,17 @@ def run(job: RankJob) -> None:
     apply_patches(backend.patches.before_build)
     setup = _make_setup(job, device)
     engine: Engine = resolve(backend.target)(setup)
-    watch = CallWatch(backend.must_call)
+    watch = CallWatch(backend.must_call)  # after the build: a call while installing a patch proves nothing
     watch.start()
     # The watch sees one thread, and on a GPU autograd would use others.
     with torch.autograd.set_multithreading_enabled(not backend.must_call):
         (_reload if job.reload else _exercise)(job, engine, setup)
     report = RankReport(
-        engine=getattr(engine, "details", {}), called=tuple(watch.called), code=unversioned_code()
+        engine=getattr(engine, "details", {}),
+        called=(*watch.called, *setup.remarks.used_hooks),
+        code=unversioned_code(),
+        notes=tuple(setup.remarks.notes),
+        objections=setup.remarks.objections,
     )
     report.write(job.folder / f"rank{dist.get_rank()}.json")
     dist.barrier()  # a rank that left early would break its peers' last transfers
@@ -61,11 +64,12 @@ def _join_ranks(job: RankJob) -> torch.device:
         torch.cuda.set_device(device)
     rank, num_ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     # A file needs no port. torchrun, which spans nodes, has a store of its own.
-    where = {"init_method": "env://"} if "TORCHELASTIC_RUN_ID" in os.environ else {}
-    store = None if where else dist.FileStore(str(job.folder / "store"), num_ranks)
+    where: dict[str, object] = {"init_method": "env://"}
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        path = str(job.folder / "store")
+        where = {"store": dist.FileStore(path, num_ranks) if num_ranks > 1 else dist.HashStore()}
     dist.init_process_group(
         "nccl" if job.device == "cuda" else "gloo",
-        store=store,
         rank=rank,
         world_size=num_ranks,
         timeout=timedelta(days=1),  # the driver keeps the time
@@ -89,7 +93,6 @@ def _make_setup(job: RankJob, device: torch.device) -> Setup:
         clip=job.clip,
         trains=cell.num_steps > 0,
         is_reloading=job.reload is not None,
-        after_build=partial(apply_patches, cell.backend.patches.after_build),
         scratch=job.folder / f"scratch{dist.get_rank()}",
     )
 
@@ -101,7 +104,7 @@ def _exercise(job: RankJob, engine: Engine, setup: Setup) -> None:
             sink.pieces += _mismatches(engine.weights(), setup.source)
         if cell.backend.export:
             pairs = resolve(cell.backend.export)(engine.modules)  # type: ignore[attr-defined]
-            pieces = (Piece(setup.source.canonical.get(name, name), tensor) for name, tensor in pairs)
+            pieces = (setup.source.piece(name, tensor) for name, tensor in pairs)
             with _phase(job, EXPORTED) as sink:
                 sink.pieces += _mismatches(pieces, setup.source)
     if cell.wants("layers", "logits", "replicas"):

@@ -1,7 +1,7 @@
 """What each engine cannot run, decided from plain traits before anything is launched."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runners.cell import Reload
 from runners.layout import Layout
@@ -85,7 +85,7 @@ def _megatron_te_obstacles(traits: Traits, layout: Layout) -> Iterator[str]:
 
 def _megatron_obstacles(traits: Traits, layout: Layout) -> Iterator[str]:
     if layout.cp > 1:
-        yield "Megatron's cp needs Transformer Engine"
+        yield "Megatron's cp needs Transformer Engine, which is the backend megatron_te"
     yield from _megatron_te_obstacles(traits, layout)
 
 
@@ -113,12 +113,13 @@ def _hf_reload_layouts(layout: Layout) -> list[Layout]:
 
 def _megatron_reload_layouts(layout: Layout) -> list[Layout]:
     swapped = layout.but(tp=layout.pp, pp=layout.tp, vp=1, sp=layout.sp and layout.pp > 1)
-    kept = Layout(dp=layout.dp, zero=layout.zero) if layout.zero else Layout()
+    kept = Layout(dp=layout.dp if layout.zero else layout.ep, ep=layout.ep, zero=layout.zero)
     return [swapped, kept, kept.but(pp=2)]
 
 
 def _megatron_reload_obstacle(saved: Layout, loaded: Layout) -> str | None:
-    return "Megatron cannot move optimizer state into or out of zero1" if saved.zero != loaded.zero else None
+    differing = [part for part in ("zero", "ep") if (part in saved.parts) != (part in loaded.parts)]
+    return f"Megatron cannot move optimizer state into or out of {differing[0]}" if differing else None
 
 
 def _pipeline_reload_layouts(layout: Layout) -> list[Layout]:
@@ -136,7 +137,13 @@ def _deepspeed_reload_obstacle(saved: Layout, loaded: Layout) -> str | None:
     return None
 
 
-_MEGATRON_PARTS = ("tp", "pp", "vp", "dp", "ep", "cp", "sp", "zero")
+_MEGATRON = Rules(
+    parts=("tp", "pp", "vp", "dp", "ep", "cp", "sp", "zero"),
+    obstacles=_megatron_obstacles,
+    reload_layouts=_megatron_reload_layouts,
+    reload_obstacle=_megatron_reload_obstacle,
+    restores_optimizer=lambda layout: True,
+)
 RULES = {
     "hf": Rules(
         parts=("tp", "dp", "ep", "zero"),
@@ -146,13 +153,8 @@ RULES = {
         restores_optimizer=lambda layout: False,
         shards_everything=lambda layout: layout.zero == 3 or layout.ep > 1,  # its ep runs under FSDP2
     ),
-    "megatron": Rules(
-        parts=_MEGATRON_PARTS,
-        obstacles=_megatron_obstacles,
-        reload_layouts=_megatron_reload_layouts,
-        reload_obstacle=_megatron_reload_obstacle,
-        restores_optimizer=lambda layout: True,
-    ),
+    "megatron": _MEGATRON,
+    "megatron_te": replace(_MEGATRON, obstacles=_megatron_te_obstacles),
     "deepspeed": Rules(
         parts=("tp", "pp", "dp", "cp", "zero"),
         obstacles=_deepspeed_obstacles,

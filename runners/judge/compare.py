@@ -55,24 +55,10 @@ class Comparer:
         is_loss = key[1] is Kind.TOKEN_LOSS
         errors = (absolute_errors if is_loss else activation_errors)(values, truth)
         least = _FP32_EPS if is_loss else self.least_floor
+        rms_floor, worst_floor = _at_least(floor.typical, least), _at_least(floor.worst, least)
         findings = self._within_tolerance(where, values, truth) or [
-            _measured(
-                where,
-                "all positions",
-                errors,
-                errors.typical,
-                _at_least(floor.typical, least),
-                self.limits.rms,
-                not is_loss,
-            ),
-            _measured(
-                where,
-                "the worst position",
-                errors,
-                errors.worst,
-                _at_least(floor.worst, least),
-                self.limits.position,
-            ),
+            self._measured(where, "all positions", errors, errors.typical, rms_floor, "rms", not is_loss),
+            self._measured(where, "the worst position", errors, errors.worst, worst_floor, "position"),
         ]
         if (copies := int(assembly.copies.max())) > max_copies:
             findings.append(
@@ -102,13 +88,13 @@ class Comparer:
         self.plot(name, phase.removeprefix("step"), value, expected)
         if kind is Kind.LOSS:
             floor = _at_least(self.reference.floors[floor_key(phase, Kind.TOKEN_LOSS)].typical, _FP32_EPS)
-            error, limit = difference, self.limits.rms
+            error, rule = difference, "rms"
         else:
             floor = _at_least(self.reference.floors[floor_key(phase, kind)].typical, self.least_floor)
-            error, limit = difference / expected, self.limits.norm
+            error, rule = difference / expected, "norm"
         what = f"the {name} of {phase} is {value:.7g}, not {expected:.7g}"
         return self._within_tolerance("", values, truth) or [
-            Finding("", what, error, floor, limit, difference, difference)
+            Finding("", what, error, floor, getattr(self.limits, rule), difference, difference, rule=rule)
         ]
 
     def parameters(
@@ -175,17 +161,29 @@ class Comparer:
         self, name: str, noun: str, measured: _ParameterError, bias_floor: float
     ) -> list[Finding]:
         errors = measured.errors
-        overall = _measured(
-            name, f"its {noun}", errors, errors.typical, measured.floor, self.limits.parameter, True
+        overall = self._measured(
+            name, f"its {noun}", errors, errors.typical, measured.floor, "parameter", True
         )
         if overall.excess > 1:  # the scale would only repeat it, against a floor that says less about where
             return [overall]
-        return [
-            overall,
-            _measured(
-                name, f"the scale of its {noun}", errors, abs(errors.bias), bias_floor, self.limits.scale
-            ),
-        ]
+        subject = f"the scale of its {noun}"
+        return [overall, self._measured(name, subject, errors, abs(errors.bias), bias_floor, "scale")]
+
+    def _measured(
+        self,
+        where: str,
+        subject: str,
+        errors: Errors,
+        error: float,
+        floor: float,
+        rule: str,
+        is_relative: bool = False,
+    ) -> Finding:
+        what = f"{subject}: {error / floor:.3g} times the floor"
+        if not math.isfinite(errors.max_abs):
+            what = f"NaN or infinity in {subject}"
+        limit = getattr(self.limits, rule)
+        return Finding(where, what, error, floor, limit, errors.max_abs, errors.mean_abs, is_relative, rule)
 
     def _within_tolerance(self, where: str, values: Tensor, truth: Tensor) -> list[Finding]:
         if not self.tolerance:
@@ -221,23 +219,6 @@ def _noun(kind: Kind) -> str:
 
 def _at_least(floor: float, least: float) -> float:
     return floor if math.isnan(floor) else max(floor, least)
-
-
-def _measured(
-    where: str,
-    subject: str,
-    errors: Errors,
-    error: float,
-    floor: float,
-    limit: float,
-    is_relative: bool = False,
-) -> Finding:
-    what = (
-        f"{subject}: {error / floor:.3g} times the floor"
-        if math.isfinite(errors.max_abs)
-        else f"NaN or infinity in {subject}"
-    )
-    return Finding(where, what, error, floor, limit, errors.max_abs, errors.mean_abs, is_relative)
 
 
 def _name_multiples(

@@ -18,6 +18,7 @@ class Finding:
     max_abs: float | None = None
     mean_abs: float | None = None
     is_relative: bool = False  # a tensor of zeros would have the error 1
+    rule: str = ""  # the name of the limit
 
     @property
     def ratio(self) -> float | None:
@@ -72,8 +73,14 @@ def conclude(
         where="" if is_quiet else chosen.where,
         reason=chosen.what if failed else "",
         largest_error=max(map(_bounded_error, failed), default=None),
+        ratios=_largest_ratios(findings),
         series=series or {},
     )
+
+
+def _largest_ratios(findings: Sequence[Finding]) -> dict[str, float]:
+    ranked = sorted((each for each in findings if each.rule), key=lambda each: each.excess)
+    return {each.rule: each.ratio or 0.0 for each in ranked}
 
 
 def _bounded_error(finding: Finding) -> float:

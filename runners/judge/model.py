@@ -1,5 +1,6 @@
 """The Hugging Face model as the reference runs it: in fp64 for the truth, in the cell's dtype for the floor."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from runners.cell import Cell
+from runners.errors import unknown
 from runners.judge.precise import FollowRouting, StayInFloat64
 from runners.models.adamw import make_adamw
 from runners.models.batch import Batch, Microbatch
@@ -146,5 +148,9 @@ class ReferenceModel:
 
 def extra_taps(cell: Cell, names: Mapping[str, object]) -> list[str]:
     """The HF modules that the backend's `taps` add to the usual ones."""
-    wanted = match_taps({pattern: pattern for pattern in cell.backend.taps.values()}, names)
+    wanted: dict[str, str] = {}
+    for pattern in cell.backend.taps.values():
+        if not (matched := match_taps({pattern: pattern}, names)):
+            raise unknown("HF module in taps", pattern, (re.sub(r"\b\d+\b", "*", name) for name in names))
+        wanted |= matched
     return [name for name in wanted if name not in cell.model.traits.tapped_modules]

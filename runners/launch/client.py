@@ -19,12 +19,16 @@ from runners.launch.parent import kill_group
 # would replace the engine versions that it is there to test.
 _BOOTSTRAP = """
 import importlib.util, sys
-spec = importlib.util.spec_from_file_location("runners", sys.argv.pop())
+spec = importlib.util.spec_from_file_location("runners", sys.argv.pop(1))
 sys.modules["runners"] = importlib.util.module_from_spec(spec)
 spec.loader.exec_module(sys.modules["runners"])
-from runners.launch.parent import main
-main()
+importlib.import_module(sys.argv.pop(1)).main()
 """
+
+
+def python_command(python: Path, module: str) -> list[str]:
+    """Runs the module's `main` in any interpreter."""
+    return [str(python), "-P", "-u", "-c", _BOOTSTRAP, runners.__file__, module]
 
 
 @dataclass
@@ -61,7 +65,7 @@ class ParentClient:
         self._sending = threading.Lock()
         with log.open("ab") as stderr:
             self._popen = subprocess.Popen(
-                [str(python), "-P", "-u", "-c", _BOOTSTRAP, runners.__file__],
+                python_command(python, "runners.launch.parent"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,

@@ -4,12 +4,15 @@ import os
 import platform
 import subprocess
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+
+from runners.launch.cluster import num_allocated_nodes
+from runners.launch.gpu_locks import hold_gpus
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,14 @@ class Machine:
     memory: int
     cpu_name: str
     gpus: tuple[Gpu, ...]
+    num_nodes: int = 1  # like this one, in the allocation
 
 
 def survey_machine() -> Machine:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return Machine(cores, _available_memory(), _cpu_name(), visible_gpus(_installed_gpus(), os.environ))
+    cores = min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))
+    gpus = visible_gpus(_installed_gpus(), os.environ)
+    return Machine(cores, _available_memory(), _cpu_name(), gpus, num_allocated_nodes())
 
 
 def visible_gpus(installed: Sequence[Gpu], env: Mapping[str, str]) -> tuple[Gpu, ...]:
@@ -93,32 +99,36 @@ class Pool:
         # Ranks wait on each other about half of the time.
         self._cores = 2 * machine.num_cores if limit_cores else float("inf")
         self._memory = machine.memory
-        self._gpus = list(machine.gpus)
+        self._uuids = [gpu.uuid for gpu in machine.gpus]
+        self._num_gpus = len(machine.gpus)
         self._num_loans = 0
         self._line: list[object] = []
         self._returned = threading.Condition()
 
     @contextmanager
-    def lend(self, demand: Demand) -> Iterator[tuple[Gpu, ...]]:
+    def lend(
+        self, demand: Demand, keep_waiting: Callable[[], None] = lambda: None
+    ) -> Iterator[tuple[str, ...]]:
+        """Gives the UUIDs of the GPUs. `keep_waiting` may raise while another run holds them."""
         with self._returned:
             self._line.append(ticket := object())
             self._returned.wait_for(lambda: self._line[0] is ticket and self._fits(demand))
             self._line.pop(0)
-            gpus, self._gpus = self._gpus[: demand.num_gpus], self._gpus[demand.num_gpus :]
             self._book(demand, 1)
         try:
-            yield tuple(gpus)
+            with hold_gpus(self._uuids, demand.num_gpus, keep_waiting) as uuids:
+                yield uuids
         finally:
             with self._returned:
-                self._gpus += gpus
                 self._book(demand, -1)
 
     def _fits(self, demand: Demand) -> bool:
         has_room = demand.num_cores <= self._cores and demand.memory <= self._memory
-        return demand.num_gpus <= len(self._gpus) and (has_room or self._num_loans == 0)
+        return demand.num_gpus <= self._num_gpus and (has_room or self._num_loans == 0)
 
     def _book(self, demand: Demand, sign: int) -> None:
         self._cores -= sign * demand.num_cores
         self._memory -= sign * demand.memory
+        self._num_gpus -= sign * demand.num_gpus
         self._num_loans += sign
         self._returned.notify_all()

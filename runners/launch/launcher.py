@@ -13,29 +13,12 @@ from pathlib import Path
 from runners.cell import Backend, Device
 from runners.jobs import BaseJob, Crash
 from runners.launch.client import ParentClient, Process
+from runners.launch.cluster import SpanningJob, share_out
+from runners.launch.environment import job_environment
 from runners.result import Status
-from runners.worker import crash_file, done_file
+from runners.worker import crash_file, describe_exit, done_file
 
-_LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
-_COMMON_ENV = {
-    "OMP_NUM_THREADS": "1",  # a process with threads cannot fork safely
-    "TOKENIZERS_PARALLELISM": "false",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
-    "GLOO_SOCKET_IFNAME": _LOOPBACK,
-}
-_DEVICE_ENV = {
-    # Megatron takes its final norm and Adam from these packages whenever they import, and they need CUDA.
-    "cpu": {
-        "CUDA_VISIBLE_DEVICES": "",
-        "DS_ACCELERATOR": "cpu",
-        "MATRIX_HIDDEN_PACKAGES": "transformer_engine apex",
-    },
-    "cuda": {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "NCCL_SOCKET_IFNAME": _LOOPBACK, "DS_ACCELERATOR": "cuda"},
-}
-# transformers imports DeepSpeed wherever it finds it, and no engine may touch the reference.
-_CLEAN_ENV = {"MATRIX_HIDDEN_PACKAGES": "deepspeed megatron transformer_engine apex"}
-_GRACE_SECONDS = 0.3
+_GRACE_SECONDS, _SIGNAL_SECONDS = 0.3, 1.5
 
 
 class JobFailed(Exception):
@@ -58,6 +41,12 @@ class Site:
     preload: tuple[str, ...] = ()
     gpus: tuple[str, ...] = ()
     num_threads: int = 1
+    num_nodes: int = 1
+    ranks_on_a_node: int | None = None  # a job with more spans the nodes
+
+    @property
+    def python(self) -> Path:
+        return self.backend.python if self.backend and self.backend.python else Path(sys.executable)
 
     @property
     def starts_cold(self) -> bool:
@@ -82,7 +71,7 @@ class Launcher:
         with self._changed:
             self._stopped = True
             self._changed.notify_all()
-        for parent in self._parents.values():
+        for parent in list(self._parents.values()):
             parent.close()
 
     def warm_up(self, site: Site) -> None:
@@ -97,9 +86,24 @@ class Launcher:
             raise self._lost(parent)
         return parent.versions
 
+    def raise_if_stopped(self) -> None:
+        if self._stopped:
+            raise Stopped
+
     def run(self, job: BaseJob, spec: Path, site: Site, logs: Sequence[Path], timeout: float) -> float:
         """Run one process for each log. Returns the seconds they took, not counting a parent's imports."""
         job.write(spec)
+        shares = share_out(len(logs), site.ranks_on_a_node or len(logs), site.num_nodes)
+        if len(shares) > 1:
+            seconds = self._run_across_nodes(spec, site, logs, timeout, shares)
+        else:
+            seconds = self._run_here(spec, site, logs, timeout)
+        for rank, log in enumerate(logs):
+            if not done_file(spec, rank).exists():
+                raise JobFailed(Status.ERROR, f"{spec.stem}: process {rank} ended without finishing", log)
+        return seconds
+
+    def _run_here(self, spec: Path, site: Site, logs: Sequence[Path], timeout: float) -> float:
         parent = self._parent(site)
         preload = () if site.starts_cold else site.preload
         processes = [
@@ -114,33 +118,49 @@ class Launcher:
                 for process in processes:
                     process.dump_stacks()
             self._changed.wait_for(lambda: not any(each.running for each in processes), _GRACE_SECONDS)
-            failed = [rank for rank, process in enumerate(processes) if process.exit_code]
+            failed = {rank: process for rank, process in enumerate(processes) if process.exit_code}
             for process in processes:
                 process.kill()
             self._changed.wait_for(lambda: not any(each.running for each in processes))
+            if any(each.lost or each.exit_code == -signal.SIGTERM for each in processes):
+                # When a scheduler ends the whole job, our own signal is on its way: that is no verdict.
+                self._changed.wait_for(lambda: self._stopped, _SIGNAL_SECONDS)
         if not any(process.exit_code for process in processes):
-            if early := [rank for rank in range(len(logs)) if not done_file(spec, rank).exists()]:
-                raise JobFailed(
-                    Status.ERROR, f"{spec.stem}: process {early[0]} ended without finishing", logs[early[0]]
-                )
             return time.monotonic() - start
-        if self._stopped:
-            raise Stopped
+        self.raise_if_stopped()
         if any(process.lost for process in processes):
             raise self._lost(parent)
-        if not in_time:
-            reason = f"{spec.stem} ran out of time; the logs hold the stacks, and timeout= sets the limit"
-            raise JobFailed(Status.TIMEOUT, reason, logs[0])
-        raise _first_failure(spec, {rank: processes[rank] for rank in failed}, logs)
+        raise _first_failure(spec, failed, logs) if in_time else _out_of_time(spec, logs)
+
+    def _run_across_nodes(
+        self, spec: Path, site: Site, logs: Sequence[Path], timeout: float, shares: tuple[int, ...]
+    ) -> float:
+        env, start = job_environment(site.device, site.backend, spans_nodes=True), time.monotonic()
+        job = SpanningJob(spec, logs, shares, site.python, env)
+        try:
+            while job.exit_code is None:
+                self.raise_if_stopped()
+                if time.monotonic() - start > timeout:
+                    job.dump_stacks()
+                    time.sleep(_SIGNAL_SECONDS)
+                    raise _out_of_time(spec, logs)
+                time.sleep(0.1)
+        finally:
+            job.end()
+        if job.exit_code == 0:
+            return time.monotonic() - start
+        time.sleep(_SIGNAL_SECONDS)
+        self.raise_if_stopped()
+        if crashed := {rank: Process() for rank in range(len(logs)) if crash_file(spec, rank).exists()}:
+            raise _first_failure(spec, crashed, logs)
+        raise JobFailed(Status.ERROR, f"{spec.stem}: a node failed; {job.log.name} says how", job.log)
 
     def _parent(self, site: Site) -> ParentClient:
-        backend = site.backend
-        python = backend.python if backend and backend.python else Path(sys.executable)
-        env = {**_COMMON_ENV, **_DEVICE_ENV[site.device], **(backend.env if backend else _CLEAN_ENV)}
+        backend, python = site.backend, site.python
+        env = job_environment(site.device, backend)
         key = (python, tuple(sorted(env.items())), site.starts_cold, backend is None)
         with self._changed:
-            if self._stopped:
-                raise Stopped
+            self.raise_if_stopped()
             if key not in self._parents or not self._parents[key].alive:
                 log = Path(self._logs.name) / f"parent{time.monotonic_ns()}.log"
                 self._parents[key] = ParentClient(python, {**os.environ, **env}, log, self._changed)
@@ -167,6 +187,11 @@ def _rank_env(site: Site, rank: int, num_ranks: int) -> dict[str, str]:
     return {name: str(value) for name, value in env.items()}
 
 
+def _out_of_time(spec: Path, logs: Sequence[Path]) -> JobFailed:
+    reason = f"{spec.stem} ran out of time; the logs hold the stacks, and timeout= sets the limit"
+    return JobFailed(Status.TIMEOUT, reason, logs[0])
+
+
 def _is_decided(processes: Sequence[Process]) -> bool:
     return any(each.exit_code for each in processes) or not any(each.running for each in processes)
 
@@ -179,15 +204,9 @@ def _first_failure(spec: Path, failed: dict[int, Process], logs: Sequence[Path])
     causes = [rank for rank in silent if failed[rank].exit_code != -signal.SIGABRT or not crashes]
     if causes:
         rank = min(causes, key=lambda rank: failed[rank].order)
-        message, by_user = _describe_exit(failed[rank].exit_code or 0), False
+        message, by_user = describe_exit(failed[rank].exit_code or 0), False
     else:
         rank = min(crashes, key=lambda rank: crashes[rank].time)
         message, by_user = crashes[rank].message, crashes[rank].is_usage_error
     who = spec.stem if len(logs) == 1 else f"{spec.stem}, rank {rank}"
     return JobFailed(Status.ERROR, message if by_user else f"{who}: {message}", logs[rank], by_user)
-
-
-def _describe_exit(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "killed by SIGKILL, as when the machine runs out of memory"
-    return f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"

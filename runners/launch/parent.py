@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runners import worker
+from runners.launch.environment import hide_packages
 from runners.launch.loaded_code import unversioned_code
 
 _PR_SET_PDEATHSIG = 1
@@ -143,8 +144,7 @@ def _versions() -> dict[str, str]:
 
 
 def main() -> None:
-    hidden = os.environ.get("MATRIX_HIDDEN_PACKAGES", "").split()
-    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+    hide_packages()
     with suppress(AttributeError, OSError):
         # Else gloo's event thread preempts the thread whose lock it needs, and spins.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

@@ -44,6 +44,11 @@ class Microbatch:
         """A contiguous part of each row."""
         return self._map(lambda tensor: tensor.chunk(num_ranks, dim=1)[rank].contiguous())
 
+    def balanced_shard(self, rank: int, num_ranks: int) -> "Microbatch":
+        """An early and a late part of each row, so that causal attention costs every rank the same."""
+        mine = rank, 2 * num_ranks - 1 - rank
+        return self._map(lambda tensor: torch.cat([tensor.chunk(2 * num_ranks, 1)[part] for part in mine], 1))
+
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Microbatch":
         present = [field.name for field in fields(self) if getattr(self, field.name) is not None]
         return replace(self, **{name: change(getattr(self, name)) for name in present})

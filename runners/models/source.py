@@ -18,6 +18,7 @@ from runners.errors import UsageError
 from runners.models.files import weight_files
 from runners.observe.pieces import Piece, box
 
+Shape = tuple[int, ...]
 # On disk each expert has its own matrices: (parameter in memory, which half of its rows).
 _EXPERT_MATRICES = {
     "w1": ("gate_up_proj", 0),
@@ -54,8 +55,14 @@ class Source:
             for name, parameter in empty_model.named_parameters(remove_duplicate=False)
         }
         self._tiles: dict[str, list[_Tile]] = defaultdict(list)
+        self._prefix = empty_model.base_model_prefix
         if folder:
-            self._index(folder, empty_model.base_model_prefix)
+            self._index(folder)
+
+    def piece(self, key: str, tensor: Tensor) -> Piece:
+        """A whole tensor under its name in memory or on disk."""
+        name, start, shape = self._place(key, tuple(tensor.shape))
+        return Piece(self.canonical.get(name, key), tensor.reshape(shape), start)
 
     def read(self, name: str, start: Sequence[int] = (), shape: Sequence[int] | None = None) -> Tensor:
         """A box of a parameter, by default all of it, cast to the cell's dtype."""
@@ -77,13 +84,14 @@ class Source:
                 target = piece.tensor[box(tuple(map(sub, first, piece.start)), size)]
                 target.copy_(tile.data[on_disk].to(self.dtype))
 
-    def _index(self, folder: Path, prefix: str) -> None:
+    def _index(self, folder: Path) -> None:
         stored = defaultdict(list)
         for path in weight_files(folder):
             file = safe_open(path, "pt")
             for key in file.keys():  # noqa: SIM118 (not a dict)
-                name, tile = self._place(key, file.get_slice(key), prefix)
-                stored[name].append(tile)
+                data = file.get_slice(key)
+                name, start, shape = self._place(key, tuple(data.get_shape()))
+                stored[name].append(_Tile(data, start, shape))
         for alias, name in self.canonical.items():
             self._tiles[name] = self._tiles[name] or stored[alias]
         for name, shape in self.shapes.items():
@@ -94,14 +102,14 @@ class Source:
             if not fits or sum(math.prod(tile.shape) for tile in tiles) != math.prod(shape):
                 raise UsageError(f"{name} in {folder} does not have the shape {shape} that its config gives.")
 
-    def _place(self, key: str, data: Any, prefix: str) -> tuple[str, _Tile]:
-        shape = tuple(data.get_shape())
+    def _place(self, key: str, shape: Shape) -> tuple[str, Shape, Shape]:
+        """The parameter that a stored tensor belongs to, and its start and shape in there."""
         if key not in self.canonical:
             for old, new in _RENAMED.items():
                 key = key.replace(old, new)
-        if key not in self.canonical and not key.startswith(f"{prefix}."):
-            key = f"{prefix}.{key}"
+        if key not in self.canonical and not key.startswith(f"{self._prefix}."):
+            key = f"{self._prefix}.{key}"
         if key not in self.canonical and (match := _EXPERT_KEY.fullmatch(key)):
             parameter, half = _EXPERT_MATRICES[match[3]]
-            return f"{match[1]}.{parameter}", _Tile(data, (int(match[2]), half * shape[0], 0), (1, *shape))
-        return key, _Tile(data, (0,) * len(shape), shape)
+            return f"{match[1]}.{parameter}", (int(match[2]), half * shape[0], 0), (1, *shape)
+        return key, (0,) * len(shape), shape

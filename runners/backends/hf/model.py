@@ -9,14 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
-from runners.backends.plugins import resolve
+from runners.backends.plugins import refuse_options_with_build
 from runners.backends.protocol import Setup
 from runners.errors import unknown
 from runners.models.batch import IGNORED, Microbatch
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps, emit_hf_layer, tap_hf_modules
-from runners.observe.user_taps import match_taps
 
 KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
 
@@ -40,8 +39,8 @@ def load_model(
 ) -> PreTrainedModel:
     """From the folder; without one, from the source, which for ranks that reload is all NaN."""
     if setup.cell.backend.build:
-        built = resolve(setup.cell.backend.build)(folder or setup.hf_folder, setup.layout)
-        return built[0] if isinstance(built, list | tuple) else built
+        refuse_options_with_build(options)
+        return setup.build(folder or setup.hf_folder, setup.layout)[0]
     config, kernels = configure(setup, options)
     arguments = {"config": config, "dtype": setup.dtype, **kernels, **loading}
     if setup.cell.model.trust_remote_code:
@@ -54,7 +53,7 @@ def load_model(
 
 
 def tap_model(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> None:
-    theirs = match_taps(setup.cell.backend.taps, modules)
+    theirs = setup.user_taps(modules)
     tap_hf_modules(
         taps, {name: modules[name] for name in modules if name not in theirs.values()}, setup.traits
     )

@@ -25,7 +25,7 @@ from runners.layout import Layout
 from runners.models.families import FAMILIES
 from runners.models.translate import ACTIVATIONS, model_settings, transformer_settings
 
-_ACTIVATIONS = {
+ACTIVATION_FUNCTIONS = {
     "silu": F.silu,
     "relu": F.relu,
     "gelu": F.gelu,
@@ -55,9 +55,9 @@ def sort_options(options: Mapping[str, Any]) -> Options:
         raise unknown("Megatron option", name, transformer | model | ddp | optimizer)
     values = dict(options)
     if isinstance(activation := values.get("activation_func"), str):
-        if activation not in _ACTIVATIONS:
-            raise unknown("activation_func", activation, _ACTIVATIONS)
-        values["activation_func"] = _ACTIVATIONS[activation]
+        if activation not in ACTIVATION_FUNCTIONS:
+            raise unknown("activation_func", activation, ACTIVATION_FUNCTIONS)
+        values["activation_func"] = ACTIVATION_FUNCTIONS[activation]
     return Options(
         *(
             {name: values[name] for name in names & values.keys()}
@@ -103,7 +103,7 @@ def transformer_config(setup: Setup, layout: Layout, options: Options) -> Transf
     settings = {
         **transformer_settings(setup.config, setup.traits, setup.source.shapes),
         **parallel_settings(setup, layout),
-        "activation_func": _ACTIVATIONS[activation],
+        "activation_func": ACTIVATION_FUNCTIONS[activation],
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "moe_router_load_balancing_type": "none",  # the auxiliary loss is no part of the truth

@@ -14,6 +14,7 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
 from runners.backends.megatron import observe
+from runners.backends.megatron.checkpoint import TheirCheckpoint
 from runners.backends.megatron.config import (
     block_spec,
     model_arguments,
@@ -22,10 +23,10 @@ from runners.backends.megatron.config import (
     start_megatron,
     transformer_config,
 )
-from runners.backends.megatron.internals import create_adam_state, fork_checkpoint_queue
+from runners.backends.megatron.internals import fork_checkpoint_queue, prepare_torch_adam_for_load
 from runners.backends.megatron.shards import Shards, checkpoint_metadata
 from runners.backends.megatron.training import Training
-from runners.backends.plugins import resolve
+from runners.backends.plugins import refuse_options_with_build
 from runners.backends.protocol import Setup
 from runners.models.batch import IGNORED, Batch, Microbatch
 from runners.observe.pieces import Piece
@@ -39,12 +40,17 @@ class MegatronEngine:
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        self.options = sort_options(setup.options)
+        backend = setup.cell.backend
+        checkpoint = TheirCheckpoint(backend.checkpoint, setup) if backend.checkpoint else None
+        saved_options = checkpoint.check_config() if checkpoint else {}
+        self.options = sort_options(setup.options if backend.build else saved_options | setup.options)
         start_megatron(setup, setup.layout)
-        self.modules = self._build_theirs() if setup.cell.backend.build else self._build_ours()
+        self.modules = self._build_theirs() if backend.build else self._build_ours()
         self.config = self.modules[0].config
         self.models = [self._in_dtype(chunk.to(setup.device)) for chunk in self.modules]
-        if not setup.cell.backend.build:
+        if checkpoint:
+            checkpoint.load(self.modules)
+        elif not backend.build:
             self._load_weights()
         self.taps = Taps()
         for chunk in self.modules:
@@ -72,10 +78,10 @@ class MegatronEngine:
         ]
 
     def _build_theirs(self) -> list[nn.Module]:
-        assert self.setup.cell.backend.build
+        for_training = {*self.options.ddp, *self.options.optimizer}
+        refuse_options_with_build(name for name in self.setup.options if name not in for_training)
         parallel = ModelParallelConfig(**parallel_settings(self.setup, self.setup.layout))
-        built = resolve(self.setup.cell.backend.build)(self.setup.hf_folder, parallel)
-        chunks = list(built) if isinstance(built, list | tuple) else [built]
+        chunks = self.setup.build(self.setup.hf_folder, parallel)
         return [chunk.module if isinstance(chunk, Float16Module) else chunk for chunk in chunks]
 
     def _in_dtype(self, chunk: nn.Module) -> nn.Module:
@@ -98,10 +104,11 @@ class MegatronEngine:
         spec = "transformer_engine" if self.use_transformer_engine else "local"
         return {"layer_spec": self.setup.cell.backend.build or spec, "attention": type(kernel).__name__}
 
-    def microbatches(self, batch: Batch) -> list[Microbatch]:
+    def microbatches(self, batch: Batch, multiple_of: int = 1) -> list[Microbatch]:
         setup, layout = self.setup, self.setup.layout
         dp_rank = parallel_state.get_data_parallel_rank()
-        mine = batch.microbatches(dp_rank, layout.dp, setup.num_microbatches, layout.tp if layout.sp else 1)
+        multiple_of *= layout.tp if layout.sp else 1
+        mine = batch.microbatches(dp_rank, layout.dp, setup.num_microbatches, multiple_of)
         return [microbatch.to(setup.device) for microbatch in mine]
 
     def _run_schedule(self, batch: Batch, sink: Sink, training: bool) -> list[dict[str, Tensor]]:
@@ -124,9 +131,8 @@ class MegatronEngine:
     ) -> tuple[Tensor, Callable[..., Any]]:
         microbatch = next(data)
         with self.taps.watching(sink, microbatch.tokens):
-            output = model(
-                microbatch.input_ids, microbatch.position_ids, observe.blocked_positions(microbatch)
-            )
+            mask = None if self.use_transformer_engine else observe.blocked_positions(microbatch)
+            output = model(microbatch.input_ids, microbatch.position_ids, mask)
         return output, partial(self.loss, microbatch, sink)
 
     def loss(
@@ -177,7 +183,7 @@ class MegatronEngine:
         dist_checkpointing.save(self._training_state(is_loading=False), str(folder))
 
     def load(self, folder: Path) -> None:
-        create_adam_state(self.training.optimizer)
+        prepare_torch_adam_for_load(self.training.optimizer)
         state = dist_checkpointing.load(self._training_state(is_loading=True), str(folder))
         for i, chunk in enumerate(self.modules):
             chunk.load_state_dict(state[f"model{i}"])

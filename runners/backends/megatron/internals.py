@@ -1,10 +1,12 @@
 """Every use of a name that megatron-core keeps private, each with its reason. (`cpu.py` has its own.)"""
 
 import multiprocessing
+from functools import partial
 from typing import Any
 
 import torch
 from megatron.core.dist_checkpointing.strategies import filesystem_async
+from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.transformer.moe import moe_utils
 from torch import nn
 
@@ -32,15 +34,34 @@ def owned_range(optimizer: Any, parameter: nn.Parameter) -> tuple[int, int]:
     return 0, 0
 
 
-def create_adam_state(optimizer: Any) -> None:
-    """With torch's Adam, the distributed optimizer cannot say what to load until that has state.
+def prepare_torch_adam_for_load(optimizer: Any) -> None:
+    """With torch's Adam, the distributed optimizer raises twice before it loads anything.
 
-    A step on zero gradients creates it. The load then replaces the state and the weights.
+    It cannot say what to load until Adam has state, so a step on zero gradients creates that. And
+    0.16.1 looks for `step` among each parameter's tensors, though it has restored it from the groups.
     """
     for part in getattr(optimizer, "chained_optimizers", [optimizer]):
-        if hasattr(part, "model_param_gbuf_map") and not part.optimizer.state:
+        if isinstance(part, DistributedOptimizer) and isinstance(part.optimizer, torch.optim.Adam):
             for group in part.optimizer.param_groups:
                 for parameter in group["params"]:
                     parameter.grad = torch.zeros_like(parameter)
             part.optimizer.step()
             part.optimizer.zero_grad()
+            part._set_main_param_and_optimizer_states = partial(_set_state_keeping_step, part)
+
+
+def _set_state_keeping_step(part: Any, parameter: nn.Parameter, tensors: dict[str, Any]) -> None:
+    step = next(iter(part.optimizer.state.values()))["step"]
+    type(part)._set_main_param_and_optimizer_states(part, parameter, {"step": step, **tensors})
+
+
+def unshare_adam_steps() -> None:
+    """A patch: the way round the step counter that the distributed optimizer's load leaves shared."""
+    load = DistributedOptimizer.load_state_dict
+
+    def load_and_unshare(optimizer: Any, state: Any) -> None:
+        load(optimizer, state)
+        for of_parameter in optimizer.optimizer.state.values():
+            of_parameter["step"] = of_parameter["step"].clone()
+
+    DistributedOptimizer.load_state_dict = load_and_unshare

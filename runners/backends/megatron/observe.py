@@ -30,7 +30,7 @@ def tap_modules(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> N
         "decoder.layers.*.mlp": f"{names.blocks}.*.{names.mlp}",
         "decoder.final_layernorm": names.final_norm,
     }
-    theirs = match_taps(setup.cell.backend.taps, modules)
+    theirs = setup.user_taps(modules)
     ours = {name: hf for name, hf in match_taps(standard, modules).items() if hf not in theirs.values()}
     for name, hf_name in [*ours.items(), *theirs.items()]:
         taps.on_output(modules[name], Kind.LAYER, _emit_layer(hf_name))

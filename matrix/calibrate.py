@@ -1,0 +1,79 @@
+"""`python -m matrix.calibrate`: runs correct cells over many seeds, and derives limits from their ratios."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+
+import pandas
+import yaml
+
+from matrix.interrupts import exit_code_of
+from matrix.paths import hide_working_folder
+
+MARGIN = 1.5  # over the largest ratio seen
+FAULT_ABOVE = 3  # times the limit in force: that is no rounding, and must not set a limit
+
+
+def main(arguments: Sequence[str]) -> int:
+    from matrix.cli import execute
+
+    parser = argparse.ArgumentParser("python -m matrix.calibrate", description=__doc__.partition(": ")[2])
+    parser.add_argument("--seeds", type=int, default=3, help="how many (default: 3)")
+    parser.add_argument("--first-seed", type=int, default=0)
+    options, overrides = parser.parse_known_args(arguments)
+    seeds = f"seed=range({options.first_seed},{options.first_seed + options.seeds})"
+    if not (outcome := execute(["-m", "+sweep=calibration", seeds, *overrides])):
+        return 0
+    report = outcome.report
+    ratios = pandas.DataFrame(
+        (check.check, result.axes.dtype, _precision(result.cell), rule, ratio, result.cell["limits"][rule])
+        for result, check in report.rows()
+        if not check.foreseen
+        for rule, ratio in check.ratios.items()
+    )
+    if ratios.empty or report.interrupted:
+        return report.exit_code
+    ratios.columns = ["check", "dtype", "precision", "rule", "ratio", "limit"]
+    print(f"\n{spread(ratios).to_markdown(index=False, floatfmt='.2f')}\n")
+    print(f"Alarms: {len(report.failing)} in {len(report.ran)} cells.")
+    if not (ratios.ratio <= FAULT_ABOVE * ratios.limit).all():
+        print(
+            f"No limits were written: a ratio is over {FAULT_ABOVE} times its limit. Find that fault first."
+        )
+        return 1
+    path = outcome.out / "limits.yaml"
+    device = report.ran[0].device_name if report.ran[0].device == "cuda" else "cpu"
+    path.write_text(yaml.safe_dump({"calibrated_on": device, **derive_limits(ratios)}, sort_keys=False))
+    print(f"Limits: {path}. To use them, put that file in the folder that --config-dir names.")
+    return report.exit_code
+
+
+def _precision(cell: dict) -> str:
+    return "fp32" if cell["dtype"]["num_bytes"] == 4 else "half"
+
+
+def spread(ratios: pandas.DataFrame) -> pandas.DataFrame:
+    """For each check and limit: the median, 99th percentile and largest ratio in each dtype."""
+
+    def summary(values: pandas.Series) -> str:
+        return " / ".join(f"{value:.2f}" for value in values.quantile([0.5, 0.99, 1.0]))
+
+    table = ratios.pivot_table(
+        "ratio", ["check", "rule"], "dtype", aggfunc=summary, fill_value="", sort=False
+    )
+    return table.rename(columns="{} (median / 99% / max)".format).reset_index()
+
+
+def derive_limits(ratios: pandas.DataFrame) -> dict[str, dict[str, float]]:
+    """Never below the limits in force: pretrained weights are noisier than miniatures."""
+    limits: dict[str, dict[str, float]] = {}
+    for (precision, rule), group in ratios.groupby(["precision", "rule"]):
+        needed = math.ceil(MARGIN * group.ratio.max())
+        limits.setdefault(precision, {})[rule] = float(max(needed, group.limit.max()))
+    return limits
+
+
+if __name__ == "__main__":
+    hide_working_folder()
+    sys.exit(exit_code_of(lambda: main(sys.argv[1:])))

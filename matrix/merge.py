@@ -1,0 +1,85 @@
+"""`python -m matrix.merge`: rebuilds the reports from the result folders of one or more runs."""
+
+import argparse
+import shutil
+import sys
+import uuid
+from collections.abc import Sequence
+from pathlib import Path
+
+from matrix.interrupts import exit_code_of
+from matrix.paths import hide_working_folder
+
+if __name__ == "__main__":
+    hide_working_folder()
+
+from matrix.baseline import read_baseline
+from matrix.out import Plan, PlannedCell, cell_folder, claim, read_plan, read_result
+from matrix.publish import publish
+from runners.errors import UsageError
+from runners.result import CellResult, Status
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("python -m matrix.merge", description=__doc__.partition(": ")[2])
+    parser.add_argument("folders", nargs="+", type=Path, metavar="DIR")
+    parser.add_argument("--out", required=True, type=Path, metavar="DIR", help="may be one of the others")
+    parser.add_argument("--baseline", type=Path, help="an earlier run's folder or parity.csv")
+    options = parser.parse_args(arguments)
+    out = options.out.expanduser()
+    plans = {folder.resolve(): read_plan(folder) for folder in options.folders}
+    if (out / "plan.json").exists() and out.resolve() not in plans and not read_plan(out).is_merged:
+        raise UsageError(f"{out} holds another run. Name it among the folders too, or choose another --out.")
+    plan = _joined(plans, out.resolve())
+    if options.baseline:
+        plan = plan.but(baseline=read_baseline(options.baseline))
+    with claim(out):
+        for cell in plan.cells:
+            _collect(cell, plans, out, plan.run_id)
+        plan.write(out / "plan.json")
+        return publish(out, plan).exit_code
+
+
+def _joined(plans: dict[Path, Plan], out: Path) -> Plan:
+    """Every cell that any run planned counts, so that a shard that never came back shows as missing."""
+    cells: dict[str, PlannedCell] = {}
+    for folder, plan in plans.items():
+        for cell in plan.cells:
+            if cells.setdefault(cell.id, cell.but(selected=True)).checks != cell.checks:
+                raise UsageError(
+                    f"{folder} and an earlier folder ran other checks on {cell.id}. Merge them apart."
+                )
+    return Plan(
+        run_id=plans[out].run_id if out in plans else uuid.uuid4().hex,
+        title=", ".join(dict.fromkeys(plan.title for plan in plans.values() if plan.title)),
+        cells=tuple(cells.values()),
+        named_checks=tuple(dict.fromkeys(check for plan in plans.values() for check in plan.named_checks)),
+        require_all=any(plan.require_all for plan in plans.values()),
+        baseline=next((plan.baseline for plan in plans.values() if plan.baseline), None),
+        is_merged=out not in plans or plans[out].is_merged,
+    )
+
+
+def _collect(cell: PlannedCell, plans: dict[Path, Plan], out: Path, run_id: str) -> None:
+    found = {folder: read_result(folder, cell, plan.run_id) for folder, plan in plans.items()}
+    folder = min(found, key=lambda folder: _precedence(found[folder]))
+    source, target = cell_folder(folder, cell.id), cell_folder(out.resolve(), cell.id)
+    if source == target:
+        return
+    shutil.rmtree(target, ignore_errors=True)
+    target.mkdir(parents=True)
+    for log in source.glob("*.log"):
+        shutil.copyfile(log, target / log.name)
+    found[folder].but(run_id=run_id).write(target / "result.json")
+
+
+def _precedence(result: CellResult) -> tuple[int, ...]:
+    """Where two runs have one cell, the worse verdict stands: a second try must not hide a failure."""
+    is_damaged = "result.json" in result.checks[0].reason
+    if result.status is Status.MISSING:
+        return (1, not is_damaged)
+    return (0, list(Status).index(result.status), -sum(check.status.measured for check in result.checks))
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code_of(lambda: main(sys.argv[1:])))

@@ -1,0 +1,2 @@
+description: erf GELU for tanh GELU
+options: {activation_func: gelu}

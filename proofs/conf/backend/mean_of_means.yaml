@@ -1,0 +1,3 @@
+description: Mean of microbatch means
+extends: hf
+patches: {after_build: [proofs.planted.hf.divide_by_own_count]}

@@ -1,0 +1,2 @@
+description: Padded vocabulary enters the loss
+patches: {after_build: [proofs.planted.megatron.keep_padded_vocabulary]}

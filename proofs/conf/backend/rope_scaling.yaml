@@ -1,0 +1,2 @@
+description: RoPE scaling dropped
+options: {rope_scaling: false}

@@ -1,0 +1,3 @@
+description: Gradients not cleared between steps
+extends: megatron
+_target_: proofs.planted.megatron.KeepsGradients

@@ -1,0 +1,1 @@
+"""Real parity faults, planted through the doors of a backend file."""

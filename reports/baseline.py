@@ -1,0 +1,100 @@
+"""What changed since an earlier run."""
+
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+
+from runners.records import Record
+from runners.result import CellResult, CheckResult, Status
+
+_HEADINGS = (
+    "Newly failing",
+    "No longer measured",
+    "Fixed",
+    "Ratio more than doubled",
+    "Other",
+    "Added",
+    "Gone",
+)
+# Below the floor, a ratio can double by luck.
+_LEAST_NOTABLE_RATIO = 1.0
+
+
+class Earlier(Record):
+    cell: str
+    check: str
+    status: Status
+    ratio: float | None
+
+
+class Baseline(Record):
+    name: str
+    rows: tuple[Earlier, ...]
+    versions: dict[str, dict[str, str]]  # by backend; a CSV has none
+
+
+@dataclass(frozen=True)
+class Change:
+    cell: str
+    check: str
+    what: str
+
+
+@dataclass(frozen=True)
+class Comparison:
+    name: str
+    changes: dict[str, list[Change]]  # by heading
+    versions: list[str]
+
+
+def versions_by_backend(results: Iterable[CellResult]) -> dict[str, dict[str, str]]:
+    return {result.axes.backend: result.versions for result in results if result.versions}
+
+
+def compare(baseline: Baseline, results: Sequence[CellResult], elsewhere: Collection[str]) -> Comparison:
+    """`elsewhere` are the cells that other shards run."""
+    earlier = {(row.cell, row.check): row for row in baseline.rows if row.cell not in elsewhere}
+    changes: dict[str, list[Change]] = {heading: [] for heading in _HEADINGS}
+    for result in results:
+        for check in result.checks:
+            if change := _change(earlier.pop((result.id, check.check), None), check):
+                changes[change[0]].append(Change(result.id, check.check, change[1]))
+    changes["Gone"] = [Change(row.cell, row.check, f"was {row.status}") for row in earlier.values()]
+    found = {heading: listed for heading, listed in changes.items() if listed}
+    return Comparison(baseline.name, found, _version_changes(baseline, results))
+
+
+def _change(before: Earlier | None, now: CheckResult) -> tuple[str, str] | None:
+    if before is None:
+        return "Added", str(now.status)
+    what = f"{before.status} → {now.status}" + (
+        f" at {now.where}" if now.status is Status.FAIL and now.where else ""
+    )
+    if before.status is Status.PASS and now.status in (Status.SKIP, Status.UNSUPPORTED):
+        return "No longer measured", f"{what}: {now.reason}"
+    if (now.status.fails_run() and not before.status.fails_run()) or (before.status, now.status) == (
+        Status.PASS,
+        Status.XFAIL,
+    ):
+        return (
+            "Fixed" if now.status is Status.XPASS and before.status is Status.XFAIL else "Newly failing"
+        ), what
+    if now.status is Status.PASS and (before.status.fails_run() or before.status is Status.XFAIL):
+        return "Fixed", what
+    if now.status is not before.status:
+        return "Other", what
+    if before.ratio is not None and now.ratio and now.ratio > max(2 * before.ratio, _LEAST_NOTABLE_RATIO):
+        return "Ratio more than doubled", f"{before.ratio:.3g} → {now.ratio:.3g}"
+    return None
+
+
+def _version_changes(baseline: Baseline, results: Sequence[CellResult]) -> list[str]:
+    if not baseline.versions:
+        return ["The baseline records no versions. Give its folder, not its CSV, to see which changed."]
+    users: dict[str, list[str]] = {}
+    for backend, now in versions_by_backend(results).items():
+        before = baseline.versions.get(backend, now)
+        for name in dict.fromkeys([*before, *now]):
+            if before.get(name) != now.get(name):
+                line = f"{name} {before.get(name, 'absent')} → {now.get(name, 'absent')}"
+                users.setdefault(line, []).append(backend)
+    return [f"{line} ({', '.join(backends)})" for line, backends in users.items()] or ["No version changed."]

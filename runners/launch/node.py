@@ -1,0 +1,68 @@
+"""Runs on each node of a job that spans several: torchrun, and under it this node's ranks."""
+
+import os
+import signal
+import socket
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from runners import worker
+from runners.jobs import Crash
+from runners.launch.client import python_command
+from runners.launch.environment import hide_packages
+from runners.records import Record
+
+
+class Span(Record):
+    spec: Path
+    logs: tuple[Path, ...]  # by rank
+    shares: tuple[int, ...]  # the number of ranks on each node
+    address: str
+    port: int
+
+
+def main() -> None:
+    span = Span.read(Path(sys.argv[1]))
+    sys.exit(_run_rank(span) if "TORCHELASTIC_RUN_ID" in os.environ else _run_torchrun(span))
+
+
+def _run_torchrun(span: Span) -> int:
+    signal.signal(signal.SIGUSR1, _pass_on)
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    node = int(os.environ["SLURM_PROCID"])
+    place = f"--nnodes={len(span.shares)}", f"--node-rank={node}", f"--nproc-per-node={span.shares[node]}"
+    meeting = f"--master-addr={span.address}", f"--master-port={span.port}"
+    try:
+        run.main(
+            [*place, *meeting, "--no-python", *python_command(Path(sys.executable), __name__), sys.argv[1]]
+        )
+    except ChildFailedError as error:
+        for rank, failure in error.failures.items():
+            # torchrun itself ends the others with SIGTERM, and gloo aborts those whose peer is gone.
+            is_cause = failure.exitcode not in (-signal.SIGTERM, -signal.SIGABRT)
+            if is_cause and not worker.crash_file(span.spec, rank).exists():
+                message = worker.describe_exit(failure.exitcode)
+                Crash(time=0, message=message, is_usage_error=False).write(worker.crash_file(span.spec, rank))
+        return 1
+    return 0
+
+
+def _pass_on(number: int, _frame: object) -> None:
+    for child in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):
+            child.send_signal(number)
+
+
+def _run_rank(span: Span) -> int:
+    log = os.open(span.logs[int(os.environ["RANK"])], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    print(f"matrix: node {os.environ.get('SLURMD_NODENAME', socket.gethostname())}")
+    hide_packages()
+    code = worker.main(span.spec)
+    os._exit(code)  # gloo can abort while the interpreter shuts down
