@@ -9,7 +9,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import hydra
@@ -90,6 +90,8 @@ def run_job(file: Path) -> None:
     work = Work.read(file)
     with (
         work_in(work.out),
+        # A job that is cancelled still answers its launcher, and its cells stay missing.
+        nullcontext() if shared else suppress(KeyboardInterrupt),
         nullcontext() if shared else interruptible(),
         nullcontext(shared) if shared else Launcher() as launcher,
         live_progress(len(work.tasks)) as on_result,

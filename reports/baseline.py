@@ -63,6 +63,14 @@ def compare(baseline: Baseline, results: Sequence[CellResult], elsewhere: Collec
     return Comparison(baseline.name, found, _version_changes(baseline, results))
 
 
+def by_cell(changes: Sequence[Change]) -> list[tuple[str, str]]:
+    """One line for the checks of a cell that changed alike."""
+    checks: dict[tuple[str, str], list[str]] = {}
+    for change in changes:
+        checks.setdefault((change.cell, change.what), []).append(change.check)
+    return [(cell, f"{', '.join(names)}: {what}") for (cell, what), names in checks.items()]
+
+
 def _change(before: Earlier | None, now: CheckResult) -> tuple[str, str] | None:
     if before is None:
         return "Added", str(now.status)

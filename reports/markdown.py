@@ -1,10 +1,12 @@
 """`parity.md`."""
 
+import itertools
 import re
 from collections.abc import Iterator, Sequence
 
 import pandas
 
+from reports.baseline import by_cell
 from reports.grid import LEGEND, Grid, cell_name, cell_text, count_of, figures, grids, same_failures
 from reports.report import Report
 from runners.result import Status
@@ -24,15 +26,15 @@ def code(value: str) -> str:
     return f"{fence}{padding}{' '.join(value.splitlines())}{padding}{fence}"
 
 
-def render_markdown(report: Report, failures_first: bool = False) -> str:
-    return "\n\n".join(blocks(report, failures_first)) + "\n"
+def render_markdown(report: Report) -> str:
+    return "\n\n".join(blocks(report, failures_first=False)) + "\n"
 
 
 def blocks(report: Report, failures_first: bool) -> Iterator[str]:
     yield f"# Parity{f' of {text(report.title)}' if report.title else ''}: {text(report.verdict)}"
     yield report.counts
-    parts = [_grids(report), _failures(report)]
-    for part in reversed(parts) if failures_first else parts:
+    changes = itertools.chain(_failures(report), _baseline(report))
+    for part in (changes, _grids(report)) if failures_first else (_grids(report), changes):
         yield from part
     for status, heading in _HEADINGS.items():
         if reasons := report.reasons(status):
@@ -81,6 +83,19 @@ def _failures(report: Report) -> Iterator[str]:
             numbers = f" ({figures(check)})" if figures(check) else ""
             lines.append(f"**{names}** {check.status}{where}: {text(check.reason)}{numbers}")
         yield f"### {text(cell_name(result))}\n\n" + bullets([*lines, f"Rerun: {code(result.rerun)}"])
+
+
+def _baseline(report: Report) -> Iterator[str]:
+    if not (comparison := report.comparison):
+        return
+    yield f"## Against the baseline {text(comparison.name)}"
+    for heading, changes in comparison.changes.items():
+        yield f"**{heading}**"
+        yield bullets([f"{code(cell)} {text(what)}" for cell, what in by_cell(changes)])
+    if not comparison.changes:
+        yield "Nothing changed."
+    yield "**Versions**"
+    yield bullets([text(line) for line in comparison.versions])
 
 
 def _dtype_costs(report: Report) -> Iterator[str]:

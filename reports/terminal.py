@@ -56,6 +56,11 @@ def print_report(report: Report) -> None:
         console.print(
             plain(f"\n... and {len(report.failing) - _MAX_FAILURES} more cells, which the reports list.")
         )
+    if comparison := report.comparison:
+        counts = ", ".join(f"{len(changes)} {name.lower()}" for name, changes in comparison.changes.items())
+        console.print(
+            plain(f"\nAgainst the baseline: {counts or 'nothing changed'}. {'; '.join(comparison.versions)}")
+        )
     console.print(plain("\n".join(["", *report.caveats()])))
     console.print(
         plain(f"{report.verdict}. {report.counts}", "bold green" if report.exit_code == 0 else "bold red")

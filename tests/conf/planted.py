@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -46,17 +47,6 @@ def freeze_norm(model):
     model.model.layers[1].input_layernorm.weight.requires_grad_(False)
 
 
-def take_mean_of_means(model):
-    summed = model.loss_function
-
-    def loss(logits, labels, num_items_in_batch, **kwargs):
-        # Four microbatches, each weighed alike.
-        count = 1 if num_items_in_batch == 1 else 4 * (labels != -100).sum()
-        return summed(logits=logits, labels=labels, num_items_in_batch=count, **kwargs)
-
-    model.loss_function = loss
-
-
 def pass_over_best_expert(model):
     """Scores stay right for the experts that are chosen, so only the choice itself is wrong."""
 
@@ -68,22 +58,41 @@ def pass_over_best_expert(model):
     model.model.layers[3].mlp.gate.register_forward_hook(reroute)
 
 
-def crash_on_rank_one():
-    if dist.get_rank() == 1:
+def is_planted_rank():
+    return dist.get_rank() == int(os.environ.get("PLANTED_RANK", 1))
+
+
+def crash_on_one_rank():
+    if is_planted_rank():
         raise ValueError(f"planted crash, with the token {os.environ.get('HF_TOKEN')}")
 
 
-def kill_rank_one():
-    if dist.get_rank() == 1:
+def kill_one_rank():
+    if is_planted_rank():
         child = subprocess.Popen(["sleep", "600"])
         print(f"child {child.pid}", flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def hang_on_rank_one():
+def hang_on_one_rank():
     print(f"pid {os.getpid()}", flush=True)
-    if dist.get_rank() == 1:
+    if is_planted_rank():
         time.sleep(600)
+
+
+def wait_at_gate():
+    gate = Path(os.environ["GATE"])
+    gate.with_suffix(".reached").touch()
+    while not gate.exists():
+        time.sleep(0.05)
+
+
+def run_out_of_memory():
+    torch.empty(1 << 50)
+
+
+def fill_disk():
+    Path("/dev/full").write_text("x")
 
 
 def exit_quietly():
@@ -125,3 +134,13 @@ class Drifts(HfEngine):
         if dist.get_rank() == 1:
             weight = self.model.model.norm.weight.data
             weight[0] = torch.nextafter(weight[0], weight[0] + 1)
+
+
+def export_without_last_norm(chunks):
+    return ((name, weight) for name, weight in chunks[0].named_parameters() if name != "model.norm.weight")
+
+
+def double_silu():
+    """Process-wide: if it reached the reference too, the cell would pass."""
+    silu = torch.nn.functional.silu
+    torch.nn.functional.silu = lambda values, **_: 2 * silu(values)

@@ -1,2 +1,2 @@
 extends: hf
-patches: {after_build: [planted.crash_on_rank_one]}
+patches: {after_build: [planted.crash_on_one_rank]}

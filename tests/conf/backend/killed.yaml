@@ -1,2 +1,2 @@
 extends: hf
-patches: {after_build: [planted.kill_rank_one]}
+patches: {after_build: [planted.kill_one_rank]}

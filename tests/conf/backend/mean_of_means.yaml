@@ -1,2 +1,2 @@
 extends: hf
-patches: {after_build: [planted.take_mean_of_means]}
+patches: {after_build: [proofs.planted.hf.divide_by_own_count]}

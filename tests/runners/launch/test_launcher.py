@@ -10,7 +10,7 @@ TOKEN = "hf_planted_secret_value"
 
 @pytest.fixture(scope="module")
 def run(run_planted):
-    cells = ["backend=[hf,crashes,killed,hangs,quits,uncalled] layout=dp2"]
+    cells = ["backend=[hf,crashes,killed,hangs,quits,uncalled,greedy,fills_disk] layout=dp2"]
     return run_planted(cells, "checks=[logits]", "timeout=15", env={"HF_TOKEN": TOKEN})
 
 
@@ -37,6 +37,8 @@ def test_the_healthy_cell_passes(run):
         ("crashes", "rank 1: ValueError: planted crash"),
         ("killed", "rank 1: killed by SIGKILL"),
         ("quits", "ended without finishing"),
+        ("greedy", "out of memory"),
+        ("fills_disk", "the disk is full"),
         ("uncalled", "planted.never_called was never called"),
     ],
 )
@@ -50,7 +52,7 @@ def test_a_hang_gives_every_ranks_stack(run):
     assert run.statuses(backend="hangs") == {"logits": "timeout"}
     waiting, sleeping = logs(run, "hangs")
     assert "most recent call first" in waiting
-    assert "in hang_on_rank_one" in sleeping
+    assert "in hang_on_one_rank" in sleeping
 
 
 def test_no_process_stays(run):

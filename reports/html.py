@@ -1,0 +1,88 @@
+"""`parity.html`: one file, with its style, script and data inside."""
+
+import base64
+import hashlib
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment
+
+from reports.grid import LEGEND, cell_name, cell_text, figures, grids
+from reports.report import Report
+from runners.result import CellResult, Status
+
+_PAGE = Path(__file__).parent / "page"
+_QUIET_LOG_LINES = 4  # of a cell that did not fail
+
+
+def render_html(report: Report) -> str:
+    failing = {result.id for result, _ in report.failing}
+    numbers = {result.id: number for number, result in enumerate(report.results)}
+    overview = {
+        "cells": [_overview(result, result.id in failing) for result in report.results],
+        "grids": [
+            {
+                "title": grid.title,
+                "dtypes": grid.dtypes,
+                "rows": [
+                    [*names, *(numbers[row[dtype].id] if dtype in row else None for dtype in grid.dtypes)]
+                    for names, row in grid.rows.items()
+                ],
+            }
+            for grid in grids(report.results)
+        ],
+    }
+    script = "\n".join((_PAGE / name).read_text(encoding="utf-8") for name in ("plots.js", "page.js"))
+    template = Environment(autoescape=True).from_string((_PAGE / "page.html").read_text(encoding="utf-8"))
+    return template.render(
+        report=report,
+        legend=LEGEND,
+        style=(_PAGE / "page.css").read_text(encoding="utf-8"),
+        script=script,
+        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        overview=_embed(overview),
+        # A line for each cell, parsed only when that cell is opened.
+        details="\n".join(_embed(_details(report, each, each.id in failing)) for each in report.results),
+    )
+
+
+def _overview(result: CellResult, fails: bool) -> dict[str, Any]:
+    shares = [check.ratio / check.limit for check in result.checks if check.ratio and check.limit]
+    return {
+        **vars(result.axes),
+        "statuses": list(dict.fromkeys([result.status, *(check.status for check in result.checks)])),
+        "text": cell_text(result),
+        "fails": fails,
+        "heat": round(max(shares, default=0), 2) if result.status is Status.PASS else None,
+    }
+
+
+def _details(report: Report, result: CellResult, fails: bool) -> dict[str, Any]:
+    log = result.log_tail if fails else "\n".join(result.log_tail.splitlines()[-_QUIET_LOG_LINES:])
+    return {
+        "name": cell_name(result),
+        "rerun": result.rerun,
+        "log": log,
+        "checks": [
+            [check.check, check.status, check.where, report.reason(result, check), figures(check)]
+            for check in result.checks
+        ],
+        "plots": [
+            [check.check, title, series.labels, _compact(series.values), _compact(series.reference)]
+            for check in result.checks
+            for title, series in check.series.items()
+        ],
+    }
+
+
+def _compact(values: tuple[float, ...]) -> str:
+    """As text, which is short and, unlike JSON, can hold NaN."""
+    text = "%.4g " * len(values) % values
+    return text if math.isfinite(sum(values)) else text.replace("inf", "nan")
+
+
+def _embed(data: Any) -> str:
+    """No text in it can end the script element."""
+    return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")

@@ -1,0 +1,2 @@
+extends: hf
+export: planted.export_without_last_norm

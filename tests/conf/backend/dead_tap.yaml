@@ -1,0 +1,1 @@
+taps: {decoder.layers.*.attention: model.layers.*.self_attn}

@@ -1,0 +1,2 @@
+extends: hf
+patches: {after_build: [planted.run_out_of_memory]}

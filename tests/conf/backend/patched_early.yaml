@@ -1,0 +1,2 @@
+extends: hf
+patches: {before_build: [planted.double_silu]}

@@ -1,0 +1,1 @@
+patches: {after_build: [checkpoints.save_variants]}

@@ -1,0 +1,2 @@
+extends: deepspeed
+options: {gradient_cliping: 1}

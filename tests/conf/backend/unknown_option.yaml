@@ -1,0 +1,1 @@
+options: {rotary_bass: 1}

@@ -1,0 +1,2 @@
+extends: hf
+patches: {after_build: [planted.wait_at_gate]}

@@ -1,0 +1,64 @@
+"""Placement, on a made-up inventory."""
+
+import random
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from runners.launch.cluster import share_out
+from runners.launch.devices import Demand, Gpu, Machine, Pool, visible_gpus
+
+GPUS = tuple(Gpu(f"GPU-{letter * 8}", "made up", 80 << 30) for letter in "abcdefgh")
+MACHINE = Machine(num_cores=64, memory=1 << 40, cpu_name="", gpus=GPUS)
+
+
+@pytest.fixture(autouse=True)
+def own_lock_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("variable", "indices"),
+    [
+        (None, range(8)),
+        ("", []),
+        ("3, 1", [3, 1]),
+        ("GPU-cccccccc,GPU-a", [2, 0]),
+        ("0,-1,2", [0]),
+        ("1,9,2", [1]),
+        ("GPU-", []),
+    ],
+)
+def test_visible_devices_are_read_as_cuda_reads_them(variable, indices):
+    env = {} if variable is None else {"CUDA_VISIBLE_DEVICES": variable}
+    assert visible_gpus(GPUS, env) == tuple(GPUS[index] for index in indices)
+
+
+def test_no_gpu_is_shared_within_a_run_or_between_two():
+    pools, in_use, lock, busiest = [Pool(MACHINE), Pool(MACHINE)], [], threading.Lock(), []
+    sizes = random.Random(0).choices([1, 1, 2, 4, 8], k=30)
+
+    def run(number):
+        with pools[number % 2].lend(Demand(1, 1, sizes[number])) as uuids:
+            with lock:
+                assert len(uuids) == sizes[number]
+                assert not set(uuids) & set(in_use)
+                in_use.extend(uuids)
+                busiest.append(len(in_use) - len(uuids))
+            time.sleep(0.02)
+            with lock:
+                in_use[:] = set(in_use) - set(uuids)
+
+    with ThreadPoolExecutor(8) as threads:
+        list(threads.map(run, range(len(sizes))))
+    assert max(busiest) > 0  # cells did run side by side
+
+
+@pytest.mark.parametrize(
+    ("num_ranks", "shares"), [(8, (8,)), (16, (8, 8)), (12, (6, 6)), (9, (5, 4)), (40, (10, 10, 10, 10))]
+)
+def test_ranks_spread_over_as_few_of_four_nodes_as_will_do(num_ranks, shares):
+    assert share_out(num_ranks, 8, 4) == shares

@@ -1,0 +1,34 @@
+"""Samples of the long studies, so that their commands keep working."""
+
+import subprocess
+import sys
+
+import yaml
+
+from proofs.catalog import FAULTS
+from proofs.faults import first_failure, is_right, run_faults
+
+
+def test_each_real_fault_is_named(tmp_path):
+    # One exists only in 16 bits, and 2,048 tokens of those take a minute on a CPU.
+    faults = [fault for fault in FAULTS if fault.input != "long"]
+    rows = run_faults(faults, tmp_path, "checks=[weights,layers,loss,grads,step]", "steps=2")
+    found = {fault: first_failure(rows[rows.backend == fault.backend]) for fault in faults}
+    assert {fault: each for fault, each in found.items() if not is_right(fault, each)} == {}
+
+
+def test_a_kill_loses_nothing():
+    done = subprocess.run(
+        [sys.executable, "-m", "proofs.kills", "--trials=3"], capture_output=True, text=True
+    )
+    assert "3 of 3 trials lost nothing" in done.stdout, done.stdout + done.stderr
+
+
+def test_calibration_raises_a_limit_that_correct_cells_come_near(run_matrix):
+    cell = "model=gpt2", "dtype=bf16", "layout=single", "backend=megatron", "checks=[logits]"
+    run = run_matrix("--seeds=2", *cell, "limits.half.rms=1.4", module="matrix.calibrate")
+    assert "Alarms: 0 in 2 cells" in run.stdout, run.stdout + run.stderr
+    assert yaml.safe_load((run.out / "limits.yaml").read_text()) == {
+        "calibrated_on": "cpu",
+        "half": {"position": 8, "rms": 2},
+    }
