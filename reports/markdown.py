@@ -11,19 +11,20 @@ from reports.grid import LEGEND, Grid, cell_name, cell_text, count_of, figures, 
 from reports.report import Report
 from runners.result import Status
 
+_CONTROLS = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]+")
 _HEADINGS = {Status.XFAIL: "Known faults", Status.SKIP: "Skipped", Status.UNSUPPORTED: "Unsupported"}
 
 
 def text(value: str) -> str:
     """Stays text. An underscore inside a word is no markup, and is left readable."""
     escaped = re.sub(r"[\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"\\{match[0]}", value)
-    return re.sub(r"[\x00-\x1f\x7f\x85\u2028\u2029]+", " ", escaped)
+    return _CONTROLS.sub(" ", escaped)
 
 
 def code(value: str) -> str:
     fence = "`" * (1 + max(map(len, re.findall("`+", value)), default=0))
     padding = " " if "`" in value else ""
-    return f"{fence}{padding}{' '.join(value.splitlines())}{padding}{fence}"
+    return f"{fence}{padding}{_CONTROLS.sub(' ', value)}{padding}{fence}"
 
 
 def render_markdown(report: Report) -> str:

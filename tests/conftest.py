@@ -27,6 +27,7 @@ class Run:
 
     @property
     def rows(self):
+        assert (self.out / "parity.csv").exists(), self.stderr
         with (self.out / "parity.csv").open(newline="") as file:
             return list(csv.DictReader(file))
 

@@ -1,9 +1,13 @@
 """Loads the user's code, and watches that it runs."""
 
+import importlib.util
 import inspect
 import pkgutil
+import re
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from importlib.machinery import PathFinder
+from pathlib import Path
 from types import CodeType, FrameType
 from typing import Any
 
@@ -14,6 +18,20 @@ from runners.errors import UsageError
 def add_plugin_paths(backend: Backend) -> None:
     """At the end of the path, so that a user's own `runners/` or `conf/` shadows nothing."""
     sys.path += [str(path) for path in backend.plugin_paths if str(path) not in sys.path]
+    named = (*backend.patches.before_build, *backend.patches.after_build, *backend.must_call)
+    for name in filter(None, (backend.target, backend.build, backend.export, *named)):
+        _refuse_if_hidden(re.split("[.:]", name)[0], backend.plugin_paths)
+
+
+def _refuse_if_hidden(package: str, folders: Sequence[Path]) -> None:
+    """Else the installed module would be tested in place of the user's."""
+    theirs = PathFinder.find_spec(package, [str(folder) for folder in folders])
+    if package != "runners" and theirs and theirs.origin:
+        found = importlib.util.find_spec(package)
+        if found and found.origin and not Path(found.origin).samefile(theirs.origin):
+            raise UsageError(
+                f"{found.origin} hides {theirs.origin}. Rename yours, or put it first with env: {{PYTHONPATH: ...}}."
+            )
 
 
 def resolve(name: str) -> Any:

@@ -23,8 +23,7 @@ def run(run_matrix, saved, tmp_path_factory):
         (backends / f"{name}.yaml").write_text(f"checkpoint: {saved / name}")
     return run_matrix(
         *("--config-dir", backends.parent, "--config-dir", "examples/conf"),
-        f"sweep.backends=[{','.join(names)}]",
-        "sweep.include=[{backend:converted,layout:tp2_pp2}]",
+        f"sweep.include=[{{backend:[{','.join(names)}]}},{{backend:converted,layout:tp2_pp2}}]",
         "checks=[weights,layers,logits]",
         env={"CONVERTED": str(saved / "whole")},
     )

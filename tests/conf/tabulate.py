@@ -1,0 +1,5 @@
+"""Has the name of an installed package."""
+
+
+def tabulate():
+    pass
