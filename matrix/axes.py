@@ -64,9 +64,7 @@ class Axes:
             fields["prompts"] = [*fields.get("prompts", []), *read_prompts(beside(path, str(file)))]
         spec = validate(Input, {**fields, "name": name}, path)
         if not spec.prompts and not (spec.batch_size and spec.length):
-            raise UsageError(
-                f"{path}: give `prompts` or a `file` of them; or for random tokens, `batch_size` and `length`."
-            )
+            raise UsageError(f"{path}: give `prompts` or a `file` of them; or `batch_size` and `length`.")
         return spec
 
 

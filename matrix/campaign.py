@@ -91,9 +91,7 @@ def plan_campaign(requests: Sequence[Request], axes: Axes, prober: Prober, runs_
             planned[key] = _plan(request, axes, prober, runs_here)
             for task in planned[key]:
                 if tasks.setdefault(task.cell.id, task).cell != task.cell:
-                    raise UsageError(
-                        f"Two jobs ask different things of {task.cell.id}. Run them apart, or hold both sweeps in one."
-                    )
+                    raise UsageError(f"Two jobs ask different things of {task.cell.id}. Run them apart.")
         jobs.append([task for task in select(planned[key], settings) if task.cell.id not in taken])
         taken |= {task.cell.id for task in jobs[-1]}
     if not tasks:
@@ -113,7 +111,8 @@ def _plan(request: Request, axes: Axes, prober: Prober, runs_here: bool) -> list
         for point in entries:
             if (num_ranks := axes.layout(point.layout).num_ranks) > settings.max_cpu_ranks:
                 raise UsageError(
-                    f"{point.layout} needs {num_ranks} ranks on this CPU, and the cap is {settings.max_cpu_ranks}. Raise max_cpu_ranks=, or leave it out with max_ranks=."
+                    f"{point.layout} needs {num_ranks} CPU ranks, and the cap is {settings.max_cpu_ranks}. "
+                    "Raise max_cpu_ranks=, or leave it out with max_ranks=."
                 )
         # The engines load while the models are described.
         for backend in map(axes.backend, dict.fromkeys(point.backend for point in entries)):

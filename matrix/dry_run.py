@@ -15,7 +15,7 @@ def describe_campaign(campaign: Campaign) -> str:
     lines = ["  ".join(map(str.ljust, row, [*widths[:-1], 0])) for row in rows]
     notes = dict.fromkeys(note for task in tasks for note in task.notes)
     sizes = Counter(task.cell.layout.num_ranks for task in tasks if task.cell.runnable)
-    summary = f"{len(tasks)} cells: {sizes.total()} to run, {len(tasks) - sizes.total()} unsupported. Nothing was launched."
+    summary = f"{len(tasks)} cells: {sizes.total()} to run, {len(tasks) - sizes.total()} unsupported."
     return "\n".join([*lines, "", *notes, *(_part(size, sizes[size]) for size in sorted(sizes)), summary])
 
 

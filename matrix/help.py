@@ -24,7 +24,7 @@ Settings (--cfg job prints them all, with their defaults)
 
 Exit codes: 0 nothing failed; 1 something failed; 2 bad config, or nothing was measured; 130 interrupted.
 """
-_LAYOUTS = "  Or join parts with _, as in tp2_pp2: tpN, ppN, dpN, cpN; vpN with pp; sp with tp; epN and zeroN with dp."
+_LAYOUTS = "  Or join parts, as in tp2_pp2: tpN ppN dpN cpN; vpN with pp; sp with tp; epN, zeroN with dp."
 
 
 def help_text(catalog: Catalog) -> str:

@@ -127,7 +127,8 @@ def _read_config(folder: Path) -> dict[str, Any]:
     path = folder / "config.json"
     if not path.is_file():
         raise UsageError(
-            f"{folder} has no config.json, so it is not a Hugging Face checkpoint. A Megatron one goes in checkpoint=."
+            f"{folder} has no config.json, so it is not a Hugging Face checkpoint. "
+            "A Megatron one goes in checkpoint=."
         )
     try:
         config = json.loads(read_text(path, 1))

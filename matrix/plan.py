@@ -58,7 +58,7 @@ class Planner:
     def __init__(self, request: Request, axes: Axes, prober: Prober) -> None:
         self.settings, self.variant, self.axes, self.prober = request.settings, request.variant, axes, prober
         self.limits = validate(
-            LimitsFile, merge_options(self._layered("limits"), self.settings.limits), "limits"
+            LimitsFile, merge_options(self._layered("limits"), self.settings.model_dump()["limits"]), "limits"
         )
         self.recipe_file = validate(RecipeFile, self._layered("recipe"), "recipe")
         self.reload_layout = axes.layout(self.settings.reload_layout) if self.settings.reload_layout else None
@@ -157,7 +157,7 @@ def _notes(cell: Cell, support: Support) -> tuple[str, ...]:
         )
     if spec.batch_size and spec.length and spec.batch_size * spec.length < _USUAL_TOKENS:
         notes.append(
-            f"The batch has fewer than {_USUAL_TOKENS} tokens, so the ratios are noisier than the limits assume."
+            f"The batch has fewer than {_USUAL_TOKENS} tokens, so its ratios are noisier than usual."
         )
     if cell.tolerances:
         notes.append(f"{', '.join(cell.tolerances)}: judged by a fixed atol and rtol, not by the floor.")

@@ -1,4 +1,4 @@
-"""Makes the reports of a run from its files. One machine, a multirun, a resumed run and a merge all end here."""
+"""Makes the reports of a run from its files. A single run, a multirun and a merge all end here."""
 
 from collections.abc import Sequence
 from pathlib import Path

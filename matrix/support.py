@@ -80,7 +80,7 @@ def _input_obstacle(cell: Cell, layout: Layout) -> str | None:
     if spec.batch_size and spec.batch_size < layout.dp:
         return f"a batch of {spec.batch_size} rows cannot feed dp{layout.dp}; raise batch_size="
     if layout.vp > 1 and spec.microbatches and spec.microbatches % layout.pp:
-        return f"an interleaved schedule needs microbatches in multiples of pp, and {spec.microbatches} is not one"
+        return f"interleaving needs microbatches in multiples of pp, not {spec.microbatches}"
     return None
 
 

@@ -81,7 +81,8 @@ def main(overrides: Sequence[str]) -> int:
     print(frame.to_markdown(index=False))
     print(
         f"\nmatrix named {num_right} of {num_run} at the right place. "
-        f"allclose caught {(frame.allclose == 'caught').sum()}, and the cosine {(frame.cosine == 'caught').sum()}."
+        f"allclose caught {(frame.allclose == 'caught').sum()}, "
+        f"and the cosine {(frame.cosine == 'caught').sum()}."
     )
     return 0 if 0 < num_right == num_run else 1
 

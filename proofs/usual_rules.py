@@ -1,4 +1,4 @@
-"""What two common hand-written tests say of a fault, on a model with Hugging Face's default initialisation."""
+"""What two common tests say of a fault, on a model with Hugging Face's default initialisation."""
 
 from pathlib import Path
 

@@ -157,7 +157,7 @@ class Runner:
             needs["memory on a GPU"] = on_one_gpu, min(gpu.memory for gpu in self.machine.gpus)
         for what, (needed, free) in needs.items():
             if needed > free:
-                return f"needs about {needed / _GIB:.1f} GiB of {what}, and this machine has {free / _GIB:.1f} GiB free"
+                return f"needs about {needed / _GIB:.1f} GiB of {what}, and {free / _GIB:.1f} GiB is free"
         return None
 
     def _demand(self, cell: Cell) -> Demand:

@@ -1,4 +1,4 @@
-"""mbridge's Qwen2 converter under test. `pip install --no-deps mbridge==0.15.1`; it needs megatron-core 0.16."""
+"""mbridge's Qwen2 converter under test. It needs `pip install mbridge==0.15.1` and megatron-core 0.16."""
 
 from collections.abc import Iterator
 from pathlib import Path

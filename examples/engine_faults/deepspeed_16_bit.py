@@ -1,4 +1,4 @@
-"""Two faults of the 16-bit optimizer without ZeRO: a loss scale that is never applied, and a step too many."""
+"""The 16-bit optimizer without ZeRO: a loss scale that is never applied, and a step too many."""
 
 from ranks import run_ranks, start_deepspeed  # isort: skip
 

@@ -29,6 +29,5 @@ def last_weights_update(zero_stage):
     return 3.0 - layers[1].weight.item()
 
 
-print(
-    f"right: 0.800  ZeRO-0: {run_ranks(last_weights_update, 2, 0):.3f}  ZeRO-1: {run_ranks(last_weights_update, 2, 1):.3f}"
-)
+without, with_zero = (run_ranks(last_weights_update, 2, stage) for stage in (0, 1))
+print(f"the clipped update: right: 0.800  ZeRO-0: {without:.3f}  ZeRO-1: {with_zero:.3f}")

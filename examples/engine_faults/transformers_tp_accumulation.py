@@ -1,4 +1,4 @@
-"""Under tensor parallelism, each backward pass sums the QK-norms' whole accumulated gradient over the ranks again."""
+"""Under tp, each backward pass sums the QK-norms' whole accumulated gradient over the ranks again."""
 
 from ranks import run_ranks  # isort: skip
 

@@ -30,7 +30,8 @@ def _refuse_if_hidden(package: str, folders: Sequence[Path]) -> None:
         found = importlib.util.find_spec(package)
         if found and found.origin and not Path(found.origin).samefile(theirs.origin):
             raise UsageError(
-                f"{found.origin} hides {theirs.origin}. Rename yours, or put it first with env: {{PYTHONPATH: ...}}."
+                f"{found.origin} hides {theirs.origin}. Rename yours, "
+                f"or put it first with env: {{PYTHONPATH: ...}}."
             )
 
 

@@ -14,5 +14,5 @@ class Remarks:
         self.notes.append(text)
 
     def object_to(self, where: str, what: str) -> None:
-        """Fails `weights`, or the cell's first check: what was loaded is not the model, whatever it computes."""
+        """Fails `weights`, or the cell's first check: what was loaded is not the model."""
         self.objections.setdefault(where, what)

@@ -9,8 +9,16 @@ from torch import Tensor
 
 from runners.cell import Cell, Tolerance
 from runners.judge.assemble import Malformed, RankPieces, assemble, require_coverage
-from runners.judge.errors import Errors, absolute_errors, activation_errors, parameter_errors, parameter_size
+from runners.judge.errors import (
+    Errors,
+    absolute_errors,
+    activation_errors,
+    at_least,
+    parameter_errors,
+    parameter_size,
+)
 from runners.judge.findings import Finding, broken
+from runners.judge.parameter_floors import ParameterFloors
 from runners.judge.reference import Reference, floor_key
 from runners.observe.pieces import Kind
 from runners.result import Series
@@ -55,7 +63,7 @@ class Comparer:
         is_loss = key[1] is Kind.TOKEN_LOSS
         errors = (absolute_errors if is_loss else activation_errors)(values, truth)
         least = _FP32_EPS if is_loss else self.least_floor
-        rms_floor, worst_floor = _at_least(floor.typical, least), _at_least(floor.worst, least)
+        rms_floor, worst_floor = at_least(floor.typical, least), at_least(floor.worst, least)
         findings = self._within_tolerance(where, values, truth) or [
             self._measured(where, "all positions", errors, errors.typical, rms_floor, "rms", not is_loss),
             self._measured(where, "the worst position", errors, errors.worst, worst_floor, "position"),
@@ -87,10 +95,10 @@ class Comparer:
         difference, expected = abs(value - truth.item()), truth.item()
         self.plot(name, phase.removeprefix("step"), value, expected)
         if kind is Kind.LOSS:
-            floor = _at_least(self.reference.floors[floor_key(phase, Kind.TOKEN_LOSS)].typical, _FP32_EPS)
+            floor = at_least(self.reference.floors[floor_key(phase, Kind.TOKEN_LOSS)].typical, _FP32_EPS)
             error, rule = difference, "rms"
         else:
-            floor = _at_least(self.reference.floors[floor_key(phase, kind)].typical, self.least_floor)
+            floor = at_least(self.reference.floors[floor_key(phase, kind)].typical, self.least_floor)
             error, rule = difference / expected, "norm"
         what = f"the {name} of {phase} is {value:.7g}, not {expected:.7g}"
         return self._within_tolerance("", values, truth) or [
@@ -105,13 +113,12 @@ class Comparer:
         expected: Callable[[str], Tensor] | None = None,
         extra_floors: Mapping[str, float] | None = None,
     ) -> list[Finding]:
-        """Gradients or updates. `read(name, truth)` assembles the cell's; `expected` stands in for the truth."""
+        """Gradients or updates. `read(name, truth)` assembles the cell's; `expected` replaces the truth."""
         names = self.reference.truth[phase].names(kind)
         truth_of = expected or (lambda name: self.reference.tensor(phase, kind, name))
-        floors = {name: self.reference.floors[floor_key(phase, kind, name)] for name in names}
+        floors = ParameterFloors(self.reference, phase, kind, self.least_floor, extra_floors or {})
         findings: list[Finding] = []
         measured: dict[str, _ParameterError] = {}
-        is_matrix = {}
         for name in names:
             try:
                 truth = truth_of(name)
@@ -119,29 +126,12 @@ class Comparer:
             except Malformed as problem:
                 findings.append(broken(name, f"its {_noun(kind)}: {problem}"))
                 continue
-            is_matrix[name] = truth.ndim > 1
-            if exact := self._within_tolerance(name, values, truth):
-                findings += exact
-                continue
-            floor = _at_least(floors[name].typical, self.least_floor) + (extra_floors or {}).get(name, 0.0)
-            size = parameter_size(name, truth, names, truth_of)
-            measured[name] = self._measure_parameter(values, truth, size, floor)
-            self._note_suspect(
-                name,
-                [Finding(name, "", measured[name].errors.typical, floor, self.limits.parameter)],
-                values,
-                truth,
-            )
-        # One parameter's own scale error can be near zero by luck, so the floor is the worst of its sort.
-        biases = {
-            sort: [abs(floors[name].bias) for name in is_matrix if is_matrix[name] == sort]
-            for sort in (True, False)
-        }
-        for name, each in measured.items():
-            bias_floor = _at_least(max(biases[is_matrix[name]]), self.least_floor) + (extra_floors or {}).get(
-                name, 0.0
-            )
-            findings += self._parameter_findings(name, _noun(kind), each, bias_floor)
+            if not (found := self._within_tolerance(name, values, truth)):
+                size = parameter_size(name, truth, names, truth_of)
+                measured[name] = self._measure_parameter(values, truth, size, floors.overall(name))
+                found = self._parameter_findings(name, _noun(kind), measured[name], floors.scale(name))
+            self._note_suspect(name, found, values, truth)
+            findings += found
         self._plot_worst(measured)
         return list(_name_multiples(findings, measured, _noun(kind), len(names)))
 
@@ -215,10 +205,6 @@ class Comparer:
 
 def _noun(kind: Kind) -> str:
     return "gradient" if kind is Kind.GRAD else "update"
-
-
-def _at_least(floor: float, least: float) -> float:
-    return floor if math.isnan(floor) else max(floor, least)
 
 
 def _name_multiples(

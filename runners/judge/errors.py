@@ -1,5 +1,6 @@
 """The measures of error. The floor and the cell are measured with the same ones."""
 
+import math
 from collections.abc import Callable, Collection
 
 import torch
@@ -15,9 +16,14 @@ class Errors(Record):
     typical: float  # the RMS over positions, or a parameter's relative L2
     worst: float = 0.0  # the worst position
     bias: float = 0.0  # a parameter's error along the truth: its scale, less 1
+    shape: tuple[int, ...] = ()  # of a parameter
     max_abs: float = 0.0
     mean_abs: float = 0.0
     by_position: tuple[float, ...] = ()  # the worst of each stretch of positions
+
+
+def at_least(floor: float, least: float) -> float:
+    return floor if math.isnan(floor) else max(floor, least)
 
 
 def activation_errors(values: Tensor, truth: Tensor) -> Errors:
@@ -53,7 +59,11 @@ def parameter_errors(values: Tensor, truth: Tensor, size: float) -> Errors:
     typical = difference.norm().item() / size
     difference.abs_()
     return Errors(
-        typical=typical, bias=along / size, max_abs=difference.max().item(), mean_abs=difference.mean().item()
+        typical=typical,
+        bias=along / size,
+        shape=tuple(truth.shape),
+        max_abs=difference.max().item(),
+        mean_abs=difference.mean().item(),
     )
 
 

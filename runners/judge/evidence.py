@@ -51,7 +51,7 @@ class Evidence:
 
     @cached_property
     def reference(self) -> Reference:
-        """The shared one, or where the cell chose other experts, a truth of its own with the shared floors."""
+        """The shared one; or, where the cell chose other experts, its own truth with the shared floors."""
         follow = {phase: routing for phase, (routing, _) in self._routing.items()}
         if all(same_routing(routing, self.shared.routing(phase)) for phase, routing in follow.items()):
             return self.shared

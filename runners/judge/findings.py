@@ -52,7 +52,7 @@ def conclude(
         return CheckResult(check=check, status=Status.ERROR, where=overflowed[0].where, reason=reason)
     failed = failures(findings)
     if not failed and (noise := _noise_that_hides_everything(findings)):
-        reason = f"the floor is {noise:.0%} of the signal, so even zeros would pass; lower lr= or steps=, or use fp32"
+        reason = f"the floor is {noise:.0%} of the signal, so zeros would pass; lower lr= or use fp32"
         return CheckResult(check=check, status=Status.ERROR, reason=reason)
     chosen = (
         failed[0]

@@ -1,4 +1,4 @@
-"""The Hugging Face model as the reference runs it: in fp64 for the truth, in the cell's dtype for the floor."""
+"""The Hugging Face model as the reference: in fp64 for the truth, in the cell's dtype for the floor."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -128,7 +128,7 @@ class _Reload:
         )
 
     def _cost_of_flips(self, reference: Reference, routing: Routing) -> dict[str, float]:
-        """Two layouts break near ties differently. The truth's update under each choice says what that is worth."""
+        """Two layouts break near ties differently. The truth's update under each says what that costs."""
         theirs, _ = read_routing(self.cell, self.evidence.ranks(CONTINUED), self.evidence.batch.num_tokens)
         if not theirs or not routing or same_routing(theirs, routing):
             return {}

@@ -53,5 +53,5 @@ def regrets(
         )
         regret = max(0.0, gaps.max().item())
         floor = max(reference.floors[floor_key(phase, Kind.ROUTER_LOGITS, name)].max_abs, 1e-7)
-        what = f"token {int(gaps.argmax())} goes to an expert whose router logit is {regret:.3g} below one passed over"
+        what = f"token {int(gaps.argmax())} goes to an expert that scores {regret:.3g} below one passed over"
         yield Finding(name, what, regret, floor, cell.limits.regret, rule="regret")

@@ -1,4 +1,4 @@
-"""Whether weights are really split as the layout says. A backend that ignores its layout is right in every number."""
+"""Whether weights are split as the layout says. A backend that ignores it is right in every number."""
 
 import math
 from collections import Counter, defaultdict

@@ -70,7 +70,7 @@ class ParentClient:
                 stdout=subprocess.PIPE,
                 stderr=stderr,
                 env=env,
-                start_new_session=True,  # Ctrl-C reaches the driver alone, which stops the rest in order
+                process_group=0,  # Ctrl-C reaches the driver alone, which stops the rest in order
             )
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()

@@ -197,7 +197,7 @@ def _is_decided(processes: Sequence[Process]) -> bool:
 
 
 def _first_failure(spec: Path, failed: dict[int, Process], logs: Sequence[Path]) -> JobFailed:
-    """A rank that died without a word came before its peers' broken pipes; else the earliest exception did."""
+    """A rank that died without a word came before its peers' broken pipes; else the first exception did."""
     crashes = {rank: Crash.read(path) for rank in failed if (path := crash_file(spec, rank)).exists()}
     silent = [rank for rank in failed if rank not in crashes]
     # gloo aborts a rank whose peer is gone, so an abort explains less than any exception.

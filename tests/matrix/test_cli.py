@@ -116,7 +116,7 @@ def test_too_many_cpu_ranks(capsys):
 
 
 def test_the_driver_imports_no_torch():
-    script = "import sys; from matrix.cli import main; assert not main(sys.argv[1:]); assert 'torch' not in sys.modules"
+    script = "import sys; from matrix.cli import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     done = subprocess.run(
         [sys.executable, "-c", script, "+sweep=qwen2", "dry_run=true"], capture_output=True, text=True
     )

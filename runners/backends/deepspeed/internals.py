@@ -13,7 +13,7 @@ from runners.observe.pieces import flat_mask
 
 def attach_to_process_group(device: torch.device) -> None:
     if device.type == "cpu":
-        # Else it compiles a shared-memory all-reduce for a minute. Reading the attribute runs the compiler too.
+        # Else it compiles a shared-memory all-reduce for a minute. Even reading the attribute compiles.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         # It asks whether fp16 is fast on this CPU. Here it need only be right.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
