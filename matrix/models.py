@@ -46,9 +46,8 @@ def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
     if not spec.source:
         assert spec.config
         # A shipped miniature is small already.
-        return Located(
-            name, spec.config, None, has_weights=False, shrink=shrink and not _is_shipped(name, catalog)
-        )
+        shrink = shrink and not is_shipped_miniature(name, catalog)
+        return Located(name, spec.config, None, has_weights=False, shrink=shrink)
     needs_weights = not shrink and not settings.dry_run
     if os.path.isdir(spec.source):
         folder = Path(spec.source).absolute()
@@ -87,8 +86,8 @@ def describe_model(located: Located, trust_remote_code: bool, prober: Prober) ->
     )
 
 
-def _is_shipped(name: str, catalog: Catalog) -> bool:
-    return CONF in catalog.file("model", name).parents
+def is_shipped_miniature(name: str, catalog: Catalog) -> bool:
+    return CONF in catalog.file("model", name).parents and not _model_file(name, catalog).source
 
 
 def _model_file(name: str, catalog: Catalog) -> ModelFile:

@@ -42,6 +42,7 @@ class Traits(Record):
     anatomy: Anatomy
     tp_styles: tuple[str, ...]  # of transformers' tensor-parallel plan
     has_ep_plan: bool
+    has_sdpa: bool
     megatron_gaps: tuple[str, ...]  # the traits that Megatron's GPTModel cannot express
 
     @property

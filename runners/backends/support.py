@@ -103,6 +103,8 @@ def _deepspeed_obstacles(traits: Traits, layout: Layout) -> Iterator[str]:
             yield "AutoTP cannot split a single KV head"
     if layout.cp > 1:
         yield from _head_obstacles(traits, "cp", layout)
+        if not traits.has_sdpa:
+            yield f"Ulysses runs on sdpa here, which cannot express the attention of {traits.model_type}"
         if traits.model_type == "gpt2":
             yield "Ulysses reads num_key_value_heads, which the config of gpt2 does not have"
 

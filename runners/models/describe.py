@@ -53,6 +53,7 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
         anatomy=anatomy,
         tp_styles=tuple(sorted(set((config.base_model_tp_plan or {}).values()))),
         has_ep_plan=bool(getattr(config, "base_model_ep_plan", None)),
+        has_sdpa=model.config._attn_implementation == "sdpa",  # transformers' own choice, where it can
         megatron_gaps=(),
     )
     return traits.but(megatron_gaps=tuple(find_gaps(config, traits, dict(model.named_parameters()))))

@@ -22,7 +22,10 @@ KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
 
 def configure(setup: Setup, options: Mapping[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """The config with the options that are its fields, and the arguments that choose kernels."""
-    config, kernels = copy.deepcopy(setup.config), {"attn_implementation": "sdpa"}
+    config, kernels = (
+        copy.deepcopy(setup.config),
+        {"attn_implementation": "sdpa" if setup.traits.has_sdpa else "eager"},
+    )
     for name, value in options.items():
         if name in KERNEL_OPTIONS:
             kernels[name] = value
