@@ -1,12 +1,17 @@
 """The shipped sweeps, on the real engines."""
 
 from collections import Counter
+from importlib import metadata
 
 import pytest
 
+from matrix.cli import main
+from matrix.paths import ROOT
+from matrix.support_table import support_table
 from reports.table import COLUMNS
 
 FORWARD = "checks=[weights,layers,logits]"
+HAS_OLD_MEGATRON = metadata.version("megatron-core").startswith("0.16")
 
 
 @pytest.fixture(scope="module")
@@ -58,3 +63,51 @@ def test_measuring_less_than_was_asked_exits_2_with_reports(run_matrix, argument
     run = run_matrix("backend=hf", *arguments)
     assert run.code == 2
     assert verdict in (run.out / "parity.md").read_text()
+
+
+def test_the_unsupported_cells_of_the_full_sweep_cannot_grow_unseen(capsys):
+    assert main(["+sweep=full", "dry_run=true"]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert {tuple(words[:4]) for words in lines if "unsupported:" in words} == {
+        *(
+            ("qwen2", dtype, *cell)
+            for dtype in ("fp32", "bf16", "fp16")
+            for cell in [("pp2", "hf"), ("tp2_pp2", "hf"), ("tp2_pp2", "deepspeed")]
+        ),
+        ("qwen2", "fp32", "dp2_zero1", "hf"),
+        ("qwen2", "fp32", "dp2_zero3", "megatron"),
+    }
+    in_part = {" ".join(words[words.index("(not") :][:5]) for words in lines if "(not" in words}
+    assert in_part == {"(not replicas: nothing is replicated"}
+
+
+def test_the_docs_have_the_support_table_of_the_code():
+    assert support_table() in (ROOT / "docs" / "models.md").read_text()
+
+
+# Of the full sweep, each family and each kind of split that the first sweep lacks: the checks that xfail.
+SAMPLE = {
+    "model=gpt2 backend=megatron layout=tp2_pp2_sp": "",
+    "model=llama backend=megatron layout=pp3 input=padded": "",
+    "model=qwen3_moe backend=megatron layout=dp2_ep2 dtype=bf16": "",
+    "model=qwen2 backend=megatron layout=dp2_zero1": "reload",
+    "model=qwen2 backend=megatron layout=pp2_vp2": "loss grads step reload" if HAS_OLD_MEGATRON else "",
+    "model=mixtral backend=hf layout=dp2_ep2 dtype=bf16": "",
+    "model=qwen2 backend=hf layout=dp2_zero3 input=packed": "",
+    "model=mistral backend=deepspeed layout=cp2_zero3 input=packed": "",
+    "model=llama_linear backend=deepspeed layout=pp2 dtype=bf16 input=chat": "",
+    "model=qwen3 backend=megatron_deepspeed layout=tp2_pp2 dtype=bf16": "",
+}
+
+
+@pytest.fixture(scope="module")
+def sample(run_planted):
+    return run_planted(SAMPLE)
+
+
+@pytest.mark.parametrize("cell", SAMPLE)
+def test_a_family_under_a_layout(sample, cell):
+    statuses = sample.statuses(**dict(word.split("=") for word in cell.split()))
+    assert statuses.pop("replicas") in ("pass", "unsupported")
+    expected = {check: "xfail" if check in SAMPLE[cell] else "pass" for check in statuses}
+    assert statuses == expected, sample.stdout

@@ -3,6 +3,8 @@
 Under Hugging Face's own initialisation biases are 0 and norms are 1, so a port that drops them passes.
 """
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -14,13 +16,16 @@ from runners.models.save import save_checkpoint
 
 def run(job: MiniatureJob) -> None:
     model = build_empty(load_config(job.model), job.model.trust_remote_code)
-    generator = torch.Generator().manual_seed(job.seed)
-    weights = {}
+    weights = {name: weight.float() for name, weight in revealing_weights(model, job.seed)}
+    save_checkpoint(job.model, weights, job.folder)
+
+
+def revealing_weights(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """In bf16, so that every dtype tests the same model."""
+    generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
-        # Exact in bf16, so that every dtype tests the same model.
-        weights[name] = _draw(name, owner, parameter.shape, generator).bfloat16().float()
-    save_checkpoint(job.model, weights, job.folder)
+        yield name, _draw(name, owner, parameter.shape, generator).bfloat16()
 
 
 def _draw(name: str, owner: nn.Module, shape: torch.Size, generator: torch.Generator) -> Tensor:

@@ -1,0 +1,66 @@
+"""Runs a command as a user does, and watches its time and memory."""
+
+import csv
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_POLL_SECONDS = 0.1
+
+Watch = Callable[[psutil.Process], None]
+
+
+@dataclass(frozen=True)
+class Figure:
+    text: str
+    is_met: bool
+
+
+@dataclass(frozen=True)
+class Sweep:
+    seconds: float
+    out: Path
+
+    @property
+    def rows(self) -> list[dict[str, str]]:
+        with (self.out / "parity.csv").open(newline="") as file:
+            return list(csv.DictReader(file))
+
+    @property
+    def cells_run(self) -> list[dict[str, str]]:
+        return list({row["cell"]: row for row in self.rows if row["device"]}.values())
+
+
+def time_python(arguments: Sequence[object], watch: Watch | None = None, **env: object) -> float:
+    """A command that fails has no time worth giving."""
+    with tempfile.TemporaryFile("w+") as log:
+        start = time.perf_counter()
+        process = psutil.Popen(
+            [sys.executable, *map(str, arguments)],
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **{key: str(each) for key, each in env.items()}},
+            stdout=log,
+            stderr=subprocess.STDOUT,
+        )
+        while watch and process.poll() is None:
+            with suppress(psutil.NoSuchProcess, FileNotFoundError, ProcessLookupError):
+                watch(process)
+            time.sleep(_POLL_SECONDS)
+        if process.wait():
+            log.seek(0)
+            sys.exit(f"{log.read()[-3000:]}\nThis failed: python {' '.join(map(str, arguments))}")
+        return time.perf_counter() - start
+
+
+def time_sweep(scratch: Path, *arguments: object, watch: Watch | None = None, cache: str = "") -> Sweep:
+    """With a cold cache, unless one is named."""
+    out = Path(tempfile.mkdtemp(dir=scratch))
+    command = "-m", "matrix", *arguments, f"out={out}"
+    return Sweep(time_python(command, watch, XDG_CACHE_HOME=scratch / (cache or out / "cache")), out)

@@ -1,0 +1,25 @@
+import pytest
+import torch
+
+from runners import sizing
+from runners.jobs import FORWARD, MiniatureJob
+from runners.judge.reference import Comparison, open_source
+from runners.models import miniature
+from runners.models.inputs import make_batch
+from runners.observe.pieces import Kind
+
+
+@pytest.mark.parametrize("model", ["qwen2", "gpt2", "mixtral"])
+def test_a_reference_that_streams_its_weights_is_the_one_that_holds_them(
+    plan_cell, model, tmp_path, monkeypatch
+):
+    cell = plan_cell(f"model={model}", "dtype=bf16", "checks=[layers,logits]")
+    miniature.run(MiniatureJob(folder=tmp_path, model=cell.model, seed=0))
+    arguments = cell, open_source(cell, tmp_path), "cpu", make_batch(cell.input, cell.model, 0)
+    held = Comparison(*arguments).run()
+    monkeypatch.setattr(sizing, "_STREAM_ABOVE", 0)
+    comparison = Comparison(*arguments)
+    streamed = comparison.run()
+    assert all(parameter.is_meta for parameter in comparison.truth.model.parameters())
+    assert torch.equal(streamed.tensor(FORWARD, Kind.LOGITS), held.tensor(FORWARD, Kind.LOGITS))
+    assert streamed.floors == held.floors

@@ -1,0 +1,45 @@
+"""The docs' scripts still show their faults, on the versions that the docs name."""
+
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+
+import pytest
+
+from matrix.paths import ROOT
+
+PINS = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
+ENGINES = "deepspeed", "megatron-core", "torch", "transformers"
+# Random weights decide the other digits, and those differ between processors.
+SHOWN = {
+    "deepspeed_16_bit": r"ZeRO-0: 0.008  ZeRO-1: 1.000\n.*ZeRO-0: 0.742  ZeRO-1: 1.000",
+    "deepspeed_pipeline_clip": "ZeRO-0: 1.333  ZeRO-1: 0.800",
+    "deepspeed_ulysses_mask": "found: [1-9]",
+    "megatron_adam_step": "no load: 2.000  after a load: 54.000",
+    "megatron_interleaving": r"default: [1-9]\S*  unbatched: 0.000",
+    "megatron_window_mask": r"window: [1-9]\S*  no window: 0.000",
+    "torch_fsdp_divide": "fp16: 0.250  bf16: 0.500",
+    "transformers_tp_accumulation": "tp1: 2.000  tp2: 3.000",
+}
+
+pytestmark = pytest.mark.skipif(
+    any(metadata.version(name).partition("+")[0] != PINS[name] for name in ENGINES),
+    reason="the engines are not the pinned ones",
+)
+
+
+@pytest.fixture(scope="module")
+def outputs():
+    def run(name):
+        script = ROOT / "examples" / "engine_faults" / f"{name}.py"
+        return subprocess.run([sys.executable, script], capture_output=True, text=True)
+
+    with ThreadPoolExecutor(2) as pool:
+        return dict(zip(SHOWN, pool.map(run, SHOWN), strict=True))
+
+
+@pytest.mark.parametrize("name", SHOWN)
+def test_the_script_shows_its_fault(outputs, name):
+    assert re.search(SHOWN[name], outputs[name].stdout), outputs[name].stderr
