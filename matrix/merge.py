@@ -17,7 +17,7 @@ from matrix.baseline import read_baseline
 from matrix.out import Plan, PlannedCell, cell_folder, claim, read_plan, read_result
 from matrix.publish import publish
 from runners.errors import UsageError
-from runners.result import CellResult, Status
+from runners.result import SEVERITY, CellResult, Status
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -34,7 +34,7 @@ def main(arguments: Sequence[str]) -> int:
     if options.baseline:
         plan = plan.but(baseline=read_baseline(options.baseline))
     with claim(out):
-        for cell in plan.cells:
+        for cell in plan.cells if list(plans) != [out.resolve()] else ():
             _collect(cell, plans, out, plan.run_id)
         plan.write(out / "plan.json")
         return publish(out, plan).exit_code
@@ -78,7 +78,7 @@ def _precedence(result: CellResult) -> tuple[int, ...]:
     is_damaged = "result.json" in result.checks[0].reason
     if result.status is Status.MISSING:
         return (1, not is_damaged)
-    return (0, list(Status).index(result.status), -sum(check.status.measured for check in result.checks))
+    return (0, SEVERITY[result.status], -sum(check.status.measured for check in result.checks))
 
 
 if __name__ == "__main__":

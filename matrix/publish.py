@@ -1,6 +1,8 @@
 """Makes the reports of a run from its files. A single run, a multirun and a merge all end here."""
 
-from collections.abc import Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from matrix.out import Plan, PlannedCell, read_result
@@ -9,6 +11,19 @@ from reports.report import Report
 from reports.terminal import print_report
 
 
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Results hold no cycles, and looking for them would take longer than all the reports."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
 def publish(out: Path, plan: Plan, interrupted: bool = False) -> Report:
     selected: Sequence[PlannedCell] = [cell for cell in plan.cells if cell.selected]
     report = Report(

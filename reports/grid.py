@@ -62,15 +62,15 @@ def cell_name(result: CellResult) -> str:
 
 
 def figures(check: CheckResult) -> str:
-    shown = {
-        "ratio": check.ratio,
-        "limit": check.limit,
-        "error": check.error if check.floor else None,
-        "floor": check.floor,
-        "max abs": check.max_abs,
-        "mean abs": check.mean_abs,
-    }
-    return ", ".join(f"{name} {value:.3g}" for name, value in shown.items() if value is not None)
+    shown = {"ratio": check.ratio, "limit": check.limit}
+    if check.status is not Status.PASS:
+        shown |= {
+            "error": check.error if check.floor else None,
+            "floor": check.floor,
+            "max abs": check.max_abs,
+            "mean abs": check.mean_abs,
+        }
+    return ", ".join([f"{name} {value:.3g}" for name, value in shown.items() if value is not None])
 
 
 def same_failures(checks: Sequence[CheckResult]) -> list[tuple[str, CheckResult]]:

@@ -2,12 +2,11 @@
 
 import base64
 import hashlib
-import json
-import math
 from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment
+from pydantic_core import to_json
 
 from reports.grid import LEGEND, cell_name, cell_text, figures, grids
 from reports.report import Report
@@ -70,19 +69,13 @@ def _details(report: Report, result: CellResult, fails: bool) -> dict[str, Any]:
             for check in result.checks
         ],
         "plots": [
-            [check.check, title, series.labels, _compact(series.values), _compact(series.reference)]
+            [check.check, title, series.labels, series.values, series.reference]
             for check in result.checks
             for title, series in check.series.items()
         ],
     }
 
 
-def _compact(values: tuple[float, ...]) -> str:
-    """As text, which is short and, unlike JSON, can hold NaN."""
-    text = "%.4g " * len(values) % values
-    return text if math.isfinite(sum(values)) else text.replace("inf", "nan")
-
-
 def _embed(data: Any) -> str:
     """No text in it can end the script element."""
-    return json.dumps(data, separators=(",", ":")).replace("<", "\\u003c")
+    return to_json(data, inf_nan_mode="strings").decode().replace("<", "\\u003c")

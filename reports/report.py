@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reports.baseline import Baseline, Comparison, compare
-from runners.result import CellResult, CheckResult, Status
+from runners.result import SEVERITY, CellResult, CheckResult, Status
 
 
 @dataclass(frozen=True)
@@ -31,20 +31,20 @@ class Report:
     @cached_property
     def _regressed(self) -> set[tuple[str, str]]:
         """What passed in the baseline must still be measured and pass."""
-        passed = (
-            {(row.cell, row.check) for row in self.baseline.rows if row.status is Status.PASS}
-            if self.baseline
-            else set()
-        )
-        return {
-            (result.id, check.check) for result, check in self.rows() if check.status is not Status.PASS
-        } & passed
+        earlier = self.baseline.rows if self.baseline else ()
+        passed = {(row.cell, row.check) for row in earlier if row.status is Status.PASS}
+        return passed & {(result.id, check.check) for result, check in self._not_passed}
+
+    @cached_property
+    def _not_passed(self) -> list[tuple[CellResult, CheckResult]]:
+        return [(result, check) for result, check in self.rows() if check.status is not Status.PASS]
 
     def fails_run(self, result: CellResult, check: CheckResult) -> bool:
         return check.status.fails_run(self.require_all) or (result.id, check.check) in self._regressed
 
     def reason(self, result: CellResult, check: CheckResult) -> str:
-        is_only_by_baseline = self.fails_run(result, check) and not check.status.fails_run(self.require_all)
+        is_regressed = (result.id, check.check) in self._regressed
+        is_only_by_baseline = is_regressed and not check.status.fails_run(self.require_all)
         return f"it passed in the baseline; now {check.reason}" if is_only_by_baseline else check.reason
 
     def rows(self) -> Iterator[tuple[CellResult, CheckResult]]:
@@ -53,21 +53,12 @@ class Report:
     @cached_property
     def failing(self) -> list[tuple[CellResult, list[CheckResult]]]:
         """The cells that fail the run, each with the checks that do. Measured failures come first."""
-        found = [
-            (
-                result,
-                [
-                    check.but(reason=self.reason(result, check))
-                    for check in result.checks
-                    if self.fails_run(result, check)
-                ],
-            )
-            for result in self.results
-        ]
-        return sorted(
-            ((result, checks) for result, checks in found if checks),
-            key=lambda pair: list(Status).index(pair[0].status),
-        )
+        found: dict[str, tuple[CellResult, list[CheckResult]]] = {}
+        for result, check in self._not_passed:
+            if self.fails_run(result, check):
+                explained = check.but(reason=self.reason(result, check))
+                found.setdefault(result.id, (result, []))[1].append(explained)
+        return sorted(found.values(), key=lambda pair: SEVERITY[pair[0].status])
 
     @cached_property
     def unmeasured(self) -> str | None:
@@ -95,7 +86,7 @@ class Report:
     def verdict(self) -> str:
         return {0: "PASS", 1: "FAIL", 2: f"NO VERDICT: {self.unmeasured}", 130: "INTERRUPTED"}[self.exit_code]
 
-    @property
+    @cached_property
     def counts(self) -> str:
         cells = _count((result.status for result in self.results), "cell")
         return f"{cells}. {_count((check.status for _, check in self.rows()), 'check')}."
@@ -137,7 +128,7 @@ class Report:
     def reasons(self, *statuses: Status) -> dict[str, list[tuple[CellResult, CheckResult]]]:
         """The checks with these statuses, by reason."""
         grouped: dict[str, list[tuple[CellResult, CheckResult]]] = {}
-        for result, check in self.rows():
+        for result, check in self._not_passed:
             if check.status in statuses:
                 grouped.setdefault(check.foreseen or check.reason, []).append((result, check))
         return grouped

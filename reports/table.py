@@ -1,6 +1,8 @@
 """One row for each cell and check."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import pandas
 
@@ -12,30 +14,33 @@ COLUMNS = ("cell", *_AXES, "device", "check", "status", *_FIGURES, "where", "rea
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
-def to_frame(results: Sequence[CellResult]) -> pandas.DataFrame:
-    rows = []
+def _rows(
+    results: Sequence[CellResult], text: Callable[[str], str], figure: Callable[[Any], object]
+) -> Iterator[tuple[object, ...]]:
     for result in results:
-        head = result.id, *(getattr(result.axes, axis) for axis in _AXES), result.device
+        head = text(result.id), *(text(getattr(result.axes, axis)) for axis in _AXES), result.device
+        seconds = figure(round(result.seconds, 2))
         for check in result.checks:
             numbers = check.ratio, check.limit, check.error, check.floor, check.max_abs, check.mean_abs
-            rows.append(
-                (
-                    *head,
-                    check.check,
-                    str(check.status),
-                    *numbers,
-                    check.where,
-                    check.reason,
-                    round(result.seconds, 2),
-                )
-            )
-    return pandas.DataFrame(rows, columns=COLUMNS).astype(dict.fromkeys((*_FIGURES, "seconds"), float))
+            tail = text(check.where), text(check.reason), seconds
+            yield *head, check.check, str(check.status), *map(figure, numbers), *tail
+
+
+def to_frame(results: Sequence[CellResult]) -> pandas.DataFrame:
+    frame = pandas.DataFrame(_rows(results, str, lambda value: value), columns=COLUMNS)
+    return frame.astype(dict.fromkeys((*_FIGURES, "seconds"), float))
 
 
 def render_csv(results: Sequence[CellResult]) -> str:
-    frame = to_frame(results)
-    for column in ("cell", *_AXES, "where", "reason") if results else ():
-        # A spreadsheet would run such text as a formula.
-        is_formula = frame[column].str.lstrip(" ").str.startswith(_FORMULA_STARTS)
-        frame.loc[is_formula, column] = "'" + frame.loc[is_formula, column]
-    return frame.to_csv(index=False, float_format="%.6g", lineterminator="\n")
+    frame = pandas.DataFrame(_rows(results, _as_text, _as_figure), columns=COLUMNS, dtype=object)
+    return frame.to_csv(index=False, lineterminator="\n")
+
+
+@functools.lru_cache(1024)
+def _as_text(value: str) -> str:
+    """Else a spreadsheet would run it as a formula."""
+    return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
+
+
+def _as_figure(value: float | None) -> str:
+    return "" if value is None else f"{value:.6g}"

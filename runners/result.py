@@ -24,16 +24,19 @@ class Status(StrEnum):
 
     @property
     def measured(self) -> bool:
-        return self in (Status.PASS, Status.FAIL, Status.XFAIL, Status.XPASS)
+        return self in _MEASURED
 
     def fails_run(self, require_all: bool = False) -> bool:
-        if self is Status.SKIP:
-            return require_all
-        return self not in (Status.PASS, Status.XFAIL, Status.UNSUPPORTED)
+        return self not in _HARMLESS and (require_all or self is not Status.SKIP)
+
+
+SEVERITY = {status: rank for rank, status in enumerate(Status)}  # the worst is 0
+_MEASURED = frozenset({Status.PASS, Status.FAIL, Status.XFAIL, Status.XPASS})
+_HARMLESS = frozenset({Status.PASS, Status.XFAIL, Status.UNSUPPORTED})
 
 
 def worst(statuses: Iterable[Status]) -> Status:
-    return min(statuses, key=list(Status).index)
+    return min(statuses, key=SEVERITY.__getitem__)
 
 
 class Axes(Record):
@@ -51,6 +54,12 @@ class Series(Record):
     labels: tuple[str, ...]
     values: tuple[float, ...]
     reference: tuple[float, ...]
+
+    def rounded(self, digits: int) -> "Series":
+        values, reference = (
+            tuple(float(f"{value:.{digits}g}") for value in each) for each in (self.values, self.reference)
+        )
+        return self.but(values=values, reference=reference)
 
 
 class CheckResult(Record):
@@ -99,7 +108,7 @@ class CellResult(Record):
 
     @property
     def status(self) -> Status:
-        return worst(check.status for check in self.checks)
+        return worst([check.status for check in self.checks])
 
 
 def unmeasured(checks: Iterable[str], status: Status, reason: str) -> list[CheckResult]:

@@ -48,10 +48,9 @@ function showGrids() {
 }
 
 function plotOf([check, title, labels, values, reference], checks) {
-  const numbers = (text) => text.trim().split(" ").map(Number);
   const [, status, where] = checks.find(([name]) => name === check);
   const isCurve = title === "loss" || title === "gradient norm";
-  const data = { labels, values: numbers(values), reference: numbers(reference), isLog: !isCurve, culprit: status.endsWith("fail") && where };
+  const data = { labels, values: values.map(Number), reference: reference.map(Number), isLog: !isCurve, culprit: status.endsWith("fail") && where };
   const caption = make("span", { className: "quiet" }, ` ● this cell, ╌ ${isCurve ? "the truth" : "the floor"}`);
   return [make("h2", {}, `${check}: ${title}`, caption), (title === "worst parameters" ? rankPlot : linePlot)(data)];
 }
@@ -59,7 +58,7 @@ function plotOf([check, title, labels, values, reference], checks) {
 function checkRow([check, status, where, reason, figures]) {
   const style = status in SIGNS ? "" : "bad";
   const said = [where, reason].filter(Boolean).join(": ");
-  return make("tr", {}, make("td", {}, check), make("td", { className: style }, status), make("td", {}, said, make("div", { className: "quiet" }, style ? figures : figures.split(", error")[0])));
+  return make("tr", {}, make("td", {}, check), make("td", { className: style }, status), make("td", {}, said, make("div", { className: "quiet" }, figures)));
 }
 
 function showCell(number) {

@@ -74,8 +74,13 @@ def conclude(
         reason=chosen.what if failed else "",
         largest_error=max(map(_bounded_error, failed), default=None),
         ratios=_largest_ratios(findings),
-        series=series or {},
+        series={title: each.rounded(_digits(title)) for title, each in (series or {}).items()},
     )
+
+
+def _digits(title: str) -> int:
+    """A curve is read against the truth's, digit by digit. An error is read for its size."""
+    return 9 if title in ("loss", "gradient norm") else 3
 
 
 def _largest_ratios(findings: Sequence[Finding]) -> dict[str, float]:

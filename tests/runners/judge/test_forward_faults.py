@@ -7,12 +7,12 @@ from safetensors.torch import load_file
 @pytest.fixture(scope="module")
 def run(run_planted):
     cells = [
-        "backend=[wrong_theta,dropped_bias,nudged,nan,hf]",
+        "backend=[wrong_theta,dropped_bias,nudged,not_finite,hf]",
         "backend=ignores_layout layout=[tp2,dp2]",
         "backend=one_bad_copy layout=tp2",
         "backend=misroutes model=mixtral dtype=bf16",
     ]
-    expect = "sweep.expect=[{backend:nan,check:[weights,logits],reason:accepted}]"
+    expect = "sweep.expect=[{backend:not_finite,check:[weights,logits],reason:accepted}]"
     return run_planted(cells, "checks=[weights,layers,logits]", "dump=true", expect)
 
 
@@ -29,7 +29,7 @@ def test_a_fault_fails_the_run_and_the_correct_cell_still_passes(run):
         ("dropped_bias", "layers", "model.layers.0.self_attn"),
         ("nudged", "layers", "model.layers.2.mlp"),
         ("nudged", "logits", "lm_head"),
-        ("nan", "layers", "model.norm"),
+        ("not_finite", "layers", "model.norm"),
         ("one_bad_copy", "logits", "lm_head"),
         ("misroutes", "layers", "model.layers.3.mlp.gate"),
         ("misroutes", "logits", "model.layers.3.mlp.gate"),
@@ -53,7 +53,7 @@ def test_ignoring_dp_fails(run):
 
 
 def test_expect_is_strict_and_covers_only_its_checks(run):
-    assert run.statuses(backend="nan") == {"weights": "xpass", "layers": "fail", "logits": "xfail"}
+    assert run.statuses(backend="not_finite") == {"weights": "xpass", "layers": "fail", "logits": "xfail"}
 
 
 def test_markdown_gives_the_place_and_the_command(run):
