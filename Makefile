@@ -14,8 +14,9 @@ install: $(VENV)/installed
 
 test: lint pytest
 
+# A run spends much of its time importing on one core, so two test files go at once.
 pytest: install browser
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
 # No pins: the newest release of every engine. megatron-core 0.17 and later need Python 3.12.
 test-latest:

@@ -24,16 +24,17 @@ class BackendConformance:
     checks: Sequence[str] = ("logits",)  # that must be measured; all that are measured must pass
 
     @pytest.fixture(scope="class")
-    def rows(self, tmp_path_factory: pytest.TempPathFactory) -> pandas.DataFrame:
+    @classmethod
+    def rows(cls, tmp_path_factory: pytest.TempPathFactory) -> pandas.DataFrame:
         others = [
-            {"input": name, "dtype": self.dtypes[0], "layout": self.layouts[-1]} for name in self.inputs
+            {"input": name, "dtype": cls.dtypes[0], "layout": cls.layouts[-1]} for name in cls.inputs
         ]
         folder = tmp_path_factory.mktemp("conformance")
         (folder / "sweep").mkdir()
-        sweep = {"layouts": list(self.layouts), "dtypes": list(self.dtypes), "include": others}
+        sweep = {"layouts": list(cls.layouts), "dtypes": list(cls.dtypes), "include": others}
         (folder / "sweep" / "conformance.yaml").write_text(yaml.safe_dump(sweep))
-        folders = [f"--config-dir={each}" for each in (self.config_dir, folder) if each]
-        cell = f"backend={self.backend}", f"model={self.model}", f"out={folder / 'out'}"
+        folders = [f"--config-dir={each}" for each in (cls.config_dir, folder) if each]
+        cell = f"backend={cls.backend}", f"model={cls.model}", f"out={folder / 'out'}"
         return matrix.run([*folders, "+sweep=conformance", *cell])
 
     def test_nothing_crashes(self, rows: pandas.DataFrame) -> None:
