@@ -26,9 +26,7 @@ class BackendConformance:
     @pytest.fixture(scope="class")
     @classmethod
     def rows(cls, tmp_path_factory: pytest.TempPathFactory) -> pandas.DataFrame:
-        others = [
-            {"input": name, "dtype": cls.dtypes[0], "layout": cls.layouts[-1]} for name in cls.inputs
-        ]
+        others = [{"input": name, "dtype": cls.dtypes[0], "layout": cls.layouts[-1]} for name in cls.inputs]
         folder = tmp_path_factory.mktemp("conformance")
         (folder / "sweep").mkdir()
         sweep = {"layouts": list(cls.layouts), "dtypes": list(cls.dtypes), "include": others}

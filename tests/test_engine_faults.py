@@ -19,8 +19,10 @@ SHOWN = {
     "deepspeed_ulysses_mask": "found: [1-9]",
     "megatron_adam_step": "no load: 2.000  after a load: 54.000",
     "megatron_interleaving": r"default: [1-9]\S*  unbatched: 0.000",
+    "megatron_tied_save": r"tied: [1-9]\S*  untied: 0.000",
     "megatron_window_mask": r"window: [1-9]\S*  no window: 0.000",
     "torch_fsdp_divide": "fp16: 0.250  bf16: 0.500",
+    "transformers_tied_fsdp": r"51 tokens: 0\.[1-9]\d*  50: 0.000",
     "transformers_tp_accumulation": "tp1: 2.000  tp2: 3.000",
 }
 

@@ -93,8 +93,8 @@ SAMPLE = {
     "model=qwen2 backend=megatron layout=dp2_zero1": "reload",
     "model=qwen2 backend=megatron layout=pp2_vp2": "loss grads step reload" if HAS_OLD_MEGATRON else "",
     "model=mixtral backend=hf layout=dp2_ep2 dtype=bf16": "",
-    "model=qwen2 backend=hf layout=dp2_zero3 input=packed": "",
-    "model=mistral backend=deepspeed layout=cp2_zero3 input=packed": "",
+    "model=mistral backend=hf layout=dp2_zero3 input=packed": "",
+    "model=mixtral backend=deepspeed layout=cp2_zero3 input=packed": "",
     "model=llama_linear backend=deepspeed layout=pp2 dtype=bf16 input=chat": "",
     "model=qwen3 backend=megatron_deepspeed layout=tp2_pp2 dtype=bf16": "",
 }

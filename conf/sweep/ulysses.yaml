@@ -6,5 +6,5 @@ backends: [deepspeed]
 inputs: [packed]
 include:
   - {layout: cp2, input: padded}
-  - {layout: cp2, model: mistral}
+  - {layout: cp2, model: [mistral, mixtral]}
   - {layout: cp2_zero3, dtype: [fp32, bf16]}

@@ -8,7 +8,7 @@ from megatron.core.transformer import TransformerConfig
 from runners.backends.megatron.cpu import redirect_cuda_to_cpu
 
 
-def build_chunks(pp=1, vp=None, **options):
+def build_chunks(pp=1, vp=None, tied=False, **options):
     redirect_cuda_to_cpu()
     parallel_state.initialize_model_parallel(1, pp, vp)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
@@ -30,6 +30,7 @@ def build_chunks(pp=1, vp=None, **options):
             get_gpt_layer_local_spec(),
             vocab_size=50,
             max_sequence_length=8,
+            share_embeddings_and_output_weights=tied,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
             vp_stage=stage,

@@ -17,6 +17,8 @@ _KERNEL = "sdpa_within_documents"
 
 def install_ulysses(model: PreTrainedModel, size: int, keep_kernel: bool) -> Any:
     """Returns the object that tells the engine about the process groups."""
+    if getattr(model.config, "head_dim", 0) is None:  # as in Mixtral's; Ulysses would take that for a size
+        model.config.head_dim = model.config.hidden_size // model.config.num_attention_heads
     if not keep_kernel:
         AttentionInterface.register(_KERNEL, sdpa_within_documents)
         model.set_attn_implementation(_KERNEL)
