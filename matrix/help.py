@@ -41,6 +41,6 @@ def listing(catalog: Catalog, group: str) -> str:
 
 def _description(catalog: Catalog, group: str, name: str) -> str:
     try:
-        return str(load_yaml(catalog.file(group, name)).get("description", ""))
+        return str(load_yaml(catalog.file(group, name)).get("description") or "")
     except UsageError as error:
         return f"(cannot be read: {error})"

@@ -1,6 +1,7 @@
 """How a command ends: signals, errors and exit codes."""
 
 import errno
+import io
 import signal
 import sys
 import threading
@@ -32,6 +33,9 @@ def interruptible() -> Iterator[None]:
 
 
 def exit_code_of(command: Callable[[], int]) -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):  # a terminal that lacks a character must not cost the report
+            stream.reconfigure(errors="backslashreplace")
     try:
         return command()
     except UsageError as error:

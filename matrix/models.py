@@ -24,7 +24,7 @@ from runners.records import Record
 
 
 class ModelFile(Record):
-    description: str = ""
+    description: str | None = None
     source: str | None = None  # a folder or a Hub id
     revision: str | None = None
     config: dict[str, Any] | None = None  # without a source, a miniature's

@@ -41,7 +41,7 @@ def _parse(line: str, place: str) -> Prompt:
     if isinstance(value, str) and value:
         return value
     if isinstance(value, list) and value and all(map(_is_message, value)):
-        return tuple(Message(role=each["role"], content=each["content"]) for each in value)
+        return tuple(Message(role=each["role"].strip().lower(), content=each["content"]) for each in value)
     raise UsageError(f"{place}: no prompt found. {_FORMS}")
 
 

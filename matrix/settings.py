@@ -34,7 +34,7 @@ Selections = Annotated[tuple[Selection, ...] | None, BeforeValidator(as_list)]
 
 
 class SweepFile(Record):
-    description: str = ""
+    description: str | None = None
     models: Names = None
     dtypes: Names = None
     layouts: Names = None

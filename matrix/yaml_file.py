@@ -42,6 +42,8 @@ def load_yaml(path: Path) -> dict[str, Any]:
         data = {} if root is None else loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if "\xa0" in text:
+            hint += " The file has a non-breaking space; type a plain one."
         raise UsageError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}.{hint}") from None
     except (yaml.YAMLError, ValueError) as error:
         raise UsageError(f"{path}: {str(error).splitlines()[0]}.") from None

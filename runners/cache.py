@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
-from runners.records import digest
+from runners.records import digest, file_digest
 
 _MANIFEST = "manifest.json"
 log = logging.getLogger("matrix")
@@ -24,7 +24,7 @@ def default_root() -> Path:
 
 @functools.cache
 def own_code_digest() -> str:
-    return digest([path.read_text() for path in sorted(Path(__file__).parent.rglob("*.py"))])
+    return digest([file_digest(path) for path in sorted(Path(__file__).parent.rglob("*.py"))])
 
 
 class Cache:

@@ -28,7 +28,7 @@ function tip(label, value, reference) {
 }
 
 function shortLabel(label) {
-  return label.replace(/^.*?\.(\d+\.)/, "$1").replace(/^(model|transformer)\./, "");
+  return label.replace(/^.*?\.(\d+\.)/, "$1").replace(/^(model|transformer)\./, "").replace(/^embed_tokens$/, "embed");
 }
 
 function linePlot({ labels, values, reference, isLog, culprit }) {

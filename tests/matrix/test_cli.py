@@ -1,5 +1,6 @@
 """Bad input gives a short message and exit 2."""
 
+import os
 import subprocess
 import sys
 
@@ -61,6 +62,7 @@ def test_bad_command_line(refused, arguments, message):
         ("models: []", "The sweep is empty"),
         (SWEEP + "models: [llama]", "line 3: models is given twice"),
         ("models:\n\t- qwen2", "Indent with spaces"),
+        (SWEEP + "dtypes:\xa0[fp32]\nlayouts: [tp2]", "non-breaking space"),
         ("models: [2.10]", "put it in quotes"),
         (SWEEP + "exclude: [{dtype: bf61}]", "exclude: Unknown dtype 'bf61'"),
         (SWEEP + "exclude: [{model: qwn2}]", "exclude: Unknown model 'qwn2'"),
@@ -115,10 +117,13 @@ def test_too_many_cpu_ranks(capsys):
     assert "max_cpu_ranks" in capsys.readouterr().err
 
 
-def test_the_driver_imports_no_torch():
+def test_the_driver_imports_no_torch_and_needs_no_utf8_locale():
     script = "import sys; from matrix.cli import main; sys.exit(main(sys.argv[1:]) or 'torch' in sys.modules)"
     done = subprocess.run(
-        [sys.executable, "-c", script, "+sweep=qwen2", "dry_run=true"], capture_output=True, text=True
+        [sys.executable, "-c", script, "+sweep=qwen2", "dry_run=true"],
+        capture_output=True,
+        text=True,
+        env={**os.environ, "LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"},
     )
     assert done.returncode == 0, done.stderr
     assert "45 cells: 36 to run, 9 unsupported" in done.stdout
