@@ -4,6 +4,7 @@ from collections import Counter
 
 from matrix.campaign import Campaign
 from matrix.plan import Task
+from reports.grid import counted
 
 _GPUS_ON_A_NODE = 8
 
@@ -15,7 +16,9 @@ def describe_campaign(campaign: Campaign) -> str:
     lines = ["  ".join(map(str.ljust, row, [*widths[:-1], 0])) for row in rows]
     notes = dict.fromkeys(note for task in tasks for note in task.notes)
     sizes = Counter(task.cell.layout.num_ranks for task in tasks if task.cell.runnable)
-    summary = f"{len(tasks)} cells: {sizes.total()} to run, {len(tasks) - sizes.total()} unsupported."
+    summary = (
+        f"{counted(len(tasks), 'cell')}: {sizes.total()} to run, {len(tasks) - sizes.total()} unsupported."
+    )
     return "\n".join([*lines, "", *notes, *(_part(size, sizes[size]) for size in sorted(sizes)), summary])
 
 
@@ -42,6 +45,5 @@ def _row(task: Task) -> tuple[str, ...]:
 def _part(num_ranks: int, num_cells: int) -> str:
     nodes = -(-num_ranks // _GPUS_ON_A_NODE)
     needs = f"nodes={nodes} gpus_per_node={-(-num_ranks // nodes)}"
-    return (
-        f"min_ranks={num_ranks} max_ranks={num_ranks}: {num_cells} cells, for which a GPU job needs {needs}"
-    )
+    cells = counted(num_cells, "cell")
+    return f"min_ranks={num_ranks} max_ranks={num_ranks}: {cells}, for which a GPU job needs {needs}"

@@ -81,10 +81,14 @@ def same_failures(checks: Sequence[CheckResult]) -> list[tuple[str, CheckResult]
     return [(", ".join(check.check for check in group), group[0]) for group in grouped.values()]
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"
+
+
 def count_of(pairs: Sequence[tuple[CellResult, CheckResult]]) -> str:
     """Which checks of how many cells."""
     cells = {result.id: result for result, _ in pairs}
-    number = "1 cell" if len(cells) == 1 else f"{len(cells)} cells"
+    number = counted(len(cells), "cell")
     if len(pairs) == sum(len(result.checks) for result in cells.values()):
         return number
     return f"{', '.join(dict.fromkeys(check.check for _, check in pairs))} in {number}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reports.baseline import Baseline, Comparison, compare
+from reports.grid import counted
 from runners.result import SEVERITY, CellResult, CheckResult, Status
 
 
@@ -137,4 +138,4 @@ class Report:
 def _count(statuses: Iterable[Status], noun: str) -> str:
     counts = Counter(statuses)
     parts = ", ".join(f"{counts[status]} {status}" for status in Status if counts[status])
-    return f"{counts.total()} {noun}{'' if counts.total() == 1 else 's'}" + (f": {parts}" if parts else "")
+    return counted(counts.total(), noun) + (f": {parts}" if parts else "")
