@@ -16,7 +16,7 @@ known_faults:
     reload_layout: [tp]
     checks: [reload]
   - reason: In fp16, torch's FSDP2 divides the gradients of experts that lie whole on one rank twice
-    versions: {torch: ">=2.13,<2.14"}
+    versions: {torch: ">=2.13,<=2.14.1"}
     dtypes: [fp16]
     traits: [whole_experts]
     checks: [grads, step]

@@ -2,6 +2,7 @@
 
 import importlib.util
 import inspect
+import itertools
 import pkgutil
 import re
 import sys
@@ -37,12 +38,24 @@ def _refuse_if_hidden(package: str, folders: Sequence[Path]) -> None:
 
 def resolve(name: str) -> Any:
     try:
+        _import_modules_of(name)
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
         raise UsageError(
             f"Cannot load {name}: {error}. Plugins load from the working folder, the config folder "
             "and installed packages."
         ) from error
+
+
+def _import_modules_of(name: str) -> None:
+    """`resolve_name` would take a module that fails to import for a missing attribute, and hide the cause."""
+    for prefix in itertools.accumulate(name.partition(":")[0].split("."), "{}.{}".format):
+        try:
+            importlib.import_module(prefix)
+        except ModuleNotFoundError as error:
+            if error.name != prefix:
+                raise
+            return
 
 
 def apply_patches(names: Iterable[str], *arguments: Any) -> None:

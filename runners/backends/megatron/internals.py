@@ -1,11 +1,11 @@
 """Every use of a name that megatron-core keeps private, each with its reason. (`cpu.py` has its own.)"""
 
 import multiprocessing
+import sys
 from functools import partial
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.strategies import filesystem_async
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.transformer.moe import moe_utils
 from torch import nn
@@ -19,10 +19,11 @@ def define_missing_router_gemm() -> None:
 
 def fork_checkpoint_queue() -> None:
     """0.16.1 spawns an interpreter on each rank to hold one queue, which then imports Megatron again."""
-    if getattr(filesystem_async, "_results_queue", False) is None and not hasattr(
-        filesystem_async, "get_write_results_queue"
-    ):
-        filesystem_async._results_queue = multiprocessing.get_context("fork").Manager().Queue()
+    writer: Any = sys.modules.get(
+        "megatron.core.dist_checkpointing.strategies.filesystem_async"
+    )  # gone in 0.21
+    if getattr(writer, "_results_queue", False) is None and not hasattr(writer, "get_write_results_queue"):
+        writer._results_queue = multiprocessing.get_context("fork").Manager().Queue()
 
 
 def owned_range(optimizer: Any, parameter: nn.Parameter) -> tuple[int, int]:

@@ -57,7 +57,7 @@ def test_a_job_runs_in_the_foreground_under_a_debugger(examples, write):
 
 @pytest.fixture(scope="module")
 def misused(run_planted):
-    backends = "unknown_option,unknown_deepspeed_option,dead_tap,bad_export,patched_early,hidden"
+    backends = "unknown_option,unknown_deepspeed_option,dead_tap,bad_export,patched_early,hidden,bad_import"
     return run_planted([f"backend=[{backends}]"], "checks=[weights,layers]")
 
 
@@ -67,6 +67,7 @@ def misused(run_planted):
         ("unknown_option", "layers", "error", "Did you mean 'rotary_base'?"),
         ("unknown_deepspeed_option", "layers", "error", "Did you mean 'gradient_clipping'?"),
         ("dead_tap", "layers", "error", "decoder.layers.*.attention names no module"),
+        ("bad_import", "layers", "error", "No module named 'absent_kernels'"),
         ("hidden", "layers", "error", "hides"),
         ("bad_export", "weights", "fail", "model.norm.weight in the export, no rank has it"),
         ("patched_early", "layers", "fail", "model.layers.0.mlp "),

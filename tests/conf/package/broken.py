@@ -1,0 +1,3 @@
+from absent_kernels import patch
+
+__all__ = ["patch"]
