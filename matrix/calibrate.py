@@ -17,6 +17,7 @@ FAULT_ABOVE = 3  # times the limit in force: that is no rounding, and must not s
 
 def main(arguments: Sequence[str]) -> int:
     from matrix.cli import execute
+    from matrix.out import read_plan, read_result
 
     parser = argparse.ArgumentParser("python -m matrix.calibrate", description=__doc__.partition(": ")[2])
     parser.add_argument("--seeds", type=int, default=3, help="how many (default: 3)")
@@ -25,10 +26,11 @@ def main(arguments: Sequence[str]) -> int:
     seeds = f"seed=range({options.first_seed},{options.first_seed + options.seeds})"
     if not (outcome := execute(["-m", "+sweep=calibration", seeds, *overrides])):
         return 0
-    report = outcome.report
+    report, plan = outcome.report, read_plan(outcome.out)
     ratios = pandas.DataFrame(
         (check.check, result.axes.dtype, _precision(result.cell), rule, ratio, result.cell["limits"][rule])
-        for result, check in report.rows()
+        for result in (read_result(outcome.out, cell, plan.run_id) for cell in plan.cells if cell.selected)
+        for check in result.checks
         if not check.foreseen
         for rule, ratio in check.ratios.items()
     )

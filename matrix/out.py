@@ -93,7 +93,7 @@ def is_stopped(out: Path, run_id: str) -> bool:
 
 
 def cell_folder(out: Path, cell_id: str) -> Path:
-    return out / "cells" / cell_id
+    return out.joinpath("cells", cell_id)
 
 
 def read_plan(out: Path) -> Plan:

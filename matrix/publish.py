@@ -19,6 +19,8 @@ def _without_collection() -> Iterator[None]:
     try:
         yield
     finally:
+        gc.freeze()  # with `unfreeze`, it ages them without a scan
+        gc.unfreeze()
         if was_enabled:
             gc.enable()
 
@@ -28,7 +30,8 @@ def publish(out: Path, plan: Plan, interrupted: bool = False) -> Report:
     selected: Sequence[PlannedCell] = [cell for cell in plan.cells if cell.selected]
     report = Report(
         title=plan.title,
-        results=[read_result(out, cell, plan.run_id) for cell in selected],
+        # No report shows the resolved cell, which is a third of a result's memory.
+        results=[read_result(out, cell, plan.run_id).but(cell={}) for cell in selected],
         named_checks=plan.named_checks,
         require_all=plan.require_all,
         interrupted=interrupted,

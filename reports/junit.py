@@ -1,8 +1,9 @@
 """`junit.xml`: a suite for each cell, and a case for each of its checks."""
 
+import functools
 import re
 from collections import Counter
-from xml.etree.ElementTree import Element, SubElement, tostring
+from xml.sax.saxutils import escape, quoteattr
 
 from reports.grid import figures
 from reports.report import Report
@@ -13,37 +14,48 @@ _COUNTERS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
 
 def render_junit(report: Report) -> str:
-    root = Element("testsuites", name=_legal(report.title or "matrix"))
+    """As text: ElementTree is slow to write a large sweep."""
+    suites = []
     totals: Counter[str | None] = Counter()
     for result in report.results:
-        suite = SubElement(root, "testsuite", name=result.id, time=f"{result.seconds:.2f}")
-        outcomes = Counter(_add_case(suite, report, result, check) for check in result.checks)
-        _set_counts(suite, outcomes)
+        outcomes = [_outcome(report, result, check) for check in result.checks]
+        cases = "".join([_case(report, result, *each) for each in zip(result.checks, outcomes, strict=True)])
+        head = f'name={_quoted(result.id)} time="{result.seconds:.2f}" {_counts(Counter(outcomes))}'
+        suites.append(f"<testsuite {head}>{cases}</testsuite>\n")
         totals.update(outcomes)
-    _set_counts(root, totals)
-    return f'<?xml version="1.0" encoding="utf-8"?>\n{tostring(root, encoding="unicode")}\n'
+    head = f"name={_quoted(report.title or 'matrix')} {_counts(totals)}"
+    return f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites {head}>\n{"".join(suites)}</testsuites>\n'
 
 
-def _add_case(suite: Element, report: Report, result: CellResult, check: CheckResult) -> str | None:
-    seconds = f"{result.seconds / len(result.checks):.2f}"
-    case = SubElement(suite, "testcase", classname=result.id, name=_legal(check.check), time=seconds)
+def _outcome(report: Report, result: CellResult, check: CheckResult) -> str | None:
     if check.status is Status.PASS:
         return None
-    outcome = "skipped"
-    if report.fails_run(result, check):
-        outcome = "error" if check.status in (Status.ERROR, Status.TIMEOUT, Status.MISSING) else "failure"
+    if not report.fails_run(result, check):
+        return "skipped"
+    return "error" if check.status in (Status.ERROR, Status.TIMEOUT, Status.MISSING) else "failure"
+
+
+def _case(report: Report, result: CellResult, check: CheckResult, outcome: str | None) -> str:
+    seconds = result.seconds / len(result.checks)
+    head = f'testcase classname={_quoted(result.id)} name={_quoted(check.check)} time="{seconds:.2f}"'
+    if not outcome:
+        return f"<{head}/>"
     message = f"{check.status}{f' at {check.where}' if check.where else ''}: {report.reason(result, check)}"
-    detail = SubElement(case, outcome, type=str(check.status), message=_legal(message))
-    if outcome != "skipped":
-        lines = figures(check), f"Rerun: {result.rerun}", result.log_tail if outcome == "error" else ""
-        detail.text = _legal("\n".join(filter(None, lines)))
-    return outcome
+    lines = figures(check), f"Rerun: {result.rerun}", result.log_tail if outcome == "error" else ""
+    text = "" if outcome == "skipped" else escape(_legal("\n".join(filter(None, lines))))
+    return (
+        f'<{head}><{outcome} type="{check.status}" message={_quoted(message)}>{text}</{outcome}></testcase>'
+    )
 
 
-def _set_counts(element: Element, outcomes: Counter[str | None]) -> None:
-    element.set("tests", str(outcomes.total()))
-    for outcome, attribute in _COUNTERS.items():
-        element.set(attribute, str(outcomes[outcome]))
+def _counts(outcomes: Counter[str | None]) -> str:
+    counted = [f'{attribute}="{outcomes[outcome]}"' for outcome, attribute in _COUNTERS.items()]
+    return " ".join([f'tests="{outcomes.total()}"', *counted])
+
+
+@functools.lru_cache(1024)
+def _quoted(text: str) -> str:
+    return quoteattr(_legal(text))
 
 
 def _legal(text: str) -> str:

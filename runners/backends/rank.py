@@ -29,7 +29,7 @@ from runners.models.source import Source
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 
-_ROWS_AT_ONCE = 4096  # keeps the comparison of a large embedding small
+_ELEMENTS_AT_ONCE = 1 << 20
 
 
 def run(job: RankJob) -> None:
@@ -157,15 +157,19 @@ def _phase(job: RankJob, name: str, *kinds: Kind) -> Iterator[Sink]:
 @torch.no_grad()
 def _mismatches(pieces: Iterable[Piece], source: Source) -> Iterator[tuple[Kind, Piece]]:
     """Compare on the spot, and keep only each piece's place and its largest difference."""
+    # One buffer for all: fresh ones, with small results between them, leave gigabytes of holes in the heap.
+    buffer = torch.empty(0, dtype=source.dtype)
     for piece in pieces:
         if not piece.tensor.numel():
             continue
         largest = torch.zeros((), dtype=torch.float64)
         if piece.name in source.shapes and piece.fits(source.shapes[piece.name]):
-            for first in range(0, len(piece.tensor), _ROWS_AT_ONCE):
-                rows = slice(first, first + _ROWS_AT_ONCE)
+            num_rows = max(1, _ELEMENTS_AT_ONCE // piece.tensor[0].numel())
+            for first in range(0, len(piece.tensor), num_rows):
+                rows = slice(first, first + num_rows)
                 ours = piece.tensor[rows].cpu()
-                theirs = source.read(piece.name, (piece.start[0] + first, *piece.start[1:]), ours.shape)
+                theirs = buffer.resize_(ours.shape)
+                source.fill(Piece(piece.name, theirs, (piece.start[0] + first, *piece.start[1:])))
                 if not torch.equal(ours, theirs):
                     difference = (ours.double() - theirs.double()).abs()
                     held = difference if piece.held is None else difference.where(piece.held[rows].cpu(), 0)
