@@ -79,8 +79,10 @@ class ReferenceModel:
     ) -> None:
         def load(*_: object) -> None:
             for name in empty:
-                values = source.read(source.canonical[f"{prefix}.{name}"]).to(self.device, self._dtype)
-                setattr(module, name, nn.Parameter(values, requires_grad=False))
+                # `StayInFloat64` would make safetensors take the bytes of an fp32 file for fp64.
+                with torch._C.DisableTorchFunction():
+                    values = source.read(source.canonical[f"{prefix}.{name}"])
+                setattr(module, name, nn.Parameter(values.to(self.device, self._dtype), requires_grad=False))
 
         def free(*_: object) -> None:
             for name, parameter in empty.items():

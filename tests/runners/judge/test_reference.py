@@ -9,11 +9,11 @@ from runners.models.inputs import make_batch
 from runners.observe.pieces import Kind
 
 
-@pytest.mark.parametrize("model", ["qwen2", "gpt2", "mixtral"])
+@pytest.mark.parametrize(("model", "dtype"), [("qwen2", "fp32"), ("gpt2", "fp16"), ("mixtral", "bf16")])
 def test_a_reference_that_streams_its_weights_is_the_one_that_holds_them(
-    plan_cell, model, tmp_path, monkeypatch
+    plan_cell, model, dtype, tmp_path, monkeypatch
 ):
-    cell = plan_cell(f"model={model}", "dtype=bf16", "checks=[layers,logits]")
+    cell = plan_cell(f"model={model}", f"dtype={dtype}", "checks=[layers,logits]")
     miniature.run(MiniatureJob(folder=tmp_path, model=cell.model, seed=0))
     arguments = cell, open_source(cell, tmp_path), "cpu", make_batch(cell.input, cell.model, 0)
     held = Comparison(*arguments).run()
