@@ -145,5 +145,5 @@ def check_step(evidence: Evidence) -> CheckResult:
     for phase in map(step_phase, range(evidence.cell.num_steps)):
         for kind in (Kind.GRAD_NORM, Kind.LOSS):
             findings += comparer.scalar(phase, kind, evidence.ranks(phase).pieces(kind))
-        findings += failures(evidence.routing_findings(phase))
+        findings += evidence.routing_findings(phase)
     return conclude("step", findings, comparer.series)

@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from runners.cell import Cell
+from runners.jobs import FORWARD, step_phase
 from runners.judge.assemble import Malformed, whole
 from runners.judge.findings import Finding, broken
 from runners.judge.model import Routing
@@ -46,12 +47,13 @@ def regrets(
     cell: Cell, reference: Reference, phase: str, routing: Mapping[str, torch.Tensor]
 ) -> Iterator[Finding]:
     """By how much the best expert that was passed over beats the worst that was chosen."""
+    # After an update the two sides' weights differ, and a whole document may drift: that is a worst position.
+    rule = "regret" if phase in (FORWARD, step_phase(0)) else "position"
     for name, counts in routing.items():
         logits, chosen = reference.tensor(phase, Kind.ROUTER_LOGITS, name), counts.bool()
-        gaps = logits.masked_fill(chosen, -torch.inf).amax(-1) - logits.masked_fill(~chosen, torch.inf).amin(
-            -1
-        )
+        best_passed_over = logits.masked_fill(chosen, -torch.inf).amax(-1)
+        gaps = best_passed_over - logits.masked_fill(~chosen, torch.inf).amin(-1)
         regret = max(0.0, gaps.max().item())
         floor = max(reference.floors[floor_key(phase, Kind.ROUTER_LOGITS, name)].max_abs, 1e-7)
         what = f"token {int(gaps.argmax())} goes to an expert that scores {regret:.3g} below one passed over"
-        yield Finding(name, what, regret, floor, cell.limits.regret, rule="regret")
+        yield Finding(name, what, regret, floor, getattr(cell.limits, rule), rule=rule)

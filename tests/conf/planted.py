@@ -58,6 +58,18 @@ def pass_over_best_expert(model):
     model.model.layers[3].mlp.gate.register_forward_hook(reroute)
 
 
+def route_by_first_weights(model):
+    """As with a cached copy of the router's weight: right until the first update."""
+    gate = model.model.layers[3].mlp.gate
+    stale = gate.weight.detach().clone()
+
+    def reroute(router, args, output):
+        chosen = (args[0].flatten(0, -2) @ stale.T).topk(2).indices
+        return output[0], output[0].gather(-1, chosen).float().softmax(-1).to(output[1].dtype), chosen
+
+    gate.register_forward_hook(reroute)
+
+
 def is_planted_rank():
     return dist.get_rank() == int(os.environ.get("PLANTED_RANK", 1))
 

@@ -70,6 +70,15 @@ def test_a_known_fault_does_not_hide_a_smaller_new_one(run, backend, check):
     assert "with the known fault avoided" in row["reason"]
 
 
+def test_routing_may_drift_after_an_update_but_not_go_stale(run_planted):
+    """On this seed, rounding in two updates moves one document's router logits by three times the floor."""
+    cells = ["model=qwen3_moe dtype=bf16 backend=megatron", "model=qwen3_moe backend=stale_router"]
+    run = run_planted(cells, "checks=[grads,step]", "seed=105")
+    assert run.statuses(backend="megatron") == {"grads": "pass", "step": "pass"}
+    assert run.statuses(backend="stale_router") == {"grads": "pass", "step": "fail"}
+    assert run.row("step", backend="stale_router")["where"] == "model.layers.3.mlp.gate"
+
+
 def test_the_curve_is_kept(run):
     step = next(check for check in run.result(backend="loads_nothing")["checks"] if check["check"] == "step")
     losses = step["series"]["loss"]["values"]

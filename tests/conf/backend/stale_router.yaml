@@ -1,0 +1,2 @@
+extends: hf
+patches: {after_build: [planted.route_by_first_weights]}
