@@ -1,11 +1,14 @@
 PYTHON ?= python3
 LATEST_PYTHON ?= python3.12
-VENV ?= .venv
+# With WHEELS, nothing is downloaded: torch and transformers are those of PYTHON, and the rest is in that folder.
+WHEELS ?= $(if $(filter test-gpu,$(MAKECMDGOALS)),$(wildcard wheels))
+VENV ?= $(if $(WHEELS),.venv-offline,.venv)
 BIN = $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 PIP_INSTALL = $(BIN)/pip install -q $(addprefix -c ,$(CONSTRAINTS))
+PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels -c constraints.txt
 
-.PHONY: run install test pytest test-latest test-slurm test-gpu bench lint format browser
+.PHONY: run install test pytest test-latest test-lowest test-slurm test-gpu wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -26,9 +29,15 @@ test-slurm: install
 	tests/slurm/with_cluster.sh $(BIN)/python -m pytest -m slurm tests/slurm
 
 test-gpu: install
-	$(BIN)/python -m matrix +sweep=qwen2 device=cuda
-	$(BIN)/python -m proofs.faults device=cuda
-	$(BIN)/python -m matrix.calibrate device=cuda
+	$(BIN)/python -m proofs.gpu $(PART) $(ARGS)
+
+# Run it with the Python release and on the platform of the machine that will have no network.
+# The first packages come without their needs, which would include torch and numpy.
+wheels:
+	rm -rf wheels
+	$(PIP_WHEEL) --no-deps accelerate deepspeed megatron-core pandas
+	$(PIP_WHEEL) editables einops hatchling hjson hydra-core msgpack ninja psutil py-cpuinfo pydantic \
+	  python-dateutil rich tabulate
 
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -47,9 +56,19 @@ browser:
 	@command -v chromium >/dev/null || [ "$$(id -u)" != 0 ] || ! command -v apt-get >/dev/null || \
 	  { apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends chromium; } >/dev/null
 
+ifeq ($(WHEELS),)
 # torch goes first: DeepSpeed's build looks for it.
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) torch
 	$(PIP_INSTALL) -e '.[dev,launchers]'
 	touch $@
+else
+# --system-site-packages would miss the packages of a PYTHON that is itself in a virtual environment.
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv --without-pip $(VENV)
+	$(PYTHON) -c 'import site; print("import site", *(f"site.addsitedir({p!r})" for p in site.getsitepackages()), sep="; ")' \
+	  > "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/stack.pth"
+	$(BIN)/python -m pip install -q --no-index --find-links $(WHEELS) -e .
+	touch $@
+endif

@@ -40,6 +40,7 @@ shard: null
 min_ranks: 1
 max_ranks: null
 max_cpu_ranks: 16
+ranks_per_gpu: null
 cache_gib: 50
 
 hydra:

@@ -23,9 +23,11 @@ _KEYS = {*Backend.model_fields, "extends", "_target_", "description"} - {
     "rules",
     "plugin_paths",
 }
+_LISTS_OF_A_FAULT = {"checks", "without", "devices", "dtypes", "layout", "reload_layout", "traits"}
 _SHIPPED_RULES = {
     "runners.backends.hf.engine.HfEngine": "hf",
     "runners.backends.megatron.engine.MegatronEngine": "megatron",
+    "runners.backends.megatron.fused.FusedEngine": "megatron",
     "runners.backends.megatron.transformer_engine.TransformerEngine": "megatron_te",
     "runners.backends.deepspeed.engine.DeepSpeedEngine": "deepspeed",
     "runners.backends.megatron_deepspeed.MegatronDeepSpeedEngine": "megatron_deepspeed",
@@ -72,12 +74,7 @@ def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
     for key in {"must_call", "known_faults", "packages", "preload"} & data.keys():
         data[key] = as_list(data[key])
     for fault in (fault for fault in data.get("known_faults", []) if isinstance(fault, dict)):
-        fault.update(
-            {
-                key: as_list(fault[key])
-                for key in {"checks", "devices", "dtypes", "layout", "reload_layout", "traits"} & fault.keys()
-            }
-        )
+        fault.update({key: as_list(fault[key]) for key in _LISTS_OF_A_FAULT & fault.keys()})
     if isinstance(data.get("patches"), dict):
         data["patches"] = {when: as_list(names) or [] for when, names in data["patches"].items()}
     if isinstance(data.get("env"), dict):

@@ -13,6 +13,8 @@ from matrix.paths import hide_working_folder
 
 MARGIN = 1.5  # over the largest ratio seen
 FAULT_ABOVE = 3  # times the limit in force: that is no rounding, and must not set a limit
+# Fewer cells than this would miss the tail that a limit has to cover.
+ENOUGH_CELLS, ENOUGH_OF_A_PRECISION = 80, 20
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -28,7 +30,15 @@ def main(arguments: Sequence[str]) -> int:
         return 0
     report, plan = outcome.report, read_plan(outcome.out)
     ratios = pandas.DataFrame(
-        (check.check, result.axes.dtype, _precision(result.cell), rule, ratio, result.cell["limits"][rule])
+        (
+            result.id,
+            check.check,
+            result.axes.dtype,
+            _precision(result.cell),
+            rule,
+            ratio,
+            result.cell["limits"][rule],
+        )
         for result in (read_result(outcome.out, cell, plan.run_id) for cell in plan.cells if cell.selected)
         for check in result.checks
         if not check.foreseen
@@ -36,7 +46,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     if ratios.empty or report.interrupted:
         return report.exit_code
-    ratios.columns = ["check", "dtype", "precision", "rule", "ratio", "limit"]
+    ratios.columns = ["cell", "check", "dtype", "precision", "rule", "ratio", "limit"]
     print(f"\n{spread(ratios).to_markdown(index=False, floatfmt='.2f')}\n")
     print(f"Alarms: {len(report.failing)} in {len(report.ran)} cells.")
     if not (ratios.ratio <= FAULT_ABOVE * ratios.limit).all():
@@ -45,8 +55,15 @@ def main(arguments: Sequence[str]) -> int:
         )
         return 1
     path = outcome.out / "limits.yaml"
-    device = report.ran[0].device_name if report.ran[0].device == "cuda" else "cpu"
-    path.write_text(yaml.safe_dump({"calibrated_on": device, **derive_limits(ratios)}, sort_keys=False))
+    limits: dict[str, object] = {**derive_limits(ratios)}
+    if shortfall := find_shortfall(ratios):
+        print(
+            f"These limits are not marked as calibrated: {shortfall}. Run the whole sweep, or more --seeds."
+        )
+    else:
+        device = "cpu" if report.ran[0].device == "cpu" else report.ran[0].device_name
+        limits = {"calibrated_on": device, **limits}
+    path.write_text(yaml.safe_dump(limits, sort_keys=False))
     print(f"Limits: {path}. To use them, put that file in the folder that --config-dir names.")
     return report.exit_code
 
@@ -65,6 +82,17 @@ def spread(ratios: pandas.DataFrame) -> pandas.DataFrame:
         "ratio", ["check", "rule"], "dtype", aggfunc=summary, fill_value="", sort=False
     )
     return table.rename(columns="{} (median / 99% / max)".format).reset_index()
+
+
+def find_shortfall(ratios: pandas.DataFrame) -> str | None:
+    """A cell counts if it got as far as `step`, by which it has been held to every limit that it has."""
+    trained = ratios[ratios.check == "step"]
+    if (count := trained.cell.nunique()) < ENOUGH_CELLS:
+        return f"`step` was measured in {count} cells, and it takes {ENOUGH_CELLS}"
+    for precision in ("fp32", "half"):
+        if (count := trained[trained.precision == precision].cell.nunique()) < ENOUGH_OF_A_PRECISION:
+            return f"`step` was measured in {count} {precision} cells, and it takes {ENOUGH_OF_A_PRECISION}"
+    return None
 
 
 def derive_limits(ratios: pandas.DataFrame) -> dict[str, dict[str, float]]:

@@ -25,6 +25,7 @@ _WORK_SETTINGS = (
     "fail_fast",
     "require_all",
     "max_cpu_ranks",
+    "ranks_per_gpu",
     "cache_gib",
 )
 
@@ -107,8 +108,9 @@ def _plan(request: Request, axes: Axes, prober: Prober, runs_here: bool) -> list
         for point, entry in expand(settings, axes).items()
         if axes.layout(point.layout).num_ranks in ranks
     }
-    if runs_here and not settings.dry_run and choose_device(settings.device, survey_machine()) == "cpu":
-        for point in entries:
+    if runs_here and not settings.dry_run:
+        device = choose_device(settings.device, survey_machine())
+        for point in entries if device == "cpu" else ():
             if (num_ranks := axes.layout(point.layout).num_ranks) > settings.max_cpu_ranks:
                 raise UsageError(
                     f"{point.layout} needs {num_ranks} CPU ranks, and the cap is {settings.max_cpu_ranks}. "
@@ -116,5 +118,5 @@ def _plan(request: Request, axes: Axes, prober: Prober, runs_here: bool) -> list
                 )
         # The engines load while the models are described.
         for backend in map(axes.backend, dict.fromkeys(point.backend for point in entries)):
-            prober.launcher.warm_up(Site(backend=backend, preload=backend.preload))
+            prober.launcher.warm_up(Site(device, backend=backend, preload=backend.preload))
     return Planner(request, axes, prober).plan(entries)

@@ -26,6 +26,7 @@ from matrix.settings import Settings
 from reports.progress import live_progress
 from reports.report import Report
 from runners.errors import UsageError
+from runners.launch.devices import survey_machine
 from runners.launch.launcher import Launcher
 
 if TYPE_CHECKING:
@@ -62,10 +63,13 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
     baseline = read_baseline(settings.baseline) if settings.baseline else None
     cache = open_cache(settings.cache_gib)
     with interruptible(), Launcher() as launcher:
-        campaign = plan_campaign(requests, Axes(catalog), Prober(launcher, cache), not line.multirun)
+        prober = Prober(launcher, cache)
+        campaign = plan_campaign(requests, Axes(catalog), prober, not line.multirun)
         if settings.dry_run:
             print(describe_campaign(campaign))
             return None
+        if any(request.settings.device != "cpu" for request in requests) and (gpus := survey_machine().gpus):
+            prober.require_cuda(gpus[0])
         out = settings.out.expanduser() if settings.out else new_folder()
         with claim(out):
             plan = campaign.plan().but(baseline=baseline)

@@ -24,6 +24,7 @@ from runners.faults import merge_options
 from runners.jobs import Abilities, InspectJob
 from runners.launch.launcher import Site
 from runners.records import Record
+from runners.versions import first_unmet, needs_to_start
 
 _USUAL_TOKENS = 256
 
@@ -90,8 +91,13 @@ class Planner:
         backend = self.axes.backend(name)
         if checkpoint := self.settings.checkpoint or backend.checkpoint:
             backend = backend.but(checkpoint=locate_checkpoint(checkpoint))
+        versions = self.prober.versions(backend)
+        if reason := first_unmet(needs_to_start(backend.packages), versions):
+            raise UsageError(
+                f"Backend {name}: {reason}. Upgrade it, or name another interpreter in `python`."
+            )
         if backend.rules:
-            return backend, Support.shipped(name, backend.rules)
+            return backend, Support.shipped(name, backend.rules, versions)
         job, site = (
             InspectJob(folder=Path(), backend=backend),
             Site(backend=backend, preload=("runners.backends.rank", *backend.preload)),
@@ -100,7 +106,7 @@ class Planner:
             abilities = self.prober.fresh(job, site, Abilities, "abilities.json")
         except UsageError as error:
             raise UsageError(f"Backend {name}: {error}") from None
-        return backend.but(rules=abilities.rules), Support.declared(name, abilities)
+        return backend.but(rules=abilities.rules), Support.declared(name, abilities, versions)
 
     def _resolve_input(self, name: str) -> Input:
         typed = {key: getattr(self.settings, key) for key in ("batch_size", "length", "microbatches")}

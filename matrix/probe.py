@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from runners.cache import Cache
+from runners.cell import Backend
 from runners.errors import UsageError
-from runners.jobs import BaseJob
+from runners.jobs import BaseJob, CudaJob
+from runners.launch.devices import Gpu
 from runners.launch.launcher import JobFailed, Launcher, Site
 from runners.measure import clean_site
 from runners.records import Record
@@ -32,6 +34,19 @@ class Prober:
         with tempfile.TemporaryDirectory(prefix="matrix-") as folder:
             self._run(job, Path(folder), site)
             return answer.read(Path(folder) / file)
+
+    def versions(self, backend: Backend) -> dict[str, str]:
+        """Empty if the backend's interpreter does not start, which each of its cells then reports."""
+        try:
+            return self.launcher.versions(Site(backend=backend))
+        except JobFailed:
+            return {}
+
+    def require_cuda(self, gpu: Gpu) -> None:
+        with tempfile.TemporaryDirectory(prefix="matrix-") as folder:
+            self._run(
+                CudaJob(folder=Path()), Path(folder), clean_site([], Site("cuda", gpus=(gpu.selector,)))
+            )
 
     def _run(self, job: BaseJob, folder: Path, site: Site) -> None:
         with tempfile.TemporaryDirectory(prefix="matrix-") as scratch:

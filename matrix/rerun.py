@@ -23,6 +23,7 @@ _CARRIED = {
     "trust_remote_code": False,
     "trust_pickles": False,
     "max_cpu_ranks": 16,
+    "ranks_per_gpu": None,
 }
 
 

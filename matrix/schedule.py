@@ -11,8 +11,10 @@ from matrix.out import cell_folder, has_driver, is_stopped, stop_jobs
 from matrix.plan import Task
 from runners.cache import Cache, default_root
 from runners.cell import Device
-from runners.launch.devices import Machine, Pool, survey_machine
+from runners.launch.devices import Machine, survey_machine
 from runners.launch.launcher import JobFailed, Launcher, Stopped
+from runners.launch.pool import Pool
+from runners.placement import Placement
 from runners.records import Record, file_digest
 from runners.result import CellResult
 from runners.runner import Runner
@@ -33,6 +35,7 @@ class Work(Record):
     fail_fast: bool
     require_all: bool
     max_cpu_ranks: int
+    ranks_per_gpu: int | None
     cache_gib: float
 
 
@@ -55,11 +58,11 @@ class Schedule:
         self.work, self.launcher, self.on_result = work, launcher, on_result
         self.follows_driver = follows_driver
         machine = survey_machine()
-        device = choose_device(work.device, machine)
-        pool = Pool(machine, limit_cores=work.jobs is None)
-        self.runner = Runner(
-            launcher, open_cache(work.cache_gib), machine, pool, device, work.timeout, work.max_cpu_ranks
+        placement = Placement(
+            machine, choose_device(work.device, machine), work.max_cpu_ranks, work.ranks_per_gpu
         )
+        pool = Pool(machine, limit_cores=work.jobs is None)
+        self.runner = Runner(launcher, open_cache(work.cache_gib), placement, pool, work.timeout)
         self.num_workers = work.jobs or max(2, machine.num_cores + 1, len(machine.gpus))
         self._lock = threading.Lock()
 
@@ -113,7 +116,7 @@ class Schedule:
         folder.mkdir(parents=True)
         result = self.runner.run(task.cell, folder)
         notes = [*task.notes, *result.notes]
-        if result.device == "cuda" and task.calibrated_on == "cpu":
+        if result.device.startswith("cuda") and task.calibrated_on == "cpu":
             notes.append(
                 "The limits were calibrated on a CPU. `python -m matrix.calibrate` sets them for this GPU."
             )

@@ -88,4 +88,5 @@ class Settings(Record):
     min_ranks: PositiveInt
     max_ranks: PositiveInt | None
     max_cpu_ranks: PositiveInt
+    ranks_per_gpu: PositiveInt | None
     cache_gib: NonNegativeFloat

@@ -1,6 +1,7 @@
 """Decides, before launch, which checks of a cell are `unsupported`, and what `reload` loads into."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
 from runners.backends.support import RULES, Rules, declared_rules
 from runners.cell import Cell, Check, Reload
@@ -27,13 +28,13 @@ class Support:
     missing: dict[Check, str]
 
     @classmethod
-    def shipped(cls, name: str, rules: str) -> "Support":
-        return cls(name, RULES[rules], {})
+    def shipped(cls, name: str, rules: str, versions: Mapping[str, str]) -> "Support":
+        return cls(name, replace(RULES[rules], versions=versions), {})
 
     @classmethod
-    def declared(cls, name: str, abilities: Abilities) -> "Support":
+    def declared(cls, name: str, abilities: Abilities, versions: Mapping[str, str]) -> "Support":
         if abilities.rules:
-            return cls.shipped(name, abilities.rules)
+            return cls.shipped(name, abilities.rules, versions)
         missing = {
             check: f"{name} has no {absent[0]} method"
             for check, methods in _NEEDED_METHODS.items()
@@ -73,14 +74,25 @@ def _input_obstacle(cell: Cell, layout: Layout) -> str | None:
     spec, traits = cell.input, cell.model.traits
     if not spec.prompts and spec.length and spec.length > traits.max_positions:
         return f"{spec.length} tokens are more than the model's {traits.max_positions} positions"
-    if cell.backend.rules == "megatron_te" and FAULT_TRAITS["masked"](cell):
-        return (
-            "megatron_te runs Transformer Engine's causal attention, which takes no packing or left padding"
-        )
+    if cell.backend.rules == "megatron_te" and (reason := _transformer_engine_obstacle(cell, layout)):
+        return reason
     if spec.batch_size and spec.batch_size < layout.dp:
         return f"a batch of {spec.batch_size} rows cannot feed dp{layout.dp}; raise batch_size="
     if layout.vp > 1 and spec.microbatches and spec.microbatches % layout.pp:
         return f"interleaving needs microbatches in multiples of pp, not {spec.microbatches}"
+    return None
+
+
+def _transformer_engine_obstacle(cell: Cell, layout: Layout) -> str | None:
+    if FAULT_TRAITS["masked"](cell):
+        return (
+            "megatron_te runs Transformer Engine's causal attention, which takes no packing or left padding"
+        )
+    if layout.cp > 1 and cell.dtype.num_bytes == 4:
+        return "Transformer Engine's cp needs flash or fused attention, and those take only bf16 and fp16"
+    passes_in_a_ring = cell.backend.options.get("cp_comm_type") in (None, "p2p")
+    if layout.cp > 1 and passes_in_a_ring and FAULT_TRAITS["window"](cell):
+        return "Transformer Engine's cp takes a sliding window only with the option cp_comm_type: a2a"
     return None
 
 

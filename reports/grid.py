@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from runners.result import CellResult, CheckResult, Status
+from runners.result import SHARED_GPU, CellResult, CheckResult, Status
 
 LEGEND = "A pass shows its largest ratio of error to the measured floor, over the limit."
 
@@ -37,6 +37,10 @@ def _grid(title: str, results: list[CellResult]) -> Grid:
 
 
 def cell_text(result: CellResult) -> str:
+    return _verdict_text(result) + (" (shared)" if result.device == SHARED_GPU else "")
+
+
+def _verdict_text(result: CellResult) -> str:
     status = result.status
     alike = [check for check in result.checks if check.status is status]
     if status is Status.PASS:

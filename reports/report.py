@@ -1,13 +1,22 @@
 """A run's results, with the verdict that follows from them."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from reports.baseline import Baseline, Comparison, compare
 from reports.grid import counted
-from runners.result import SEVERITY, CellResult, CheckResult, Status
+from runners.result import SEVERITY, SHARED_GPU, CellResult, CheckResult, Status
+
+_HOW_CELLS_RAN: list[tuple[Callable[[CellResult], bool], str]] = [
+    (lambda result: result.device == "cpu", "ran on the CPU, so GPU kernels and NCCL were not tested there"),
+    (
+        lambda result: result.device == SHARED_GPU,
+        "had ranks that shared a GPU and sent their messages through the host, so NCCL was not tested there",
+    ),
+    (lambda result: bool(result.tf32), "used TF32, and so did their floor: small fp32 faults hide there"),
+]
 
 
 @dataclass(frozen=True)
@@ -102,9 +111,10 @@ class Report:
         if miniatures := list(dict.fromkeys(result.axes.model for result in self.ran if result.miniature)):
             verb = "is a miniature" if len(miniatures) == 1 else "are miniatures"
             lines.append(f"{', '.join(miniatures)} {verb} with random weights, not the pretrained model.")
-        if num_on_cpu := sum(result.device == "cpu" for result in self.ran):
-            which = "All cells" if num_on_cpu == len(self.ran) else f"{num_on_cpu} of {len(self.ran)} cells"
-            lines.append(f"{which} ran on the CPU, so GPU kernels and NCCL were not tested there.")
+        for is_meant, remark in _HOW_CELLS_RAN:
+            if count := sum(map(is_meant, self.ran)):
+                which = "All cells" if count == len(self.ran) else f"{count} of {len(self.ran)} cells"
+                lines.append(f"{which} {remark}.")
         if self.ran and not self.is_shard and all(result.axes.dtype != "fp32" for result in self.ran):
             first = self.ran[0]
             command = first.rerun.replace(f" dtype={first.axes.dtype} ", " dtype=fp32 ")
@@ -119,9 +129,10 @@ class Report:
         for result in self.results:
             if result.versions:
                 versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
-                users.setdefault(f"{result.device} ({result.device_name}); {versions}", {})[
-                    result.axes.backend
-                ] = None
+                device = "cuda" if result.device == SHARED_GPU else result.device
+                users.setdefault(f"{device} ({result.device_name}); {versions}", {})[result.axes.backend] = (
+                    None
+                )
         return [
             line if len(users) == 1 else f"{', '.join(backends)}: {line}" for line, backends in users.items()
         ]

@@ -68,6 +68,7 @@ class KnownFault(Record):
     checks: tuple[Check, ...]
     max_error: PositiveFloat
     versions: dict[str, str] = {}  # package: specifier
+    without: tuple[str, ...] = ()  # packages that the ranks cannot import
     devices: tuple[Device, ...] = ()
     dtypes: tuple[str, ...] = ()
     layout: tuple[str, ...] = ()  # parts such as `pp` or `pp2`; `!zero` is a part that is absent

@@ -37,6 +37,7 @@ def applies(fault: KnownFault, cell: Cell, device: Device, versions: Mapping[str
             name in versions and SpecifierSet(wanted).contains(versions[name], prereleases=True)
             for name, wanted in fault.versions.items()
         )
+        and not any(name in versions for name in fault.without)
         and device in (fault.devices or [device])
         and cell.dtype.name in (fault.dtypes or [cell.dtype.name])
         and all(_holds(word, {*cell.layout.parts, *cell.layout.words}) for word in fault.layout)

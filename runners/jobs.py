@@ -44,6 +44,12 @@ class Abilities(Record):
     restores_optimizer: bool
 
 
+class CudaJob(BaseJob):
+    """Fails if torch cannot use the machine's GPUs."""
+
+    kind: Literal["cuda"] = "cuda"
+
+
 class MiniatureJob(BaseJob):
     kind: Literal["miniature"] = "miniature"
     model: Model
@@ -67,6 +73,7 @@ class RankJob(CellJob):
     clip: float
     reload: Reload | None = None
     checkpoint: Path  # where the engine saves, or loads from
+    shares_gpus: bool = False
 
 
 class RankReport(Record):
@@ -75,6 +82,7 @@ class RankReport(Record):
     code: dict[str, str]
     notes: tuple[str, ...]
     objections: dict[str, str]
+    tf32: bool
 
 
 class JudgeJob(CellJob):
@@ -98,6 +106,10 @@ class Clip(Record):
     threshold: float
 
 
+class FloorSettings(Record):
+    tf32: bool
+
+
 class Crash(Record):
     time: float
     message: str
@@ -105,7 +117,8 @@ class Crash(Record):
 
 
 Job = Annotated[
-    DescribeJob | InspectJob | MiniatureJob | ReferenceJob | RankJob | JudgeJob, Field(discriminator="kind")
+    DescribeJob | InspectJob | CudaJob | MiniatureJob | ReferenceJob | RankJob | JudgeJob,
+    Field(discriminator="kind"),
 ]
 
 # A clip threshold that no gradient reaches; the engines treat 0 as "do not even take the norm".

@@ -15,6 +15,7 @@ from runners.jobs import (
     TRAINED,
     BaseJob,
     Clip,
+    FloorSettings,
     JudgeJob,
     MiniatureJob,
     RankJob,
@@ -24,6 +25,7 @@ from runners.jobs import (
     phase_file,
     step_phase,
 )
+from runners.launch.environment import tf32_environment
 from runners.launch.launcher import JobFailed, Launcher, Site
 from runners.models.files import fingerprint
 from runners.result import CheckResult, DtypeCost, Status, unmeasured
@@ -46,6 +48,7 @@ class Measurement:
     engine: dict[str, str] = field(default_factory=dict)
     code: dict[str, str] = field(default_factory=dict)
     dtype_cost: DtypeCost | None = None
+    tf32: bool | None = None
     failed_log: Path | None = None
     notes: tuple[str, ...] = ()
 
@@ -63,6 +66,11 @@ def clean_site(model_types: list[str], like: Site) -> Site:
         *_modeling(model_types),
     )
     return replace(like, backend=None, preload=preload, gpus=like.gpus[:1])
+
+
+def reference_site(cell: Cell, like: Site) -> Site:
+    site = clean_site([cell.model.traits.model_type], like)
+    return replace(site, env=tf32_environment(like.device, cell.backend))
 
 
 def engine_site(cell: Cell, like: Site) -> Site:
@@ -83,7 +91,7 @@ class CellRun:
     ) -> None:
         self.cell, self.folder, self.launcher, self.cache = cell, folder, launcher, cache
         self.work = folder / "work"
-        self.clean, self.engine = clean_site([cell.model.traits.model_type], site), engine_site(cell, site)
+        self.clean, self.engine = reference_site(cell, site), engine_site(cell, site)
         self.seconds_left = timeout
         self.measurement = Measurement()
 
@@ -140,6 +148,7 @@ class CellRun:
             reference_arguments(self.cell),
             self.clean.device,
             self.clean.device_name,
+            self.clean.env,
             self._clean_versions(),
         )
         with self.cache.entry("reference", arguments, build) as folder:
@@ -155,7 +164,9 @@ class CellRun:
             batch=reference / "batch.json",
             clip=Clip.read(reference / "clip.json").threshold,
             checkpoint=self.work / "checkpoint",
+            shares_gpus=self.engine.shares_gpus(cell.layout.num_ranks),
         )
+        self.measurement.tf32 = FloorSettings.read(reference / "settings.json").tf32
         try:
             self._launch("ranks", job, self.engine, cell.layout.num_ranks)
         except JobFailed as failure:
@@ -186,6 +197,8 @@ class CellRun:
             self.measurement.engine |= report.engine
             self.measurement.code |= report.code
         self.measurement.notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
+        if any(report.tf32 != self.measurement.tf32 for report in reports):
+            raise JobFailed(Status.ERROR, _other_tf32(in_floor=bool(self.measurement.tf32)))
         if objections := {where: what for report in reports for where, what in report.objections.items()}:
             where, reason = next(iter(objections)), "; ".join(list(dict.fromkeys(objections.values()))[:3])
             failure = CheckResult(check=self.cell.runnable[0], status=Status.FAIL, where=where, reason=reason)
@@ -203,6 +216,7 @@ class CellRun:
             cell=cell.but(model=blind_model, backend=cell.backend.but(checkpoint=None)),
             weights=None,
             reload=reload,
+            shares_gpus=self.engine.shares_gpus(reload.layout.num_ranks),
             # A fresh optimizer's step is held against the truth, and clipping is for `step` to judge.
             clip=saved.clip if reload.restores_optimizer else NO_CLIP,
         )
@@ -230,6 +244,14 @@ class CellRun:
         verdicts = Verdicts.read(self.work / "verdicts.json")
         self.measurement.add(verdicts.checks)
         self.measurement.dtype_cost = verdicts.dtype_cost
+
+
+def _other_tf32(in_floor: bool) -> str:
+    user, other = ("the floor", "the ranks") if in_floor else ("the ranks", "the floor")
+    return (
+        f"{user} used TF32 and {other} did not, so they cannot be compared. To set it for both, "
+        f"give the backend file env: {{TORCH_ALLOW_TF32_CUBLAS_OVERRIDE: {int(not in_floor)}}}"
+    )
 
 
 def reference_arguments(cell: Cell) -> tuple[object, ...]:

@@ -7,6 +7,7 @@ from typing import Any
 from runners.records import Record
 
 FORMAT_VERSION = 1
+SHARED_GPU = "cuda-shared"  # the device of a cell whose ranks shared a GPU, so that NCCL did not run
 
 
 class Status(StrEnum):
@@ -94,6 +95,7 @@ class CellResult(Record):
     miniature: bool = False
     device: str = ""
     device_name: str = ""
+    tf32: bool | None = None  # whether fp32 products used TF32, in the ranks and the floor alike
     seconds: float = 0.0
     rerun: str = ""
     notes: tuple[str, ...] = ()

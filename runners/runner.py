@@ -1,6 +1,5 @@
 """Takes a cell to its result on this machine: what fits, where it runs, and which failures were foreseen."""
 
-import shutil
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -9,29 +8,36 @@ from typing import Any
 
 from runners import sizing
 from runners.cache import Cache, own_code_digest
-from runners.cell import TRAINING_CHECKS, Cell, Check, Device
+from runners.cell import Cell, Check, Device
 from runners.faults import applies, foreseen, weigh
-from runners.launch.devices import Demand, Machine, Pool
+from runners.launch.devices import Machine
 from runners.launch.launcher import JobFailed, Launcher, Site
-from runners.measure import CellRun, Measurement, clean_site, engine_site, reference_arguments
+from runners.launch.pool import Pool
+from runners.measure import CellRun, Measurement, clean_site, engine_site, reference_arguments, reference_site
 from runners.models.files import fingerprint
+from runners.placement import Placement
 from runners.records import digest
 from runners.redaction import redact
 from runners.result import CellResult, Status, unmeasured
 
 _LOG_TAIL_LINES = 30
-_GIB = 1 << 30
 
 
 @dataclass(frozen=True)
 class Runner:
     launcher: Launcher
     cache: Cache
-    machine: Machine
+    placement: Placement
     pool: Pool
-    device: Device
     timeout: float | None
-    max_cpu_ranks: int
+
+    @property
+    def machine(self) -> Machine:
+        return self.placement.machine
+
+    @property
+    def device(self) -> Device:
+        return self.placement.device
 
     @property
     def _site(self) -> Site:
@@ -39,7 +45,7 @@ class Runner:
         return Site(self.device, self.machine.gpus[0].name if has_gpu else self.machine.cpu_name)
 
     def warm_up(self, cell: Cell) -> None:
-        self.launcher.warm_up(clean_site([cell.model.traits.model_type], self._site))
+        self.launcher.warm_up(reference_site(cell, self._site))
         self.launcher.warm_up(engine_site(cell, self._site))
 
     def versions(self, cell: Cell) -> dict[str, str]:
@@ -49,7 +55,7 @@ class Runner:
         """Equal stamps mean equal config, weights, versions, device and code of ours."""
         checkpoint = fingerprint(cell.backend.checkpoint) if cell.backend.checkpoint else None
         versions = self.versions(cell), self.launcher.versions(clean_site([], self._site))
-        site = self._site.device, self._site.device_name
+        site = self.placement.device_label(cell), self._site.device_name
         return digest(cell, reference_arguments(cell), checkpoint, versions, site, own_code_digest())
 
     def run(self, cell: Cell, folder: Path) -> CellResult:
@@ -63,7 +69,14 @@ class Runner:
             result = result.but(device=self.device, device_name=self._site.device_name)
             try:
                 result = result.but(versions=self.versions(cell), stamp=self.stamp(cell))
-                result = result.but(seconds=self._run_what_fits(cell, folder, result.versions, measurement))
+                fitted, skipped = self._fit(cell, folder, result.versions)
+                for check, reason in skipped.items():
+                    measurement.add(unmeasured([check], Status.SKIP, reason))
+                if fitted.runnable:
+                    result = result.but(device=self.placement.device_label(fitted))
+                    result = result.but(
+                        seconds=self._run_fitted(fitted, folder, result.versions, measurement)
+                    )
             except JobFailed as failure:
                 measurement.add(unmeasured(cell.runnable, failure.status, str(failure)))
                 measurement.failed_log = failure.log
@@ -71,27 +84,22 @@ class Runner:
         return result.but(
             checks=tuple(check.but(reason=redact(check.reason, cell.backend.env)) for check in checks),
             engine=measurement.engine,
+            tf32=measurement.tf32,
             code=measurement.code,
             notes=measurement.notes,
             dtype_cost=measurement.dtype_cost,
             log_tail=redact(_tail(measurement.failed_log or folder / "rank0.log"), cell.backend.env),
         )
 
-    def _run_what_fits(
+    def _run_fitted(
         self, cell: Cell, folder: Path, versions: Mapping[str, str], measurement: Measurement
     ) -> float:
-        cell, skipped = self._fit(cell, folder, versions)
-        for check, reason in skipped.items():
-            measurement.add(unmeasured([check], Status.SKIP, reason))
-        if not cell.runnable:
-            return 0.0
-        demand = self._demand(cell)
-        with self.pool.lend(demand, self.launcher.raise_if_stopped) as gpus:
+        with self.pool.lend(self.placement.demand(cell), self.launcher.raise_if_stopped) as gpus:
             start = time.monotonic()
             site = replace(
                 self._site,
-                gpus=gpus,
-                num_threads=self._num_threads(cell),
+                gpus=tuple(gpu.selector for gpu in gpus),
+                num_threads=self.placement.num_threads(cell),
                 num_nodes=self.machine.num_nodes,
                 ranks_on_a_node=len(self.machine.gpus) if self.device == "cuda" else self.machine.num_cores,
             )
@@ -108,6 +116,7 @@ class Runner:
         for check, reason in cell.expected_failures.items():
             if check in measured.results:
                 measured.results[check] = foreseen(measured.results[check], reason)
+        measured.notes += self._cold_start_notes(cell, site)
         measured.add(measurement.results.values())
         vars(measurement).update(vars(measured))
         return time.monotonic() - start
@@ -118,65 +127,17 @@ class Runner:
 
     def _fit(self, cell: Cell, folder: Path, versions: Mapping[str, str]) -> tuple[Cell, dict[Check, str]]:
         """The cell without the checks that this machine cannot run, and why it cannot."""
-        if missing := [package for package in cell.backend.packages if package not in versions]:
-            return cell.but(checks=()), dict.fromkeys(cell.runnable, f"{missing[0]} is not installed")
         if cell.backend.rules == "megatron_te" and self.device == "cpu":
             return cell.but(checks=()), dict.fromkeys(cell.runnable, "Transformer Engine needs a GPU")
-        skipped: dict[Check, str] = {}
-        fitting = [reload for reload in cell.reloads if not self._lacks_ranks(reload.layout.num_ranks)]
-        cell = cell.but(reloads=tuple(fitting[:1]) or cell.reloads)
-        for costliest in (("reload",), TRAINING_CHECKS, cell.checks):
-            if not cell.runnable or not (reason := self._shortage(cell, folder)):
-                break
-            skipped |= {check: reason for check in cell.runnable if check in costliest}
-            cell = cell.but(checks=tuple(check for check in cell.checks if check not in skipped))
-        return cell, skipped
+        if missing := [package for package in cell.backend.packages if package not in versions]:
+            return cell.but(checks=()), dict.fromkeys(cell.runnable, f"{missing[0]} is not installed")
+        return self.placement.fit(cell, folder)
 
-    def _lacks_ranks(self, num_ranks: int) -> str | None:
-        num_gpus = len(self.machine.gpus) * self.machine.num_nodes
-        if self.device == "cuda" and num_ranks > num_gpus:
-            needed = "1 GPU" if num_ranks == 1 else f"{num_ranks} GPUs"
-            owner = "this machine" if self.machine.num_nodes == 1 else "this job"
-            return f"needs {needed}, and {owner} has {num_gpus}; device=cpu runs it on the CPU"
-        if self.device == "cpu" and num_ranks > self.max_cpu_ranks * self.machine.num_nodes:
-            return f"needs {num_ranks} ranks on the CPU, and max_cpu_ranks={self.max_cpu_ranks}"
-        return None
-
-    def _shortage(self, cell: Cell, folder: Path) -> str | None:
-        demand = self._demand(cell)
-        if reason := self._lacks_ranks(_most_ranks(cell)):
-            return reason
-        needs = {
-            "memory": (demand.memory, self.machine.memory),
-            "disk": (sizing.disk_bytes(cell), shutil.disk_usage(folder).free),
-        }
-        if self.device == "cuda":
-            on_one_gpu = max(
-                sizing.reference_bytes(cell), sizing.all_ranks_bytes(cell) // cell.layout.num_ranks
-            )
-            needs["memory on a GPU"] = on_one_gpu, min(gpu.memory for gpu in self.machine.gpus)
-        for what, (needed, free) in needs.items():
-            if needed > free:
-                return f"needs about {needed / _GIB:.1f} GiB of {what}, and {free / _GIB:.1f} GiB is free"
-        return None
-
-    def _demand(self, cell: Cell) -> Demand:
-        on_cpu = self.device == "cpu"
-        memory = (
-            max(sizing.reference_bytes(cell), sizing.all_ranks_bytes(cell))
-            if on_cpu
-            else sizing.reference_bytes(cell) // 2
+    def _cold_start_notes(self, cell: Cell, site: Site) -> tuple[str, ...]:
+        return tuple(
+            f"Importing {module} initialises CUDA, so the ranks of {cell.backend.name} start cold."
+            for module in self.launcher.cold_modules(engine_site(cell, site))[:1]
         )
-        num_cores = min(max(cell.layout.num_ranks, self._num_threads(cell)), self.machine.num_cores)
-        return Demand(num_cores, memory, 0 if on_cpu else min(_most_ranks(cell), len(self.machine.gpus)))
-
-    def _num_threads(self, cell: Cell) -> int:
-        """Threads only slow a miniature down."""
-        return min(self.machine.num_cores, 1 + cell.model.traits.num_parameters // 50_000_000)
-
-
-def _most_ranks(cell: Cell) -> int:
-    return max(cell.layout.num_ranks, cell.reloads[0].layout.num_ranks if cell.wants("reload") else 0)
 
 
 def _as_data(cell: Cell) -> dict[str, Any]:

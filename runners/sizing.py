@@ -4,6 +4,7 @@ from runners.cell import Cell
 
 _GIB = 1 << 30
 _PROCESS_BYTES = _GIB // 4  # that a forked job does not share with its parent
+CUDA_PROCESS_BYTES = _GIB  # for its context and libraries, both on the GPU and on the host
 _STREAM_ABOVE = 2 * _GIB
 
 

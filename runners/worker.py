@@ -20,6 +20,7 @@ from runners.launch.environment import hide_packages, job_environment
 _MODULES = {
     "describe": "runners.models.describe",
     "inspect": "runners.backends.abilities",
+    "cuda": "runners.launch.cuda",
     "miniature": "runners.models.miniature",
     "reference": "runners.judge.reference",
     "rank": "runners.backends.rank",

@@ -7,7 +7,6 @@ accumulate_in_fp32: true
 known_faults:
   - reason: Megatron's interleaved training at pp2 swaps activations and gradients when it batches its sends
     versions: {megatron-core: "==0.16.1"}
-    devices: [cpu]
     layout: [pp2, vp]
     options: {batch_p2p_comm: null, overlap_p2p_comm: null}
     checks: [loss, grads, step, reload]
@@ -21,7 +20,7 @@ known_faults:
     way_round: {input: {rows: padded, side: right}}
   - reason: Megatron's distributed optimizer restores one step counter that all parameters of torch's Adam then share
     versions: {megatron-core: ">=0.16.1,<=0.21.0"}
-    devices: [cpu] # with Transformer Engine or Apex it uses their Adam
+    without: [transformer-engine, apex] # with either, it uses their Adam
     layout: [zero1]
     checks: [reload]
     max_error: 1.5

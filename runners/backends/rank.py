@@ -22,7 +22,9 @@ from runners.jobs import (
     phase_file,
     step_phase,
 )
+from runners.launch.cuda import require_cuda, uses_tf32
 from runners.launch.loaded_code import unversioned_code
+from runners.launch.staging import stage_through_host
 from runners.models.batch import Batch
 from runners.models.config import build_empty, load_config
 from runners.models.source import Source
@@ -50,6 +52,7 @@ def run(job: RankJob) -> None:
         code=unversioned_code(),
         notes=tuple(setup.remarks.notes),
         objections=setup.remarks.objections,
+        tf32=uses_tf32(job.device),
     )
     report.write(job.folder / f"rank{dist.get_rank()}.json")
     dist.barrier()  # a rank that left early would break its peers' last transfers
@@ -58,10 +61,9 @@ def run(job: RankJob) -> None:
 def _join_ranks(job: RankJob) -> torch.device:
     for name, default in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, default)
-    device = torch.device("cpu")
-    if job.device == "cuda":
-        device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
-        torch.cuda.set_device(device)
+    device = _take_gpu() if job.device == "cuda" else torch.device("cpu")
+    if job.shares_gpus:
+        stage_through_host()
     rank, num_ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     # A file needs no port. torchrun, which spans nodes, has a store of its own.
     where: dict[str, object] = {"init_method": "env://"}
@@ -69,7 +71,7 @@ def _join_ranks(job: RankJob) -> torch.device:
         path = str(job.folder / "store")
         where = {"store": dist.FileStore(path, num_ranks) if num_ranks > 1 else dist.HashStore()}
     dist.init_process_group(
-        "nccl" if job.device == "cuda" else "gloo",
+        "nccl" if job.device == "cuda" and not job.shares_gpus else "gloo",
         rank=rank,
         world_size=num_ranks,
         timeout=timedelta(days=1),  # the driver keeps the time
@@ -77,6 +79,14 @@ def _join_ranks(job: RankJob) -> torch.device:
     )
     torch.manual_seed(job.cell.seed)
     return device
+
+
+def _take_gpu() -> torch.device:
+    require_cuda()
+    index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
+    os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed and transformers take it for the GPU's number
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
 def _make_setup(job: RankJob, device: torch.device) -> Setup:

@@ -1,11 +1,12 @@
 """What each engine cannot run, decided from plain traits before anything is launched."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 
 from runners.cell import Reload
 from runners.layout import Layout
 from runners.traits import Traits
+from runners.versions import Need, first_unmet
 
 # The styles of transformers' plan that AutoTP shards as contiguous rows or columns.
 _AUTOTP_STYLES = {"colwise", "rowwise", "replicated_with_grad_allreduce", "embedding_rowwise"}
@@ -19,6 +20,8 @@ class Rules:
     reload_obstacle: Callable[[Layout, Layout], str | None]
     restores_optimizer: Callable[[Layout], bool]
     shards_everything: Callable[[Layout], bool] = lambda layout: layout.zero == 3
+    needs: Callable[[Layout], list[Need]] = lambda layout: []
+    versions: Mapping[str, str] = field(default_factory=dict)  # that the backend's interpreter has
 
     def why_not(self, backend: str, traits: Traits, layout: Layout) -> str | None:
         if missing := [part for part in layout.parts if part not in self.parts]:
@@ -27,8 +30,10 @@ class Rules:
             return f"{traits.num_layers} layers cannot fill {layout.pp * layout.vp} stages"
         if layout.ep > 1 and not traits.moe_layers:
             return "ep needs a model with experts"
-        return next(_undivided(traits.num_experts, "experts", "ep", layout), None) or next(
-            self.obstacles(traits, layout), None
+        return (
+            next(_undivided(traits.num_experts, "experts", "ep", layout), None)
+            or next(self.obstacles(traits, layout), None)
+            or first_unmet(self.needs(layout), self.versions)
         )
 
     def reloads(self, traits: Traits, layout: Layout) -> tuple[Reload, ...]:
@@ -66,6 +71,18 @@ def _hf_obstacles(traits: Traits, layout: Layout) -> Iterator[str]:
         yield f"transformers has no expert-parallel plan for {traits.model_type}"
     if layout.ep > 1 and layout.ep % layout.tp:
         yield "transformers needs ep to be a multiple of tp"
+
+
+def _hf_needs(layout: Layout) -> list[Need]:
+    """What DistributedConfig gained in each release, the latest first."""
+    shards = layout.zero == 3 or layout.ep > 1
+    firsts = [
+        ("tp together with dp", "5.23", layout.tp > 1 and layout.dp > 1),
+        ("ep", "5.23", layout.ep > 1),
+        ("zero3", "5.16", shards),
+        ("tp", "5.16", layout.tp > 1),
+    ]
+    return [Need(f"{what} on hf", "transformers", release) for what, release, is_used in firsts if is_used]
 
 
 def _megatron_layer_obstacles(traits: Traits, layout: Layout) -> Iterator[str]:
@@ -154,6 +171,7 @@ RULES = {
         reload_obstacle=lambda saved, loaded: None,
         restores_optimizer=lambda layout: False,
         shards_everything=lambda layout: layout.zero == 3 or layout.ep > 1,  # its ep runs under FSDP2
+        needs=_hf_needs,
     ),
     "megatron": _MEGATRON,
     "megatron_te": replace(_MEGATRON, obstacles=_megatron_te_obstacles),

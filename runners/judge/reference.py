@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from runners.cell import Cell, Device
-from runners.jobs import FORWARD, NO_CLIP, TRAINED, Clip, ReferenceJob, phase_file, step_phase
+from runners.jobs import FORWARD, NO_CLIP, TRAINED, Clip, FloorSettings, ReferenceJob, phase_file, step_phase
 from runners.judge.assemble import assemble
 from runners.judge.errors import Errors, absolute_errors, activation_errors, parameter_errors, parameter_size
 from runners.judge.model import ReferenceModel, Routing
+from runners.launch.cuda import require_cuda, uses_tf32
 from runners.models.batch import Batch
 from runners.models.config import build_empty, load_config
 from runners.models.inputs import make_batch
@@ -64,6 +65,8 @@ class Reference:
 
 
 def run(job: ReferenceJob) -> None:
+    if job.device == "cuda":
+        require_cuda()
     batch = make_batch(job.cell.input, job.cell.model, job.cell.seed)
     batch.write(job.folder / "batch.json")
     comparison = Comparison(job.cell, open_source(job.cell, job.weights), job.device, batch)
@@ -72,6 +75,7 @@ def run(job: ReferenceJob) -> None:
         sink.save(phase_file(job.folder, phase, 0))
     Floors(errors=reference.floors).write(job.folder / "floors.json")
     Clip(threshold=reference.clip).write(job.folder / "clip.json")
+    FloorSettings(tf32=uses_tf32(job.device)).write(job.folder / "settings.json")
 
 
 def open_source(cell: Cell, folder: Path) -> Source:
@@ -85,7 +89,6 @@ class Comparison:
     def __init__(
         self, cell: Cell, source: Source, device: Device, batch: Batch, with_floor: bool = True
     ) -> None:
-        torch.set_float32_matmul_precision("highest")  # no TF32
         self.cell, self.source, self.batch = cell, source, batch
         self.truth = ReferenceModel(cell, source, torch.device(device), exact=True)
         self.floor = ReferenceModel(cell, source, torch.device(device), exact=False) if with_floor else None

@@ -59,6 +59,7 @@ class ParentClient:
         self.log = log
         self.alive = True
         self.versions: dict[str, str] = {}
+        self.cold_modules: list[str] = []
         self._changed = changed
         self._processes: dict[int, Process] = {}
         self._counter = itertools.count()
@@ -121,7 +122,7 @@ class ParentClient:
 
     def _take(self, reply: dict[str, Any]) -> None:
         if "versions" in reply:
-            self.versions = reply["versions"]
+            self.versions, self.cold_modules = reply["versions"], reply["cold"]
         elif "pid" in reply:
             self._processes[reply["id"]].pid = reply["pid"]
         else:

@@ -1,18 +1,16 @@
-"""What this machine has, and who is using it."""
+"""What this machine has."""
 
 import os
 import platform
 import subprocess
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
 from runners.launch.cluster import num_allocated_nodes
-from runners.launch.gpu_locks import hold_gpus
 
 
 @dataclass(frozen=True)
@@ -20,6 +18,12 @@ class Gpu:
     uuid: str
     name: str
     memory: int
+    index: int | None = None  # in nvidia-smi's list, which has no MIG slices
+
+    @property
+    def selector(self) -> str:
+        """For CUDA_VISIBLE_DEVICES. ZeRO in DeepSpeed 0.18.7 to 0.19.5 crashes on a UUID there."""
+        return self.uuid if self.index is None else str(self.index)
 
 
 @dataclass(frozen=True)
@@ -65,8 +69,8 @@ def _installed_gpus() -> list[Gpu]:
     rows = [[field.strip() for field in line.split(",")] for line in listing.splitlines() if line]
     # GPUs that share the host's memory report none of their own.
     return [
-        Gpu(uuid, name, int(mib) << 20 if mib.isdecimal() else _available_memory())
-        for uuid, name, mib in rows
+        Gpu(uuid, name, int(mib) << 20 if mib.isdecimal() else _available_memory(), index)
+        for index, (uuid, name, mib) in enumerate(rows)
     ]
 
 
@@ -83,52 +87,3 @@ def _cpu_name() -> str:
             if line.startswith("model name"):
                 return line.partition(":")[2].strip()
     return platform.machine()
-
-
-@dataclass(frozen=True)
-class Demand:
-    num_cores: int
-    memory: int
-    num_gpus: int
-
-
-class Pool:
-    """Lends cores, memory and GPUs in the order asked, so that a large cell is never starved."""
-
-    def __init__(self, machine: Machine, limit_cores: bool = True) -> None:
-        # Ranks wait on each other about half of the time.
-        self._cores = 2 * machine.num_cores if limit_cores else float("inf")
-        self._memory = machine.memory
-        self._uuids = [gpu.uuid for gpu in machine.gpus]
-        self._num_gpus = len(machine.gpus)
-        self._num_loans = 0
-        self._line: list[object] = []
-        self._returned = threading.Condition()
-
-    @contextmanager
-    def lend(
-        self, demand: Demand, keep_waiting: Callable[[], None] = lambda: None
-    ) -> Iterator[tuple[str, ...]]:
-        """Gives the UUIDs of the GPUs. `keep_waiting` may raise while another run holds them."""
-        with self._returned:
-            self._line.append(ticket := object())
-            self._returned.wait_for(lambda: self._line[0] is ticket and self._fits(demand))
-            self._line.pop(0)
-            self._book(demand, 1)
-        try:
-            with hold_gpus(self._uuids, demand.num_gpus, keep_waiting) as uuids:
-                yield uuids
-        finally:
-            with self._returned:
-                self._book(demand, -1)
-
-    def _fits(self, demand: Demand) -> bool:
-        has_room = demand.num_cores <= self._cores and demand.memory <= self._memory
-        return demand.num_gpus <= self._num_gpus and (has_room or self._num_loans == 0)
-
-    def _book(self, demand: Demand, sign: int) -> None:
-        self._cores -= sign * demand.num_cores
-        self._memory -= sign * demand.memory
-        self._num_gpus -= sign * demand.num_gpus
-        self._num_loans += sign
-        self._returned.notify_all()

@@ -2,6 +2,8 @@
 
 import os
 import sys
+from collections.abc import Mapping
+from typing import Any
 
 from runners.cell import Backend, Device
 
@@ -10,23 +12,48 @@ _COMMON = {
     "OMP_NUM_THREADS": "1",  # a process with threads cannot fork safely
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU then leaves CUDA uninitialised
 }
 _BY_DEVICE = {
     # Megatron takes its final norm and Adam from these packages whenever they import, and they need CUDA.
     "cpu": {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", _HIDDEN: "transformer_engine apex"},
-    "cuda": {"CUDA_DEVICE_MAX_CONNECTIONS": "1", "DS_ACCELERATOR": "cuda"},
+    "cuda": {
+        "CUDA_DEVICE_MAX_CONNECTIONS": "1",
+        "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # CUDA then numbers the GPUs as nvidia-smi does
+        "DS_ACCELERATOR": "cuda",
+        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",  # NVIDIA's images set it to 1
+        "TORCHINDUCTOR_COMPILE_THREADS": "1",  # else each rank starts a compiler process for every core
+    },
 }
 _LOOPBACK = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
 )
 # transformers imports DeepSpeed wherever it finds it, and no engine may touch the reference.
 _WITHOUT_ENGINES = {_HIDDEN: "deepspeed megatron transformer_engine apex"}
+_TF32_VARIABLES = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
 
 
 def job_environment(device: Device, backend: Backend | None, spans_nodes: bool = False) -> dict[str, str]:
     network = {} if spans_nodes else _LOOPBACK
-    return {**_COMMON, **network, **_BY_DEVICE[device], **(backend.env if backend else _WITHOUT_ENGINES)}
+    # Else transformers replaces layers with kernels from the Hub, and the cell tests what nobody asked for.
+    hub = {"USE_HUB_KERNELS": "YES" if backend and _names_hub_kernel(backend.options) else "NO"}
+    return {
+        **_COMMON,
+        **hub,
+        **network,
+        **_BY_DEVICE[device],
+        **(backend.env if backend else _WITHOUT_ENGINES),
+    }
+
+
+def _names_hub_kernel(options: Mapping[str, Any]) -> bool:
+    sections = (value for value in options.values() if isinstance(value, dict))
+    return "/" in str(options.get("attn_implementation")) or any(map(_names_hub_kernel, sections))
+
+
+def tf32_environment(device: Device, backend: Backend) -> dict[str, str]:
+    """The part of a backend's `env` that its floor must share."""
+    return {name: backend.env[name] for name in _TF32_VARIABLES if name in backend.env and device == "cuda"}
 
 
 def hide_packages() -> None:

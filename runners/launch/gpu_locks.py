@@ -1,41 +1,52 @@
-"""Keeps the jobs of a multirun, and separate runs on one machine, off each other's GPUs."""
+"""Lends GPUs to a run's cells, and keeps other runs and the other jobs of a multirun off them."""
 
 import fcntl
 import os
 import tempfile
-import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
+from fractions import Fraction
 from pathlib import Path
-
-_RETRY_SECONDS = 0.2
-
-
-@contextmanager
-def hold_gpus(
-    uuids: Sequence[str], count: int, keep_waiting: Callable[[], None]
-) -> Iterator[tuple[str, ...]]:
-    """Any `count` of these. It takes all or none, so that two runs never hold half of what each needs."""
-    while True:
-        with ExitStack() as held:
-            taken: list[str] = []
-            for uuid in uuids:
-                if len(taken) < count and _try_to_lock(uuid, held):
-                    taken.append(uuid)
-            if len(taken) == count:
-                yield tuple(taken)
-                return
-        keep_waiting()
-        time.sleep(_RETRY_SECONDS * (1 + os.getpid() % 7 / 7))  # uneven, or two runs could retry in step
+from typing import IO
 
 
-def _try_to_lock(uuid: str, held: ExitStack) -> bool:
-    path = Path(tempfile.gettempdir()) / f"matrix-{uuid.replace('/', '_')}.lock"
-    with suppress(FileExistsError):  # in a sticky folder, another user's file cannot be opened to create
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))
-        path.chmod(0o644)
-    try:
-        fcntl.flock(held.enter_context(path.open()), fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
+class GpuLender:
+    """A GPU stays locked for as long as any cell of this run uses a share of it. Not thread-safe."""
+
+    def __init__(self, uuids: Sequence[str]) -> None:
+        self._used = dict.fromkeys(uuids, Fraction(0))
+        self._locks: dict[str, IO[str]] = {}
+
+    def take(self, count: int, share: Fraction) -> tuple[str, ...] | None:
+        """The least busy ones. It takes all or none, so that two runs never hold half of what each needs."""
+        taken: list[str] = []
+        for uuid in sorted(self._used, key=self._used.__getitem__):
+            if len(taken) < count and self._used[uuid] + share <= 1 and self._lock(uuid):
+                self._used[uuid] += share
+                taken.append(uuid)
+        if len(taken) == count:
+            return tuple(taken)
+        self.give_back(taken, share)
+        return None
+
+    def give_back(self, uuids: Sequence[str], share: Fraction) -> None:
+        for uuid in uuids:
+            self._used[uuid] -= share
+            if not self._used[uuid]:
+                self._locks.pop(uuid).close()
+
+    def _lock(self, uuid: str) -> bool:
+        if uuid in self._locks:
+            return True
+        path = Path(tempfile.gettempdir()) / f"matrix-{uuid.replace('/', '_')}.lock"
+        with suppress(FileExistsError):  # in a sticky folder, another user's file cannot be opened to create
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))
+            path.chmod(0o644)
+        file = path.open()
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            return False
+        self._locks[uuid] = file
+        return True

@@ -6,8 +6,8 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runners.cell import Backend, Device
@@ -39,7 +39,8 @@ class Site:
     device_name: str = ""
     backend: Backend | None = None
     preload: tuple[str, ...] = ()
-    gpus: tuple[str, ...] = ()
+    env: Mapping[str, str] = field(default_factory=dict)  # beyond the device's and the backend's
+    gpus: tuple[str, ...] = ()  # on each node, as CUDA_VISIBLE_DEVICES names them
     num_threads: int = 1
     num_nodes: int = 1
     ranks_on_a_node: int | None = None  # a job with more spans the nodes
@@ -50,7 +51,10 @@ class Site:
 
     @property
     def starts_cold(self) -> bool:
-        return self.device == "cuda" or bool(self.backend and self.backend.patches.before_build)
+        return bool(self.backend and self.backend.patches.before_build)
+
+    def shares_gpus(self, num_ranks: int) -> bool:
+        return self.device == "cuda" and num_ranks > len(self.gpus) * self.num_nodes
 
 
 class Launcher:
@@ -85,6 +89,10 @@ class Launcher:
         if not parent.versions:
             raise self._lost(parent)
         return parent.versions
+
+    def cold_modules(self, site: Site) -> list[str]:
+        """Those that each job imports for itself, since they initialise CUDA."""
+        return [name for name in site.preload if name in self._parent(site).cold_modules]
 
     def raise_if_stopped(self) -> None:
         if self._stopped:
@@ -157,7 +165,7 @@ class Launcher:
 
     def _parent(self, site: Site) -> ParentClient:
         backend, python = site.backend, site.python
-        env = job_environment(site.device, backend)
+        env = {**job_environment(site.device, backend), **site.env}
         key = (python, tuple(sorted(env.items())), site.starts_cold, backend is None)
         with self._changed:
             self.raise_if_stopped()

@@ -19,11 +19,13 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runners import worker
+from runners.launch import cuda
 from runners.launch.environment import hide_packages
 from runners.launch.loaded_code import unversioned_code
 
 _PR_SET_PDEATHSIG = 1
-_REPORTED = ("torch", "transformers", "megatron-core", "deepspeed", "transformer-engine")
+_REPORTED = ("torch", "transformers", "megatron-core", "deepspeed", "transformer-engine", "apex")
+_HANDOVER = "MATRIX_PARENT_HANDOVER"
 
 
 class Parent:
@@ -32,18 +34,25 @@ class Parent:
         self._requests, self._replies = os.dup(0), os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
-        self._children: dict[int, int] = {}  # pid: request id
+        handover = json.loads(os.environ.pop(_HANDOVER, "{}"))
+        self._children: dict[int, int] = dict(handover.get("children", ()))  # pid: request id
+        self._unhandled: bytes = handover.get("unhandled", "").encode()
+        self._cold: list[str] = handover.get("cold", [])
+        self._first_environment = dict(os.environ)
         self._wake_read, self._wake_write = os.pipe()
         os.set_blocking(self._wake_write, False)
-        self._tried: set[str] = set()
+        self._tried = set(self._cold)
 
     def serve(self) -> None:
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._reply(versions=_versions())
-        pending = b""
+        self._reply(versions=_versions(), cold=self._cold)
         try:
             while True:
+                while b"\n" in self._unhandled:
+                    line, _, rest = self._unhandled.partition(b"\n")
+                    self._handle(json.loads(line))
+                    self._unhandled = rest
                 ready, _, _ = select.select([self._requests, self._wake_read], [], [], 1.0)
                 if self._wake_read in ready:
                     os.read(self._wake_read, 4096)
@@ -51,9 +60,7 @@ class Parent:
                 if self._requests in ready:
                     if not (data := os.read(self._requests, 65536)):
                         return
-                    *lines, pending = (pending + data).split(b"\n")
-                    for line in lines:
-                        self._handle(json.loads(line))
+                    self._unhandled += data
         finally:
             for pid in self._children:
                 kill_group(pid)
@@ -85,9 +92,23 @@ class Parent:
                 importlib.import_module(name)
             except Exception:  # a job that needs the module fails on it again, in its own log
                 traceback.print_exc()
+            if cuda.is_initialised():
+                self._start_again_without(name)
         unversioned_code()
         gc.freeze()  # keeps the children's collections off the shared pages
         gc.enable()
+
+    def _start_again_without(self, module: str) -> NoReturn:
+        """Only a new interpreter can fork GPU jobs now. An exec keeps the running jobs as its children."""
+        handover = {
+            "children": list(self._children.items()),
+            "unhandled": self._unhandled.decode(),
+            "cold": [*self._cold, module],
+        }
+        sys.stdout.flush()
+        os.dup2(self._requests, 0)
+        os.dup2(self._replies, 1)
+        os.execve(sys.executable, sys.orig_argv, {**self._first_environment, _HANDOVER: json.dumps(handover)})
 
     def _become_job(self, request: dict[str, Any], parent: int) -> NoReturn:
         code = 1
@@ -138,8 +159,9 @@ def _die_with(parent: int) -> None:
 def _versions() -> dict[str, str]:
     versions = {"python": sys.version.split()[0]}
     for package in _REPORTED:
+        is_hidden = sys.modules.get(package.replace("-", "_"), True) is None
         with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
+            versions |= {} if is_hidden else {package: metadata.version(package)}
     return versions
 
 

@@ -63,8 +63,11 @@ class HfEngine:
         if layout.tp == 1 and not shards:
             return {}
         # DDP cannot hold tensor-parallel weights; unsharded FSDP2 is transformers' way to replicate them.
-        data = {"fsdp_size" if shards else "dp_replicate_size": layout.dp}
-        return {"distributed_config": DistributedConfig(tp_size=layout.tp, ep_size=layout.ep, **data)}
+        data = "fsdp_size" if shards else "dp_replicate_size"
+        sizes = {"tp_size": layout.tp, "ep_size": layout.ep, data: layout.dp}
+        # Older releases have only some of these fields.
+        used = {name: size for name, size in sizes.items() if size > 1}
+        return {"distributed_config": DistributedConfig(**used)}
 
     def _parameters(self) -> list[tuple[str, Tensor]]:
         # After a forward pass with no backward one, FSDP2 leaves some weights gathered.

@@ -98,12 +98,15 @@ def parallel_settings(setup: Setup, layout: Layout) -> dict[str, Any]:
     }
 
 
+def activation_name(setup: Setup) -> str:
+    return ACTIVATIONS[getattr(setup.config, FAMILIES[setup.traits.model_type].activation)]
+
+
 def transformer_config(setup: Setup, layout: Layout, options: Options) -> TransformerConfig:
-    activation = ACTIVATIONS[getattr(setup.config, FAMILIES[setup.traits.model_type].activation)]
     settings = {
         **transformer_settings(setup.config, setup.traits, setup.source.shapes),
         **parallel_settings(setup, layout),
-        "activation_func": ACTIVATION_FUNCTIONS[activation],
+        "activation_func": ACTIVATION_FUNCTIONS[activation_name(setup)],
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "moe_router_load_balancing_type": "none",  # the auxiliary loss is no part of the truth

@@ -9,10 +9,10 @@ import yaml
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
+from runners.backends.megatron.config import activation_name
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
-from runners.models.families import FAMILIES
-from runners.models.translate import ACTIVATIONS, model_settings, transformer_settings
+from runners.models.translate import model_settings, transformer_settings
 
 # These decide which tensors exist. A model with other values could not be compared at all.
 SHAPE_FIELDS = frozenset(
@@ -82,7 +82,7 @@ def expected_config(setup: Setup) -> dict[str, Any]:
         **defaults,
         **transformer_settings(setup.config, setup.traits, setup.source.shapes),
         **model_settings(setup.config, setup.traits),
-        "activation_func": ACTIVATIONS[getattr(setup.config, FAMILIES[setup.traits.model_type].activation)],
+        "activation_func": activation_name(setup),
     }
     del expected["max_sequence_length"]  # training often uses less
     if expected["add_bias_linear"]:

@@ -9,7 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from runners.launch.cluster import share_out
-from runners.launch.devices import Demand, Gpu, Machine, Pool, visible_gpus
+from runners.launch.devices import Gpu, Machine, visible_gpus
+from runners.launch.pool import Demand, Pool
 
 GPUS = tuple(Gpu(f"GPU-{letter * 8}", "made up", 80 << 30) for letter in "abcdefgh")
 MACHINE = Machine(num_cores=64, memory=1 << 40, cpu_name="", gpus=GPUS)

@@ -1,0 +1,13 @@
+description: megatron with its fused activation, bias and cross-entropy kernels, and any others that are installed
+extends: megatron
+_target_: runners.backends.megatron.fused.FusedEngine
+preload: [runners.backends.megatron.fused]
+# docs/engine-faults.md describes it, with the script that confirms it.
+known_faults:
+  - reason: Megatron's fused cross entropy rounds its gradient to bf16
+    versions: {megatron-core: "==0.16.1"}
+    dtypes: [fp32]
+    options: {cross_entropy_loss_fusion: null}
+    checks: [grads, step]
+    max_error: 0.02
+    way_round: {options: {cross_entropy_loss_fusion: false}}

@@ -1,0 +1,49 @@
+"""The `megatron_fused` backend: the local layer spec with Megatron's fused kernels on."""
+
+import importlib.util
+from dataclasses import replace
+from typing import Any
+
+from runners.backends.megatron.config import activation_name
+from runners.backends.megatron.engine import MegatronEngine
+from runners.backends.protocol import Setup
+from runners.models.families import FAMILIES
+
+# megatron-core has torch.compile make these, so they need nothing else.
+_OWN = ("bias_activation_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion")
+# Option: the module that has its kernel, and where that comes from.
+_BORROWED = {
+    "apply_rope_fusion": ("transformer_engine", "Transformer Engine"),
+    "gradient_accumulation_fusion": ("fused_weight_gradient_mlp_cuda", "Apex"),
+    "masked_softmax_fusion": ("scaled_masked_softmax_cuda", "Megatron's compiled softmax"),
+}
+
+
+class FusedEngine(MegatronEngine):
+    def __init__(self, setup: Setup) -> None:
+        options = dict.fromkeys(_OWN, True) | _activation_options(setup) | _borrowed_options(setup)
+        backend = setup.cell.backend.but(options=options | setup.options)
+        super().__init__(replace(setup, cell=setup.cell.but(backend=backend)))
+        self.details["fusions"] = " ".join(name for name in (*_OWN, *_BORROWED) if getattr(self.config, name))
+        if setup.device.type == "cpu":
+            setup.remarks.note(f"On a CPU, the fused functions of {backend.name} run without being compiled.")
+
+
+def _activation_options(setup: Setup) -> dict[str, Any]:
+    """Megatron fuses SwiGLU and tanh GELU. It picks the latter's kernel when it is given the exact GELU."""
+    activation = activation_name(setup)
+    if activation == "tanh_gelu":
+        return {"activation_func": "gelu"} if setup.options.get("bias_activation_fusion", True) else {}
+    is_swiglu = activation == "silu" and "gated_linear_unit" in FAMILIES[setup.traits.model_type].constants
+    return {"bias_activation_fusion": is_swiglu}
+
+
+def _borrowed_options(setup: Setup) -> dict[str, Any]:
+    if setup.device.type == "cpu":
+        return {}
+    found = {name: True for name, (module, _) in _BORROWED.items() if importlib.util.find_spec(module)}
+    if lacking := [f"{name} ({source})" for name, (_, source) in _BORROWED.items() if name not in found]:
+        setup.remarks.note(
+            f"{setup.cell.backend.name} ran without the kernels that are not installed: {', '.join(lacking)}."
+        )
+    return found

@@ -1,0 +1,52 @@
+"""What a process can find out about its own use of CUDA. Importing this loads no torch."""
+
+import ctypes
+import os
+import sys
+from contextlib import suppress
+
+from runners.errors import UsageError
+from runners.jobs import CudaJob
+
+_CUDA_SUCCESS = 0
+
+
+def is_initialised() -> bool:
+    """Whether any library has started the driver, after which a forked child cannot use it."""
+    if (torch_cuda := sys.modules.get("torch.cuda")) and torch_cuda.is_initialized():
+        return True
+    with suppress(OSError):  # the driver is not even loaded
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+        return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_SUCCESS
+    return False
+
+
+def run(_job: CudaJob) -> None:
+    require_cuda()
+
+
+def require_cuda() -> None:
+    """nvidia-smi lists a GPU whether or not torch can use it."""
+    import torch
+
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        cause = (
+            str(error).partition("\n")[0].partition(". ")[0] if torch.version.cuda else "it is a CPU build"
+        )
+        raise UsageError(
+            f"This machine has a GPU, but torch {torch.__version__} cannot use it: {cause}. "
+            "Install a torch that can, or add device=cpu."
+        ) from error
+
+
+def uses_tf32(device: str) -> bool:
+    """Tried rather than looked up: two variables and three torch settings have a say."""
+    import torch
+
+    if device != "cuda":
+        return False
+    # TF32 keeps 10 bits of the fraction, so it rounds these values to 1.
+    values = torch.full((256, 256), 1 + 2**-12, dtype=torch.float32, device=device)
+    return not torch.equal(values @ torch.eye(256, dtype=torch.float32, device=device), values)

@@ -1,0 +1,101 @@
+"""Lets ranks that share a GPU talk: every message is copied to the host, and gloo carries it from there.
+
+NCCL refuses two ranks on one GPU, and gloo takes CUDA tensors for some operations only. Every call to
+torch.distributed, whether from Python, DDP or a DTensor, ends in one of torch's `c10d` operators, so the
+copies are made there and the engines stay as they are.
+"""
+
+import functools
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch._C import DispatchKey, DispatchKeySet
+from torch._C._distributed_c10d import _create_work_from_future
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+# Each of these writes to its first argument alone.
+_COLLECTIVES = """
+    allreduce_ allreduce_coalesced_ broadcast_ reduce_ gather_ scatter_ alltoall_ alltoall_base_ barrier
+    allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_
+    reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_
+"""
+_RECEIVES = "recv_ recv_any_source_"
+# torch holds only the C++ half of a Python `Work`, so the other half waits here until it is done.
+_pending: set[dist.Work] = set()
+
+
+@functools.cache  # the operators are replaced for as long as the library lives
+def stage_through_host() -> torch.library.Library:
+    """Holds for every process group of this process, which must all be gloo's."""
+    library = torch.library.Library("c10d", "IMPL")
+    for names, carry in ((_COLLECTIVES, _collect), (_RECEIVES, _receive), ("send", _send)):
+        for name in names.split():
+            # BackendSelect comes just before the kernel of any device, so a CPU takes the same path as a GPU.
+            operator = getattr(torch.ops.c10d, name).default
+            library.impl(name, functools.partial(_stage, operator, carry), "BackendSelect")
+    return library
+
+
+class _Transfer:
+    """An operation that gloo has started on copies of its tensors."""
+
+    def __init__(self, operator: Any, arguments: tuple[Any, ...]) -> None:
+        staged = tree_map_only(Tensor, _to_host, arguments)
+        returned = operator.redispatch(DispatchKeySet(DispatchKey.CPU), *staged)
+        self.returns_tensors = isinstance(returned, tuple)
+        self.work = dist.Work.unbox(returned[-1] if self.returns_tensors else returned)
+        self.outputs, self._staged_outputs = tree_leaves(arguments[0]), tree_leaves(staged[0])
+
+    def copy_back(self) -> None:
+        for output, staged in zip(self.outputs, self._staged_outputs, strict=True):
+            # Through `data`, since a collective is no in-place change in autograd's eyes.
+            output.data.copy_(staged)
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+
+
+def _stage(operator: Any, carry: Callable[[_Transfer], dist.Work], *arguments: Any) -> Any:
+    transfer = _Transfer(operator, arguments)
+    work = carry(transfer).boxed()
+    return (arguments[0], work) if transfer.returns_tensors else work
+
+
+def _collect(transfer: _Transfer) -> dist.Work:
+    """Finishes at once. An engine may count on a CUDA stream's order and never wait for a collective."""
+    transfer.work.wait()
+    transfer.copy_back()
+    done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
+    done.set_result(transfer.outputs)
+    return _create_work_from_future(done)
+
+
+def _send(transfer: _Transfer) -> dist.Work:
+    return transfer.work
+
+
+def _receive(transfer: _Transfer) -> dist.Work:
+    """Finishes when it is waited for, since two ranks may each ask to receive before either sends."""
+    _pending.add(work := _Receiving(transfer))
+    return work
+
+
+class _Receiving(dist.Work):
+    def __init__(self, transfer: _Transfer) -> None:
+        super().__init__()
+        self._transfer = transfer
+
+    def wait(self, timeout: timedelta = timedelta(0)) -> bool:
+        if self in _pending:
+            self._transfer.work.wait(timeout)
+            self._transfer.copy_back()
+            _pending.remove(self)
+        return True
+
+    def _source_rank(self) -> int:
+        return self._transfer.work._source_rank()

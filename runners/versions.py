@@ -1,0 +1,28 @@
+"""The releases of other packages that a backend or a layout needs."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from packaging.version import Version
+
+# Older releases lack calls that every rank makes. pyproject.toml has the lowest that are tested.
+_OLDEST_USABLE = {"transformers": "5.0", "megatron-core": "0.16"}
+
+
+class Need(NamedTuple):
+    what: str
+    package: str
+    release: str  # the first that has it
+
+
+def needs_to_start(packages: Iterable[str]) -> list[Need]:
+    used = {"transformers", *packages}
+    return [Need("matrix", name, release) for name, release in _OLDEST_USABLE.items() if name in used]
+
+
+def first_unmet(needs: Iterable[Need], versions: Mapping[str, str]) -> str | None:
+    """A package that is not installed is left to the machine that runs the cell."""
+    for what, package, release in needs:
+        if package in versions and Version(versions[package]).release < Version(release).release:
+            return f"{what} needs {package} {release} or later, and the backend has {versions[package]}"
+    return None
