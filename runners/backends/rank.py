@@ -24,7 +24,7 @@ from runners.jobs import (
 )
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.launch.loaded_code import unversioned_code
-from runners.launch.staging import stage_through_host
+from runners.launch.staging import STAGED_BACKEND, stage_through_host
 from runners.models.batch import Batch
 from runners.models.config import build_empty, load_config
 from runners.models.source import Source
@@ -62,7 +62,9 @@ def _join_ranks(job: RankJob) -> torch.device:
     for name, default in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, default)
     device = _take_gpu() if job.device == "cuda" else torch.device("cpu")
+    transport = "nccl" if job.device == "cuda" else "gloo"
     if job.shares_gpus:
+        transport = STAGED_BACKEND
         stage_through_host()
     rank, num_ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     # A file needs no port. torchrun, which spans nodes, has a store of its own.
@@ -71,7 +73,7 @@ def _join_ranks(job: RankJob) -> torch.device:
         path = str(job.folder / "store")
         where = {"store": dist.FileStore(path, num_ranks) if num_ranks > 1 else dist.HashStore()}
     dist.init_process_group(
-        "nccl" if job.device == "cuda" and not job.shares_gpus else "gloo",
+        transport,
         rank=rank,
         world_size=num_ranks,
         timeout=timedelta(days=1),  # the driver keeps the time

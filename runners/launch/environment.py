@@ -3,7 +3,10 @@
 import os
 import sys
 from collections.abc import Mapping
+from importlib import metadata
 from typing import Any
+
+from packaging.version import Version
 
 from runners.cell import Backend, Device
 
@@ -57,4 +60,15 @@ def tf32_environment(device: Device, backend: Backend) -> dict[str, str]:
 
 
 def hide_packages() -> None:
-    sys.modules.update(dict.fromkeys(os.environ.get(_HIDDEN, "").split()))  # type: ignore[arg-type]
+    hidden = os.environ.get(_HIDDEN, "").split()
+    # Older releases fetch some kernels whatever the variable says, and fail to import beside a new `kernels`.
+    if os.environ.get("USE_HUB_KERNELS") == "NO" and _has_transformers_before("5.27"):
+        hidden.append("kernels")
+    sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
+
+
+def _has_transformers_before(release: str) -> bool:
+    try:
+        return Version(metadata.version("transformers")) < Version(release)
+    except metadata.PackageNotFoundError:
+        return False

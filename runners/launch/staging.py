@@ -17,6 +17,9 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._C._distributed_c10d import _create_work_from_future
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+# Not plain "gloo": DeepSpeed takes that name as a cue to stage messages itself, which it never does for
+# NCCL, and in 0.20.3 its `stage_on_cpu` loses the gradients of ZeRO stage 3.
+STAGED_BACKEND = "cpu:gloo,cuda:gloo"
 # Each of these writes to its first argument alone.
 _COLLECTIVES = """
     allreduce_ allreduce_coalesced_ broadcast_ reduce_ gather_ scatter_ alltoall_ alltoall_base_ barrier

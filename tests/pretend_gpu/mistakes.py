@@ -1,0 +1,52 @@
+"""Device mistakes in matrix's own code, each harmless on a CPU. A backend of the same name plants one."""
+
+import json
+
+import torch
+
+
+def batch_left_on_host():
+    from runners.models.batch import Microbatch
+
+    Microbatch.to = lambda microbatch, device: microbatch
+
+
+def mask_made_on_host():
+    from runners.backends.megatron import observe
+
+    observe.without_padded_vocabulary = lambda logits, vocab_size: logits.float().masked_fill(
+        torch.arange(logits.shape[-1]) >= vocab_size, -1e9
+    )
+
+
+def messages_not_staged():
+    from runners.backends import rank
+
+    rank.stage_through_host = lambda: None
+
+
+def pieces_left_on_gpu():
+    from runners.observe import sink
+
+    sink._copy = lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format)
+
+
+_BY_BACKEND_AND_JOB = {
+    ("batch_left_on_host", "rank"): batch_left_on_host,
+    ("mask_made_on_host", "rank"): mask_made_on_host,
+    ("messages_not_staged", "rank"): messages_not_staged,
+    ("reference_left_on_gpu", "reference"): pieces_left_on_gpu,
+    ("judge_left_on_gpu", "judge"): pieces_left_on_gpu,
+}
+
+
+def planting(main):
+    def plant_and_run(spec):
+        job = json.loads(spec.read_bytes())
+        if "cell" in job and (
+            plant := _BY_BACKEND_AND_JOB.get((job["cell"]["backend"]["name"], job["kind"]))
+        ):
+            plant()
+        return main(spec)
+
+    return plant_and_run
