@@ -1,6 +1,8 @@
 """Downloads from the Hugging Face Hub, before any cell starts."""
 
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from runners.errors import UsageError
@@ -16,25 +18,37 @@ _TOKENIZER_FILES = [
 ]
 
 
-def fetch(repo: str, revision: str | None, with_weights: bool, with_code: bool) -> Path:
+def fetch_config(repo: str, revision: str | None) -> Path:
     """The snapshot's folder. Without a network, what was fetched before still serves."""
     # Imported here: it takes longer than the rest of the driver, and miniatures never need it.
-    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub import hf_hub_download
 
-    try:
-        folder = Path(hf_hub_download(repo, "config.json", revision=revision)).parent
-        wanted = (["*.py"] if with_code else []) + (
-            [SINGLE_FILE, INDEX, *_TOKENIZER_FILES] if with_weights else []
-        )
+    with _explaining_failure(repo):
+        return Path(hf_hub_download(repo, "config.json", revision=revision)).parent
+
+
+def fetch(repo: str, revision: str | None, with_weights: bool, with_code: bool) -> Path:
+    """The snapshot's folder, which is named after its commit."""
+    from huggingface_hub import snapshot_download
+
+    folder = fetch_config(repo, revision)
+    wanted = ["*.py"] * with_code + [SINGLE_FILE, INDEX, *_TOKENIZER_FILES] * with_weights
+    with _explaining_failure(repo):
         if wanted:
-            folder = Path(snapshot_download(repo, revision=revision, allow_patterns=["config.json", *wanted]))
+            snapshot_download(repo, revision=folder.name, allow_patterns=["config.json", *wanted])
         if with_weights and (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists():
             shards = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
             snapshot_download(repo, revision=folder.name, allow_patterns=shards)
+    return folder
+
+
+@contextmanager
+def _explaining_failure(repo: str) -> Iterator[None]:
+    try:
+        yield
     except Exception as error:  # the Hub client and its HTTP library share no base class
         cause = str(error).strip().partition("\n")[0][:200]
         raise UsageError(
             f"{repo} is not a local folder, and could not be fetched from the Hub ({cause}). "
             "Check the name; a gated model needs HF_TOKEN."
         ) from None
-    return folder

@@ -54,7 +54,13 @@ def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
     elif spec.config and not needs_weights:
         return Located(name, spec.config, None, has_weights=not shrink, shrink=shrink)
     elif _is_hub_id(spec.source):
-        folder = hub.fetch(spec.source, spec.revision, needs_weights, settings.trust_remote_code)
+        folder = hub.fetch_config(spec.source, spec.revision)
+        # Describing the model refuses it too, but only after the download.
+        if not shrink and _read_config(folder).get("quantization_config"):
+            raise UsageError(
+                f"Model {name}: Its weights are quantized. Use the original checkpoint, or miniature=true."
+            )
+        hub.fetch(spec.source, folder.name, needs_weights, settings.trust_remote_code)
     else:
         raise _not_found(spec.source, catalog)
     config = _read_config(folder)
