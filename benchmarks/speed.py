@@ -41,7 +41,7 @@ def _against_torchrun(sweep: Sweep, target: int) -> Figure:
 def _cold_start(backend: str, num_ranks: int) -> float:
     """Cells of one backend and size start alike, so each kind is timed for all: the faster of two tries."""
     script = Path(__file__).with_name("cold_start.py")
-    command = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
+    command = "-m", "runners.launch.torchrun"
     env = {"OMP_NUM_THREADS": 1, "GLOO_SOCKET_IFNAME": "lo", "DS_ACCELERATOR": "cpu"}
     arguments = *command, f"--nproc-per-node={num_ranks}", script, *_LIBRARIES[backend]
     seconds = min(time_python(arguments, None, **env) for _ in range(2))

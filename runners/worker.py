@@ -4,6 +4,7 @@ import errno
 import faulthandler
 import importlib
 import os
+import shlex
 import shutil
 import signal
 import sys
@@ -79,10 +80,15 @@ def run_in_foreground(spec: Path) -> int:
     """For a debugger: the job gets the environment that a parent would have given it."""
     job = _JOB.validate_json(spec.read_bytes())
     backend = job.cell.backend if isinstance(job, RankJob) else None
-    if isinstance(job, RankJob) and not job.reload:
-        if job.cell.layout.num_ranks > int(os.environ.get("WORLD_SIZE", 1)):
-            sys.exit(f"This job has {job.cell.layout.num_ranks} ranks. Start it with torchrun.")
-        shutil.rmtree(job.checkpoint, ignore_errors=True)  # engines refuse to save over the last run's
+    if isinstance(job, RankJob):
+        num_ranks = (job.reload or job.cell).layout.num_ranks
+        if num_ranks > int(os.environ.get("WORLD_SIZE", 1)):
+            sys.exit(
+                f"This job has {num_ranks} ranks. Start it with: python -m runners.launch.torchrun "
+                f"--nproc-per-node={num_ranks} -m runners.worker {shlex.quote(str(spec))}"
+            )
+        if not job.reload:
+            shutil.rmtree(job.checkpoint, ignore_errors=True)  # engines refuse to save over the last run's
     os.environ.update(job_environment(getattr(job, "device", "cpu"), backend))
     hide_packages()
     return main(spec)

@@ -1,0 +1,26 @@
+"""`python -m runners.launch.torchrun ARGUMENTS`: torchrun on one node, with its store on loopback.
+
+torchrun's own store listens on every interface, whatever address it is given.
+"""
+
+import socket
+import sys
+
+import torch.distributed as dist
+from torch.distributed import run
+
+_LOOPBACK = "127.0.0.1"
+
+
+def main() -> None:
+    listener = socket.create_server((_LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    # Multi-tenant stores of one port share a server, so torchrun takes this one and opens none.
+    store = dist.TCPStore(
+        _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
+    )
+    run.main(["--nnodes=1", f"--master-addr={_LOOPBACK}", f"--master-port={store.port}", *sys.argv[1:]])
+
+
+if __name__ == "__main__":
+    main()
