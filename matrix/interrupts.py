@@ -32,6 +32,33 @@ def interruptible() -> Iterator[None]:
             signal.signal(number, handler)
 
 
+@contextmanager
+def stopping_first(*signals: int) -> Iterator[list[int]]:
+    """Any of the signals ends the block. Only then do their own handlers get them, so that none is lost."""
+    received: list[int] = []
+    may_interrupt = True
+
+    def interrupt(number: int, _frame: object) -> None:
+        nonlocal may_interrupt
+        received.append(number)
+        if may_interrupt:
+            may_interrupt = False
+            raise KeyboardInterrupt
+
+    before = [signal.signal(number, interrupt) for number in signals]
+    try:
+        yield received
+    except KeyboardInterrupt:
+        if not received:
+            raise
+    finally:
+        may_interrupt = False
+        for number, handler in zip(signals, before, strict=True):
+            signal.signal(number, handler)
+    for number in dict.fromkeys(received):
+        signal.raise_signal(number)
+
+
 def exit_code_of(command: Callable[[], int]) -> int:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # a terminal that lacks a character must not cost the report

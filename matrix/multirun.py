@@ -4,28 +4,26 @@ Hydra only carries each job's number to where it runs. The job's cells wait for 
 """
 
 import os
-import shutil
-import subprocess
+import signal
 import sys
-import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
+from matrix import slurm
 from matrix.argv import CommandLine, quoted
 from matrix.compose import own_hydra, search_path
-from matrix.interrupts import interruptible
-from matrix.out import stop_jobs, wait_for_jobs, work_in
+from matrix.interrupts import interruptible, stopping_first
+from matrix.out import has_verdicts, stop_jobs, wait_for_jobs, work_in
 from matrix.paths import CONF
 from matrix.schedule import Schedule, Work
 from reports.progress import live_progress
 from runners.launch.launcher import Launcher
 
-_POLL_SECONDS = 2
 # By process id. The basic launcher runs its jobs in the driver, whose parents are warm already.
 _drivers_launcher: dict[int, Launcher] = {}
 
@@ -49,13 +47,11 @@ def run_multirun(line: CommandLine, jobs: Sequence[Work], launcher: Launcher) ->
             cause = " ".join(str(error).split())
             print(f"error: The launcher lost a job: {type(error).__name__}: {cause[:400]}", file=sys.stderr)
         # submitit gives up at the first job that is lost, while others still run or wait in the queue.
-        while _queued_in_slurm(folder):
-            time.sleep(_POLL_SECONDS)
+        slurm.wait_until_gone(slurm.submitted_from(folder))
         wait_for_jobs(out)
     except KeyboardInterrupt:
         stop_jobs(out, run_id)
-        if queued := _queued_in_slurm(folder):
-            subprocess.run(["scancel", *queued], check=False)
+        slurm.cancel(slurm.submitted_from(folder))
         raise
 
 
@@ -72,29 +68,32 @@ def _as_hydra_application(arguments: list[str], launcher: Launcher) -> Iterator[
         _drivers_launcher.clear()
 
 
-def _queued_in_slurm(folder: Path) -> list[str]:
-    scripts = folder.glob(".submitit/*/*_submission.sh")
-    if not (ours := {script.parent.name.partition("_")[0] for script in scripts}) or not shutil.which(
-        "squeue"
-    ):
-        return []
-    listing = subprocess.run(["squeue", "--me", "--noheader", "--format=%F"], capture_output=True, text=True)
-    return sorted(ours & set(listing.stdout.split()))
-
-
 def run_job(file: Path) -> None:
-    shared = _drivers_launcher.get(os.getpid())
-    in_own_slurm_job = not shared and os.environ.get("SUBMITIT_EXECUTOR") == "slurm"
-    if in_own_slurm_job and os.environ.get("SLURM_PROCID", "0") != "0":
-        return  # Slurm starts the job on each of its nodes. The first drives the others.
-    work = Work.read(file)
-    with (
-        work_in(work.out),
-        # A job that is cancelled still answers its launcher, and its cells stay missing.
-        nullcontext() if shared else suppress(KeyboardInterrupt),
-        nullcontext() if shared else interruptible(),
-        nullcontext(shared) if shared else Launcher() as launcher,
-        live_progress(len(work.tasks)) as on_result,
-    ):
-        # A job in Slurm outlives the login shell that submitted it. Any other ends with its driver.
-        Schedule(work, launcher, on_result, follows_driver=not (shared or in_own_slurm_job)).run()
+    if shared := _drivers_launcher.get(os.getpid()):
+        _run_cells(Work.read(file), shared)
+    elif os.environ.get("SUBMITIT_EXECUTOR") != "slurm":
+        # A job that is interrupted still answers its launcher, and its cells stay missing.
+        with suppress(KeyboardInterrupt), interruptible(), Launcher() as launcher:
+            _run_cells(Work.read(file), launcher, follows_driver=True)
+    elif os.environ.get("SLURM_PROCID", "0") == "0":
+        # Slurm starts the job on each of its nodes. The first drives the others.
+        _run_in_slurm(Work.read(file))
+
+
+def _run_in_slurm(work: Work) -> None:
+    """The job outlives the login shell that submitted it, and may be started more than once."""
+    # On this signal submitit requeues the job. It comes before the time limit, or the end of a grace time.
+    requeue = getattr(signal, "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2"))
+    while True:
+        left = tuple(task for task in work.tasks if not has_verdicts(work.out, task.cell.id, work.run_id))
+        # Slurm signals the ranks too. Their deaths must not become verdicts while submitit is busy.
+        with stopping_first(signal.SIGTERM, requeue) as received, Launcher() as launcher:
+            _run_cells(work.but(tasks=left), launcher)
+        # A job that left on a mere warning could count as complete, and never be requeued.
+        if not received or not slurm.was_only_warned():
+            return
+
+
+def _run_cells(work: Work, launcher: Launcher, follows_driver: bool = False) -> None:
+    with work_in(work.out), live_progress(len(work.tasks)) as on_result:
+        Schedule(work, launcher, on_result, follows_driver).run()

@@ -129,6 +129,16 @@ def read_result(out: Path, planned: PlannedCell, run_id: str) -> CellResult:
     )
 
 
+def has_verdicts(out: Path, cell_id: str, run_id: str) -> bool:
+    """Whether that run has finished the cell. An error does not count: the job's end may have caused it."""
+    try:
+        result = CellResult.read(cell_folder(out, cell_id) / "result.json")
+    except (OSError, ValueError):
+        return False
+    is_cut_short = any(check.status in (Status.ERROR, Status.TIMEOUT) for check in result.checks)
+    return result.run_id == run_id and not is_cut_short
+
+
 def _why_unreadable(path: Path) -> str:
     try:
         if json.loads(path.read_bytes())["format_version"] > FORMAT_VERSION:

@@ -1,0 +1,56 @@
+"""Asks Slurm's queue about jobs."""
+
+import os
+import shutil
+import subprocess
+import time
+from collections.abc import Collection
+from pathlib import Path
+
+_POLL_SECONDS = 2
+_MAX_UNANSWERED = 30
+_KILL_WAIT_SECONDS = 60  # twice Slurm's default time from SIGTERM to SIGKILL
+
+
+def submitted_from(folder: Path) -> set[str]:
+    """The ids of the job arrays that submitit has sent to Slurm for this multirun."""
+    return {script.parent.name.partition("_")[0] for script in folder.glob(".submitit/*/*_submission.sh")}
+
+
+def wait_until_gone(ids: Collection[str]) -> None:
+    """A job that is requeued stays in the queue, whatever it has told its launcher."""
+    num_unanswered = 0
+    while ids and shutil.which("squeue") and num_unanswered < _MAX_UNANSWERED:
+        queued = _ask("--me", "--format=%F")
+        if queued is not None and not set(ids) & set(queued):
+            return
+        # A busy controller does not mean an empty queue.
+        num_unanswered = num_unanswered + 1 if queued is None else 0
+        time.sleep(_POLL_SECONDS)
+
+
+def cancel(ids: Collection[str]) -> None:
+    if ids and (queued := set(ids) & set(_ask("--me", "--format=%F") or ())):
+        subprocess.run(["scancel", *sorted(queued)], check=False)
+
+
+def was_only_warned() -> bool:
+    """After a signal: whether Slurm still counts this job as running, as in a preemption's grace time."""
+    own = os.environ["SLURM_JOB_ID"]
+    # One task of an array has the array's id, for which Slurm lists all the tasks.
+    listing = _ask(f"--jobs={own}", "--format=%A:%T")
+    if listing is None:  # as in a container: a job that Slurm is ending does not outlive this wait
+        time.sleep(_KILL_WAIT_SECONDS)
+        return True
+    return f"{own}:RUNNING" in listing
+
+
+def _ask(*options: str) -> list[str] | None:
+    """None if there is no answer."""
+    # SQUEUE_PARTITION and the like would hide jobs.
+    env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
+    command = "squeue", "--all", "--noheader", *options
+    try:
+        return subprocess.run(command, env=env, capture_output=True, text=True, check=True).stdout.split()
+    except (OSError, subprocess.CalledProcessError):
+        return None
