@@ -1,6 +1,7 @@
 """Starts the ranks of one job across the nodes of a Slurm allocation: one torchrun on each."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -8,8 +9,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from runners.errors import UsageError
+from runners.jobs import Crash
 from runners.launch.client import python_command
 from runners.launch.node import Span
+from runners.worker import crash_file
 
 # They describe the step that this process runs in, and would bind the new step to the same shape.
 _OF_THE_ALLOCATION = (
@@ -19,10 +23,17 @@ _OF_THE_ALLOCATION = (
     "SLURM_JOB_NODELIST",
     "SLURM_JOB_CPUS_PER_NODE",
 )
+_FIX = "run matrix where Slurm's commands work, or leave the cell out with max_ranks="
 
 
 def num_allocated_nodes() -> int:
     return int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
+
+
+def why_cannot_span() -> str | None:
+    if missing := [name for name in ("srun", "scontrol", "sinfo") if not shutil.which(name)]:
+        return f"the cell spans nodes, and PATH has no {' or '.join(missing)}, as inside a container; {_FIX}"
+    return None
 
 
 def share_out(num_ranks: int, ranks_on_a_node: int, num_nodes: int) -> tuple[int, ...]:
@@ -36,10 +47,16 @@ class SpanningJob:
         self, spec: Path, logs: Sequence[Path], shares: tuple[int, ...], python: Path, env: Mapping[str, str]
     ) -> None:
         self.log = logs[0].with_name(f"{spec.stem}-nodes.log")
-        request = spec.with_suffix(".span.json")
-        Span(spec=spec, logs=tuple(logs), shares=shares, address=_first_node(), port=_free_port()).write(
-            request
-        )
+        self._srun: subprocess.Popen[bytes] | None = None
+        try:
+            if reason := why_cannot_span():
+                raise UsageError(reason)
+            span = Span(spec=spec, logs=tuple(logs), shares=shares, address=_first_node(), port=_free_port())
+        except UsageError as error:
+            # As a crash of the first rank, it costs this cell and not the run.
+            Crash(time=0, message=str(error), is_usage_error=True).write(crash_file(spec, 0))
+            return
+        span.write(request := spec.with_suffix(".span.json"))
         inherited = {
             name: value
             for name, value in os.environ.items()
@@ -59,13 +76,16 @@ class SpanningJob:
 
     @property
     def exit_code(self) -> int | None:
-        return self._srun.poll()
+        return self._srun.poll() if self._srun else 1
 
     def dump_stacks(self) -> None:
-        self._srun.send_signal(signal.SIGUSR1)  # srun passes it on
+        if self._srun:
+            self._srun.send_signal(signal.SIGUSR1)  # srun passes it on
 
     def end(self) -> None:
         """On SIGTERM srun kills the step on every node. Killed outright, it could not."""
+        if not self._srun:
+            return
         self._srun.terminate()
         with suppress(subprocess.TimeoutExpired):
             self._srun.wait(timeout=30)
@@ -74,14 +94,20 @@ class SpanningJob:
 
 
 def _first_node() -> str:
-    def first_word(*command: str) -> str:
-        return subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()[0]
+    name = _first_word("scontrol", "show", "hostnames", os.environ.get("SLURM_JOB_NODELIST", ""))
+    return _first_word("sinfo", "--all", "--noheader", f"--nodes={name}", "--format=%o")
 
-    name = first_word("scontrol", "show", "hostnames", os.environ["SLURM_JOB_NODELIST"])
-    return first_word("sinfo", "--noheader", f"--nodes={name}", "--format=%o")
+
+def _first_word(*command: str) -> str:
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode or not done.stdout.split():
+        cause = done.stderr.strip().rpartition("\n")[2][:200] or "no answer"
+        raise UsageError(f"the cell spans nodes, and {command[0]} could not name the first ({cause}); {_FIX}")
+    return done.stdout.split()[0]
 
 
 def _free_port() -> int:
+    """Free on every interface, as the store of a spanning job needs. The probe itself never listens."""
     with socket.socket() as probe:
         probe.bind(("", 0))
         return int(probe.getsockname()[1])
