@@ -8,9 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
-
 from runners.launch.cluster import num_allocated_nodes
+from runners.launch.memory import available_memory
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ def survey_machine() -> Machine:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     cores = min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))
     gpus = visible_gpus(_installed_gpus(), os.environ)
-    return Machine(cores, _available_memory(), _cpu_name(), gpus, num_allocated_nodes())
+    return Machine(cores, available_memory(), _cpu_name(), gpus, num_allocated_nodes())
 
 
 def visible_gpus(installed: Sequence[Gpu], env: Mapping[str, str]) -> tuple[Gpu, ...]:
@@ -69,16 +68,9 @@ def _installed_gpus() -> list[Gpu]:
     rows = [[field.strip() for field in line.split(",")] for line in listing.splitlines() if line]
     # GPUs that share the host's memory report none of their own.
     return [
-        Gpu(uuid, name, int(mib) << 20 if mib.isdecimal() else _available_memory(), index)
+        Gpu(uuid, name, int(mib) << 20 if mib.isdecimal() else available_memory(), index)
         for index, (uuid, name, mib) in enumerate(rows)
     ]
-
-
-def _available_memory() -> int:
-    available = psutil.virtual_memory().available
-    with suppress(OSError, ValueError):  # a container's limit, if there is one
-        available = min(available, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return int(available)
 
 
 def _cpu_name() -> str:
