@@ -3,8 +3,11 @@
 import subprocess
 import sys
 
+import pandas
+import pytest
 import yaml
 
+from matrix.calibrate import find_shortfall
 from proofs.catalog import FAULTS
 from proofs.faults import first_failure, is_right, run_faults
 
@@ -30,3 +33,13 @@ def test_calibration_raises_a_limit_that_correct_cells_come_near(run_matrix):
     assert "Alarms: 0 in 2 cells" in run.stdout, run.stdout + run.stderr
     assert yaml.safe_load((run.out / "limits.yaml").read_text()) == {"half": {"position": 8, "rms": 2}}
     assert "not marked as calibrated" in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("num_fp32", "num_half", "said"), [(2, 2, "in 4 cells"), (0, 100, "in 0 fp32 cells"), (24, 76, None)]
+)
+def test_it_takes_enough_cells_of_each_precision_to_calibrate(num_fp32, num_half, said):
+    precisions = ["fp32"] * num_fp32 + ["half"] * num_half
+    ratios = pandas.DataFrame({"cell": range(len(precisions)), "precision": precisions, "check": "step"})
+    shortfall = find_shortfall(ratios)
+    assert said in shortfall if said else shortfall is None

@@ -31,7 +31,14 @@ def pieces_left_on_gpu():
     sink._copy = lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
+def tf32_in_ranks_alone():
+    from runners.backends import rank
+
+    rank.uses_tf32 = lambda device: True
+
+
 _BY_BACKEND_AND_JOB = {
+    ("tf32_in_ranks_alone", "rank"): tf32_in_ranks_alone,
     ("batch_left_on_host", "rank"): batch_left_on_host,
     ("mask_made_on_host", "rank"): mask_made_on_host,
     ("messages_not_staged", "rank"): messages_not_staged,

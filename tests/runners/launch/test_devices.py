@@ -5,11 +5,13 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
 
 import pytest
 
 from runners.launch.cluster import share_out
 from runners.launch.devices import Gpu, Machine, visible_gpus
+from runners.launch.gpu_locks import GpuLender
 from runners.launch.pool import Demand, Pool
 
 GPUS = tuple(Gpu(f"GPU-{letter * 8}", "made up", 80 << 30) for letter in "abcdefgh")
@@ -56,6 +58,16 @@ def test_no_gpu_is_shared_within_a_run_or_between_two():
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(run, range(len(sizes))))
     assert max(busiest) > 0  # cells did run side by side
+
+
+def test_a_runs_cells_fill_the_least_busy_gpu_and_keep_other_runs_off_it():
+    ours, theirs, half = GpuLender("ab"), GpuLender("ab"), Fraction(1, 2)
+    assert [ours.take(1, half) for _ in range(5)] == [("a",), ("b",), ("a",), ("b",), None]
+    ours.give_back("a", half)
+    assert theirs.take(1, half) is None
+    ours.give_back("a", half)
+    assert theirs.take(2, half) is None
+    assert theirs.take(1, half) == ("a",)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,47 @@
+"""What the planner refuses for want of a release, or of a kernel."""
+
+import pytest
+
+from matrix.cli import main
+
+
+@pytest.fixture
+def plan_beside(write, tmp_path, capsys):
+    """Plans with a backend whose interpreter lists that release of the package."""
+
+    def plan(package, release, backend, *arguments):
+        listing = f"site/{package.replace('-', '_')}-{release}.dist-info/METADATA"
+        write(listing, f"Name: {package}\nVersion: {release}\n")
+        write("conf/backend/old.yaml", f"extends: {backend}\nenv: {{PYTHONPATH: {tmp_path / 'site'}}}")
+        code = main(["--config-dir", str(tmp_path / "conf"), "backend=old", "dry_run=true", *arguments])
+        return code, "".join(capsys.readouterr())
+
+    return plan
+
+
+@pytest.mark.parametrize(("package", "release"), [("transformers", "4.57.6"), ("megatron-core", "0.14.0")])
+def test_a_release_that_cannot_work_is_refused_in_one_line(plan_beside, package, release):
+    code, said = plan_beside(package, release, "megatron")
+    assert (code, said.count("\n")) == (2, 1)
+    assert f"needs {package}" in said
+    assert f"has {release}" in said
+
+
+def test_what_an_older_transformers_lacks_names_the_release_that_has_it(plan_beside):
+    code, said = plan_beside("transformers", "5.12.1", "hf", "layout=dp2,tp2")
+    assert code == 0
+    assert "unsupported: tp on hf needs transformers 5.16 or later, and the backend has 5.12.1" in said
+    assert "1 to run, 1 unsupported" in said
+
+
+@pytest.mark.parametrize(
+    ("cell", "said"),
+    [
+        ("model=qwen2 dtype=fp32", "take only bf16 and fp16"),
+        ("model=mistral dtype=bf16", "a sliding window only with"),
+        ("model=qwen2 dtype=bf16", "1 to run"),
+    ],
+)
+def test_transformer_engines_context_parallelism(capsys, cell, said):
+    assert main(["backend=megatron_te", "layout=cp2", "dry_run=true", *cell.split()]) == 0
+    assert said in capsys.readouterr().out
