@@ -25,6 +25,11 @@ pytest: install browser
 test-latest:
 	$(MAKE) pytest PYTHON=$(LATEST_PYTHON) VENV=.venv-latest CONSTRAINTS=
 
+# The lowest releases that pyproject.toml admits.
+test-lowest:
+	$(MAKE) install VENV=.venv-lowest CONSTRAINTS=constraints-lowest.txt
+	.venv-lowest/bin/python -m matrix --config-dir tests/conf +sweep=lowest device=cpu
+
 test-slurm: install
 	tests/slurm/with_cluster.sh $(BIN)/python -m pytest -m slurm tests/slurm
 

@@ -8,6 +8,7 @@ from runners.cell import Cell, Check, Reload
 from runners.faults import FAULT_TRAITS
 from runners.jobs import Abilities
 from runners.layout import Layout
+from runners.versions import first_unmet
 
 _NEEDED_METHODS: dict[Check, tuple[str, ...]] = {
     "weights": ("weights",),
@@ -67,6 +68,8 @@ class Support:
             )
             if obstacle := obstacle or _input_obstacle(cell, reload_layout):
                 reasons["reload"] = f"cannot reload into {reload_layout.name}: {obstacle}"
+        if unmet := first_unmet(self.rules.needs_to_save(layout), self.rules.versions):
+            reasons["reload"] = unmet
         return {check: reasons[check] for check in cell.checks if check in reasons}, reloads
 
 

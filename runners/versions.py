@@ -6,7 +6,7 @@ from typing import NamedTuple
 from packaging.version import Version
 
 # Older releases lack calls that every rank makes. pyproject.toml has the lowest that are tested.
-_OLDEST_USABLE = {"transformers": "5.0", "megatron-core": "0.16"}
+_OLDEST_USABLE = {"transformers": "5.0", "megatron-core": "0.13"}
 
 
 class Need(NamedTuple):

@@ -6,20 +6,20 @@ accumulate_in_fp32: true
 # docs/engine-faults.md describes each, with the script that confirms it.
 known_faults:
   - reason: Megatron's interleaved training at pp2 swaps activations and gradients when it batches its sends
-    versions: {megatron-core: "==0.16.1"}
+    versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     layout: [pp2, vp]
     options: {batch_p2p_comm: null, overlap_p2p_comm: null}
     checks: [loss, grads, step, reload]
     max_error: 1.0e+4 # what is swapped in has no relation to the truth
     way_round: {options: {batch_p2p_comm: false}}
   - reason: Megatron's sliding window discards the attention mask
-    versions: {megatron-core: "==0.16.1"}
+    versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]
     checks: [layers, logits, loss, grads, step, reload]
     max_error: 10
     way_round: {input: {rows: padded, side: right}}
   - reason: Megatron's distributed optimizer restores one step counter that all parameters of torch's Adam then share
-    versions: {megatron-core: ">=0.16.1,<=0.21.0"}
+    versions: {megatron-core: ">=0.15.0,<=0.21.0"}
     without: [transformer-engine, apex] # with either, it uses their Adam
     layout: [zero1]
     checks: [reload]

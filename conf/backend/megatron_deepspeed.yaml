@@ -20,7 +20,7 @@ known_faults:
     max_error: 3
     way_round: *zero1
   - reason: Megatron's sliding window discards the attention mask
-    versions: {megatron-core: "==0.16.1"}
+    versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]
     checks: [layers, logits, loss, grads, step, reload]
     max_error: 10

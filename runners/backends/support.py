@@ -20,7 +20,8 @@ class Rules:
     reload_obstacle: Callable[[Layout, Layout], str | None]
     restores_optimizer: Callable[[Layout], bool]
     shards_everything: Callable[[Layout], bool] = lambda layout: layout.zero == 3
-    needs: Callable[[Layout], list[Need]] = lambda layout: []
+    needs: Callable[[Traits, Layout], list[Need]] = lambda traits, layout: []
+    needs_to_save: Callable[[Layout], list[Need]] = lambda layout: []
     versions: Mapping[str, str] = field(default_factory=dict)  # that the backend's interpreter has
 
     def why_not(self, backend: str, traits: Traits, layout: Layout) -> str | None:
@@ -33,7 +34,7 @@ class Rules:
         return (
             next(_undivided(traits.num_experts, "experts", "ep", layout), None)
             or next(self.obstacles(traits, layout), None)
-            or first_unmet(self.needs(layout), self.versions)
+            or first_unmet(self.needs(traits, layout), self.versions)
         )
 
     def reloads(self, traits: Traits, layout: Layout) -> tuple[Reload, ...]:
@@ -73,16 +74,26 @@ def _hf_obstacles(traits: Traits, layout: Layout) -> Iterator[str]:
         yield "transformers needs ep to be a multiple of tp"
 
 
-def _hf_needs(layout: Layout) -> list[Need]:
+def _hf_needs(traits: Traits, layout: Layout) -> list[Need]:
     """What DistributedConfig gained in each release, the latest first."""
     shards = layout.zero == 3 or layout.ep > 1
     firsts = [
-        ("tp together with dp", "5.23", layout.tp > 1 and layout.dp > 1),
-        ("ep", "5.23", layout.ep > 1),
-        ("zero3", "5.16", shards),
+        ("tp with dp", "5.23", layout.tp > 1 and layout.dp > 1 and not shards),
+        ("tp that does not divide the vocabulary", "5.21", traits.vocab_size % layout.tp > 0),
+        ("ep", "5.20", layout.ep > 1),
+        ("tp with zero3", "5.18", layout.tp > 1 and shards),
         ("tp", "5.16", layout.tp > 1),
+        ("zero3", "5.15", shards),
     ]
-    return [Need(f"{what} on hf", "transformers", release) for what, release, is_used in firsts if is_used]
+    return [Need(f"on hf, {what}", "transformers", release) for what, release, is_used in firsts if is_used]
+
+
+def _deepspeed_needs(_traits: Traits, layout: Layout) -> list[Need]:
+    return [Need("AutoTP from the engine's config", "deepspeed", "0.18.6")] if layout.tp > 1 else []
+
+
+def _megatron_needs_to_save(layout: Layout) -> list[Need]:
+    return [Need("a zero1 checkpoint that can be resharded", "megatron-core", "0.15")] if layout.zero else []
 
 
 def _megatron_layer_obstacles(traits: Traits, layout: Layout) -> Iterator[str]:
@@ -162,6 +173,7 @@ _MEGATRON = Rules(
     reload_layouts=_megatron_reload_layouts,
     reload_obstacle=_megatron_reload_obstacle,
     restores_optimizer=lambda layout: True,
+    needs_to_save=_megatron_needs_to_save,
 )
 RULES = {
     "hf": Rules(
@@ -181,6 +193,7 @@ RULES = {
         reload_layouts=_pipeline_reload_layouts,
         reload_obstacle=_deepspeed_reload_obstacle,
         restores_optimizer=lambda layout: layout.pp == 1,
+        needs=_deepspeed_needs,
     ),
     "megatron_deepspeed": Rules(
         parts=("tp", "pp", "dp"),

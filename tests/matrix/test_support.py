@@ -19,7 +19,7 @@ def plan_beside(write, tmp_path, capsys):
     return plan
 
 
-@pytest.mark.parametrize(("package", "release"), [("transformers", "4.57.6"), ("megatron-core", "0.14.0")])
+@pytest.mark.parametrize(("package", "release"), [("transformers", "4.57.6"), ("megatron-core", "0.12.3")])
 def test_a_release_that_cannot_work_is_refused_in_one_line(plan_beside, package, release):
     code, said = plan_beside(package, release, "megatron")
     assert (code, said.count("\n")) == (2, 1)
@@ -30,8 +30,13 @@ def test_a_release_that_cannot_work_is_refused_in_one_line(plan_beside, package,
 def test_what_an_older_transformers_lacks_names_the_release_that_has_it(plan_beside):
     code, said = plan_beside("transformers", "5.12.1", "hf", "layout=dp2,tp2")
     assert code == 0
-    assert "unsupported: tp on hf needs transformers 5.16 or later, and the backend has 5.12.1" in said
+    assert "vocabulary needs transformers 5.21 or later, and the backend has 5.12.1" in said
     assert "1 to run, 1 unsupported" in said
+
+
+def test_an_older_megatron_loses_only_the_reload_that_it_cannot_do(plan_beside):
+    _, said = plan_beside("megatron-core", "0.14.0", "megatron", "layout=dp2_zero1")
+    assert "step (not reload: a zero1 checkpoint that can be resharded needs megatron-core 0.15" in said
 
 
 @pytest.mark.parametrize(
