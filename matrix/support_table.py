@@ -23,7 +23,7 @@ def support_table() -> str:
     models = [name for name in catalog.names("model") if is_shipped_miniature(name, catalog)]
     axes = {"model": models, "layout": LAYOUTS, "backend": catalog.names("backend")}
     requests = compose_requests(
-        parse_command_line([f"{axis}=[{','.join(names)}]" for axis, names in axes.items()])
+        parse_command_line(["dtype=bf16", *(f"{axis}=[{','.join(names)}]" for axis, names in axes.items())])
     )
     with Launcher() as launcher:
         prober = Prober(launcher, open_cache(requests[0].settings.cache_gib))

@@ -42,7 +42,7 @@ def update_of_pipeline():
     return before - layer.weight.item()
 
 
-def gradient_left_after_a_bf16_step():
+def gradient_left_in_bf16():
     start_deepspeed()
     engine = make_engine(layer := torch.nn.Linear(1, 1, bias=False), bf16={"enabled": True})
     for _ in range(2):
@@ -53,6 +53,4 @@ def gradient_left_after_a_bf16_step():
 
 print(f"update with a loss and logits: right: 1.000  found: {run_ranks(update_of_two_outputs, 1):.3f}")
 print(f"update of a pipeline: right: 1.000  found: {run_ranks(update_of_pipeline, 1):.3f}")
-print(
-    f"gradient left after a bf16 step: right: 0.000  found: {run_ranks(gradient_left_after_a_bf16_step, 1):.3f}"
-)
+print(f"gradient after a bf16 step: right: 0.000  found: {run_ranks(gradient_left_in_bf16, 1):.3f}")
