@@ -1,4 +1,4 @@
-"""Three ways in which releases up to 0.19.2 get accumulated gradients wrong."""
+"""Four ways in which releases up to 0.19.2 get accumulated gradients wrong."""
 
 from ranks import run_ranks, start_deepspeed  # isort: skip
 
@@ -42,6 +42,17 @@ def update_of_pipeline():
     return before - layer.weight.item()
 
 
+def update_under_zero2():
+    start_deepspeed()
+    layer = torch.nn.Linear(2, 1, bias=False)
+    engine = make_engine(layer, zero_optimization={"stage": 2}, zero_allow_untested_optimizer=True)
+    before = layer.weight[0, 0].item()
+    for _ in range(2):
+        engine.backward(engine(torch.ones(1, 2)).sum())
+        engine.step()
+    return before - layer.weight[0, 0].item()
+
+
 def gradient_left_in_bf16():
     start_deepspeed()
     engine = make_engine(layer := torch.nn.Linear(1, 1, bias=False), bf16={"enabled": True})
@@ -52,5 +63,6 @@ def gradient_left_in_bf16():
 
 
 print(f"update with a loss and logits: right: 1.000  found: {run_ranks(update_of_two_outputs, 1):.3f}")
+print(f"update under ZeRO-2: right: 1.000  found: {run_ranks(update_under_zero2, 1):.3f}")
 print(f"update of a pipeline: right: 1.000  found: {run_ranks(update_of_pipeline, 1):.3f}")
 print(f"gradient after a bf16 step: right: 0.000  found: {run_ranks(gradient_left_in_bf16, 1):.3f}")

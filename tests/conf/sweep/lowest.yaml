@@ -14,3 +14,7 @@ expect:
     layout: pp2
     check: [grads, step, reload]
     reason: DeepSpeed 0.18.0's pipeline does not divide by the number of microbatches (docs/engine-faults.md)
+  - backend: deepspeed
+    layout: dp2_zero2
+    check: [grads, step]
+    reason: DeepSpeed 0.18.0's ZeRO-2 keeps only the last microbatch's gradient (docs/engine-faults.md)
