@@ -78,10 +78,10 @@ def test_fail_fast_stops_at_the_first_failure(run_planted):
 
 
 @pytest.mark.parametrize(("require_all", "code"), [("false", 2), ("true", 1)])
-def test_too_few_gpus_is_a_skip_and_never_the_cpu(run_matrix, require_all, code):
+def test_no_gpu_is_a_skip_and_never_the_cpu(run_matrix, require_all, code):
     run = run_matrix("device=cuda", "layout=tp2", LOGITS, f"require_all={require_all}")
     assert (run.code, statuses(run)) == (code, ["skip"])
-    assert "needs 2 GPUs, and this machine has 0; device=cpu" in run.rows[0]["reason"]
+    assert "needs 1 GPU, and this machine has 0; device=cpu" in run.rows[0]["reason"]
 
 
 def test_resume_runs_again_what_an_edited_patch_or_checkpoint_touches(
