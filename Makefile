@@ -18,7 +18,7 @@ install: $(VENV)/installed
 test: lint pytest
 
 # A run spends much of its time importing on one core, so two test files go at once.
-pytest: install browser
+pytest: install browser $(VENV)/deepspeed-0.19.2
 	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
 # No pins: the newest release of every engine. megatron-core 0.17 and later need Python 3.12.
@@ -51,10 +51,15 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
 
 format: install
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
+
+# A release with a known bug, which one test runs beside the installed one.
+$(VENV)/deepspeed-0.19.2: | install
+	$(BIN)/pip install -q --no-deps --target $@ deepspeed==0.19.2
 
 # Without Chromium, the tests of parity.html are skipped.
 browser:

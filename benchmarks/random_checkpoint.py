@@ -7,8 +7,8 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from matrix.paths import CONF
-from matrix.yaml_file import load_yaml
+from matrix.config.paths import CONF
+from matrix.config.yaml_file import load_yaml
 from runners.models.config import build_empty, parse_config
 from runners.models.files import INDEX
 from runners.models.miniature import revealing_weights

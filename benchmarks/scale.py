@@ -7,7 +7,7 @@ import psutil
 import yaml
 
 from benchmarks.timing import Figure, time_python, time_sweep
-from matrix.out import cell_folder, read_plan, read_result
+from matrix.running.out import cell_folder, read_plan, read_result
 from runners.cell import cell_id
 
 _FEW, _MANY = 40, 10_000

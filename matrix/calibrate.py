@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import pandas
 import yaml
 
-from matrix.interrupts import exit_code_of
-from matrix.paths import hide_working_folder
+from matrix.config.paths import hide_working_folder
+from matrix.running.interrupts import exit_code_of
 
 MARGIN = 1.5  # over the largest ratio seen
 FAULT_ABOVE = 3  # times the limit in force: that is no rounding, and must not set a limit
@@ -19,7 +19,7 @@ ENOUGH_CELLS, ENOUGH_OF_A_PRECISION = 80, 20
 
 def main(arguments: Sequence[str]) -> int:
     from matrix.cli import execute
-    from matrix.out import read_plan, read_result
+    from matrix.running.out import read_plan, read_result
 
     parser = argparse.ArgumentParser("python -m matrix.calibrate", description=__doc__.partition(": ")[2])
     parser.add_argument("--seeds", type=int, default=3, help="how many (default: 3)")

@@ -8,24 +8,26 @@ from typing import TYPE_CHECKING
 
 import yaml
 
-from matrix.argv import CommandLine, parse_command_line
-from matrix.axes import Axes
-from matrix.baseline import read_baseline
-from matrix.campaign import plan_campaign
-from matrix.catalog import Catalog
-from matrix.compose import compose_requests
-from matrix.dry_run import describe_campaign
-from matrix.help import help_text, listing
-from matrix.interrupts import exit_code_of, interruptible
-from matrix.multirun import run_multirun
-from matrix.out import Plan, claim, new_folder
-from matrix.probe import Prober
-from matrix.publish import publish
-from matrix.schedule import Schedule, Work, open_cache
-from matrix.settings import Settings
+from matrix.config.argv import CommandLine, parse_command_line
+from matrix.config.axes import Axes
+from matrix.config.catalog import Catalog
+from matrix.config.compose import compose_requests
+from matrix.config.help import help_text, listing
+from matrix.config.settings import Settings
+from matrix.planning.dry_run import describe_workload
+from matrix.planning.probe import Prober
+from matrix.planning.workload import plan_workload
+from matrix.running.earlier_run import read_baseline
+from matrix.running.interrupts import exit_code_of, interruptible
+from matrix.running.multirun import run_multirun
+from matrix.running.out import Plan, claim, new_folder
+from matrix.running.publish import publish
+from matrix.running.schedule import Schedule
+from matrix.running.work import Work, make_plan, share_out_work
 from reports.progress import live_progress
 from reports.report import Report
 from runners.errors import UsageError
+from runners.execute.cache import open_cache
 from runners.launch.devices import survey_machine
 from runners.launch.launcher import Launcher
 
@@ -64,17 +66,17 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
     cache = open_cache(settings.cache_gib)
     with interruptible(), Launcher() as launcher:
         prober = Prober(launcher, cache)
-        campaign = plan_campaign(requests, Axes(catalog), prober, not line.multirun)
+        workload = plan_workload(requests, Axes(catalog), prober, not line.multirun)
         if settings.dry_run:
-            print(describe_campaign(campaign))
+            print(describe_workload(workload))
             return None
         if any(request.settings.device != "cpu" for request in requests) and (gpus := survey_machine().gpus):
             prober.require_cuda(gpus[0])
         out = settings.out.expanduser() if settings.out else new_folder()
         with claim(out):
-            plan = campaign.plan().but(baseline=baseline)
+            plan = make_plan(workload).but(baseline=baseline)
             plan.write(out / "plan.json")
-            interrupted = _run_jobs(line, campaign.work(out, plan.run_id), launcher, out, plan)
+            interrupted = _run_jobs(line, share_out_work(workload, out, plan.run_id), launcher, out, plan)
             report = publish(out, plan, interrupted)
             cache.trim()
     return Outcome(report, out)

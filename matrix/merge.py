@@ -7,15 +7,15 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from matrix.interrupts import exit_code_of
-from matrix.paths import hide_working_folder
+from matrix.config.paths import hide_working_folder
+from matrix.running.interrupts import exit_code_of
 
 if __name__ == "__main__":
     hide_working_folder()
 
-from matrix.baseline import read_baseline
-from matrix.out import Plan, PlannedCell, cell_folder, claim, read_plan, read_result
-from matrix.publish import publish
+from matrix.running.earlier_run import read_baseline
+from matrix.running.out import Plan, PlannedCell, cell_folder, claim, read_plan, read_result
+from matrix.running.publish import publish
 from runners.errors import UsageError
 from runners.result import SEVERITY, CellResult, Status
 

@@ -2,14 +2,14 @@
 
 import pandas
 
-from matrix.argv import parse_command_line
-from matrix.axes import Axes
-from matrix.campaign import plan_campaign
-from matrix.catalog import Catalog
-from matrix.compose import compose_requests
-from matrix.models import is_shipped_miniature
-from matrix.probe import Prober
-from matrix.schedule import open_cache
+from matrix.config.argv import parse_command_line
+from matrix.config.axes import Axes
+from matrix.config.catalog import Catalog
+from matrix.config.compose import compose_requests
+from matrix.planning.models import is_shipped_miniature
+from matrix.planning.probe import Prober
+from matrix.planning.workload import plan_workload
+from runners.execute.cache import open_cache
 from runners.launch.launcher import Launcher
 
 LAYOUTS = (
@@ -27,7 +27,7 @@ def support_table() -> str:
     )
     with Launcher() as launcher:
         prober = Prober(launcher, open_cache(requests[0].settings.cache_gib))
-        tasks = plan_campaign(requests, Axes(catalog), prober, runs_here=False).selected
+        tasks = plan_workload(requests, Axes(catalog), prober, runs_here=False).selected
     runs = {tuple(getattr(task.cell, axis).name for axis in axes) for task in tasks if task.cell.runnable}
 
     def entry(layout: str, backend: str) -> str:

@@ -11,8 +11,8 @@ import pandas
 import yaml
 
 import matrix
-from matrix.catalog import Catalog
-from matrix.yaml_file import load_yaml
+from matrix.config.catalog import Catalog
+from matrix.config.yaml_file import load_yaml
 from proofs.catalog import FAULTS, Fault
 
 CONF = Path(__file__).parent / "conf"

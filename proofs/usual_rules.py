@@ -5,12 +5,12 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from runners.jobs import FORWARD
 from runners.judge.assemble import whole
 from runners.layout import parse_layout
 from runners.models.batch import Batch
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
+from runners.phases import FORWARD
 
 
 def save_default_model(config: dict[str, object], folder: Path) -> None:

@@ -2,18 +2,23 @@
 
 import re
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import AliasChoices, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
+from runners.check_specs import CHECK_SPECS, recorded_by
 from runners.layout import Layout
+from runners.phases import CONTINUED, EVERY_STEP, FIRST_STEP, TRAINED, Kind
 from runners.records import Record, digest
 from runners.result import Axes
 from runners.traits import Traits
 
-Check = Literal["weights", "layers", "logits", "loss", "grads", "replicas", "step", "reload"]
-CHECKS: tuple[Check, ...] = get_args(Check)
-TRAINING_CHECKS = CHECKS[3:]
+CHECKS = tuple(CHECK_SPECS)
+TRAINING_CHECKS = tuple(name for name, spec in CHECK_SPECS.items() if spec.trains)
+if TYPE_CHECKING:
+    Check = str
+else:
+    Check = Literal[CHECKS]  # so that pydantic refuses any other name
 Device = Literal["cpu", "cuda"]
 
 
@@ -51,14 +56,22 @@ class Input(Record):
     microbatches: PositiveInt | None = None  # on each data-parallel rank
     prompts: tuple[Prompt, ...] = ()  # none: random tokens
 
+    @property
+    def needs_mask(self) -> bool:
+        """Whether attention needs more than a causal mask. Padding on the right reaches no real token."""
+        return self.rows == "packed" or (self.rows == "padded" and self.side != "right")
 
-class WayRound(Record):
+
+class Workaround(Record):
     """A change that avoids a known fault. With it, the cell must pass."""
 
     options: dict[str, Any] = {}
     loss_scale: PositiveFloat | None = None
     input: dict[str, Any] = {}
     after_build: tuple[str, ...] = ()
+
+
+WayRound = Workaround  # a public name
 
 
 class KnownFault(Record):
@@ -75,7 +88,7 @@ class KnownFault(Record):
     reload_layout: tuple[str, ...] = ()
     traits: tuple[str, ...] = ()
     options: dict[str, Any] = {}  # null: not set
-    way_round: WayRound | None = None
+    workaround: Workaround | None = Field(None, validation_alias=AliasChoices("workaround", "way_round"))
 
 
 class Patches(Record):
@@ -83,10 +96,21 @@ class Patches(Record):
     after_build: tuple[str, ...] = ()
 
 
+class Declarations(Record):
+    """What a backend's class says of itself."""
+
+    spec: str | None
+    methods: tuple[str, ...]
+    layout_parts: tuple[str, ...]
+    reports_layers: bool
+    restores_optimizer: bool
+
+
 class Backend(Record):
     name: str
     target: str
-    rules: str | None = None  # the shipped engine whose support rules apply
+    spec: str | None = None  # the import path of its BackendSpec
+    declared: Declarations | None = None  # read from the class, where the backend file names no spec
     packages: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     accumulate_in_fp32: bool = False
@@ -181,11 +205,20 @@ class Cell(Record):
         return any(check in self.runnable for check in checks)
 
     @property
+    def recorded(self) -> dict[str, set[Kind]]:
+        """What the ranks must record for the checks that run, by phase."""
+        return recorded_by(self.runnable)
+
+    @property
+    def saves_and_reloads(self) -> bool:
+        return CONTINUED in self.recorded
+
+    @property
     def num_steps(self) -> int:
         """The optimizer steps that the checks need."""
-        if self.wants("replicas", "step", "reload"):
+        if self.recorded.keys() & {EVERY_STEP, TRAINED, CONTINUED}:
             return self.steps
-        return int(self.wants("loss", "grads"))
+        return int(FIRST_STEP in self.recorded)
 
 
 def cell_id(axes: Axes) -> str:

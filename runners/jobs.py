@@ -34,16 +34,6 @@ class InspectJob(BaseJob):
     backend: Backend
 
 
-class Abilities(Record):
-    """What a user's backend class declares."""
-
-    rules: str | None
-    methods: tuple[str, ...]
-    layout_parts: tuple[str, ...]
-    reports_layers: bool
-    restores_optimizer: bool
-
-
 class CudaJob(BaseJob):
     """Fails if torch cannot use the machine's GPUs."""
 
@@ -123,14 +113,3 @@ Job = Annotated[
 
 # A clip threshold that no gradient reaches; the engines treat 0 as "do not even take the norm".
 NO_CLIP = 1e30
-
-# The phases of a rank. Each ends with one file.
-INITIAL, EXPORTED, FORWARD, TRAINED, CONTINUED = "initial", "exported", "forward", "trained", "continued"
-
-
-def step_phase(step: int) -> str:
-    return f"step{step + 1}"
-
-
-def phase_file(folder: Path, phase: str, rank: int) -> Path:
-    return folder / f"{phase}.rank{rank}.safetensors"

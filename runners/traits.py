@@ -1,5 +1,8 @@
 """A model described in plain values, so that planning needs no torch."""
 
+from typing import Any
+
+from runners.parameters import ParameterSet
 from runners.records import Record
 
 
@@ -23,6 +26,14 @@ class Anatomy(Record):
         return int(name.removeprefix(f"{self.blocks}.").split(".")[0])
 
 
+class ConfigFields(Record):
+    """The Hugging Face config, so that a backend's spec can tell whether it covers every setting."""
+
+    values: dict[str, Any]  # with the defaults filled in
+    changed: tuple[str, ...]  # the family's own fields that are off their defaults, but for dropouts
+    aliases: dict[str, str]  # a usual name, and the field that this family stores it in
+
+
 class Traits(Record):
     model_type: str
     num_layers: int
@@ -43,7 +54,8 @@ class Traits(Record):
     tp_styles: tuple[str, ...]  # of transformers' tensor-parallel plan
     has_ep_plan: bool
     has_sdpa: bool
-    megatron_gaps: tuple[str, ...]  # the traits that Megatron's GPTModel cannot express
+    parameters: ParameterSet
+    config: ConfigFields
 
     @property
     def tapped_modules(self) -> list[str]:

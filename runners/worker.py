@@ -20,7 +20,7 @@ from runners.launch.environment import hide_packages, job_environment
 
 _MODULES = {
     "describe": "runners.models.describe",
-    "inspect": "runners.backends.abilities",
+    "inspect": "runners.backends.inspect_class",
     "cuda": "runners.launch.cuda",
     "miniature": "runners.models.miniature",
     "reference": "runners.judge.reference",

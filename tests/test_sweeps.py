@@ -6,7 +6,7 @@ from importlib import metadata
 import pytest
 
 from matrix.cli import main
-from matrix.paths import ROOT
+from matrix.config.paths import ROOT
 from matrix.support_table import support_table
 from reports.table import COLUMNS
 

@@ -1,5 +1,6 @@
 description: HF's layers in DeepSpeed's engine, AutoTP, Ulysses or pipeline
 _target_: runners.backends.deepspeed.engine.DeepSpeedEngine
+spec: runners.backends.deepspeed.spec.DeepSpeedSpec
 packages: [deepspeed]
 preload:
   - runners.backends.deepspeed.engine
@@ -13,7 +14,7 @@ known_faults:
     options: {zero_optimization.stage: null}
     checks: [step]
     max_error: 1.5
-    way_round: &zero1 {options: {zero_optimization: {stage: 1}}}
+    workaround: &zero1 {options: {zero_optimization: {stage: 1}}}
   - &unscaled
     reason: DeepSpeed's fp16 without ZeRO divides by a loss scale that it never applied
     versions: {deepspeed: ">=0.19.2,<=0.20.3"}
@@ -22,7 +23,7 @@ known_faults:
     options: {zero_optimization.stage: null, fp16.loss_scale: null}
     checks: [grads, step]
     max_error: 3
-    way_round: *zero1
+    workaround: *zero1
   # A pipeline's reload takes a fresh optimizer's step, which is held against the truth.
   - <<: *unscaled
     layout: [pp, "!zero"]
@@ -34,4 +35,4 @@ known_faults:
     options: {zero_optimization.stage: null}
     checks: [step]
     max_error: 1.5
-    way_round: *zero1
+    workaround: *zero1

@@ -1,5 +1,6 @@
 description: transformers with sdpa; its own tensor and expert parallelism, DDP and FSDP2
 _target_: runners.backends.hf.engine.HfEngine
+spec: runners.backends.hf.spec.HfSpec
 preload: [runners.backends.hf.engine]
 # docs/engine-faults.md describes each, with the script that confirms it.
 known_faults:
@@ -10,7 +11,7 @@ known_faults:
     traits: [qk_norm, accumulates]
     checks: [grads, step]
     max_error: 12
-    way_round: {input: {microbatches: 1}}
+    workaround: {input: {microbatches: 1}}
   - <<: *qk_norm
     layout: []
     reload_layout: [tp]
@@ -21,4 +22,4 @@ known_faults:
     traits: [whole_experts]
     checks: [grads, step]
     max_error: 1
-    way_round: {after_build: [runners.backends.hf.way_round.divide_expert_gradients_once]}
+    workaround: {after_build: [runners.backends.hf.workarounds.divide_expert_gradients_once]}

@@ -1,5 +1,6 @@
 description: megatron-core's GPTModel with the local layer spec, under its own schedule
 _target_: runners.backends.megatron.engine.MegatronEngine
+spec: runners.backends.megatron.spec.MegatronSpec
 packages: [megatron-core]
 preload: [runners.backends.megatron.engine]
 accumulate_in_fp32: true
@@ -11,17 +12,17 @@ known_faults:
     options: {batch_p2p_comm: null, overlap_p2p_comm: null}
     checks: [loss, grads, step, reload]
     max_error: 1.0e+4 # what is swapped in has no relation to the truth
-    way_round: {options: {batch_p2p_comm: false}}
+    workaround: {options: {batch_p2p_comm: false}}
   - reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]
     checks: [layers, logits, loss, grads, step, reload]
     max_error: 10
-    way_round: {input: {rows: padded, side: right}}
+    workaround: {input: {rows: padded, side: right}}
   - reason: Megatron's distributed optimizer restores one step counter that all parameters of torch's Adam then share
     versions: {megatron-core: ">=0.15.0,<=0.21.0"}
     without: [transformer-engine, apex] # with either, it uses their Adam
     layout: [zero1]
     checks: [reload]
     max_error: 1.5
-    way_round: {after_build: [runners.backends.megatron.internals.unshare_adam_steps]}
+    workaround: {after_build: [runners.backends.megatron.internals.unshare_adam_steps]}

@@ -1,5 +1,6 @@
 description: Megatron's tensor-parallel layers in DeepSpeed's pipeline
 _target_: runners.backends.megatron_deepspeed.MegatronDeepSpeedEngine
+spec: runners.backends.deepspeed.spec.MegatronDeepSpeedSpec
 packages: [megatron-core, deepspeed]
 preload: [runners.backends.megatron_deepspeed, deepspeed.runtime.zero.muon.muon_optimizer]
 # Those of its two engines. docs/engine-faults.md describes each.
@@ -11,17 +12,17 @@ known_faults:
     options: {zero_optimization.stage: null}
     checks: [step]
     max_error: 1.5
-    way_round: &zero1 {options: {zero_optimization: {stage: 1}}}
+    workaround: &zero1 {options: {zero_optimization: {stage: 1}}}
   - reason: DeepSpeed's fp16 without ZeRO divides by a loss scale that it never applied
     versions: {deepspeed: ">=0.19.2,<=0.20.3"}
     dtypes: [fp16]
     options: {zero_optimization.stage: null, fp16.loss_scale: null}
     checks: [grads, step, reload]
     max_error: 3
-    way_round: *zero1
+    workaround: *zero1
   - reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]
     checks: [layers, logits, loss, grads, step, reload]
     max_error: 10
-    way_round: {input: {rows: padded, side: right}}
+    workaround: {input: {rows: padded, side: right}}

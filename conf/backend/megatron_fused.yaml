@@ -1,6 +1,7 @@
 description: megatron with its fused activation, bias and cross-entropy kernels, and any others that are installed
 extends: megatron
 _target_: runners.backends.megatron.fused.FusedEngine
+spec: runners.backends.megatron.spec.MegatronSpec
 preload: [runners.backends.megatron.fused]
 # docs/engine-faults.md describes it, with the script that confirms it.
 known_faults:
@@ -10,4 +11,4 @@ known_faults:
     options: {cross_entropy_loss_fusion: null}
     checks: [grads, step]
     max_error: 0.02
-    way_round: {options: {cross_entropy_loss_fusion: false}}
+    workaround: {options: {cross_entropy_loss_fusion: false}}

@@ -11,7 +11,7 @@ from torch import nn
 
 from runners.backends.megatron import observe
 from runners.backends.megatron.engine import MegatronEngine
-from runners.backends.megatron.shards import Shards
+from runners.backends.megatron.parameter_map import ParameterMap
 from runners.backends.protocol import Setup
 from runners.observe.pieces import Piece
 
@@ -39,12 +39,12 @@ class StacksQkv(MegatronEngine):
     """It reads the weights back in the same wrong order, so a round trip finds nothing."""
 
     def __init__(self, setup: Setup) -> None:
-        grouped = Shards._row_map
+        grouped = ParameterMap._row_map
 
-        def stacked(shards: Shards, _module: str, names: list[str], sizes: list[int]) -> Iterator[Any]:
+        def stacked(shards: ParameterMap, _module: str, names: list[str], sizes: list[int]) -> Iterator[Any]:
             return grouped(shards, "", names, sizes)
 
-        Shards._row_map = stacked  # type: ignore[method-assign, assignment]
+        ParameterMap._row_map = stacked  # type: ignore[method-assign, assignment]
         super().__init__(setup)
 
 
@@ -63,7 +63,7 @@ class SplitsGateAndUpAsOne(MegatronEngine):
 class _LoadsFromElsewhere(MegatronEngine):
     def _load_weights(self) -> None:
         super()._load_weights()
-        for piece in self._find_shards().pieces(lambda parameter: (parameter, None)):
+        for piece in self._map_parameters().pieces(lambda parameter: (parameter, None)):
             self.setup.source.fill(self._mistake(piece))
 
     def _mistake(self, piece: Piece) -> Piece:

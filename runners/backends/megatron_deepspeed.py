@@ -14,6 +14,7 @@ from runners.backends.deepspeed.config import MODEL_OPTIONS
 from runners.backends.deepspeed.engine import DeepSpeedEngine
 from runners.backends.deepspeed.pipeline import Block, Feed, Pipeline, Step, call_plainly
 from runners.backends.deepspeed.runtime import Reader
+from runners.backends.deepspeed.spec import MegatronDeepSpeedSpec
 from runners.backends.megatron import observe
 from runners.backends.megatron.config import (
     block_spec,
@@ -22,7 +23,7 @@ from runners.backends.megatron.config import (
     start_megatron,
     transformer_config,
 )
-from runners.backends.megatron.shards import Shards, checkpoint_metadata
+from runners.backends.megatron.parameter_map import ParameterMap, checkpoint_metadata
 from runners.backends.protocol import Setup
 from runners.layout import Layout
 from runners.models.batch import Microbatch
@@ -34,7 +35,7 @@ _ROPE_ARGUMENTS = ("rotary_base", "rope_scaling", "rope_scaling_factor", "seq_le
 
 
 class MegatronDeepSpeedEngine(DeepSpeedEngine):
-    rules = "megatron_deepspeed"
+    spec = MegatronDeepSpeedSpec
 
     def _make_driver(self) -> Pipeline:
         return Pipeline(self.setup, MegatronLayers(self.setup))
@@ -102,9 +103,9 @@ class MegatronLayers:
         return block(hidden, attention_mask=observe.blocked_positions(microbatch), rotary_pos_emb=angles)[0]
 
     def finish(self, module: PipelineModule, feed: Feed) -> None:
-        self._find_shards().load_source()
+        self._map_parameters().load_source()
         self.setup.after_build(module)
-        self._shards = self._find_shards()
+        self._parameter_map = self._map_parameters()
         modules = {
             name: child
             for prefix, owned in self._owned.items()
@@ -118,15 +119,15 @@ class MegatronLayers:
                     lambda grad: tensor_parallel.reduce_from_tensor_model_parallel_region(grad.clone())
                 )
 
-    def _find_shards(self) -> Shards:
-        shards = Shards(self.setup)
+    def _map_parameters(self) -> ParameterMap:
+        parameter_map = ParameterMap(self.setup)
         for prefix, module in self._owned.items():
             state = sharded_state_dict_default(module, f"{prefix}.", metadata=checkpoint_metadata())
-            shards.add(dict(module.named_parameters(prefix)), state)
-        return shards
+            parameter_map.add(dict(module.named_parameters(prefix)), state)
+        return parameter_map
 
     def pieces(self, read: Reader) -> Iterator[Piece]:
-        return self._shards.pieces(read)
+        return self._parameter_map.pieces(read)
 
     def loss(self, logits: Tensor, microbatch: Microbatch, sink: Sink) -> Tensor:
         vocab_size = self.setup.traits.vocab_size

@@ -17,11 +17,15 @@ from runners.errors import UsageError
 
 
 def add_plugin_paths(backend: Backend) -> None:
-    """At the end of the path, so that a user's own `runners/` or `conf/` shadows nothing."""
-    sys.path += [str(path) for path in backend.plugin_paths if str(path) not in sys.path]
     named = (*backend.patches.before_build, *backend.patches.after_build, *backend.must_call)
-    for name in filter(None, (backend.target, backend.build, backend.export, *named)):
-        _refuse_if_hidden(re.split("[.:]", name)[0], backend.plugin_paths)
+    extend_path(backend.plugin_paths, filter(None, (backend.target, backend.build, backend.export, *named)))
+
+
+def extend_path(folders: Sequence[Path], names_to_load: Iterable[str]) -> None:
+    """The folders go at the end of the path, so that a user's own `runners/` or `conf/` shadows nothing."""
+    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
+    for name in names_to_load:
+        _refuse_if_hidden(re.split("[.:]", name)[0], folders)
 
 
 def _refuse_if_hidden(package: str, folders: Sequence[Path]) -> None:

@@ -11,7 +11,7 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from runners.backends.plugins import apply_patches, resolve
-from runners.backends.remarks import Remarks
+from runners.backends.rank_notes import RankNotes
 from runners.cell import Cell
 from runners.layout import Layout
 from runners.models.batch import Batch
@@ -39,24 +39,29 @@ class Setup:
     trains: bool
     is_reloading: bool  # `cell.layout` is then the one that saved
     scratch: Path
-    remarks: Remarks = field(default_factory=Remarks)
+    notes: RankNotes = field(default_factory=RankNotes)
+
+    @property
+    def remarks(self) -> RankNotes:
+        """A public name for `notes`."""
+        return self.notes
 
     def build(self, hf_folder: Path, parallel: Any) -> list[nn.Module]:
         """This rank's chunks, from the backend file's `build`."""
         assert self.cell.backend.build
-        self.remarks.used_hooks.add(self.cell.backend.build)
+        self.notes.used_hooks.add(self.cell.backend.build)
         built = resolve(self.cell.backend.build)(hf_folder, parallel)
         return list(built) if isinstance(built, list | tuple) else [built]
 
     def after_build(self, module: nn.Module) -> None:
         """Call it on each chunk, before the engine wraps it."""
         apply_patches(self.cell.backend.patches.after_build, module)
-        self.remarks.used_hooks.update(self.cell.backend.patches.after_build)
+        self.notes.used_hooks.update(self.cell.backend.patches.after_build)
 
     def user_taps(self, modules: Collection[str]) -> dict[str, str]:
         """Which of these modules the backend file's `taps` name, each with its HF name."""
         taps = self.cell.backend.taps
-        self.remarks.used_hooks.update(name for name in taps if match_taps({name: name}, modules))
+        self.notes.used_hooks.update(name for name in taps if match_taps({name: name}, modules))
         return match_taps(taps, modules)
 
     @property
@@ -82,22 +87,28 @@ class Setup:
 
     @cached_property
     def hf_folder(self) -> Path:
-        """The model as a Hugging Face checkpoint. For ranks that reload, all its weights are NaN."""
+        """The model as a Hugging Face checkpoint. For ranks that reload, all its weights are NaN.
+
+        Those ranks write it together, so either all of them ask for it or none does.
+        """
         if self.source.folder:
             return self.source.folder
         weights = {name: self.source.read(name) for name in self.source.shapes}
-        save_checkpoint(self.cell.model, weights, self.scratch / "blank")
-        return self.scratch / "blank"
+        # transformers saves on rank 0 alone, so the others wait for that one folder.
+        save_checkpoint(self.cell.model, weights, folder := self.scratch.parent / "blank")
+        torch.distributed.barrier()
+        return folder
 
 
 class Engine(Protocol):
     """Only `forward` is required. A check whose methods are missing is `unsupported`.
 
-    A class may also declare, with these defaults:
+    `spec`, a subclass of `runners.backends.spec.BackendSpec`, says what the class can run.
+    A class with no spec may declare these in its place:
         layout_parts = ()           the parts that it can run, such as ("tp", "dp")
         reports_layers = False      `forward` reports every module in `traits.tapped_modules`
         restores_optimizer = False  `load` restores the optimizer's state
-        details = {}                what ran, for the result
+    An instance may set `details`, a dict of what ran, for the result.
     """
 
     def __init__(self, setup: Setup) -> None: ...

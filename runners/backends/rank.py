@@ -11,25 +11,16 @@ import torch.distributed as dist
 
 from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches, resolve
 from runners.backends.protocol import Engine, Setup
-from runners.jobs import (
-    CONTINUED,
-    EXPORTED,
-    FORWARD,
-    INITIAL,
-    TRAINED,
-    RankJob,
-    RankReport,
-    phase_file,
-    step_phase,
-)
+from runners.jobs import RankJob, RankReport
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.launch.loaded_code import unversioned_code
 from runners.launch.staging import STAGED_BACKEND, stage_through_host
 from runners.models.batch import Batch
-from runners.models.config import build_empty, load_config
+from runners.models.config import load_config
 from runners.models.source import Source
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
+from runners.phases import CONTINUED, EVERY_STEP, EXPORTED, FORWARD, INITIAL, TRAINED, phase_file, step_phase
 
 _ELEMENTS_AT_ONCE = 1 << 20
 
@@ -48,10 +39,10 @@ def run(job: RankJob) -> None:
         (_reload if job.reload else _exercise)(job, engine, setup)
     report = RankReport(
         engine=getattr(engine, "details", {}),
-        called=(*watch.called, *setup.remarks.used_hooks),
+        called=(*watch.called, *setup.notes.used_hooks),
         code=unversioned_code(),
-        notes=tuple(setup.remarks.notes),
-        objections=setup.remarks.objections,
+        notes=tuple(setup.notes.notes),
+        objections=setup.notes.objections,
         tf32=uses_tf32(job.device),
     )
     report.write(job.folder / f"rank{dist.get_rank()}.json")
@@ -93,13 +84,11 @@ def _take_gpu() -> torch.device:
 
 def _make_setup(job: RankJob, device: torch.device) -> Setup:
     cell = job.cell
-    config = load_config(cell.model)
-    empty_model = build_empty(config, cell.model.trust_remote_code)
     return Setup(
         cell=cell,
         layout=job.reload.layout if job.reload else cell.layout,
-        config=config,
-        source=Source(job.weights, empty_model, getattr(torch, cell.dtype.torch_name)),
+        config=load_config(cell.model),
+        source=Source(job.weights, cell.model.traits.parameters, getattr(torch, cell.dtype.torch_name)),
         batch=Batch.read(job.batch),
         device=device,
         clip=job.clip,
@@ -110,8 +99,8 @@ def _make_setup(job: RankJob, device: torch.device) -> Setup:
 
 
 def _exercise(job: RankJob, engine: Engine, setup: Setup) -> None:
-    cell = job.cell
-    if cell.wants("weights"):
+    cell, recorded = job.cell, job.cell.recorded
+    if INITIAL in recorded:
         with _phase(job, INITIAL) as sink:
             sink.pieces += _mismatches(engine.weights(), setup.source)
         if cell.backend.export:
@@ -119,19 +108,17 @@ def _exercise(job: RankJob, engine: Engine, setup: Setup) -> None:
             pieces = (setup.source.piece(name, tensor) for name, tensor in pairs)
             with _phase(job, EXPORTED) as sink:
                 sink.pieces += _mismatches(pieces, setup.source)
-    if cell.wants("layers", "logits", "replicas"):
-        layers = [Kind.LAYER] * cell.wants("layers", "replicas")
-        with _phase(job, FORWARD, Kind.LOGITS, *layers) as sink, torch.no_grad():
+    if FORWARD in recorded:
+        with _phase(job, FORWARD, *recorded[FORWARD]) as sink, torch.no_grad():
             engine.forward(setup.batch, sink)
-    for step in range(cell.num_steps):
-        first = [Kind.TOKEN_LOSS] + [Kind.GRAD] * cell.wants("grads", "replicas") if step == 0 else []
-        with _phase(job, step_phase(step), Kind.LOSS, Kind.GRAD_NORM, *first) as sink:
+    for phase in map(step_phase, range(cell.num_steps)):
+        with _phase(job, phase, *recorded.get(EVERY_STEP, ()), *recorded.get(phase, ())) as sink:
             engine.train_step(setup.batch, sink)
-    if cell.wants("replicas", "step", "reload"):
-        with _phase(job, TRAINED, Kind.WEIGHT, Kind.MASTER) as sink:
+    if TRAINED in recorded:
+        with _phase(job, TRAINED, *recorded[TRAINED]) as sink:
             sink.extend(Kind.WEIGHT, engine.weights())
             sink.extend(Kind.MASTER, engine.weights(master=True))
-    if cell.wants("reload"):
+    if cell.saves_and_reloads:
         job.checkpoint.mkdir(exist_ok=True)
         engine.save(job.checkpoint)
         if cell.reloads[0].restores_optimizer:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from runners.cell import Cell, Tolerance
 from runners.judge.assemble import Malformed, RankPieces, assemble, require_coverage
-from runners.judge.errors import (
+from runners.judge.distances import (
     Errors,
     absolute_errors,
     activation_errors,
@@ -40,6 +40,7 @@ class Comparer:
 
     def __init__(self, cell: Cell, reference: Reference, tolerance: Tolerance | None) -> None:
         self.limits, self.reference, self.tolerance = cell.limits, reference, tolerance
+        self._parameters = cell.model.traits.parameters
         self.least_floor = torch.finfo(getattr(torch, cell.dtype.torch_name)).eps / 4
         self.series: dict[str, Series] = {}
         self.suspects: dict[str, tuple[Tensor, Tensor]] = {}  # the first failing tensor and its truth
@@ -116,7 +117,9 @@ class Comparer:
         """Gradients or updates. `read(name, truth)` assembles the cell's; `expected` replaces the truth."""
         names = self.reference.truth[phase].names(kind)
         truth_of = expected or (lambda name: self.reference.tensor(phase, kind, name))
-        floors = ParameterFloors(self.reference, phase, kind, self.least_floor, extra_floors or {})
+        floors = ParameterFloors(
+            self._parameters, self.reference, phase, kind, self.least_floor, extra_floors or {}
+        )
         findings: list[Finding] = []
         measured: dict[str, _ParameterError] = {}
         for name in names:
@@ -127,7 +130,7 @@ class Comparer:
                 findings.append(broken(name, f"its {_noun(kind)}: {problem}"))
                 continue
             if not (found := self._within_tolerance(name, values, truth)):
-                size = parameter_size(name, truth, names, truth_of)
+                size = parameter_size(truth, map(truth_of, self._parameters[name].sized_with))
                 measured[name] = self._measure_parameter(values, truth, size, floors.overall(name))
                 found = self._parameter_findings(name, _noun(kind), measured[name], floors.scale(name))
             self._note_suspect(name, found, values, truth)

@@ -5,7 +5,7 @@ from functools import cached_property
 from torch import Tensor
 
 from runners.cell import Check
-from runners.jobs import FORWARD, JudgeJob, phase_file, step_phase
+from runners.jobs import JudgeJob
 from runners.judge.assemble import Assembly, whole
 from runners.judge.compare import Comparer
 from runners.judge.findings import Finding
@@ -15,6 +15,7 @@ from runners.judge.routing import read_routing, regrets, same_routing
 from runners.models.batch import Batch
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
+from runners.phases import FORWARD, phase_file, step_phase
 
 
 class Evidence:

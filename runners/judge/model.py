@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 from runners.cell import Cell
 from runners.errors import unknown
 from runners.judge.precise import FollowRouting, StayInFloat64
+from runners.judge.streaming import streams_reference
 from runners.models.adamw import make_adamw
 from runners.models.batch import Batch, Microbatch
 from runners.models.config import build_empty, load_config
@@ -20,7 +21,6 @@ from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps, emit_hf_layer, tap_hf_modules
 from runners.observe.user_taps import match_taps
-from runners.sizing import streams_reference
 
 Routing = Mapping[str, Tensor]  # router: [tokens, experts]
 # Enough microbatches that the floor rounds as often as an engine that accumulates.

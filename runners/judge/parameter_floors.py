@@ -1,14 +1,14 @@
 """The floors of gradients and updates. A measured error can be low by luck, the more so with few elements."""
 
 import math
-import re
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
 
-from runners.judge.errors import at_least
+from runners.judge.distances import at_least
 from runners.judge.reference import Reference, floor_key
 from runners.observe.pieces import Kind
+from runners.parameters import ParameterSet
 
 _FEW_ELEMENTS = 1024
 # Errors in one parameter are not independent: about this many elements act as one.
@@ -17,15 +17,21 @@ _CORRELATED = 16
 
 class ParameterFloors:
     def __init__(
-        self, reference: Reference, phase: str, kind: Kind, least: float, extra: Mapping[str, float]
+        self,
+        parameters: ParameterSet,
+        reference: Reference,
+        phase: str,
+        kind: Kind,
+        least: float,
+        extra: Mapping[str, float],
     ) -> None:
         names = reference.truth[phase].names(kind)
         self._errors = {name: reference.floors[floor_key(phase, kind, name)] for name in names}
-        self._least, self._extra = least, extra
+        self._parameters, self._least, self._extra = parameters, least, extra
         self._in_every_layer = defaultdict(list)
         self._worst_bias = {True: least, False: least}  # of the matrices, and of the vectors
         for name, errors in self._errors.items():
-            self._in_every_layer[_role(name)].append(errors.typical)
+            self._in_every_layer[self._parameters[name].local_name].append(errors.typical)
             is_matrix = len(errors.shape) > 1
             self._worst_bias[is_matrix] = max(self._worst_bias[is_matrix], abs(errors.bias))
 
@@ -33,7 +39,7 @@ class ParameterFloors:
         """Its own; for a small parameter, at least what is usual for it in other layers."""
         errors = self._errors[name]
         usual = (
-            statistics.median(self._in_every_layer[_role(name)])
+            statistics.median(self._in_every_layer[self._parameters[name].local_name])
             if math.prod(errors.shape) < _FEW_ELEMENTS
             else 0
         )
@@ -44,7 +50,3 @@ class ParameterFloors:
         errors = self._errors[name]
         by_chance = errors.typical * min(1.0, math.sqrt(_CORRELATED / math.prod(errors.shape)))
         return at_least(by_chance, self._worst_bias[len(errors.shape) > 1]) + self._extra.get(name, 0.0)
-
-
-def _role(name: str) -> str:
-    return re.sub(r"\.\d+\.", ".", name)

@@ -8,18 +8,24 @@ import torch
 from torch import Tensor
 
 from runners.cell import Cell, Device
-from runners.jobs import FORWARD, NO_CLIP, TRAINED, Clip, FloorSettings, ReferenceJob, phase_file, step_phase
+from runners.jobs import NO_CLIP, Clip, FloorSettings, ReferenceJob
 from runners.judge.assemble import assemble
-from runners.judge.errors import Errors, absolute_errors, activation_errors, parameter_errors, parameter_size
+from runners.judge.distances import (
+    Errors,
+    absolute_errors,
+    activation_errors,
+    parameter_errors,
+    parameter_size,
+)
 from runners.judge.model import ReferenceModel, Routing
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.models.batch import Batch
-from runners.models.config import build_empty, load_config
 from runners.models.inputs import make_batch
 from runners.models.source import Source
 from runners.observe.pieces import Kind, Piece
 from runners.observe.recording import Recording
 from runners.observe.sink import Sink
+from runners.phases import FORWARD, TRAINED, phase_file, step_phase
 from runners.records import Record
 
 _ROUTER_KINDS = {Kind.ROUTING, Kind.ROUTER_LOGITS}
@@ -79,8 +85,7 @@ def run(job: ReferenceJob) -> None:
 
 
 def open_source(cell: Cell, folder: Path) -> Source:
-    empty_model = build_empty(load_config(cell.model), cell.model.trust_remote_code)
-    return Source(folder, empty_model, getattr(torch, cell.dtype.torch_name))
+    return Source(folder, cell.model.traits.parameters, getattr(torch, cell.dtype.torch_name))
 
 
 class Comparison:
@@ -98,11 +103,11 @@ class Comparison:
     def run(self, follow: Mapping[str, Routing] | None = None, clip: float | None = None) -> Reference:
         """`follow` gives the experts to take in each phase. Without `clip`, the recipe sets it."""
         follow = follow or {}
-        if self.cell.wants("layers", "logits") or self.cell.num_steps:
+        if FORWARD in self.cell.recorded or self.cell.num_steps:
             self._forward(follow.get(FORWARD, {}))
         for step in range(self.cell.num_steps):
             clip = self._step(step, follow.get(step_phase(step), {}), clip)
-        if self.cell.wants("replicas", "step", "reload"):
+        if TRAINED in self.cell.recorded:
             self._compare_parameters(TRAINED, Kind.UPDATE, keep=True)
         return self.reference
 
@@ -177,7 +182,8 @@ class Comparison:
             if keep:
                 sink.extend(kind, [Piece(name, truth)])
             if self.floor:
-                size = parameter_size(name, truth, self.source.shapes, lambda peer: read(self.truth, peer))
+                peers = self.cell.model.traits.parameters[name].sized_with
+                size = parameter_size(truth, (read(self.truth, peer) for peer in peers))
                 errors = parameter_errors(read(self.floor, name), truth, size)
                 squares += (errors.typical * size) ** 2
                 if keep:

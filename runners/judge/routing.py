@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 import torch
 
 from runners.cell import Cell
-from runners.jobs import FORWARD, step_phase
 from runners.judge.assemble import Malformed, whole
 from runners.judge.findings import Finding, broken
 from runners.judge.model import Routing
 from runners.judge.reference import Reference, floor_key
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
+from runners.phases import FIRST_STEP, FORWARD
 
 
 def read_routing(cell: Cell, recording: Recording, num_tokens: int) -> tuple[Routing, list[Finding]]:
@@ -48,7 +48,7 @@ def regrets(
 ) -> Iterator[Finding]:
     """By how much the best expert that was passed over beats the worst that was chosen."""
     # After an update the two sides' weights differ, and a whole document may drift: that is a worst position.
-    rule = "regret" if phase in (FORWARD, step_phase(0)) else "position"
+    rule = "regret" if phase in (FORWARD, FIRST_STEP) else "position"
     for name, counts in routing.items():
         logits, chosen = reference.tensor(phase, Kind.ROUTER_LOGITS, name), counts.bool()
         best_passed_over = logits.masked_fill(chosen, -torch.inf).amax(-1)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from runners.judge.assemble import RankPieces
 from runners.judge.findings import Finding, broken
 from runners.layout import Layout
+from runners.parameters import Role
 from runners.traits import Traits
 
 
@@ -15,21 +16,19 @@ class SplitCheck:
         self._traits, self._layout = traits, layout
         self._layers: dict[int, set[int]] = defaultdict(set)  # by rank
 
-    def parameter(
-        self, name: str, shape: tuple[int, ...], pieces: RankPieces, copies: int
-    ) -> Iterator[Finding]:
+    def parameter(self, name: str, pieces: RankPieces, copies: int) -> Iterator[Finding]:
         """`copies` is the largest number of ranks that hold one element."""
-        names, layout = self._traits.anatomy, self._layout
-        if (layer := names.layer_of(name)) is None or len(shape) < 2:
+        parameter, layout = self._traits.parameters[name], self._layout
+        layer, shape = parameter.layer, parameter.shape
+        if layer is None or len(shape) < 2:
             return
         shares: Counter[int] = Counter()
         for rank, piece in pieces:
             shares[rank] += piece.tensor.numel() if piece.held is None else int(piece.held.sum())
             self._layers[rank].add(layer)
-        is_expert = len(shape) == 3
-        is_attention = name.startswith(names.inside(layer, names.attention))
+        is_expert = parameter.role is Role.EXPERT
         # Engines may keep routers and experts whole under tp.
-        follows_tp = is_attention or layer not in self._traits.moe_layers
+        follows_tp = parameter.role is Role.ATTENTION or layer not in self._traits.moe_layers
         replicas = 1 if layout.zero == 3 else layout.dp * layout.cp // (layout.ep if is_expert else 1)
         allowed = replicas * (1 if follows_tp else layout.tp)
         rank, share = shares.most_common(1)[0]

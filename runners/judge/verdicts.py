@@ -1,34 +1,25 @@
 """The job that gives a cell's verdicts."""
 
+import importlib
 import shutil
-from collections.abc import Callable
 
 from safetensors.torch import save_file
 
-from runners.cell import Check
-from runners.jobs import FORWARD, JudgeJob, Verdicts
-from runners.judge import checks
+from runners.check_specs import CHECK_SPECS
+from runners.jobs import JudgeJob, Verdicts
 from runners.judge.evidence import Evidence
 from runners.judge.reference import floor_key
-from runners.judge.reload import check_reload
 from runners.observe.pieces import Kind
-from runners.result import CheckResult, DtypeCost
+from runners.phases import FORWARD
+from runners.result import DtypeCost
 
-_CHECKS: dict[Check, Callable[[Evidence], CheckResult]] = {
-    "weights": checks.check_weights,
-    "layers": checks.check_layers,
-    "logits": checks.check_logits,
-    "loss": checks.check_loss,
-    "grads": checks.check_grads,
-    "replicas": checks.check_replicas,
-    "step": checks.check_step,
-    "reload": check_reload,
-}
+# Imported here and not on first use, so that a warm parent has them all before it forks.
+_JUDGES = {name: importlib.import_module(spec.judge_module).judge for name, spec in CHECK_SPECS.items()}
 
 
 def run(job: JudgeJob) -> None:
     evidence = Evidence(job)
-    results = tuple(_CHECKS[check](evidence) for check in job.cell.runnable)
+    results = tuple(_JUDGES[check](evidence) for check in job.cell.runnable)
     if job.cell.dump:
         _dump(evidence)
     floor = evidence.shared.floors.get(floor_key(FORWARD, Kind.LOGITS))

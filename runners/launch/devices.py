@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from runners.cell import Device
 from runners.launch.cluster import num_allocated_nodes
 from runners.launch.memory import available_memory
 
@@ -39,6 +40,10 @@ def survey_machine() -> Machine:
     cores = min(cores, int(os.environ.get("SLURM_CPUS_ON_NODE", cores)))
     gpus = visible_gpus(_installed_gpus(), os.environ)
     return Machine(cores, available_memory(), _cpu_name(), gpus, num_allocated_nodes())
+
+
+def choose_device(asked: str, machine: Machine) -> Device:
+    return "cuda" if asked == "cuda" or (asked == "auto" and machine.gpus) else "cpu"
 
 
 def visible_gpus(installed: Sequence[Gpu], env: Mapping[str, str]) -> tuple[Gpu, ...]:

@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Mapping
+from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
@@ -11,6 +12,8 @@ from packaging.version import Version
 from runners.cell import Backend, Device
 
 _HIDDEN = "MATRIX_HIDDEN_PACKAGES"
+_MORE_PACKAGES = "MATRIX_MORE_PACKAGES"
+_USUAL_PACKAGES = ("torch", "transformers", "megatron-core", "deepspeed", "transformer-engine", "apex")
 _COMMON = {
     "OMP_NUM_THREADS": "1",  # a process with threads cannot fork safely
     "TOKENIZERS_PARALLELISM": "false",
@@ -43,10 +46,27 @@ def job_environment(device: Device, backend: Backend | None, spans_nodes: bool =
     return {
         **_COMMON,
         **hub,
+        _MORE_PACKAGES: " ".join(_unusual_packages(backend)) if backend else "",
         **network,
         **_BY_DEVICE[device],
         **(backend.env if backend else _WITHOUT_ENGINES),
     }
+
+
+def _unusual_packages(backend: Backend) -> list[str]:
+    """Backends with one environment share a warm parent, so the usual packages stay out of it."""
+    in_faults = (name for fault in backend.known_faults for name in (*fault.versions, *fault.without))
+    return sorted({*backend.packages, *in_faults} - set(_USUAL_PACKAGES))
+
+
+def installed_versions() -> dict[str, str]:
+    """Of the packages that matter to this job's backend. One that is hidden counts as absent."""
+    versions = {"python": sys.version.split()[0]}
+    for package in (*_USUAL_PACKAGES, *os.environ.get(_MORE_PACKAGES, "").split()):
+        if sys.modules.get(package.replace("-", "_"), True) is not None:
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+    return versions
 
 
 def _names_hub_kernel(options: Mapping[str, Any]) -> bool:

@@ -14,17 +14,15 @@ import signal
 import sys
 import traceback
 from contextlib import suppress
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
 from runners import worker
 from runners.launch import cuda
-from runners.launch.environment import hide_packages
+from runners.launch.environment import hide_packages, installed_versions
 from runners.launch.loaded_code import unversioned_code
 
 _PR_SET_PDEATHSIG = 1
-_REPORTED = ("torch", "transformers", "megatron-core", "deepspeed", "transformer-engine", "apex")
 _HANDOVER = "MATRIX_PARENT_HANDOVER"
 
 
@@ -46,7 +44,7 @@ class Parent:
     def serve(self) -> None:
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._reply(versions=_versions(), cold=self._cold)
+        self._reply(versions=installed_versions(), cold=self._cold)
         try:
             while True:
                 while b"\n" in self._unhandled:
@@ -154,15 +152,6 @@ def _die_with(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
-
-
-def _versions() -> dict[str, str]:
-    versions = {"python": sys.version.split()[0]}
-    for package in _REPORTED:
-        is_hidden = sys.modules.get(package.replace("-", "_"), True) is None
-        with suppress(metadata.PackageNotFoundError):
-            versions |= {} if is_hidden else {package: metadata.version(package)}
-    return versions
 
 
 def main() -> None:

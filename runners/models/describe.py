@@ -1,14 +1,16 @@
 """The job that turns a config into plain traits."""
 
+import dataclasses
+
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
 from runners.errors import UsageError
 from runners.jobs import DescribeJob, Description
-from runners.models.config import build_empty, parse_config
-from runners.models.shrink import shrink_config
-from runners.models.translate import find_gaps
-from runners.traits import Anatomy, Traits
+from runners.models.config import build_empty, is_noise, parse_config
+from runners.models.miniature_config import shrink_config
+from runners.models.roles import list_parameters
+from runners.traits import Anatomy, ConfigFields, Traits
 
 
 def run(job: DescribeJob) -> None:
@@ -34,7 +36,8 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
     blocks = model.get_submodule(anatomy.blocks)
     moe_layers = tuple(i for i, block in enumerate(blocks) if anatomy.router in dict(block.named_modules()))
     num_heads = config.num_attention_heads
-    traits = Traits(
+    parameters = list_parameters(model, anatomy)
+    return Traits(
         model_type=config.model_type,
         num_layers=len(blocks),
         hidden_size=config.hidden_size,
@@ -44,7 +47,7 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
         mlp_sizes=_mlp_sizes(config),
         vocab_size=config.vocab_size,
         max_positions=getattr(config, "max_position_embeddings", None) or 1 << 20,
-        num_parameters=sum(parameter.numel() for parameter in model.parameters()),
+        num_parameters=parameters.num_elements,
         tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
         windows=_windows(config),
         num_experts=len(blocks[moe_layers[0]].get_submodule(anatomy.router).weight) if moe_layers else 0,
@@ -54,9 +57,21 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
         tp_styles=tuple(sorted(set((config.base_model_tp_plan or {}).values()))),
         has_ep_plan=bool(getattr(config, "base_model_ep_plan", None)),
         has_sdpa=model.config._attn_implementation == "sdpa",  # transformers' own choice, where it can
-        megatron_gaps=(),
+        parameters=parameters,
+        config=_config_fields(config),
     )
-    return traits.but(megatron_gaps=tuple(find_gaps(config, traits, dict(model.named_parameters()))))
+
+
+def _config_fields(config: PreTrainedConfig) -> ConfigFields:
+    common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    changed = [
+        field.name
+        for field in dataclasses.fields(config)
+        if field.name not in common
+        and not is_noise(field.name)
+        and getattr(config, field.name, field.default) != field.default
+    ]
+    return ConfigFields(values=config.to_dict(), changed=tuple(changed), aliases=config.attribute_map)
 
 
 def _find_anatomy(model: PreTrainedModel) -> Anatomy:

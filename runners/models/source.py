@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor
-from transformers import PreTrainedModel
 
 from runners.errors import UsageError
 from runners.models.files import weight_files
 from runners.observe.pieces import Piece, box
+from runners.parameters import ParameterSet
 
 Shape = tuple[int, ...]
 # On disk each expert has its own matrices: (parameter in memory, which half of its rows).
@@ -44,18 +44,13 @@ class _Tile:
 class Source:
     """Without a folder every weight reads as NaN, which is how ranks start before a reload."""
 
-    def __init__(self, folder: Path | None, empty_model: PreTrainedModel, dtype: torch.dtype) -> None:
+    def __init__(self, folder: Path | None, parameters: ParameterSet, dtype: torch.dtype) -> None:
         self.folder = folder
         self.dtype = dtype
-        self.shapes = {name: tuple(parameter.shape) for name, parameter in empty_model.named_parameters()}
-        first_names = {parameter: name for name, parameter in empty_model.named_parameters()}
-        # A tied weight goes by its first name.
-        self.canonical = {
-            name: first_names[parameter]
-            for name, parameter in empty_model.named_parameters(remove_duplicate=False)
-        }
+        self.shapes = parameters.shapes
+        self.canonical = parameters.first_names
         self._tiles: dict[str, list[_Tile]] = defaultdict(list)
-        self._prefix = empty_model.base_model_prefix
+        self._prefix = parameters.base_prefix
         if folder:
             self._index(folder)
 

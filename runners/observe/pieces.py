@@ -2,24 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from enum import StrEnum
 
 from torch import Tensor
 
+from runners.phases import Kind
 
-class Kind(StrEnum):
-    LAYER = "layer"
-    LOGITS = "logits"
-    TOKEN_LOSS = "token_loss"
-    ROUTING = "routing"
-    ROUTER_LOGITS = "router_logits"
-    LOSS = "loss"
-    GRAD_NORM = "grad_norm"
-    GRAD = "grad"
-    WEIGHT = "weight"
-    MASTER = "master"
-    UPDATE = "update"
-    MISMATCH = "mismatch"  # a weight's difference from the source, in place of its values
+__all__ = ["Kind", "Piece", "box", "flat_mask"]
 
 
 @dataclass(frozen=True)

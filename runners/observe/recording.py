@@ -9,9 +9,9 @@ from typing import Any
 
 from safetensors import safe_open
 
-from runners.jobs import phase_file
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
+from runners.phases import phase_file
 
 
 class Recording:

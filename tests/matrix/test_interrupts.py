@@ -1,6 +1,6 @@
 import signal
 
-from matrix.interrupts import stopping_first
+from matrix.running.interrupts import stopping_first
 
 
 def test_signals_reach_their_handlers_after_the_block_has_cleaned_up():

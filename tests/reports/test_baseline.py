@@ -1,6 +1,6 @@
 import pytest
 
-from matrix.baseline import read_baseline
+from matrix.running.earlier_run import read_baseline
 from reports.baseline import Baseline, Earlier
 from reports.report import Report
 from runners.errors import UsageError

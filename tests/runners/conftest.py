@@ -1,12 +1,12 @@
 import pytest
 
-from matrix.argv import parse_command_line
-from matrix.axes import Axes
-from matrix.campaign import plan_campaign
-from matrix.catalog import Catalog
-from matrix.compose import compose_requests
-from matrix.probe import Prober
-from matrix.schedule import open_cache
+from matrix.config.argv import parse_command_line
+from matrix.config.axes import Axes
+from matrix.config.catalog import Catalog
+from matrix.config.compose import compose_requests
+from matrix.planning.probe import Prober
+from matrix.planning.workload import plan_workload
+from runners.execute.cache import open_cache
 from runners.launch.launcher import Launcher
 
 
@@ -16,7 +16,7 @@ def plan_cell():
 
         def plan(*arguments):
             requests = compose_requests(parse_command_line([*arguments, "dry_run=true"]))
-            (task,) = plan_campaign(
+            (task,) = plan_workload(
                 requests, Axes(Catalog()), Prober(launcher, open_cache(1)), False
             ).selected
             return task.cell

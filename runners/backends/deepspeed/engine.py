@@ -6,15 +6,17 @@ from pathlib import Path
 from runners.backends.deepspeed.hf_layers import HfLayers
 from runners.backends.deepspeed.internals import attach_to_process_group
 from runners.backends.deepspeed.pipeline import Pipeline
+from runners.backends.deepspeed.spec import DeepSpeedSpec
 from runners.backends.deepspeed.whole import WholeModel
 from runners.backends.protocol import Setup
+from runners.backends.spec import BackendSpec
 from runners.models.batch import Batch
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 
 
 class DeepSpeedEngine:
-    rules = "deepspeed"
+    spec: type[BackendSpec] = DeepSpeedSpec
 
     def __init__(self, setup: Setup) -> None:
         attach_to_process_group(setup.device)

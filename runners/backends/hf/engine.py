@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
+from runners.backends.hf.dtensors import local_pieces
 from runners.backends.hf.model import (
     describe_kernels,
     load_model,
@@ -21,7 +22,7 @@ from runners.backends.hf.model import (
     report_token_losses,
     tap_model,
 )
-from runners.backends.hf.shards import local_pieces
+from runners.backends.hf.spec import HfSpec
 from runners.backends.protocol import Setup
 from runners.models.adamw import make_adamw
 from runners.models.batch import Batch, Microbatch
@@ -33,7 +34,7 @@ from runners.observe.taps import Taps
 class HfEngine:
     """transformers has no optimizer of its own: torch's AdamW steps fp32 copies of the weights."""
 
-    rules = "hf"
+    spec = HfSpec
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -59,7 +60,7 @@ class HfEngine:
 
     def _sharding(self) -> dict[str, Any]:
         layout = self.setup.layout
-        shards = layout.zero == 3 or layout.ep > 1
+        shards = HfSpec().shards_everything(layout)
         if layout.tp == 1 and not shards:
             return {}
         # DDP cannot hold tensor-parallel weights; unsharded FSDP2 is transformers' way to replicate them.

@@ -1,10 +1,5 @@
-"""A patch that avoids a known fault. It runs only where a backend file or a fault's `way_round` names it."""
+"""A public import path: backend files name this patch here."""
 
-from transformers import PreTrainedModel
+from runners.backends.hf.workarounds import divide_expert_gradients_once
 
-
-def divide_expert_gradients_once(model: PreTrainedModel) -> None:
-    """In fp16, FSDP2 applies the factor twice on a group of one rank, so it is given the root."""
-    for name, module in model.named_modules():
-        if name.endswith(".experts"):
-            module.set_gradient_divide_factor(model.config.distributed_config.dp_size**0.5)
+__all__ = ["divide_expert_gradients_once"]

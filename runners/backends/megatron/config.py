@@ -18,12 +18,13 @@ from megatron.core.transformer import TransformerConfig
 from torch import nn
 
 from runners.backends.megatron.cpu import redirect_cuda_to_cpu
+from runners.backends.megatron.gaps import ACTIVATIONS
 from runners.backends.megatron.internals import define_missing_router_gemm
+from runners.backends.megatron.translate import model_settings, transformer_settings
 from runners.backends.protocol import Setup
 from runners.errors import unknown
 from runners.layout import Layout
 from runners.models.families import FAMILIES
-from runners.models.translate import ACTIVATIONS, model_settings, transformer_settings
 
 ACTIVATION_FUNCTIONS = {
     "silu": F.silu,
@@ -104,7 +105,7 @@ def activation_name(setup: Setup) -> str:
 
 def transformer_config(setup: Setup, layout: Layout, options: Options) -> TransformerConfig:
     settings = {
-        **transformer_settings(setup.config, setup.traits, setup.source.shapes),
+        **transformer_settings(setup.config, setup.traits),
         **parallel_settings(setup, layout),
         "activation_func": ACTIVATION_FUNCTIONS[activation_name(setup)],
         "hidden_dropout": 0.0,

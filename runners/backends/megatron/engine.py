@@ -14,7 +14,6 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
 from runners.backends.megatron import observe
-from runners.backends.megatron.checkpoint import TheirCheckpoint
 from runners.backends.megatron.config import (
     block_spec,
     model_arguments,
@@ -23,8 +22,10 @@ from runners.backends.megatron.config import (
     start_megatron,
     transformer_config,
 )
+from runners.backends.megatron.converted_checkpoint import ConvertedCheckpoint
 from runners.backends.megatron.internals import fork_checkpoint_queue, prepare_torch_adam_for_load
-from runners.backends.megatron.shards import Shards, checkpoint_metadata
+from runners.backends.megatron.parameter_map import ParameterMap, checkpoint_metadata
+from runners.backends.megatron.spec import MegatronSpec
 from runners.backends.megatron.training import Training
 from runners.backends.plugins import refuse_options_with_build
 from runners.backends.protocol import Setup
@@ -35,13 +36,13 @@ from runners.observe.taps import Taps
 
 
 class MegatronEngine:
-    rules = "megatron"
+    spec = MegatronSpec
     use_transformer_engine = False
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
         backend = setup.cell.backend
-        checkpoint = TheirCheckpoint(backend.checkpoint, setup) if backend.checkpoint else None
+        checkpoint = ConvertedCheckpoint(backend.checkpoint, setup) if backend.checkpoint else None
         saved_options = checkpoint.check_config() if checkpoint else {}
         self.options = sort_options(setup.options if backend.build else saved_options | setup.options)
         start_megatron(setup, setup.layout)
@@ -56,7 +57,7 @@ class MegatronEngine:
         for chunk in self.modules:
             setup.after_build(chunk)
             observe.tap_modules(_globally_named(chunk), setup, self.taps)
-        self.shards = self._find_shards()  # again: a patch may have replaced parameters
+        self.parameter_map = self._map_parameters()  # again: a patch may have replaced parameters
         self.details = self._describe()
         if setup.trains:
             self.training = Training(setup, self.config, self.models, self.options)
@@ -88,15 +89,15 @@ class MegatronEngine:
         return chunk if self.setup.dtype == torch.float32 else Float16Module(self.config, chunk)
 
     def _load_weights(self) -> None:
-        self._find_shards().load_source()
+        self._map_parameters().load_source()
 
-    def _find_shards(self) -> Shards:
-        shards = Shards(self.setup)
+    def _map_parameters(self) -> ParameterMap:
+        parameter_map = ParameterMap(self.setup)
         for chunk in self.modules:
-            shards.add(
+            parameter_map.add(
                 dict(chunk.named_parameters()), chunk.sharded_state_dict(metadata=checkpoint_metadata())
             )
-        return shards
+        return parameter_map
 
     def _describe(self) -> dict[str, str]:
         modules = dict(self.modules[0].named_modules())
@@ -156,12 +157,12 @@ class MegatronEngine:
             totals = torch.stack([each["sum_and_count"] for each in losses]).sum(0)
             dist.all_reduce(totals, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
             sink.loss(totals[0] / totals[1])
-        sink.gradients(self.shards.pieces(self.training.read_gradient))
+        sink.gradients(self.parameter_map.pieces(self.training.read_gradient))
         has_stepped, norm, _ = self.training.optimizer.step()
         sink.grad_norm(norm if has_stepped else float("inf"))
 
     def weights(self, master: bool = False) -> Iterator[Piece]:
-        return self.shards.pieces(
+        return self.parameter_map.pieces(
             self.training.read_master if master else lambda weight: (weight.detach(), None)
         )
 

@@ -26,7 +26,7 @@ class FusedEngine(MegatronEngine):
         super().__init__(replace(setup, cell=setup.cell.but(backend=backend)))
         self.details["fusions"] = " ".join(name for name in (*_OWN, *_BORROWED) if getattr(self.config, name))
         if setup.device.type == "cpu":
-            setup.remarks.note(f"On a CPU, the fused functions of {backend.name} run without being compiled.")
+            setup.notes.note(f"On a CPU, the fused functions of {backend.name} run without being compiled.")
 
 
 def _activation_options(setup: Setup) -> dict[str, Any]:
@@ -43,7 +43,7 @@ def _borrowed_options(setup: Setup) -> dict[str, Any]:
         return {}
     found = {name: True for name, (module, _) in _BORROWED.items() if importlib.util.find_spec(module)}
     if lacking := [f"{name} ({source})" for name, (_, source) in _BORROWED.items() if name not in found]:
-        setup.remarks.note(
+        setup.notes.note(
             f"{setup.cell.backend.name} ran without the kernels that are not installed: {', '.join(lacking)}."
         )
     return found

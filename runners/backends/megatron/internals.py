@@ -57,7 +57,7 @@ def _set_state_keeping_step(part: Any, parameter: nn.Parameter, tensors: dict[st
 
 
 def unshare_adam_steps() -> None:
-    """A patch: the way round the step counter that the distributed optimizer's load leaves shared."""
+    """A patch: the workaround the step counter that the distributed optimizer's load leaves shared."""
     load = DistributedOptimizer.load_state_dict
 
     def load_and_unshare(optimizer: Any, state: Any) -> None:

@@ -10,9 +10,9 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
 from runners.backends.megatron.config import activation_name
+from runners.backends.megatron.translate import model_settings, transformer_settings
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
-from runners.models.translate import model_settings, transformer_settings
 
 # These decide which tensors exist. A model with other values could not be compared at all.
 SHAPE_FIELDS = frozenset(
@@ -80,7 +80,7 @@ def expected_config(setup: Setup) -> dict[str, Any]:
     }
     expected = {
         **defaults,
-        **transformer_settings(setup.config, setup.traits, setup.source.shapes),
+        **transformer_settings(setup.config, setup.traits),
         **model_settings(setup.config, setup.traits),
         "activation_func": activation_name(setup),
     }

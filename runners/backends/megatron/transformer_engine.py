@@ -3,11 +3,12 @@
 from megatron.core import parallel_state
 
 from runners.backends.megatron.engine import MegatronEngine
+from runners.backends.megatron.spec import TransformerEngineSpec
 from runners.models.batch import Batch, Microbatch
 
 
 class TransformerEngine(MegatronEngine):
-    rules = "megatron_te"
+    spec = TransformerEngineSpec
     use_transformer_engine = True
 
     def microbatches(self, batch: Batch, multiple_of: int = 1) -> list[Microbatch]:

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 EXAMPLES = "--config-dir", "examples/conf"
+OLD_DEEPSPEED = Path(sys.prefix) / "deepspeed-0.19.2"
 HAS_OLD_MEGATRON = metadata.version("megatron-core").startswith("0.16")
 
 
@@ -79,16 +80,13 @@ def test_what_did_not_work_does_not_pass(misused, backend, check, status, said):
     assert said in f"{row['where']} {row['reason']}"
 
 
+@pytest.mark.skipif(not OLD_DEEPSPEED.exists(), reason="`make test` installs the older DeepSpeed")
 def test_two_versions_of_deepspeed_stand_side_by_side(run_matrix, tmp_path):
-    old = Path(sys.prefix) / "deepspeed-0.19.2"
-    if not old.exists():
-        install = "-m", "pip", "install", "-q", "--no-deps", "--target", old, "deepspeed==0.19.2"
-        subprocess.run([sys.executable, *install], check=True)
     venv.create(tmp_path, symlinks=True)
     (next(tmp_path.glob("lib/*/site-packages")) / "shared.pth").write_text(
-        f"{old}\n{sysconfig.get_path('purelib')}"
+        f"{OLD_DEEPSPEED}\n{sysconfig.get_path('purelib')}"
     )
-    env = {"OTHER_DEEPSPEED": str(old), "OTHER_PYTHON": str(tmp_path / "bin/python")}
+    env = {"OTHER_DEEPSPEED": str(OLD_DEEPSPEED), "OTHER_PYTHON": str(tmp_path / "bin/python")}
     run = run_matrix(*EXAMPLES, "+sweep=upgrade", "sweep.include=[{backend:other_python}]", env=env)
     assert (
         run.statuses(backend="deepspeed")

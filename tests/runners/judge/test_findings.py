@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from runners.judge.assemble import Malformed, whole
-from runners.judge.errors import activation_errors
+from runners.judge.distances import activation_errors
 from runners.judge.findings import Finding, conclude
 from runners.observe.pieces import Piece
 

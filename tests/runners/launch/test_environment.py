@@ -1,9 +1,9 @@
 import pytest
 
 from runners.cell import Backend
+from runners.execute.cell_run import reference_site
 from runners.launch.environment import job_environment
 from runners.launch.launcher import Site
-from runners.measure import reference_site
 
 TF32 = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 

@@ -1,10 +1,11 @@
 import pytest
 from transformers import AutoConfig
 
+from runners.backends.megatron.gaps import find_gaps
 from runners.errors import UsageError
 from runners.models.config import parse_config
 from runners.models.describe import describe
-from runners.models.shrink import shrink_config
+from runners.models.miniature_config import shrink_config
 
 YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 8192}
 
@@ -20,12 +21,10 @@ def miniature_of(family, **fields):
 )
 def test_a_miniature_keeps_the_traits(family):
     full, small = miniature_of(family)
-    assert small.num_parameters < 12e6 < full.num_parameters or family == "phi3"
-    assert (small.head_size, small.tied, small.megatron_gaps) == (
-        full.head_size,
-        full.tied,
-        full.megatron_gaps,
-    )
+    assert (small.num_layers, small.vocab_size) == (8, 257)
+    assert small.num_parameters < min(25e6, full.num_parameters / 20)
+    assert (small.head_size, small.tied) == (full.head_size, full.tied)
+    assert list(find_gaps(small)) == list(find_gaps(full))
     assert (small.num_kv_heads < small.num_heads) == (full.num_kv_heads < full.num_heads)
     assert bool(small.moe_layers) == bool(full.moe_layers)
     assert {8 if window else None for window in full.windows} == set(small.windows)
@@ -53,7 +52,7 @@ def test_a_window_that_is_switched_off_is_none():
     ],
 )
 def test_what_megatron_cannot_express_is_named(family, fields, gap):
-    (found,) = describe(AutoConfig.for_model(family, **fields)).megatron_gaps
+    (found,) = find_gaps(describe(AutoConfig.for_model(family, **fields)))
     assert gap in found
 
 

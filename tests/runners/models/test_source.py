@@ -6,7 +6,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from runners.errors import UsageError
-from runners.models.config import build_empty
+from runners.models.describe import describe
 from runners.models.source import Source
 
 SIZES = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2, "vocab_size": 11}
@@ -27,7 +27,7 @@ def saved(family, folder, **options):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_box_of_any_parameter_reads_as_in_memory(family, tmp_path):
     model = saved(family, tmp_path, max_shard_size="8KB")
-    source = Source(tmp_path, build_empty(model.config), torch.bfloat16)
+    source = Source(tmp_path, describe(model.config).parameters, torch.bfloat16)
     for name, parameter in model.named_parameters():
         inner = parameter[tuple(slice(1, None) for _ in parameter.shape)]
         assert torch.equal(source.read(name), parameter.bfloat16())
@@ -42,4 +42,4 @@ def test_a_missing_tensor_is_refused_where_transformers_would_invent_one(key, me
     model, path = saved("mixtral", tmp_path), tmp_path / "model.safetensors"
     save_file({name: tensor.clone() for name, tensor in load_file(path).items() if key not in name}, path)
     with pytest.raises(UsageError, match=message):
-        Source(tmp_path, build_empty(model.config), torch.float32)
+        Source(tmp_path, describe(model.config).parameters, torch.float32)

@@ -1,0 +1,1 @@
+"""Turns the command line and config files into typed settings."""

@@ -1,0 +1,121 @@
+"""Rewrites the command line into one that Hydra can parse.
+
+Hydra takes `model=` for a config group once `conf/model/` exists, rejects paths with `=` or accents,
+wants its flags first, and accepts a misspelt `+key=` in silence.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from hydra.core.override_parser.types import Quote, QuotedString
+
+from matrix.config.settings import AXES, Settings
+from runners.errors import UsageError, unknown
+
+_PATH_KEYS = ("out", "checkpoint", "baseline")
+_SECTIONS = ("sweep", "limits", "tolerances")
+_FLAGS = ("--multirun", "--config-dir", "--help", "--cfg")
+_SHORT_FLAGS = {"-m": "--multirun", "-cd": "--config-dir", "-h": "--help", "-c": "--cfg"}
+
+
+@dataclass
+class CommandLine:
+    overrides: list[str] = field(default_factory=list)  # as Hydra takes them
+    config_dirs: list[Path] = field(default_factory=list)
+    multirun: bool = False
+    wants_help: bool = False
+    wants_settings: bool = False
+
+
+def parse_command_line(arguments: Sequence[str]) -> CommandLine:
+    line, overrides = CommandLine(), []
+    words = iter(arguments)
+    for word in words:
+        if not word.startswith("-"):
+            overrides.append(word)
+            continue
+        flag, _, value = word.partition("=")
+        _take_flag(line, _SHORT_FLAGS.get(flag, flag), value, words)
+    by_key = {key: f"{key}={value}" for key, value in (_rewrite(word, line.multirun) for word in overrides)}
+    line.overrides = list(by_key.values())
+    return line
+
+
+def _take_flag(line: CommandLine, flag: str, value: str, rest: Iterator[str]) -> None:
+    if flag == "--multirun":
+        line.multirun = True
+    elif flag == "--help":
+        line.wants_help = True
+    elif flag == "--config-dir":
+        folder = value or next(rest, "")
+        if not folder or not Path(folder).expanduser().is_dir():
+            raise UsageError(f"--config-dir needs a folder, and {folder!r} is not one.")
+        line.config_dirs.append(Path(folder).expanduser().absolute())
+    elif flag == "--cfg":
+        if (value or next(rest, "job")) != "job":
+            raise UsageError("--cfg prints the settings of the job: write --cfg job.")
+        line.wants_settings = True
+    elif (setting := flag.lstrip("-").replace("-", "_")) in _keys():
+        raise UsageError(f"Settings take no dashes: write {setting}=VALUE.")
+    else:
+        raise unknown("flag", flag, _FLAGS)
+
+
+def _keys() -> list[str]:
+    return [*AXES, *(key for key in Settings.model_fields if key != "axis")]
+
+
+def _rewrite(word: str, multirun: bool) -> tuple[str, str]:
+    typed_key, has_value, value = (part.strip() for part in word.partition("="))
+    key = typed_key.lstrip("+")
+    if not has_value:
+        raise UsageError(f"{word!r} is not of the form key=value. For a sweep, write +sweep={word}.")
+    if key.startswith(("hydra.", "hydra/")):
+        if not multirun:
+            raise UsageError(f"{key} takes effect only with -m. To choose the results' folder, use out=.")
+        if key == "hydra.sweep.dir":
+            raise UsageError("Hydra's files go under the results' folder. Choose that with out=.")
+        return typed_key, value
+    head, is_nested, _ = key.partition(".")
+    if head not in _keys() or (is_nested and head not in _SECTIONS):
+        raise unknown("setting", key, _keys())
+    if not value:
+        raise UsageError(f"{key}= has no value.")
+    if key == "sweep":
+        return "++sweep.name", _names(value, multirun)
+    if key in AXES:
+        return f"++axis.{key}", _names(value, multirun)
+    if key in _PATH_KEYS:
+        return key, value if value == "null" else quoted(_unquoted(value))
+    if key == "checks" or key.removeprefix("sweep.") in (*(f"{axis}s" for axis in AXES), "checks"):
+        value = _names(value, multirun=False)
+    return (f"++{key}" if is_nested else key), value
+
+
+def _names(value: str, multirun: bool) -> str:
+    """One name, or several: a list, or under -m a job for each."""
+    if value == "null" or (multirun and re.fullmatch(r"choice\(.*\)", value)):
+        return value
+    if value != _unquoted(value) or _exists(value):
+        return quoted(_unquoted(value))
+    is_list = value.startswith("[") and value.endswith("]")
+    names = [
+        quoted(_unquoted(name.strip()))
+        for name in (value[1:-1] if is_list else value).split(",")
+        if name.strip()
+    ]
+    return ",".join(names) if not is_list and (multirun or len(names) == 1) else f"[{','.join(names)}]"
+
+
+def _exists(path: str) -> bool:
+    return len(path) < 256 and Path(path).exists()
+
+
+def _unquoted(value: str) -> str:
+    return value[1:-1] if len(value) > 1 and value[0] == value[-1] and value[0] in "'\"" else value
+
+
+def quoted(text: str) -> str:
+    return QuotedString(text=text, quote=Quote.single).with_quotes()

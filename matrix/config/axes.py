@@ -1,0 +1,82 @@
+"""Turns the names on each axis, as people type them, into one spelling and then into values."""
+
+import functools
+import os
+from pathlib import Path
+from typing import Any
+
+from matrix.config.backend_file import load_backend
+from matrix.config.catalog import Catalog, beside
+from matrix.config.prompts import read_prompts
+from matrix.config.schema import validate
+from matrix.config.yaml_file import load_yaml
+from runners.cell import CHECKS, Check, Dtype, Input
+from runners.errors import UsageError, unknown
+from runners.layout import Layout, parse_layout
+
+_DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
+
+
+class Axes:
+    def __init__(self, catalog: Catalog) -> None:
+        self.catalog = catalog
+        self.canonical = functools.cache(self._canonical)
+        self.layout = functools.cache(self._layout)
+        self.dtype = functools.cache(self._dtype)
+        self.input = functools.cache(self._input)
+        self.backend = functools.cache(functools.partial(load_backend, catalog))
+
+    def _canonical(self, axis: str, typed: str) -> str:
+        if axis == "layout":
+            return self.layout(typed).name
+        if axis == "dtype" and not self.catalog.name_of(axis, typed):
+            bare = typed.lower().removeprefix("torch.")
+            typed = _DTYPE_ALIASES.get(bare, typed)
+        if self.catalog.name_of(axis, typed) is None:
+            if axis == "model":
+                return typed.rstrip("/") or typed
+            if axis == "input" and (os.path.isfile(typed) or Path(typed).suffix):
+                return typed
+        return self.catalog.require(axis, typed)
+
+    def _layout(self, typed: str) -> Layout:
+        if not (name := self.catalog.name_of("layout", typed)):
+            return parse_layout(typed)
+        path = self.catalog.file("layout", name)
+        layout = validate(Layout, _fields(path), path)
+        try:
+            return layout.checked(name)
+        except UsageError as error:
+            raise UsageError(f"{path}: {error}") from None
+
+    def _dtype(self, name: str) -> Dtype:
+        path = self.catalog.file("dtype", name)
+        return validate(Dtype, {**_fields(path), "name": name}, path)
+
+    def _input(self, name: str) -> Input:
+        if not self.catalog.name_of("input", name):
+            return Input(name=name, prompts=read_prompts(Path(name).expanduser()))
+        path = self.catalog.file("input", name)
+        fields = _fields(path)
+        if isinstance(fields.get("prompts"), str):
+            fields["prompts"] = [fields["prompts"]]
+        if file := fields.pop("file", None):
+            fields["prompts"] = [*fields.get("prompts", []), *read_prompts(beside(path, str(file)))]
+        spec = validate(Input, {**fields, "name": name}, path)
+        if not spec.prompts and not (spec.batch_size and spec.length):
+            raise UsageError(f"{path}: give `prompts` or a `file` of them; or `batch_size` and `length`.")
+        return spec
+
+
+def _fields(path: Path) -> dict[str, Any]:
+    return {key: value for key, value in load_yaml(path).items() if key != "description"}
+
+
+def canonical_checks(typed: tuple[str, ...]) -> tuple[Check, ...]:
+    """In the order of the report."""
+    for name in typed:
+        if name.lower() not in CHECKS:
+            raise unknown("check", name, CHECKS)
+    if not typed:
+        raise UsageError(f"The list of checks is empty. Choose from: {', '.join(CHECKS)}.")
+    return tuple(check for check in CHECKS if check in map(str.lower, typed))

@@ -1,0 +1,117 @@
+"""Loads a backend file, on top of the one that it extends."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+
+from matrix.config.catalog import Catalog, beside
+from matrix.config.schema import as_list, validate
+from matrix.config.yaml_file import load_yaml
+from runners.cell import Backend, KnownFault
+from runners.errors import UsageError, unknown
+from runners.execute.known_faults import FAULT_TRAITS, merge_options
+from runners.layout import PARTS
+
+DEFAULT_BACKEND = "megatron"
+_KEYS = {*Backend.model_fields, "extends", "_target_", "description"} - {
+    "name",
+    "target",
+    "declared",
+    "plugin_paths",
+}
+_LISTS_OF_A_FAULT = {"checks", "without", "devices", "dtypes", "layout", "reload_layout", "traits"}
+
+
+def load_backend(catalog: Catalog, name: str) -> Backend:
+    path = catalog.file("backend", name)
+    fields = _resolve(catalog, path, ())
+    folders = (Path.cwd(), *catalog.config_dirs)
+    backend = validate(Backend, {**fields, "name": name, "plugin_paths": folders}, path)
+    for fault in backend.known_faults:
+        _check_fault(fault, catalog, path)
+    for theirs, hf_name in backend.taps.items():
+        if theirs.count("*") != hf_name.count("*"):
+            raise UsageError(f"{path}: the tap {theirs} needs as many * on each side.")
+    return backend
+
+
+def _resolve(catalog: Catalog, path: Path, children: tuple[Path, ...]) -> dict[str, Any]:
+    if path in children:
+        raise UsageError(f"{path} extends itself, through {children[-1].stem}.")
+    data = {key: value for key, value in load_yaml(path).items() if value is not None}
+    for key in data.keys() - _KEYS:
+        raise UsageError(f"{path}: {unknown('key', str(key), _KEYS)}")
+    data.pop("description", None)
+    base: dict[str, Any] = {}
+    if "extends" in data or "_target_" not in data:
+        own_name = path.stem.lower()
+        hides_another = catalog.files("backend", own_name)[-1] != path
+        parent = str(data.pop("extends", own_name if hides_another else DEFAULT_BACKEND))
+        try:
+            files = catalog.files("backend", catalog.require("backend", parent))
+        except UsageError as error:
+            raise UsageError(f"{path}: extends: {error}") from None
+        # A file may extend the shipped backend of its own name.
+        base = _resolve(catalog, files[-1] if files[0] == path else files[0], (*children, path))
+    return _extend(base, _normalise(data, path))
+
+
+def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
+    if "_target_" in data:
+        data["target"] = data.pop("_target_")
+    for key in {"must_call", "known_faults", "packages", "preload"} & data.keys():
+        data[key] = as_list(data[key])
+    for fault in (fault for fault in data.get("known_faults", []) if isinstance(fault, dict)):
+        fault.update({key: as_list(fault[key]) for key in _LISTS_OF_A_FAULT & fault.keys()})
+    if isinstance(data.get("patches"), dict):
+        data["patches"] = {when: as_list(names) or [] for when, names in data["patches"].items()}
+    if isinstance(data.get("env"), dict):
+        data["env"] = {
+            name: str(value) if type(value) is int else value for name, value in data["env"].items()
+        }
+    if "checkpoint" in data:
+        data["checkpoint"] = beside(path, str(data["checkpoint"]))
+    if "python" in data:
+        typed = str(data["python"])
+        data["python"] = beside(path, typed) if os.sep in typed else shutil.which(typed) or typed
+        if not shutil.which(data["python"]):
+            raise UsageError(f"{path}: python: {typed} is not a program that can be run.")
+    return data
+
+
+def _extend(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
+    """Mappings merge and lists add up; but `known_faults: []` drops the inherited ones."""
+    merged = merge_options(base, own)
+    if own.get("target", base.get("target")) != base.get("target"):
+        merged["spec"] = own.get("spec")  # the inherited one describes another class
+    for key in ("must_call", "known_faults", "packages", "preload"):
+        if own.get(key):
+            merged[key] = [*base.get(key, []), *own[key]]
+    if isinstance(own.get("patches"), dict):
+        for when, names in own["patches"].items():
+            merged["patches"][when] = [*base.get("patches", {}).get(when, []), *names]
+    return merged
+
+
+def _check_fault(fault: KnownFault, catalog: Catalog, path: Path) -> None:
+    """A misspelt condition would never hold, or with `!` would always."""
+    conditions = [
+        *(
+            ("layout part", re.sub(r"^!|\d+$", "", word), PARTS)
+            for word in fault.layout + fault.reload_layout
+        ),
+        *(("trait", word.removeprefix("!"), FAULT_TRAITS) for word in fault.traits),
+        *(("dtype", word, catalog.names("dtype")) for word in fault.dtypes),
+    ]
+    for what, word, choices in conditions:
+        if word not in choices:
+            raise UsageError(f"{path}: known_faults: {unknown(what, word, choices)}")
+    try:
+        for specifier in fault.versions.values():
+            SpecifierSet(specifier)
+    except InvalidSpecifier as error:
+        raise UsageError(f"{path}: known_faults: {error}. Write versions as '==0.20.3' or '<0.17'.") from None

@@ -1,0 +1,92 @@
+"""The schema of the command line and of a sweep file."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from matrix.config.schema import Names, as_list
+from runners.cell import Check, Tolerance
+from runners.records import Record
+
+AXES = ("model", "dtype", "layout", "backend", "input")
+
+
+class Selection(Record):
+    """Values for some of the axes."""
+
+    model: Names = None
+    dtype: Names = None
+    layout: Names = None
+    backend: Names = None
+    input: Names = None
+
+    def given(self) -> dict[str, tuple[str, ...]]:
+        return {axis: names for axis in AXES if (names := getattr(self, axis)) is not None}
+
+
+class Expectation(Selection):
+    check: Names
+    reason: str
+
+
+Selections = Annotated[tuple[Selection, ...] | None, BeforeValidator(as_list)]
+
+
+class SweepFile(Record):
+    description: str | None = None
+    models: Names = None
+    dtypes: Names = None
+    layouts: Names = None
+    backends: Names = None
+    inputs: Names = None
+    checks: Names = None
+    sweeps: Names = None  # whose cells are added
+    exclude: Selections = None
+    include: Selections = None
+    expect: Annotated[tuple[Expectation, ...] | None, BeforeValidator(as_list)] = None
+    tolerances: dict[Check, Tolerance] = {}
+
+    @property
+    def axes(self) -> Selection:
+        return Selection(**{axis: getattr(self, f"{axis}s") for axis in AXES})
+
+
+class SweepChoice(SweepFile):
+    name: Names = None
+
+
+class Settings(Record):
+    sweep: SweepChoice
+    axis: Selection
+    checks: Names
+    miniature: bool
+    checkpoint: Path | None
+    device: Literal["auto", "cpu", "cuda"]
+    out: Path | None
+    seed: NonNegativeInt
+    jobs: PositiveInt | None
+    timeout: PositiveFloat | None
+    steps: PositiveInt
+    lr: PositiveFloat | None
+    batch_size: PositiveInt | None
+    length: PositiveInt | None
+    microbatches: PositiveInt | None
+    reload_layout: str | None
+    limits: dict[Literal["half", "fp32"], dict[str, PositiveFloat]]
+    tolerances: dict[Check, Tolerance]
+    dry_run: bool
+    resume: bool
+    fail_fast: bool
+    require_all: bool
+    baseline: Path | None
+    dump: bool
+    trust_remote_code: bool
+    trust_pickles: bool
+    shards: PositiveInt
+    shard: NonNegativeInt | None
+    min_ranks: PositiveInt
+    max_ranks: PositiveInt | None
+    max_cpu_ranks: PositiveInt
+    ranks_per_gpu: PositiveInt | None
+    cache_gib: NonNegativeFloat

@@ -1,0 +1,84 @@
+"""Loads one config file."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import yaml
+from omegaconf import OmegaConf
+from omegaconf.errors import OmegaConfBaseException
+
+from matrix.config.text import read_text
+from runners.errors import UsageError
+
+MAX_MEGABYTES = 1
+MAX_VALUES = 1_000_000
+# YAML 1.2's scalars. Under 1.1, `no` is False, `010` is 8 and `1e-4` is text.
+_SCALARS = {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(0|[1-9][0-9]*(_[0-9]+)*)",
+    "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
+    "merge": r"<<",
+}
+_ENVIRONMENT = re.compile(r"\$\{oc\.env:[^{}$]*\}")
+
+
+class _Loader(yaml.SafeLoader):
+    yaml_implicit_resolvers: dict[Any, Any] = {}
+
+
+for _kind, _pattern in _SCALARS.items():
+    _Loader.add_implicit_resolver(f"tag:yaml.org,2002:{_kind}", re.compile(f"(?:{_pattern})$"), None)
+
+
+def load_yaml(path: Path) -> dict[str, Any]:
+    text = read_text(path, MAX_MEGABYTES)
+    try:
+        loader = _Loader(text)
+        root = loader.get_single_node()
+        if root is not None and _count_values(root, {}, path) > MAX_VALUES:
+            raise UsageError(f"{path}: its aliases expand to over {MAX_VALUES:,} values.")
+        data = {} if root is None else loader.construct_document(root)
+    except yaml.MarkedYAMLError as error:
+        hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
+        if "\xa0" in text:
+            hint += " The file has a non-breaking space; type a plain one."
+        raise UsageError(f"{path}, line {error.problem_mark.line + 1}: {error.problem}.{hint}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        raise UsageError(f"{path}: {str(error).splitlines()[0]}.") from None
+    except RecursionError:
+        raise UsageError(f"{path}: it nests without bound. Does an alias refer to itself?") from None
+    if not isinstance(data, dict | None):
+        raise UsageError(f"{path} should hold lines of the form `key: value`.")
+    return _with_environment(data or {}, path)
+
+
+def _count_values(node: yaml.Node, counted: dict[int, int], path: Path) -> int:
+    """How large the data would be with every alias written out. Also refuses a repeated key."""
+    if id(node) not in counted:
+        children = node.value if isinstance(node, yaml.SequenceNode) else []
+        if isinstance(node, yaml.MappingNode):
+            children, seen = [child for pair in node.value for child in pair], set()
+            for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
+                if key.value in seen:
+                    raise UsageError(
+                        f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice. Keep one."
+                    )
+                seen.add(key.value)
+        counted[id(node)] = 1 + sum(_count_values(child, counted, path) for child in children)
+    return counted[id(node)]
+
+
+def _with_environment(value: Any, path: Path) -> Any:
+    """Fills in `${oc.env:NAME}`. Other interpolations stay text: they can expand without bound."""
+    if isinstance(value, dict):
+        return {key: _with_environment(child, path) for key, child in value.items()}
+    if isinstance(value, list):
+        return [_with_environment(child, path) for child in value]
+    if not isinstance(value, str):
+        return value
+    try:
+        return _ENVIRONMENT.sub(lambda match: str(OmegaConf.create({"value": match[0]}).value), value)
+    except OmegaConfBaseException as error:
+        raise UsageError(f"{path}: {str(error).splitlines()[0]}") from None

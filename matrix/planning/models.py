@@ -1,0 +1,144 @@
+"""Finds each model of a sweep, and has it described."""
+
+import json
+import os
+import re
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from matrix.config.catalog import Catalog, beside
+from matrix.config.paths import CONF
+from matrix.config.schema import validate
+from matrix.config.settings import Settings
+from matrix.config.text import read_text
+from matrix.config.yaml_file import load_yaml
+from matrix.planning import hub
+from matrix.planning.probe import Prober
+from runners.cell import Model
+from runners.errors import UsageError, unknown
+from runners.jobs import DescribeJob, Description
+from runners.models.files import fingerprint, weight_files
+from runners.records import Record
+
+
+class ModelFile(Record):
+    description: str | None = None
+    source: str | None = None  # a folder or a Hub id
+    revision: str | None = None
+    config: dict[str, Any] | None = None  # without a source, a miniature's
+    miniature: bool = False  # shrink it, whatever the command line says
+
+
+@dataclass(frozen=True)
+class Located:
+    name: str
+    config: dict[str, Any]
+    folder: Path | None
+    has_weights: bool
+    shrink: bool
+
+
+def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
+    spec = _model_file(name, catalog)
+    shrink = settings.miniature or spec.miniature
+    if not spec.source:
+        assert spec.config
+        # A shipped miniature is small already.
+        shrink = shrink and not is_shipped_miniature(name, catalog)
+        return Located(name, spec.config, None, has_weights=False, shrink=shrink)
+    needs_weights = not shrink and not settings.dry_run
+    if os.path.isdir(spec.source):
+        folder = Path(spec.source).absolute()
+    elif spec.config and not needs_weights:
+        return Located(name, spec.config, None, has_weights=not shrink, shrink=shrink)
+    elif _is_hub_id(spec.source):
+        folder = hub.fetch_config(spec.source, spec.revision)
+        # Describing the model refuses it too, but only after the download.
+        if not shrink and _read_config(folder).get("quantization_config"):
+            raise UsageError(
+                f"Model {name}: Its weights are quantized. Use the original checkpoint, or miniature=true."
+            )
+        hub.fetch(spec.source, folder.name, needs_weights, settings.trust_remote_code)
+    else:
+        raise _not_found(spec.source, catalog)
+    config = _read_config(folder)
+    if needs_weights or (not shrink and os.path.isdir(spec.source)):
+        weight_files(folder)
+    return Located(name, config, folder, has_weights=not shrink, shrink=shrink)
+
+
+def describe_model(located: Located, trust_remote_code: bool, prober: Prober) -> Model:
+    runs_own_code = trust_remote_code and "auto_map" in located.config
+    job = DescribeJob(
+        folder=Path(),
+        config=located.config,
+        checkpoint=located.folder if runs_own_code else None,
+        shrink=located.shrink,
+        trust_remote_code=runs_own_code,
+    )
+    depends_on = metadata.version("transformers"), fingerprint(job.checkpoint) if job.checkpoint else None
+    try:
+        description = prober.cached(job, depends_on, Description, "description.json")
+    except UsageError as error:
+        raise UsageError(f"Model {located.name}: {error}") from None
+    return Model(
+        name=located.name,
+        miniature=not located.has_weights,
+        folder=located.folder,
+        trust_remote_code=runs_own_code,
+        **dict(description),
+    )
+
+
+def is_shipped_miniature(name: str, catalog: Catalog) -> bool:
+    return CONF in catalog.file("model", name).parents and not _model_file(name, catalog).source
+
+
+def _model_file(name: str, catalog: Catalog) -> ModelFile:
+    if not catalog.name_of("model", name):
+        source = os.path.expanduser(name)
+        if "/" not in name and not os.path.isdir(source):
+            raise unknown("model", name, catalog.names("model"), "A Hub id has the form owner/name.")
+        return ModelFile(source=source)
+    path = catalog.file("model", name)
+    spec = validate(ModelFile, load_yaml(path), path)
+    if not spec.source and not spec.config:
+        raise UsageError(f"{path}: give a `source` (a folder or a Hub id), or the `config` of a miniature.")
+    if spec.source and (folder := beside(path, spec.source)).is_dir():
+        return spec.but(source=str(folder))
+    return spec
+
+
+def _is_hub_id(source: str) -> bool:
+    """`ckpt/missing` is a missing folder if `ckpt` is here."""
+    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not os.path.isdir(source.partition("/")[0])
+
+
+def _not_found(source: str, catalog: Catalog) -> UsageError:
+    path = Path(source)
+    if os.path.isfile(source):
+        return UsageError(f"{source} is a file. Give the checkpoint's folder: {path.parent}.")
+    nearby = (
+        [str(other.parent) for other in path.parent.glob("*/config.json")]
+        if os.path.isdir(path.parent)
+        else []
+    )
+    return unknown("checkpoint folder", source, nearby or catalog.names("model"))
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    path = folder / "config.json"
+    if not path.is_file():
+        raise UsageError(
+            f"{folder} has no config.json, so it is not a Hugging Face checkpoint. "
+            "A Megatron one goes in checkpoint=."
+        )
+    try:
+        config = json.loads(read_text(path, 1))
+    except ValueError as error:
+        raise UsageError(f"{path} is not JSON: {error}.") from None
+    if not isinstance(config, dict) or "model_type" not in config:
+        raise UsageError(f"{path} has no model_type.")
+    return config

@@ -1,0 +1,176 @@
+"""Resolves and validates every cell before one starts."""
+
+import functools
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
+
+from matrix.config.axes import Axes
+from matrix.config.compose import Request
+from matrix.config.schema import validate
+from matrix.config.yaml_file import load_yaml
+from matrix.planning.checkpoint_folder import locate_checkpoint
+from matrix.planning.models import describe_model, locate_model
+from matrix.planning.probe import Prober
+from matrix.planning.rerun import rerun_command
+from matrix.planning.sweep import Entry, Point
+from matrix.planning.unsupported import InstalledBackend
+from runners.backends.releases import Need, first_unmet
+from runners.backends.spec import BackendSpec, spec_of
+from runners.cell import Backend, Cell, Check, Declarations, Input, Limits, Model, Recipe
+from runners.errors import UsageError
+from runners.execute.known_faults import merge_options
+from runners.jobs import InspectJob
+from runners.launch.launcher import Site
+from runners.records import Record
+
+_USUAL_TOKENS = 256
+
+
+class LimitsFile(Record):
+    calibrated_on: str
+    half: Limits
+    fp32: Limits
+
+
+class RecipeFile(Record):
+    eps: PositiveFloat
+    betas: tuple[float, float]
+    weight_decay: NonNegativeFloat
+    clip_fraction: PositiveFloat
+    miniature_lr: PositiveFloat
+    checkpoint_lr: PositiveFloat
+    full_lr_steps: PositiveInt
+
+
+class Task(Record):
+    """A cell, with what its result says beyond the verdicts."""
+
+    cell: Cell
+    rerun: str
+    notes: tuple[str, ...]
+    named_checks: tuple[Check, ...]
+    calibrated_on: str
+
+
+class Planner:
+    def __init__(self, request: Request, axes: Axes, prober: Prober) -> None:
+        self.settings, self.variant, self.axes, self.prober = request.settings, request.variant, axes, prober
+        self.limits = validate(
+            LimitsFile, merge_options(self._layered("limits"), self.settings.model_dump()["limits"]), "limits"
+        )
+        self.recipe_file = validate(RecipeFile, self._layered("recipe"), "recipe")
+        self.reload_layout = axes.layout(self.settings.reload_layout) if self.settings.reload_layout else None
+        self._input = functools.cache(self._resolve_input)
+        self._recipe = functools.cache(self._resolve_recipe)
+
+    def _layered(self, name: Literal["limits", "recipe"]) -> dict[str, object]:
+        """A user's file need give only what it changes."""
+        return functools.reduce(merge_options, map(load_yaml, reversed(self.axes.catalog.files("", name))))
+
+    def plan(self, entries: Mapping[Point, Entry]) -> list[Task]:
+        # What is quick to refuse comes first.
+        for point in entries:
+            self.axes.dtype(point.dtype), self._input(point.input)
+        backends = {name: self._backend(name) for name in dict.fromkeys(point.backend for point in entries)}
+        names = dict.fromkeys(point.model for point in entries)
+        located = [locate_model(name, self.axes.catalog, self.settings) for name in names]
+        with ThreadPoolExecutor(4) as pool:
+            describe = functools.partial(
+                describe_model, trust_remote_code=self.settings.trust_remote_code, prober=self.prober
+            )
+            models = {model.name: model for model in pool.map(describe, located)}
+        return [
+            self._task(point, entry, models[point.model], *backends[point.backend])
+            for point, entry in entries.items()
+        ]
+
+    def _backend(self, name: str) -> tuple[Backend, InstalledBackend]:
+        backend = self.axes.backend(name)
+        if checkpoint := self.settings.checkpoint or backend.checkpoint:
+            backend = backend.but(checkpoint=locate_checkpoint(checkpoint))
+        versions = self.prober.versions(backend)
+        try:
+            if not backend.spec:
+                _require_usable_releases(BackendSpec(), versions)  # or the class would not even import
+                backend = self._with_declarations(backend)
+            _require_usable_releases(spec := spec_of(backend), versions)
+        except UsageError as error:
+            raise UsageError(f"Backend {name}: {error}") from None
+        return backend, InstalledBackend(spec, versions)
+
+    def _with_declarations(self, backend: Backend) -> Backend:
+        site = Site(backend=backend, preload=("runners.backends.rank", *backend.preload))
+        job = InspectJob(folder=Path(), backend=backend)
+        declared = self.prober.fresh(job, site, Declarations, "declarations.json")
+        return backend.but(spec=declared.spec, declared=declared)
+
+    def _resolve_input(self, name: str) -> Input:
+        typed = {key: getattr(self.settings, key) for key in ("batch_size", "length", "microbatches")}
+        spec = self.axes.input(name).but(**{key: value for key, value in typed.items() if value})
+        if spec.length == 1:
+            raise UsageError("A row of one token has nothing to predict. Set length to 2 or more.")
+        return spec
+
+    def _resolve_recipe(self, miniature: bool) -> Recipe:
+        file = self.recipe_file
+        usual_lr = file.miniature_lr if miniature else file.checkpoint_lr
+        lr = self.settings.lr or usual_lr * min(1.0, file.full_lr_steps / self.settings.steps)
+        return Recipe(lr=lr, **{key: getattr(file, key) for key in Recipe.model_fields if key != "lr"})
+
+    def _task(
+        self, point: Point, entry: Entry, model: Model, backend: Backend, installed: InstalledBackend
+    ) -> Task:
+        settings, dtype = self.settings, self.axes.dtype(point.dtype)
+        cell = Cell(
+            model=model,
+            dtype=dtype,
+            layout=self.axes.layout(point.layout),
+            backend=backend,
+            input=self._input(point.input),
+            checks=entry.checks,
+            seed=settings.seed,
+            steps=settings.steps,
+            recipe=self._recipe(model.miniature),
+            limits=self.limits.fp32 if dtype.num_bytes == 4 else self.limits.half,
+            tolerances={**entry.tolerances, **settings.tolerances},
+            expected_failures=dict(entry.expected_failures),
+            variant=self.variant,
+            dump=settings.dump,
+            trust_pickles=settings.trust_pickles,
+        )
+        cell = installed.decide(cell, self.reload_layout)
+        return Task(
+            cell=cell,
+            rerun=rerun_command(cell, settings, self.axes.catalog.config_dirs),
+            notes=_notes(cell, installed),
+            named_checks=entry.checks if entry.names_checks else (),
+            calibrated_on=self.limits.calibrated_on,
+        )
+
+
+def _require_usable_releases(spec: BackendSpec, versions: Mapping[str, str]) -> None:
+    needs = [Need("matrix", package, release) for package, release in spec.oldest_releases.items()]
+    if reason := first_unmet(needs, versions):
+        raise UsageError(f"{reason}. Upgrade it, or name another interpreter in `python`.")
+
+
+def _notes(cell: Cell, installed: InstalledBackend) -> tuple[str, ...]:
+    model, spec, notes = cell.model, cell.input, []
+    if (
+        model.full_size
+        and cell.runnable
+        and (reason := installed.why_not(cell.but(model=model.but(traits=model.full_size))))
+    ):
+        where = f"{cell.layout.name} on {cell.backend.name}"
+        notes.append(f"At full size, {model.name} would not run at {where}: {reason}.")
+    if spec.batch_size and spec.length and spec.batch_size * spec.length < _USUAL_TOKENS:
+        notes.append(
+            f"The batch has fewer than {_USUAL_TOKENS} tokens, so its ratios are noisier than usual."
+        )
+    if cell.tolerances:
+        notes.append(f"{', '.join(cell.tolerances)}: judged by a fixed atol and rtol, not by the floor.")
+    return tuple(notes)

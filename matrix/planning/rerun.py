@@ -1,0 +1,54 @@
+"""The command that runs one cell again."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from matrix.config.settings import Settings
+from runners.cell import CHECKS, Cell
+
+# The settings that can change a verdict, each with the default that need not be repeated.
+_CARRIED = {
+    "miniature": False,
+    "checkpoint": None,
+    "device": "auto",
+    "seed": 0,
+    "steps": 3,
+    "lr": None,
+    "batch_size": None,
+    "length": None,
+    "microbatches": None,
+    "reload_layout": None,
+    "timeout": None,
+    "trust_remote_code": False,
+    "trust_pickles": False,
+    "max_cpu_ranks": 16,
+    "ranks_per_gpu": None,
+}
+
+
+def rerun_command(cell: Cell, settings: Settings, config_dirs: Sequence[Path]) -> str:
+    words = ["python", "-m", "matrix"]
+    for folder in config_dirs:
+        words += [
+            "--config-dir",
+            str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder),
+        ]
+    words += [
+        f"model={cell.model.name}",
+        f"dtype={cell.dtype.name}",
+        f"layout={cell.layout.name}",
+        f"backend={cell.backend.name}",
+    ]
+    if cell.input.name != "random":
+        words.append(f"input={cell.input.name}")
+    if cell.checks != CHECKS:
+        words.append(f"checks=[{','.join(cell.checks)}]")
+    for key, default in _CARRIED.items():
+        if (value := getattr(settings, key)) != default:
+            words.append(f"{key}={'true' if value is True else value}")
+    for precision, limits in settings.limits.items():
+        words += [f"limits.{precision}.{name}={value:g}" for name, value in limits.items()]
+    for check, tolerance in cell.tolerances.items():
+        words += [f"tolerances.{check}.{name}={value:g}" for name, value in tolerance]
+    return shlex.join(words)

@@ -1,0 +1,80 @@
+"""Reads an earlier run, from its folder or its CSV, also one that a spreadsheet has saved again."""
+
+import csv
+import io
+import re
+from pathlib import Path
+
+from matrix.config.text import read_text
+from matrix.running.out import read_plan, read_result
+from reports.baseline import Baseline, Earlier, versions_by_backend
+from runners.errors import UsageError, unknown
+from runners.result import Status
+
+MAX_MEGABYTES = 500
+_NEEDED = ("cell", "check", "status")
+
+
+def read_baseline(path: Path) -> Baseline:
+    path = path.expanduser()
+    if (path / "plan.json").is_file():
+        plan = read_plan(path)
+        results = [read_result(path, cell, plan.run_id) for cell in plan.cells if cell.selected]
+        rows = [
+            Earlier(cell=result.id, check=check.check, status=check.status, ratio=check.ratio)
+            for result in results
+            for check in result.checks
+        ]
+        return Baseline(name=str(path), rows=tuple(rows), versions=versions_by_backend(results))
+    file = path / "parity.csv" if path.is_dir() else path
+    if not file.is_file():
+        raise UsageError(f"baseline: {file} does not exist. Give an earlier run's folder or its parity.csv.")
+    try:
+        return Baseline(name=str(path), rows=_read_csv(file), versions={})
+    except csv.Error as error:
+        raise UsageError(f"{file} cannot be read as CSV: {error}.") from None
+
+
+def _read_csv(path: Path) -> tuple[Earlier, ...]:
+    # Excel saves in the code page of its locale. The columns that are read here are ASCII in all of them.
+    text = read_text(path, MAX_MEGABYTES, errors="replace")
+    for delimiter in ",;\t|":
+        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        lines = ([field.strip().removeprefix("'") for field in line] for line in reader)
+        # A title may stand above the header.
+        header = next((line for line in lines if set(_NEEDED) <= set(map(str.lower, line))), None)
+        if header:
+            break
+    else:
+        raise UsageError(f"{path} is not a parity.csv: no line has the columns {', '.join(_NEEDED)}.")
+    rows: dict[tuple[str, str], Earlier] = {}
+    for line in lines:
+        if any(line) and line != header:
+            row = _parse(
+                dict(zip(map(str.lower, header), line, strict=False)), f"{path}, line {reader.line_num}"
+            )
+            if rows.setdefault((row.cell, row.check), row).status != row.status:
+                raise UsageError(f"{path}, line {reader.line_num}: a second, different status. Keep one.")
+    if not rows:
+        raise UsageError(f"{path} has no rows.")
+    return tuple(rows.values())
+
+
+def _parse(fields: dict[str, str], place: str) -> Earlier:
+    cell, check, status = (fields.get(name, "").lower() for name in _NEEDED)
+    if not (cell and check and status):
+        raise UsageError(f"{place}: its cell, check or status is empty. Remove the line, or fill them in.")
+    if status not in list(Status):
+        raise UsageError(f"{place}: {unknown('status', status, list(Status))}")
+    return Earlier(
+        cell=cell, check=check, status=Status(status), ratio=_number(fields.get("ratio", ""), place)
+    )
+
+
+def _number(text: str, place: str) -> float | None:
+    if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
+        return None  # a decimal comma or thousands? A ratio decides no verdict, so it is left out
+    try:
+        return float(text.replace(",", "" if "." in text else ".")) if text else None
+    except ValueError:
+        raise UsageError(f"{place}: the ratio {text!r} is not a number. Save it without a format.") from None

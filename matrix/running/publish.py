@@ -1,0 +1,46 @@
+"""Makes the reports of a run from its files. A single run, a multirun and a merge all end here."""
+
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from matrix.running.out import Plan, PlannedCell, read_result
+from reports.files import write_reports
+from reports.report import Report
+from reports.terminal import print_report
+
+
+@contextmanager
+def _without_collection() -> Iterator[None]:
+    """Results hold no cycles, and looking for them would take longer than all the reports."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()  # with `unfreeze`, it ages them without a scan
+        gc.unfreeze()
+        if was_enabled:
+            gc.enable()
+
+
+@_without_collection()
+def publish(out: Path, plan: Plan, interrupted: bool = False) -> Report:
+    selected: Sequence[PlannedCell] = [cell for cell in plan.cells if cell.selected]
+    report = Report(
+        title=plan.title,
+        # No report shows the resolved cell, which is a third of a result's memory.
+        results=[read_result(out, cell, plan.run_id).but(cell={}) for cell in selected],
+        named_checks=plan.named_checks,
+        require_all=plan.require_all,
+        interrupted=interrupted,
+        baseline=plan.baseline,
+        planned_elsewhere=frozenset(cell.id for cell in plan.cells if not cell.selected),
+    )
+    try:
+        write_reports(report, out)
+    finally:
+        print_report(report)
+    print(f"Reports: {out / 'parity.md'}")
+    return report

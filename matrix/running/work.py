@@ -1,0 +1,67 @@
+"""Turns a workload into what a run writes down: the plan of all its cells, and each job's share of them."""
+
+import uuid
+from pathlib import Path
+from typing import Literal
+
+from matrix.planning.planner import Task
+from matrix.planning.workload import Workload
+from matrix.running.out import Plan, PlannedCell
+from runners.records import Record
+
+
+class Work(Record):
+    """All that a job needs, wherever it runs."""
+
+    out: Path
+    run_id: str
+    tasks: tuple[Task, ...]
+    # The rest are the settings of the same names.
+    device: Literal["auto", "cpu", "cuda"]
+    jobs: int | None
+    timeout: float | None
+    resume: bool
+    fail_fast: bool
+    require_all: bool
+    max_cpu_ranks: int
+    ranks_per_gpu: int | None
+    cache_gib: float
+
+
+def make_plan(workload: Workload) -> Plan:
+    chosen = {task.cell.id for job in workload.jobs for task in job}
+    cells = [
+        PlannedCell(
+            id=cell_id,
+            axes=task.cell.axes,
+            checks=task.cell.checks,
+            miniature=task.cell.model.miniature,
+            rerun=task.rerun,
+            selected=cell_id in chosen,
+        )
+        for cell_id, task in workload.tasks.items()
+    ]
+    sweeps = dict.fromkeys(
+        name for request in workload.requests for name in request.settings.sweep.name or ()
+    )
+    named_checks = dict.fromkeys(check for task in workload.tasks.values() for check in task.named_checks)
+    return Plan(
+        run_id=uuid.uuid4().hex,
+        title=", ".join(sweeps),
+        cells=tuple(cells),
+        named_checks=tuple(named_checks),
+        require_all=workload.requests[0].settings.require_all,
+    )
+
+
+def share_out_work(workload: Workload, out: Path, run_id: str) -> list[Work]:
+    settings = Work.model_fields.keys() - {"out", "run_id", "tasks"}
+    return [
+        Work(
+            out=out.absolute(),
+            run_id=run_id,
+            tasks=tuple(job),
+            **{key: getattr(request.settings, key) for key in settings},
+        )
+        for request, job in zip(workload.requests, workload.jobs, strict=True)
+    ]

@@ -1,0 +1,75 @@
+"""What the backends in DeepSpeed's engine or pipeline can run."""
+
+from collections.abc import Iterator
+
+from runners.backends.megatron import spec as megatron
+from runners.backends.releases import Need
+from runners.backends.spec import BackendSpec, undivided_heads
+from runners.cell import Cell
+from runners.layout import Layout
+
+# The styles of transformers' plan that AutoTP shards as contiguous rows or columns.
+_AUTOTP_STYLES = {"colwise", "rowwise", "replicated_with_grad_allreduce", "embedding_rowwise"}
+_TAKES_NO_BUILD = "DeepSpeed's pipeline builds its own stages, so it takes no `build`"
+
+
+class _DeepSpeedCheckpoints(BackendSpec):
+    reports_layers = True
+
+    def reload_layouts(self, saved: Layout) -> list[Layout]:
+        if saved.pp == 1:
+            return []
+        deeper, flat = saved.but(pp=2 * saved.pp), saved.but(pp=1)
+        return [deeper, flat] if deeper.num_ranks <= 4 else [flat]
+
+    def reload_obstacle(self, saved: Layout, loaded: Layout) -> str | None:
+        if saved.pp == 1:
+            return None if saved == loaded else "DeepSpeed's engine loads only into the layout that saved"
+        if (saved.tp, saved.cp) != (loaded.tp, loaded.cp) or loaded.zero > 1:
+            return "DeepSpeed's pipeline reshards only across pp and dp"
+        return None
+
+
+class DeepSpeedSpec(_DeepSpeedCheckpoints):
+    layout_parts = ("tp", "pp", "dp", "cp", "zero")
+
+    def obstacles(self, cell: Cell) -> Iterator[str]:
+        traits, layout = cell.model.traits, cell.layout
+        if layout.tp > 1 and layout.pp > 1:
+            yield "DeepSpeed's AutoTP does not work inside its pipeline"
+        if layout.cp > 1 and layout.tp * layout.pp > 1:
+            yield "DeepSpeed's Ulysses does not combine with its AutoTP or pipeline"
+        if layout.pp > 1 and layout.zero > 1:
+            yield "DeepSpeed's pipeline takes no ZeRO stage above 1"
+        if layout.tp > 1 and not (traits.tp_styles and set(traits.tp_styles) <= _AUTOTP_STYLES):
+            yield f"AutoTP has no plain row and column plan for the fused projections of {traits.model_type}"
+        if layout.tp > 1 and traits.num_kv_heads == 1:
+            yield "AutoTP cannot split a single KV head"
+        if layout.cp > 1:
+            yield from undivided_heads(cell, "cp")
+            if not traits.has_sdpa:
+                yield f"Ulysses runs on sdpa here, which cannot express the attention of {traits.model_type}"
+            if traits.model_type == "gpt2":
+                yield "Ulysses reads num_key_value_heads, which the config of gpt2 does not have"
+        if layout.pp > 1 and cell.backend.build:
+            yield _TAKES_NO_BUILD
+
+    def needs(self, cell: Cell) -> list[Need]:
+        return [Need("AutoTP from the engine's config", "deepspeed", "0.18.6")] if cell.layout.tp > 1 else []
+
+    def restores_optimizer(self, layout: Layout) -> bool:
+        return layout.pp == 1
+
+    def copies_of_model(self, layout: Layout) -> int:
+        # Under AutoTP every rank loads the whole model before it is split.
+        return super().copies_of_model(layout) * layout.tp
+
+
+class MegatronDeepSpeedSpec(_DeepSpeedCheckpoints):
+    layout_parts = ("tp", "pp", "dp")
+    oldest_releases = megatron.OLDEST_RELEASES
+
+    def obstacles(self, cell: Cell) -> Iterator[str]:
+        yield from megatron.layer_obstacles(cell)
+        if cell.backend.build:
+            yield _TAKES_NO_BUILD

@@ -1,0 +1,49 @@
+"""What the `hf` backend can run."""
+
+from collections.abc import Iterator
+
+from runners.backends.releases import Need
+from runners.backends.spec import BackendSpec, undivided
+from runners.cell import Cell
+from runners.layout import Layout
+
+
+class HfSpec(BackendSpec):
+    layout_parts = ("tp", "dp", "ep", "zero")
+    reports_layers = True
+
+    def obstacles(self, cell: Cell) -> Iterator[str]:
+        traits, layout = cell.model.traits, cell.layout
+        if layout.zero in (1, 2):
+            yield "hf has only zero3, which is FSDP2"
+        if layout.tp > 1 and not traits.tp_styles:
+            yield f"transformers has no tensor-parallel plan for {traits.model_type}"
+        yield from undivided(traits.num_heads, "heads", "tp", layout)
+        yield from undivided(traits.num_kv_heads, "KV heads", "tp", layout)
+        if layout.ep > 1 and not traits.has_ep_plan:
+            yield f"transformers has no expert-parallel plan for {traits.model_type}"
+        if layout.ep > 1 and layout.ep % layout.tp:
+            yield "transformers needs ep to be a multiple of tp"
+
+    def needs(self, cell: Cell) -> list[Need]:
+        """What transformers' DistributedConfig gained in each release, the latest first."""
+        layout = cell.layout
+        shards = self.shards_everything(layout)
+        firsts = [
+            ("tp with dp", "5.23", layout.tp > 1 and layout.dp > 1 and not shards),
+            ("tp that does not divide the vocabulary", "5.21", cell.model.traits.vocab_size % layout.tp > 0),
+            ("ep", "5.20", layout.ep > 1),
+            ("tp with zero3", "5.18", layout.tp > 1 and shards),
+            ("tp", "5.16", layout.tp > 1),
+            ("zero3", "5.15", shards),
+        ]
+        return [
+            Need(f"on hf, {what}", "transformers", release) for what, release, is_used in firsts if is_used
+        ]
+
+    def reload_layouts(self, saved: Layout) -> list[Layout]:
+        return [Layout(), Layout(tp=2), Layout(dp=2)]
+
+    def shards_everything(self, layout: Layout) -> bool:
+        # transformers runs its expert parallelism under FSDP2.
+        return layout.zero == 3 or layout.ep > 1

@@ -1,0 +1,40 @@
+"""The job that reads what a backend's class declares, since the driver cannot import the class."""
+
+from runners.backends.plugins import add_plugin_paths, resolve
+from runners.backends.spec import ENGINE_METHODS
+from runners.cell import Declarations
+from runners.errors import UsageError, unknown
+from runners.jobs import InspectJob
+
+# A class may also borrow a shipped spec by the shorter `rules = "megatron"`.
+_SPECS_BY_RULES = {
+    "hf": "runners.backends.hf.spec.HfSpec",
+    "megatron": "runners.backends.megatron.spec.MegatronSpec",
+    "megatron_te": "runners.backends.megatron.spec.TransformerEngineSpec",
+    "deepspeed": "runners.backends.deepspeed.spec.DeepSpeedSpec",
+    "megatron_deepspeed": "runners.backends.deepspeed.spec.MegatronDeepSpeedSpec",
+}
+
+
+def run(job: InspectJob) -> None:
+    add_plugin_paths(job.backend)
+    engine = resolve(job.backend.target)
+    if not isinstance(engine, type) or not callable(getattr(engine, "forward", None)):
+        raise UsageError(f"{job.backend.target} is not a class with a forward(batch, sink) method.")
+    Declarations(
+        spec=_name_of_spec(engine),
+        methods=tuple(name for name in ENGINE_METHODS if callable(getattr(engine, name, None))),
+        layout_parts=tuple(getattr(engine, "layout_parts", ())),
+        reports_layers=getattr(engine, "reports_layers", False),
+        restores_optimizer=getattr(engine, "restores_optimizer", False),
+    ).write(job.folder / "declarations.json")
+
+
+def _name_of_spec(engine: type) -> str | None:
+    # No shipped class has `rules`, so where there is one it overrides an inherited `spec`.
+    if hasattr(engine, "rules"):
+        if engine.rules and engine.rules not in _SPECS_BY_RULES:
+            raise unknown("rules", str(engine.rules), _SPECS_BY_RULES)
+        return _SPECS_BY_RULES.get(engine.rules)
+    spec = getattr(engine, "spec", None)
+    return f"{spec.__module__}:{spec.__qualname__}" if isinstance(spec, type) else None

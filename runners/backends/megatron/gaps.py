@@ -1,0 +1,69 @@
+"""Names the traits of a model that Megatron's GPTModel cannot express. Imports no torch."""
+
+from collections.abc import Iterator
+
+from runners.models.families import FAMILIES
+from runners.models.families.family import Family
+from runners.traits import ConfigFields, Traits
+
+# Hugging Face's name for an activation, and ours.
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "tanh_gelu",
+    "gelu_pytorch_tanh": "tanh_gelu",
+}
+# Megatron's Llama 3 scaling takes only the factor, and has the other settings fixed at these values.
+_LLAMA3_CONSTANTS = {
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 8192,
+}
+# HF config fields that reach Megatron through the traits or the parameters, or do not change the maths.
+_COVERED = """
+    vocab_size hidden_size intermediate_size n_inner num_hidden_layers num_attention_heads
+    num_key_value_heads head_dim max_position_embeddings tie_word_embeddings rope_parameters
+    attention_bias mlp_bias sliding_window use_sliding_window max_window_layers layer_types
+    num_local_experts num_experts num_experts_per_tok moe_intermediate_size norm_topk_prob
+    decoder_sparse_step mlp_only_layers output_router_logits router_aux_loss_coef
+    initializer_range use_cache pad_token_id bos_token_id eos_token_id
+""".split()  # noqa: SIM905 (a list literal would take thirty lines)
+
+
+def find_gaps(traits: Traits) -> Iterator[str]:
+    if not (family := FAMILIES.get(traits.model_type)):
+        yield f"the family {traits.model_type} (it has tables for {', '.join(FAMILIES)})"
+        return
+    values = traits.config.values
+    if (activation := values.get(family.activation)) not in ACTIVATIONS:
+        yield f"{family.activation}={activation}"
+    rope = values.get("rope_parameters") or {}
+    if rope.get("rope_type", "default") not in ("default", "linear", "llama3"):
+        yield f"rope_type={rope['rope_type']}"
+    fixed = {"partial_rotary_factor": 1.0, **(_LLAMA3_CONSTANTS if rope.get("rope_type") == "llama3" else {})}
+    yield from (f"RoPE with {key}={rope[key]}" for key in fixed if rope.get(key) not in (None, fixed[key]))
+    biased = biased_modules(family, traits)
+    if len({module in biased for module in ("self_attention.linear_proj", "mlp.linear_fc2")}) > 1:
+        yield "a bias on only one of the attention output and the MLP"
+    if traits.experts_per_token == 1 and values.get("norm_topk_prob", True):
+        yield "normalised routing to one expert"
+    yield from _unmapped_fields(traits.config, family)
+
+
+def biased_modules(family: Family, traits: Traits) -> set[str]:
+    """By Megatron's names."""
+    return {
+        ours
+        for ours, theirs in family.block.items()
+        if f"{traits.anatomy.inside(0, theirs[0])}.bias" in traits.parameters
+    }
+
+
+def _unmapped_fields(config: ConfigFields, family: Family) -> Iterator[str]:
+    known = {*_COVERED, *family.fields.values(), family.activation, *family.harmless}
+    known |= {stored for alias, stored in config.aliases.items() if alias in known}
+    yield from (f"{name}={config.values.get(name)}" for name in config.changed if name not in known)
+    if config.values.get("is_causal") is False:
+        yield "is_causal=false"

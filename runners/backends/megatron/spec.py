@@ -1,0 +1,70 @@
+"""What the backends on Megatron's own schedule can run."""
+
+from collections.abc import Iterator
+
+from runners.backends.megatron.gaps import find_gaps
+from runners.backends.releases import Need
+from runners.backends.spec import BackendSpec, undivided, undivided_heads
+from runners.cell import Cell
+from runners.layout import Layout
+
+# Before 0.13, Megatron's layer specs take no virtual stage, which every rank passes.
+OLDEST_RELEASES = {**BackendSpec.oldest_releases, "megatron-core": "0.13"}
+
+
+def layer_obstacles(cell: Cell) -> Iterator[str]:
+    """These hold for Megatron's layers under any schedule."""
+    traits, layout = cell.model.traits, cell.layout
+    yield from (f"megatron cannot express {gap}" for gap in find_gaps(traits))
+    yield from undivided_heads(cell, "tp")
+    for size in traits.mlp_sizes:
+        yield from undivided(size, "MLP units", "tp", layout)
+    if traits.moe_layers and layout.tp > 1 and not layout.sp:
+        yield "Megatron's experts need sp under tp"
+
+
+class MegatronSpec(BackendSpec):
+    layout_parts = ("tp", "pp", "vp", "dp", "ep", "cp", "sp", "zero")
+    reports_layers = True
+    loads_converted_checkpoints = True
+    oldest_releases = OLDEST_RELEASES
+
+    def obstacles(self, cell: Cell) -> Iterator[str]:
+        yield from self._attention_obstacles(cell)
+        yield from layer_obstacles(cell)
+        if cell.layout.zero > 1:
+            yield "megatron has only zero1, which is its distributed optimizer"
+
+    def _attention_obstacles(self, cell: Cell) -> Iterator[str]:
+        if cell.layout.cp > 1:
+            yield "Megatron's cp needs Transformer Engine, which is the backend megatron_te"
+
+    def needs_to_save(self, layout: Layout) -> list[Need]:
+        return (
+            [Need("a zero1 checkpoint that can be resharded", "megatron-core", "0.15")] if layout.zero else []
+        )
+
+    def reload_layouts(self, saved: Layout) -> list[Layout]:
+        swapped = saved.but(tp=saved.pp, pp=saved.tp, vp=1, sp=saved.sp and saved.pp > 1)
+        kept = Layout(dp=saved.dp if saved.zero else saved.ep, ep=saved.ep, zero=saved.zero)
+        return [swapped, kept, kept.but(pp=2)]
+
+    def reload_obstacle(self, saved: Layout, loaded: Layout) -> str | None:
+        differing = [part for part in ("zero", "ep") if (part in saved.parts) != (part in loaded.parts)]
+        return f"Megatron cannot move optimizer state into or out of {differing[0]}" if differing else None
+
+    def restores_optimizer(self, layout: Layout) -> bool:
+        return True
+
+
+class TransformerEngineSpec(MegatronSpec):
+    needs_gpu = True
+
+    def _attention_obstacles(self, cell: Cell) -> Iterator[str]:
+        if cell.input.needs_mask:
+            yield "Transformer Engine's causal attention takes no packing or left padding"
+        if cell.layout.cp > 1 and cell.dtype.num_bytes == 4:
+            yield "Transformer Engine's cp needs flash or fused attention, and those take only bf16 and fp16"
+        passes_in_a_ring = cell.backend.options.get("cp_comm_type") in (None, "p2p")
+        if cell.layout.cp > 1 and passes_in_a_ring and any(cell.model.traits.windows):
+            yield "Transformer Engine's cp takes a sliding window only with the option cp_comm_type: a2a"

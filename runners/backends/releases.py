@@ -1,0 +1,20 @@
+"""The releases of other packages that a backend or a layout needs."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from packaging.version import Version
+
+
+class Need(NamedTuple):
+    what: str
+    package: str
+    release: str  # the first that has it
+
+
+def first_unmet(needs: Iterable[Need], versions: Mapping[str, str]) -> str | None:
+    """A package that is not installed is left to the machine that runs the cell."""
+    for what, package, release in needs:
+        if package in versions and Version(versions[package]).release < Version(release).release:
+            return f"{what} needs {package} {release} or later, and the backend has {versions[package]}"
+    return None

@@ -1,0 +1,98 @@
+"""What the planner and the scheduler know about a backend. They ask its spec, and never its name.
+
+The driver imports specs, so a spec's module should import neither torch nor an engine.
+"""
+
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from runners.backends.plugins import extend_path, resolve
+from runners.backends.releases import Need
+from runners.cell import Backend, Cell
+from runners.errors import UsageError
+from runners.layout import Layout
+
+ENGINE_METHODS = ("forward", "train_step", "weights", "save", "load")
+
+
+class BackendSpec:
+    """The defaults describe a class that runs on one rank, and reloads into the layout that saved."""
+
+    layout_parts: tuple[str, ...] = ()  # the parts that it can run, such as ("tp", "dp")
+    methods: tuple[str, ...] = ENGINE_METHODS  # those that the class has
+    reports_layers = False  # `forward` reports every module in `traits.tapped_modules`
+    loads_converted_checkpoints = False  # it honours the setting `checkpoint`
+    needs_gpu = False  # on a CPU its cells are a `skip`
+    # The run is refused if the backend's interpreter has an older release of one of these.
+    oldest_releases: dict[str, str] = {"transformers": "5.0"}
+
+    def obstacles(self, cell: Cell) -> Iterator[str]:
+        """Each reason why it cannot run the cell. It is also asked about the layouts to reload into."""
+        yield from undivided(cell.model.traits.num_heads, "heads", "tp", cell.layout)
+
+    def needs(self, cell: Cell) -> list[Need]:
+        """The releases that this cell needs. The first that is not met makes the cell `unsupported`."""
+        return []
+
+    def needs_to_save(self, layout: Layout) -> list[Need]:
+        """The same, for the checks that reload."""
+        return []
+
+    def reload_layouts(self, saved: Layout) -> list[Layout]:
+        """Other layouts to load into, best first. If none of them can run, the one that saved is used."""
+        return []
+
+    def reload_obstacle(self, saved: Layout, loaded: Layout) -> str | None:
+        """Why it cannot load into the layout that the setting `reload_layout` names."""
+        return None
+
+    def restores_optimizer(self, layout: Layout) -> bool:
+        """Whether `load` restores the optimizer's state that this layout saved."""
+        return False
+
+    def shards_everything(self, layout: Layout) -> bool:
+        """Whether the data-parallel ranks hold different parts of every weight, and so no replicas."""
+        return layout.zero == 3
+
+    def copies_of_model(self, layout: Layout) -> int:
+        """How many whole models all the ranks together hold at their peak, for the estimate of memory."""
+        return layout.dp * layout.cp
+
+
+def undivided(count: int, things: str, part: str, layout: Layout) -> Iterator[str]:
+    if count % getattr(layout, part):
+        yield f"{count} {things} do not divide by {part}{getattr(layout, part)}"
+
+
+def undivided_heads(cell: Cell, part: str) -> Iterator[str]:
+    """For engines that share a KV head among ranks when there are too few."""
+    traits = cell.model.traits
+    yield from undivided(traits.num_heads, "heads", part, cell.layout)
+    if getattr(cell.layout, part) % traits.num_kv_heads:
+        yield from undivided(traits.num_kv_heads, "KV heads", part, cell.layout)
+
+
+def spec_of(backend: Backend) -> BackendSpec:
+    spec = _spec_class(backend.spec, backend.plugin_paths)() if backend.spec else BackendSpec()
+    if declared := backend.declared:
+        spec.methods = tuple(name for name in spec.methods if name in declared.methods)
+        if not backend.spec:  # a simple class states these three itself, in place of a spec
+            spec.layout_parts, spec.reports_layers = declared.layout_parts, declared.reports_layers
+            spec.restores_optimizer = lambda layout: declared.restores_optimizer  # type: ignore[method-assign]
+    return spec
+
+
+@functools.cache
+def _spec_class(name: str, plugin_paths: tuple[Path, ...]) -> Callable[[], BackendSpec]:
+    # The driver may be a user's own program, whose path must stay as it is.
+    path = list(sys.path)
+    try:
+        extend_path(plugin_paths, [name])
+        found = resolve(name)
+    finally:
+        sys.path[:] = path
+    if not (isinstance(found, type) and issubclass(found, BackendSpec)):
+        raise UsageError(f"spec: {name} is not a subclass of runners.backends.spec.BackendSpec.")
+    return found

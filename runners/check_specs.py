@@ -1,0 +1,79 @@
+"""The table of checks. The planner, the ranks and the judge know a check only by its line here."""
+
+import functools
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from runners.phases import CONTINUED, EVERY_STEP, FIRST_STEP, FORWARD, INITIAL, TRAINED, Kind
+
+# The engine methods that a rank calls to get through each phase, in the order in which it ends them.
+_METHODS = {
+    INITIAL: ("weights",),
+    FORWARD: ("forward",),
+    FIRST_STEP: ("train_step",),
+    EVERY_STEP: ("train_step",),
+    TRAINED: ("train_step", "weights"),
+    CONTINUED: ("train_step", "weights", "save", "load"),
+}
+
+
+@dataclass(frozen=True)
+class CheckSpec:
+    name: str
+    records: Mapping[str, set[Kind]]  # what the ranks must record, by phase
+    needs_layers: bool = False  # the backend must report every layer's output
+    needs_replicas: bool = False  # the layout must put something on more than one rank
+
+    @property
+    def judge_module(self) -> str:
+        """Its function `judge` takes the cell's `Evidence`, and returns a `CheckResult`."""
+        return f"runners.judge.checks.{self.name}"
+
+    @functools.cached_property
+    def methods(self) -> tuple[str, ...]:
+        """Those that a backend's class must have."""
+        used = (method for phase, methods in _METHODS.items() if phase in self.records for method in methods)
+        return tuple(dict.fromkeys(used))
+
+    @property
+    def trains(self) -> bool:
+        return "train_step" in self.methods
+
+    @property
+    def reloads(self) -> bool:
+        """Whether a second set of ranks must load what the first has saved."""
+        return CONTINUED in self.records
+
+    @property
+    def last_phase(self) -> str:
+        """Once the ranks have ended it, the check can be judged even if they die later."""
+        return [phase for phase in _METHODS if phase in self.records][-1]
+
+
+_WEIGHTS = {Kind.WEIGHT, Kind.MASTER}
+# In the order of the reports.
+_TABLE = (
+    CheckSpec("weights", {INITIAL: {Kind.MISMATCH}}),
+    CheckSpec("layers", {FORWARD: {Kind.LAYER}}, needs_layers=True),
+    CheckSpec("logits", {FORWARD: {Kind.LOGITS}}),
+    CheckSpec("loss", {FIRST_STEP: {Kind.TOKEN_LOSS, Kind.LOSS}}),
+    CheckSpec("grads", {FIRST_STEP: {Kind.GRAD}}),
+    CheckSpec(
+        "replicas",
+        {FORWARD: {Kind.LAYER, Kind.LOGITS}, FIRST_STEP: {Kind.GRAD}, TRAINED: _WEIGHTS},
+        needs_replicas=True,
+    ),
+    CheckSpec("step", {EVERY_STEP: {Kind.LOSS, Kind.GRAD_NORM}, TRAINED: _WEIGHTS}),
+    CheckSpec("reload", {TRAINED: _WEIGHTS, CONTINUED: {Kind.MASTER}}),
+)
+CHECK_SPECS = {spec.name: spec for spec in _TABLE}
+
+
+@functools.cache
+def recorded_by(checks: tuple[str, ...]) -> dict[str, set[Kind]]:
+    """What these checks together need of the ranks, by phase."""
+    kinds: dict[str, set[Kind]] = {}
+    for check in checks:
+        for phase, needed in CHECK_SPECS[check].records.items():
+            kinds[phase] = kinds.get(phase, set()) | needed
+    return kinds

@@ -1,0 +1,1 @@
+"""Takes one cell to its result. Imports no torch."""

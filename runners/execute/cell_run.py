@@ -1,0 +1,260 @@
+"""Runs a cell's jobs in order: reference, ranks, the ranks that reload, judge."""
+
+import shutil
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from runners.cell import Cell, Check
+from runners.check_specs import CHECK_SPECS
+from runners.execute.cache import Cache
+from runners.jobs import (
+    NO_CLIP,
+    BaseJob,
+    Clip,
+    FloorSettings,
+    JudgeJob,
+    MiniatureJob,
+    RankJob,
+    RankReport,
+    ReferenceJob,
+    Verdicts,
+)
+from runners.launch.environment import tf32_environment
+from runners.launch.launcher import JobFailed, Launcher, Site
+from runners.models.files import fingerprint
+from runners.phases import EVERY_STEP, FORWARD, TRAINED, phase_file, step_phase
+from runners.result import CheckResult, DtypeCost, Status, unmeasured
+
+
+@dataclass
+class Measurement:
+    results: dict[str, CheckResult] = field(default_factory=dict)
+    engine: dict[str, str] = field(default_factory=dict)
+    code: dict[str, str] = field(default_factory=dict)
+    dtype_cost: DtypeCost | None = None
+    tf32: bool | None = None
+    failed_log: Path | None = None
+    notes: tuple[str, ...] = ()
+
+    def add(self, results: Iterable[CheckResult]) -> None:
+        for result in results:
+            self.results.setdefault(result.check, result)
+
+
+def clean_site(model_types: list[str], like: Site) -> Site:
+    """Where the reference and the judge run."""
+    preload = (
+        "runners.judge.verdicts",
+        "runners.models.describe",
+        "runners.models.miniature",
+        *_modeling(model_types),
+    )
+    return replace(like, backend=None, preload=preload, gpus=like.gpus[:1])
+
+
+def reference_site(cell: Cell, like: Site) -> Site:
+    site = clean_site([cell.model.traits.model_type], like)
+    return replace(site, env=tf32_environment(like.device, cell.backend))
+
+
+def engine_site(cell: Cell, like: Site) -> Site:
+    preload = ("runners.backends.rank", *cell.backend.preload, *_modeling([cell.model.traits.model_type]))
+    return replace(like, backend=cell.backend, preload=preload)
+
+
+def _modeling(model_types: list[str]) -> list[str]:
+    return [
+        "runners.launch.warm_transformers",
+        *(f"transformers.models.{name}.modeling_{name}" for name in model_types),
+    ]
+
+
+class CellRun:
+    def __init__(
+        self, cell: Cell, folder: Path, launcher: Launcher, cache: Cache, site: Site, timeout: float
+    ) -> None:
+        self.cell, self.folder, self.launcher, self.cache = cell, folder, launcher, cache
+        self.work = folder / "work"
+        self.clean, self.engine = reference_site(cell, site), engine_site(cell, site)
+        self.seconds_left = timeout
+        self.measurement = Measurement()
+
+    def measure(self) -> Measurement:
+        self.work.mkdir(parents=True)
+        try:
+            with self._weights() as weights, self._reference(weights) as reference:
+                self._run_ranks(weights, reference)
+                self._judge(weights, reference)
+        except JobFailed as failure:
+            self._record(failure, self.cell.runnable)
+        finally:
+            if not self.cell.dump:
+                shutil.rmtree(self.work, ignore_errors=True)
+        return self.measurement
+
+    def _launch(self, name: str, job: BaseJob, site: Site, num_ranks: int | None = None) -> None:
+        prefix = "" if name == "ranks" else f"{name}-"
+        logs = [f"{prefix}rank{rank}.log" for rank in range(num_ranks)] if num_ranks else [f"{name}.log"]
+        spec = self.work / f"{name}.json"
+        self.seconds_left -= self.launcher.run(
+            job, spec, site, [self.folder / log for log in logs], self.seconds_left
+        )
+
+    def _record(self, failure: JobFailed, checks: tuple[Check, ...]) -> None:
+        self.measurement.add(unmeasured(checks, failure.status, str(failure)))
+        self.measurement.failed_log = self.measurement.failed_log or failure.log
+
+    @contextmanager
+    def _weights(self) -> Iterator[Path]:
+        model, seed = self.cell.model, self.cell.seed
+        if not model.miniature:
+            assert model.folder
+            yield model.folder
+            return
+
+        def build(folder: Path) -> None:
+            self._launch("miniature", MiniatureJob(folder=folder, model=model, seed=seed), self.clean)
+
+        with self.cache.entry("miniature", (model.config, seed, self._clean_versions()), build) as folder:
+            yield folder
+
+    def _clean_versions(self) -> list[str | None]:
+        versions = self.launcher.versions(self.clean)
+        return [versions.get(package) for package in ("torch", "transformers")]
+
+    @contextmanager
+    def _reference(self, weights: Path) -> Iterator[Path]:
+        def build(folder: Path) -> None:
+            job = ReferenceJob(folder=folder, cell=self.cell, device=self.clean.device, weights=weights)
+            self._launch("reference", job, self.clean)
+
+        arguments = (
+            reference_arguments(self.cell),
+            self.clean.device,
+            self.clean.device_name,
+            self.clean.env,
+            self._clean_versions(),
+        )
+        with self.cache.entry("reference", arguments, build) as folder:
+            yield folder
+
+    def _run_ranks(self, weights: Path, reference: Path) -> None:
+        cell = self.cell
+        job = RankJob(
+            folder=self.work / "ranks",
+            cell=cell,
+            device=self.engine.device,
+            weights=weights,
+            batch=reference / "batch.json",
+            clip=Clip.read(reference / "clip.json").threshold,
+            checkpoint=self.work / "checkpoint",
+            shares_gpus=self.engine.shares_gpus(cell.layout.num_ranks),
+        )
+        self.measurement.tf32 = FloorSettings.read(reference / "settings.json").tf32
+        try:
+            self._launch("ranks", job, self.engine, cell.layout.num_ranks)
+        except JobFailed as failure:
+            self._record(failure, self._unfinished_checks(failure))
+            return
+        self._read_reports(job.folder)
+        if cell.saves_and_reloads:
+            self._run_reload(job)
+
+    def _unfinished_checks(self, failure: JobFailed) -> tuple[Check, ...]:
+        cell = self.cell
+        unfinished = tuple(check for check in cell.runnable if not self._is_recorded(check))
+        # Without the ranks' last word, nothing shows that a patch or an export ran.
+        is_unproven = cell.backend.hooks or cell.backend.export or cell.backend.checkpoint
+        return (
+            cell.runnable if is_unproven or failure.status is Status.TIMEOUT or not unfinished else unfinished
+        )
+
+    def _is_recorded(self, check: Check) -> bool:
+        spec, ranks = CHECK_SPECS[check], range(self.cell.layout.num_ranks)
+        phase = step_phase(self.cell.num_steps - 1) if spec.last_phase == EVERY_STEP else spec.last_phase
+        return not spec.reloads and all(
+            phase_file(self.work / "ranks", phase, rank).exists() for rank in ranks
+        )
+
+    def _read_reports(self, folder: Path) -> None:
+        reports = [RankReport.read(folder / f"rank{rank}.json") for rank in range(self.cell.layout.num_ranks)]
+        for report in reversed(reports):
+            self.measurement.engine |= report.engine
+            self.measurement.code |= report.code
+        self.measurement.notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
+        if any(report.tf32 != self.measurement.tf32 for report in reports):
+            raise JobFailed(Status.ERROR, _other_tf32(in_floor=bool(self.measurement.tf32)))
+        if objections := {where: what for report in reports for where, what in report.objections.items()}:
+            where, reason = next(iter(objections)), "; ".join(list(dict.fromkeys(objections.values()))[:3])
+            failure = CheckResult(check=self.cell.runnable[0], status=Status.FAIL, where=where, reason=reason)
+            self.measurement.add([failure])
+        called = {name for report in reports for name in report.called}
+        if uncalled := [name for name in self.cell.backend.hooks if name not in called]:
+            fate = "names no module" if uncalled[0] in self.cell.backend.taps else "was never called"
+            raise JobFailed(Status.ERROR, f"{uncalled[0]} {fate} on any rank, so it was not tested")
+
+    def _run_reload(self, saved: RankJob) -> None:
+        cell, reload = self.cell, self.cell.reloads[0]
+        blind_model = cell.model if cell.model.trust_remote_code else cell.model.but(folder=None)
+        job = saved.but(
+            folder=self.work / "reloaded",
+            cell=cell.but(model=blind_model, backend=cell.backend.but(checkpoint=None)),
+            weights=None,
+            reload=reload,
+            shares_gpus=self.engine.shares_gpus(reload.layout.num_ranks),
+            # A fresh optimizer's step is held against the truth, and clipping is for `step` to judge.
+            clip=saved.clip if reload.restores_optimizer else NO_CLIP,
+        )
+        try:
+            self._launch("reload", job, self.engine, reload.layout.num_ranks)
+        except JobFailed as failure:
+            self._record(failure, tuple(check for check in cell.runnable if CHECK_SPECS[check].reloads))
+
+    def _judge(self, weights: Path, reference: Path) -> None:
+        checks = tuple(check for check in self.cell.runnable if check not in self.measurement.results)
+        if not checks:
+            return
+        cell = self.cell.but(checks=checks)
+        job = JudgeJob(
+            folder=self.work,
+            cell=cell,
+            device=self.clean.device,
+            weights=weights,
+            reference=reference,
+            ranks=self.work / "ranks",
+            reloaded=self.work / "reloaded",
+            reload=cell.reloads[0] if cell.saves_and_reloads else None,
+            dump=self.folder / "dump",
+        )
+        self._launch("judge", job, self.clean)
+        verdicts = Verdicts.read(self.work / "verdicts.json")
+        self.measurement.add(verdicts.checks)
+        self.measurement.dtype_cost = verdicts.dtype_cost
+
+
+def _other_tf32(in_floor: bool) -> str:
+    user, other = ("the floor", "the ranks") if in_floor else ("the ranks", "the floor")
+    return (
+        f"{user} used TF32 and {other} did not, so they cannot be compared. To set it for both, "
+        f"give the backend file env: {{TORCH_ALLOW_TF32_CUBLAS_OVERRIDE: {int(not in_floor)}}}"
+    )
+
+
+def reference_arguments(cell: Cell) -> tuple[object, ...]:
+    """All of a cell that its reference depends on. Cells that agree on these share one."""
+    model = cell.model
+    weights = (
+        fingerprint(model.folder)
+        if model.folder and (not model.miniature or model.trust_remote_code)
+        else None
+    )
+    trains = (cell.num_steps, cell.recipe, TRAINED in cell.recorded) if cell.num_steps else None
+    accumulates_wider = bool(cell.num_steps) and cell.backend.accumulate_in_fp32 and cell.dtype.num_bytes < 4
+    return (
+        (model.config, model.miniature, weights, cell.seed),
+        (cell.dtype, accumulates_wider),
+        cell.input.but(name="", microbatches=None),
+        (trains or FORWARD in cell.recorded, sorted(cell.backend.taps.values())),
+    )

@@ -1,0 +1,117 @@
+"""What a cell needs of this machine, and which of its checks cannot be given that."""
+
+import shutil
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+from runners.cell import TRAINING_CHECKS, Cell, Check, Device
+from runners.check_specs import CHECK_SPECS
+from runners.execute import sizing
+from runners.launch.devices import Machine
+from runners.launch.pool import Demand
+from runners.result import SHARED_GPU
+
+_GIB = 1 << 30
+_RELOADING_CHECKS = tuple(name for name, spec in CHECK_SPECS.items() if spec.reloads)
+
+
+@dataclass(frozen=True)
+class Placement:
+    machine: Machine
+    device: Device
+    max_cpu_ranks: int
+    ranks_per_gpu: int | None  # None: as many as fit
+
+    def fit(self, cell: Cell, folder: Path) -> tuple[Cell, dict[Check, str]]:
+        """The cell without the checks that this machine cannot run, and why it cannot."""
+        cell = self._with_one_reload(cell)
+        skipped: dict[Check, str] = {}
+        for costliest in (_RELOADING_CHECKS, TRAINING_CHECKS, cell.checks):
+            if not cell.runnable or not (reason := self._shortage(cell, folder)):
+                break
+            skipped |= {check: reason for check in cell.runnable if check in costliest}
+            cell = cell.but(checks=tuple(check for check in cell.checks if check not in skipped))
+        return cell, skipped
+
+    def device_label(self, cell: Cell) -> str:
+        shares_gpus = self._ranks_on_a_gpu(_most_ranks(self._with_one_reload(cell))) > 1
+        return SHARED_GPU if shares_gpus else self.device
+
+    def demand(self, cell: Cell) -> Demand:
+        num_cores = min(max(cell.layout.num_ranks, self.num_threads(cell)), self.machine.num_cores)
+        if self.device == "cpu":
+            return Demand(num_cores, max(sizing.reference_bytes(cell), sizing.all_ranks_bytes(cell)), 0)
+        ranks_here = -(-_most_ranks(cell) // self.machine.num_nodes)
+        memory = sizing.reference_bytes(cell) // 2 + ranks_here * sizing.CUDA_PROCESS_BYTES
+        return Demand(
+            num_cores, memory, min(_most_ranks(cell), len(self.machine.gpus)), self._gpu_share(cell)
+        )
+
+    def num_threads(self, cell: Cell) -> int:
+        """Threads only slow a miniature down."""
+        return min(self.machine.num_cores, 1 + cell.model.traits.num_parameters // 50_000_000)
+
+    def _with_one_reload(self, cell: Cell) -> Cell:
+        """A cell whose ranks each have a GPU reloads into such a layout too, and so stays on NCCL."""
+        fitting = [each for each in cell.reloads if not self._lacks_ranks(each.layout.num_ranks)]
+        if self._ranks_on_a_gpu(cell.layout.num_ranks) == 1:
+            fitting.sort(key=lambda each: self._ranks_on_a_gpu(each.layout.num_ranks) > 1)
+        return cell.but(reloads=tuple(fitting[:1]) or cell.reloads)
+
+    @property
+    def _num_gpus(self) -> int:
+        return len(self.machine.gpus) * self.machine.num_nodes if self.device == "cuda" else 0
+
+    def _ranks_on_a_gpu(self, num_ranks: int) -> int:
+        return -(-num_ranks // self._num_gpus) if self._num_gpus else 0
+
+    def _lacks_ranks(self, num_ranks: int) -> str | None:
+        if self.device == "cpu":
+            if num_ranks > self.max_cpu_ranks * self.machine.num_nodes:
+                return f"needs {num_ranks} ranks on the CPU, and max_cpu_ranks={self.max_cpu_ranks}"
+            return None
+        needed = -(-num_ranks // (self.ranks_per_gpu or num_ranks))
+        if needed <= self._num_gpus:
+            return None
+        gpus = "1 GPU" if needed == 1 else f"{needed} GPUs at ranks_per_gpu={self.ranks_per_gpu}"
+        owner = "this machine" if self.machine.num_nodes == 1 else "this job"
+        return f"needs {gpus}, and {owner} has {self._num_gpus}; device=cpu runs it on the CPU"
+
+    def _shortage(self, cell: Cell, folder: Path) -> str | None:
+        if reason := self._lacks_ranks(_most_ranks(cell)):
+            return reason
+        needs = {
+            "memory": (self.demand(cell).memory, self.machine.memory),
+            "disk": (sizing.disk_bytes(cell), shutil.disk_usage(folder).free),
+        }
+        if self.device == "cuda":
+            needs["memory on a GPU"] = self._gpu_bytes(cell), self._smallest_gpu
+        for what, (needed, free) in needs.items():
+            if needed > free:
+                return f"needs about {needed / _GIB:.1f} GiB of {what}, and {free / _GIB:.1f} GiB is free"
+        return None
+
+    @property
+    def _smallest_gpu(self) -> int:
+        return min(gpu.memory for gpu in self.machine.gpus)
+
+    def _gpu_bytes(self, cell: Cell) -> int:
+        """On the fullest GPU. The reference has ended before the ranks start."""
+        num_ranks = cell.layout.num_ranks
+        ranks = sizing.all_ranks_bytes(cell) // num_ranks * self._ranks_on_a_gpu(num_ranks)
+        contexts = self._ranks_on_a_gpu(_most_ranks(cell)) * sizing.CUDA_PROCESS_BYTES
+        return max(sizing.reference_bytes(cell), ranks) + contexts
+
+    def _gpu_share(self, cell: Cell) -> Fraction:
+        """Only miniatures run side by side: for real weights the estimate is too rough to fill a GPU by."""
+        # NCCL's kernels spin until their peers' have run, so they should not take turns with other cells'.
+        runs_nccl = self._num_gpus > 1 and _most_ranks(cell) > 1 and cell.layout.num_ranks <= self._num_gpus
+        if runs_nccl or not cell.model.miniature:
+            return Fraction(1)
+        by_ranks = Fraction(self._ranks_on_a_gpu(_most_ranks(cell)), self.ranks_per_gpu or 1 << 30)
+        return max(by_ranks, Fraction(self._gpu_bytes(cell), self._smallest_gpu))
+
+
+def _most_ranks(cell: Cell) -> int:
+    return max(cell.layout.num_ranks, cell.reloads[0].layout.num_ranks if cell.saves_and_reloads else 0)

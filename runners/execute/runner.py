@@ -1,0 +1,164 @@
+"""Takes a cell to its result on this machine: what fits, where it runs, and which failures were foreseen."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from runners.backends.spec import spec_of
+from runners.cell import Cell, Check, Device
+from runners.execute import sizing
+from runners.execute.cache import Cache, own_code_digest
+from runners.execute.cell_run import (
+    CellRun,
+    Measurement,
+    clean_site,
+    engine_site,
+    reference_arguments,
+    reference_site,
+)
+from runners.execute.known_faults import applies, foreseen, weigh
+from runners.execute.placement import Placement
+from runners.execute.redaction import redact
+from runners.launch.devices import Machine
+from runners.launch.launcher import JobFailed, Launcher, Site
+from runners.launch.pool import Pool
+from runners.models.files import fingerprint
+from runners.records import digest
+from runners.result import CellResult, Status, unmeasured
+
+_LOG_TAIL_LINES = 30
+# These follow from the model's config, and would be most of each result.json.
+_BULKY = {"model": {"traits": {"parameters", "config"}, "full_size": {"parameters", "config"}}}
+
+
+@dataclass(frozen=True)
+class Runner:
+    launcher: Launcher
+    cache: Cache
+    placement: Placement
+    pool: Pool
+    timeout: float | None
+
+    @property
+    def machine(self) -> Machine:
+        return self.placement.machine
+
+    @property
+    def device(self) -> Device:
+        return self.placement.device
+
+    @property
+    def _site(self) -> Site:
+        has_gpu = self.device == "cuda" and self.machine.gpus
+        return Site(self.device, self.machine.gpus[0].name if has_gpu else self.machine.cpu_name)
+
+    def warm_up(self, cell: Cell) -> None:
+        self.launcher.warm_up(reference_site(cell, self._site))
+        self.launcher.warm_up(engine_site(cell, self._site))
+
+    def versions(self, cell: Cell) -> dict[str, str]:
+        return self.launcher.versions(engine_site(cell, self._site))
+
+    def stamp(self, cell: Cell) -> str:
+        """Equal stamps mean equal config, weights, versions, device and code of ours."""
+        checkpoint = fingerprint(cell.backend.checkpoint) if cell.backend.checkpoint else None
+        versions = self.versions(cell), self.launcher.versions(clean_site([], self._site))
+        site = self.placement.device_label(cell), self._site.device_name
+        return digest(cell, reference_arguments(cell), checkpoint, versions, site, own_code_digest())
+
+    def run(self, cell: Cell, folder: Path) -> CellResult:
+        measurement = Measurement()
+        for check, reason in cell.unsupported.items():
+            measurement.add(unmeasured([check], Status.UNSUPPORTED, reason))
+        result = CellResult(
+            id=cell.id, axes=cell.axes, checks=(), miniature=cell.model.miniature, cell=_as_data(cell)
+        )
+        if cell.runnable:
+            result = result.but(device=self.device, device_name=self._site.device_name)
+            try:
+                result = result.but(versions=self.versions(cell), stamp=self.stamp(cell))
+                fitted, skipped = self._fit(cell, folder, result.versions)
+                for check, reason in skipped.items():
+                    measurement.add(unmeasured([check], Status.SKIP, reason))
+                if fitted.runnable:
+                    result = result.but(device=self.placement.device_label(fitted))
+                    result = result.but(
+                        seconds=self._run_fitted(fitted, folder, result.versions, measurement)
+                    )
+            except JobFailed as failure:
+                measurement.add(unmeasured(cell.runnable, failure.status, str(failure)))
+                measurement.failed_log = failure.log
+        checks = [measurement.results[check] for check in cell.checks]
+        return result.but(
+            checks=tuple(check.but(reason=redact(check.reason, cell.backend.env)) for check in checks),
+            engine=measurement.engine,
+            tf32=measurement.tf32,
+            code=measurement.code,
+            notes=measurement.notes,
+            dtype_cost=measurement.dtype_cost,
+            log_tail=redact(_tail(measurement.failed_log or folder / "rank0.log"), cell.backend.env),
+        )
+
+    def _run_fitted(
+        self, cell: Cell, folder: Path, versions: Mapping[str, str], measurement: Measurement
+    ) -> float:
+        with self.pool.lend(self.placement.demand(cell), self.launcher.raise_if_stopped) as gpus:
+            start = time.monotonic()
+            site = replace(
+                self._site,
+                gpus=tuple(gpu.selector for gpu in gpus),
+                num_threads=self.placement.num_threads(cell),
+                num_nodes=self.machine.num_nodes,
+                ranks_on_a_node=len(self.machine.gpus) if self.device == "cuda" else self.machine.num_cores,
+            )
+            measured = self._measure(cell, folder, site)
+            faults = [
+                fault for fault in cell.backend.known_faults if applies(fault, cell, self.device, versions)
+            ]
+            measured.results = weigh(
+                cell,
+                faults,
+                measured.results,
+                lambda control: self._measure(control, folder / "workaround", site).results,
+            )
+        for check, reason in cell.expected_failures.items():
+            if check in measured.results:
+                measured.results[check] = foreseen(measured.results[check], reason)
+        measured.notes += self._cold_start_notes(cell, site)
+        measured.add(measurement.results.values())
+        vars(measurement).update(vars(measured))
+        return time.monotonic() - start
+
+    def _measure(self, cell: Cell, folder: Path, site: Site) -> Measurement:
+        timeout = self.timeout or sizing.default_timeout(cell)
+        return CellRun(cell, folder, self.launcher, self.cache, site, timeout).measure()
+
+    def _fit(self, cell: Cell, folder: Path, versions: Mapping[str, str]) -> tuple[Cell, dict[Check, str]]:
+        """The cell without the checks that this machine cannot run, and why it cannot."""
+        if spec_of(cell.backend).needs_gpu and self.device == "cpu":
+            return cell.but(checks=()), dict.fromkeys(cell.runnable, f"{cell.backend.name} needs a GPU")
+        if missing := [package for package in cell.backend.packages if package not in versions]:
+            return cell.but(checks=()), dict.fromkeys(cell.runnable, f"{missing[0]} is not installed")
+        return self.placement.fit(cell, folder)
+
+    def _cold_start_notes(self, cell: Cell, site: Site) -> tuple[str, ...]:
+        return tuple(
+            f"Importing {module} initialises CUDA, so the ranks of {cell.backend.name} start cold."
+            for module in self.launcher.cold_modules(engine_site(cell, site))[:1]
+        )
+
+
+def _as_data(cell: Cell) -> dict[str, Any]:
+    env = {name: redact(value, cell.backend.env) for name, value in cell.backend.env.items()}
+    return cell.but(backend=cell.backend.but(env=env)).model_dump(mode="json", exclude=_BULKY)
+
+
+def _tail(log: Path) -> str:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - 6000))
+            return "\n".join(file.read().decode(errors="replace").splitlines()[-_LOG_TAIL_LINES:])
+    except OSError:
+        return ""

@@ -1,0 +1,19 @@
+"""The `grads` check: each gradient matches the truth's, after the engine's own reductions."""
+
+from runners.judge.evidence import Evidence
+from runners.judge.findings import conclude, failures
+from runners.judge.split import unexpected_names
+from runners.observe.pieces import Kind
+from runners.phases import FIRST_STEP
+from runners.result import CheckResult
+
+
+def judge(evidence: Evidence) -> CheckResult:
+    comparer, recording = evidence.comparer("grads"), evidence.ranks(FIRST_STEP)
+    findings = comparer.parameters(
+        FIRST_STEP,
+        Kind.GRAD,
+        lambda name, truth: evidence.parameter(recording, Kind.GRAD, name, truth).values,
+    )
+    findings += unexpected_names(recording.names(Kind.GRAD), evidence.source.shapes)
+    return conclude("grads", findings + failures(evidence.routing_findings(FIRST_STEP)), comparer.series)

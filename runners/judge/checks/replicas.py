@@ -1,0 +1,42 @@
+"""The `replicas` check: whatever several ranks hold is bit-equal on all of them."""
+
+from runners.judge.assemble import Malformed, assemble
+from runners.judge.evidence import Evidence
+from runners.judge.findings import Finding, broken, conclude
+from runners.observe.pieces import Kind
+from runners.phases import FIRST_STEP, FORWARD, TRAINED
+from runners.result import CheckResult
+
+_REPLICATED = {
+    (FORWARD, Kind.LAYER): "output",
+    (FORWARD, Kind.LOGITS): "output",
+    (FIRST_STEP, Kind.GRAD): "gradient",
+    (TRAINED, Kind.WEIGHT): "updated weight",
+    (TRAINED, Kind.MASTER): "updated master weight",
+}
+
+
+def judge(evidence: Evidence) -> CheckResult:
+    findings = []
+    for (phase, kind), noun in _REPLICATED.items():
+        recording = evidence.ranks(phase)
+        for name in recording.names(kind):
+            where, pieces = name or evidence.traits.anatomy.head, recording.pieces(kind, name)
+            if len({rank for rank, _ in pieces}) < 2:
+                continue
+            width = max(piece.start[-1] + piece.tensor.shape[-1] for _, piece in pieces)
+            try:
+                assembly = assemble(
+                    pieces, evidence.source.shapes.get(name, (evidence.batch.num_tokens, width))
+                )
+            except Malformed as problem:
+                findings.append(broken(where, f"its {noun}: {problem}"))
+                continue
+            if conflict := assembly.conflict:
+                what = f"its {noun} differs between ranks {conflict.ranks[0]} and {conflict.ranks[1]}"
+                findings.append(Finding(where, what, conflict.difference, max_abs=conflict.difference))
+            elif assembly.copies.max() > 1:
+                findings.append(Finding(where, "", 0.0, max_abs=0.0))
+    return conclude(
+        "replicas", findings or [broken("", "nothing is replicated, though the layout says so")], first=True
+    )

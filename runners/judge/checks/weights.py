@@ -1,0 +1,43 @@
+"""The `weights` check: each shard equals its part of the source, and is split as the layout says."""
+
+from collections.abc import Iterator
+
+from runners.judge.assemble import Malformed, count_copies, require_coverage
+from runners.judge.evidence import Evidence
+from runners.judge.findings import Finding, broken, conclude
+from runners.judge.split import SplitCheck, unexpected_names
+from runners.observe.pieces import Kind
+from runners.observe.recording import Recording
+from runners.phases import EXPORTED, INITIAL
+from runners.result import CheckResult
+
+
+def judge(evidence: Evidence) -> CheckResult:
+    split = SplitCheck(evidence.traits, evidence.cell.layout)
+    findings = [*_weight_findings(evidence, evidence.ranks(INITIAL), "", split), *split.stages()]
+    if evidence.cell.backend.export:
+        findings += _weight_findings(evidence, evidence.ranks(EXPORTED), "in the export, ", None)
+    return conclude("weights", findings, first=True)
+
+
+def _weight_findings(
+    evidence: Evidence, recording: Recording, prefix: str, split: SplitCheck | None
+) -> Iterator[Finding]:
+    yield from unexpected_names(recording.names(Kind.MISMATCH), evidence.source.shapes)
+    for name, shape in evidence.source.shapes.items():
+        pieces = recording.pieces(Kind.MISMATCH, name)
+        try:
+            require_coverage(copies := count_copies(pieces, shape))
+        except Malformed as problem:
+            yield broken(name, f"{prefix}{problem}")
+            continue
+        for rank, piece in pieces:
+            largest = piece.tensor[(0,) * len(shape)].item()
+            yield Finding(
+                name,
+                f"{prefix}rank {rank} differs from the source by up to {largest:.3g}",
+                largest,
+                max_abs=largest,
+            )
+        if split:
+            yield from split.parameter(name, pieces, int(copies.max()))

@@ -1,0 +1,73 @@
+"""Reads a model's `ParameterSet` off its tree of modules. No other code works out what a tensor is for."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from runners.parameters import Parameter, ParameterSet, Role
+from runners.traits import Anatomy
+
+
+def list_parameters(model: PreTrainedModel, anatomy: Anatomy) -> ParameterSet:
+    stored = model.state_dict().keys()
+    persistent = [
+        (name, each) for name, each in model.named_buffers(remove_duplicate=False) if name in stored
+    ]
+    return ParameterSet(
+        parameters=_describe_all(model, anatomy, model.named_parameters(remove_duplicate=False)),
+        buffers=_describe_all(model, anatomy, persistent),
+        base_prefix=model.base_model_prefix,
+    )
+
+
+def _describe_all(
+    model: nn.Module, anatomy: Anatomy, tensors: Iterable[tuple[str, Tensor]]
+) -> dict[str, Parameter]:
+    names_of: dict[Tensor, list[str]] = defaultdict(list)
+    for name, tensor in tensors:
+        names_of[tensor].append(name)
+    described = {}
+    for tensor, (name, *tied_names) in names_of.items():
+        layer = anatomy.layer_of(name)
+        described[name] = Parameter(
+            shape=tuple(tensor.shape),
+            role=_role(model, anatomy, name),
+            layer=layer,
+            local_name=name if layer is None else name.removeprefix(f"{anatomy.blocks}.{layer}."),
+            tied_names=tuple(tied_names),
+            trains=tensor.requires_grad,
+            sized_with=_peers_of_key_bias(model, name),
+        )
+    return described
+
+
+def _role(model: nn.Module, anatomy: Anatomy, name: str) -> Role:
+    """The innermost module with a known job decides, so that a norm inside the attention is a norm."""
+    layer, path = anatomy.layer_of(name), name
+    places = {anatomy.head: Role.HEAD}
+    if layer is not None:
+        inside = {anatomy.attention: Role.ATTENTION, anatomy.mlp: Role.MLP, anatomy.router: Role.ROUTER}
+        places = {anatomy.inside(layer, module): role for module, role in inside.items()}
+    while path := path.rpartition(".")[0]:
+        if role := places.get(path) or _role_by_class(model.get_submodule(path)):
+            return role
+    return Role.OTHER
+
+
+def _role_by_class(module: nn.Module) -> Role | None:
+    """Each family has classes of its own with no common base, but transformers names them alike."""
+    if isinstance(module, nn.Embedding):
+        return Role.EMBEDDING
+    if "Norm" in type(module).__name__:
+        return Role.NORM
+    return Role.EXPERT if type(module).__name__.endswith("Experts") else None
+
+
+def _peers_of_key_bias(model: nn.Module, name: str) -> tuple[str, ...]:
+    if not name.endswith(".k_proj.bias"):
+        return ()
+    attention = name.removesuffix(".k_proj.bias")
+    present = dict(model.get_submodule(attention).named_parameters(attention))
+    return tuple(peer for letter in "qv" if (peer := f"{attention}.{letter}_proj.bias") in present)

@@ -1,0 +1,59 @@
+"""A model's parameters and persistent buffers as plain values, under their Hugging Face names in memory."""
+
+import math
+from enum import StrEnum
+
+from runners.records import Record
+
+
+class Role(StrEnum):
+    EMBEDDING = "embedding"
+    ATTENTION = "attention"
+    MLP = "mlp"
+    ROUTER = "router"
+    EXPERT = "expert"
+    NORM = "norm"
+    HEAD = "head"
+    OTHER = "other"
+
+
+class Parameter(Record):
+    shape: tuple[int, ...]
+    role: Role
+    layer: int | None  # the block that it lies in
+    local_name: str  # within its block, and so the same in every layer
+    tied_names: tuple[str, ...] = ()  # its other names, as that of a tied head
+    trains: bool = True
+    # Without RoPE a key bias has a true gradient of zero, so its error is sized by the query's and value's.
+    sized_with: tuple[str, ...] = ()
+
+
+class ParameterSet(Record):
+    """Both mappings are in the model's own order, and have a tied tensor under its first name alone."""
+
+    parameters: dict[str, Parameter]
+    buffers: dict[str, Parameter]
+    base_prefix: str  # the start of a name that a checkpoint of the model without its head leaves out
+
+    def __getitem__(self, name: str) -> Parameter:
+        return self.parameters[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.parameters
+
+    @property
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: parameter.shape for name, parameter in self.parameters.items()}
+
+    @property
+    def first_names(self) -> dict[str, str]:
+        """For each name that a parameter has, the one that it is listed under."""
+        return {
+            alias: name
+            for name, parameter in self.parameters.items()
+            for alias in (name, *parameter.tied_names)
+        }
+
+    @property
+    def num_elements(self) -> int:
+        return sum(map(math.prod, self.shapes.values()))

@@ -1,0 +1,38 @@
+"""The phases that a rank goes through, and the kinds of tensor that it can record in them."""
+
+from enum import StrEnum
+from pathlib import Path
+
+# Each phase ends with one file for each rank.
+INITIAL = "initial"  # the weights as they were loaded
+EXPORTED = "exported"  # the same weights, as the backend file's `export` returns them
+FORWARD = "forward"
+TRAINED = "trained"  # after the last optimizer step
+CONTINUED = "continued"  # one more step, after a save or a load
+EVERY_STEP = "every step"  # stands for the phases of all the optimizer steps
+
+
+def step_phase(step: int) -> str:
+    return f"step{step + 1}"
+
+
+FIRST_STEP = step_phase(0)
+
+
+def phase_file(folder: Path, phase: str, rank: int) -> Path:
+    return folder / f"{phase}.rank{rank}.safetensors"
+
+
+class Kind(StrEnum):
+    LAYER = "layer"
+    LOGITS = "logits"
+    TOKEN_LOSS = "token_loss"
+    ROUTING = "routing"
+    ROUTER_LOGITS = "router_logits"
+    LOSS = "loss"
+    GRAD_NORM = "grad_norm"
+    GRAD = "grad"
+    WEIGHT = "weight"
+    MASTER = "master"
+    UPDATE = "update"
+    MISMATCH = "mismatch"  # a weight's difference from the source, in place of its values

@@ -1,0 +1,36 @@
+"""The key of a cached reference: it changes with all that the reference depends on, and with nothing else."""
+
+import os
+
+import pytest
+
+from runners.execute.cell_run import reference_arguments
+from runners.records import digest
+
+
+@pytest.fixture
+def key(plan_cell):
+    return lambda *arguments: digest(reference_arguments(plan_cell("backend=hf", "dtype=bf16", *arguments)))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        *("model=llama", "dtype=fp16", "input=packed", "seed=1", "steps=2", "lr=0.01", "length=9"),
+        *("batch_size=4", "checks=[grads]", "checks=[logits]"),
+        "backend=megatron",  # it accumulates gradients in fp32, and so does its floor
+    ],
+)
+def test_it_changes_with(key, change):
+    assert key(change) != key()
+
+
+@pytest.mark.parametrize("change", ["layout=dp2", "backend=deepspeed", "microbatches=2", "limits.half.rms=2"])
+def test_it_is_shared_across(key, change):
+    assert key(change) == key()
+
+
+def test_it_changes_when_a_checkpoint_is_written_again(key, tiny_checkpoint):
+    before = key(f"model={tiny_checkpoint}")
+    os.utime(tiny_checkpoint / "model.safetensors")
+    assert key(f"model={tiny_checkpoint}") != before

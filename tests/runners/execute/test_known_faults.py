@@ -1,0 +1,20 @@
+import pytest
+
+from runners.execute.known_faults import applies
+
+PINNED = {"megatron-core": "0.16.1"}
+
+
+@pytest.mark.parametrize(
+    ("layout", "beside", "num_faults"),
+    [
+        ("pp2_vp2", {}, 1),
+        ("dp2_zero1", {}, 1),
+        ("dp2_zero1", {"transformer-engine": "2.9.0"}, 0),
+        ("dp2_zero1", {"apex": "0.1"}, 0),
+    ],
+)
+def test_megatrons_faults_hold_on_a_gpu_unless_another_adam_is_there(plan_cell, layout, beside, num_faults):
+    cell = plan_cell(f"layout={layout}")
+    holding = [applies(fault, cell, "cuda", PINNED | beside) for fault in cell.backend.known_faults]
+    assert sum(holding) == num_faults

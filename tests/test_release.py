@@ -1,0 +1,96 @@
+"""What was written against the release keeps working. Never edit the folders `release` and `stored`."""
+
+import pkgutil
+import re
+import shutil
+import subprocess
+import sys
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from matrix.config.backend_file import load_backend
+from matrix.config.catalog import Catalog
+
+HERE = Path(__file__).parent
+EXAMPLES = HERE / "release" / "examples"
+# A module's names follow it.
+PUBLIC = """
+    matrix: run
+    matrix.calibrate: main
+    matrix.conformance: BackendConformance
+    matrix.merge: main
+    matrix.support_table: support_table
+    runners.backends.deepspeed.engine: DeepSpeedEngine
+    runners.backends.hf.engine: HfEngine
+    runners.backends.hf.way_round: divide_expert_gradients_once
+    runners.backends.megatron.cpu: redirect_cuda_to_cpu
+    runners.backends.megatron.engine: MegatronEngine
+    runners.backends.megatron.fused: FusedEngine
+    runners.backends.megatron.internals: unshare_adam_steps
+    runners.backends.megatron.transformer_engine: TransformerEngine
+    runners.backends.megatron_deepspeed: MegatronDeepSpeedEngine
+    runners.backends.protocol: Engine Setup Setup.remarks
+    runners.backends.releases: Need
+    runners.backends.spec: BackendSpec
+    runners.cell: CHECKS TRAINING_CHECKS Backend Cell Cell.wants Check Device Dtype Input KnownFault Limits
+    runners.cell: Message Model Patches Prompt Recipe Reload Tolerance WayRound cell_id
+    runners.errors: UsageError unknown
+    runners.launch.torchrun: main
+    runners.layout: PARTS Layout parse_layout
+    runners.models.batch: IGNORED Batch Document Microbatch Row visible_positions
+    runners.observe.pieces: Kind Piece box flat_mask
+    runners.observe.sink: Sink
+    runners.parameters: Parameter ParameterSet Role
+    runners.result: FORMAT_VERSION Axes CellResult CheckResult DtypeCost Series Status unmeasured worst
+    runners.traits: Anatomy Traits
+    runners.worker: main
+"""
+NAMES = [
+    f"{module}{name}" for module, *names in map(str.split, PUBLIC.strip().splitlines()) for name in names
+]
+
+
+def test_every_public_name_imports():
+    done = subprocess.run(
+        [sys.executable, "-c", f"import pkgutil; [pkgutil.resolve_name(name) for name in {NAMES}]"],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_the_docs_list_every_public_module():
+    page = (HERE.parent / "docs" / "public-names.md").read_text()
+    listed = set(re.findall(r"(?:matrix|runners)(?:\.[a-z_]+)*", page))
+    assert {name.partition(":")[0] for name in NAMES} <= listed
+
+
+def test_the_releases_examples_run_unchanged(run_matrix):
+    more = ["recompute", "own_norm", "deep_taps", "logits_only"]
+    more += ["mbridge"] * metadata.version("megatron-core").startswith("0.16")
+    arguments = "+sweep=own_code", f"backend={','.join(more)}", "layout=single", "checks=[logits]"
+    run = run_matrix("--config-dir", EXAMPLES / "conf", *arguments)
+    assert {row["backend"]: row["status"] for row in run.rows} == dict.fromkeys(more, "pass"), run.stdout
+
+
+@pytest.mark.parametrize("name", ["converted", "other_deepspeed", "other_python"])
+def test_the_releases_other_backend_files_load(name, monkeypatch):
+    for variable in re.findall(
+        r"oc\.env:(\w+)", (EXAMPLES / "conf" / "backend" / f"{name}.yaml").read_text()
+    ):
+        monkeypatch.setenv(variable, sys.executable)
+    assert pkgutil.resolve_name(load_backend(Catalog([EXAMPLES / "conf"]), name).spec).reports_layers
+
+
+def test_a_known_fault_may_call_its_workaround_way_round(write):
+    fault = "{reason: r, checks: step, max_error: 1, way_round: {loss_scale: 2}}"
+    folder = write("backend/ours.yaml", f"known_faults: [{fault}]").parents[1]
+    assert load_backend(Catalog([folder]), "ours").known_faults[-1].workaround.loss_scale == 2
+
+
+@pytest.mark.parametrize("stored", sorted((HERE / "stored").iterdir()), ids=lambda path: path.name)
+def test_a_stored_run_gives_the_table_that_it_gave(run_matrix, stored, tmp_path):
+    run = run_matrix(shutil.copytree(stored, tmp_path / "stored"), module="matrix.merge")
+    assert (run.out / "parity.csv").read_bytes() == (stored / "parity.csv").read_bytes()
