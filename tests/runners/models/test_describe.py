@@ -22,7 +22,7 @@ def miniature_of(family, **fields):
 def test_a_miniature_keeps_the_traits(family):
     full, small = miniature_of(family)
     assert (small.num_layers, small.vocab_size) == (8, 257)
-    assert small.num_parameters < min(25e6, full.num_parameters / 20)
+    assert small.num_parameters < 12e6 < full.num_parameters
     assert (small.head_size, small.tied) == (full.head_size, full.tied)
     assert list(find_gaps(small)) == list(find_gaps(full))
     assert (small.num_kv_heads < small.num_heads) == (full.num_kv_heads < full.num_heads)
