@@ -6,7 +6,7 @@ from runners.cell import Declarations
 from runners.errors import UsageError, unknown
 from runners.jobs import InspectJob
 
-# A class may also borrow a shipped spec by the shorter `rules = "megatron"`.
+# A backend class can select a shipped spec by name, as in `rules = "megatron"`, instead of setting `spec`.
 _SPECS_BY_RULES = {
     "hf": "runners.backends.hf.spec.HfSpec",
     "megatron": "runners.backends.megatron.spec.MegatronSpec",
@@ -31,7 +31,7 @@ def run(job: InspectJob) -> None:
 
 
 def _name_of_spec(engine: type) -> str | None:
-    # No shipped class has `rules`, so where there is one it overrides an inherited `spec`.
+    # No shipped class sets `rules`, so it comes from the user's class and overrides an inherited `spec`.
     if hasattr(engine, "rules"):
         if engine.rules and engine.rules not in _SPECS_BY_RULES:
             raise unknown("rules", str(engine.rules), _SPECS_BY_RULES)

@@ -44,7 +44,8 @@ class MegatronDeepSpeedEngine(DeepSpeedEngine):
 class MegatronLayers:
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
-        # DeepSpeed owns pp and dp. Both number the ranks with tp innermost.
+        # DeepSpeed handles pp and dp, so Megatron is told only about tp. Their tp groups agree because both
+        # libraries give consecutive ranks to one tp group.
         layout = Layout(tp=setup.layout.tp)
         start_megatron(setup, layout)
         options = sort_options(setup.options.get(MODEL_OPTIONS, {}))
@@ -113,7 +114,8 @@ class MegatronLayers:
         }
         observe.tap_modules(modules, self.setup, feed.taps)
         for name, parameter in module.named_parameters():
-            # Each rank norms only its own heads. Megatron sums these in a step that DeepSpeed does not have.
+            # Each tp rank applies the QK norms to its own heads only, so their gradients must be summed over
+            # tp. Megatron does that in `finalize_model_grads`, which DeepSpeed never calls.
             if "q_layernorm" in name or "k_layernorm" in name:
                 parameter.register_hook(
                     lambda grad: tensor_parallel.reduce_from_tensor_model_parallel_region(grad.clone())
@@ -138,7 +140,10 @@ class MegatronLayers:
 
 
 class _Stem(nn.Module):
-    """Adds learned positions, if any. They are apart from the words, which a tied head shares."""
+    """Adds the learned position embeddings, if the model has any.
+
+    This is a separate pipeline layer because a tied head shares the whole word embedding layer.
+    """
 
     def __init__(self, setup: Setup, learns_positions: bool) -> None:
         super().__init__()

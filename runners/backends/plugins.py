@@ -1,4 +1,4 @@
-"""Loads the user's code, and watches that it runs."""
+"""Loads the user's code, and records whether the functions listed in `must_call` are called."""
 
 import importlib.util
 import inspect
@@ -22,14 +22,14 @@ def add_plugin_paths(backend: Backend) -> None:
 
 
 def extend_path(folders: Sequence[Path], names_to_load: Iterable[str]) -> None:
-    """The folders go at the end of the path, so that a user's own `runners/` or `conf/` shadows nothing."""
+    """Append the folders to `sys.path`, where a user's own `runners/` or `conf/` cannot shadow ours."""
     sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
     for name in names_to_load:
         _refuse_if_hidden(re.split("[.:]", name)[0], folders)
 
 
 def _refuse_if_hidden(package: str, folders: Sequence[Path]) -> None:
-    """Else the installed module would be tested in place of the user's."""
+    """Raise if a module earlier on `sys.path` has the user's module's name, and would be tested instead."""
     theirs = PathFinder.find_spec(package, [str(folder) for folder in folders])
     if package != "runners" and theirs and theirs.origin:
         found = importlib.util.find_spec(package)
@@ -52,7 +52,10 @@ def resolve(name: str) -> Any:
 
 
 def _import_modules_of(name: str) -> None:
-    """`resolve_name` would take a module that fails to import for a missing attribute, and hide the cause."""
+    """Import the modules along a dotted name, so that an import error in one of them is raised as it is.
+
+    `pkgutil.resolve_name` swallows that error and reports a missing attribute instead.
+    """
     for prefix in itertools.accumulate(name.partition(":")[0].split("."), "{}.{}".format):
         try:
             importlib.import_module(prefix)
@@ -63,7 +66,7 @@ def _import_modules_of(name: str) -> None:
 
 
 def apply_patches(names: Iterable[str], *arguments: Any) -> None:
-    """A patch may leave the arguments out of its signature."""
+    """Call each patch with `arguments`, or with none if its signature has no parameters."""
     for name in names:
         patch = resolve(name)
         patch(*arguments[: None if inspect.signature(patch).parameters else 0])
@@ -77,7 +80,10 @@ def refuse_options_with_build(names: Iterable[str]) -> None:
 
 
 class CallWatch:
-    """Sees calls by code object, so it does not matter under which name a function was installed."""
+    """Records which of the named functions get called.
+
+    It matches calls by code object, so a function is recognised under whatever name a patch installed it.
+    """
 
     def __init__(self, names: Iterable[str]) -> None:
         self.called: list[str] = []
@@ -98,7 +104,7 @@ class CallWatch:
 
 def _code_of(name: str) -> CodeType:
     target = resolve(name)
-    # A module class or an autograd function has run when its forward has.
+    # For an `nn.Module` or an autograd `Function`, a call of its `forward` counts as a call of the class.
     function = inspect.unwrap(getattr(target, "forward", target))
     if not hasattr(function, "__code__"):
         raise UsageError(

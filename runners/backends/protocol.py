@@ -30,14 +30,16 @@ class Setup:
     """The argument of a backend's constructor. The default process group is already up."""
 
     cell: Cell
-    layout: Layout  # of these ranks
+    # The layout that these ranks run. During a reload it can differ from `cell.layout`.
+    layout: Layout
     config: PreTrainedConfig
     source: Source
     batch: Batch
     device: torch.device
     clip: float
     trains: bool
-    is_reloading: bool  # `cell.layout` is then the one that saved
+    # True on the ranks that load a checkpoint, where `cell.layout` is the layout that saved it.
+    is_reloading: bool
     scratch: Path
     notes: RankNotes = field(default_factory=RankNotes)
 
@@ -47,14 +49,14 @@ class Setup:
         return self.notes
 
     def build(self, hf_folder: Path, parallel: Any) -> list[nn.Module]:
-        """This rank's chunks, from the backend file's `build`."""
+        """Call the backend file's `build` function, and return this rank's model chunks."""
         assert self.cell.backend.build
         self.notes.used_hooks.add(self.cell.backend.build)
         built = resolve(self.cell.backend.build)(hf_folder, parallel)
         return list(built) if isinstance(built, list | tuple) else [built]
 
     def after_build(self, module: nn.Module) -> None:
-        """Call it on each chunk, before the engine wraps it."""
+        """Apply the `after_build` patches. A backend calls this on each chunk before the engine wraps it."""
         apply_patches(self.cell.backend.patches.after_build, module)
         self.notes.used_hooks.update(self.cell.backend.patches.after_build)
 
@@ -78,11 +80,11 @@ class Setup:
 
     @property
     def num_microbatches(self) -> int:
-        """On each data-parallel rank."""
+        """The number of microbatches that each data-parallel rank runs for one batch."""
         if self.cell.input.microbatches:
             return self.cell.input.microbatches
         count = min(_USUAL_MICROBATCHES, -(-len(self.batch.rows) // self.layout.dp))
-        # An interleaved schedule sends microbatches in groups of pp.
+        # An interleaved schedule runs microbatches in groups of pp, so round up to a multiple of pp.
         return count + -count % self.layout.pp if self.layout.vp > 1 else count
 
     @cached_property
@@ -94,7 +96,7 @@ class Setup:
         if self.source.folder:
             return self.source.folder
         weights = {name: self.source.read(name) for name in self.source.shapes}
-        # transformers saves on rank 0 alone, so the others wait for that one folder.
+        # `save_pretrained` writes on rank 0 only, so all ranks share one folder and wait until it is written.
         save_checkpoint(self.cell.model, weights, folder := self.scratch.parent / "blank")
         torch.distributed.barrier()
         return folder

@@ -32,9 +32,12 @@ def run(job: RankJob) -> None:
     apply_patches(backend.patches.before_build)
     setup = _make_setup(job, device)
     engine: Engine = resolve(backend.target)(setup)
-    watch = CallWatch(backend.must_call)  # after the build: a call while installing a patch proves nothing
+    # The watch starts after the build, because a call made while a patch is being installed does not show
+    # that the model uses the function.
+    watch = CallWatch(backend.must_call)
     watch.start()
-    # The watch sees one thread, and on a GPU autograd would use others.
+    # `sys.setprofile` covers only this thread. On a GPU, autograd would run the backward pass on other
+    # threads, where the watch would miss calls.
     with torch.autograd.set_multithreading_enabled(not backend.must_call):
         (_reload if job.reload else _exercise)(job, engine, setup)
     report = RankReport(
@@ -46,7 +49,8 @@ def run(job: RankJob) -> None:
         tf32=uses_tf32(job.device),
     )
     report.write(job.folder / f"rank{dist.get_rank()}.json")
-    dist.barrier()  # a rank that left early would break its peers' last transfers
+    # Wait for all ranks, because one that exits early would break transfers that its peers still have open.
+    dist.barrier()
 
 
 def _join_ranks(job: RankJob) -> torch.device:
@@ -58,7 +62,8 @@ def _join_ranks(job: RankJob) -> torch.device:
         transport = STAGED_BACKEND
         stage_through_host()
     rank, num_ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    # A file needs no port. torchrun, which spans nodes, has a store of its own.
+    # Ranks on one machine meet through a file, so no free port is needed. Under torchrun they may be on
+    # several nodes, and use the store that torchrun provides.
     where: dict[str, object] = {"init_method": "env://"}
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         path = str(job.folder / "store")
@@ -67,7 +72,7 @@ def _join_ranks(job: RankJob) -> torch.device:
         transport,
         rank=rank,
         world_size=num_ranks,
-        timeout=timedelta(days=1),  # the driver keeps the time
+        timeout=timedelta(days=1),  # the driver enforces the real timeout
         **where,
     )
     torch.manual_seed(job.cell.seed)
@@ -77,7 +82,8 @@ def _join_ranks(job: RankJob) -> torch.device:
 def _take_gpu() -> torch.device:
     require_cuda()
     index = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count()
-    os.environ["LOCAL_RANK"] = str(index)  # DeepSpeed and transformers take it for the GPU's number
+    # DeepSpeed and transformers use LOCAL_RANK as the GPU index, so it must be valid when ranks share GPUs.
+    os.environ["LOCAL_RANK"] = str(index)
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
@@ -155,8 +161,12 @@ def _phase(job: RankJob, name: str, *kinds: Kind) -> Iterator[Sink]:
 
 @torch.no_grad()
 def _mismatches(pieces: Iterable[Piece], source: Source) -> Iterator[tuple[Kind, Piece]]:
-    """Compare on the spot, and keep only each piece's place and its largest difference."""
-    # One buffer for all: fresh ones, with small results between them, leave gigabytes of holes in the heap.
+    """Compare each piece with the source checkpoint on this rank, so that no weights need to be saved.
+
+    Each yielded piece keeps its name, offset and shape, but holds only its largest absolute difference.
+    """
+    # All pieces share one buffer. Allocating one per piece, with the small results allocated in between,
+    # fragments the heap and wastes gigabytes.
     buffer = torch.empty(0, dtype=source.dtype)
     for piece in pieces:
         if not piece.tensor.numel():

@@ -1,4 +1,4 @@
-"""What a rank has to say beyond its tensors."""
+"""What a rank reports besides tensors: the user's hooks that it used, notes, and problems that it found."""
 
 from dataclasses import dataclass, field
 
@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 class RankNotes:
     used_hooks: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
-    objections: dict[str, str] = field(default_factory=dict)  # where: what
+    objections: dict[str, str] = field(default_factory=dict)  # the reason for each place that is wrong
 
     def note(self, text: str) -> None:
-        """For the report."""
+        """Add a note that is shown in the report and does not affect the verdict."""
         self.notes.append(text)
 
     def object_to(self, where: str, what: str) -> None:
-        """Fails `weights`, or the cell's first check: what was loaded is not the model."""
+        """Record that what was loaded is not the expected model.
+
+        This fails the first check that the cell runs, which is normally `weights`.
+        """
         self.objections.setdefault(where, what)

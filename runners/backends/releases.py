@@ -9,11 +9,14 @@ from packaging.version import Version
 class Need(NamedTuple):
     what: str
     package: str
-    release: str  # the first that has it
+    release: str  # the oldest release that supports `what`
 
 
 def first_unmet(needs: Iterable[Need], versions: Mapping[str, str]) -> str | None:
-    """A package that is not installed is left to the machine that runs the cell."""
+    """Describe the first need whose package is too old, or return None.
+
+    A package that is missing from `versions` is ignored, because the machine that runs the cell may have it.
+    """
     for what, package, release in needs:
         if package in versions and Version(versions[package]).release < Version(release).release:
             return f"{what} needs {package} {release} or later, and the backend has {versions[package]}"

@@ -1,4 +1,4 @@
-"""What the planner and the scheduler know about a backend. They ask its spec, and never its name.
+"""What the planner and the scheduler know about a backend. They use its spec and never test its name.
 
 The driver imports specs, so a spec's module should import neither torch nor an engine.
 """
@@ -21,7 +21,7 @@ class BackendSpec:
     """The defaults describe a class that runs on one rank, and reloads into the layout that saved."""
 
     layout_parts: tuple[str, ...] = ()  # the parts that it can run, such as ("tp", "dp")
-    methods: tuple[str, ...] = ENGINE_METHODS  # those that the class has
+    methods: tuple[str, ...] = ENGINE_METHODS  # the engine methods that the class implements
     reports_layers = False  # `forward` reports every module in `traits.tapped_modules`
     loads_converted_checkpoints = False  # it honours the setting `checkpoint`
     needs_gpu = False  # on a CPU its cells are a `skip`
@@ -29,7 +29,10 @@ class BackendSpec:
     oldest_releases: dict[str, str] = {"transformers": "5.0"}
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
-        """Each reason why it cannot run the cell. It is also asked about the layouts to reload into."""
+        """Yield each reason why the backend cannot run the cell.
+
+        This is also called with each candidate reload layout in place of the cell's own.
+        """
         yield from undivided(cell.model.traits.num_heads, "heads", "tp", cell.layout)
 
     def needs(self, cell: Cell) -> list[Need]:
@@ -37,7 +40,7 @@ class BackendSpec:
         return []
 
     def needs_to_save(self, layout: Layout) -> list[Need]:
-        """The same, for the checks that reload."""
+        """The releases needed to save this layout. They apply only to the checks that reload a checkpoint."""
         return []
 
     def reload_layouts(self, saved: Layout) -> list[Layout]:
@@ -67,7 +70,10 @@ def undivided(count: int, things: str, part: str, layout: Layout) -> Iterator[st
 
 
 def undivided_heads(cell: Cell, part: str) -> Iterator[str]:
-    """For engines that share a KV head among ranks when there are too few."""
+    """Yield why the heads cannot be split over `part`, for engines that replicate KV heads.
+
+    Such an engine also accepts a number of ranks that is a multiple of the number of KV heads.
+    """
     traits = cell.model.traits
     yield from undivided(traits.num_heads, "heads", part, cell.layout)
     if getattr(cell.layout, part) % traits.num_kv_heads:
@@ -78,7 +84,8 @@ def spec_of(backend: Backend) -> BackendSpec:
     spec = _spec_class(backend.spec, backend.plugin_paths)() if backend.spec else BackendSpec()
     if declared := backend.declared:
         spec.methods = tuple(name for name in spec.methods if name in declared.methods)
-        if not backend.spec:  # a simple class states these three itself, in place of a spec
+        # A class without a spec declares these three as its own class attributes.
+        if not backend.spec:
             spec.layout_parts, spec.reports_layers = declared.layout_parts, declared.reports_layers
             spec.restores_optimizer = lambda layout: declared.restores_optimizer  # type: ignore[method-assign]
     return spec
@@ -86,7 +93,7 @@ def spec_of(backend: Backend) -> BackendSpec:
 
 @functools.cache
 def _spec_class(name: str, plugin_paths: tuple[Path, ...]) -> Callable[[], BackendSpec]:
-    # The driver may be a user's own program, whose path must stay as it is.
+    # The driver may be running inside a user's own program, so `sys.path` is restored after the import.
     path = list(sys.path)
     try:
         extend_path(plugin_paths, [name])

@@ -1,4 +1,4 @@
-"""Holds a cell's tensors against the truth, in multiples of the floor."""
+"""Compares a cell's tensors with the truth, and expresses each error as a multiple of the floor."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -31,12 +31,12 @@ _PLOTTED_PARAMETERS = 10
 class _ParameterError:
     errors: Errors
     floor: float
-    scale: float  # of the truth that fits best
-    is_multiple: bool  # what remains after that scale is within the limit
+    scale: float  # the factor by which the truth best fits the cell's values
+    is_multiple: bool  # whether the values are `scale` times the truth, within the limit
 
 
 class Comparer:
-    """The findings of one check. `series` collects what a report can plot."""
+    """Makes the comparisons of one check. `series` collects the data that a report can plot."""
 
     def __init__(self, cell: Cell, reference: Reference, tolerance: Tolerance | None) -> None:
         self.limits, self.reference, self.tolerance = cell.limits, reference, tolerance
@@ -53,7 +53,7 @@ class Comparer:
         max_copies: int,
         rows: Tensor | None = None,
     ) -> list[Finding]:
-        """Activations, logits or token losses. `max_copies` ranks may compute each token."""
+        """Compare activations, logits or token losses. At most `max_copies` ranks may compute one token."""
         truth, floor = self.reference.tensor(*key), self.reference.floors[floor_key(*key)]
         try:
             assembly = assemble(pieces, truth.shape, truth)
@@ -86,7 +86,11 @@ class Comparer:
         return findings
 
     def scalar(self, phase: str, kind: Kind, pieces: RankPieces) -> list[Finding]:
-        """A loss against the floor's token errors; a norm against the floor's whole gradient error."""
+        """Compare the batch's loss or gradient norm with the truth's.
+
+        One number's error can be tiny by luck. So the floor of a loss is the RMS error of the token losses,
+        and the floor of a norm is the error of the whole gradient.
+        """
         name = "loss" if kind is Kind.LOSS else "gradient norm"
         if not pieces:
             return [broken("", f"no rank reported the {name} of {phase}")]
@@ -114,7 +118,10 @@ class Comparer:
         expected: Callable[[str], Tensor] | None = None,
         extra_floors: Mapping[str, float] | None = None,
     ) -> list[Finding]:
-        """Gradients or updates. `read(name, truth)` assembles the cell's; `expected` replaces the truth."""
+        """Compare every parameter's gradient or update with the truth's.
+
+        `read(name, truth)` assembles the cell's tensor. `expected(name)`, if given, replaces the truth.
+        """
         names = self.reference.truth[phase].names(kind)
         truth_of = expected or (lambda name: self.reference.tensor(phase, kind, name))
         floors = ParameterFloors(
@@ -146,7 +153,8 @@ class Comparer:
             if math.isfinite(errors.typical)
             else math.inf
         )
-        # The subtraction above keeps only half of the digits.
+        # Subtracting squares loses half of fp64's digits, so `remainder` is only accurate to about 1e-7 of
+        # the error. The second term keeps that rounding from hiding an exact multiple.
         allowed = max(abs(scale) * floor * self.limits.parameter, 1e-7 * errors.typical)
         return _ParameterError(errors, floor, scale, remainder <= allowed)
 
@@ -157,7 +165,9 @@ class Comparer:
         overall = self._measured(
             name, f"its {noun}", errors, errors.typical, measured.floor, "parameter", True
         )
-        if overall.excess > 1:  # the scale would only repeat it, against a floor that says less about where
+        # If the overall error already fails, a scale finding would only repeat it. The scale's floor is also
+        # less specific to this parameter, so it could point the report at the wrong one.
+        if overall.excess > 1:
             return [overall]
         subject = f"the scale of its {noun}"
         return [overall, self._measured(name, subject, errors, abs(errors.bias), bias_floor, "scale")]

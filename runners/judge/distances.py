@@ -15,11 +15,11 @@ _PLOTTED_POSITIONS = 64
 class Errors(Record):
     typical: float  # the RMS over positions, or a parameter's relative L2
     worst: float = 0.0  # the worst position
-    bias: float = 0.0  # a parameter's error along the truth: its scale, less 1
+    bias: float = 0.0  # a parameter's error along the truth: 0.05 if it is 5% too large
     shape: tuple[int, ...] = ()  # of a parameter
     max_abs: float = 0.0
     mean_abs: float = 0.0
-    by_position: tuple[float, ...] = ()  # the worst of each stretch of positions
+    by_position: tuple[float, ...] = ()  # the largest error in each range of positions, for plots
 
 
 def at_least(floor: float, least: float) -> float:
@@ -27,7 +27,10 @@ def at_least(floor: float, least: float) -> float:
 
 
 def activation_errors(values: Tensor, truth: Tensor) -> Errors:
-    """Relative for each position, or a few huge ones would hide the rest; near-zero ones count as typical."""
+    """Measure each position's error relative to its own norm, so that huge positions do not hide the rest.
+
+    A norm below the median is replaced by the median, so that near-zero positions do not inflate the error.
+    """
     sizes = truth.norm(dim=-1)
     difference = values - truth
     return _over_positions(
@@ -68,6 +71,6 @@ def parameter_errors(values: Tensor, truth: Tensor, size: float) -> Errors:
 
 
 def parameter_size(truth: Tensor, peers: Iterable[Tensor]) -> float:
-    """What a parameter's error is relative to: its own norm, with those that it is `sized_with`."""
+    """The divisor of a parameter's error: the joint norm of its truth and its `sized_with` peers."""
     others = [peer.norm().item() for peer in peers]
     return max(sum(norm**2 for norm in [truth.norm().item(), *others]) ** 0.5, _TINY**0.5)

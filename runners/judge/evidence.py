@@ -1,4 +1,4 @@
-"""All that the checks of one cell read."""
+"""The inputs of a cell's checks: what its ranks recorded, the source weights and the reference."""
 
 from functools import cached_property
 
@@ -52,7 +52,11 @@ class Evidence:
 
     @cached_property
     def reference(self) -> Reference:
-        """The shared one; or, where the cell chose other experts, its own truth with the shared floors."""
+        """The reference to judge this cell against, which is normally the one that cells share.
+
+        If the cell routed tokens to other experts, the truth is recomputed with the cell's routing, and the
+        shared floors are kept.
+        """
         follow = {phase: routing for phase, (routing, _) in self._routing.items()}
         if all(same_routing(routing, self.shared.routing(phase)) for phase, routing in follow.items()):
             return self.shared
@@ -60,6 +64,10 @@ class Evidence:
         return Reference(comparison.run(follow, self.shared.clip).truth, self.shared.floors, self.shared.clip)
 
     def routing_findings(self, phase: str) -> list[Finding]:
-        """Every check that lets the truth follow must include these, or a routing fault would pass it."""
+        """Judge the cell's choice of experts in this phase.
+
+        The truth copies the cell's routing, so a check that left these findings out would pass a routing
+        fault.
+        """
         routing, problems = self._routing.get(phase, ({}, []))
         return [*problems, *regrets(self.cell, self.reference, phase, routing)]

@@ -1,4 +1,4 @@
-"""One comparison's outcome, and how many of them become a check's verdict."""
+"""The outcome of one comparison, and how a list of such findings becomes a check's verdict."""
 
 import math
 import statistics
@@ -17,7 +17,7 @@ class Finding:
     limit: float | None = None
     max_abs: float | None = None
     mean_abs: float | None = None
-    is_relative: bool = False  # a tensor of zeros would have the error 1
+    is_relative: bool = False  # whether `error` is relative, so that all zeros would score 1
     rule: str = ""  # the name of the limit
 
     @property
@@ -26,7 +26,7 @@ class Finding:
 
     @property
     def excess(self) -> float:
-        """Above 1 fails. NaN counts as infinite."""
+        """The ratio divided by its limit, so a value above 1 fails. NaN counts as infinite."""
         if self.floor is None or self.limit is None:
             return 0.0 if self.error == 0 else math.inf
         excess = self.error / self.floor / self.limit
@@ -59,7 +59,7 @@ def conclude(
         if failed and first
         else max(findings, key=lambda each: (each.excess, each.floor is not None))
     )
-    # A pass of a bit-exact check has no worst place.
+    # When a bit-exact check passes, every error is 0, so there is no worst place to name.
     is_quiet = not failed and chosen.floor is None
     return CheckResult(
         check=check,
@@ -79,7 +79,10 @@ def conclude(
 
 
 def _digits(title: str) -> int:
-    """A curve is read against the truth's, digit by digit. An error is read for its size."""
+    """The number of digits to keep in a plotted series.
+
+    Losses and norms are compared with the truth's digit by digit, whereas only the size of an error matters.
+    """
     return 9 if title in ("loss", "gradient norm") else 3
 
 

@@ -22,8 +22,9 @@ from runners.observe.sink import Sink
 from runners.observe.taps import Taps, emit_hf_layer, tap_hf_modules
 from runners.observe.user_taps import match_taps
 
-Routing = Mapping[str, Tensor]  # router: [tokens, experts]
-# Enough microbatches that the floor rounds as often as an engine that accumulates.
+Routing = Mapping[str, Tensor]  # for each router's name, its choices as [tokens, experts]
+# Microbatches are kept small so that the floor accumulates its gradients, and therefore rounds them, about as
+# often as an engine does.
 _MAX_ROWS, _MAX_TOKENS = 4, 2048
 _KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
@@ -58,12 +59,13 @@ class ReferenceModel:
             trust_remote_code=self.cell.model.trust_remote_code,
             **_KERNELS,
         ).to(self.device)
-        for parameter in model.parameters():  # not `model.to(dtype)`, which would round RoPE's frequencies
+        # Only the parameters are cast, because `model.to(dtype)` would also round RoPE's frequency buffers.
+        for parameter in model.parameters():
             parameter.data = parameter.data.to(self._dtype, copy=True)
         return model
 
     def _stream(self, source: Source) -> PreTrainedModel:
-        """Each module holds its weights only while it runs."""
+        """To save memory, build a model whose modules hold their weights only while they run."""
         model = build_empty(
             load_config(self.cell.model), self.cell.model.trust_remote_code, dtype=source.dtype, **_KERNELS
         )
@@ -79,7 +81,8 @@ class ReferenceModel:
     ) -> None:
         def load(*_: object) -> None:
             for name in empty:
-                # `StayInFloat64` would make safetensors take the bytes of an fp32 file for fp64.
+                # `StayInFloat64` is suspended here, because it would make safetensors read fp32 bytes as
+                # fp64.
                 with torch._C.DisableTorchFunction():
                     values = source.read(source.canonical[f"{prefix}.{name}"])
                 setattr(module, name, nn.Parameter(values.to(self.device, self._dtype), requires_grad=False))

@@ -9,8 +9,11 @@ from torch.overrides import TorchFunctionMode
 
 
 class StayInFloat64(TorchFunctionMode):
-    """HF casts to fp32 for norms, softmax and RoPE. A truth that did so would share the floor's rounding,
-    and an engine that rounds those in another order would be blamed for it."""
+    """Turns every cast to fp32 into a cast to fp64.
+
+    Hugging Face models cast to fp32 for norms, softmax and RoPE. If the truth did too, it would share that
+    rounding with the floor, and an engine that rounds differently would fail unfairly.
+    """
 
     def __torch_function__(
         self,
@@ -34,7 +37,7 @@ class FollowRouting(TorchFunctionMode):
 
     def __init__(self, router: nn.Module) -> None:
         super().__init__()
-        self.counts: Tensor | None = None  # [tokens, experts]; None routes freely
+        self.counts: Tensor | None = None  # [tokens, experts]; None lets the router choose
         router.register_forward_pre_hook(self._enter)
         router.register_forward_hook(self._leave, always_call=True)
 

@@ -101,7 +101,10 @@ class Comparison:
         self.reference = Reference()
 
     def run(self, follow: Mapping[str, Routing] | None = None, clip: float | None = None) -> Reference:
-        """`follow` gives the experts to take in each phase. Without `clip`, the recipe sets it."""
+        """Compute the reference. `follow` gives, for each phase, the routing that the truth must copy.
+
+        Without `clip`, the clipping threshold is the recipe's fraction of the first gradient norm.
+        """
         follow = follow or {}
         if FORWARD in self.cell.recorded or self.cell.num_steps:
             self._forward(follow.get(FORWARD, {}))
@@ -126,7 +129,7 @@ class Comparison:
         )
         norm = self.truth.backward(self.batch, exact, routing)
         self._keep(phase, exact)
-        # Rounded, so that every engine's config holds the same number exactly.
+        # The threshold is rounded to bf16, so that every engine can represent exactly the same number.
         clip = self.reference.clip = (
             clip or torch.tensor(self.cell.recipe.clip_fraction * norm).bfloat16().item()
         )
@@ -137,7 +140,8 @@ class Comparison:
         self.truth.update(clip, norm)
         if self.floor:
             self._compare_activations(phase, rounded)
-            # Summing the squares in fp32 has an error of its own, which on large matrices is the greater.
+            # The floor's norm is off for two reasons: its gradients are, and their squares are summed in
+            # fp32. The larger error is used, which on large matrices is that of the sum.
             norm_error = Errors(typical=max(distance, abs(floor_norm - norm)) / norm)
             self.reference.floors[floor_key(phase, Kind.GRAD_NORM)] = norm_error
             self.floor.update(clip, floor_norm)
@@ -148,7 +152,7 @@ class Comparison:
         self.reference.truth[phase] = Recording.of(self.sinks[phase])
 
     def _join(self, sink: Sink) -> Sink:
-        """One piece for each tensor, in the order in which they were first seen."""
+        """Merge the microbatches' pieces into one piece per tensor, in order of first appearance."""
         recording, joined = Recording.of(sink), Sink(set(Kind))
         for kind, name in dict.fromkeys((kind, piece.name) for kind, piece in sink.pieces):
             pieces = recording.pieces(kind, name)

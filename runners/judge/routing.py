@@ -46,8 +46,9 @@ def same_routing(one: Routing, other: Routing) -> bool:
 def regrets(
     cell: Cell, reference: Reference, phase: str, routing: Mapping[str, torch.Tensor]
 ) -> Iterator[Finding]:
-    """By how much the best expert that was passed over beats the worst that was chosen."""
-    # After an update the two sides' weights differ, and a whole document may drift: that is a worst position.
+    """Yield each router's regret: how far the best unchosen expert scores above the worst chosen one."""
+    # After an update, the cell's weights differ from the truth's by rounding, and a whole document's router
+    # logits can drift together. Later steps therefore use the limit for the worst position.
     rule = "regret" if phase in (FORWARD, FIRST_STEP) else "position"
     for name, counts in routing.items():
         logits, chosen = reference.tensor(phase, Kind.ROUTER_LOGITS, name), counts.bool()

@@ -1,4 +1,7 @@
-"""Whether weights are split as the layout says. A backend that ignores it is right in every number."""
+"""Checks that weights are really split as the layout says.
+
+A backend that ignored the layout would still compute the right numbers, so comparing values cannot show it.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -54,7 +57,10 @@ class SplitCheck:
 
 
 def optimizer_is_split(layout: Layout, name: str, copies: int) -> Iterator[Finding]:
-    """For a parameter of a block. Those that tp does not split have a copy on each of its ranks."""
+    """Under ZeRO, fail a block's parameter if too many ranks hold the same part of its optimizer state.
+
+    Up to tp copies are allowed, because a parameter that tp does not split is replicated on every tp rank.
+    """
     if layout.zero and copies > layout.tp:
         yield broken(name, f"{copies} ranks keep its optimizer state, though {layout.name} splits that")
 

@@ -1,4 +1,7 @@
-"""When the reference reads its weights one module at a time. The driver asks too, so this has no torch."""
+"""Decides whether the reference loads its weights one module at a time.
+
+The driver also calls this, so the module must not import torch.
+"""
 
 from runners.cell import Cell
 
@@ -6,5 +9,5 @@ _STREAM_ABOVE = 2 << 30  # bytes of fp64 weights
 
 
 def streams_reference(cell: Cell) -> bool:
-    """A reference that trains needs all its weights at once."""
+    """Large models are streamed, unless the cell trains, which needs all the weights in memory at once."""
     return not cell.num_steps and 8 * cell.model.traits.num_parameters > _STREAM_ABOVE

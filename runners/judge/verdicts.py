@@ -13,7 +13,8 @@ from runners.observe.pieces import Kind
 from runners.phases import FORWARD
 from runners.result import DtypeCost
 
-# Imported here and not on first use, so that a warm parent has them all before it forks.
+# Jobs are forked from a parent process that has imported this module. Importing the checks here, and not on
+# first use, saves each job from importing them again.
 _JUDGES = {name: importlib.import_module(spec.judge_module).judge for name, spec in CHECK_SPECS.items()}
 
 

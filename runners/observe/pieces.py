@@ -15,8 +15,9 @@ class Piece:
     name: str
     tensor: Tensor
     offset: tuple[int, ...] = ()  # of the first element, in each dimension; missing ones are 0
-    held: Tensor | None = None  # which elements this rank has, where shards are flat; None: all
-    tokens: Tensor | None = None  # for activations: the batch's index of each row
+    # A mask of the elements that this rank holds, for shards of a flattened tensor. None means all of them.
+    held: Tensor | None = None
+    tokens: Tensor | None = None  # for activations: each row's token index in the whole batch
 
     @property
     def start(self) -> tuple[int, ...]:
@@ -41,7 +42,7 @@ def box(start: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
 
 
 def flat_mask(like: Tensor, start: int, stop: int) -> Tensor:
-    """Marks a range of the flattened tensor, which is how optimizers shard."""
+    """A mask shaped like `like` for a range of its flattened elements, which is how optimizers shard."""
     mask = like.new_zeros(like.numel(), dtype=bool)
     mask[start:stop] = True
     return mask.view(like.shape)

@@ -1,4 +1,4 @@
-"""Where a backend puts what it sees."""
+"""The sink, to which a backend reports the tensors that it observes."""
 
 import json
 import os
@@ -16,8 +16,8 @@ from runners.observe.pieces import Kind, Piece
 class Sink:
     """Collects the pieces of one phase on one rank, and drops the kinds that no check needs.
 
-    `tokens` is a microbatch's `tokens`, or the slice of it that this rank computed. Values have
-    its dimensions first. Rows of padding, where it is -1, are dropped.
+    `tokens` is a microbatch's `tokens`, or the slice of it that this rank computed. The leading dimensions of
+    `values` must match its shape. Positions where `tokens` is -1 are padding, and are dropped.
     """
 
     def __init__(self, kinds: Collection[Kind]) -> None:
@@ -34,7 +34,7 @@ class Sink:
         self.by_token(Kind.LOGITS, "", values, tokens, first_column)
 
     def token_losses(self, values: Tensor, tokens: Tensor) -> None:
-        """Give the microbatch's `labelled_tokens`."""
+        """Pass the microbatch's `labelled_tokens` as `tokens`, so that unlabelled positions are dropped."""
         self.by_token(Kind.TOKEN_LOSS, "", values[..., None], tokens)
 
     def routing(self, name: str, counts: Tensor, tokens: Tensor) -> None:
@@ -42,15 +42,15 @@ class Sink:
         self.by_token(Kind.ROUTING, name, counts.float(), tokens)
 
     def loss(self, value: float | Tensor) -> None:
-        """The mean over the labelled tokens of the whole batch."""
+        """Report the mean loss over the labelled tokens of the whole batch."""
         self._scalar(Kind.LOSS, value)
 
     def grad_norm(self, value: float | Tensor) -> None:
-        """Before clipping, without the loss scale."""
+        """Report the gradient norm before clipping, with the loss scale divided out."""
         self._scalar(Kind.GRAD_NORM, value)
 
     def gradients(self, pieces: Iterable[Piece]) -> None:
-        """After every reduction, before clipping, without the loss scale."""
+        """Report the gradients after every reduction and before clipping, with the loss scale divided out."""
         self.extend(Kind.GRAD, pieces)
 
     def extend(self, kind: Kind, pieces: Iterable[Piece]) -> None:
@@ -77,7 +77,8 @@ class Sink:
     def save(self, path: Path) -> None:
         tensors, entries = {}, []
         for number, (kind, piece) in enumerate(self.pieces):
-            # A piece whose values were reduced to one number keeps its shape without the storage.
+            # A tensor that was expanded from one number has only zero strides. Only that number is saved, and
+            # `Recording` expands it to the recorded shape again.
             is_constant = not any(piece.tensor.stride())
             tensors[f"{number}"] = piece.tensor[(0,) * piece.tensor.ndim] if is_constant else piece.tensor
             for field in ("held", "tokens"):
@@ -90,5 +91,5 @@ class Sink:
 
 
 def _copy(tensor: Tensor) -> Tensor:
-    """Engines reuse their buffers."""
+    """Copy the tensor to the CPU, because the engine may overwrite its buffer before the sink is saved."""
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

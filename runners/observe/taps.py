@@ -15,7 +15,10 @@ Emit = Callable[[Sink, Any, Tensor], None]
 
 
 class Taps:
-    """Hooks record only inside `watching`, so a forward pass that is repeated for the backward one is not."""
+    """Forward hooks that record only inside `watching`.
+
+    This keeps a forward pass that is recomputed during the backward pass from being recorded twice.
+    """
 
     def __init__(self) -> None:
         self._current: tuple[Sink, Tensor] | None = None
@@ -46,7 +49,7 @@ class Taps:
 def tap_hf_modules(taps: Taps, modules: Mapping[str, nn.Module], traits: Traits) -> None:
     """Tap those of the Hugging Face model's modules that this rank has."""
     embedding, *outputs = traits.tapped_modules
-    # The first block's input, so that position embeddings and scaling count as the embedding.
+    # The embedding is recorded as the first block's input, so that it includes positions and any scaling.
     if (first_block := modules.get(f"{traits.anatomy.blocks}.0")) is not None:
         taps.on_input(first_block, Kind.LAYER, emit_hf_layer(embedding))
     for name in outputs:

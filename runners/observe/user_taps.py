@@ -5,7 +5,10 @@ from collections.abc import Iterable, Mapping
 
 
 def match_taps(patterns: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
-    """Their name: HF's name. Each `*` stands for one dotted part, and carries over in order."""
+    """Map each of `names` that matches a pattern to its Hugging Face name.
+
+    A `*` matches one part of a dotted name. The matched parts fill the `*`s of the HF name in order.
+    """
     matched = {}
     for name in names:
         for theirs, hf_name in patterns.items():

@@ -8,14 +8,18 @@ import torch
 from runners.backends.protocol import Setup
 from runners.errors import unknown
 
-# Under this key, options go to the layers and not to the engine.
+# Options under this key configure the model's layers. All other options go into DeepSpeed's config.
 MODEL_OPTIONS = "model"
-# The default buckets take 2 GB on each rank, whatever the model's size.
+# ZeRO's `reduce_bucket_size` and `allgather_bucket_size` default to 5e8 elements, which is 2 GB in fp32 on
+# each rank, however small the model is.
 _MAX_BUCKET = 50_000_000
 
 
 class _Watched(dict[str, Any]):
-    """DeepSpeed ignores most keys that it does not know, so note the ones that it asks for."""
+    """A config dict that records which keys DeepSpeed reads.
+
+    DeepSpeed silently ignores most unknown keys, so a key that it never reads reveals a misspelt option.
+    """
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
@@ -47,7 +51,8 @@ def engine_config(setup: Setup, microbatch_size: int, sections: Mapping[str, Any
             "stage": stage,
             "reduce_bucket_size": bucket,
             "allgather_bucket_size": bucket,
-            # Else stage 3 keeps every matrix of a miniature whole.
+            # Stage 3 keeps parameters up to this size gathered on every rank. The default of 100,000 elements
+            # would cover every matrix of a miniature, so gathering would go untested.
             "stage3_param_persistence_threshold": setup.traits.hidden_size,
         },
         **sections,
@@ -71,7 +76,8 @@ def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any
 
 
 def _reject_unread(options: Mapping[str, Any], config: dict[str, Any], path: str) -> None:
-    # A section that is never asked for a key went whole into one of its strict schemas.
+    # Only top-level keys are checked. DeepSpeed passes sections such as `zero_optimization` whole to a
+    # `DeepSpeedConfigModel`, which rejects unknown keys itself.
     asked = set(getattr(config, "asked", ()))
     for key, value in options.items():
         if not path and key not in asked:

@@ -25,7 +25,8 @@ class DeepSpeedEngine:
         self.details, self.modules = self.driver.details, self.driver.modules
 
     def _make_driver(self) -> Pipeline | WholeModel:
-        # A pipeline's checkpoint loads only into a pipeline, if need be of one stage.
+        # A pipeline's checkpoint loads only into another pipeline. So this tests the layout that saved, and a
+        # reload into a layout without pp builds a pipeline of one stage.
         if self.setup.cell.layout.pp > 1:
             return Pipeline(self.setup, HfLayers(self.setup))
         return WholeModel(self.setup)
@@ -43,5 +44,5 @@ class DeepSpeedEngine:
         self.driver.runtime.save(folder)
 
     def load(self, folder: Path) -> None:
-        # A pipeline's optimizer state fits only the stages that saved it.
+        # A pipeline loads only the weights, because its optimizer state fits only the stages that saved it.
         self.driver.runtime.load(folder, module_only=isinstance(self.driver, Pipeline))

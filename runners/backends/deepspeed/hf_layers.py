@@ -1,7 +1,7 @@
 """Any Hugging Face decoder, cut into pipeline layers.
 
-Families differ in what happens around their blocks: masks, RoPE, embedding scales, logit caps. None of
-that is written here. Copies of the model with the blocks taken out run their own code for it.
+Families differ in what happens around their blocks: masks, RoPE, embedding scales, logit caps. Instead of
+reimplementing that, this module runs it in copies of the model whose blocks are replaced by placeholders.
 """
 
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ from runners.observe.sink import Sink
 
 
 class _Slot(nn.Module):
-    """Stands in a block's place, and keeps the arguments that the block would have got."""
+    """A placeholder for a block. It records the arguments that the model passes to that block."""
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         self.arguments = args, kwargs
@@ -33,7 +33,7 @@ class _Slot(nn.Module):
 
 
 class _Given(nn.Module):
-    """Stands in the place of a module whose output is computed elsewhere."""
+    """A placeholder for a module. It returns the `output` that was computed elsewhere and assigned to it."""
 
     def forward(self, *_args: Any, **_kwargs: Any) -> Tensor:
         return self.output
@@ -42,9 +42,11 @@ class _Given(nn.Module):
 class HfLayers:
     def __init__(self, setup: Setup) -> None:
         self.setup, self.names = setup, setup.traits.anatomy
-        self.model = self._empty_model()  # lends each stage its modules
+        # This model has no weights yet. Each stage takes the modules that it needs from it and fills them.
+        self.model = self._empty_model()
         self.details = describe_kernels(self.model.config)
-        # Its weights are zeros: only the arguments that it gives its blocks, and its head, are used.
+        # The frame is a copy of the model that computes the blocks' arguments (masks, RoPE) and applies
+        # whatever follows the head, such as a logit cap. Neither needs weights, so they are left at zero.
         self._frame = self._hollow_model()
         self._frame.set_submodule(self.names.head, _Given())
         _materialize(self._frame, setup)
@@ -136,7 +138,7 @@ class HfLayers:
 
 
 def _materialize(module: nn.Module, setup: Setup) -> None:
-    """Give the parameters storage. `to_empty` would also wipe the buffers."""
+    """Allocate zeroed parameters on the device. `Module.to_empty` would also wipe the buffers' values."""
     for child in module.modules():
         for name, parameter in list(child.named_parameters(recurse=False)):
             setattr(child, name, nn.Parameter(torch.zeros_like(parameter, device=setup.device)))

@@ -13,15 +13,21 @@ from runners.observe.pieces import flat_mask
 
 def attach_to_process_group(device: torch.device) -> None:
     if device.type == "cpu":
-        # Else it compiles a shared-memory all-reduce for a minute. Even reading the attribute compiles.
+        # `deepspeed.comm.torch.build_shm_op` would spend a minute compiling a shared-memory all-reduce. The
+        # dict is replaced, not edited, because reading `__compatible_ops__` already runs the compiler.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
-        # It asks whether fp16 is fast on this CPU. Here it need only be right.
+        # DeepSpeed refuses fp16 unless `is_fp16_supported` finds oneDNN support for it on this CPU. fp16 is
+        # still correct without that support, only slower.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed(torch.distributed.get_backend())
 
 
 def before_each_update(engine: Any, callback: Callable[[], None]) -> None:
-    """The one point where every mode has reduced its gradients and none has clipped them."""
+    """Call `callback` just before each optimizer step.
+
+    The start of `_take_model_step` is the only point at which, in every mode, the gradients are already
+    reduced and not yet clipped.
+    """
     take_step = engine._take_model_step
 
     def observed(*args: Any, **kwargs: Any) -> None:
@@ -32,7 +38,10 @@ def before_each_update(engine: Any, callback: Callable[[], None]) -> None:
 
 
 def watch_fp32_norm(callback: Callable[[Tensor], None]) -> None:
-    """In fp32 without ZeRO, the engine clips by a norm that it does not keep."""
+    """Pass the gradient norm that `clip_grad_norm_` computes to `callback`.
+
+    In fp32 without ZeRO, `clip_fp32_gradients` discards that norm, so `get_global_grad_norm` returns None.
+    """
     clip = deepspeed.runtime.engine.clip_grad_norm_
 
     def observed(*args: Any, **kwargs: Any) -> Tensor:
@@ -43,7 +52,10 @@ def watch_fp32_norm(callback: Callable[[Tensor], None]) -> None:
 
 
 def unpartitioned_masters(engine: Any) -> dict[nn.Parameter, Tensor]:
-    """The 16-bit optimizers without ZeRO have no accessor for their fp32 copies."""
+    """Map each parameter to its fp32 master copy, in 16-bit training without ZeRO.
+
+    `FP16_Optimizer` and `FP16_UnfusedOptimizer` have no accessor for these, so their attributes are read.
+    """
     optimizer = engine.optimizer
     if hasattr(optimizer, "fp32_groups_flat"):
         sizes = [[p.numel() for p in group] for group in optimizer.fp16_groups]
@@ -58,7 +70,10 @@ def unpartitioned_masters(engine: Any) -> dict[nn.Parameter, Tensor]:
 
 
 def owned_elements(parameter: nn.Parameter, like: Tensor) -> Tensor | None:
-    """Which elements ZeRO gave to this rank. The public accessors return only the gathered whole."""
+    """A mask of the elements that ZeRO assigned to this rank, or None if the parameter is not partitioned.
+
+    The public accessors, such as `safe_get_full_grad`, return the gathered tensor and not who owns what.
+    """
     if hasattr(parameter, "ds_id"):
         start = _stage3_start(parameter)
         return flat_mask(like, start, start + parameter.ds_tensor.numel())
@@ -71,7 +86,7 @@ def owned_elements(parameter: nn.Parameter, like: Tensor) -> Tensor | None:
 
 
 def stage3_weight(parameter: nn.Parameter) -> Tensor:
-    """This rank's partition, set in a tensor of the full shape."""
+    """A tensor of the parameter's full shape that holds this rank's ZeRO-3 partition, and zeros elsewhere."""
     whole = parameter.ds_tensor.new_zeros(parameter.ds_numel)
     mine = whole[_stage3_start(parameter) :][: parameter.ds_tensor.numel()]
     mine.copy_(parameter.ds_tensor[: len(mine)])

@@ -1,4 +1,4 @@
-"""Drives a PipelineModule, whoever's layers it holds."""
+"""Drives a DeepSpeed PipelineModule, which may hold Hugging Face's layers or Megatron's."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager
@@ -51,7 +51,7 @@ class Step(nn.Module):
 
 
 class Block(Step):
-    """A class of its own, because DeepSpeed balances the stages by class name."""
+    """A transformer block. It has its own class because `partition_method` balances stages by class name."""
 
 
 def call_plainly(module: nn.Module, values: Tensor, _microbatch: Microbatch) -> Tensor:
@@ -100,7 +100,8 @@ class Pipeline:
 
     def _loss(self, flow: Flow, number: Tensor) -> Tensor:
         total = self.layers.loss(flow[0], self.feed[number], self.feed.sink)
-        # The engine takes the mean over microbatches and dp, whose numbers of labels differ.
+        # DeepSpeed averages the loss over microbatches and dp ranks, but their numbers of labels differ. This
+        # factor turns that average into the mean over all labels of the batch.
         return total * (self.setup.num_microbatches * self.setup.layout.dp / self.setup.batch.num_labels)
 
     def forward(self, batch: Batch, sink: Sink) -> None:

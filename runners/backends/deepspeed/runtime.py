@@ -15,7 +15,8 @@ from runners.models.adamw import make_adamw
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 
-# Gives a parameter's values, with the elements that this rank holds; None if there are none.
+# A Reader returns a tensor for a parameter (its weight or gradient) and a mask of the elements that this rank
+# holds, where None means all. It returns None if the parameter has no such tensor.
 Reader = Callable[[nn.Parameter], tuple[Tensor, Tensor | None] | None]
 _TAG = "matrix"
 
@@ -33,7 +34,7 @@ class Runtime:
         config = engine_config(setup, microbatch_size, sections)
         self.engine, *_ = deepspeed.initialize(
             model=module,
-            # A callable, because AutoTP replaces the parameters first.
+            # The optimizer is passed as a factory, so that it is built after AutoTP replaces the parameters.
             optimizer=(lambda _: make_adamw(module.parameters(), setup.cell.recipe))
             if setup.trains
             else None,
@@ -56,7 +57,7 @@ class Runtime:
             self._loss_scale = getattr(optimizer, "loss_scale_config", optimizer).cur_scale
         sink.loss(train())
         norm = self.engine.get_global_grad_norm() if self._fp32_norm is None else self._fp32_norm
-        # ZeRO unscales the norm that it keeps; the plain fp16 optimizer does not.
+        # ZeRO's optimizers divide the stored norm by the loss scale, but `FP16_UnfusedOptimizer` does not.
         sink.grad_norm(float(norm) / (1.0 if self.engine.zero_optimization() else self._loss_scale))
 
     def _report_gradients(self) -> None:

@@ -1,4 +1,4 @@
-"""What the backends in DeepSpeed's engine or pipeline can run."""
+"""The cells that the `deepspeed` and `megatron_deepspeed` backends can run."""
 
 from collections.abc import Iterator
 

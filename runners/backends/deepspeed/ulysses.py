@@ -11,13 +11,16 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from runners.backends.hf.model import describe_kernels
 from runners.models.batch import visible_positions
 
-# Ulysses replaces the function of this name in the whole process, so it is not called "sdpa".
+# `register_with_transformers` replaces the attention function registered under this name for the whole
+# process. A separate name leaves transformers' own "sdpa" intact.
 _KERNEL = "sdpa_within_documents"
 
 
 def install_ulysses(model: PreTrainedModel, size: int, keep_kernel: bool) -> Any:
-    """Returns the object that tells the engine about the process groups."""
-    if getattr(model.config, "head_dim", 0) is None:  # as in Mixtral's; Ulysses would take that for a size
+    """Switch the model to Ulysses attention, and return the `mpu` object for `deepspeed.initialize`."""
+    # Some configs, such as Mixtral's, have `head_dim=None`. `register_with_transformers` computes the head
+    # size only if the attribute is absent, and would otherwise use None as the size.
+    if getattr(model.config, "head_dim", 0) is None:
         model.config.head_dim = model.config.hidden_size // model.config.num_attention_heads
     if not keep_kernel:
         AttentionInterface.register(_KERNEL, sdpa_within_documents)
@@ -29,7 +32,10 @@ def install_ulysses(model: PreTrainedModel, size: int, keep_kernel: bool) -> Any
 def sdpa_within_documents(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, _mask: Tensor | None, **kwargs: Any
 ) -> tuple[Tensor, None]:
-    """Ulysses drops the mask but gathers the positions, from which the mask follows."""
+    """Run sdpa with a mask rebuilt from the position ids, so that packed documents stay separate.
+
+    `UlyssesSPAttentionHF` is given no attention mask, but does gather the whole sequence's position ids.
+    """
     visible = visible_positions(kwargs["position_ids"])
     if window := kwargs.get("sliding_window"):
         visible &= torch.ones_like(visible).triu(1 - window)

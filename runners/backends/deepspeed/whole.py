@@ -48,7 +48,11 @@ class WholeModel:
         tap_model(dict(self.model.named_modules()), setup, self.taps)
 
     def _find_offsets(self) -> dict[str, tuple[int, ...]]:
-        """AutoTP cuts contiguous shards, in rank order and not always of one size."""
+        """Find where each of this rank's shards starts in the whole parameter.
+
+        AutoTP cuts contiguous shards in rank order. Their sizes can differ, so the ranks exchange their
+        shapes.
+        """
         mine = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in self.model.named_parameters()}
         shapes: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(shapes, mine)
@@ -102,7 +106,8 @@ class WholeModel:
                 output = engine(**model_inputs(microbatch, batch.num_labels))
             report_token_losses(self.model, output.logits, microbatch, sink)
             total += output.loss.detach()
-            # The engine averages over microbatches and dp, and sums over cp.
+            # The loss is already this microbatch's share of the batch's mean, so undo DeepSpeed's averaging
+            # over microbatches and dp. DeepSpeed sums over cp, which needs no correction.
             engine.backward(output.loss * (self.setup.num_microbatches * layout.dp))
             engine.step()
         dist.all_reduce(total)

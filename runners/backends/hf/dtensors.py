@@ -1,4 +1,4 @@
-"""Places the local part of a DTensor in the whole."""
+"""Finds where a rank's local part of a DTensor lies in the whole tensor."""
 
 import itertools
 from collections.abc import Iterator
@@ -20,7 +20,10 @@ def local_pieces(name: str, tensor: Tensor) -> Iterator[Piece]:
 
 
 def _runs(tensor: DTensor, dim: int) -> list[tuple[int, slice]]:
-    """(global start, local slice) of each stretch of indices. torch shards the indices as it did the data."""
+    """The (global start, local slice) of each contiguous run of indices that this rank holds along `dim`.
+
+    They are found by having torch shard a tensor of indices with the same placements as the data.
+    """
     placements = [
         each if getattr(each, "dim", None) in (dim, dim - tensor.ndim) else Replicate()
         for each in tensor.placements

@@ -63,10 +63,11 @@ class HfEngine:
         shards = HfSpec().shards_everything(layout)
         if layout.tp == 1 and not shards:
             return {}
-        # DDP cannot hold tensor-parallel weights; unsharded FSDP2 is transformers' way to replicate them.
+        # DDP cannot wrap tensor-parallel weights. With `dp_replicate_size`, transformers replicates them
+        # through FSDP2 without sharding them further.
         data = "fsdp_size" if shards else "dp_replicate_size"
         sizes = {"tp_size": layout.tp, "ep_size": layout.ep, data: layout.dp}
-        # Older releases have only some of these fields.
+        # Sizes of 1 are left out, because `DistributedConfig` lacks some of these fields in older releases.
         used = {name: size for name, size in sizes.items() if size > 1}
         return {"distributed_config": DistributedConfig(**used)}
 
@@ -98,7 +99,8 @@ class HfEngine:
             with self.runner.no_sync() if waits else nullcontext():
                 with self.taps.watching(sink, microbatch.tokens):
                     output = self.runner(**model_inputs(microbatch, batch.num_labels))
-                (output.loss * (layout.dp * loss_scale)).backward()  # ranks' gradients are averaged
+                # DDP and FSDP2 average the gradients over dp. Multiplying by dp turns that into a sum.
+                (output.loss * (layout.dp * loss_scale)).backward()
             report_token_losses(self.model, output.logits, microbatch, sink)
             total += output.loss.detach()
         dist.all_reduce(total)
@@ -110,7 +112,9 @@ class HfEngine:
         parameters = self._parameters()
         for name, parameter in parameters:
             if (gradient := parameter.grad) is not None:
-                if isinstance(gradient, DTensor):  # settles a sum that is still partial
+                # A DTensor gradient may still be a `Partial` sum, which redistributing reduces over the
+                # ranks.
+                if isinstance(gradient, DTensor):
                     gradient = gradient.redistribute(placements=parameter.placements)
                 self.masters[name].grad = gradient.float() / self.setup.cell.dtype.loss_scale
             parameter.grad = None
@@ -140,7 +144,10 @@ class HfEngine:
 
 
 def _total_norm(gradients: list[Tensor]) -> float:
-    """torch's own norm, taken for each way of sharding apart, since it cannot mix them."""
+    """The L2 norm of all gradients.
+
+    `get_total_norm` cannot mix tensors with different meshes or placements, so it runs once for each group.
+    """
     groups = defaultdict(list)
     for gradient in gradients:
         groups[getattr(gradient, "device_mesh", None), getattr(gradient, "placements", None)].append(gradient)

@@ -21,7 +21,7 @@ KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
 
 
 def configure(setup: Setup, options: Mapping[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
-    """The config with the options that are its fields, and the arguments that choose kernels."""
+    """Return a copy of the config with the options applied, and the loading arguments that choose kernels."""
     config, kernels = (
         copy.deepcopy(setup.config),
         {"attn_implementation": "sdpa" if setup.traits.has_sdpa else "eager"},
@@ -40,7 +40,10 @@ def configure(setup: Setup, options: Mapping[str, Any]) -> tuple[PreTrainedConfi
 def load_model(
     setup: Setup, options: Mapping[str, Any], folder: Path | None, **loading: Any
 ) -> PreTrainedModel:
-    """From the folder; without one, from the source, which for ranks that reload is all NaN."""
+    """Load the model from `folder`, or from `setup.source` if there is no folder.
+
+    On ranks that are about to reload a checkpoint, every weight of `setup.source` is NaN.
+    """
     if setup.cell.backend.build:
         refuse_options_with_build(options)
         return setup.build(folder or setup.hf_folder, setup.layout)[0]
@@ -99,7 +102,7 @@ def summed_loss(model: PreTrainedModel, logits: Tensor, labels: Tensor) -> Tenso
 
 @torch.no_grad()
 def report_token_losses(model: PreTrainedModel, logits: Tensor, microbatch: Microbatch, sink: Sink) -> None:
-    """The model's loss function returns only a sum, so it is asked about one token at a time."""
+    """Report each token's loss. `model.loss_function` returns only a sum, so it is called once per token."""
     if not sink.wants(Kind.TOKEN_LOSS):
         return
     losses = torch.zeros(microbatch.labels.shape, device=logits.device)

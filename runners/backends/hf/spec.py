@@ -26,7 +26,10 @@ class HfSpec(BackendSpec):
             yield "transformers needs ep to be a multiple of tp"
 
     def needs(self, cell: Cell) -> list[Need]:
-        """What transformers' DistributedConfig gained in each release, the latest first."""
+        """The transformers releases that added what this layout needs from `DistributedConfig`.
+
+        The newest comes first, so that the first unmet need names a release that meets all of them.
+        """
         layout = cell.layout
         shards = self.shards_everything(layout)
         firsts = [

@@ -1,4 +1,4 @@
-"""A public import path: backend files name this patch here."""
+"""Re-exports a patch from `workarounds`, because backend files may refer to it by this module's path."""
 
 from runners.backends.hf.workarounds import divide_expert_gradients_once
 

@@ -4,7 +4,11 @@ from transformers import PreTrainedModel
 
 
 def divide_expert_gradients_once(model: PreTrainedModel) -> None:
-    """In fp16, FSDP2 applies the factor twice on a group of one rank, so it is given the root."""
+    """Set the experts' gradient divide factor to the square root of the dp size.
+
+    In fp16, FSDP2's `foreach_reduce` applies the factor twice when the group has one rank, as it can for
+    experts under ep. Dividing twice by the square root gives the intended result.
+    """
     for name, module in model.named_modules():
         if name.endswith(".experts"):
             module.set_gradient_divide_factor(model.config.distributed_config.dp_size**0.5)

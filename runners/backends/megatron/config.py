@@ -77,7 +77,7 @@ def start_megatron(setup: Setup, layout: Layout) -> None:
         virtual_pipeline_model_parallel_size=layout.vp if layout.vp > 1 else None,
         context_parallel_size=layout.cp,
         expert_model_parallel_size=layout.ep,
-        distributed_timeout_minutes=24 * 60,  # the driver keeps the time
+        distributed_timeout_minutes=24 * 60,  # the driver enforces the real timeout
     )
     tensor_parallel.model_parallel_cuda_manual_seed(setup.cell.seed)
 
@@ -110,13 +110,14 @@ def transformer_config(setup: Setup, layout: Layout, options: Options) -> Transf
         "activation_func": ACTIVATION_FUNCTIONS[activation_name(setup)],
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
-        "moe_router_load_balancing_type": "none",  # the auxiliary loss is no part of the truth
-        # Only training needs it: on a CPU it builds each whole matrix on every rank, but it also marks
-        # which weights are split, and the gradient norm depends on those marks.
+        # The reference has no load-balancing loss, so Megatron must not add one.
+        "moe_router_load_balancing_type": "none",
+        # Initialisation is costly on a CPU, where every rank builds each whole matrix. Training cannot skip
+        # it, because it also sets the `tensor_model_parallel` marks that the gradient norm relies on.
         "perform_initialization": setup.trains or setup.device.type != "cpu",
     }
     if setup.traits.moe_layers:
-        # gloo cannot gather the uneven shards that all-to-all makes of experts that tp also splits.
+        # Under tp, the "alltoall" dispatcher all-gathers tensors of unequal sizes, which gloo cannot do.
         settings["moe_token_dispatcher_type"] = "allgather" if layout.tp > 1 else "alltoall"
     if setup.traits.num_layers % (layout.pp * layout.vp):
         settings["pipeline_model_parallel_layout"] = _uneven_stages(
@@ -140,7 +141,8 @@ def block_spec(config: TransformerConfig, use_transformer_engine: bool, vp_stage
     spec = get_gpt_decoder_block_spec(config, use_transformer_engine, config.normalization, vp_stage=vp_stage)
     if use_transformer_engine or not (config.sequence_parallel or config.normalization == "RMSNorm"):
         return spec
-    # The stock local norm refuses sequence parallelism, and with Apex installed it refuses RMSNorm.
+    # Megatron's local norms cannot run every cell: `WrappedTorchNorm` refuses sequence parallelism, and
+    # `FusedLayerNorm`, which is chosen when Apex is installed, refuses RMSNorm.
     if config.sequence_parallel or spec.layer_norm.__name__ != "WrappedTorchNorm":
         spec.layer_norm = TaggedNorm
         for layer in (layer_spec.submodules for layer_spec in spec.layer_specs):
@@ -152,7 +154,11 @@ def block_spec(config: TransformerConfig, use_transformer_engine: bool, vp_stage
 
 
 class TaggedNorm:
-    """torch's own norm, marked so that Megatron sums its gradient over the ranks of a split sequence."""
+    """Builds torch's own norm, with the `sequence_parallel` attribute set on its parameters.
+
+    Under sequence parallelism, `finalize_model_grads` sums the gradients of such parameters over the tp
+    ranks.
+    """
 
     def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> nn.Module:
         norm = getattr(nn, config.normalization)(hidden_size, eps=eps)

@@ -41,7 +41,10 @@ class ConvertedCheckpoint:
         }
 
     def check_config(self) -> dict[str, Any]:
-        """Object to each saved field that is not HF's. Returns those that the model can be built with."""
+        """Report each field of the saved config that differs from what the Hugging Face model needs.
+
+        Returns the differing values that the model can still be built with, so that it runs as it was saved.
+        """
         saved, expected = read_saved_config(self.folder, self._common), expected_config(self.setup)
         notes, name = self.setup.notes, f"{self.folder.parent.name}/{self.folder.name}"
         if not saved.keys() & expected.keys():
@@ -63,14 +66,18 @@ class ConvertedCheckpoint:
 
     @torch.no_grad()
     def load(self, chunks: list[nn.Module]) -> None:
-        """Through Megatron's own strategy. Its `load` would also unpickle whatever else is in the folder."""
+        """Load the weights through Megatron's `TorchDistLoadShardedStrategy`.
+
+        `dist_checkpointing.load` is avoided because it would also unpickle the checkpoint's other objects.
+        """
         layout = {
             **self._common.get("content_metadata", {}),
             "dp_cp_group": checkpoint_metadata()["dp_cp_group"],
             "non_homogeneous_layers": any(re.match(r"decoder\.layers\.\d", key) for key in self._tensors),
         }
         for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
-            parameter.fill_(math.nan)  # what is not loaded must not pass
+            # Start from NaN, so that a parameter that is never loaded cannot pass a check.
+            parameter.fill_(math.nan)
         whole = {f"model{i}": chunk.sharded_state_dict(metadata=layout) for i, chunk in enumerate(chunks)}
         state, _, factories = load_preprocess(whole)
         state, _ = extract_matching_values(state, lambda value: isinstance(value, ShardedTensor))

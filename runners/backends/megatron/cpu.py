@@ -21,14 +21,16 @@ def redirect_cuda_to_cpu() -> None:
     _redirect_random_state()
     _disable_streams()
     _report_cuda_types_to_optimizers()
-    # The dispatcher makes its split sizes numpy arrays only on their way off a GPU.
+    # The MoE dispatcher needs its split sizes as numpy arrays, but `maybe_move_tensor_to_cpu` converts only
+    # CUDA tensors.
     token_dispatcher.maybe_move_tensor_to_cpu = _already_on_cpu
     # Megatron's small fused functions would take longer to compile than the whole cell to run.
     torch.compiler.set_stance("force_eager")
 
 
 def _redirect_devices() -> None:
-    torch.cuda.current_device = lambda: 0  # an int: callers pass it to torch.device("cuda", ...)
+    # This must return an int and not "cpu", because callers pass it to `torch.device("cuda", ...)`.
+    torch.cuda.current_device = lambda: 0
     torch.Tensor.cuda = lambda tensor, *_args, **_kwargs: tensor
     for name in _FACTORIES:
         setattr(torch, name, _with_cpu_keyword(getattr(torch, name)))
@@ -57,7 +59,7 @@ def _as_cpu(device: Any) -> Any:
 
 
 def _redirect_random_state() -> None:
-    """Megatron's own tracker then drives the CPU's generator."""
+    """Point the CUDA RNG functions at the CPU's generator, so that Megatron's RNG tracker works unchanged."""
     torch.cuda.manual_seed = torch.default_generator.manual_seed
     torch.cuda.get_rng_state = torch.cuda.random.get_rng_state = lambda *_args, **_kwargs: (
         torch.get_rng_state()
@@ -66,7 +68,7 @@ def _redirect_random_state() -> None:
 
 
 class _NoStream:
-    """Work on the CPU is already in order."""
+    """A no-op stand-in for CUDA streams and events. CPU work is synchronous, so there is nothing to await."""
 
     def __init__(self, *_args: Any, **_kwargs: Any) -> None:
         pass
@@ -91,7 +93,10 @@ def _disable_streams() -> None:
 
 
 def _report_cuda_types_to_optimizers() -> None:
-    """They sort parameters by comparing `type()` with names such as torch.cuda.FloatTensor."""
+    """Make `Tensor.type()` return CUDA type names when it is called from `megatron.core.optimizer`.
+
+    Those optimizers classify parameters by comparing `type()` with names such as "torch.cuda.FloatTensor".
+    """
     real_type = torch.Tensor.type
 
     def type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:

@@ -57,7 +57,8 @@ class MegatronEngine:
         for chunk in self.modules:
             setup.after_build(chunk)
             observe.tap_modules(_globally_named(chunk), setup, self.taps)
-        self.parameter_map = self._map_parameters()  # again: a patch may have replaced parameters
+        # The map used for loading is not reused, because an `after_build` patch may have replaced parameters.
+        self.parameter_map = self._map_parameters()
         self.details = self._describe()
         if setup.trains:
             self.training = Training(setup, self.config, self.models, self.options)
@@ -139,7 +140,7 @@ class MegatronEngine:
     def loss(
         self, microbatch: Microbatch, sink: Sink, logits: Tensor
     ) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        """The sum of the token losses and their number, as the schedule takes them."""
+        """Return what Megatron's schedule expects: the summed loss, the label count and values to report."""
         vocab_size = self.setup.traits.vocab_size
         observe.report_logits(logits, microbatch, vocab_size, sink)
         logits = observe.without_padded_vocabulary(logits, vocab_size).transpose(0, 1).contiguous()

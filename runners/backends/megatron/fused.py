@@ -9,9 +9,9 @@ from runners.backends.megatron.engine import MegatronEngine
 from runners.backends.protocol import Setup
 from runners.models.families import FAMILIES
 
-# megatron-core has torch.compile make these, so they need nothing else.
+# megatron-core builds these fused kernels with `torch.compile`, so they need no other package.
 _OWN = ("bias_activation_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion")
-# Option: the module that has its kernel, and where that comes from.
+# These fusions need another package. Each maps to the module that has its kernel, and a name for the report.
 _BORROWED = {
     "apply_rope_fusion": ("transformer_engine", "Transformer Engine"),
     "gradient_accumulation_fusion": ("fused_weight_gradient_mlp_cuda", "Apex"),
@@ -30,7 +30,10 @@ class FusedEngine(MegatronEngine):
 
 
 def _activation_options(setup: Setup) -> dict[str, Any]:
-    """Megatron fuses SwiGLU and tanh GELU. It picks the latter's kernel when it is given the exact GELU."""
+    """The options that turn on the fused activation, which Megatron has for SwiGLU and tanh GELU.
+
+    Its `MLP` selects the fused tanh GELU kernel when `activation_func` is `F.gelu`, the exact GELU.
+    """
     activation = activation_name(setup)
     if activation == "tanh_gelu":
         return {"activation_func": "gelu"} if setup.options.get("bias_activation_fusion", True) else {}

@@ -6,7 +6,7 @@ from runners.models.families import FAMILIES
 from runners.models.families.family import Family
 from runners.traits import ConfigFields, Traits
 
-# Hugging Face's name for an activation, and ours.
+# Maps Hugging Face's activation names to the keys of `ACTIVATION_FUNCTIONS` in config.py.
 ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
@@ -53,7 +53,7 @@ def find_gaps(traits: Traits) -> Iterator[str]:
 
 
 def biased_modules(family: Family, traits: Traits) -> set[str]:
-    """By Megatron's names."""
+    """The Megatron names of the modules in a block that have a bias in the Hugging Face model."""
     return {
         ours
         for ours, theirs in family.block.items()

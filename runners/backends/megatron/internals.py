@@ -12,16 +12,23 @@ from torch import nn
 
 
 def define_missing_router_gemm() -> None:
-    """Without Transformer Engine, the router of 0.16.1 reads a name that it never defined."""
+    """Define `moe_utils.te_general_gemm` as None if it is missing.
+
+    megatron-core 0.16.1 imports it only with Transformer Engine, but `RouterGatingLinearFunction` always
+    reads it.
+    """
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None
 
 
 def fork_checkpoint_queue() -> None:
-    """0.16.1 spawns an interpreter on each rank to hold one queue, which then imports Megatron again."""
-    writer: Any = sys.modules.get(
-        "megatron.core.dist_checkpointing.strategies.filesystem_async"
-    )  # gone in 0.21
+    """Create the checkpoint writer's results queue with fork, before Megatron creates it with spawn.
+
+    In megatron-core 0.16.1, `_get_write_results_queue` spawns a new interpreter on each rank just to hold the
+    queue, and that interpreter imports Megatron all over again.
+    """
+    # megatron-core 0.21 no longer has this module, so it is looked up and not imported.
+    writer: Any = sys.modules.get("megatron.core.dist_checkpointing.strategies.filesystem_async")
     if getattr(writer, "_results_queue", False) is None and not hasattr(writer, "get_write_results_queue"):
         writer._results_queue = multiprocessing.get_context("fork").Manager().Queue()
 
@@ -36,10 +43,11 @@ def owned_range(optimizer: Any, parameter: nn.Parameter) -> tuple[int, int]:
 
 
 def prepare_torch_adam_for_load(optimizer: Any) -> None:
-    """With torch's Adam, the distributed optimizer raises twice before it loads anything.
+    """Work around two errors that `DistributedOptimizer` raises when it loads the state of torch's Adam.
 
-    It cannot say what to load until Adam has state, so a step on zero gradients creates that. And
-    0.16.1 looks for `step` among each parameter's tensors, though it has restored it from the groups.
+    Its `sharded_state_dict` fails while Adam has no state, so a step on zero gradients creates the state. In
+    0.16.1, `_set_main_param_and_optimizer_states` also expects `step` among each parameter's loaded tensors,
+    though `step` is restored from the parameter groups, so the restored value is passed in.
     """
     for part in getattr(optimizer, "chained_optimizers", [optimizer]):
         if isinstance(part, DistributedOptimizer) and isinstance(part.optimizer, torch.optim.Adam):
@@ -57,7 +65,11 @@ def _set_state_keeping_step(part: Any, parameter: nn.Parameter, tensors: dict[st
 
 
 def unshare_adam_steps() -> None:
-    """A patch: the workaround the step counter that the distributed optimizer's load leaves shared."""
+    """A patch that gives each parameter its own Adam step counter after a load.
+
+    `DistributedOptimizer.load_state_dict` gives all parameters the same `step` tensor, so torch's Adam
+    advances it once per parameter in every step.
+    """
     load = DistributedOptimizer.load_state_dict
 
     def load_and_unshare(optimizer: Any, state: Any) -> None:

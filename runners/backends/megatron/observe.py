@@ -1,4 +1,4 @@
-"""Masks, taps and the loss for Megatron's layers, under either pipeline."""
+"""Masks, taps and the loss for Megatron's layers, under Megatron's schedule or DeepSpeed's pipeline."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -16,7 +16,10 @@ from runners.observe.user_taps import match_taps
 
 
 def blocked_positions(microbatch: Microbatch) -> Tensor | None:
-    """A mask replaces Megatron's causal one, so there is none unless a row needs more than that."""
+    """The attention mask, True where attention is blocked, or None if a causal mask is enough.
+
+    A mask replaces Megatron's own causal one, so it is passed only for packed or left-padded rows.
+    """
     starts_document = (microbatch.position_ids == 0) & (microbatch.tokens >= 0)
     return ~visible_positions(microbatch.position_ids) if starts_document[:, 1:].any() else None
 
@@ -41,7 +44,7 @@ def tap_modules(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> N
 
 def _emit_layer(name: str) -> Emit:
     def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
-        # Attention and the MLP return their bias apart, for the next kernel to add.
+        # Megatron's attention and MLP return (output, bias), and leave adding the bias to the next kernel.
         values, bias = output[:2] if isinstance(output, tuple) else (output, None)
         values = values if bias is None else values + bias
         sink.layer(name, values, _local_tokens(tokens, len(values)))
@@ -58,7 +61,7 @@ def _emit_routing(name: str) -> Emit:
 
 
 def _local_tokens(tokens: Tensor, length: int) -> Tensor:
-    """As [sequence, batch]; under sequence parallelism, this rank's part."""
+    """The token indices as [sequence, batch], cut to this rank's part under sequence parallelism."""
     first = 0 if length == tokens.shape[1] else length * parallel_state.get_tensor_model_parallel_rank()
     return tokens.t()[first : first + length]
 
@@ -74,7 +77,7 @@ def report_logits(logits: Tensor, microbatch: Microbatch, vocab_size: int, sink:
 
 
 def without_padded_vocabulary(logits: Tensor, vocab_size: int) -> Tensor:
-    """Megatron's cross entropy would count the padding's columns as tokens."""
+    """Mask the columns that pad the vocabulary, which Megatron's cross entropy would treat as real tokens."""
     columns = first_vocab_column(logits, vocab_size) + torch.arange(logits.shape[-1], device=logits.device)
     return logits.float().masked_fill(columns >= vocab_size, -1e9)
 

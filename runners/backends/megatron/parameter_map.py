@@ -1,7 +1,7 @@
 """Finds each Megatron parameter's place in the Hugging Face model.
 
-Megatron's sharded state dict says where a shard lies in its own global tensor, for every layout.
-Left to do here: names, the order of query, key and value rows, and the padding of the vocabulary.
+Megatron's sharded state dict says where a shard lies in its own global tensor, for every layout. This module
+translates the names, reorders the query, key and value rows, and drops the vocabulary's padding.
 """
 
 import re
@@ -18,7 +18,7 @@ from runners.backends.protocol import Setup
 from runners.models.families import FAMILIES
 from runners.observe.pieces import Piece
 
-# Checkpoints name the norms as Transformer Engine fuses them.
+# Sharded state dicts name each norm as part of the linear layer that Transformer Engine fuses it into.
 _FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
@@ -30,13 +30,15 @@ def checkpoint_metadata() -> dict[str, Any]:
     return {
         "dp_cp_group": parallel_state.get_data_parallel_group(with_context_parallel=True),
         "distrib_optim_sharding_type": "fully_reshardable",
-        "chained_optim_avoid_prefix": True,  # the optimizer's keys are then the same with and without ep
+        # This stops `ChainedOptimizer` from adding a `chained_N.` prefix to its keys, so that they are the
+        # same with and without ep.
+        "chained_optim_avoid_prefix": True,
     }
 
 
 @dataclass(frozen=True)
 class _Stretch:
-    """Rows of a local parameter that are one box of an HF parameter."""
+    """A range of rows of a local Megatron parameter that maps to one contiguous block of an HF parameter."""
 
     rows: slice
     name: str
@@ -56,10 +58,11 @@ class ParameterMap:
         self._stretches: dict[nn.Parameter, list[_Stretch]] = {}
 
     def add(self, parameters: Mapping[str, nn.Parameter], sharded_state: Mapping[str, Any]) -> None:
-        """Both are keyed by the parameters' local names."""
+        """Locate the parameters. Both mappings are keyed by the parameters' names on this rank."""
         for name, parameter in parameters.items():
             entry = sharded_state[name]
-            parts = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]  # gate, then up
+            # A gated MLP's fused weight is a factory that builds two shards: the gate rows, then the up rows.
+            parts = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
             self._stretches[parameter], first_row = [], 0
             for part in parts:
                 self._stretches[parameter] += self._locate(part, first_row)
@@ -77,7 +80,8 @@ class ParameterMap:
     @torch.no_grad()
     def load_source(self) -> None:
         for parameter in self._stretches:
-            parameter.zero_()  # for the rows that pad the vocabulary
+            # The source has no values for the rows that pad the vocabulary, so they stay zero.
+            parameter.zero_()
         for piece in self.pieces(lambda parameter: (parameter, None)):
             self._setup.source.fill(piece)
 
@@ -86,7 +90,7 @@ class ParameterMap:
         first, *columns = shard.global_offset[shard.prepend_axis_num :]
         names, module = self._hf_names(shard.key, outer)
         if not names:
-            # The judge reports it: a parameter that the model does not have.
+            # The HF model has no such parameter. It keeps Megatron's name, so that the judge reports it.
             yield _Stretch(slice(None), shard.key, (), False, False)
             return
         transposed = self._family.transposed and module in self._family.block and bool(columns)
@@ -101,7 +105,10 @@ class ParameterMap:
                 )
 
     def _hf_names(self, key: str, outer: list[int]) -> tuple[list[str], str]:
-        """The HF parameters that this one stacks, and its module. Takes the layer out of `outer`."""
+        """Return the names of the HF parameters that Megatron stacks under `key`, and Megatron's module name.
+
+        If the layer number is not in the key, it is popped from `outer`, which leaves only an expert's index.
+        """
         prefix, table = "", self._family.outer
         if match := _BLOCK_KEY.fullmatch(key):
             layer = int(match[1]) if match[1] else outer.pop(0)

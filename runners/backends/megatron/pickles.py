@@ -40,7 +40,10 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 def read_metadata(folder: Path, trust_pickles: bool) -> Any:
-    """Megatron reads this file with plain pickle, so it must pass here first."""
+    """Read `.metadata`, allowing only known classes unless `trust_pickles` is set.
+
+    Megatron's loader later reads the same file with unrestricted pickle, so this check must come first.
+    """
     with (folder / ".metadata").open("rb") as file:
         try:
             return (pickle.Unpickler if trust_pickles else _MetadataUnpickler)(file).load()
@@ -49,7 +52,11 @@ def read_metadata(folder: Path, trust_pickles: bool) -> Any:
 
 
 def read_common_state(folder: Path, metadata: Any, trust_pickles: bool) -> dict[str, Any]:
-    """What was saved beside the tensors. Importing Megatron has told torch which of its classes are safe."""
+    """Read the checkpoint's non-tensor state, such as the training arguments.
+
+    Importing megatron.core runs `register_safe_globals`, which lets `weights_only` loading accept its
+    classes.
+    """
 
     def load(source: Path | io.BytesIO, path: Path) -> Any:
         try:
@@ -60,7 +67,8 @@ def read_common_state(folder: Path, metadata: Any, trust_pickles: bool) -> dict[
     if (folder / "common.pt").exists():
         return load(folder / "common.pt", folder / "common.pt")
     for index, place in metadata.storage_data.items():
-        if index.fqn.startswith("common_state/"):  # where newer releases keep it
+        # Newer megatron-core releases write no common.pt, and keep this state in the checkpoint's data files.
+        if index.fqn.startswith("common_state/"):
             with (path := folder / place.relative_path).open("rb") as file:
                 file.seek(place.offset)
                 state = load(io.BytesIO(file.read(place.length)), path)

@@ -1,4 +1,4 @@
-"""The config that was saved with a checkpoint, held against the Hugging Face model's."""
+"""Compares the config that was saved with a checkpoint with what the Hugging Face model needs."""
 
 import inspect
 from collections.abc import Mapping
@@ -14,14 +14,16 @@ from runners.backends.megatron.translate import model_settings, transformer_sett
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
 
-# These decide which tensors exist. A model with other values could not be compared at all.
+# These fields decide which tensors exist and their shapes. A checkpoint's values for them are never applied,
+# because the resulting model could not be compared with the Hugging Face model.
 SHAPE_FIELDS = frozenset(
     {"num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "kv_channels", "ffn_hidden_size"}
     | {"add_qkv_bias", "add_bias_linear", "qk_layernorm", "normalization", "gated_linear_unit"}
     | {"num_moe_experts", "moe_ffn_hidden_size", "moe_layer_freq", "moe_shared_expert_intermediate_size"}
     | {"share_embeddings_and_output_weights", "position_embedding_type", "multi_latent_attention"}
 )
-# They change the maths, and every family here leaves them at Megatron's default unless it sets them.
+# These fields change the model's output, so a checkpoint must have Megatron's default for each one that the
+# model's family does not set.
 _DEFAULT_FIELDS = (
     *("rotary_percent", "rotary_interleaved", "no_rope_freq", "window_size", "window_attn_skip_freq"),
     *("layernorm_zero_centered_gamma", "apply_residual_connection_post_layernorm", "softmax_scale"),
@@ -42,7 +44,11 @@ _ACTIVATION_NAMES = {"fast_gelu": "tanh_gelu", "openai_gelu": "tanh_gelu", "gelu
 
 
 def read_saved_config(folder: Path, common_state: Mapping[str, Any]) -> dict[str, Any]:
-    """Megatron Bridge's run_config.yaml, else Megatron-LM's arguments, under TransformerConfig's names."""
+    """Read the saved config, with the field names of `TransformerConfig`.
+
+    It comes from Megatron Bridge's run_config.yaml if that exists, or else from Megatron-LM's saved
+    arguments.
+    """
     if (path := folder / "run_config.yaml").is_file():
         try:
             saved = dict(yaml.safe_load(path.read_bytes())["model"])
@@ -64,7 +70,7 @@ def _from_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
         saved["num_query_groups"] = saved.get("num_attention_heads")
     if "swiglu" in arguments:
         chosen = (name for name in ("squared_relu", "quick_geglu", "openai_gelu") if arguments.get(name))
-        # Megatron's fused GELU is the tanh one.
+        # Megatron's fused bias-GELU kernel computes the tanh approximation, not the exact GELU.
         plain = "tanh_gelu" if saved.get("bias_gelu_fusion") and saved.get("add_bias_linear") else "gelu"
         name = "silu" if arguments["swiglu"] else next(chosen, plain)
         saved["activation_func"] = _ACTIVATION_NAMES.get(name, name)
@@ -84,9 +90,11 @@ def expected_config(setup: Setup) -> dict[str, Any]:
         **model_settings(setup.config, setup.traits),
         "activation_func": activation_name(setup),
     }
-    del expected["max_sequence_length"]  # training often uses less
+    # Models are often trained on sequences shorter than their maximum, so this field may differ.
+    del expected["max_sequence_length"]
     if expected["add_bias_linear"]:
-        del expected["add_qkv_bias"]  # implied
+        # `add_bias_linear` already gives the QKV projection a bias, whatever `add_qkv_bias` says.
+        del expected["add_qkv_bias"]
     if len(setup.traits.moe_layers) == setup.traits.num_layers:
         del expected["ffn_hidden_size"]  # no layer has a dense MLP
     return expected

@@ -8,12 +8,12 @@ from runners.backends.spec import BackendSpec, undivided, undivided_heads
 from runners.cell import Cell
 from runners.layout import Layout
 
-# Before 0.13, Megatron's layer specs take no virtual stage, which every rank passes.
+# Before megatron-core 0.13, `get_gpt_decoder_block_spec` has no `vp_stage` argument, which we always pass.
 OLDEST_RELEASES = {**BackendSpec.oldest_releases, "megatron-core": "0.13"}
 
 
 def layer_obstacles(cell: Cell) -> Iterator[str]:
-    """These hold for Megatron's layers under any schedule."""
+    """Yield the reasons why Megatron's layers cannot run the cell, whichever engine schedules them."""
     traits, layout = cell.model.traits, cell.layout
     yield from (f"megatron cannot express {gap}" for gap in find_gaps(traits))
     yield from undivided_heads(cell, "tp")

@@ -21,7 +21,8 @@ from runners.observe.pieces import flat_mask
 class Training:
     def __init__(self, setup: Setup, config: Any, chunks: list[nn.Module], options: Options) -> None:
         self._is_sharded = options.ddp.get("use_distributed_optimizer", setup.layout.zero == 1)
-        # Sums the token losses, and divides the gradients by the number of labels on all ranks.
+        # With this option Megatron sums the token losses and divides the gradients by the number of labels on
+        # all ranks, which gives the same per-token mean as the reference.
         config.calculate_per_token_loss = options.transformer.get("calculate_per_token_loss", True)
         defaults = {"grad_reduce_in_fp32": True, "use_distributed_optimizer": self._is_sharded}
         ddp_config = DistributedDataParallelConfig(**defaults | options.ddp)
@@ -50,7 +51,8 @@ class Training:
         } | options.optimizer
         optimizer = get_megatron_optimizer(OptimizerConfig(**settings), self.models)
         lr, decay = settings["lr"], settings["weight_decay"]
-        # Only the scheduler takes the decay off norms and biases.
+        # The optimizer only tags norms and biases with `wd_mult=0`, and `OptimizerParamScheduler` is what
+        # applies it. Constructing a constant schedule once is enough to turn their weight decay off.
         OptimizerParamScheduler(
             optimizer,
             init_lr=lr,
@@ -90,5 +92,9 @@ class Training:
 
 
 def _scale_of_summed_loss(setup: Setup) -> float:
-    """The dtype's loss scale is meant for a mean. A sum already carries the number of labels."""
+    """The loss scale for Megatron's summed loss, as a power of two.
+
+    The dtype's scale is meant for a mean loss. A sum is `num_labels` times larger, so it needs that much
+    less.
+    """
     return max(2.0, 2.0 ** round(math.log2(setup.cell.dtype.loss_scale / setup.batch.num_labels)))

@@ -10,7 +10,7 @@ from runners.traits import Traits
 
 
 def transformer_settings(config: PreTrainedConfig, traits: Traits) -> dict[str, Any]:
-    """Arguments of TransformerConfig, but for the activation."""
+    """The arguments of `TransformerConfig` that describe the model, except for the activation function."""
     family = FAMILIES[traits.model_type]
     biased = biased_modules(family, traits)
     settings = {
@@ -27,7 +27,8 @@ def transformer_settings(config: PreTrainedConfig, traits: Traits) -> dict[str, 
         **family.constants,
     }
     if window := max(size or 0 for size in traits.windows):
-        settings["window_size"] = (window - 1, 0)  # HF counts the token itself
+        # HF's window includes the current token, whereas Megatron counts only the tokens before it.
+        settings["window_size"] = (window - 1, 0)
         if None in traits.windows:
             settings["window_attn_skip_freq"] = [int(size is not None) for size in traits.windows]
     if traits.moe_layers:
@@ -35,7 +36,8 @@ def transformer_settings(config: PreTrainedConfig, traits: Traits) -> dict[str, 
             "num_moe_experts": traits.num_experts,
             "moe_router_topk": traits.experts_per_token,
             "moe_ffn_hidden_size": traits.mlp_sizes[-1],
-            # Softmax over the chosen experts is the same as normalising them afterwards.
+            # HF's `norm_topk_prob` renormalises the chosen experts' probabilities. That equals a softmax
+            # taken after the top-k, which is what Megatron does when `moe_router_pre_softmax` is off.
             "moe_router_pre_softmax": not getattr(config, "norm_topk_prob", True),
         }
         if len(traits.moe_layers) < traits.num_layers:

@@ -125,7 +125,11 @@ class _Reload:
         )
 
     def _cost_of_flips(self, reference: Reference, routing: Routing) -> dict[str, float]:
-        """Two layouts break near ties differently. The truth's update under each says what that costs."""
+        """Each parameter's extra floor when the reloaded and uninterrupted runs chose different experts.
+
+        Two layouts can break near ties differently. The extra floor is the relative difference between the
+        truth's updates under the two routings.
+        """
         theirs, _ = read_routing(self.cell, self.evidence.ranks(CONTINUED), self.evidence.batch.num_tokens)
         if not theirs or not routing or same_routing(theirs, routing):
             return {}
