@@ -69,12 +69,26 @@ def unpartitioned_masters(engine: Any) -> dict[nn.Parameter, Tensor]:
     }
 
 
+def loss_scale(engine: Any) -> float:
+    """The fp16 optimizers have no common accessor. Some keep the scale in `loss_scale_config`."""
+    return getattr(engine.optimizer, "loss_scale_config", engine.optimizer).cur_scale
+
+
+def is_stage3(parameter: nn.Parameter) -> bool:
+    return hasattr(parameter, "ds_id")
+
+
+def gathered_shape(parameter: nn.Parameter) -> tuple[int, ...]:
+    """Between uses, ZeRO stage 3 leaves a parameter empty and keeps its shape in `ds_shape`."""
+    return tuple(getattr(parameter, "ds_shape", parameter.shape))
+
+
 def owned_elements(parameter: nn.Parameter, like: Tensor) -> Tensor | None:
     """A mask of the elements that ZeRO assigned to this rank, or None if the parameter is not partitioned.
 
     The public accessors, such as `safe_get_full_grad`, return the gathered tensor and not who owns what.
     """
-    if hasattr(parameter, "ds_id"):
+    if is_stage3(parameter):
         start = _stage3_start(parameter)
         return flat_mask(like, start, start + parameter.ds_tensor.numel())
     if not hasattr(parameter, "_hp_mapping"):

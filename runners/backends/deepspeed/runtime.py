@@ -53,8 +53,7 @@ class Runtime:
         """`train` runs the engine through one update, and returns the batch's loss."""
         self._sink = sink
         if self.engine.fp16_enabled():
-            optimizer = self.engine.optimizer
-            self._loss_scale = getattr(optimizer, "loss_scale_config", optimizer).cur_scale
+            self._loss_scale = internals.loss_scale(self.engine)
         sink.loss(train())
         norm = self.engine.get_global_grad_norm() if self._fp32_norm is None else self._fp32_norm
         # ZeRO's optimizers divide the stored norm by the loss scale, but `FP16_UnfusedOptimizer` does not.
@@ -76,7 +75,7 @@ class Runtime:
         def read(parameter: nn.Parameter) -> tuple[Tensor, Tensor | None]:
             if master and (whole := safe_get_full_fp32_param(parameter)) is not None:
                 return whole, internals.owned_elements(parameter, whole)
-            if hasattr(parameter, "ds_id"):
+            if internals.is_stage3(parameter):
                 whole = internals.stage3_weight(parameter)
                 return whole, internals.owned_elements(parameter, whole)
             return plain_masters.get(parameter, parameter).detach(), None

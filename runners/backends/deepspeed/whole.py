@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from runners.backends.deepspeed.config import MODEL_OPTIONS
+from runners.backends.deepspeed.internals import gathered_shape
 from runners.backends.deepspeed.runtime import Reader, Runtime
 from runners.backends.deepspeed.ulysses import install_ulysses
 from runners.backends.hf.model import (
@@ -53,7 +54,7 @@ class WholeModel:
         AutoTP cuts contiguous shards in rank order. Their sizes can differ, so the ranks exchange their
         shapes.
         """
-        mine = {name: tuple(getattr(p, "ds_shape", p.shape)) for name, p in self.model.named_parameters()}
+        mine = {name: gathered_shape(p) for name, p in self.model.named_parameters()}
         shapes: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(shapes, mine)
         rank, source = dist.get_rank(), self.setup.source
