@@ -12,7 +12,7 @@ def run(overrides: str | Sequence[str]) -> "pandas.DataFrame":
 
     `attrs` holds the `exit_code` and the `out` folder. Bad input raises `runners.errors.UsageError`.
     """
-    # Imported here, so that `__main__` can settle the path first.
+    # Imported here, so that `__main__` can first take the working folder off `sys.path`.
     from matrix.cli import run_to_frame
 
     return run_to_frame(overrides)

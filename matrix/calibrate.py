@@ -11,8 +11,9 @@ import yaml
 from matrix.config.paths import hide_working_folder
 from matrix.running.interrupts import exit_code_of
 
-MARGIN = 1.5  # over the largest ratio seen
-FAULT_ABOVE = 3  # times the limit in force: that is no rounding, and must not set a limit
+MARGIN = 1.5  # a new limit is this many times the largest ratio seen
+# A ratio of more than this many times its limit is a fault, not rounding, and must not set a new limit.
+FAULT_ABOVE = 3
 # Fewer cells than this would miss the tail that a limit has to cover.
 ENOUGH_CELLS, ENOUGH_OF_A_PRECISION = 80, 20
 
@@ -85,7 +86,10 @@ def spread(ratios: pandas.DataFrame) -> pandas.DataFrame:
 
 
 def find_shortfall(ratios: pandas.DataFrame) -> str | None:
-    """A cell counts if it got as far as `step`, by which it has been held to every limit that it has."""
+    """Why too few cells were measured to call the limits calibrated, or None.
+
+    Only cells that measured `step` count, since those have been held to every limit that applies to them.
+    """
     trained = ratios[ratios.check == "step"]
     if (count := trained.cell.nunique()) < ENOUGH_CELLS:
         return f"`step` was measured in {count} cells, and it takes {ENOUGH_CELLS}"
@@ -96,7 +100,7 @@ def find_shortfall(ratios: pandas.DataFrame) -> str | None:
 
 
 def derive_limits(ratios: pandas.DataFrame) -> dict[str, dict[str, float]]:
-    """Never below the limits in force: pretrained weights are noisier than miniatures."""
+    """New limits, never below the current ones: pretrained weights are noisier than these miniatures."""
     limits: dict[str, dict[str, float]] = {}
     for (precision, rule), group in ratios.groupby(["precision", "rule"]):
         needed = math.ceil(MARGIN * group.ratio.max())

@@ -50,14 +50,14 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def execute(arguments: Sequence[str]) -> Outcome | None:
-    """None if the command only prints something."""
+    """Runs a command line. Returns None if it only prints something, as `--help` and a dry run do."""
     line = parse_command_line(arguments)
     catalog = Catalog(line.config_dirs)
     if line.wants_help:
         print(help_text(catalog))
         return None
     requests = compose_requests(line)
-    settings = requests[0].settings  # for those that all jobs share
+    settings = requests[0].settings  # read only for the settings that all jobs share
     if line.wants_settings:
         print(yaml.safe_dump(settings.model_dump(mode="json", exclude_unset=True), sort_keys=False), end="")
         return None
@@ -83,7 +83,7 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
 
 
 def _run_jobs(line: CommandLine, jobs: list[Work], launcher: Launcher, out: Path, plan: Plan) -> bool:
-    """Whether they were interrupted."""
+    """Runs the jobs, and returns whether they were interrupted."""
     try:
         if line.multirun:
             run_multirun(line, jobs, launcher)
@@ -93,7 +93,7 @@ def _run_jobs(line: CommandLine, jobs: list[Work], launcher: Launcher, out: Path
     except KeyboardInterrupt:
         return True
     except Exception:
-        publish(out, plan)  # what did finish is not lost
+        publish(out, plan)  # still report the cells that finished
         raise
     finally:
         launcher.stop()

@@ -20,8 +20,9 @@ class BackendConformance:
     model = "qwen2"
     layouts: Sequence[str] = ("single",)
     dtypes: Sequence[str] = ("fp32", "bf16")
-    inputs: Sequence[str] = ("padded", "packed")  # beside `random`
-    checks: Sequence[str] = ("logits",)  # that must be measured; all that are measured must pass
+    inputs: Sequence[str] = ("padded", "packed")  # tested in addition to `random`
+    # These checks must be measured in every cell. Any other check that is measured must pass too.
+    checks: Sequence[str] = ("logits",)
 
     @pytest.fixture(scope="class")
     @classmethod

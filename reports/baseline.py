@@ -15,7 +15,7 @@ _HEADINGS = (
     "Added",
     "Gone",
 )
-# Below the floor, a ratio can double by luck.
+# A ratio under 1 is within rounding noise and can double by chance, so that is not reported.
 _LEAST_NOTABLE_RATIO = 1.0
 
 

@@ -78,7 +78,7 @@ def figures(check: CheckResult) -> str:
 
 
 def same_failures(checks: Sequence[CheckResult]) -> list[tuple[str, CheckResult]]:
-    """One crash is the reason of all its checks; name those together."""
+    """Groups the checks that failed alike, so that one crash is reported once and not for each check."""
     grouped: dict[tuple[object, ...], list[CheckResult]] = {}
     for check in checks:
         grouped.setdefault((check.status, check.reason, check.where, check.ratio), []).append(check)
@@ -90,7 +90,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def count_of(pairs: Sequence[tuple[CellResult, CheckResult]]) -> str:
-    """Which checks of how many cells."""
+    """Such as "3 cells", or "grads, step in 3 cells" if only some of their checks are meant."""
     cells = {result.id: result for result, _ in pairs}
     number = counted(len(cells), "cell")
     if len(pairs) == sum(len(result.checks) for result in cells.values()):

@@ -13,7 +13,7 @@ from reports.report import Report
 from runners.result import CellResult, Status
 
 _PAGE = Path(__file__).parent / "page"
-_QUIET_LOG_LINES = 4  # of a cell that did not fail
+_QUIET_LOG_LINES = 4  # the lines of log that are kept for a cell that did not fail
 
 
 def render_html(report: Report) -> str:
@@ -77,5 +77,5 @@ def _details(report: Report, result: CellResult, fails: bool) -> dict[str, Any]:
 
 
 def _embed(data: Any) -> str:
-    """No text in it can end the script element."""
+    """JSON for a <script> element. `<` is escaped, so that no string in it can close the element."""
     return to_json(data, inf_nan_mode="strings").decode().replace("<", "\\u003c")

@@ -14,7 +14,7 @@ _COUNTERS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
 
 def render_junit(report: Report) -> str:
-    """As text: ElementTree is slow to write a large sweep."""
+    """Builds the XML from strings, since ElementTree is slow to write a large sweep."""
     suites = []
     totals: Counter[str | None] = Counter()
     for result in report.results:

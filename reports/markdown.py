@@ -16,7 +16,7 @@ _HEADINGS = {Status.XFAIL: "Known faults", Status.SKIP: "Skipped", Status.UNSUPP
 
 
 def text(value: str) -> str:
-    """Stays text. An underscore inside a word is no markup, and is left readable."""
+    """Escapes Markdown. An underscore inside a word is not markup, so it is left as it is."""
     escaped = re.sub(r"[\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"\\{match[0]}", value)
     return _CONTROLS.sub(" ", escaped)
 

@@ -31,7 +31,7 @@ class Report:
 
     @property
     def is_shard(self) -> bool:
-        """What a shard leaves unmeasured, another may measure."""
+        """Whether other shards run part of the sweep. If so, they may measure what this one does not."""
         return bool(self.planned_elsewhere)
 
     @cached_property
@@ -40,7 +40,7 @@ class Report:
 
     @cached_property
     def _regressed(self) -> set[tuple[str, str]]:
-        """What passed in the baseline must still be measured and pass."""
+        """The (cell, check) pairs that passed in the baseline and do not now. Even a skip fails the run."""
         earlier = self.baseline.rows if self.baseline else ()
         passed = {(row.cell, row.check) for row in earlier if row.status is Status.PASS}
         return passed & {(result.id, check.check) for result, check in self._not_passed}

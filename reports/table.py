@@ -38,7 +38,7 @@ def render_csv(results: Sequence[CellResult]) -> str:
 
 @functools.lru_cache(1024)
 def _as_text(value: str) -> str:
-    """Else a spreadsheet would run it as a formula."""
+    """Puts an apostrophe before text that a spreadsheet would otherwise run as a formula."""
     return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
 
 

@@ -16,7 +16,7 @@ _STYLES = {Status.PASS: "green", Status.XFAIL: "yellow", Status.SKIP: "cyan", St
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Names and reasons are never markup or escape codes."""
+    """Text that rich does not read as markup, with control characters replaced so that none acts."""
     return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), style)
 
 

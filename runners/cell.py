@@ -27,8 +27,8 @@ class Model(Record):
     config: dict[str, Any]  # Hugging Face's; a miniature's is already shrunk
     traits: Traits
     miniature: bool
-    folder: Path | None = None  # of the checkpoint; a miniature reads only remote code from it
-    full_size: Traits | None = None  # of the model that a miniature stands for
+    folder: Path | None = None  # the checkpoint's folder; a miniature reads only remote code from it
+    full_size: Traits | None = None  # the traits of the model before it was shrunk to a miniature
     trust_remote_code: bool = False
 
 
@@ -54,7 +54,7 @@ class Input(Record):
     batch_size: PositiveInt | None = None
     length: PositiveInt | None = None
     microbatches: PositiveInt | None = None  # on each data-parallel rank
-    prompts: tuple[Prompt, ...] = ()  # none: random tokens
+    prompts: tuple[Prompt, ...] = ()  # if empty, the tokens are random
 
     @property
     def needs_mask(self) -> bool:
@@ -71,7 +71,7 @@ class Workaround(Record):
     after_build: tuple[str, ...] = ()
 
 
-WayRound = Workaround  # a public name
+WayRound = Workaround  # the former name, kept for users' code that imports it
 
 
 class KnownFault(Record):
@@ -87,7 +87,7 @@ class KnownFault(Record):
     layout: tuple[str, ...] = ()  # parts such as `pp` or `pp2`; `!zero` is a part that is absent
     reload_layout: tuple[str, ...] = ()
     traits: tuple[str, ...] = ()
-    options: dict[str, Any] = {}  # null: not set
+    options: dict[str, Any] = {}  # dotted path: value; null matches an option that is not set
     workaround: Workaround | None = Field(None, validation_alias=AliasChoices("workaround", "way_round"))
 
 
@@ -110,7 +110,7 @@ class Backend(Record):
     name: str
     target: str
     spec: str | None = None  # the import path of its BackendSpec
-    declared: Declarations | None = None  # read from the class, where the backend file names no spec
+    declared: Declarations | None = None  # read from the class if the backend file names no spec
     packages: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     accumulate_in_fp32: bool = False
@@ -128,7 +128,7 @@ class Backend(Record):
 
     @property
     def hooks(self) -> tuple[str, ...]:
-        """What must have run on some rank, or the cell did not test what it claims to."""
+        """The user's functions and taps that some rank must use, or the cell did not test what it claims."""
         return (*self.must_call, *self.patches.after_build, *filter(None, [self.build]), *self.taps)
 
 
@@ -177,7 +177,7 @@ class Cell(Record):
     tolerances: dict[Check, Tolerance] = {}
     unsupported: dict[Check, str] = {}  # check: reason
     expected_failures: dict[Check, str] = {}  # check: reason
-    reloads: tuple[Reload, ...] = ()  # the first that fits the machine runs
+    reloads: tuple[Reload, ...] = ()  # candidates in order of preference; only one of them runs
     variant: str = ""
     dump: bool = False
     trust_pickles: bool = False

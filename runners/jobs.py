@@ -58,7 +58,7 @@ class ReferenceJob(CellJob):
 
 class RankJob(CellJob):
     kind: Literal["rank"] = "rank"
-    weights: Path | None  # none for the ranks that reload
+    weights: Path | None  # None for the ranks that reload, which start from NaN
     batch: Path
     clip: float
     reload: Reload | None = None
@@ -91,7 +91,7 @@ class Verdicts(Record):
 
 
 class Clip(Record):
-    """The threshold that the reference chose for both sides."""
+    """The gradient clipping threshold, which the reference chooses for itself and the ranks."""
 
     threshold: float
 
@@ -111,5 +111,6 @@ Job = Annotated[
     Field(discriminator="kind"),
 ]
 
-# A clip threshold that no gradient reaches; the engines treat 0 as "do not even take the norm".
+# A threshold that no gradient norm reaches. With 0 for `clip_grad` or `gradient_clipping`, Megatron and
+# DeepSpeed would skip their clipping code, which also computes the norm.
 NO_CLIP = 1e30

@@ -21,19 +21,20 @@ class Parameter(Record):
     shape: tuple[int, ...]
     role: Role
     layer: int | None  # the block that it lies in
-    local_name: str  # within its block, and so the same in every layer
-    tied_names: tuple[str, ...] = ()  # its other names, as that of a tied head
+    local_name: str  # its name within its block, which is the same in every layer
+    tied_names: tuple[str, ...] = ()  # its other names, such as that of a tied head
     trains: bool = True
-    # Without RoPE a key bias has a true gradient of zero, so its error is sized by the query's and value's.
+    # Other parameters whose norms count in the size that this one's error is relative to. A key bias names
+    # the query and value biases, because without RoPE its own true gradient is zero.
     sized_with: tuple[str, ...] = ()
 
 
 class ParameterSet(Record):
-    """Both mappings are in the model's own order, and have a tied tensor under its first name alone."""
+    """Both mappings are in the model's own order, and list a tied tensor only under its first name."""
 
     parameters: dict[str, Parameter]
     buffers: dict[str, Parameter]
-    base_prefix: str  # the start of a name that a checkpoint of the model without its head leaves out
+    base_prefix: str  # such as "model"; a checkpoint saved without the head omits it from its names
 
     def __getitem__(self, name: str) -> Parameter:
         return self.parameters[name]

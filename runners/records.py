@@ -14,7 +14,8 @@ from pydantic_core import to_jsonable_python
 class Record(BaseModel):
     """Immutable, strict about its keys, and able to carry NaN and infinity through JSON."""
 
-    # No `defer_build`: with it, pydantic 2.11 can give a model its base's schema if two threads use it first.
+    # Do not set `defer_build`. With it, pydantic 2.11 can give a model the schema of its base class when two
+    # threads use the model for the first time at once.
     model_config = ConfigDict(frozen=True, extra="forbid", ser_json_inf_nan="strings")
 
     def but(self, **changes: Any) -> Self:

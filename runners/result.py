@@ -75,8 +75,9 @@ class CheckResult(Record):
     where: str = ""
     reason: str = ""
     foreseen: str = ""  # the known fault or expectation behind an xfail or xpass
-    largest_error: float | None = None  # among all that failed; a known fault bounds it
-    ratios: dict[str, float] = {}  # the largest under each limit, by the limit's name
+    # The largest error among the comparisons that failed. A known fault excuses it up to its `max_error`.
+    largest_error: float | None = None
+    ratios: dict[str, float] = {}  # the largest ratio held against each limit, by the limit's name
     series: dict[str, Series] = {}
 
 
@@ -104,8 +105,9 @@ class CellResult(Record):
     engine: dict[str, str] = {}  # the layer spec and attention kernel that ran
     dtype_cost: DtypeCost | None = None
     log_tail: str = ""
-    cell: dict[str, Any] = {}  # as resolved; plain data, so that old results open when `Cell` grows
-    stamp: str = ""  # of all that the verdict depends on but code
+    # The resolved cell is stored as plain data, so that old results can still be read after `Cell` changes.
+    cell: dict[str, Any] = {}
+    stamp: str = ""  # a digest of all that the verdict depends on, except for the files in `code`
     code: dict[str, str] = {}  # file: digest, for loaded code that no version number covers
 
     @property

@@ -11,7 +11,7 @@ class Anatomy(Record):
 
     embedding: str
     blocks: str
-    attention: str  # inside a block, as are the next two
+    attention: str  # `attention`, `mlp` and `router` are relative to a block
     mlp: str
     router: str | None
     final_norm: str
@@ -30,8 +30,8 @@ class ConfigFields(Record):
     """The Hugging Face config, so that a backend's spec can tell whether it covers every setting."""
 
     values: dict[str, Any]  # with the defaults filled in
-    changed: tuple[str, ...]  # the family's own fields that are off their defaults, but for dropouts
-    aliases: dict[str, str]  # a usual name, and the field that this family stores it in
+    changed: tuple[str, ...]  # the family's own fields that differ from their defaults, except dropouts
+    aliases: dict[str, str]  # standard name: the field in which this family stores it
 
 
 class Traits(Record):
@@ -51,7 +51,7 @@ class Traits(Record):
     experts_per_token: int
     moe_layers: tuple[int, ...]
     anatomy: Anatomy
-    tp_styles: tuple[str, ...]  # of transformers' tensor-parallel plan
+    tp_styles: tuple[str, ...]  # the styles in transformers' `base_model_tp_plan`, such as "colwise"
     has_ep_plan: bool
     has_sdpa: bool
     parameters: ParameterSet

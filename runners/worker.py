@@ -32,7 +32,8 @@ _JOB: TypeAdapter[Job] = TypeAdapter(Job)
 
 def main(spec: Path) -> int:
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1)  # sent before a timeout's kill, for the stacks
+    # On a timeout the launcher sends SIGUSR1 before it kills the job, so that the log holds the stacks.
+    faulthandler.register(signal.SIGUSR1)
     job, rank = _JOB.validate_json(spec.read_bytes()), int(os.environ.get("RANK", 0))
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
@@ -47,7 +48,8 @@ def main(spec: Path) -> int:
         traceback.print_exc()
         crash.write(crash_file(spec, rank))
         return 1
-    done_file(spec, rank).touch()  # an exit code of 0 alone could come from any library's exit()
+    # This file proves that the job finished. An exit code of 0 could also come from a library's `os._exit`.
+    done_file(spec, rank).touch()
     return 0
 
 
@@ -77,7 +79,7 @@ def describe_exit(code: int) -> str:
 
 
 def run_in_foreground(spec: Path) -> int:
-    """For a debugger: the job gets the environment that a parent would have given it."""
+    """Runs a job in this process, as for a debugger, with the environment that a parent would give it."""
     job = _JOB.validate_json(spec.read_bytes())
     backend = job.cell.backend if isinstance(job, RankJob) else None
     if isinstance(job, RankJob):
@@ -88,7 +90,8 @@ def run_in_foreground(spec: Path) -> int:
                 f"--nproc-per-node={num_ranks} -m runners.worker {shlex.quote(str(spec))}"
             )
         if not job.reload:
-            shutil.rmtree(job.checkpoint, ignore_errors=True)  # engines refuse to save over the last run's
+            # Engines refuse to save over the checkpoint that an earlier run of this job left.
+            shutil.rmtree(job.checkpoint, ignore_errors=True)
     os.environ.update(job_environment(getattr(job, "device", "cpu"), backend))
     hide_packages()
     return main(spec)

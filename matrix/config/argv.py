@@ -95,7 +95,7 @@ def _rewrite(word: str, multirun: bool) -> tuple[str, str]:
 
 
 def _names(value: str, multirun: bool) -> str:
-    """One name, or several: a list, or under -m a job for each."""
+    """Quotes names for Hydra. `a,b` becomes a list, or under -m a job for each; `[a,b]` stays a list."""
     if value == "null" or (multirun and re.fullmatch(r"choice\(.*\)", value)):
         return value
     if value != _unquoted(value) or _exists(value):

@@ -73,7 +73,7 @@ def _fields(path: Path) -> dict[str, Any]:
 
 
 def canonical_checks(typed: tuple[str, ...]) -> tuple[Check, ...]:
-    """In the order of the report."""
+    """Validates the names of checks, and returns them in the order of the report."""
     for name in typed:
         if name.lower() not in CHECKS:
             raise unknown("check", name, CHECKS)

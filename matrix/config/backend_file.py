@@ -87,7 +87,7 @@ def _extend(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """Mappings merge and lists add up; but `known_faults: []` drops the inherited ones."""
     merged = merge_options(base, own)
     if own.get("target", base.get("target")) != base.get("target"):
-        merged["spec"] = own.get("spec")  # the inherited one describes another class
+        merged["spec"] = own.get("spec")  # the inherited spec describes another class
     for key in ("must_call", "known_faults", "packages", "preload"):
         if own.get(key):
             merged[key] = [*base.get(key, []), *own[key]]
@@ -98,7 +98,7 @@ def _extend(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check_fault(fault: KnownFault, catalog: Catalog, path: Path) -> None:
-    """A misspelt condition would never hold, or with `!` would always."""
+    """Refuses a misspelt condition, which would silently never hold, or always hold if it starts with `!`."""
     conditions = [
         *(
             ("layout part", re.sub(r"^!|\d+$", "", word), PARTS)

@@ -45,7 +45,7 @@ class Catalog:
         raise unknown(group, typed, self.names(group), hint)
 
     def files(self, group: str, name: str) -> list[Path]:
-        """The file that counts, then those that it hides."""
+        """The file that is used for this name, followed by the files of the same name that it overrides."""
         paths = self._files[group][name]
         if paths[1:] and paths[0].parent == paths[1].parent:
             raise UsageError(f"{paths[0]} and {paths[1].name} have the same name. Remove one.")
@@ -62,6 +62,6 @@ class Catalog:
 
 
 def beside(file: Path, typed: str) -> Path:
-    """A path that a config file gives: from the working folder, or else from the file's own."""
+    """Resolves a path in a config file against the working folder, or else against the file's own folder."""
     path = Path(typed).expanduser()
     return (file.parent / path if not path.exists() and (file.parent / path).exists() else path).absolute()

@@ -21,9 +21,11 @@ from matrix.config.settings import Settings
 from runners.errors import UsageError
 
 MAX_JOBS = 10_000
-# A multirun has one folder, one set of reports and one exit code.
+# These settings cannot vary between jobs, since a multirun has one folder, one set of reports and one exit
+# code.
 _SHARED = ("out", "dry_run", "resume", "require_all", "baseline", "shards")
-# These choose cells or how they are run. Varying any other setting makes different cells of one name.
+# These settings only choose cells or how they are run. Varying any other gives different cells with the same
+# axes, so its value becomes their `variant` and tells them apart.
 _NOT_VARIANTS = ("axis", "sweep", "shard", "min_ranks", "max_ranks", "jobs", "timeout", "hydra")
 
 
@@ -36,7 +38,7 @@ class Request:
 
 
 def compose_requests(line: CommandLine) -> list[Request]:
-    """In the order in which Hydra's sweeper numbers its jobs."""
+    """One request for each job, in the order in which Hydra's sweeper numbers the jobs."""
     parsed = [_parse(text, line.multirun) for text in line.overrides]
     choices = [_choices(override) for override in parsed]
     if math.prod(map(len, choices)) > MAX_JOBS:
@@ -88,7 +90,7 @@ def search_path(line: CommandLine) -> list[str]:
 
 @contextmanager
 def own_hydra() -> Iterator[None]:
-    """`matrix.run` may be called from a program that is itself a Hydra application."""
+    """Sets aside the caller's `GlobalHydra`, since `matrix.run` may be called from a Hydra application."""
     callers_hydra = GlobalHydra.instance().hydra
     GlobalHydra.instance().clear()
     try:

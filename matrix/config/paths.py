@@ -9,7 +9,11 @@ CONF = ROOT / "conf"
 
 
 def hide_working_folder() -> None:
-    """Users often have a `conf/`, `runners/` or `reports/` of their own, and `python -m` would import it."""
+    """Takes the working folder off `sys.path`, where `python -m` puts it.
+
+    Users often have a `conf/`, `runners/` or `reports/` of their own, which would be imported in place of
+    ours.
+    """
     if Path.cwd() != ROOT:
         sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path.cwd()]
-        os.environ["PYTHONSAFEPATH"] = "1"  # for the launchers' workers
+        os.environ["PYTHONSAFEPATH"] = "1"  # the same, for the processes that Hydra's launchers start

@@ -32,7 +32,7 @@ def validate(schema: type[_Model], data: Any, origin: object) -> _Model:
     try:
         return schema.model_validate(data)
     except ValidationError as error:
-        # A misspelt key also shows up as a missing one, and the first is the cause.
+        # A misspelt key is reported both as unknown and as missing. The unknown key is the more useful error.
         problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
         raise UsageError(f"{origin}: {_explain(schema, problem)}") from None
 

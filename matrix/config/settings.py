@@ -41,7 +41,7 @@ class SweepFile(Record):
     backends: Names = None
     inputs: Names = None
     checks: Names = None
-    sweeps: Names = None  # whose cells are added
+    sweeps: Names = None  # other sweeps, whose cells are added to this one
     exclude: Selections = None
     include: Selections = None
     expect: Annotated[tuple[Expectation, ...] | None, BeforeValidator(as_list)] = None

@@ -13,7 +13,7 @@ from runners.errors import UsageError
 
 MAX_MEGABYTES = 1
 MAX_VALUES = 1_000_000
-# YAML 1.2's scalars. Under 1.1, `no` is False, `010` is 8 and `1e-4` is text.
+# These patterns follow YAML 1.2. PyYAML's own follow 1.1, where `no` is False, `010` is 8 and `1e-4` is text.
 _SCALARS = {
     "null": r"~|null|Null|NULL|",
     "bool": r"true|True|TRUE|false|False|FALSE",

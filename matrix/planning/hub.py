@@ -19,7 +19,7 @@ _TOKENIZER_FILES = [
 
 
 def fetch_config(repo: str, revision: str | None) -> Path:
-    """The snapshot's folder. Without a network, what was fetched before still serves."""
+    """Fetches config.json, and returns its snapshot's folder. Offline, an earlier download is used."""
     # Imported here: it takes longer than the rest of the driver, and miniatures never need it.
     from huggingface_hub import hf_hub_download
 

@@ -27,7 +27,7 @@ class ModelFile(Record):
     description: str | None = None
     source: str | None = None  # a folder or a Hub id
     revision: str | None = None
-    config: dict[str, Any] | None = None  # without a source, a miniature's
+    config: dict[str, Any] | None = None  # a Hugging Face config; with no source, it defines a miniature
     miniature: bool = False  # shrink it, whatever the command line says
 
 
@@ -55,7 +55,7 @@ def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
         return Located(name, spec.config, None, has_weights=not shrink, shrink=shrink)
     elif _is_hub_id(spec.source):
         folder = hub.fetch_config(spec.source, spec.revision)
-        # Describing the model refuses it too, but only after the download.
+        # `describe_model` also refuses quantized weights, but only after they have been downloaded.
         if not shrink and _read_config(folder).get("quantization_config"):
             raise UsageError(
                 f"Model {name}: Its weights are quantized. Use the original checkpoint, or miniature=true."
@@ -112,7 +112,7 @@ def _model_file(name: str, catalog: Catalog) -> ModelFile:
 
 
 def _is_hub_id(source: str) -> bool:
-    """`ckpt/missing` is a missing folder if `ckpt` is here."""
+    """Whether it has the form owner/name. If `owner` is a local folder, it is taken for a mistyped path."""
     return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not os.path.isdir(source.partition("/")[0])
 
 

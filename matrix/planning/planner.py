@@ -47,7 +47,7 @@ class RecipeFile(Record):
 
 
 class Task(Record):
-    """A cell, with what its result says beyond the verdicts."""
+    """A cell, with what its report needs besides the verdicts, such as notes and the command to rerun it."""
 
     cell: Cell
     rerun: str
@@ -68,11 +68,11 @@ class Planner:
         self._recipe = functools.cache(self._resolve_recipe)
 
     def _layered(self, name: Literal["limits", "recipe"]) -> dict[str, object]:
-        """A user's file need give only what it changes."""
+        """Merges the user's files over the shipped one, so that they need to give only what they change."""
         return functools.reduce(merge_options, map(load_yaml, reversed(self.axes.catalog.files("", name))))
 
     def plan(self, entries: Mapping[Point, Entry]) -> list[Task]:
-        # What is quick to refuse comes first.
+        # Dtypes and inputs are validated first, so that a mistake in them is reported before any download.
         for point in entries:
             self.axes.dtype(point.dtype), self._input(point.input)
         backends = {name: self._backend(name) for name in dict.fromkeys(point.backend for point in entries)}
@@ -95,7 +95,8 @@ class Planner:
         versions = self.prober.versions(backend)
         try:
             if not backend.spec:
-                _require_usable_releases(BackendSpec(), versions)  # or the class would not even import
+                # This comes first because, with too old a transformers, inspecting the class fails at import.
+                _require_usable_releases(BackendSpec(), versions)
                 backend = self._with_declarations(backend)
             _require_usable_releases(spec := spec_of(backend), versions)
         except UsageError as error:

@@ -1,4 +1,4 @@
-"""Asks a job what the driver cannot find out without torch."""
+"""Runs small jobs to find out what the driver cannot, since it never imports torch."""
 
 import tempfile
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Prober:
             return answer.read(Path(folder) / file)
 
     def versions(self, backend: Backend) -> dict[str, str]:
-        """Empty if the backend's interpreter does not start, which each of its cells then reports."""
+        """The backend's package versions. Empty if its interpreter does not start, which its cells report."""
         try:
             return self.launcher.versions(Site(backend=backend))
         except JobFailed:

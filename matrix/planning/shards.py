@@ -32,7 +32,8 @@ def assign(tasks: Sequence[Task], num_shards: int) -> list[int]:
     costs = [relative_cost(task.cell) for task in tasks]
     owners, left, shard, load = [0] * len(tasks), sum(costs), 0, 0.0
     for index in (index for group in groups.values() for index in group):
-        # The share is taken anew from what is left, so that one huge cell does not leave shards empty.
+        # A shard's fair share is recomputed from the cost that is left, so that one huge cell does not leave
+        # later shards empty.
         if load and shard < num_shards - 1 and load + costs[index] / 2 > left / (num_shards - shard):
             shard, left, load = shard + 1, left - load, 0.0
         owners[index], load = shard, load + costs[index]

@@ -40,7 +40,7 @@ class Entry:
     """What a sweep asks of one point."""
 
     checks: tuple[Check, ...]
-    names_checks: bool  # they were asked for by name, so each must be measured somewhere
+    names_checks: bool  # the checks were asked for by name, so each must be measured in some cell
     expected_failures: Mapping[Check, str]
     tolerances: Mapping[Check, Tolerance]
 

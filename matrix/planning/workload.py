@@ -17,7 +17,7 @@ from runners.launch.launcher import Site
 @dataclass(frozen=True)
 class Workload:
     requests: Sequence[Request]
-    tasks: dict[str, Task]  # by id, in the sweep's order; those of shards that run elsewhere too
+    tasks: dict[str, Task]  # by cell id, in the sweep's order; includes shards that run elsewhere
     jobs: list[list[Task]]  # for each request
 
     @property
@@ -63,7 +63,7 @@ def _plan(request: Request, axes: Axes, prober: Prober, runs_here: bool) -> list
                     f"{point.layout} needs {num_ranks} CPU ranks, and the cap is {settings.max_cpu_ranks}. "
                     "Raise max_cpu_ranks=, or leave it out with max_ranks=."
                 )
-        # The engines load while the models are described.
+        # Start importing the engines now, so that this overlaps with describing the models.
         for backend in map(axes.backend, dict.fromkeys(point.backend for point in entries)):
             prober.launcher.warm_up(Site(device, backend=backend, preload=backend.preload))
     return Planner(request, axes, prober).plan(entries)

@@ -73,7 +73,9 @@ def _parse(fields: dict[str, str], place: str) -> Earlier:
 
 def _number(text: str, place: str) -> float | None:
     if re.fullmatch(r"[1-9]\d{0,2},\d{3}", text):
-        return None  # a decimal comma or thousands? A ratio decides no verdict, so it is left out
+        # "1,234" may have a decimal comma or a thousands separator. An earlier ratio decides no verdict, so
+        # it is dropped and not guessed.
+        return None
     try:
         return float(text.replace(",", "" if "." in text else ".")) if text else None
     except ValueError:

@@ -13,7 +13,7 @@ from runners.errors import UsageError
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """SIGTERM acts as Ctrl-C. Only the first interrupts, so that a second cannot cut the reports short."""
+    """Makes SIGTERM act as Ctrl-C. Later signals are ignored, so that they cannot cut the reports short."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
@@ -34,7 +34,10 @@ def interruptible() -> Iterator[None]:
 
 @contextmanager
 def stopping_first(*signals: int) -> Iterator[list[int]]:
-    """Any of the signals ends the block. Only then do their own handlers get them, so that none is lost."""
+    """Interrupts the block on any of the signals, and yields the list of those received.
+
+    Once the block has cleaned up, each is raised again for the handler that it had before.
+    """
     received: list[int] = []
     may_interrupt = True
 
@@ -61,7 +64,8 @@ def stopping_first(*signals: int) -> Iterator[list[int]]:
 
 def exit_code_of(command: Callable[[], int]) -> int:
     for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):  # a terminal that lacks a character must not cost the report
+        # A character that the terminal cannot encode is escaped, so that the report is still printed.
+        if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
     try:
         return command()

@@ -25,7 +25,8 @@ from matrix.running.work import Work
 from reports.progress import live_progress
 from runners.launch.launcher import Launcher
 
-# By process id. The basic launcher runs its jobs in the driver, whose parents are warm already.
+# Hydra's basic launcher runs jobs in the driver's process, where they can reuse its warm parents. The key is
+# the process id, so that a job in any other process starts parents of its own.
 _drivers_launcher: dict[int, Launcher] = {}
 
 
@@ -44,7 +45,7 @@ def run_multirun(line: CommandLine, jobs: Sequence[Work], launcher: Launcher) ->
         try:
             with _as_hydra_application(arguments, launcher):
                 hydra.main(str(CONF), "config", version_base="1.3")(task)()
-        except Exception as error:  # the cells that it cost are reported as missing
+        except Exception as error:  # the lost job's cells are reported as missing
             cause = " ".join(str(error).split())
             print(f"error: The launcher lost a job: {type(error).__name__}: {cause[:400]}", file=sys.stderr)
         # submitit gives up at the first job that is lost, while others still run or wait in the queue.
@@ -60,7 +61,7 @@ def run_multirun(line: CommandLine, jobs: Sequence[Work], launcher: Launcher) ->
 def _as_hydra_application(arguments: list[str], launcher: Launcher) -> Iterator[None]:
     callers_arguments, sys.argv = sys.argv, ["matrix", *arguments]
     _drivers_launcher[os.getpid()] = launcher
-    os.environ["HYDRA_FULL_ERROR"] = "1"  # else it prints a traceback and exits
+    os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise `hydra.main` prints a job's exception and exits
     try:
         with own_hydra():
             yield
@@ -73,24 +74,31 @@ def run_job(file: Path) -> None:
     if shared := _drivers_launcher.get(os.getpid()):
         _run_cells(Work.read(file), shared)
     elif os.environ.get("SUBMITIT_EXECUTOR") != "slurm":
-        # A job that is interrupted still answers its launcher, and its cells stay missing.
+        # An interrupted job returns normally to Hydra's launcher, and its unfinished cells stay `missing`.
         with suppress(KeyboardInterrupt), interruptible(), Launcher() as launcher:
             _run_cells(Work.read(file), launcher, follows_driver=True)
     elif os.environ.get("SLURM_PROCID", "0") == "0":
-        # Slurm starts the job on each of its nodes. The first drives the others.
+        # Slurm starts this function on each of the job's nodes. Only the first runs the cells, and it starts
+        # ranks on the others.
         _run_in_slurm(Work.read(file))
 
 
 def _run_in_slurm(work: Work) -> None:
-    """The job outlives the login shell that submitted it, and may be started more than once."""
-    # On this signal submitit requeues the job. It comes before the time limit, or the end of a grace time.
+    """Runs the cells that have no verdict yet, since Slurm may start a requeued job more than once.
+
+    The job goes on if the driver is gone, because it may outlive the login shell that submitted it.
+    """
+    # submitit requeues the job on this signal, which Slurm sends shortly before the time limit or the end of
+    # a preemption's grace time.
     requeue = getattr(signal, "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2"))
     while True:
         left = tuple(task for task in work.tasks if not has_verdicts(work.out, task.cell.id, work.run_id))
-        # Slurm signals the ranks too. Their deaths must not become verdicts while submitit is busy.
+        # Slurm signals the ranks too. The cells are stopped before submitit's handler runs, so that the
+        # ranks' deaths are not recorded as errors in the meantime.
         with stopping_first(signal.SIGTERM, requeue) as received, Launcher() as launcher:
             _run_cells(work.but(tasks=left), launcher)
-        # A job that left on a mere warning could count as complete, and never be requeued.
+        # If the signal only warned of a preemption, keep working. Slurm could count a job that exits now as
+        # complete, and never requeue it.
         if not received or not slurm.was_only_warned():
             return
 

@@ -48,7 +48,7 @@ def new_folder() -> Path:
 
 @contextmanager
 def claim(out: Path) -> Iterator[None]:
-    """For the driver. The jobs of a driver that died still count as using the folder."""
+    """Locks the folder for the driver. It is refused while jobs of a driver that died still run there."""
     out.mkdir(parents=True, exist_ok=True)
     with (out / _DRIVER_LOCK).open("a+") as driver:
         try:
@@ -84,7 +84,7 @@ def has_driver(out: Path) -> bool:
 
 
 def stop_jobs(out: Path, run_id: str) -> None:
-    """Through a file, so that it reaches the jobs of a multirun wherever they are."""
+    """Asks the run's jobs to stop. A file is used, since it reaches them on any machine."""
     (out / f".stop-{run_id}").touch()
 
 

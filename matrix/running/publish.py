@@ -13,13 +13,15 @@ from reports.terminal import print_report
 
 @contextmanager
 def _without_collection() -> Iterator[None]:
-    """Results hold no cycles, and looking for them would take longer than all the reports."""
+    """Pauses the garbage collector. Results hold no cycles, and scanning them is slower than reporting."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()  # with `unfreeze`, it ages them without a scan
+        # Freezing and unfreezing moves every object to the oldest generation without a scan. Otherwise the
+        # next collection would scan all the new results.
+        gc.freeze()
         gc.unfreeze()
         if was_enabled:
             gc.enable()

@@ -18,13 +18,13 @@ def submitted_from(folder: Path) -> set[str]:
 
 
 def wait_until_gone(ids: Collection[str]) -> None:
-    """A job that is requeued stays in the queue, whatever it has told its launcher."""
+    """Waits until squeue no longer lists the jobs. submitit may give up on one that Slurm has requeued."""
     num_unanswered = 0
     while ids and shutil.which("squeue") and num_unanswered < _MAX_UNANSWERED:
         queued = _ask("--me", "--format=%F")
         if queued is not None and not set(ids) & set(queued):
             return
-        # A busy controller does not mean an empty queue.
+        # squeue can fail when the controller is busy, which does not mean that the jobs have ended.
         num_unanswered = num_unanswered + 1 if queued is None else 0
         time.sleep(_POLL_SECONDS)
 
@@ -37,16 +37,19 @@ def cancel(ids: Collection[str]) -> None:
 def was_only_warned() -> bool:
     """After a signal: whether Slurm still counts this job as running, as in a preemption's grace time."""
     own = os.environ["SLURM_JOB_ID"]
-    # One task of an array has the array's id, for which Slurm lists all the tasks.
+    # One task of an array has the same id as the array, and for that id squeue lists every task. So the
+    # listing includes each task's own id.
     listing = _ask(f"--jobs={own}", "--format=%A:%T")
-    if listing is None:  # as in a container: a job that Slurm is ending does not outlive this wait
+    # squeue gave no answer, as inside a container. If Slurm is ending the job, it kills it during this wait,
+    # so a job that survives was only warned.
+    if listing is None:
         time.sleep(_KILL_WAIT_SECONDS)
         return True
     return f"{own}:RUNNING" in listing
 
 
 def _ask(*options: str) -> list[str] | None:
-    """None if there is no answer."""
+    """The words that squeue prints, or None if it is missing or fails."""
     # SQUEUE_PARTITION and the like would hide jobs.
     env = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     command = "squeue", "--all", "--noheader", *options

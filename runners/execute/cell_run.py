@@ -44,7 +44,7 @@ class Measurement:
 
 
 def clean_site(model_types: list[str], like: Site) -> Site:
-    """Where the reference and the judge run."""
+    """The site of the reference and the judge: no engine is loaded there, and it has at most one GPU."""
     preload = (
         "runners.judge.verdicts",
         "runners.models.describe",
@@ -165,7 +165,7 @@ class CellRun:
     def _unfinished_checks(self, failure: JobFailed) -> tuple[Check, ...]:
         cell = self.cell
         unfinished = tuple(check for check in cell.runnable if not self._is_recorded(check))
-        # Without the ranks' last word, nothing shows that a patch or an export ran.
+        # Hooks, an export or a checkpoint count as tested only if the ranks finish and write their reports.
         is_unproven = cell.backend.hooks or cell.backend.export or cell.backend.checkpoint
         return (
             cell.runnable if is_unproven or failure.status is Status.TIMEOUT or not unfinished else unfinished
@@ -204,7 +204,7 @@ class CellRun:
             weights=None,
             reload=reload,
             shares_gpus=self.engine.shares_gpus(reload.layout.num_ranks),
-            # A fresh optimizer's step is held against the truth, and clipping is for `step` to judge.
+            # A fresh optimizer's step is not clipped, so that a fault in clipping fails `step` alone.
             clip=saved.clip if reload.restores_optimizer else NO_CLIP,
         )
         try:
@@ -243,7 +243,7 @@ def _other_tf32(in_floor: bool) -> str:
 
 
 def reference_arguments(cell: Cell) -> tuple[object, ...]:
-    """All of a cell that its reference depends on. Cells that agree on these share one."""
+    """The parts of a cell that its reference depends on. Cells that agree on them share a reference."""
     model = cell.model
     weights = (
         fingerprint(model.folder)

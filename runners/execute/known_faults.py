@@ -12,7 +12,7 @@ from runners.result import CheckResult, Status
 
 Results = Mapping[str, CheckResult]
 
-# What a known fault can ask of a cell's model and input.
+# The conditions on a cell's model and input that a known fault can list under `traits`.
 FAULT_TRAITS = {
     "tied": lambda cell: cell.model.traits.tied,
     "moe": lambda cell: bool(cell.model.traits.moe_layers),
@@ -75,7 +75,11 @@ def merge_options(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
 def weigh(
     cell: Cell, faults: Sequence[KnownFault], results: Results, measure: Callable[[Cell], Results]
 ) -> dict[str, CheckResult]:
-    """A known fault could hide a new one in the same check, so the cell must also pass by the workaround."""
+    """Marks the results that known faults cover as `xfail` or `xpass`.
+
+    A known fault could hide a new one in the same check. So if it has a workaround, the cell runs again with
+    that, and the check must then pass.
+    """
     weighed = dict(results)
     covering: dict[Check, KnownFault] = {}
     for fault in faults:
@@ -101,7 +105,7 @@ def _within_bound(result: CheckResult, fault: KnownFault) -> bool:
 
 
 def foreseen(result: CheckResult, reason: str) -> CheckResult:
-    """Strict, as in pytest: a failure that was foreseen and did not come fails the run."""
+    """Like pytest's strict xfail: a check that should fail but passes is an `xpass`, and fails the run."""
     if result.status is Status.FAIL:
         return result.but(status=Status.XFAIL, foreseen=reason, reason=f"{reason} ({result.reason})")
     if result.status is Status.PASS:

@@ -49,11 +49,15 @@ class Placement:
         )
 
     def num_threads(self, cell: Cell) -> int:
-        """Threads only slow a miniature down."""
+        """One more thread for every 50 million parameters, since extra threads slow a miniature down."""
         return min(self.machine.num_cores, 1 + cell.model.traits.num_parameters // 50_000_000)
 
     def _with_one_reload(self, cell: Cell) -> Cell:
-        """A cell whose ranks each have a GPU reloads into such a layout too, and so stays on NCCL."""
+        """Keeps the first reload layout that the machine can run.
+
+        If each of the cell's ranks has its own GPU, a layout that also needs no sharing is preferred, so that
+        the whole cell stays on NCCL.
+        """
         fitting = [each for each in cell.reloads if not self._lacks_ranks(each.layout.num_ranks)]
         if self._ranks_on_a_gpu(cell.layout.num_ranks) == 1:
             fitting.sort(key=lambda each: self._ranks_on_a_gpu(each.layout.num_ranks) > 1)
@@ -97,15 +101,19 @@ class Placement:
         return min(gpu.memory for gpu in self.machine.gpus)
 
     def _gpu_bytes(self, cell: Cell) -> int:
-        """On the fullest GPU. The reference has ended before the ranks start."""
+        """The peak on the fullest GPU. The reference ends before the ranks start, so the larger counts."""
         num_ranks = cell.layout.num_ranks
         ranks = sizing.all_ranks_bytes(cell) // num_ranks * self._ranks_on_a_gpu(num_ranks)
         contexts = self._ranks_on_a_gpu(_most_ranks(cell)) * sizing.CUDA_PROCESS_BYTES
         return max(sizing.reference_bytes(cell), ranks) + contexts
 
     def _gpu_share(self, cell: Cell) -> Fraction:
-        """Only miniatures run side by side: for real weights the estimate is too rough to fill a GPU by."""
-        # NCCL's kernels spin until their peers' have run, so they should not take turns with other cells'.
+        """The part of each of its GPUs that the cell reserves.
+
+        Only miniatures run side by side. For real weights, the estimate of memory is too rough for that.
+        """
+        # An NCCL kernel spins until the other ranks' kernels have run, so it should not have to take turns on
+        # a GPU with another cell.
         runs_nccl = self._num_gpus > 1 and _most_ranks(cell) > 1 and cell.layout.num_ranks <= self._num_gpus
         if runs_nccl or not cell.model.miniature:
             return Fraction(1)

@@ -29,7 +29,8 @@ from runners.records import digest
 from runners.result import CellResult, Status, unmeasured
 
 _LOG_TAIL_LINES = 30
-# These follow from the model's config, and would be most of each result.json.
+# These fields are left out of result.json. They follow from the model's config, and would make up most of the
+# file.
 _BULKY = {"model": {"traits": {"parameters", "config"}, "full_size": {"parameters", "config"}}}
 
 
@@ -62,7 +63,7 @@ class Runner:
         return self.launcher.versions(engine_site(cell, self._site))
 
     def stamp(self, cell: Cell) -> str:
-        """Equal stamps mean equal config, weights, versions, device and code of ours."""
+        """A digest of the config, weights, versions, device and our own code, which `resume` compares."""
         checkpoint = fingerprint(cell.backend.checkpoint) if cell.backend.checkpoint else None
         versions = self.versions(cell), self.launcher.versions(clean_site([], self._site))
         site = self.placement.device_label(cell), self._site.device_name

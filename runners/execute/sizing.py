@@ -5,8 +5,8 @@ from runners.cell import Cell
 from runners.judge.streaming import streams_reference
 
 _GIB = 1 << 30
-_PROCESS_BYTES = _GIB // 4  # that a forked job does not share with its parent
-CUDA_PROCESS_BYTES = _GIB  # for its context and libraries, both on the GPU and on the host
+_PROCESS_BYTES = _GIB // 4  # the memory that a forked job does not share with its parent
+CUDA_PROCESS_BYTES = _GIB  # a process's CUDA context and libraries, on the GPU and again on the host
 
 
 def num_tokens(cell: Cell) -> int:
@@ -23,7 +23,7 @@ def _recorded_activations(cell: Cell) -> int:
 
 
 def _attention_scores(cell: Cell) -> int:
-    """Held at once by eager attention: every layer's when training, else one's."""
+    """How many scores eager attention holds at once: those of every layer in training, else of one."""
     traits, length = cell.model.traits, cell.input.length or 128
     return (
         3
@@ -39,7 +39,8 @@ def reference_bytes(cell: Cell) -> int:
     if streams_reference(cell):
         weights = 12 * traits.vocab_size * traits.hidden_size
     else:
-        # Weights, gradients and two moments, in fp64 and for the floor, and the truth that is kept.
+        # The bytes for each parameter cover the fp64 model and the floor's. Training adds gradients, Adam's
+        # two moments and the results of the truth that are kept.
         weights = traits.num_parameters * (76 if cell.num_steps else 16)
     return _PROCESS_BYTES + weights + 40 * _recorded_activations(cell) + 8 * _attention_scores(cell)
 
@@ -66,7 +67,10 @@ def disk_bytes(cell: Cell) -> int:
 
 
 def default_timeout(cell: Cell) -> float:
-    """Generous: it is there for hangs. 16-bit products run at about a gigaflop on CPUs that lack them."""
+    """A generous limit in seconds, since it only has to catch hangs.
+
+    It allows for CPUs with no 16-bit instructions, where such products run at about a gigaflop.
+    """
     passes = 3 * (cell.num_steps + 2) if cell.num_steps else 1
     operations = (
         2 * passes * (cell.model.traits.num_parameters * num_tokens(cell) + 64 * _attention_scores(cell))

@@ -1,4 +1,4 @@
-"""The driver's side of a parent process."""
+"""The driver's handle on a parent process, which imports the libraries once and forks each job."""
 
 import itertools
 import json
@@ -15,8 +15,8 @@ from typing import Any
 import runners
 from runners.launch.parent import kill_group
 
-# Loads this one package by path: putting our site-packages on another interpreter's path
-# would replace the engine versions that it is there to test.
+# This script loads `runners` alone, by its path. Putting our site-packages on another interpreter's path
+# would replace the engine versions that the interpreter is there to test.
 _BOOTSTRAP = """
 import importlib.util, sys
 spec = importlib.util.spec_from_file_location("runners", sys.argv.pop(1))
@@ -36,7 +36,8 @@ class Process:
     pid: int | None = None
     exit_code: int | None = None
     lost: bool = False  # its parent died
-    order: int = 0  # of its exit among all jobs
+    # Processes that exited earlier have lower numbers, which helps to find the rank that failed first.
+    order: int = 0
 
     @property
     def running(self) -> bool:
@@ -71,7 +72,8 @@ class ParentClient:
                 stdout=subprocess.PIPE,
                 stderr=stderr,
                 env=env,
-                process_group=0,  # Ctrl-C reaches the driver alone, which stops the rest in order
+                # In a group of its own the parent gets no Ctrl-C, so the driver can stop everything in order.
+                process_group=0,
             )
         self._listener = threading.Thread(target=self._listen, daemon=True)
         self._listener.start()
@@ -94,13 +96,14 @@ class ParentClient:
             self._popen.stdin.close()
         try:
             self._popen.wait(timeout=1)
-        except subprocess.TimeoutExpired:  # it is still importing
+        except subprocess.TimeoutExpired:  # a parent that is busy importing does not notice the closed pipe
             self._popen.kill()
         self._listener.join()
 
     def _send(self, request: dict[str, Any]) -> None:
         assert self._popen.stdin
-        with self._sending, suppress(OSError, ValueError):  # the listener reports a dead parent
+        # A write fails if the parent has died, and `_listen` reports that.
+        with self._sending, suppress(OSError, ValueError):
             self._popen.stdin.write(json.dumps(request).encode() + b"\n")
             self._popen.stdin.flush()
 
@@ -108,7 +111,8 @@ class ParentClient:
         assert self._popen.stdout
         with self._popen.stdout as replies:
             for line in replies:
-                # A site hook may print before the parent takes over the pipe.
+                # Lines that are not JSON are skipped: `sitecustomize` or a .pth file may print before the
+                # parent redirects its standard output.
                 with self._changed, suppress(json.JSONDecodeError):
                     self._take(json.loads(line))
                     self._changed.notify_all()

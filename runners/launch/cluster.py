@@ -15,7 +15,8 @@ from runners.launch.client import python_command
 from runners.launch.node import Span
 from runners.worker import crash_file
 
-# They describe the step that this process runs in, and would bind the new step to the same shape.
+# Only these SLURM_ variables are passed to srun. The others describe the step that this process runs in, and
+# would force the new step into the same shape.
 _OF_THE_ALLOCATION = (
     "SLURM_CONF",
     "SLURM_JOB_ID",
@@ -37,7 +38,7 @@ def why_cannot_span() -> str | None:
 
 
 def share_out(num_ranks: int, ranks_on_a_node: int, num_nodes: int) -> tuple[int, ...]:
-    """The ranks on each of as few nodes as will do."""
+    """How many ranks each node gets, when they are spread evenly over as few nodes as possible."""
     used = min(num_nodes, -(-num_ranks // ranks_on_a_node))
     return tuple(num_ranks // used + (node < num_ranks % used) for node in range(used))
 
@@ -53,7 +54,7 @@ class SpanningJob:
                 raise UsageError(reason)
             span = Span(spec=spec, logs=tuple(logs), shares=shares, address=_first_node(), port=_free_port())
         except UsageError as error:
-            # As a crash of the first rank, it costs this cell and not the run.
+            # Recording the error as a crash of rank 0 fails this cell alone, and lets the run go on.
             Crash(time=0, message=str(error), is_usage_error=True).write(crash_file(spec, 0))
             return
         span.write(request := spec.with_suffix(".span.json"))
@@ -83,7 +84,7 @@ class SpanningJob:
             self._srun.send_signal(signal.SIGUSR1)  # srun passes it on
 
     def end(self) -> None:
-        """On SIGTERM srun kills the step on every node. Killed outright, it could not."""
+        """Sends SIGTERM first, on which srun ends the step on every node. SIGKILL gives it no chance to."""
         if not self._srun:
             return
         self._srun.terminate()
@@ -107,7 +108,7 @@ def _first_word(*command: str) -> str:
 
 
 def _free_port() -> int:
-    """Free on every interface, as the store of a spanning job needs. The probe itself never listens."""
+    """A port that is free on every interface, since torchrun's store listens on all of them."""
     with socket.socket() as probe:
         probe.bind(("", 0))
         return int(probe.getsockname()[1])

@@ -12,10 +12,10 @@ _CUDA_SUCCESS = 0
 
 
 def is_initialised() -> bool:
-    """Whether any library has started the driver, after which a forked child cannot use it."""
+    """Whether any library has initialised the CUDA driver, after which a forked child cannot use it."""
     if (torch_cuda := sys.modules.get("torch.cuda")) and torch_cuda.is_initialized():
         return True
-    with suppress(OSError):  # the driver is not even loaded
+    with suppress(OSError):  # with RTLD_NOLOAD, CDLL raises if nothing has loaded libcuda
         driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
         return driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_SUCCESS
     return False
@@ -26,7 +26,7 @@ def run(_job: CudaJob) -> None:
 
 
 def require_cuda() -> None:
-    """nvidia-smi lists a GPU whether or not torch can use it."""
+    """Raises a `UsageError` if torch cannot use the GPU, which nvidia-smi lists either way."""
     import torch
 
     try:
@@ -42,7 +42,10 @@ def require_cuda() -> None:
 
 
 def uses_tf32(device: str) -> bool:
-    """Tried rather than looked up: two variables and three torch settings have a say."""
+    """Whether fp32 matrix products use TF32.
+
+    It tries a product, because several environment variables and torch settings decide this together.
+    """
     import torch
 
     if device != "cuda":

@@ -22,7 +22,10 @@ class Gpu:
 
     @property
     def selector(self) -> str:
-        """For CUDA_VISIBLE_DEVICES. ZeRO in DeepSpeed 0.18.7 to 0.19.5 crashes on a UUID there."""
+        """The GPU's name in CUDA_VISIBLE_DEVICES.
+
+        The index is preferred, since ZeRO in DeepSpeed 0.18.7 to 0.19.5 crashes on a UUID in that variable.
+        """
         return self.uuid if self.index is None else str(self.index)
 
 
@@ -32,7 +35,7 @@ class Machine:
     memory: int
     cpu_name: str
     gpus: tuple[Gpu, ...]
-    num_nodes: int = 1  # like this one, in the allocation
+    num_nodes: int = 1  # in the Slurm allocation; all are assumed to be like this one
 
 
 def survey_machine() -> Machine:
@@ -47,14 +50,14 @@ def choose_device(asked: str, machine: Machine) -> Device:
 
 
 def visible_gpus(installed: Sequence[Gpu], env: Mapping[str, str]) -> tuple[Gpu, ...]:
-    """As CUDA reads its variable: indices or UUID prefixes, up to the first entry that names nothing."""
+    """Reads CUDA_VISIBLE_DEVICES as CUDA does: indices or UUID prefixes, up to the first invalid entry."""
     if "CUDA_VISIBLE_DEVICES" not in env:
         return tuple(installed)
     visible: list[Gpu] = []
     for entry in (word.strip() for word in env["CUDA_VISIBLE_DEVICES"].split(",")):
         if entry.isdecimal():
             named = list(installed[int(entry) : int(entry) + 1])
-        elif entry.startswith("MIG-") and installed:  # a slice, which the query does not list
+        elif entry.startswith("MIG-") and installed:  # `nvidia-smi --query-gpu` lists no MIG slices
             named = [Gpu(entry, f"{installed[0].name} (MIG)", installed[0].memory)]
         else:
             named = [gpu for gpu in installed if entry and gpu.uuid.startswith(entry)]

@@ -18,10 +18,12 @@ _COMMON = {
     "OMP_NUM_THREADS": "1",  # a process with threads cannot fork safely
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # asking whether there is a GPU then leaves CUDA uninitialised
+    # With this, `torch.cuda.is_available` asks NVML and leaves CUDA uninitialised, so a parent can fork.
+    "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }
 _BY_DEVICE = {
-    # Megatron takes its final norm and Adam from these packages whenever they import, and they need CUDA.
+    # Transformer Engine and Apex need CUDA, so they are hidden. Whenever they can be imported, Megatron takes
+    # `LayerNormImpl` (in `transformer_block`) and `Adam` (in `optimizer`) from them.
     "cpu": {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", _HIDDEN: "transformer_engine apex"},
     "cuda": {
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
@@ -41,7 +43,8 @@ _TF32_VARIABLES = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
 
 def job_environment(device: Device, backend: Backend | None, spans_nodes: bool = False) -> dict[str, str]:
     network = {} if spans_nodes else _LOOPBACK
-    # Else transformers replaces layers with kernels from the Hub, and the cell tests what nobody asked for.
+    # USE_HUB_KERNELS defaults to YES, which lets transformers replace layers with kernels from the Hub. The
+    # cell would then test kernels that nobody asked for.
     hub = {"USE_HUB_KERNELS": "YES" if backend and _names_hub_kernel(backend.options) else "NO"}
     return {
         **_COMMON,
@@ -54,13 +57,17 @@ def job_environment(device: Device, backend: Backend | None, spans_nodes: bool =
 
 
 def _unusual_packages(backend: Backend) -> list[str]:
-    """Backends with one environment share a warm parent, so the usual packages stay out of it."""
+    """The packages whose versions this backend needs, beyond those that are always looked up.
+
+    They go into an environment variable, and only backends with equal environments share a warm parent.
+    Leaving the usual packages out keeps that variable empty for most backends.
+    """
     in_faults = (name for fault in backend.known_faults for name in (*fault.versions, *fault.without))
     return sorted({*backend.packages, *in_faults} - set(_USUAL_PACKAGES))
 
 
 def installed_versions() -> dict[str, str]:
-    """Of the packages that matter to this job's backend. One that is hidden counts as absent."""
+    """The versions of the packages that matter to this job's backend. A hidden one counts as absent."""
     versions = {"python": sys.version.split()[0]}
     for package in (*_USUAL_PACKAGES, *os.environ.get(_MORE_PACKAGES, "").split()):
         if sys.modules.get(package.replace("-", "_"), True) is not None:
@@ -75,13 +82,14 @@ def _names_hub_kernel(options: Mapping[str, Any]) -> bool:
 
 
 def tf32_environment(device: Device, backend: Backend) -> dict[str, str]:
-    """The part of a backend's `env` that its floor must share."""
+    """The TF32 variables in a backend's `env`, which must also be set where its floor is measured."""
     return {name: backend.env[name] for name in _TF32_VARIABLES if name in backend.env and device == "cuda"}
 
 
 def hide_packages() -> None:
     hidden = os.environ.get(_HIDDEN, "").split()
-    # Older releases fetch some kernels whatever the variable says, and fail to import beside a new `kernels`.
+    # Before 5.27, transformers fetches some kernels whatever USE_HUB_KERNELS says, and fails to import beside
+    # a new release of the `kernels` package.
     if os.environ.get("USE_HUB_KERNELS") == "NO" and _has_transformers_before("5.27"):
         hidden.append("kernels")
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]

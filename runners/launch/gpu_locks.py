@@ -18,7 +18,10 @@ class GpuLender:
         self._locks: dict[str, IO[str]] = {}
 
     def take(self, count: int, share: Fraction) -> tuple[str, ...] | None:
-        """The least busy ones. It takes all or none, so that two runs never hold half of what each needs."""
+        """Takes a share of each of the `count` least busy GPUs, or returns None.
+
+        It takes all or none, so that two runs cannot deadlock with each holding half of what it needs.
+        """
         taken: list[str] = []
         for uuid in sorted(self._used, key=self._used.__getitem__):
             if len(taken) < count and self._used[uuid] + share <= 1 and self._lock(uuid):
@@ -39,7 +42,9 @@ class GpuLender:
         if uuid in self._locks:
             return True
         path = Path(tempfile.gettempdir()) / f"matrix-{uuid.replace('/', '_')}.lock"
-        with suppress(FileExistsError):  # in a sticky folder, another user's file cannot be opened to create
+        # Creating and opening are separate steps, because in a sticky folder such as /tmp Linux may refuse
+        # O_CREAT on a file that another user owns.
+        with suppress(FileExistsError):
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))
             path.chmod(0o644)
         file = path.open()

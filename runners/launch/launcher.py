@@ -33,7 +33,7 @@ class Stopped(Exception):
 
 @dataclass(frozen=True)
 class Site:
-    """Where a job runs. Without a backend: in this interpreter, in a process that no engine has touched."""
+    """Where a job runs. A job with no backend gets this interpreter, and a process free of any engine."""
 
     device: Device = "cpu"
     device_name: str = ""
@@ -43,7 +43,7 @@ class Site:
     gpus: tuple[str, ...] = ()  # on each node, as CUDA_VISIBLE_DEVICES names them
     num_threads: int = 1
     num_nodes: int = 1
-    ranks_on_a_node: int | None = None  # a job with more spans the nodes
+    ranks_on_a_node: int | None = None  # a job with more ranks than this runs on several nodes
 
     @property
     def python(self) -> Path:
@@ -91,7 +91,7 @@ class Launcher:
         return parent.versions
 
     def cold_modules(self, site: Site) -> list[str]:
-        """Those that each job imports for itself, since they initialise CUDA."""
+        """The modules that the parent cannot preload because they initialise CUDA. Each job imports them."""
         return [name for name in site.preload if name in self._parent(site).cold_modules]
 
     def raise_if_stopped(self) -> None:
@@ -131,7 +131,8 @@ class Launcher:
                 process.kill()
             self._changed.wait_for(lambda: not any(each.running for each in processes))
             if any(each.lost or each.exit_code == -signal.SIGTERM for each in processes):
-                # When a scheduler ends the whole job, our own signal is on its way: that is no verdict.
+                # A scheduler that ends the whole job may signal the ranks before the driver. Wait for the
+                # driver's own signal, so that their deaths are not recorded as errors of the cell.
                 self._changed.wait_for(lambda: self._stopped, _SIGNAL_SECONDS)
         if not any(process.exit_code for process in processes):
             return time.monotonic() - start
@@ -205,7 +206,11 @@ def _is_decided(processes: Sequence[Process]) -> bool:
 
 
 def _first_failure(spec: Path, failed: dict[int, Process], logs: Sequence[Path]) -> JobFailed:
-    """A rank that died without a word came before its peers' broken pipes; else the first exception did."""
+    """Picks the rank whose failure caused the others.
+
+    A rank that died with no exception, as from SIGKILL, is blamed first, since its peers then raise on their
+    broken connections. Otherwise the earliest exception is blamed.
+    """
     crashes = {rank: Crash.read(path) for rank in failed if (path := crash_file(spec, rank)).exists()}
     silent = [rank for rank in failed if rank not in crashes]
     # gloo aborts a rank whose peer is gone, so an abort explains less than any exception.

@@ -39,25 +39,26 @@ _SLURM_REQUESTS = {
 def available_memory() -> int:
     """In bytes: the least that the machine, any cgroup above this process, or the Slurm job has left."""
     left = [int(psutil.virtual_memory().available), *left_in_cgroups(Path("/proc/self"))]
-    # Some clusters enforce the request by polling, and a container may hide the job's cgroup.
+    # The cgroups may not show Slurm's limit: some clusters enforce it by polling, and a container may hide
+    # the job's cgroup.
     if granted := granted_by_slurm(os.environ):
         left.append(granted - _held_by_our_processes())
     return max(0, min(left))
 
 
 def left_in_cgroups(process: Path) -> Iterator[int]:
-    """A figure for each limit on the process that has this folder in /proc."""
+    """The bytes left under each cgroup limit of a process, which is given as its folder in /proc."""
     for folder, names in _cgroups(process):
         stat = dict(line.split()[:2] for line in _read(folder / "memory.stat").splitlines())
         reclaimable = sum(int(stat.get(key, 0)) for key in names.reclaimable)
         held = max(0, int(_read(folder / names.usage) or 0) - reclaimable)
-        # Version 1 also tells the limit of ancestors that a container cannot see.
+        # In cgroup v1, `hierarchical_memory_limit` also covers ancestors that a container cannot see.
         limits = [*(_read(folder / name) for name in names.limits), stat.get("hierarchical_memory_limit", "")]
         yield from (int(limit) - held for limit in limits if limit.isdecimal())
 
 
 def granted_by_slurm(env: Mapping[str, str]) -> int | None:
-    """The job's bytes on this node. A request of 0 means all that the node has."""
+    """The bytes that Slurm gave the job on this node. None if unknown, or if it asked for 0 (all)."""
     for request, count in _SLURM_REQUESTS.items():
         mib, times = env.get(request, ""), env.get(count, "") if count else "1"
         if mib.isdecimal() and times.isdecimal():
@@ -66,7 +67,7 @@ def granted_by_slurm(env: Mapping[str, str]) -> int | None:
 
 
 def _cgroups(process: Path) -> Iterator[tuple[Path, _Names]]:
-    """The process's own and its ancestors: Slurm sets the limit on the job, and runs us levels below."""
+    """The process's cgroups and their ancestors, since Slurm sets the limit some levels above a task."""
     own: dict[str, Path] = {}
     for line in _read(process / "cgroup").splitlines():
         _, controllers, path = line.split(":", 2)

@@ -65,4 +65,4 @@ def _run_rank(span: Span) -> int:
     print(f"matrix: node {os.environ.get('SLURMD_NODENAME', socket.gethostname())}")
     hide_packages()
     code = worker.main(span.spec)
-    os._exit(code)  # gloo can abort while the interpreter shuts down
+    os._exit(code)  # skips the interpreter's shutdown, during which gloo can abort

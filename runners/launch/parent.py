@@ -28,7 +28,8 @@ _HANDOVER = "MATRIX_PARENT_HANDOVER"
 
 class Parent:
     def __init__(self) -> None:
-        # Libraries print as they load, so the replies move off standard output.
+        # Libraries print as they load, which would corrupt the replies. So the pipes move to new descriptors,
+        # and standard output goes to the log.
         self._requests, self._replies = os.dup(0), os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
@@ -74,7 +75,8 @@ class Parent:
         pid = os.fork()
         if pid == 0:
             self._become_job(request, parent)
-        with suppress(OSError):  # the child does the same; whichever is first wins
+        # The child also calls setpgid, so that its group exists whichever process runs first.
+        with suppress(OSError):
             os.setpgid(pid, pid)
         self._children[pid] = request["id"]
         self._reply(id=request["id"], pid=pid)
@@ -88,16 +90,20 @@ class Parent:
         for name in fresh:
             try:
                 importlib.import_module(name)
-            except Exception:  # a job that needs the module fails on it again, in its own log
+            except Exception:  # a job that needs the module will log the same error itself
                 traceback.print_exc()
             if cuda.is_initialised():
                 self._start_again_without(name)
         unversioned_code()
-        gc.freeze()  # keeps the children's collections off the shared pages
+        # A child's garbage collector skips frozen objects, so their pages stay shared with the parent.
+        gc.freeze()
         gc.enable()
 
     def _start_again_without(self, module: str) -> NoReturn:
-        """Only a new interpreter can fork GPU jobs now. An exec keeps the running jobs as its children."""
+        """Replaces this process with a new parent that does not preload `module`, which initialised CUDA.
+
+        A child that is forked after that cannot use a GPU. With exec, the running jobs remain its children.
+        """
         handover = {
             "children": list(self._children.items()),
             "unhandled": self._unhandled.decode(),
@@ -134,7 +140,7 @@ class Parent:
         for pid in list(self._children):
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
-                kill_group(pid)  # whatever the job itself started
+                kill_group(pid)  # ends any process that the job left behind
                 self._reply(id=self._children.pop(pid), exit=os.waitstatus_to_exitcode(status))
 
     def _reply(self, **message: Any) -> None:
@@ -147,7 +153,7 @@ def kill_group(pid: int) -> None:
 
 
 def _die_with(parent: int) -> None:
-    """Covers the case in which the driver and this parent are killed together."""
+    """Has Linux kill this job when its parent dies, in case the driver is killed too and cannot do it."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
@@ -157,7 +163,8 @@ def _die_with(parent: int) -> None:
 def main() -> None:
     hide_packages()
     with suppress(AttributeError, OSError):
-        # Else gloo's event thread preempts the thread whose lock it needs, and spins.
+        # Under the default policy, gloo's event thread preempts the thread whose lock it needs and then
+        # spins. A thread that wakes under SCHED_BATCH preempts no other.
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with suppress(BrokenPipeError):
         Parent().serve()

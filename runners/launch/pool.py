@@ -10,7 +10,8 @@ from fractions import Fraction
 from runners.launch.devices import Gpu, Machine
 from runners.launch.gpu_locks import GpuLender
 
-# Another run gives no sign when it lets go of a GPU. Uneven, or two runs could retry in step.
+# Nothing tells us when another run releases a GPU, so a waiting cell polls. The interval varies by process,
+# so that two runs do not keep retrying at the same moment and blocking each other.
 _RETRY_SECONDS = 0.2 * (1 + os.getpid() % 7 / 7)
 
 
@@ -19,14 +20,14 @@ class Demand:
     num_cores: int
     memory: int
     num_gpus: int
-    gpu_share: Fraction = Fraction(1)  # of each of them
+    gpu_share: Fraction = Fraction(1)  # the part of each GPU that the cell takes
 
 
 class Pool:
     """Lends cores, memory and GPUs in the order asked, so that a large cell is never starved."""
 
     def __init__(self, machine: Machine, limit_cores: bool = True) -> None:
-        # Ranks wait on each other about half of the time.
+        # Each core is lent twice, since ranks spend about half of their time waiting for each other.
         self._cores = 2 * machine.num_cores if limit_cores else float("inf")
         self._memory = machine.memory
         self._gpus = {gpu.uuid: gpu for gpu in machine.gpus}
@@ -39,7 +40,7 @@ class Pool:
     def lend(
         self, demand: Demand, keep_waiting: Callable[[], None] = lambda: None
     ) -> Iterator[tuple[Gpu, ...]]:
-        """`keep_waiting` may raise, to give up the wait."""
+        """Waits until the demand can be met, calling `keep_waiting`, which may raise to give up."""
         with self._returned:
             self._line.append(ticket := object())
             try:

@@ -17,27 +17,29 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch._C._distributed_c10d import _create_work_from_future
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-# Not plain "gloo": DeepSpeed takes that name as a cue to stage messages itself, which it never does for
-# NCCL, and in 0.20.3 its `stage_on_cpu` loses the gradients of ZeRO stage 3.
+# If the backend is named plain "gloo", DeepSpeed's `stage_on_cpu` copies CUDA tensors to the host itself,
+# which it never does under NCCL. In 0.20.3 that loses the gradients of ZeRO stage 3.
 STAGED_BACKEND = "cpu:gloo,cuda:gloo"
-# Each of these writes to its first argument alone.
+# Each of these operators writes only to its first argument, so only that one is copied back.
 _COLLECTIVES = """
     allreduce_ allreduce_coalesced_ broadcast_ reduce_ gather_ scatter_ alltoall_ alltoall_base_ barrier
     allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_
     reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_
 """
 _RECEIVES = "recv_ recv_any_source_"
-# torch holds only the C++ half of a Python `Work`, so the other half waits here until it is done.
+# torch keeps only the C++ object behind a Python subclass of `Work`. This set keeps the Python object, and
+# with it the overridden `wait`, alive until the receive has finished.
 _pending: set[dist.Work] = set()
 
 
-@functools.cache  # the operators are replaced for as long as the library lives
+@functools.cache  # also keeps the Library alive; torch drops its kernels once it is collected
 def stage_through_host() -> torch.library.Library:
-    """Holds for every process group of this process, which must all be gloo's."""
+    """Reroutes the `c10d` operators for every process group of this process, so all must use gloo."""
     library = torch.library.Library("c10d", "IMPL")
     for names, carry in ((_COLLECTIVES, _collect), (_RECEIVES, _receive), ("send", _send)):
         for name in names.split():
-            # BackendSelect comes just before the kernel of any device, so a CPU takes the same path as a GPU.
+            # The dispatch key BackendSelect comes just before the kernel of any device, so CPU tensors take
+            # the same path as CUDA tensors.
             operator = getattr(torch.ops.c10d, name).default
             library.impl(name, functools.partial(_stage, operator, carry), "BackendSelect")
     return library
@@ -55,7 +57,7 @@ class _Transfer:
 
     def copy_back(self) -> None:
         for output, staged in zip(self.outputs, self._staged_outputs, strict=True):
-            # Through `data`, since a collective is no in-place change in autograd's eyes.
+            # Writing through `data` leaves autograd's version counter unchanged, as a real collective does.
             output.data.copy_(staged)
 
 
@@ -70,7 +72,11 @@ def _stage(operator: Any, carry: Callable[[_Transfer], dist.Work], *arguments: A
 
 
 def _collect(transfer: _Transfer) -> dist.Work:
-    """Finishes at once. An engine may count on a CUDA stream's order and never wait for a collective."""
+    """Finishes the collective before it returns.
+
+    Under NCCL an engine may rely on the order of a CUDA stream and never call `wait`, so the result cannot be
+    copied back later.
+    """
     transfer.work.wait()
     transfer.copy_back()
     done: torch.futures.Future[list[Tensor]] = torch.futures.Future()
@@ -83,7 +89,7 @@ def _send(transfer: _Transfer) -> dist.Work:
 
 
 def _receive(transfer: _Transfer) -> dist.Work:
-    """Finishes when it is waited for, since two ranks may each ask to receive before either sends."""
+    """Leaves the receive pending until `wait`, since two ranks may both receive before either sends."""
     _pending.add(work := _Receiving(transfer))
     return work
 

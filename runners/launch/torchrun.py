@@ -15,7 +15,8 @@ _LOOPBACK = "127.0.0.1"
 def main() -> None:
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
-    # Multi-tenant stores of one port share a server, so torchrun takes this one and opens none.
+    # TCPStores with `multi_tenant` share one server for each port, so torchrun's rendezvous reuses this
+    # server and opens none of its own.
     store = dist.TCPStore(
         _LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener.detach()
     )

@@ -1,4 +1,4 @@
-"""Imported by a warm parent: saves, loads and runs a speck of a model once.
+"""Imported by a warm parent: saves, loads and runs a tiny model once.
 
 transformers imports modules and compiles patterns on first use, which would cost each forked job a second.
 There is no backward pass, since a process that has started autograd's threads cannot fork.
@@ -12,7 +12,7 @@ from transformers.utils import logging
 
 
 def _run_once() -> None:
-    logging.disable_progress_bar()  # a bar starts a thread
+    logging.disable_progress_bar()  # a bar starts a thread, which makes forking unsafe
     sizes = {"hidden_size": 4, "intermediate_size": 4, "num_attention_heads": 1, "vocab_size": 4}
     with tempfile.TemporaryDirectory(prefix="matrix-") as folder, torch.no_grad():
         AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained(folder)

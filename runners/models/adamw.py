@@ -14,5 +14,5 @@ def make_adamw(parameters: Iterable[torch.Tensor], recipe: Recipe) -> torch.opti
         {"params": [tensor for tensor in tensors if tensor.ndim == 1], "weight_decay": 0.0},
     ]
     used = [group for group in groups if group["params"]]
-    # foreach cannot mix plain tensors with sharded ones.
+    # AdamW's `foreach` kernels raise on a list that mixes plain tensors and DTensors.
     return torch.optim.AdamW(used, lr=recipe.lr, betas=recipe.betas, eps=recipe.eps, foreach=False)

@@ -60,7 +60,7 @@ def visible_positions(position_ids: Tensor) -> Tensor:
     return (document[:, :, None] == document[:, None, :]).tril()[:, None]
 
 
-# A document with the batch's index of its first token.
+# A document, with the index that its first token has in the whole batch.
 _Placed = tuple[int, Document]
 
 
@@ -100,7 +100,7 @@ class Batch(Record):
         return [_stack(mine[first : first + size], self.packed) for first in range(0, size * count, size)]
 
     def packed_microbatches(self, dp_rank: int, dp: int, count: int, multiple_of: int) -> list[Microbatch]:
-        """The same share without padding: each microbatch is one row of documents end to end."""
+        """A data-parallel rank's share, in which each microbatch is one row of documents end to end."""
         mine = self._placed_rows()[dp_rank::dp]
         rows = [list(itertools.chain(*mine[index::count])) for index in range(count)]
         return [_stack([_lay_out(row, _round_up(_length(row), multiple_of), False)], True) for row in rows]
@@ -139,12 +139,12 @@ def _lay_out(row: Sequence[_Placed], length: int, pad_left: bool) -> list[tuple[
         for position, (token, target) in enumerate(zip(document.ids, targets, strict=True)):
             label = target if position >= document.first_labelled else IGNORED
             real.append((token, position, label, start + position, 1))
-    # An empty row attends to itself: a row that is masked whole gives NaN in some kernels.
+    # The padding of an empty row is left unmasked, since a fully masked row gives NaN in some kernels.
     padding = [(0, position, IGNORED, -1, int(not row)) for position in range(length - len(real))]
     return [*padding, *real] if pad_left else [*real, *padding]
 
 
 def _stack(rows: Sequence[list[tuple[int, ...]]], packed: bool) -> Microbatch:
     ids, positions, labels, tokens, mask = (field.contiguous() for field in torch.tensor(rows).unbind(-1))
-    # HF finds packed documents from the positions only when it is given no mask at all.
+    # transformers calls `find_packed_sequence_indices` on the positions only if `attention_mask` is None.
     return Microbatch(ids, positions, labels, tokens, None if packed or mask.all() else mask)

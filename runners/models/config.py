@@ -33,7 +33,8 @@ def load_config(model: Model) -> PreTrainedConfig:
     for field, value in config.to_dict().items():
         if is_noise(field) and isinstance(value, float):
             setattr(config, field, 0.0)
-    # With a pad token, HF zeroes its row's gradient even where the token is real text; Megatron does not.
+    # transformers passes the pad token to `nn.Embedding` as `padding_idx`, which zeroes that row's gradient
+    # even where the token is real text. Megatron does not.
     config.pad_token_id = None
     config.use_cache = False
     if getattr(config, "output_router_logits", False):
@@ -46,12 +47,13 @@ def is_noise(field: str) -> bool:
 
 
 def build_empty(config: PreTrainedConfig, trust_remote_code: bool = False, **options: Any) -> PreTrainedModel:
-    """Parameters on the meta device, but real buffers: RoPE's frequencies are in no checkpoint."""
+    """Parameters are on the meta device. Buffers are real, since no checkpoint has RoPE's frequencies."""
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
         if not parameter.is_meta:
             parameter = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
-        parameter._is_hf_initialized = True  # drawing values on the meta device is slow
+        # This flag makes `transformers.initialization` skip the parameter, which is slow even on meta.
+        parameter._is_hf_initialized = True
         return parameter
 
     options.setdefault("dtype", torch.float32)

@@ -56,7 +56,7 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
         anatomy=anatomy,
         tp_styles=tuple(sorted(set((config.base_model_tp_plan or {}).values()))),
         has_ep_plan=bool(getattr(config, "base_model_ep_plan", None)),
-        has_sdpa=model.config._attn_implementation == "sdpa",  # transformers' own choice, where it can
+        has_sdpa=model.config._attn_implementation == "sdpa",  # transformers picks sdpa if the model has it
         parameters=parameters,
         config=_config_fields(config),
     )
@@ -81,7 +81,7 @@ def _find_anatomy(model: PreTrainedModel) -> Anatomy:
     norms = [child for child in children if "Norm" in type(child).__name__]
     if len(blocks) != 1 or not norms:
         raise _unreadable(model, "one list of blocks and a final norm")
-    # The same names in every block, or none.
+    # The attention and the MLP must have the same name in every block.
     common = set.intersection(*({name for name, _ in block.named_children()} for block in blocks[0]))
     attention = sorted(common & {"self_attn", "attn", "attention", "self_attention"})
     mlp = sorted(common & {"mlp", "feed_forward", "block_sparse_moe", "ffn"})
@@ -115,7 +115,8 @@ def _mlp_sizes(config: PreTrainedConfig) -> tuple[int, ...]:
 
 def _windows(config: PreTrainedConfig) -> tuple[int | None, ...]:
     window = getattr(config, "sliding_window", None)
-    # HF keeps a stray key on the config, though the model ignores it.
+    # `PreTrainedConfig` keeps any key of config.json as an attribute, even one that the model ignores. The
+    # window counts only if the config's class declares it.
     if not hasattr(type(config), "sliding_window"):
         window = None
     layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers

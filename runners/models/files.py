@@ -9,7 +9,7 @@ INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """In the order in which `from_pretrained` looks for them."""
+    """The safetensors files of the weights. As in `from_pretrained`, a single file wins over an index."""
     if (folder / SINGLE_FILE).is_file():
         return [folder / SINGLE_FILE]
     if not (folder / INDEX).is_file():
@@ -27,7 +27,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def fingerprint(folder: Path) -> list[tuple[str, int, int, int]]:
-    """Changes whenever a file is written. Reading a large checkpoint to hash it would take minutes."""
+    """Each file's size and times, which stand in for a hash: reading a large checkpoint takes minutes."""
     stats = [(path, path.stat()) for path in sorted(folder.rglob("*")) if _counts(path, folder)]
     return [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
 

@@ -58,7 +58,10 @@ def _random_lengths(spec: Input, rng: random.Random) -> list[list[int]]:
 
 
 def _random_document(length: int, vocab_size: int, rng: random.Random) -> Document:
-    """An unlabelled prefix of random length, so that a mean of means is not the mean."""
+    """Random tokens, of which a prefix of random length has no labels.
+
+    Microbatches then differ in their number of labels, which exposes a loss that averages their means.
+    """
     ids = tuple(rng.randrange(vocab_size) for _ in range(length))
     return Document(ids=ids, first_labelled=rng.randrange(max(1, 2 * (length - 1) // 3)))
 

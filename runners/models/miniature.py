@@ -21,7 +21,7 @@ def run(job: MiniatureJob) -> None:
 
 
 def revealing_weights(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
-    """In bf16, so that every dtype tests the same model."""
+    """Random weights that are rounded to bf16, so that every dtype tests the same model."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])

@@ -1,4 +1,4 @@
-"""Turns a model's config into a miniature's: the same traits, each sized so that it bites."""
+"""Shrinks a model's config to a miniature's. Each trait stays, at a size where it affects the output."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from runners.traits import Traits
 
 NUM_LAYERS = NUM_HEADS = NUM_EXPERTS = 8  # enough for 8 ranks along any axis
 HIDDEN_SIZE = 64
-VOCAB_SIZE = 257  # every byte, and odd, so that tensor parallelism must pad it
-WINDOW = 8  # shorter than every shipped input
+VOCAB_SIZE = 257  # holds every byte, and is odd so that tensor parallelism must pad it
+WINDOW = 8  # shorter than every shipped input, so that the window really masks tokens
 
 
 def shrink_config(config: PreTrainedConfig, traits: Traits, trust_remote_code: bool) -> dict[str, Any]:
@@ -50,7 +50,11 @@ def shrink_config(config: PreTrainedConfig, traits: Traits, trust_remote_code: b
 
 
 def _representative_layers(traits: Traits) -> list[int]:
-    """The source's first layers, with room made at the end for each kind of layer that comes later."""
+    """Which layers of the full model the miniature copies.
+
+    These are the first ones, except that each kind of layer that first appears later takes a place at the
+    end.
+    """
     kinds = [(window, layer in traits.moe_layers) for layer, window in enumerate(traits.windows)]
     layers = [layer % traits.num_layers for layer in range(NUM_LAYERS)]
     late = [kinds.index(kind) for kind in dict.fromkeys(kinds) if kinds.index(kind) >= NUM_LAYERS]
@@ -60,7 +64,10 @@ def _representative_layers(traits: Traits) -> list[int]:
 def _keep_head_size(
     config: PreTrainedConfig, fields: dict[str, Any], traits: Traits, trust_remote_code: bool
 ) -> dict[str, Any]:
-    """Through `head_dim` where the model reads it; else the hidden size has to be heads × head size."""
+    """Keeps the full model's head size.
+
+    It sets `head_dim` if the model reads that field, and otherwise a hidden size of heads × head size.
+    """
     narrow = {**fields, "head_dim": traits.head_size}
     try:
         model = build_empty(type(config).from_dict(dict(narrow)), trust_remote_code)

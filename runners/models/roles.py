@@ -57,7 +57,7 @@ def _role(model: nn.Module, anatomy: Anatomy, name: str) -> Role:
 
 
 def _role_by_class(module: nn.Module) -> Role | None:
-    """Each family has classes of its own with no common base, but transformers names them alike."""
+    """Goes by the class's name, since each family's norms and experts have no common base class."""
     if isinstance(module, nn.Embedding):
         return Role.EMBEDDING
     if "Norm" in type(module).__name__:

@@ -19,7 +19,8 @@ from runners.observe.pieces import Piece, box
 from runners.parameters import ParameterSet
 
 Shape = tuple[int, ...]
-# On disk each expert has its own matrices: (parameter in memory, which half of its rows).
+# On disk each expert has its own matrices, and in memory they are stacked. This maps a name on disk to the
+# stacked parameter, and to the half of an expert's rows that it fills.
 _EXPERT_MATRICES = {
     "w1": ("gate_up_proj", 0),
     "w3": ("gate_up_proj", 1),
@@ -55,12 +56,12 @@ class Source:
             self._index(folder)
 
     def piece(self, key: str, tensor: Tensor) -> Piece:
-        """A whole tensor under its name in memory or on disk."""
+        """Wraps a whole tensor as a piece. `key` may be its name in memory or its name on disk."""
         name, start, shape = self._place(key, tuple(tensor.shape))
         return Piece(self.canonical.get(name, key), tensor.reshape(shape), start)
 
     def read(self, name: str, start: Sequence[int] = (), shape: Sequence[int] | None = None) -> Tensor:
-        """A box of a parameter, by default all of it, cast to the cell's dtype."""
+        """A rectangular slice of a parameter, by default all of it, cast to the cell's dtype."""
         values = torch.empty(self.shapes[name] if shape is None else shape, dtype=self.dtype)
         self.fill(Piece(name, values, tuple(start)))
         return values
