@@ -84,6 +84,11 @@ def test_the_releases_other_backend_files_load(name, monkeypatch):
     assert pkgutil.resolve_name(load_backend(Catalog([EXAMPLES / "conf"]), name).spec).reports_layers
 
 
+def test_a_file_that_names_a_shipped_class_gets_its_spec(write):
+    folder = write("backend/ours.yaml", "_target_: runners.backends.hf.engine.HfEngine").parents[1]
+    assert load_backend(Catalog([folder]), "ours").spec == "runners.backends.hf.spec.HfSpec"
+
+
 def test_a_known_fault_may_call_its_workaround_way_round(write):
     fault = "{reason: r, checks: step, max_error: 1, way_round: {loss_scale: 2}}"
     folder = write("backend/ours.yaml", f"known_faults: [{fault}]").parents[1]

@@ -1,5 +1,6 @@
 """Loads a backend file, on top of the one that it extends."""
 
+import functools
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from matrix.config.catalog import Catalog, beside
+from matrix.config.paths import CONF
 from matrix.config.schema import as_list, validate
 from matrix.config.yaml_file import load_yaml
 from runners.cell import Backend, KnownFault
@@ -36,7 +38,13 @@ def load_backend(catalog: Catalog, name: str) -> Backend:
     for theirs, hf_name in backend.taps.items():
         if theirs.count("*") != hf_name.count("*"):
             raise UsageError(f"{path}: the tap {theirs} needs as many * on each side.")
-    return backend
+    return backend.but(spec=backend.spec or _shipped_specs().get(backend.target))
+
+
+@functools.cache
+def _shipped_specs() -> dict[str, str]:
+    """By `_target_`, so that a file that names a shipped class is planned without importing its engine."""
+    return {fields["_target_"]: fields["spec"] for fields in map(load_yaml, CONF.glob("backend/*.yaml"))}
 
 
 def _resolve(catalog: Catalog, path: Path, children: tuple[Path, ...]) -> dict[str, Any]:

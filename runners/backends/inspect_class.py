@@ -1,7 +1,7 @@
 """The job that reads what a backend's class declares, since the driver cannot import the class."""
 
 from runners.backends.plugins import add_plugin_paths, resolve
-from runners.backends.spec import ENGINE_METHODS
+from runners.backends.spec import ENGINE_METHODS, BackendSpec
 from runners.cell import Declarations
 from runners.errors import UsageError, unknown
 from runners.jobs import InspectJob
@@ -36,5 +36,8 @@ def _name_of_spec(engine: type) -> str | None:
         if engine.rules and engine.rules not in _SPECS_BY_RULES:
             raise unknown("rules", str(engine.rules), _SPECS_BY_RULES)
         return _SPECS_BY_RULES.get(engine.rules)
-    spec = getattr(engine, "spec", None)
-    return f"{spec.__module__}:{spec.__qualname__}" if isinstance(spec, type) else None
+    # A subclass may use the name `spec` for something else, such as a layer spec of Megatron's.
+    for spec in (vars(ancestor).get("spec") for ancestor in engine.__mro__):
+        if isinstance(spec, type) and issubclass(spec, BackendSpec):
+            return f"{spec.__module__}:{spec.__qualname__}"
+    return None

@@ -36,7 +36,11 @@ class BackendSpec:
         yield from undivided(cell.model.traits.num_heads, "heads", "tp", cell.layout)
 
     def needs(self, cell: Cell) -> list[Need]:
-        """The releases that this cell needs. The first that is not met makes the cell `unsupported`."""
+        """The releases that this cell needs. The first that is not met makes the cell `unsupported`.
+
+        Versions are known for torch, transformers, megatron-core, DeepSpeed and the file's `packages`. They
+        are read as on a CPU, where Transformer Engine and Apex count as absent.
+        """
         return []
 
     def needs_to_save(self, layout: Layout) -> list[Need]:

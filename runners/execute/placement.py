@@ -114,12 +114,17 @@ class Placement:
         """
         # An NCCL kernel spins until the other ranks' kernels have run, so it should not have to take turns on
         # a GPU with another cell.
-        runs_nccl = self._num_gpus > 1 and _most_ranks(cell) > 1 and cell.layout.num_ranks <= self._num_gpus
+        runs_nccl = any(1 < num_ranks <= self._num_gpus for num_ranks in _ranks_of_jobs(cell))
         if runs_nccl or not cell.model.miniature:
             return Fraction(1)
         by_ranks = Fraction(self._ranks_on_a_gpu(_most_ranks(cell)), self.ranks_per_gpu or 1 << 30)
         return max(by_ranks, Fraction(self._gpu_bytes(cell), self._smallest_gpu))
 
 
+def _ranks_of_jobs(cell: Cell) -> list[int]:
+    reloading = cell.reloads[:1] if cell.saves_and_reloads else ()
+    return [cell.layout.num_ranks, *(reload.layout.num_ranks for reload in reloading)]
+
+
 def _most_ranks(cell: Cell) -> int:
-    return max(cell.layout.num_ranks, cell.reloads[0].layout.num_ranks if cell.saves_and_reloads else 0)
+    return max(_ranks_of_jobs(cell))

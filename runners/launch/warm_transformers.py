@@ -17,8 +17,11 @@ def _run_once() -> None:
     with tempfile.TemporaryDirectory(prefix="matrix-") as folder, torch.no_grad():
         AutoModelForCausalLM.from_config(LlamaConfig(num_hidden_layers=1, **sizes)).save_pretrained(folder)
         model = AutoModelForCausalLM.from_pretrained(folder)
-        model(torch.zeros(1, 2, dtype=torch.long))
-        torch.optim.AdamW(model.parameters()).step()
+        optimizer = torch.optim.AdamW(model.parameters())
+        # Where there is a GPU, both calls ask whether a CUDA graph is being captured, which initialises CUDA.
+        if not torch.cuda.is_available():
+            model(torch.zeros(1, 2, dtype=torch.long))
+            optimizer.step()
 
 
 _run_once()

@@ -9,11 +9,20 @@ OWN = {
     "backend/has_package.yaml": "extends: hf\npackages: [safetensors]",
     "backend/lacks_package.yaml": "extends: hf\npackages: [no-such-package]",
     "backend/by_rules.yaml": "_target_: by_rules.Engine",
-    "by_rules.py": "class Engine:\n    rules = 'deepspeed'\n    def forward(self): ...",
+    "backend/inherits.yaml": "_target_: by_rules.Inherits",
+    "by_rules.py": """
+from runners.backends.hf.engine import HfEngine
+class Engine:
+    rules = "deepspeed"
+    def forward(self): ...
+class Inherits(HfEngine):
+    def spec(self): ...
+""",
     "sweep/ours.yaml": """
 include:
   - {backend: averaged, layout: [dp2, tp2], dtype: [fp32, bf16]}
   - {backend: by_rules, layout: tp2_pp2}
+  - {backend: inherits, layout: dp2_zero1}
 sweeps: [quick, loose, strict]
 """,
     "sweep/quick.yaml": "backends: [has_package, lacks_package]\nchecks: [logits]",
@@ -45,6 +54,7 @@ def test_a_class_reloads_into_the_layout_that_its_spec_names(run):
         ({"backend": "averaged", "layout": "dp2", "dtype": "bf16"}, "runs only in fp32"),
         ({"backend": "averaged", "layout": "tp2", "dtype": "fp32"}, "averaged has no tp"),
         ({"backend": "by_rules"}, "AutoTP does not work inside its pipeline"),
+        ({"backend": "inherits"}, "hf has only zero3"),
     ],
 )
 def test_a_class_declares_its_unsupported_cells(run, cell, reason):

@@ -62,4 +62,6 @@ def test_only_miniatures_without_nccl_between_them_run_side_by_side(plan_cell):
     )
     assert with_gpus(1).demand(miniature).gpu_share < Fraction(1, 16)
     assert with_gpus(1, ranks_per_gpu=4).demand(miniature).gpu_share == Fraction(1, 2)
+    reloads_over_nccl = plan_cell("backend=deepspeed", "layout=pp2_dp2")
+    assert with_gpus(2).demand(reloads_over_nccl).gpu_share == 1
     assert with_gpus(2).demand(miniature).gpu_share == with_gpus(1).demand(real).gpu_share == 1
