@@ -36,9 +36,11 @@ def build(hf_folder: Path, parallel: ModelParallelConfig) -> GPTModel:
         get_gpt_decoder_block_spec(config, use_transformer_engine=False, normalization="RMSNorm"),
         vocab_size=hf.vocab_size + -hf.vocab_size % config.tensor_model_parallel_size,
         max_sequence_length=hf.max_position_embeddings,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
         position_embedding_type="rope",
     )
-    weights = convert(source, model.vocab_size)
+    weights = convert(source, model)
     for name, parameter in model.named_parameters():
         parameter.data.copy_(weights[name])
     return model
@@ -50,16 +52,17 @@ def shard(tensor: Tensor, dim: int = 0) -> Tensor:
     return parts[parallel_state.get_tensor_model_parallel_rank()]
 
 
-def convert(source: PreTrainedModel, padded_vocab_size: int) -> dict[str, Tensor]:
+def convert(source: PreTrainedModel, model: GPTModel) -> dict[str, Tensor]:
     """This rank's weights, under Megatron's names."""
-    padding = (0, 0, 0, padded_vocab_size - source.config.vocab_size)
+    padding = (0, 0, 0, model.vocab_size - source.config.vocab_size)
     weights = {
         "embedding.word_embeddings.weight": shard(F.pad(source.model.embed_tokens.weight, padding)),
         "decoder.final_layernorm.weight": source.model.norm.weight,
         "output_layer.weight": shard(F.pad(source.lm_head.weight, padding)),
     }
     num_groups = source.config.num_key_value_heads
-    for number, layer in enumerate(source.model.layers):
+    for number, ours in enumerate(model.decoder.layers):  # each pipeline stage numbers its own from 0
+        layer = source.model.layers[ours.layer_number - 1]
         attention, gate, up = layer.self_attn, layer.mlp.gate_proj.weight, layer.mlp.up_proj.weight
         qkv = attention.q_proj, attention.k_proj, attention.v_proj
         block = {
