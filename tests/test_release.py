@@ -15,7 +15,7 @@ from matrix.config.catalog import Catalog
 
 HERE = Path(__file__).parent
 EXAMPLES = HERE / "release" / "examples"
-# A module's names follow it.
+# Each line is a module, and public names in it.
 PUBLIC = """
     matrix: run
     matrix.calibrate: main
@@ -23,19 +23,23 @@ PUBLIC = """
     matrix.merge: main
     matrix.support_table: support_table
     runners.backends.deepspeed.engine: DeepSpeedEngine
+    runners.backends.deepspeed.spec: DeepSpeedSpec MegatronDeepSpeedSpec
     runners.backends.hf.engine: HfEngine
+    runners.backends.hf.spec: HfSpec
+    runners.backends.hf.workarounds: divide_expert_gradients_once
     runners.backends.hf.way_round: divide_expert_gradients_once
     runners.backends.megatron.cpu: redirect_cuda_to_cpu
     runners.backends.megatron.engine: MegatronEngine
     runners.backends.megatron.fused: FusedEngine
     runners.backends.megatron.internals: unshare_adam_steps
+    runners.backends.megatron.spec: MegatronSpec TransformerEngineSpec
     runners.backends.megatron.transformer_engine: TransformerEngine
     runners.backends.megatron_deepspeed: MegatronDeepSpeedEngine
     runners.backends.protocol: Engine Setup Setup.remarks
     runners.backends.releases: Need
     runners.backends.spec: BackendSpec
     runners.cell: CHECKS TRAINING_CHECKS Backend Cell Cell.wants Check Device Dtype Input KnownFault Limits
-    runners.cell: Message Model Patches Prompt Recipe Reload Tolerance WayRound cell_id
+    runners.cell: Message Model Patches Prompt Recipe Reload Tolerance WayRound Workaround cell_id
     runners.errors: UsageError unknown
     runners.launch.torchrun: main
     runners.layout: PARTS Layout parse_layout

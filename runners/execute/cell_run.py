@@ -210,7 +210,10 @@ class CellRun:
         try:
             self._launch("reload", job, self.engine, reload.layout.num_ranks)
         except JobFailed as failure:
-            self._record(failure, tuple(check for check in cell.runnable if CHECK_SPECS[check].reloads))
+            # The backend chose this layout, so the user may never have asked for it.
+            reason = f"{failure} (while reloading into {reload.layout.name}; reload_layout= picks another)"
+            checks = tuple(check for check in cell.runnable if CHECK_SPECS[check].reloads)
+            self._record(JobFailed(failure.status, reason, failure.log), checks)
 
     def _judge(self, weights: Path, reference: Path) -> None:
         checks = tuple(check for check in self.cell.runnable if check not in self.measurement.results)

@@ -18,12 +18,22 @@ HAS_OLD_MEGATRON = metadata.version("megatron-core").startswith("0.16")
 @pytest.fixture(scope="module")
 def examples(run_matrix):
     more = "{backend:mbridge,layout:[single,tp2]}," * HAS_OLD_MEGATRON + "{backend:logits_only,layout:single}"
+    more += ",{backend:[port,port_fixed],layout:tp2}"
     checks = "checks=[weights,layers,logits,grads]"
-    return run_matrix(*EXAMPLES, "+sweep=own_code", f"sweep.include=[{more}]", checks, "dump=true")
+    return run_matrix(
+        *EXAMPLES,
+        "--config-dir",
+        "examples/tutorial",
+        "+sweep=own_code",
+        f"sweep.include=[{more}]",
+        checks,
+        "dump=true",
+    )
 
 
 def test_the_examples_pass(examples):
-    assert examples.code == 0, examples.stdout
+    failing = {row["backend"] for row in examples.rows if row["status"] not in ("pass", "unsupported")}
+    assert failing == {"port"}, examples.stdout
     assert examples.statuses(backend="logits_only") == {
         "weights": "unsupported",
         "layers": "unsupported",
@@ -32,6 +42,12 @@ def test_the_examples_pass(examples):
     }
     layers = examples.result(backend="deep_taps")["checks"][1]["series"]["error by layer"]["labels"]
     assert layers[-4:-1] == [f"model.layers.3.{name}" for name in ("self_attn", "mlp.down_proj", "mlp")]
+
+
+def test_the_tutorial_finds_both_mistakes_and_its_fix_passes(examples):
+    assert examples.row("weights", backend="port")["where"] == "model.layers.0.mlp.gate_proj.weight"
+    assert examples.row("layers", backend="port")["where"] == "model.layers.0.self_attn"
+    assert set(examples.statuses(backend="port_fixed").values()) == {"pass"}
 
 
 @pytest.mark.skipif(not HAS_OLD_MEGATRON, reason="mbridge 0.15 does not import beside a newer megatron-core")
