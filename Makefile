@@ -8,7 +8,7 @@ CONSTRAINTS ?= constraints.txt
 PIP_INSTALL = $(BIN)/pip install -q $(addprefix -c ,$(CONSTRAINTS))
 PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels -c constraints.txt
 
-.PHONY: run install test pytest test-latest test-lowest test-slurm test-gpu wheels bench lint format browser
+.PHONY: run install test pytest test-latest test-lowest test-scripts test-slurm test-gpu wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -29,6 +29,11 @@ test-latest:
 test-lowest:
 	$(MAKE) install VENV=.venv-lowest CONSTRAINTS=constraints-lowest.txt
 	.venv-lowest/bin/python -m matrix --config-dir tests/conf +sweep=lowest device=cpu
+
+# The scripts that confirm the engines' faults, and the release's own pytest example.
+test-scripts: install
+	$(BIN)/python -m pytest -m scripts tests/test_engine_faults.py
+	$(BIN)/python -m pytest tests/release/examples/test_parity.py
 
 test-slurm: install
 	tests/slurm/with_cluster.sh $(BIN)/python -m pytest -m slurm tests/slurm

@@ -27,22 +27,31 @@ SHOWN = {
     "transformers_tp_accumulation": "tp1: 2.000  tp2: 3.000",
 }
 
-pytestmark = pytest.mark.skipif(
-    any(metadata.version(name).partition("+")[0] != PINS[name] for name in ENGINES),
-    reason="the engines are not the pinned ones",
-)
+FOLDERS = ROOT / "examples" / "engine_faults", ROOT / "tests" / "release" / "examples" / "engine_faults"
+SCRIPTS = [script for folder in FOLDERS for name in SHOWN if (script := folder / f"{name}.py").exists()]
+
+pytestmark = [
+    pytest.mark.scripts,
+    pytest.mark.skipif(
+        any(metadata.version(name).partition("+")[0] != PINS[name] for name in ENGINES),
+        reason="the engines are not the pinned ones",
+    ),
+]
 
 
 @pytest.fixture(scope="module")
 def outputs():
-    def run(name):
-        script = ROOT / "examples" / "engine_faults" / f"{name}.py"
+    def run(script):
         return subprocess.run([sys.executable, script], capture_output=True, text=True)
 
     with ThreadPoolExecutor(2) as pool:
-        return dict(zip(SHOWN, pool.map(run, SHOWN), strict=True))
+        return dict(zip(SCRIPTS, pool.map(run, SCRIPTS), strict=True))
 
 
-@pytest.mark.parametrize("name", SHOWN)
-def test_the_script_shows_its_fault(outputs, name):
-    assert re.search(SHOWN[name], outputs[name].stdout), outputs[name].stderr
+def test_every_listed_script_exists():
+    assert {script.stem for script in SCRIPTS if script.parent == FOLDERS[0]} == set(SHOWN)
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda script: str(script.relative_to(ROOT)))
+def test_the_script_shows_its_fault(outputs, script):
+    assert re.search(SHOWN[script.stem], outputs[script].stdout), outputs[script].stderr
