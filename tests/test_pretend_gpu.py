@@ -1,6 +1,7 @@
 """The real engines on CPU tensors that are labelled as `cuda`. No CUDA code runs: this is no GPU run."""
 
 import os
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -18,7 +19,9 @@ SHARING = {
     "backend=megatron_deepspeed layout=tp2 dtype=bf16": "",
     "backend=hf layout=dp2": "",
 }
-ALONE = "backend=megatron_fused layout=single dtype=bf16"
+# Later releases of megatron-core launch a Triton kernel for a fusion, and that takes a real GPU.
+FUSES = metadata.version("megatron-core").startswith("0.16")
+ALONE = f"backend={'megatron_fused' if FUSES else 'megatron'} layout=single dtype=bf16"
 MISTAKES = {
     "backend=batch_left_on_host": ("logits", "ranks: RuntimeError: Expected all tensors"),
     "backend=mask_made_on_host": ("logits", "masked_fill"),
@@ -54,9 +57,12 @@ def test_a_rank_with_a_gpu_of_its_own_asks_for_nccl(run):
     result = run.result(**axes(ALONE))
     assert (result["device"], result["tf32"]) == ("cuda", False)
     assert "over nccl" in (run.out / "cells" / result["id"] / "rank0.log").read_text()
-    assert (
-        result["engine"]["fusions"] == "bias_activation_fusion bias_dropout_fusion cross_entropy_loss_fusion"
-    )
+
+
+@pytest.mark.skipif(not FUSES, reason="the fused kernels of this megatron-core need a real GPU")
+def test_the_result_lists_the_fusions_that_were_on(run):
+    fusions = run.result(**axes(ALONE))["engine"]["fusions"]
+    assert fusions == "bias_activation_fusion bias_dropout_fusion cross_entropy_loss_fusion"
 
 
 def test_the_report_says_which_cells_shared(run):

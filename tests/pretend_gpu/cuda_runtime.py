@@ -85,6 +85,9 @@ def install():
     torch.cuda._lazy_call = torch.cuda.random._lazy_call = _answer(None)
     torch.Tensor.record_stream = _answer(None)
     torch.Tensor.pin_memory = lambda tensor, *_args, **_kwargs: tensor
+    # A CUDA build of torch would ask the real driver through these, so they answer as in a CPU build.
+    torch.accelerator.current_accelerator, torch.accelerator.is_available = _answer(None), _answer(False)
+    torch._C._get_accelerator = _answer(torch.device("cpu"))
     torch.compiler.set_stance("force_eager")
     dist.pretends_nccl = False
     dist.init_process_group = _with_gloo_for_nccl(dist.init_process_group)
