@@ -1,115 +1,104 @@
-"""Compares the config that was saved with a checkpoint with what the Hugging Face model needs."""
+"""Reads the config that Megatron Bridge, NeMo 2 or Megatron-LM saved with a checkpoint."""
 
-import inspect
+import dataclasses
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
-from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
-from runners.backends.megatron.config import activation_name
-from runners.backends.megatron.translate import model_settings, transformer_settings
-from runners.backends.protocol import Setup
+from runners.backends.megatron.pickles import as_dict
 from runners.errors import UsageError
 
-# These fields decide which tensors exist and their shapes. A checkpoint's values for them are never applied,
-# because the resulting model could not be compared with the Hugging Face model.
-SHAPE_FIELDS = frozenset(
-    {"num_layers", "hidden_size", "num_attention_heads", "num_query_groups", "kv_channels", "ffn_hidden_size"}
-    | {"add_qkv_bias", "add_bias_linear", "qk_layernorm", "normalization", "gated_linear_unit"}
-    | {"num_moe_experts", "moe_ffn_hidden_size", "moe_layer_freq", "moe_shared_expert_intermediate_size"}
-    | {"share_embeddings_and_output_weights", "position_embedding_type", "multi_latent_attention"}
-)
-# These fields change the model's output, so a checkpoint must have Megatron's default for each one that the
-# model's family does not set.
-_DEFAULT_FIELDS = (
-    *("rotary_percent", "rotary_interleaved", "no_rope_freq", "window_size", "window_attn_skip_freq"),
-    *("layernorm_zero_centered_gamma", "apply_residual_connection_post_layernorm", "softmax_scale"),
-    *("softmax_type", "qk_l2_norm", "attention_output_gate", "multi_latent_attention", "gated_linear_unit"),
-    *("num_moe_experts", "moe_layer_freq", "moe_router_score_function", "moe_router_topk_scaling_factor"),
-    *("moe_router_num_groups", "moe_router_enable_expert_bias", "moe_shared_expert_intermediate_size"),
-)
 _ARGUMENT_NAMES = {
     "norm_epsilon": "layernorm_epsilon",
     "num_experts": "num_moe_experts",
     "use_rope_scaling": "rope_scaling",
     "apply_layernorm_1p": "layernorm_zero_centered_gamma",
     "rotary_seq_len_interpolation_factor": "seq_len_interpolation_factor",
-    "swiglu": "gated_linear_unit",
 }
-_FILLED_IN_BY_MEGATRON = ("kv_channels", "ffn_hidden_size", "num_query_groups", "moe_ffn_hidden_size")
 _ACTIVATION_NAMES = {"fast_gelu": "tanh_gelu", "openai_gelu": "tanh_gelu", "gelu_pytorch_tanh": "tanh_gelu"}
+_STOCK_LAYER_SPEC = re.compile(r"local|(default|local|transformer_engine(_full)?)_layer_spec|get_gpt_\w+")
+# YAML 1.1 reads a number such as 1e-6, which has no point, as a string.
+_EXPONENT_FORM = re.compile(r"[-+]?\d+(\.\d*)?[eE][-+]?\d+")
 
 
-def read_saved_config(folder: Path, common_state: Mapping[str, Any]) -> dict[str, Any]:
-    """Read the saved config, with the field names of `TransformerConfig`.
-
-    It comes from Megatron Bridge's run_config.yaml if that exists, or else from Megatron-LM's saved
-    arguments.
-    """
-    if (path := folder / "run_config.yaml").is_file():
-        try:
-            saved = dict(yaml.safe_load(path.read_bytes())["model"])
-        except (yaml.YAMLError, KeyError, TypeError, ValueError):
-            raise UsageError(f"{path} has no readable `model` section. Repair or remove it.") from None
-        if isinstance(function := saved.get("activation_func"), dict):
-            name = str(function.get("_target_")).rpartition(".")[2]
-            saved["activation_func"] = _ACTIVATION_NAMES.get(name, name)
-        return saved
-    arguments = common_state.get("args") or {}
-    return _from_arguments(arguments if isinstance(arguments, dict) else vars(arguments))
+@dataclass(frozen=True)
+class SavedConfig:
+    source: str
+    fields: dict[str, Any]  # under the names of `TransformerConfig` and `GPTModel`
+    has_training_flags: bool = False
 
 
-def _from_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    saved = {_ARGUMENT_NAMES.get(name, name): value for name, value in arguments.items()}
+def read_saved_configs(folder: Path, common_state: Mapping[str, Any]) -> list[SavedConfig]:
+    """Every config that is saved with the checkpoint. Where two have a field, the first one's counts."""
+    files = {folder / "run_config.yaml": "model"}
+    if folder.name == "weights":
+        files[folder.parent / "context" / "model.yaml"] = "config"  # NeMo 2
+    configs = [
+        SavedConfig(path.name, _from_yaml(path, section)) for path, section in files.items() if path.is_file()
+    ]
+    if (arguments := common_state.get("args")) is not None:
+        configs.append(SavedConfig("args", _from_arguments(as_dict(arguments)), has_training_flags=True))
+    return configs
+
+
+def _from_yaml(path: Path, section: str) -> dict[str, Any]:
+    try:
+        saved = dict(yaml.safe_load(path.read_bytes())[section])
+    except (yaml.YAMLError, KeyError, TypeError, ValueError):
+        raise UsageError(f"{path} has no readable `{section}` section. Repair or remove it.") from None
+    if isinstance(saved.get("transformer"), dict):
+        # The model is built from the nested `TransformerConfig`, and from the outer section's other fields.
+        nested, own = saved.pop("transformer"), {each.name for each in dataclasses.fields(TransformerConfig)}
+        saved = nested | saved | {name: value for name, value in nested.items() if name in own}
+    saved = {
+        str(name): float(value) if isinstance(value, str) and _EXPONENT_FORM.fullmatch(value) else value
+        for name, value in saved.items()
+    }
+    if "old_context_len" in saved and saved.get("scale_factor"):
+        # The Llama 3.1 configs of NeMo and early Bridge scale RoPE themselves, after the model is built.
+        saved |= {"rope_scaling": True, "rope_scaling_factor": saved.pop("scale_factor")}
+    if "activation_func" in saved:
+        is_fused = saved.get("bias_activation_fusion") and not saved.get("use_te_activation_func")
+        saved["activation_func"] = _activation(saved["activation_func"], bool(is_fused))
+    return saved | _custom_layers(saved.get("transformer_layer_spec"))
+
+
+def _from_arguments(arguments: Mapping[Any, Any]) -> dict[str, Any]:
+    saved = {str(name): value for name, value in arguments.items() if name not in _ARGUMENT_NAMES}
+    saved |= {field: arguments[flag] for flag, field in _ARGUMENT_NAMES.items() if flag in arguments}
     if "untie_embeddings_and_output_weights" in saved:
         saved["share_embeddings_and_output_weights"] = not saved["untie_embeddings_and_output_weights"]
     if saved.get("group_query_attention") is False:
         saved["num_query_groups"] = saved.get("num_attention_heads")
-    if "swiglu" in arguments:
-        chosen = (name for name in ("squared_relu", "quick_geglu", "openai_gelu") if arguments.get(name))
-        # Megatron's fused bias-GELU kernel computes the tanh approximation, not the exact GELU.
-        plain = "tanh_gelu" if saved.get("bias_gelu_fusion") and saved.get("add_bias_linear") else "gelu"
-        name = "silu" if arguments["swiglu"] else next(chosen, plain)
-        saved["activation_func"] = _ACTIVATION_NAMES.get(name, name)
-    return saved
+    flags = {"swiglu": "silu"} | {name: name for name in ("squared_relu", "quick_geglu", "openai_gelu")}
+    chosen = next((function for flag, function in flags.items() if saved.get(flag)), None)
+    if function := chosen or saved.get("activation_func") or ("swiglu" in saved and "gelu"):
+        is_fused = saved.get("bias_gelu_fusion") and saved.get("add_bias_linear")
+        saved["activation_func"] = _activation(function, bool(is_fused))
+    if "swiglu" in saved or chosen:
+        saved["gated_linear_unit"] = any(map(saved.get, ("swiglu", "quick_geglu", "gated_linear_unit")))
+    return saved | _custom_layers(saved.get("spec"))
 
 
-def expected_config(setup: Setup) -> dict[str, Any]:
-    defaults = {
-        name: parameter.default
-        for constructor in (TransformerConfig, GPTModel)
-        for name, parameter in inspect.signature(constructor).parameters.items()
-        if name in _DEFAULT_FIELDS
-    }
-    expected = {
-        **defaults,
-        **transformer_settings(setup.config, setup.traits),
-        **model_settings(setup.config, setup.traits),
-        "activation_func": activation_name(setup),
-    }
-    # Models are often trained on sequences shorter than their maximum, so this field may differ.
-    del expected["max_sequence_length"]
-    if expected["add_bias_linear"]:
-        # `add_bias_linear` already gives the QKV projection a bias, whatever `add_qkv_bias` says.
-        del expected["add_qkv_bias"]
-    if len(setup.traits.moe_layers) == setup.traits.num_layers:
-        del expected["ffn_hidden_size"]  # no layer has a dense MLP
-    return expected
+def _activation(function: Any, is_fused: bool) -> str:
+    name = _function_name(function)
+    # Megatron's fused bias-GELU kernel computes the tanh approximation, not the exact GELU.
+    is_tanh = is_fused or (isinstance(function, dict) and function.get("approximate") == "tanh")
+    return "tanh_gelu" if name == "gelu" and is_tanh else _ACTIVATION_NAMES.get(name, name)
 
 
-def differences(saved: Mapping[str, Any], expected: Mapping[str, Any], num_layers: int) -> list[str]:
-    def plain(name: str, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return 1 if name == "moe_layer_freq" and list(value) == [1] * num_layers else list(value)
-        return None if name == "seq_len_interpolation_factor" and value == 1 else value
+def _custom_layers(spec: Any) -> dict[str, str]:
+    """A layer spec is code, which can compute anything. One of the user's own becomes an unknown field."""
+    name = _function_name(spec[-1] if spec and isinstance(spec, list) else spec)
+    return {"custom_layer_spec": name} if spec and not _STOCK_LAYER_SPEC.fullmatch(name) else {}
 
-    return [
-        name
-        for name, value in expected.items()
-        if name in saved
-        and not (saved[name] is None and name in _FILLED_IN_BY_MEGATRON)
-        and plain(name, saved[name]) != plain(name, value)
-    ]
+
+def _function_name(function: Any) -> str:
+    if isinstance(function, dict):
+        function = function.get("_target_")
+    return str(getattr(function, "path", function)).rpartition(".")[2]

@@ -9,7 +9,8 @@ from runners.errors import UsageError
 @pytest.fixture(scope="module")
 def saved(run_planted, tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
-    run = run_planted(["backend=saves"], "checks=[weights]", env={"SAVE_TO": str(folder)})
+    cells = ["backend=saves", "backend=saves model=mixtral"]
+    run = run_planted(cells, "checks=[weights]", env={"SAVE_TO": str(folder)})
     assert (folder / "corrupted").exists(), run.stdout
     return folder
 
@@ -18,12 +19,17 @@ def saved(run_planted, tmp_path_factory):
 def run(run_matrix, saved, tmp_path_factory):
     backends = tmp_path_factory.mktemp("conf") / "backend"
     backends.mkdir()
-    names = [folder.name for folder in saved.iterdir() if folder.name != "whole"]
-    for name in names:
-        (backends / f"{name}.yaml").write_text(f"checkpoint: {saved / name}")
+    folders = {folder.name: folder for folder in saved.iterdir()} | {"nemo": saved / "nemo" / "weights"}
+    for name, folder in folders.items():
+        (backends / f"{name}.yaml").write_text(f"checkpoint: {folder}")
+    cells = [
+        f"{{backend:[{','.join(sorted(folders.keys() - {'whole', 'te_experts'}))}]}}",
+        "{backend:converted,layout:tp2_pp2}",
+        "{backend:te_experts,model:mixtral}",
+    ]
     return run_matrix(
         *("--config-dir", backends.parent, "--config-dir", "examples/conf"),
-        f"sweep.include=[{{backend:[{','.join(names)}]}},{{backend:converted,layout:tp2_pp2}}]",
+        f"sweep.include=[{','.join(cells)}]",
         "checks=[weights,layers,logits]",
         env={"CONVERTED": str(saved / "whole")},
     )
@@ -32,6 +38,27 @@ def run(run_matrix, saved, tmp_path_factory):
 def test_a_right_checkpoint_passes_under_another_layout(run):
     assert set(run.statuses(backend="converted").values()) == {"pass"}, run.stdout
     assert run.result(backend="converted")["notes"] == []
+
+
+@pytest.mark.parametrize("backend", ["nemo", "te_experts"])
+def test_other_names_for_the_same_tensors_pass(run, backend):
+    assert set(run.statuses(backend=backend).values()) == {"pass"}, run.stdout
+
+
+def test_a_whole_right_config_from_nemo_is_verified(run):
+    assert run.result(backend="nemo")["notes"] == []
+
+
+@pytest.mark.parametrize(
+    ("backend", "text"),
+    [
+        ("unreadable", "No model setting could be read from the run_config.yaml"),
+        ("clamped", "sets house_scale=2, unknown to matrix"),
+        ("not_buildable", "the HF model's attn_logit_softcapping, layernorm_zero_centered_gamma, not"),
+    ],
+)
+def test_what_was_not_verified_or_not_applied_is_said(run, backend, text):
+    assert any(text in note for note in run.result(backend=backend)["notes"])
 
 
 def test_without_a_config_the_report_says_so(run):
@@ -47,6 +74,12 @@ def test_without_a_config_the_report_says_so(run):
         ("wrong_base", "weights", "config.rotary_base"),
         ("wrong_base", "layers", "model.layers.0.self_attn"),  # the saved config is the one that ran
         ("bridge_epsilon", "weights", "config.layernorm_epsilon"),
+        ("nested_epsilon", "weights", "config.layernorm_epsilon"),
+        ("offset", "weights", "config.glu_linear_offset"),
+        ("offset", "layers", "model.layers.0.mlp"),
+        ("clamped", "weights", "config.activation_func_clamp_value"),
+        ("clamped", "layers", "model.layers.0.mlp"),
+        ("not_buildable", "weights", "config.attn_logit_softcapping"),
     ],
 )
 def test_a_wrong_checkpoint_fails_and_says_where(run, backend, check, where):
