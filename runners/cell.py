@@ -9,6 +9,8 @@ from pydantic import AliasChoices, Field, NonNegativeFloat, PositiveFloat, Posit
 from runners.check_specs import CHECK_SPECS, recorded_by
 from runners.layout import Layout
 from runners.phases import CONTINUED, EVERY_STEP, FIRST_STEP, TRAINED, Kind
+from runners.recipe import BalancingLoss, LossMean, Objective
+from runners.recipe import Recipe as Recipe  # users import it from here
 from runners.records import Record, digest
 from runners.result import Axes
 from runners.traits import Traits
@@ -114,6 +116,8 @@ class Backend(Record):
     packages: tuple[str, ...] = ()
     preload: tuple[str, ...] = ()
     accumulate_in_fp32: bool = False
+    loss_mean: LossMean | None = None  # None: what the options imply, or else `tokens`
+    balancing_loss: BalancingLoss | None = None  # None: the engine's own definition
     options: dict[str, Any] = {}
     patches: Patches = Patches()
     must_call: tuple[str, ...] = ()
@@ -130,16 +134,6 @@ class Backend(Record):
     def hooks(self) -> tuple[str, ...]:
         """The user's functions and taps that some rank must use, or the cell did not test what it claims."""
         return (*self.must_call, *self.patches.after_build, *filter(None, [self.build]), *self.taps)
-
-
-class Recipe(Record):
-    """AdamW as both sides run it."""
-
-    lr: PositiveFloat
-    eps: PositiveFloat
-    betas: tuple[float, float]
-    weight_decay: NonNegativeFloat  # on matrices alone
-    clip_fraction: PositiveFloat  # of the truth's first gradient norm
 
 
 class Limits(Record):
@@ -174,6 +168,7 @@ class Cell(Record):
     steps: int
     recipe: Recipe
     limits: Limits
+    objective: Objective = Objective()
     tolerances: dict[Check, Tolerance] = {}
     unsupported: dict[Check, str] = {}  # check: reason
     expected_failures: dict[Check, str] = {}  # check: reason

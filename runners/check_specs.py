@@ -40,6 +40,15 @@ class CheckSpec:
         return "train_step" in self.methods
 
     @property
+    def judges_training(self) -> bool:
+        """Whether it holds a loss, a gradient or an update against the truth."""
+        return self.trains and not self.needs_replicas
+
+    @property
+    def judges_updates(self) -> bool:
+        return self.judges_training and TRAINED in self.records
+
+    @property
     def reloads(self) -> bool:
         """Whether a second set of ranks must load what the first has saved."""
         return CONTINUED in self.records
@@ -50,7 +59,7 @@ class CheckSpec:
         return [phase for phase in _METHODS if phase in self.records][-1]
 
 
-_WEIGHTS = {Kind.WEIGHT, Kind.MASTER}
+_OF_AN_UPDATE = {Kind.GRAD, Kind.GRAD_NORM, Kind.MASTER}
 # In the order of the reports.
 _TABLE = (
     CheckSpec("weights", {INITIAL: {Kind.MISMATCH}}),
@@ -60,11 +69,11 @@ _TABLE = (
     CheckSpec("grads", {FIRST_STEP: {Kind.GRAD}}),
     CheckSpec(
         "replicas",
-        {FORWARD: {Kind.LAYER, Kind.LOGITS}, FIRST_STEP: {Kind.GRAD}, TRAINED: _WEIGHTS},
+        {FORWARD: {Kind.LAYER, Kind.LOGITS}, FIRST_STEP: {Kind.GRAD}, TRAINED: {Kind.WEIGHT, Kind.MASTER}},
         needs_replicas=True,
     ),
-    CheckSpec("step", {EVERY_STEP: {Kind.LOSS, Kind.GRAD_NORM}, TRAINED: _WEIGHTS}),
-    CheckSpec("reload", {TRAINED: _WEIGHTS, CONTINUED: {Kind.MASTER}}),
+    CheckSpec("step", {EVERY_STEP: {Kind.LOSS, *_OF_AN_UPDATE}, TRAINED: {Kind.WEIGHT}}),
+    CheckSpec("reload", {EVERY_STEP: _OF_AN_UPDATE, TRAINED: {Kind.WEIGHT}, CONTINUED: _OF_AN_UPDATE}),
 )
 CHECK_SPECS = {spec.name: spec for spec in _TABLE}
 

@@ -88,6 +88,7 @@ class JudgeJob(CellJob):
 class Verdicts(Record):
     checks: tuple[CheckResult, ...]
     dtype_cost: DtypeCost | None
+    notes: tuple[str, ...]
 
 
 class Clip(Record):
@@ -110,7 +111,3 @@ Job = Annotated[
     DescribeJob | InspectJob | CudaJob | MiniatureJob | ReferenceJob | RankJob | JudgeJob,
     Field(discriminator="kind"),
 ]
-
-# A threshold that no gradient norm reaches. With 0 for `clip_grad` or `gradient_clipping`, Megatron and
-# DeepSpeed would skip their clipping code, which also computes the norm.
-NO_CLIP = 1e30

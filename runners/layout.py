@@ -22,6 +22,10 @@ class Layout(Record):
     zero: int = 0
 
     @property
+    def splits_weights(self) -> bool:
+        return self.tp * self.pp * self.ep > 1 or self.zero == 3
+
+    @property
     def num_ranks(self) -> int:
         return self.tp * self.pp * self.dp * self.cp
 

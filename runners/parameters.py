@@ -24,6 +24,7 @@ class Parameter(Record):
     local_name: str  # its name within its block, which is the same in every layer
     tied_names: tuple[str, ...] = ()  # its other names, such as that of a tied head
     trains: bool = True
+    fp32_under: tuple[str, ...] = ()  # the 16-bit dtypes under which Hugging Face keeps it in fp32
     # Other parameters whose norms count in the size that this one's error is relative to. A key bias names
     # the query and value biases, because without RoPE its own true gradient is zero.
     sized_with: tuple[str, ...] = ()

@@ -8,12 +8,18 @@ INITIAL = "initial"  # the weights as they were loaded
 EXPORTED = "exported"  # the same weights, as the backend file's `export` returns them
 FORWARD = "forward"
 TRAINED = "trained"  # after the last optimizer step
-CONTINUED = "continued"  # one more step, after a save or a load
+EXPORTED_AGAIN = "exported_again"  # the trained weights, as `export` returns them
+CONTINUED = "continued"  # stands for the steps that follow a save or a load
+WEIGHTS_ONLY = "weights_only"  # the masters after a load that leaves out the optimizer's state
 EVERY_STEP = "every step"  # stands for the phases of all the optimizer steps
 
 
 def step_phase(step: int) -> str:
     return f"step{step + 1}"
+
+
+def continued_phase(step: int) -> str:
+    return f"{CONTINUED}{step + 1}"
 
 
 FIRST_STEP = step_phase(0)
@@ -29,6 +35,7 @@ class Kind(StrEnum):
     TOKEN_LOSS = "token_loss"
     ROUTING = "routing"
     ROUTER_LOGITS = "router_logits"
+    ROUTER_SCORES = "router_scores"  # what a router takes its top k of
     LOSS = "loss"
     GRAD_NORM = "grad_norm"
     GRAD = "grad"

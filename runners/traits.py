@@ -69,5 +69,12 @@ class Traits(Record):
         return [names.embedding, *blocks, names.final_norm]
 
     @property
+    def balancing_coefficient(self) -> float:
+        """That of the experts' balancing loss, if the config asks for one. Otherwise 0."""
+        values = self.config.values
+        is_asked = self.moe_layers and values.get("output_router_logits")
+        return float(values.get("router_aux_loss_coef") or 0) if is_asked else 0.0
+
+    @property
     def routers(self) -> list[str]:
         return [self.anatomy.inside(layer, self.anatomy.router) for layer in self.moe_layers]

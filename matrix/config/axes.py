@@ -8,11 +8,11 @@ from typing import Any
 from matrix.config.backend_file import load_backend
 from matrix.config.catalog import Catalog, beside
 from matrix.config.prompts import read_prompts
-from matrix.config.schema import validate
 from matrix.config.yaml_file import load_yaml
 from runners.cell import CHECKS, Check, Dtype, Input
 from runners.errors import UsageError, unknown
 from runners.layout import Layout, parse_layout
+from runners.schema import validate
 
 _DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 

@@ -11,12 +11,12 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from matrix.config.catalog import Catalog, beside
 from matrix.config.paths import CONF
-from matrix.config.schema import as_list, validate
 from matrix.config.yaml_file import load_yaml
 from runners.cell import Backend, KnownFault
 from runners.errors import UsageError, unknown
 from runners.execute.known_faults import FAULT_TRAITS, merge_options
 from runners.layout import PARTS
+from runners.schema import as_list, validate
 
 DEFAULT_BACKEND = "megatron"
 _KEYS = {*Backend.model_fields, "extends", "_target_", "description"} - {

@@ -16,9 +16,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from matrix.config.argv import CommandLine, quoted
 from matrix.config.paths import CONF
-from matrix.config.schema import validate
 from matrix.config.settings import Settings
 from runners.errors import UsageError
+from runners.schema import validate
 
 MAX_JOBS = 10_000
 # These settings cannot vary between jobs, since a multirun has one folder, one set of reports and one exit

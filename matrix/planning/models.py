@@ -10,7 +10,6 @@ from typing import Any
 
 from matrix.config.catalog import Catalog, beside
 from matrix.config.paths import CONF
-from matrix.config.schema import validate
 from matrix.config.settings import Settings
 from matrix.config.text import read_text
 from matrix.config.yaml_file import load_yaml
@@ -21,6 +20,7 @@ from runners.errors import UsageError, unknown
 from runners.jobs import DescribeJob, Description
 from runners.models.files import fingerprint, weight_files
 from runners.records import Record
+from runners.schema import validate
 
 
 class ModelFile(Record):

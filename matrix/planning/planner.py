@@ -6,26 +6,25 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
-
 from matrix.config.axes import Axes
 from matrix.config.compose import Request
-from matrix.config.schema import validate
 from matrix.config.yaml_file import load_yaml
 from matrix.planning.checkpoint_folder import locate_checkpoint
 from matrix.planning.models import describe_model, locate_model
 from matrix.planning.probe import Prober
 from matrix.planning.rerun import rerun_command
 from matrix.planning.sweep import Entry, Point
+from matrix.planning.training import RecipeFile, follow_declarations, training_notes
 from matrix.planning.unsupported import InstalledBackend
 from runners.backends.releases import Need, first_unmet
 from runners.backends.spec import BackendSpec, spec_of
-from runners.cell import Backend, Cell, Check, Declarations, Input, Limits, Model, Recipe
+from runners.cell import Backend, Cell, Check, Declarations, Input, Limits, Model
 from runners.errors import UsageError
 from runners.execute.known_faults import merge_options
 from runners.jobs import InspectJob
 from runners.launch.launcher import Site
 from runners.records import Record
+from runners.schema import validate
 
 _USUAL_TOKENS = 256
 
@@ -34,16 +33,6 @@ class LimitsFile(Record):
     calibrated_on: str
     half: Limits
     fp32: Limits
-
-
-class RecipeFile(Record):
-    eps: PositiveFloat
-    betas: tuple[float, float]
-    weight_decay: NonNegativeFloat
-    clip_fraction: PositiveFloat
-    miniature_lr: PositiveFloat
-    checkpoint_lr: PositiveFloat
-    full_lr_steps: PositiveInt
 
 
 class Task(Record):
@@ -65,7 +54,9 @@ class Planner:
         self.recipe_file = validate(RecipeFile, self._layered("recipe"), "recipe")
         self.reload_layout = axes.layout(self.settings.reload_layout) if self.settings.reload_layout else None
         self._input = functools.cache(self._resolve_input)
-        self._recipe = functools.cache(self._resolve_recipe)
+        self._recipe = functools.cache(
+            functools.partial(self.recipe_file.recipe, steps=self.settings.steps, lr=self.settings.lr)
+        )
 
     def _layered(self, name: Literal["limits", "recipe"]) -> dict[str, object]:
         """Merges the user's files over the shipped one, so that they need to give only what they change."""
@@ -116,12 +107,6 @@ class Planner:
             raise UsageError("A row of one token has nothing to predict. Set length to 2 or more.")
         return spec
 
-    def _resolve_recipe(self, miniature: bool) -> Recipe:
-        file = self.recipe_file
-        usual_lr = file.miniature_lr if miniature else file.checkpoint_lr
-        lr = self.settings.lr or usual_lr * min(1.0, file.full_lr_steps / self.settings.steps)
-        return Recipe(lr=lr, **{key: getattr(file, key) for key in Recipe.model_fields if key != "lr"})
-
     def _task(
         self, point: Point, entry: Entry, model: Model, backend: Backend, installed: InstalledBackend
     ) -> Task:
@@ -143,11 +128,12 @@ class Planner:
             dump=settings.dump,
             trust_pickles=settings.trust_pickles,
         )
+        cell = follow_declarations(cell, installed.spec, self._recipe(model.miniature, small_eps=True))
         cell = installed.decide(cell, self.reload_layout)
         return Task(
             cell=cell,
             rerun=rerun_command(cell, settings, self.axes.catalog.config_dirs),
-            notes=_notes(cell, installed),
+            notes=(*_notes(cell, installed), *training_notes(cell, settings.lr)),
             named_checks=entry.checks if entry.names_checks else (),
             calibrated_on=self.limits.calibrated_on,
         )

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from matrix.config.axes import Axes, canonical_checks
-from matrix.config.schema import validate
 from matrix.config.settings import AXES, Selection, Settings, SweepFile
 from matrix.config.yaml_file import load_yaml
 from runners.cell import CHECKS, Check, Tolerance
 from runners.errors import UsageError, unknown
+from runners.schema import validate
 
 MAX_CELLS = 100_000
 DEFAULTS = {

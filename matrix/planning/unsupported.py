@@ -30,7 +30,7 @@ class InstalledBackend:
         restores = self.spec.restores_optimizer(cell.layout)
         layouts = [reload_layout] if reload_layout else self._reload_layouts(cell)
         return cell.but(
-            unsupported={check: reason for check, reason in reasons.items() if reason},
+            unsupported=cell.unsupported | {check: reason for check, reason in reasons.items() if reason},
             reloads=tuple(Reload(layout=layout, restores_optimizer=restores) for layout in layouts),
         )
 

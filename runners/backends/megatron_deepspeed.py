@@ -131,6 +131,10 @@ class MegatronLayers:
     def pieces(self, read: Reader) -> Iterator[Piece]:
         return self._parameter_map.pieces(read)
 
+    def buffers(self) -> list[Piece]:
+        """No family that Megatron runs has a buffer in its checkpoint."""
+        return []
+
     def loss(self, logits: Tensor, microbatch: Microbatch, sink: Sink) -> Tensor:
         vocab_size = self.setup.traits.vocab_size
         observe.report_logits(logits, microbatch, vocab_size, sink)

@@ -14,15 +14,14 @@ from runners.backends.plugins import apply_patches, resolve
 from runners.backends.rank_notes import RankNotes
 from runners.cell import Cell
 from runners.layout import Layout
-from runners.models.batch import Batch
+from runners.models.batch import IGNORED, Batch, Microbatch
+from runners.models.objective import count_microbatches
 from runners.models.save import save_checkpoint
 from runners.models.source import Source
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 from runners.observe.user_taps import match_taps
 from runners.traits import Traits
-
-_USUAL_MICROBATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -81,11 +80,13 @@ class Setup:
     @property
     def num_microbatches(self) -> int:
         """The number of microbatches that each data-parallel rank runs for one batch."""
-        if self.cell.input.microbatches:
-            return self.cell.input.microbatches
-        count = min(_USUAL_MICROBATCHES, -(-len(self.batch.rows) // self.layout.dp))
-        # An interleaved schedule runs microbatches in groups of pp, so round up to a multiple of pp.
-        return count + -count % self.layout.pp if self.layout.vp > 1 else count
+        return count_microbatches(self.cell.but(layout=self.layout), self.batch)
+
+    def loss_divisor(self, microbatch: Microbatch) -> int:
+        """What a microbatch's summed loss is divided by, to give its share of the batch's loss."""
+        if self.cell.objective.loss_mean == "tokens":
+            return self.batch.num_labels
+        return max(1, int((microbatch.labels != IGNORED).sum())) * self.num_microbatches * self.layout.dp
 
     @cached_property
     def hf_folder(self) -> Path:
@@ -110,6 +111,7 @@ class Engine(Protocol):
         layout_parts = ()           the parts that it can run, such as ("tp", "dp")
         reports_layers = False      `forward` reports every module in `traits.tapped_modules`
         restores_optimizer = False  `load` restores the optimizer's state
+    A class that can also load only the weights of its checkpoint has `load_weights(folder)`.
     An instance may set `details`, a dict of what ran, for the result.
     """
 

@@ -1,14 +1,12 @@
-"""The job of one rank: build the engine, put it through its phases, and record each."""
+"""The job of one rank: join the others, build the engine, exercise it and report."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from datetime import timedelta
 
 import torch
 import torch.distributed as dist
 
+from runners.backends.exercise import Exercise
 from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches, resolve
 from runners.backends.protocol import Engine, Setup
 from runners.jobs import RankJob, RankReport
@@ -18,11 +16,6 @@ from runners.launch.staging import STAGED_BACKEND, stage_through_host
 from runners.models.batch import Batch
 from runners.models.config import load_config
 from runners.models.source import Source
-from runners.observe.pieces import Kind, Piece
-from runners.observe.sink import Sink
-from runners.phases import CONTINUED, EVERY_STEP, EXPORTED, FORWARD, INITIAL, TRAINED, phase_file, step_phase
-
-_ELEMENTS_AT_ONCE = 1 << 20
 
 
 def run(job: RankJob) -> None:
@@ -39,7 +32,7 @@ def run(job: RankJob) -> None:
     # `sys.setprofile` covers only this thread. On a GPU, autograd would run the backward pass on other
     # threads, where the watch would miss calls.
     with torch.autograd.set_multithreading_enabled(not backend.must_call):
-        (_reload if job.reload else _exercise)(job, engine, setup)
+        Exercise(job, engine, setup).run()
     report = RankReport(
         engine=getattr(engine, "details", {}),
         called=(*watch.called, *setup.notes.used_hooks),
@@ -102,85 +95,3 @@ def _make_setup(job: RankJob, device: torch.device) -> Setup:
         is_reloading=job.reload is not None,
         scratch=job.folder / f"scratch{dist.get_rank()}",
     )
-
-
-def _exercise(job: RankJob, engine: Engine, setup: Setup) -> None:
-    cell, recorded = job.cell, job.cell.recorded
-    if INITIAL in recorded:
-        with _phase(job, INITIAL) as sink:
-            sink.pieces += _mismatches(engine.weights(), setup.source)
-        if cell.backend.export:
-            pairs = resolve(cell.backend.export)(engine.modules)  # type: ignore[attr-defined]
-            pieces = (setup.source.piece(name, tensor) for name, tensor in pairs)
-            with _phase(job, EXPORTED) as sink:
-                sink.pieces += _mismatches(pieces, setup.source)
-    if FORWARD in recorded:
-        with _phase(job, FORWARD, *recorded[FORWARD]) as sink, torch.no_grad():
-            engine.forward(setup.batch, sink)
-    for phase in map(step_phase, range(cell.num_steps)):
-        with _phase(job, phase, *recorded.get(EVERY_STEP, ()), *recorded.get(phase, ())) as sink:
-            engine.train_step(setup.batch, sink)
-    if TRAINED in recorded:
-        with _phase(job, TRAINED, *recorded[TRAINED]) as sink:
-            sink.extend(Kind.WEIGHT, engine.weights())
-            sink.extend(Kind.MASTER, engine.weights(master=True))
-    if cell.saves_and_reloads:
-        job.checkpoint.mkdir(exist_ok=True)
-        engine.save(job.checkpoint)
-        if cell.reloads[0].restores_optimizer:
-            _take_one_more_step(job, engine, setup)
-
-
-def _reload(job: RankJob, engine: Engine, setup: Setup) -> None:
-    for piece in engine.weights():
-        values = piece.tensor if piece.held is None else piece.tensor[piece.held]
-        if not values.isnan().all():
-            raise RuntimeError(f"{piece.name} is not NaN before the load. Build the model from setup.source.")
-    engine.load(job.checkpoint)
-    with _phase(job, INITIAL, Kind.WEIGHT) as sink:
-        sink.extend(Kind.WEIGHT, engine.weights())
-    with _phase(job, FORWARD, Kind.LOGITS) as sink, torch.no_grad():
-        engine.forward(setup.batch, sink)
-    _take_one_more_step(job, engine, setup)
-
-
-def _take_one_more_step(job: RankJob, engine: Engine, setup: Setup) -> None:
-    with _phase(job, CONTINUED, Kind.MASTER) as sink:
-        engine.train_step(setup.batch, sink)
-        sink.extend(Kind.MASTER, engine.weights(master=True))
-
-
-@contextmanager
-def _phase(job: RankJob, name: str, *kinds: Kind) -> Iterator[Sink]:
-    print(f"matrix: phase {name}", flush=True)
-    sink = Sink({Kind.ROUTING, *kinds})
-    yield sink
-    sink.save(phase_file(job.folder, name, dist.get_rank()))
-    sink.pieces.clear()
-
-
-@torch.no_grad()
-def _mismatches(pieces: Iterable[Piece], source: Source) -> Iterator[tuple[Kind, Piece]]:
-    """Compare each piece with the source checkpoint on this rank, so that no weights need to be saved.
-
-    Each yielded piece keeps its name, offset and shape, but holds only its largest absolute difference.
-    """
-    # All pieces share one buffer. Allocating one per piece, with the small results allocated in between,
-    # fragments the heap and wastes gigabytes.
-    buffer = torch.empty(0, dtype=source.dtype)
-    for piece in pieces:
-        if not piece.tensor.numel():
-            continue
-        largest = torch.zeros((), dtype=torch.float64)
-        if piece.name in source.shapes and piece.fits(source.shapes[piece.name]):
-            num_rows = max(1, _ELEMENTS_AT_ONCE // piece.tensor[0].numel())
-            for first in range(0, len(piece.tensor), num_rows):
-                rows = slice(first, first + num_rows)
-                ours = piece.tensor[rows].cpu()
-                theirs = buffer.resize_(ours.shape)
-                source.fill(Piece(piece.name, theirs, (piece.start[0] + first, *piece.start[1:])))
-                if not torch.equal(ours, theirs):
-                    difference = (ours.double() - theirs.double()).abs()
-                    held = difference if piece.held is None else difference.where(piece.held[rows].cpu(), 0)
-                    largest = torch.maximum(largest, held.max())
-        yield Kind.MISMATCH, replace(piece, tensor=largest.expand(piece.tensor.shape))

@@ -13,6 +13,7 @@ from runners.backends.releases import Need
 from runners.cell import Backend, Cell
 from runners.errors import UsageError
 from runners.layout import Layout
+from runners.recipe import Objective, Recipe
 
 ENGINE_METHODS = ("forward", "train_step", "weights", "save", "load")
 
@@ -42,6 +43,22 @@ class BackendSpec:
         are read as on a CPU, where Transformer Engine and Apex count as absent.
         """
         return []
+
+    def recipe(self, cell: Cell) -> Recipe:
+        """`cell.recipe`, with what the backend's options declare of the optimizer, its clip and its rates.
+
+        Raises `CannotFollow` for a valid option that a `Recipe` cannot express.
+        """
+        return cell.recipe
+
+    def objective(self, cell: Cell) -> Objective:
+        """The loss that the backend's options imply. Its keys `loss_mean` and `balancing_loss` override it.
+
+        Raises `CannotFollow` for a valid option that an `Objective` cannot express.
+        """
+        if coefficient := cell.model.traits.balancing_coefficient:
+            return Objective(balancing_loss="pooled", balancing_coefficient=coefficient)
+        return Objective()
 
     def needs_to_save(self, layout: Layout) -> list[Need]:
         """The releases needed to save this layout. They apply only to the checks that reload a checkpoint."""

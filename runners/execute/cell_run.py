@@ -10,7 +10,6 @@ from runners.cell import Cell, Check
 from runners.check_specs import CHECK_SPECS
 from runners.execute.cache import Cache
 from runners.jobs import (
-    NO_CLIP,
     BaseJob,
     Clip,
     FloorSettings,
@@ -24,7 +23,7 @@ from runners.jobs import (
 from runners.launch.environment import tf32_environment
 from runners.launch.launcher import JobFailed, Launcher, Site
 from runners.models.files import fingerprint
-from runners.phases import EVERY_STEP, FORWARD, TRAINED, phase_file, step_phase
+from runners.phases import EVERY_STEP, FORWARD, phase_file, step_phase
 from runners.result import CheckResult, DtypeCost, Status, unmeasured
 
 
@@ -204,8 +203,7 @@ class CellRun:
             weights=None,
             reload=reload,
             shares_gpus=self.engine.shares_gpus(reload.layout.num_ranks),
-            # A fresh optimizer's step is not clipped, so that a fault in clipping fails `step` alone.
-            clip=saved.clip if reload.restores_optimizer else NO_CLIP,
+            clip=saved.clip if reload.restores_optimizer else cell.recipe.fresh_clip,
         )
         try:
             self._launch("reload", job, self.engine, reload.layout.num_ranks)
@@ -235,6 +233,7 @@ class CellRun:
         verdicts = Verdicts.read(self.work / "verdicts.json")
         self.measurement.add(verdicts.checks)
         self.measurement.dtype_cost = verdicts.dtype_cost
+        self.measurement.notes += verdicts.notes
 
 
 def _other_tf32(in_floor: bool) -> str:
@@ -253,7 +252,11 @@ def reference_arguments(cell: Cell) -> tuple[object, ...]:
         if model.folder and (not model.miniature or model.trust_remote_code)
         else None
     )
-    trains = (cell.num_steps, cell.recipe, TRAINED in cell.recorded) if cell.num_steps else None
+    # Only the first step is shared, since the later ones start from each cell's own weights.
+    layout, objective = cell.layout, cell.objective
+    grouping = (layout.dp, layout.vp > 1 and layout.pp, cell.input.microbatches)
+    clip = cell.recipe.clip, cell.recipe.clip_fraction
+    trains = (objective, objective.depends_on_microbatches and grouping, clip) if cell.num_steps else None
     accumulates_wider = bool(cell.num_steps) and cell.backend.accumulate_in_fp32 and cell.dtype.num_bytes < 4
     return (
         (model.config, model.miniature, weights, cell.seed),

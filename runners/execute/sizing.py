@@ -60,8 +60,10 @@ def all_ranks_bytes(cell: Cell) -> int:
 
 def disk_bytes(cell: Cell) -> int:
     copies = cell.layout.dp * cell.layout.cp
-    each_parameter = (16 + 12 * copies if cell.num_steps else 0) + (
-        20 + 12 * copies if cell.saves_and_reloads else 0
+    # Each step records a gradient and a master, and under ZeRO a mask for each.
+    steps = cell.num_steps + 2 * cell.recipe.num_continued_steps * cell.saves_and_reloads
+    each_parameter = (8 + (8 + 10 * steps) * copies if steps else 0) + (
+        20 + 8 * copies if cell.saves_and_reloads else 0
     )
     return each_parameter * cell.model.traits.num_parameters + 16 * _recorded_activations(cell)
 

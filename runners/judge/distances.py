@@ -1,7 +1,6 @@
 """The measures of error. The floor and the cell are measured with the same ones."""
 
 import math
-from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -9,12 +8,19 @@ from torch import Tensor
 from runners.records import Record
 
 _TINY = 1e-300
+LEAST_SIZE = 1e-150  # of a divisor; its square is still above zero
 _PLOTTED_POSITIONS = 64
 
 
 class Errors(Record):
     typical: float  # the RMS over positions, or a parameter's relative L2
-    worst: float = 0.0  # the worst position
+    worst: float = 0.0  # the worst position, or a parameter's worst row
+    worst_index: int = 0  # of that row, or of the worst column
+    column: float = 0.0  # the RMS over positions in the worst column
+    element: float = 0.0  # the worst single value
+    # The truth's largest row, or its largest column and value, in the units of their errors.
+    peak: float = 0.0
+    peak_element: float = 0.0
     bias: float = 0.0  # a parameter's error along the truth: 0.05 if it is 5% too large
     shape: tuple[int, ...] = ()  # of a parameter
     max_abs: float = 0.0
@@ -31,11 +37,25 @@ def activation_errors(values: Tensor, truth: Tensor) -> Errors:
 
     A norm below the median is replaced by the median, so that near-zero positions do not inflate the error.
     """
-    sizes = truth.norm(dim=-1)
+    sizes = truth.norm(dim=-1, keepdim=True)
+    sizes = sizes.clamp(min=max(sizes.median().item(), _TINY))
     difference = values - truth
-    return _over_positions(
-        difference.norm(dim=-1) / sizes.clamp(min=max(sizes.median().item(), _TINY)), difference
+    errors = _over_positions(difference.norm(dim=-1) / sizes[:, 0], difference)
+    # One wrong column among 50,000 hardly changes a position's norm, so columns are measured too.
+    columns, element = _columns_and_peak(difference.div_(sizes))
+    truth_columns, peak_element = _columns_and_peak(torch.div(truth, sizes, out=difference))
+    return errors.but(
+        column=columns.max().item(),
+        worst_index=int(columns.argmax()),
+        element=element,
+        peak=truth_columns.max().item(),
+        peak_element=peak_element,
     )
+
+
+def _columns_and_peak(values: Tensor) -> tuple[Tensor, float]:
+    """Each column's RMS, and the largest magnitude. This overwrites `values`."""
+    return values.square_().mean(0).sqrt(), math.sqrt(values.max().item())
 
 
 def absolute_errors(values: Tensor, truth: Tensor) -> Errors:
@@ -60,9 +80,13 @@ def parameter_errors(values: Tensor, truth: Tensor, size: float) -> Errors:
     difference = values - truth
     along = torch.dot(difference.flatten(), truth.flatten()).item() / max(truth.norm().item(), _TINY)
     typical = difference.norm().item() / size
+    rows = _row_norms(difference)
     difference.abs_()
     return Errors(
         typical=typical,
+        worst=rows.max().item() / size,
+        worst_index=int(rows.argmax()),
+        peak=_row_norms(truth).max().item() / size,
         bias=along / size,
         shape=tuple(truth.shape),
         max_abs=difference.max().item(),
@@ -70,7 +94,5 @@ def parameter_errors(values: Tensor, truth: Tensor, size: float) -> Errors:
     )
 
 
-def parameter_size(truth: Tensor, peers: Iterable[Tensor]) -> float:
-    """The divisor of a parameter's error: the joint norm of its truth and its `sized_with` peers."""
-    others = [peer.norm().item() for peer in peers]
-    return max(sum(norm**2 for norm in [truth.norm().item(), *others]) ** 0.5, _TINY**0.5)
+def _row_norms(values: Tensor) -> Tensor:
+    return torch.atleast_2d(values).norm(dim=-1).flatten()

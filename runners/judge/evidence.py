@@ -1,5 +1,6 @@
 """The inputs of a cell's checks: what its ranks recorded, the source weights and the reference."""
 
+from collections.abc import Callable
 from functools import cached_property
 
 from torch import Tensor
@@ -15,7 +16,7 @@ from runners.judge.routing import read_routing, regrets, same_routing
 from runners.models.batch import Batch
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
-from runners.phases import FORWARD, phase_file, step_phase
+from runners.phases import FIRST_STEP, FORWARD, phase_file
 
 
 class Evidence:
@@ -26,7 +27,17 @@ class Evidence:
         self.source = open_source(job.cell, job.weights)
         self.shared = Reference.open(job.reference)
         self.comparers: dict[Check, Comparer] = {}
+        self.notes: list[str] = []
         self._recordings: dict[str, Recording] = {}
+
+    def not_witnessed(self, what: str, why: str) -> None:
+        self.notes.append(f"Not witnessed on {self.cell.backend.name}: {what}, because {why}.")
+
+    def has(self, phase: str) -> bool:
+        """Whether every rank has ended this phase."""
+        return all(
+            phase_file(self.job.ranks, phase, rank).exists() for rank in range(self.cell.layout.num_ranks)
+        )
 
     def ranks(self, phase: str) -> Recording:
         if phase not in self._recordings:
@@ -34,7 +45,31 @@ class Evidence:
         return self._recordings[phase]
 
     def parameter(self, recording: Recording, kind: Kind, name: str, truth: Tensor | None = None) -> Assembly:
-        return whole(recording.pieces(kind, name), self.source.shapes[name], truth)
+        return whole(recording.pieces(kind, name), self.source.tensors[name], truth)
+
+    def gradient_reader(self, recording: Recording) -> Callable[[str, Tensor], Tensor]:
+        return lambda name, truth: self.parameter(recording, Kind.GRAD, name, truth).values
+
+    def initial_masters(self) -> dict[str, Tensor]:
+        return {name: self.source.read(name).float() for name in self.source.shapes}
+
+    def distance_from_cast(self, recording: Recording, kind: Kind, name: str, master: Tensor) -> float:
+        """How far the recorded tensor is from `master`, when both are cast to the dtype of the weight."""
+        # An engine may cast a parameter that Hugging Face keeps in fp32. The outputs show its cost.
+        dtypes = {self.source.dtype_of(name), *([self.source.dtype] if name in self.source.shapes else [])}
+        distances = []
+        for dtype in dtypes:
+            expected = master.to(dtype).double()
+            values = self.parameter(recording, kind, name, expected).values
+            distances.append(
+                ((values.to(dtype) if kind is Kind.MASTER else values) - expected).abs().max().item()
+            )
+        return min(distances)
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        """The truth and the floor, for steps that start from the cell's own weights."""
+        return Comparison(self.cell, self.source, self.job.device, self.batch)
 
     def comparer(self, check: Check, reference: Reference | None = None) -> Comparer:
         self.comparers[check] = Comparer(
@@ -44,11 +79,14 @@ class Evidence:
 
     @cached_property
     def _routing(self) -> dict[str, tuple[Routing, list[Finding]]]:
-        phases = [FORWARD, *map(step_phase, range(self.cell.num_steps))] if self.traits.moe_layers else []
-        recorded = [phase for phase in phases if phase_file(self.job.ranks, phase, 0).exists()]
+        phases = [FORWARD, FIRST_STEP] if self.traits.moe_layers else []
+        recorded = [phase for phase in phases if phase in self.shared.truth and self.has(phase)]
         return {
             phase: read_routing(self.cell, self.ranks(phase), self.batch.num_tokens) for phase in recorded
         }
+
+    def release_comparison(self) -> None:
+        vars(self).pop("comparison", None)
 
     @cached_property
     def reference(self) -> Reference:
@@ -61,7 +99,7 @@ class Evidence:
         if all(same_routing(routing, self.shared.routing(phase)) for phase, routing in follow.items()):
             return self.shared
         comparison = Comparison(self.cell, self.source, self.job.device, self.batch, with_floor=False)
-        return Reference(comparison.run(follow, self.shared.clip).truth, self.shared.floors, self.shared.clip)
+        return Reference(comparison.run(follow).truth, self.shared.floors, self.shared.clip)
 
     def routing_findings(self, phase: str) -> list[Finding]:
         """Judge the cell's choice of experts in this phase.

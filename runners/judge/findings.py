@@ -2,6 +2,7 @@
 
 import math
 import statistics
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -19,6 +20,7 @@ class Finding:
     mean_abs: float | None = None
     is_relative: bool = False  # whether `error` is relative, so that all zeros would score 1
     rule: str = ""  # the name of the limit
+    subject: str = ""  # what was measured, such as "its gradient"
 
     @property
     def ratio(self) -> float | None:
@@ -52,7 +54,9 @@ def conclude(
         return CheckResult(check=check, status=Status.ERROR, where=overflowed[0].where, reason=reason)
     failed = failures(findings)
     if not failed and (noise := _noise_that_hides_everything(findings)):
-        reason = f"the floor is {noise:.0%} of the signal, so zeros would pass; lower lr= or use fp32"
+        floor, subject = noise
+        fix = "raise the rate" if "update" in subject else "lower lr= or use fp32"
+        reason = f"the floor is {min(floor, 100):.0%} of the signal, so zeros would pass; {fix}"
         return CheckResult(check=check, status=Status.ERROR, reason=reason)
     chosen = (
         failed[0]
@@ -95,10 +99,12 @@ def _bounded_error(finding: Finding) -> float:
     return math.inf if finding.floor is None or math.isnan(finding.error) else finding.error
 
 
-def _noise_that_hides_everything(findings: Sequence[Finding]) -> float | None:
-    relative = [
-        (each.floor, each.limit) for each in findings if each.is_relative and each.floor and each.limit
-    ]
-    if relative and statistics.median(floor * limit for floor, limit in relative) >= 1:
-        return statistics.median(floor for floor, _ in relative)
+def _noise_that_hides_everything(findings: Sequence[Finding]) -> tuple[float, str] | None:
+    by_subject = defaultdict(list)
+    for each in findings:
+        if each.is_relative and each.floor and each.limit:
+            by_subject[each.subject].append((each.floor, each.limit))
+    for subject, relative in by_subject.items():
+        if statistics.median(floor * limit for floor, limit in relative) >= 1:
+            return statistics.median(floor for floor, _ in relative), subject
     return None

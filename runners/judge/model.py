@@ -11,15 +11,17 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from runners.cell import Cell
 from runners.errors import unknown
+from runners.judge.assemble import assemble
 from runners.judge.precise import FollowRouting, StayInFloat64
 from runners.judge.streaming import streams_reference
-from runners.models.adamw import make_adamw
 from runners.models.batch import Batch, Microbatch
 from runners.models.config import build_empty, load_config
+from runners.models.objective import balancing_weights, loss_weights
 from runners.models.source import Source
 from runners.observe.pieces import Kind
+from runners.observe.recording import Recording
 from runners.observe.sink import Sink
-from runners.observe.taps import Taps, emit_hf_layer, tap_hf_modules
+from runners.observe.taps import Emit, Taps, emit_hf_layer, tap_hf_modules
 from runners.observe.user_taps import match_taps
 
 Routing = Mapping[str, Tensor]  # for each router's name, its choices as [tokens, experts]
@@ -32,9 +34,10 @@ _KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
 class ReferenceModel:
     def __init__(self, cell: Cell, source: Source, device: torch.device, exact: bool) -> None:
         self.cell, self.device, self.exact = cell, device, exact
-        self._dtype = torch.float64 if exact else source.dtype
+        self._source = source
         self.model = self._stream(source) if streams_reference(cell) else self._load(source)
         self.model.eval()
+        self.model.config.output_router_logits = False  # `backward` adds the balancing loss itself
         if exact:
             for buffer in self.model.buffers():
                 if buffer.is_floating_point():
@@ -44,12 +47,32 @@ class ReferenceModel:
         tap_hf_modules(self._taps, modules, cell.model.traits)
         for name in extra_taps(cell, modules):
             self._taps.on_output(modules[name], Kind.LAYER, emit_hf_layer(name))
-        self._routers = {name: FollowRouting(modules[name]) for name in cell.model.traits.routers}
+        traits = cell.model.traits
+        self._routers = {name: FollowRouting(modules[name], traits.num_experts) for name in traits.routers}
+        self._router_logits: dict[str, Tensor] = {}  # of the last pass, still in autograd's graph
+        for name in traits.routers:
+            self._taps.on_output(modules[name], Kind.ROUTING, self._watch_router(name))
         self.parameters = dict(self.model.named_parameters())
-        if cell.num_steps:
-            wide = torch.float64 if exact else torch.float32
-            self.masters = {name: parameter.detach().to(wide) for name, parameter in self.parameters.items()}
-            self._optimizer = make_adamw(self.masters.values(), cell.recipe)
+        self.gradients: dict[str, Tensor] = {}
+
+    def _watch_router(self, name: str) -> Emit:
+        def emit(sink: Sink, output: tuple[Tensor, ...], tokens: Tensor) -> None:
+            self._router_logits[name] = output[0]
+            if (scores := self._routers[name].scores) is not None:
+                # Some routers rule experts out with minus infinity, which has no error to measure.
+                sink.by_token(
+                    Kind.ROUTER_SCORES, name, scores.clamp(min=-1e4).view(*tokens.shape, -1), tokens
+                )
+
+        return emit
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        return torch.float64 if self.exact else self._source.dtype_of(name)
+
+    @torch.no_grad()
+    def set_weights(self, masters: Mapping[str, Tensor]) -> None:
+        for name, parameter in self.parameters.items():
+            parameter.copy_(masters[name].to(self._source.dtype_of(name)))
 
     def _load(self, source: Source) -> PreTrainedModel:
         model = AutoModelForCausalLM.from_pretrained(
@@ -60,8 +83,8 @@ class ReferenceModel:
             **_KERNELS,
         ).to(self.device)
         # Only the parameters are cast, because `model.to(dtype)` would also round RoPE's frequency buffers.
-        for parameter in model.parameters():
-            parameter.data = parameter.data.to(self._dtype, copy=True)
+        for name, parameter in model.named_parameters():
+            parameter.data = parameter.data.to(self._dtype_of(name), copy=True)
         return model
 
     def _stream(self, source: Source) -> PreTrainedModel:
@@ -69,8 +92,8 @@ class ReferenceModel:
         model = build_empty(
             load_config(self.cell.model), self.cell.model.trust_remote_code, dtype=source.dtype, **_KERNELS
         )
-        for buffer in model.buffers():
-            buffer.data = buffer.data.to(self.device)
+        for name, buffer in model.named_buffers():
+            buffer.data = (source.read(name) if name in source.buffers else buffer.data).to(self.device)
         for prefix, module in model.named_modules():
             if empty := dict(module.named_parameters(recurse=False)):
                 self._load_on_call(module, prefix, empty, source)
@@ -84,8 +107,9 @@ class ReferenceModel:
                 # `StayInFloat64` is suspended here, because it would make safetensors read fp32 bytes as
                 # fp64.
                 with torch._C.DisableTorchFunction():
-                    values = source.read(source.canonical[f"{prefix}.{name}"])
-                setattr(module, name, nn.Parameter(values.to(self.device, self._dtype), requires_grad=False))
+                    values = source.read(key := source.canonical[f"{prefix}.{name}"])
+                    values = values.to(self.device, self._dtype_of(key))
+                setattr(module, name, nn.Parameter(values, requires_grad=False))
 
         def free(*_: object) -> None:
             for name, parameter in empty.items():
@@ -112,43 +136,45 @@ class ReferenceModel:
             sink.logits(logits, microbatch.tokens)
 
     def backward(self, batch: Batch, sink: Sink, routing: Routing) -> float:
-        """Leave the batch's gradient on the masters, and return its norm."""
-        loss_scale = 1.0 if self.exact else self.cell.dtype.loss_scale
+        """Leave the objective's gradient in `gradients`, and return its norm."""
+        cell, loss_scale = self.cell, 1.0 if self.exact else self.cell.dtype.loss_scale
+        wide = torch.float64 if self.exact else torch.float32
+        weights, balancing = loss_weights(cell, batch).to(self.device), {}
+        if cell.objective.balances:
+            routing = routing or self._own_routing(batch)
+            balancing = balancing_weights(cell, batch, routing)
+        self.gradients = {name: torch.zeros_like(each, dtype=wide) for name, each in self.parameters.items()}
         total = 0.0
         for microbatch, logits in self._passes(batch, sink, routing):
-            wide = logits if self.exact else logits.float()
-            labels = microbatch.labels.to(self.device)
-            losses = F.cross_entropy(wide.flatten(0, 1), labels.flatten(), reduction="none").view(
-                labels.shape
+            labels, tokens = microbatch.labels.to(self.device), microbatch.tokens.flatten()
+            losses = F.cross_entropy(logits.to(wide).flatten(0, 1), labels.flatten(), reduction="none")
+            sink.token_losses(losses.view(labels.shape), microbatch.labelled_tokens)
+            loss = losses.double() @ weights[tokens]
+            imbalance = sum(
+                (self._router_logits[name].to(wide).softmax(-1) * factors[tokens].to(self.device)).sum()
+                for name, factors in balancing.items()
             )
-            sink.token_losses(losses, microbatch.labelled_tokens)
-            (losses.sum() * (loss_scale / batch.num_labels)).backward()
-            total += losses.sum().item()
-            if self.cell.backend.accumulate_in_fp32:
+            ((loss + imbalance) * loss_scale).backward()
+            # Megatron only adds the balancing loss's gradient, and leaves it out of the loss that it reports.
+            total += (loss + imbalance if cell.objective.balancing_loss == "pooled" else loss).item()
+            if cell.backend.accumulate_in_fp32:
                 self._move_gradients(loss_scale)
         self._move_gradients(loss_scale)
-        sink.loss(total / batch.num_labels)
-        norm = torch.nn.utils.get_total_norm([master.grad for master in self.masters.values()]).item()
+        sink.loss(total)
+        norm = torch.nn.utils.get_total_norm(self.gradients.values()).item()
         sink.grad_norm(norm)
         return norm
 
+    def _own_routing(self, batch: Batch) -> Routing:
+        self.forward(batch, sink := Sink({Kind.ROUTING}), {})
+        recording, shape = Recording.of(sink), (batch.num_tokens, self.cell.model.traits.num_experts)
+        return {name: assemble(recording.pieces(Kind.ROUTING, name), shape).values for name in self._routers}
+
     def _move_gradients(self, loss_scale: float) -> None:
         for name, parameter in self.parameters.items():
-            master = self.masters[name]
-            if master.grad is None:
-                master.grad = torch.zeros_like(master)
             if parameter.grad is not None:
-                master.grad.add_(parameter.grad, alpha=1 / loss_scale)
+                self.gradients[name].add_(parameter.grad, alpha=1 / loss_scale)
             parameter.grad = None
-
-    @torch.no_grad()
-    def update(self, clip: float, norm: float) -> None:
-        for master in self.masters.values():
-            master.grad.mul_(min(1.0, clip / (norm + 1e-6)))
-        self._optimizer.step()
-        self._optimizer.zero_grad()
-        for name, parameter in self.parameters.items():
-            parameter.copy_(self.masters[name])
 
 
 def extra_taps(cell: Cell, names: Mapping[str, object]) -> list[str]:

@@ -1,4 +1,4 @@
-"""The floors of gradients and updates.
+"""What the error of a gradient or an update is measured against.
 
 A measured error can be low by luck, especially in a small parameter, so each floor gets a lower bound.
 """
@@ -7,56 +7,77 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Mapping
+from dataclasses import dataclass
 
-from runners.judge.distances import at_least
-from runners.judge.reference import Reference, floor_key
-from runners.observe.pieces import Kind
+from runners.judge.distances import LEAST_SIZE, Errors, at_least
 from runners.parameters import ParameterSet
 
 _FEW_ELEMENTS = 1024
 # Rounding errors within a parameter are correlated, so about this many elements count as one sample.
 _CORRELATED = 16
+# A true gradient that is this much smaller than its block's is zero, but for fp64's rounding.
+_ZERO = 1e-10
+
+
+@dataclass(frozen=True)
+class ParameterFloor:
+    overall: float  # for the relative L2 error
+    scale: float | None = None  # for the part of that error which lies along the truth
+    row: float | None = None  # for the worst row
+
+
+def gradient_sizes(parameters: ParameterSet, norms: Mapping[str, float]) -> dict[str, float]:
+    """The divisor of each gradient's error: the joint norm of its truth and its `sized_with` peers.
+
+    A true gradient can be zero, as that of the queries is when every token attends only to itself. A correct
+    kernel then returns rounding noise, whose size follows the other gradients of the block.
+    """
+    in_block = defaultdict(list)
+    for name, norm in norms.items():
+        in_block[parameters[name].layer].append(norm)
+    sizes = {}
+    for name, norm in norms.items():
+        size = math.hypot(norm, *(norms[peer] for peer in parameters[name].sized_with))
+        block = math.hypot(*in_block[parameters[name].layer])
+        sizes[name] = max(size if size > _ZERO * block else block, LEAST_SIZE)
+    return sizes
 
 
 class ParameterFloors:
-    def __init__(
-        self,
-        parameters: ParameterSet,
-        reference: Reference,
-        phase: str,
-        kind: Kind,
-        least: float,
-        extra: Mapping[str, float],
-    ) -> None:
-        names = reference.truth[phase].names(kind)
-        self._errors = {name: reference.floors[floor_key(phase, kind, name)] for name in names}
-        self._parameters, self._least, self._extra = parameters, least, extra
+    def __init__(self, parameters: ParameterSet, errors: Mapping[str, Errors], least: float) -> None:
+        self._parameters, self._errors, self._least = parameters, errors, least
         self._in_every_layer = defaultdict(list)
         self._worst_bias = {True: least, False: least}  # keyed by whether the parameter is a matrix
-        for name, errors in self._errors.items():
-            self._in_every_layer[self._parameters[name].local_name].append(errors.typical)
-            is_matrix = len(errors.shape) > 1
-            self._worst_bias[is_matrix] = max(self._worst_bias[is_matrix], abs(errors.bias))
+        for name, each in errors.items():
+            self._in_every_layer[parameters[name].local_name].append(each.typical)
+            is_matrix = len(each.shape) > 1
+            self._worst_bias[is_matrix] = max(self._worst_bias[is_matrix], abs(each.bias))
 
-    def overall(self, name: str) -> float:
-        """The floor for the parameter's relative L2 error.
+    def __getitem__(self, name: str) -> ParameterFloor:
+        return ParameterFloor(self._overall(name), self._scale(name), self._row(name))
 
-        A small parameter gets at least the median error of the parameters with its name across the layers.
-        """
+    def _overall(self, name: str) -> float:
+        """A small parameter gets at least the median error of the parameters with its name in all layers."""
         errors = self._errors[name]
         usual = (
             statistics.median(self._in_every_layer[self._parameters[name].local_name])
             if math.prod(errors.shape) < _FEW_ELEMENTS
             else 0
         )
-        return at_least(errors.typical, max(self._least, usual)) + self._extra.get(name, 0.0)
+        return at_least(errors.typical, max(self._least, usual))
 
-    def scale(self, name: str) -> float:
-        """The floor for the part of the parameter's error that lies along the truth.
+    def _scale(self, name: str) -> float:
+        """The worst such error among all matrices (or all vectors).
 
-        It is the worst such error among all matrices (or all vectors), or, if larger, the share of the
-        parameter's overall error that would lie along the truth by chance.
+        If it is larger, the share of the overall error that would lie along the truth by chance is used.
         """
         errors = self._errors[name]
         by_chance = errors.typical * min(1.0, math.sqrt(_CORRELATED / math.prod(errors.shape)))
-        return at_least(by_chance, self._worst_bias[len(errors.shape) > 1]) + self._extra.get(name, 0.0)
+        return at_least(by_chance, self._worst_bias[len(errors.shape) > 1])
+
+    def _row(self, name: str) -> float | None:
+        """At least what the largest row would have, if it were as wrong as the whole."""
+        errors = self._errors[name]
+        if len(errors.shape) < 2 or errors.peak < _ZERO:
+            return None
+        return at_least(errors.worst, errors.peak * self._overall(name))

@@ -35,8 +35,10 @@ def _widen(value: Any) -> Any:
 class FollowRouting(TorchFunctionMode):
     """Inside a router, `topk` returns the experts that another run chose, with this run's scores."""
 
-    def __init__(self, router: nn.Module) -> None:
+    def __init__(self, router: nn.Module, num_experts: int) -> None:
         super().__init__()
+        self._num_experts = num_experts
+        self.scores: Tensor | None = None  # what the last call chose by
         self.counts: Tensor | None = None  # [tokens, experts]; None lets the router choose
         router.register_forward_pre_hook(self._enter)
         router.register_forward_hook(self._leave, always_call=True)
@@ -55,11 +57,10 @@ class FollowRouting(TorchFunctionMode):
         kwargs: dict[str, Any] | None = None,
     ) -> Any:
         result = function(*args, **kwargs or {})
-        if (
-            function not in (torch.topk, Tensor.topk)
-            or self.counts is None
-            or args[0].shape != self.counts.shape
-        ):
+        if function not in (torch.topk, Tensor.topk) or args[0].shape[1:] != (self._num_experts,):
+            return result
+        self.scores = args[0].detach()
+        if self.counts is None:
             return result
         chosen = self.counts.to(args[0].device).topk(result.indices.shape[-1]).indices
         return torch.return_types.topk((args[0].gather(-1, chosen), chosen))

@@ -1,4 +1,4 @@
-"""The job that computes the truth and measures the floor beside it, step by step."""
+"""The job that computes the truth and measures the floor beside it, up to the first gradient."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,16 +8,11 @@ import torch
 from torch import Tensor
 
 from runners.cell import Cell, Device
-from runners.jobs import NO_CLIP, Clip, FloorSettings, ReferenceJob
+from runners.jobs import Clip, FloorSettings, ReferenceJob
 from runners.judge.assemble import assemble
-from runners.judge.distances import (
-    Errors,
-    absolute_errors,
-    activation_errors,
-    parameter_errors,
-    parameter_size,
-)
+from runners.judge.distances import Errors, absolute_errors, activation_errors, parameter_errors
 from runners.judge.model import ReferenceModel, Routing
+from runners.judge.parameter_floors import gradient_sizes
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.models.batch import Batch
 from runners.models.inputs import make_batch
@@ -25,15 +20,17 @@ from runners.models.source import Source
 from runners.observe.pieces import Kind, Piece
 from runners.observe.recording import Recording
 from runners.observe.sink import Sink
-from runners.phases import FORWARD, TRAINED, phase_file, step_phase
+from runners.phases import FIRST_STEP, FORWARD, phase_file
+from runners.recipe import NO_CLIP
 from runners.records import Record
 
-_ROUTER_KINDS = {Kind.ROUTING, Kind.ROUTER_LOGITS}
+_ROUTER_KINDS = {Kind.ROUTING, Kind.ROUTER_LOGITS, Kind.ROUTER_SCORES}
 _MEASURES = {
     Kind.LAYER: activation_errors,
     Kind.LOGITS: activation_errors,
     Kind.TOKEN_LOSS: absolute_errors,
     Kind.ROUTER_LOGITS: absolute_errors,
+    Kind.ROUTER_SCORES: absolute_errors,
 }
 
 
@@ -50,6 +47,7 @@ class Reference:
     truth: dict[str, Recording] = field(default_factory=dict)  # by phase
     floors: dict[str, Errors] = field(default_factory=dict)
     clip: float = NO_CLIP
+    rounded_gradients: Mapping[str, Tensor] = field(default_factory=dict)  # the floor's, which are not saved
 
     @classmethod
     def open(cls, folder: Path) -> "Reference":
@@ -64,6 +62,10 @@ class Reference:
         ((_, piece),) = self.truth[phase].pieces(kind, name)
         return piece.tensor
 
+    def gradient_floors(self, phase: str) -> dict[str, Errors]:
+        names = self.truth[phase].names(Kind.GRAD)
+        return {name: self.floors[floor_key(phase, Kind.GRAD, name)] for name in names}
+
     def routing(self, phase: str) -> Routing:
         return {
             name: self.tensor(phase, Kind.ROUTING, name) for name in self.truth[phase].names(Kind.ROUTING)
@@ -75,7 +77,9 @@ def run(job: ReferenceJob) -> None:
         require_cuda()
     batch = make_batch(job.cell.input, job.cell.model, job.cell.seed)
     batch.write(job.folder / "batch.json")
-    comparison = Comparison(job.cell, open_source(job.cell, job.weights), job.device, batch)
+    source = open_source(job.cell, job.weights)
+    source.require_equal_ties()
+    comparison = Comparison(job.cell, source, job.device, batch)
     reference = comparison.run()
     for phase, sink in comparison.sinks.items():
         sink.save(phase_file(job.folder, phase, 0))
@@ -89,7 +93,7 @@ def open_source(cell: Cell, folder: Path) -> Source:
 
 
 class Comparison:
-    """Runs the truth and the floor side by side, so that no step's gradients need to be stored."""
+    """Runs the truth and the floor side by side."""
 
     def __init__(
         self, cell: Cell, source: Source, device: Device, batch: Batch, with_floor: bool = True
@@ -100,19 +104,29 @@ class Comparison:
         self.sinks: dict[str, Sink] = {}
         self.reference = Reference()
 
-    def run(self, follow: Mapping[str, Routing] | None = None, clip: float | None = None) -> Reference:
-        """Compute the reference. `follow` gives, for each phase, the routing that the truth must copy.
-
-        Without `clip`, the clipping threshold is the recipe's fraction of the first gradient norm.
-        """
+    def run(self, follow: Mapping[str, Routing] | None = None) -> Reference:
+        """Compute the reference. `follow` gives, for each phase, the routing that the truth must copy."""
         follow = follow or {}
         if FORWARD in self.cell.recorded or self.cell.num_steps:
             self._forward(follow.get(FORWARD, {}))
-        for step in range(self.cell.num_steps):
-            clip = self._step(step, follow.get(step_phase(step), {}), clip)
-        if TRAINED in self.cell.recorded:
-            self._compare_parameters(TRAINED, Kind.UPDATE, keep=True)
+        if self.cell.num_steps:
+            self.reference.clip = self._choose_clip(self._backward(FIRST_STEP, follow.get(FIRST_STEP, {})))
         return self.reference
+
+    def at(self, masters: Mapping[str, Tensor], phase: str, routing: Routing) -> Reference:
+        """The reference for a step that starts from these weights."""
+        self.sinks, self.reference = {}, Reference()
+        for model in filter(None, (self.truth, self.floor)):
+            model.set_weights(masters)
+        self._backward(phase, routing)
+        return self.reference
+
+    def _choose_clip(self, norm: float) -> float:
+        recipe = self.cell.recipe
+        if recipe.clip is not None:
+            return recipe.clip or NO_CLIP
+        # The threshold is rounded to bf16, so that every engine can represent exactly the same number.
+        return torch.tensor(recipe.clip_fraction * norm).bfloat16().item()
 
     def _forward(self, routing: Routing) -> None:
         exact, rounded = (Sink({Kind.LAYER, Kind.LOGITS, *_ROUTER_KINDS}) for _ in range(2))
@@ -122,30 +136,25 @@ class Comparison:
             self.floor.forward(self.batch, rounded, self.reference.routing(FORWARD))
             self._compare_activations(FORWARD, rounded)
 
-    def _step(self, step: int, routing: Routing, clip: float | None) -> float:
-        phase = step_phase(step)
+    def _backward(self, phase: str, routing: Routing) -> float:
+        """Returns the norm of the truth's gradient."""
         exact, rounded = (
             Sink({Kind.TOKEN_LOSS, Kind.LOSS, Kind.GRAD_NORM, *_ROUTER_KINDS}) for _ in range(2)
         )
         norm = self.truth.backward(self.batch, exact, routing)
         self._keep(phase, exact)
-        # The threshold is rounded to bf16, so that every engine can represent exactly the same number.
-        clip = self.reference.clip = (
-            clip or torch.tensor(self.cell.recipe.clip_fraction * norm).bfloat16().item()
-        )
-        floor_norm = (
-            self.floor.backward(self.batch, rounded, self.reference.routing(phase)) if self.floor else 0
-        )
-        distance = self._compare_parameters(phase, Kind.GRAD, keep=step == 0)
-        self.truth.update(clip, norm)
+        gradients = {name: self.truth.gradients.pop(name).cpu() for name in self.source.shapes}
+        self.sinks[phase].pieces += [(Kind.GRAD, Piece(name, each)) for name, each in gradients.items()]
+        self.reference.truth[phase] = Recording.of(self.sinks[phase])
         if self.floor:
+            floor_norm = self.floor.backward(self.batch, rounded, self.reference.routing(phase))
             self._compare_activations(phase, rounded)
+            distance = self._compare_gradients(phase, self.floor.gradients, gradients)
             # The floor's norm is off for two reasons: its gradients are, and their squares are summed in
             # fp32. The larger error is used, which on large matrices is that of the sum.
             norm_error = Errors(typical=max(distance, abs(floor_norm - norm)) / norm)
             self.reference.floors[floor_key(phase, Kind.GRAD_NORM)] = norm_error
-            self.floor.update(clip, floor_norm)
-        return clip
+        return norm
 
     def _keep(self, phase: str, sink: Sink) -> None:
         self.sinks[phase] = self._join(sink)
@@ -172,25 +181,15 @@ class Comparison:
                 )
                 self.reference.floors[floor_key(phase, kind, piece.name)] = errors
 
-    def _compare_parameters(self, phase: str, kind: Kind, keep: bool) -> float:
+    def _compare_gradients(
+        self, phase: str, rounded: Mapping[str, Tensor], truth: Mapping[str, Tensor]
+    ) -> float:
         """Returns the L2 of the floor's error over all parameters."""
-
-        def read(model: ReferenceModel, name: str) -> Tensor:
-            if kind is Kind.GRAD:
-                return model.masters[name].grad.to("cpu", torch.float64)
-            return model.masters[name].to("cpu", torch.float64) - self.source.read(name)
-
-        sink, squares = self.sinks.setdefault(phase, Sink(set(Kind))), 0.0
-        for name in self.source.shapes:
-            truth = read(self.truth, name)
-            if keep:
-                sink.extend(kind, [Piece(name, truth)])
-            if self.floor:
-                peers = self.cell.model.traits.parameters[name].sized_with
-                size = parameter_size(truth, (read(self.truth, peer) for peer in peers))
-                errors = parameter_errors(read(self.floor, name), truth, size)
-                squares += (errors.typical * size) ** 2
-                if keep:
-                    self.reference.floors[floor_key(phase, kind, name)] = errors
-        self.reference.truth[phase] = Recording.of(sink)
+        norms = {name: gradient.norm().item() for name, gradient in truth.items()}
+        squares = 0.0
+        for name, size in gradient_sizes(self.cell.model.traits.parameters, norms).items():
+            errors = parameter_errors(rounded[name].to("cpu", torch.float64), truth[name], size)
+            self.reference.floors[floor_key(phase, Kind.GRAD, name)] = errors
+            squares += (errors.typical * size) ** 2
+        self.reference.rounded_gradients = rounded
         return squares**0.5

@@ -14,7 +14,6 @@ from runners.judge.model import Routing
 from runners.judge.reference import Reference, floor_key
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
-from runners.phases import FIRST_STEP, FORWARD
 
 
 def read_routing(cell: Cell, recording: Recording, num_tokens: int) -> tuple[Routing, list[Finding]]:
@@ -47,14 +46,26 @@ def regrets(
     cell: Cell, reference: Reference, phase: str, routing: Mapping[str, torch.Tensor]
 ) -> Iterator[Finding]:
     """Yield each router's regret: how far the best unchosen expert scores above the worst chosen one."""
-    # After an update, the cell's weights differ from the truth's by rounding, and a whole document's router
-    # logits can drift together. Later steps therefore use the limit for the worst position.
-    rule = "regret" if phase in (FORWARD, FIRST_STEP) else "position"
     for name, counts in routing.items():
-        logits, chosen = reference.tensor(phase, Kind.ROUTER_LOGITS, name), counts.bool()
-        best_passed_over = logits.masked_fill(chosen, -torch.inf).amax(-1)
-        gaps = best_passed_over - logits.masked_fill(~chosen, torch.inf).amin(-1)
+        kind = _ranked_by(reference, phase, name)
+        scores, chosen = reference.tensor(phase, kind, name), counts.bool()
+        best_passed_over = scores.masked_fill(chosen, -torch.inf).amax(-1)
+        gaps = best_passed_over - scores.masked_fill(~chosen, torch.inf).amin(-1)
         regret = max(0.0, gaps.max().item())
-        floor = max(reference.floors[floor_key(phase, Kind.ROUTER_LOGITS, name)].max_abs, 1e-7)
+        floor = max(reference.floors[floor_key(phase, kind, name)].max_abs, 1e-7)
         what = f"token {int(gaps.argmax())} goes to an expert that scores {regret:.3g} below one passed over"
-        yield Finding(name, what, regret, floor, getattr(cell.limits, rule), rule=rule)
+        yield Finding(name, what, regret, floor, cell.limits.regret, rule="regret")
+
+
+def _ranked_by(reference: Reference, phase: str, name: str) -> Kind:
+    """The logits, unless the router ranks its experts otherwise, as one with a bias does.
+
+    A softmax squeezes the gaps between unlikely experts, so where the logits serve, they show more.
+    """
+    if name not in reference.truth[phase].names(Kind.ROUTER_SCORES):
+        return Kind.ROUTER_LOGITS
+    logits, scores = (
+        reference.tensor(phase, kind, name) for kind in (Kind.ROUTER_LOGITS, Kind.ROUTER_SCORES)
+    )
+    agrees = (scores.gather(-1, logits.argsort(-1)).diff() >= 0).all()
+    return Kind.ROUTER_LOGITS if agrees else Kind.ROUTER_SCORES

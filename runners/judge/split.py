@@ -65,5 +65,10 @@ def optimizer_is_split(layout: Layout, name: str, copies: int) -> Iterator[Findi
         yield broken(name, f"{copies} ranks keep its optimizer state, though {layout.name} splits that")
 
 
+def too_many_copies(where: str, copies: int, allowed: int) -> Iterator[Finding]:
+    if copies > allowed:
+        yield broken(where, f"{copies} ranks compute the same token, where the layout has {allowed}")
+
+
 def unexpected_names(found: list[str], shapes: Mapping[str, object]) -> Iterator[Finding]:
     return (broken(name, "the model has no such parameter") for name in found if name not in shapes)

@@ -8,10 +8,13 @@ from safetensors.torch import save_file
 from runners.check_specs import CHECK_SPECS
 from runners.jobs import JudgeJob, Verdicts
 from runners.judge.evidence import Evidence
+from runners.judge.findings import Finding, conclude
 from runners.judge.reference import floor_key
+from runners.judge.witness import contradictions
+from runners.models.unused import unused_tensor_notes
 from runners.observe.pieces import Kind
 from runners.phases import FORWARD
-from runners.result import DtypeCost
+from runners.result import CheckResult, DtypeCost, Status
 
 # Jobs are forked from a parent process that has imported this module. Importing the checks here, and not on
 # first use, saves each job from importing them again.
@@ -21,11 +24,22 @@ _JUDGES = {name: importlib.import_module(spec.judge_module).judge for name, spec
 def run(job: JudgeJob) -> None:
     evidence = Evidence(job)
     results = tuple(_JUDGES[check](evidence) for check in job.cell.runnable)
+    results = _contradicted(results, contradictions(evidence))
     if job.cell.dump:
         _dump(evidence)
     floor = evidence.shared.floors.get(floor_key(FORWARD, Kind.LOGITS))
     cost = DtypeCost(max_abs=floor.max_abs, mean_abs=floor.mean_abs) if floor else None
-    Verdicts(checks=results, dtype_cost=cost).write(job.folder / "verdicts.json")
+    notes = (*evidence.notes, *unused_tensor_notes(job.cell.model.name, evidence.source))
+    Verdicts(checks=results, dtype_cost=cost, notes=notes).write(job.folder / "verdicts.json")
+
+
+def _contradicted(results: tuple[CheckResult, ...], findings: list[Finding]) -> tuple[CheckResult, ...]:
+    """A pass in another layout or dtype is no pass of this cell, unless a check has already said so."""
+    if not findings or any(result.reason == findings[0].what for result in results):
+        return results
+    return tuple(
+        conclude(each.check, findings, first=True) if each.status is Status.PASS else each for each in results
+    )
 
 
 def _dump(evidence: Evidence) -> None:

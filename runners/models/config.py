@@ -37,8 +37,6 @@ def load_config(model: Model) -> PreTrainedConfig:
     # even where the token is real text. Megatron does not.
     config.pad_token_id = None
     config.use_cache = False
-    if getattr(config, "output_router_logits", False):
-        config.output_router_logits = False  # it adds the auxiliary loss
     return config
 
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import torch
 from torch import nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
 
@@ -31,7 +32,7 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
         raise UsageError(
             f"{config.model_type} is not a decoder-only text model, and only those can be tested."
         )
-    model = build_empty(config, trust_remote_code)
+    model = build_empty(config, trust_remote_code, dtype=torch.bfloat16)
     anatomy = _find_anatomy(model)
     blocks = model.get_submodule(anatomy.blocks)
     moe_layers = tuple(i for i, block in enumerate(blocks) if anatomy.router in dict(block.named_modules()))

@@ -21,11 +21,23 @@ def run(job: MiniatureJob) -> None:
 
 
 def revealing_weights(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
-    """Random weights that are rounded to bf16, so that every dtype tests the same model."""
+    """Random parameters and buffers, rounded to bf16 so that every dtype tests the same model."""
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
         yield name, _draw(name, owner, parameter.shape, generator).bfloat16()
+    stored = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name in stored and buffer.is_floating_point() and not name.endswith("inv_freq"):
+            yield name, _draw_buffer(name, buffer, generator)
+
+
+def _draw_buffer(name: str, default: Tensor, generator: torch.Generator) -> Tensor:
+    noise = torch.randn(default.shape, generator=generator)
+    if name.endswith("bias") and not default.any():
+        # As in trained routers, the offset is so large that a cast to bf16 loses much of the difference.
+        return 7 + 0.05 * noise
+    return (default * (1 + 0.2 * noise) if default.any() else 0.2 * noise).bfloat16()
 
 
 def _draw(name: str, owner: nn.Module, shape: torch.Size, generator: torch.Generator) -> Tensor:

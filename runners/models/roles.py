@@ -1,8 +1,10 @@
 """Reads a model's `ParameterSet` off its tree of modules. No other code works out what a tensor is for."""
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -11,9 +13,12 @@ from runners.traits import Anatomy
 
 
 def list_parameters(model: PreTrainedModel, anatomy: Anatomy) -> ParameterSet:
+    """`model` is built in bf16, so that a tensor which its own code creates in fp32 stands out."""
     stored = model.state_dict().keys()
     persistent = [
-        (name, each) for name, each in model.named_buffers(remove_duplicate=False) if name in stored
+        (name, each)
+        for name, each in model.named_buffers(remove_duplicate=False)
+        if name in stored and each.is_floating_point()
     ]
     return ParameterSet(
         parameters=_describe_all(model, anatomy, model.named_parameters(remove_duplicate=False)),
@@ -38,9 +43,20 @@ def _describe_all(
             local_name=name if layer is None else name.removeprefix(f"{anatomy.blocks}.{layer}."),
             tied_names=tuple(tied_names),
             trains=tensor.requires_grad,
+            fp32_under=_fp32_under(model, name, tensor),
             sized_with=_peers_of_key_bias(model, name),
         )
     return described
+
+
+def _fp32_under(model: nn.Module, name: str, tensor: Tensor) -> tuple[str, ...]:
+    def is_listed(attribute: str) -> bool:
+        return any(re.search(glob.replace("*", ".*"), name) for glob in getattr(model, attribute, None) or ())
+
+    # `from_pretrained` reads these two lists, which transformers has no public name for.
+    if tensor.dtype == torch.float32 or is_listed("_keep_in_fp32_modules_strict"):
+        return "bfloat16", "float16"
+    return ("float16",) if is_listed("_keep_in_fp32_modules") else ()
 
 
 def _role(model: nn.Module, anatomy: Anatomy, name: str) -> Role:

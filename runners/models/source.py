@@ -49,11 +49,35 @@ class Source:
         self.folder = folder
         self.dtype = dtype
         self.shapes = parameters.shapes
-        self.canonical = parameters.first_names
+        self.buffers = {name: each.shape for name, each in parameters.buffers.items()}
+        self.canonical = parameters.first_names | {name: name for name in self.buffers}
+        self.unused: list[str] = []  # the stored tensors that the model has no place for
+        described = {**parameters.parameters, **parameters.buffers}
+        dtype_name = str(dtype).removeprefix("torch.")
+        self._in_fp32 = {name for name, each in described.items() if dtype_name in each.fp32_under}
+        self._tied_copies: list[tuple[str, str, _Tile]] = []
         self._tiles: dict[str, list[_Tile]] = defaultdict(list)
         self._prefix = parameters.base_prefix
         if folder:
             self._index(folder)
+        self.tensors = self.shapes | self.buffers
+
+    def dtype_of(self, name: str, held_in: torch.dtype | None = None) -> torch.dtype:
+        """The cell's dtype, or fp32 for a tensor that Hugging Face keeps so, such as a router's bias.
+
+        Most engines cast all parameters, so one that is `held_in` the cell's dtype is compared in it.
+        """
+        is_cast = held_in == self.dtype and name in self.shapes
+        return torch.float32 if name in self._in_fp32 and not is_cast else self.dtype
+
+    def require_equal_ties(self) -> None:
+        for name, alias, tile in self._tied_copies:
+            if not self.read(name).equal(tile.data[:].to(self.dtype_of(name))):
+                raise UsageError(
+                    f"The config in {self.folder} ties {alias} to {name}, but the checkpoint stores "
+                    "different values for them. Set tie_word_embeddings to false in its config.json, "
+                    "or remove the stored head."
+                )
 
     def piece(self, key: str, tensor: Tensor) -> Piece:
         """Wraps a whole tensor as a piece. `key` may be its name in memory or its name on disk."""
@@ -61,8 +85,8 @@ class Source:
         return Piece(self.canonical.get(name, key), tensor.reshape(shape), start)
 
     def read(self, name: str, start: Sequence[int] = (), shape: Sequence[int] | None = None) -> Tensor:
-        """A rectangular slice of a parameter, by default all of it, cast to the cell's dtype."""
-        values = torch.empty(self.shapes[name] if shape is None else shape, dtype=self.dtype)
+        """A rectangular slice of a parameter or buffer, by default all of it, cast to its dtype."""
+        values = torch.empty(self.tensors[name] if shape is None else shape, dtype=self.dtype_of(name))
         self.fill(Piece(name, values, tuple(start)))
         return values
 
@@ -78,7 +102,7 @@ class Source:
             if min(size) > 0:
                 on_disk = box(tuple(map(sub, first, tile.start)), size)[-len(tile.data.get_shape()) :]
                 target = piece.tensor[box(tuple(map(sub, first, piece.start)), size)]
-                target.copy_(tile.data[on_disk].to(self.dtype))
+                target.copy_(tile.data[on_disk].to(self.dtype_of(piece.name)))
 
     def _index(self, folder: Path) -> None:
         stored = defaultdict(list)
@@ -88,9 +112,15 @@ class Source:
                 data = file.get_slice(key)
                 name, start, shape = self._place(key, tuple(data.get_shape()))
                 stored[name].append(_Tile(data, start, shape))
+                if name not in self.canonical and data.get_dtype().startswith(("F", "BF")):
+                    self.unused.append(key)
         for alias, name in self.canonical.items():
+            if self._tiles[name]:
+                self._tied_copies += [(name, alias, tile) for tile in stored[alias]]
             self._tiles[name] = self._tiles[name] or stored[alias]
-        for name, shape in self.shapes.items():
+        # A buffer that is not stored keeps the value that the model's own code gives it.
+        self.buffers = {name: shape for name, shape in self.buffers.items() if self._tiles[name]}
+        for name, shape in (self.shapes | self.buffers).items():
             tiles = self._tiles[name]
             if not tiles:
                 raise UsageError(f"The checkpoint in {folder} has no {name}.")

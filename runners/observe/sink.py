@@ -20,17 +20,20 @@ class Sink:
     `values` must match its shape. Positions where `tokens` is -1 are padding, and are dropped.
     """
 
-    def __init__(self, kinds: Collection[Kind]) -> None:
-        self._kinds = kinds
+    def __init__(self, kinds: Collection[Kind], outlined: Collection[Kind] = ()) -> None:
+        """Of the kinds that are only `outlined`, it keeps where each piece lies, and not its values."""
+        self._kinds, self._outlined = kinds, outlined
+        self.num_positions = 0  # that have logits, with padding
         self.pieces: list[tuple[Kind, Piece]] = []
 
     def wants(self, kind: Kind) -> bool:
-        return kind in self._kinds
+        return kind in self._kinds or kind in self._outlined
 
     def layer(self, name: str, values: Tensor, tokens: Tensor) -> None:
         self.by_token(Kind.LAYER, name, values, tokens)
 
     def logits(self, values: Tensor, tokens: Tensor, first_column: int = 0) -> None:
+        self.num_positions += tokens.numel()
         self.by_token(Kind.LOGITS, "", values, tokens, first_column)
 
     def token_losses(self, values: Tensor, tokens: Tensor) -> None:
@@ -42,7 +45,7 @@ class Sink:
         self.by_token(Kind.ROUTING, name, counts.float(), tokens)
 
     def loss(self, value: float | Tensor) -> None:
-        """Report the mean loss over the labelled tokens of the whole batch."""
+        """Report the whole batch's loss, which by default is the mean over its labelled tokens."""
         self._scalar(Kind.LOSS, value)
 
     def grad_norm(self, value: float | Tensor) -> None:
@@ -58,7 +61,10 @@ class Sink:
             return
         for piece in pieces:
             if piece.tensor.numel():
-                self.pieces.append((kind, replace(piece, tensor=_copy(piece.tensor))))
+                kept = (
+                    _copy(piece.tensor) if kind in self._kinds else torch.zeros(()).expand(piece.tensor.shape)
+                )
+                self.pieces.append((kind, replace(piece, tensor=kept)))
 
     def by_token(self, kind: Kind, name: str, values: Tensor, tokens: Tensor, first_column: int = 0) -> None:
         if not self.wants(kind):

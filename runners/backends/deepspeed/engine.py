@@ -38,7 +38,8 @@ class DeepSpeedEngine:
         self.driver.train_step(batch, sink)
 
     def weights(self, master: bool = False) -> Iterable[Piece]:
-        return self.driver.runtime.weights(master)
+        yield from self.driver.runtime.weights(master)
+        yield from () if master else self.driver.buffers()
 
     def save(self, folder: Path) -> None:
         self.driver.runtime.save(folder)
@@ -46,3 +47,9 @@ class DeepSpeedEngine:
     def load(self, folder: Path) -> None:
         # A pipeline loads only the weights, because its optimizer state fits only the stages that saved it.
         self.driver.runtime.load(folder, module_only=isinstance(self.driver, Pipeline))
+
+    def load_weights(self, folder: Path) -> None:
+        # Under ZeRO 3 the weights are saved only as the optimizer's partitions, so they cannot load alone.
+        if self.setup.layout.zero == 3:
+            raise NotImplementedError
+        self.driver.runtime.load(folder, module_only=True)

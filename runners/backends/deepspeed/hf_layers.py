@@ -16,7 +16,14 @@ from transformers import PreTrainedModel
 from runners.backends.deepspeed.config import MODEL_OPTIONS
 from runners.backends.deepspeed.pipeline import Block, Feed, Step, call_plainly
 from runners.backends.deepspeed.runtime import Reader
-from runners.backends.hf.model import configure, describe_kernels, report_token_losses, summed_loss, tap_model
+from runners.backends.hf.model import (
+    buffer_pieces,
+    configure,
+    describe_kernels,
+    report_token_losses,
+    summed_loss,
+    tap_model,
+)
 from runners.backends.protocol import Setup
 from runners.models.batch import Microbatch
 from runners.models.config import build_empty
@@ -95,6 +102,8 @@ class HfLayers:
         _materialize(module, self.setup)
         for name, parameter in module.named_parameters(prefix):
             self.setup.source.fill(Piece(self.setup.source.canonical[name], parameter))
+        for piece in buffer_pieces(self.setup, module.named_buffers(prefix)):
+            self.setup.source.fill(piece)
         self._owned[prefix] = module
         return module
 
@@ -130,6 +139,10 @@ class HfLayers:
             for name, parameter in module.named_parameters(prefix):
                 if found := read(parameter):
                     yield Piece(self.setup.source.canonical.get(name, name), found[0], held=found[1])
+
+    def buffers(self) -> Iterator[Piece]:
+        for prefix, module in self._owned.items():
+            yield from buffer_pieces(self.setup, module.named_buffers(prefix))
 
     def loss(self, logits: Tensor, microbatch: Microbatch, sink: Sink) -> Tensor:
         sink.logits(logits, microbatch.tokens)

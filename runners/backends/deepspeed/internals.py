@@ -74,6 +74,11 @@ def loss_scale(engine: Any) -> float:
     return getattr(engine.optimizer, "loss_scale_config", engine.optimizer).cur_scale
 
 
+def keeps_scaled_norm(engine: Any) -> bool:
+    """ZeRO's optimizers and the fused one divide the norm that they store by the loss scale."""
+    return type(engine.optimizer).__name__ == "FP16_UnfusedOptimizer"
+
+
 def is_stage3(parameter: nn.Parameter) -> bool:
     return hasattr(parameter, "ds_id")
 

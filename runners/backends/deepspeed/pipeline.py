@@ -68,6 +68,8 @@ class Layers(Protocol):
 
     def pieces(self, read: Reader) -> Iterable[Piece]: ...
 
+    def buffers(self) -> Iterable[Piece]: ...
+
     def loss(self, logits: Tensor, microbatch: Microbatch, sink: Sink) -> Tensor:
         """Report the logits and token losses, and return the sum of the losses."""
 
@@ -84,7 +86,7 @@ class Pipeline:
         )
         layers.finish(self.module, self.feed)
         self.modules = [self.module]
-        self.details = layers.details
+        self.details, self.buffers = layers.details, layers.buffers
         microbatch_size = len(self._microbatches(setup.batch)[0].input_ids)
         self.runtime = Runtime(setup, self.module, microbatch_size, layers.pieces)
 
@@ -99,10 +101,10 @@ class Pipeline:
         return (((self.feed[number].input_ids, number), number) for number in numbers)
 
     def _loss(self, flow: Flow, number: Tensor) -> Tensor:
-        total = self.layers.loss(flow[0], self.feed[number], self.feed.sink)
-        # DeepSpeed averages the loss over microbatches and dp ranks, but their numbers of labels differ. This
-        # factor turns that average into the mean over all labels of the batch.
-        return total * (self.setup.num_microbatches * self.setup.layout.dp / self.setup.batch.num_labels)
+        setup, microbatch = self.setup, self.feed[number]
+        total = self.layers.loss(flow[0], microbatch, self.feed.sink)
+        # DeepSpeed averages the loss over microbatches and dp ranks, which this factor undoes.
+        return total * (setup.num_microbatches * setup.layout.dp / setup.loss_divisor(microbatch))
 
     def forward(self, batch: Batch, sink: Sink) -> None:
         self.runtime.engine.eval_batch(self._data(batch, sink))

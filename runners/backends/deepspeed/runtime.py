@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from runners.backends.deepspeed import internals
 from runners.backends.deepspeed.config import engine_config, reject_unread_options
 from runners.backends.protocol import Setup
-from runners.models.adamw import make_adamw
+from runners.models.optimizer import make_optimizer
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 
@@ -33,13 +33,7 @@ class Runtime:
     ) -> None:
         config = engine_config(setup, microbatch_size, sections)
         self.engine, *_ = deepspeed.initialize(
-            model=module,
-            # The optimizer is passed as a factory, so that it is built after AutoTP replaces the parameters.
-            optimizer=(lambda _: make_adamw(module.parameters(), setup.cell.recipe))
-            if setup.trains
-            else None,
-            config=config,
-            mpu=mpu,
+            model=module, config=config, mpu=mpu, **_optimizer_arguments(setup, module)
         )
         reject_unread_options(setup, config)
         self._pieces = pieces
@@ -56,8 +50,10 @@ class Runtime:
             self._loss_scale = internals.loss_scale(self.engine)
         sink.loss(train())
         norm = self.engine.get_global_grad_norm() if self._fp32_norm is None else self._fp32_norm
-        # ZeRO's optimizers divide the stored norm by the loss scale, but `FP16_UnfusedOptimizer` does not.
-        sink.grad_norm(float(norm) / (1.0 if self.engine.zero_optimization() else self._loss_scale))
+        if norm is not None:  # with clipping off, DeepSpeed may compute none
+            sink.grad_norm(
+                float(norm) / (self._loss_scale if internals.keeps_scaled_norm(self.engine) else 1)
+            )
 
     def _report_gradients(self) -> None:
         if self._sink.wants(Kind.GRAD):
@@ -89,3 +85,11 @@ class Runtime:
         loaded, _ = self.engine.load_checkpoint(str(folder), _TAG, load_module_only=module_only)
         if not loaded:
             raise RuntimeError(f"DeepSpeed found no checkpoint in {folder}")
+
+
+def _optimizer_arguments(setup: Setup, module: nn.Module) -> dict[str, Any]:
+    # DeepSpeed silently prefers an optimizer that it is handed to the one in its config.
+    if "optimizer" in setup.options or not (setup.trains or "scheduler" in setup.options):
+        return {}
+    # A factory is called after AutoTP has replaced the parameters.
+    return {"optimizer": lambda _: make_optimizer(module.parameters(), setup.cell.recipe)}

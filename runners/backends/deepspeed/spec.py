@@ -2,19 +2,33 @@
 
 from collections.abc import Iterator
 
+from runners.backends.deepspeed.recipe import declared_recipe
 from runners.backends.megatron import spec as megatron
 from runners.backends.releases import Need
 from runners.backends.spec import BackendSpec, undivided_heads
 from runners.cell import Cell
 from runners.layout import Layout
+from runners.recipe import CannotFollow, Objective, Recipe
 
 # The styles of transformers' plan that AutoTP shards as contiguous rows or columns.
 _AUTOTP_STYLES = {"colwise", "rowwise", "replicated_with_grad_allreduce", "embedding_rowwise"}
 _TAKES_NO_BUILD = "DeepSpeed's pipeline builds its own stages, so it takes no `build`"
 
 
-class _DeepSpeedCheckpoints(BackendSpec):
+class _DeepSpeedRuntime(BackendSpec):
     reports_layers = True
+
+    def recipe(self, cell: Cell) -> Recipe:
+        return declared_recipe(cell)
+
+    def objective(self, cell: Cell) -> Objective:
+        objective = super().objective(cell)
+        if objective.balances and self._is_pipeline(cell) and cell.backend.balancing_loss != "none":
+            raise CannotFollow("a balancing loss through DeepSpeed's pipeline, which has no way to add one")
+        return objective
+
+    def _is_pipeline(self, cell: Cell) -> bool:
+        return cell.layout.pp > 1
 
     def reload_layouts(self, saved: Layout) -> list[Layout]:
         if saved.pp == 1:
@@ -30,7 +44,7 @@ class _DeepSpeedCheckpoints(BackendSpec):
         return None
 
 
-class DeepSpeedSpec(_DeepSpeedCheckpoints):
+class DeepSpeedSpec(_DeepSpeedRuntime):
     layout_parts = ("tp", "pp", "dp", "cp", "zero")
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
@@ -65,9 +79,12 @@ class DeepSpeedSpec(_DeepSpeedCheckpoints):
         return super().copies_of_model(layout) * layout.tp
 
 
-class MegatronDeepSpeedSpec(_DeepSpeedCheckpoints):
+class MegatronDeepSpeedSpec(_DeepSpeedRuntime):
     layout_parts = ("tp", "pp", "dp")
     oldest_releases = megatron.OLDEST_RELEASES
+
+    def _is_pipeline(self, cell: Cell) -> bool:
+        return True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         yield from megatron.layer_obstacles(cell)

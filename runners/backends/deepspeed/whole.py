@@ -11,7 +11,9 @@ from runners.backends.deepspeed.config import MODEL_OPTIONS
 from runners.backends.deepspeed.internals import gathered_shape
 from runners.backends.deepspeed.runtime import Reader, Runtime
 from runners.backends.deepspeed.ulysses import install_ulysses
+from runners.backends.hf.loss import share_of_loss
 from runners.backends.hf.model import (
+    buffer_pieces,
     describe_kernels,
     load_model,
     model_inputs,
@@ -75,6 +77,9 @@ class WholeModel:
                     self.setup.source.canonical.get(name, name), found[0], self._offsets[name], found[1]
                 )
 
+    def buffers(self) -> Iterator[Piece]:
+        return buffer_pieces(self.setup, self.model.named_buffers())
+
     def _microbatches(self, batch: Batch) -> list[Microbatch]:
         setup, layout, rank = self.setup, self.setup.layout, dist.get_rank()
         share = rank // (layout.tp * layout.cp), layout.dp, setup.num_microbatches
@@ -104,12 +109,13 @@ class WholeModel:
         total = torch.zeros((), device=self.setup.device)
         for microbatch in self._microbatches(batch):
             with self.taps.watching(sink, microbatch.tokens):
-                output = engine(**model_inputs(microbatch, batch.num_labels))
+                output = engine(**model_inputs(microbatch, self.setup.loss_divisor(microbatch)))
+            loss = share_of_loss(self.setup, self.model, output, microbatch)
             report_token_losses(self.model, output.logits, microbatch, sink)
-            total += output.loss.detach()
+            total += loss.detach()
             # The loss is already this microbatch's share of the batch's mean, so undo DeepSpeed's averaging
             # over microbatches and dp. DeepSpeed sums over cp, which needs no correction.
-            engine.backward(output.loss * (self.setup.num_microbatches * layout.dp))
+            engine.backward(loss * (self.setup.num_microbatches * layout.dp))
             engine.step()
         dist.all_reduce(total)
         return total / layout.tp

@@ -15,7 +15,9 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
 from runners.backends.hf.dtensors import local_pieces
+from runners.backends.hf.loss import share_of_loss
 from runners.backends.hf.model import (
+    buffer_pieces,
     describe_kernels,
     load_model,
     model_inputs,
@@ -24,8 +26,8 @@ from runners.backends.hf.model import (
 )
 from runners.backends.hf.spec import HfSpec
 from runners.backends.protocol import Setup
-from runners.models.adamw import make_adamw
 from runners.models.batch import Batch, Microbatch
+from runners.models.optimizer import make_optimizer
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps
@@ -56,7 +58,7 @@ class HfEngine:
             self.runner = DistributedDataParallel(self.model)
         if setup.trains:
             self.masters = {name: p.detach().to(torch.float32, copy=True) for name, p in self._parameters()}
-            self.optimizer = make_adamw(self.masters.values(), setup.cell.recipe)
+            self.optimizer = make_optimizer(self.masters.values(), setup.cell.recipe)
 
     def _sharding(self) -> dict[str, Any]:
         layout = self.setup.layout
@@ -98,11 +100,12 @@ class HfEngine:
             waits = self.runner is not self.model and microbatch is not microbatches[-1]
             with self.runner.no_sync() if waits else nullcontext():
                 with self.taps.watching(sink, microbatch.tokens):
-                    output = self.runner(**model_inputs(microbatch, batch.num_labels))
+                    output = self.runner(**model_inputs(microbatch, self.setup.loss_divisor(microbatch)))
+                loss = share_of_loss(self.setup, self.model, output, microbatch)
                 # DDP and FSDP2 average the gradients over dp. Multiplying by dp turns that into a sum.
-                (output.loss * (layout.dp * loss_scale)).backward()
+                (loss * (layout.dp * loss_scale)).backward()
             report_token_losses(self.model, output.logits, microbatch, sink)
-            total += output.loss.detach()
+            total += loss.detach()
         dist.all_reduce(total)
         sink.loss(total / layout.tp)
         self._update(sink)
@@ -134,7 +137,8 @@ class HfEngine:
             yield from local_pieces(self.setup.source.canonical.get(name, name), tensor)
 
     def weights(self, master: bool = False) -> Iterator[Piece]:
-        return self._pieces(self.masters if master else dict(self._parameters()))
+        yield from self._pieces(self.masters if master else dict(self._parameters()))
+        yield from buffer_pieces(self.setup, () if master else self.model.named_buffers())
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)

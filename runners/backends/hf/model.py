@@ -1,7 +1,7 @@
 """Loading and calling a Hugging Face model, for every backend that runs its layers."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from runners.backends.plugins import refuse_options_with_build
 from runners.backends.protocol import Setup
 from runners.errors import unknown
 from runners.models.batch import IGNORED, Microbatch
-from runners.observe.pieces import Kind
+from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps, emit_hf_layer, tap_hf_modules
 
@@ -65,6 +65,11 @@ def tap_model(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> Non
     )
     for their_name, hf_name in theirs.items():
         taps.on_output(modules[their_name], Kind.LAYER, emit_hf_layer(hf_name))
+
+
+def buffer_pieces(setup: Setup, buffers: Iterable[tuple[str, Tensor]]) -> Iterator[Piece]:
+    """The buffers that a checkpoint stores. No layout splits them."""
+    return (Piece(name, buffer) for name, buffer in buffers if name in setup.source.buffers)
 
 
 def describe_kernels(config: PreTrainedConfig) -> dict[str, str]:

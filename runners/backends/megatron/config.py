@@ -20,6 +20,7 @@ from torch import nn
 from runners.backends.megatron.cpu import redirect_cuda_to_cpu
 from runners.backends.megatron.gaps import ACTIVATIONS
 from runners.backends.megatron.internals import define_missing_router_gemm
+from runners.backends.megatron.recipe import Schedule
 from runners.backends.megatron.translate import model_settings, transformer_settings
 from runners.backends.protocol import Setup
 from runners.errors import unknown
@@ -52,8 +53,9 @@ def sort_options(options: Mapping[str, Any]) -> Options:
         "config",
         "transformer_layer_spec",
     }
-    for name in options.keys() - transformer - model - ddp - optimizer:
-        raise unknown("Megatron option", name, transformer | model | ddp | optimizer)
+    known = transformer | model | ddp | optimizer | set(Schedule.model_fields)
+    for name in options.keys() - known:
+        raise unknown("Megatron option", name, known)
     values = dict(options)
     if isinstance(activation := values.get("activation_func"), str):
         if activation not in ACTIVATION_FUNCTIONS:
@@ -104,14 +106,15 @@ def activation_name(setup: Setup) -> str:
 
 
 def transformer_config(setup: Setup, layout: Layout, options: Options) -> TransformerConfig:
+    balances, given = setup.cell.objective.balances, options.transformer
     settings = {
         **transformer_settings(setup.config, setup.traits),
         **parallel_settings(setup, layout),
         "activation_func": ACTIVATION_FUNCTIONS[activation_name(setup)],
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
-        # The reference has no load-balancing loss, so Megatron must not add one.
-        "moe_router_load_balancing_type": "none",
+        "moe_router_load_balancing_type": "aux_loss" if balances or "moe_aux_loss_coeff" in given else "none",
+        "moe_aux_loss_coeff": setup.cell.objective.balancing_coefficient if balances else 0.0,
         # Initialisation is costly on a CPU, where every rank builds each whole matrix. Training cannot skip
         # it, because it also sets the `tensor_model_parallel` marks that the gradient norm relies on.
         "perform_initialization": setup.trains or setup.device.type != "cpu",

@@ -14,6 +14,7 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
 from runners.backends.megatron import observe
+from runners.backends.megatron.balancing import without_padding
 from runners.backends.megatron.config import (
     block_spec,
     model_arguments,
@@ -25,6 +26,7 @@ from runners.backends.megatron.config import (
 from runners.backends.megatron.converted_checkpoint import ConvertedCheckpoint
 from runners.backends.megatron.internals import fork_checkpoint_queue, prepare_torch_adam_for_load
 from runners.backends.megatron.parameter_map import ParameterMap, checkpoint_metadata
+from runners.backends.megatron.recipe import Schedule
 from runners.backends.megatron.spec import MegatronSpec
 from runners.backends.megatron.training import Training
 from runners.backends.plugins import refuse_options_with_build
@@ -80,7 +82,8 @@ class MegatronEngine:
         ]
 
     def _build_theirs(self) -> list[nn.Module]:
-        for_training = {*self.options.ddp, *self.options.optimizer}
+        for_training = {*self.options.ddp, *self.options.optimizer, *Schedule.model_fields}
+        for_training.add("calculate_per_token_loss")
         refuse_options_with_build(name for name in self.setup.options if name not in for_training)
         parallel = ModelParallelConfig(**parallel_settings(self.setup, self.setup.layout))
         chunks = self.setup.build(self.setup.hf_folder, parallel)
@@ -132,9 +135,12 @@ class MegatronEngine:
         self, sink: Sink, data: Iterator[Microbatch], model: nn.Module
     ) -> tuple[Tensor, Callable[..., Any]]:
         microbatch = next(data)
-        with self.taps.watching(sink, microbatch.tokens):
-            mask = None if self.use_transformer_engine else observe.blocked_positions(microbatch)
-            output = model(microbatch.input_ids, microbatch.position_ids, mask)
+        mask = None if self.use_transformer_engine else observe.blocked_positions(microbatch)
+        with (
+            self.taps.watching(sink, microbatch.tokens),
+            without_padding(self.setup, model, microbatch) as arguments,
+        ):
+            output = model(microbatch.input_ids, microbatch.position_ids, mask, **arguments)
         return output, partial(self.loss, microbatch, sink)
 
     def loss(
@@ -147,7 +153,7 @@ class MegatronEngine:
         losses = self.modules[-1].compute_language_model_loss(microbatch.labels.clamp(min=0), logits)
         total = observe.report_and_sum(losses, microbatch, sink)
         count = (microbatch.labels != IGNORED).sum().int()
-        return total, count, {"sum_and_count": torch.stack([total.detach(), count.float()])}
+        return total, count, {"share": total.detach() / self.setup.loss_divisor(microbatch)}
 
     def forward(self, batch: Batch, sink: Sink) -> None:
         self._run_schedule(batch, sink, training=False)
@@ -155,14 +161,16 @@ class MegatronEngine:
     def train_step(self, batch: Batch, sink: Sink) -> None:
         self.training.zero_gradients()
         if losses := self._run_schedule(batch, sink, training=True):
-            totals = torch.stack([each["sum_and_count"] for each in losses]).sum(0)
-            dist.all_reduce(totals, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
-            sink.loss(totals[0] / totals[1])
+            total = torch.stack([each["share"] for each in losses]).sum()
+            dist.all_reduce(total, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+            sink.loss(total)
         sink.gradients(self.parameter_map.pieces(self.training.read_gradient))
-        has_stepped, norm, _ = self.training.optimizer.step()
-        sink.grad_norm(norm if has_stepped else float("inf"))
+        if (norm := self.training.step()) is not None:
+            sink.grad_norm(norm)
 
     def weights(self, master: bool = False) -> Iterator[Piece]:
+        if self.setup.trains and not master:
+            self.training.gather_weights()
         return self.parameter_map.pieces(
             self.training.read_master if master else lambda weight: (weight.detach(), None)
         )
@@ -182,14 +190,28 @@ class MegatronEngine:
 
     def save(self, folder: Path) -> None:
         fork_checkpoint_queue()
-        dist_checkpointing.save(self._training_state(is_loading=False), str(folder))
+        self.training.gather_weights()
+        scheduler = self.training.scheduler.state_dict()
+        dist_checkpointing.save(
+            {**self._training_state(is_loading=False), "scheduler": scheduler}, str(folder)
+        )
 
     def load(self, folder: Path) -> None:
         prepare_torch_adam_for_load(self.training.optimizer)
-        state = dist_checkpointing.load(self._training_state(is_loading=True), str(folder))
+        state = self._load_model(self._training_state(is_loading=True), folder)
+        self.training.optimizer.load_state_dict(state["optimizer"])
+        self.training.scheduler.load_state_dict(state["scheduler"])
+
+    def load_weights(self, folder: Path) -> None:
+        self.training.gather_weights()
+        self._load_model(self._model_state(), folder)
+        self.training.optimizer.reload_model_params()
+
+    def _load_model(self, wanted: dict[str, Any], folder: Path) -> dict[str, Any]:
+        state: dict[str, Any] = dist_checkpointing.load(wanted, str(folder))
         for i, chunk in enumerate(self.modules):
             chunk.load_state_dict(state[f"model{i}"])
-        self.training.optimizer.load_state_dict(state["optimizer"])
+        return state
 
 
 def _globally_named(chunk: nn.Module) -> dict[str, nn.Module]:

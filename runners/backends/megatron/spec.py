@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 
 from runners.backends.megatron.gaps import find_gaps
+from runners.backends.megatron.recipe import declared_objective, declared_recipe
 from runners.backends.releases import Need
 from runners.backends.spec import BackendSpec, undivided, undivided_heads
 from runners.cell import Cell
 from runners.layout import Layout
+from runners.recipe import Objective, Recipe
 
 # Before megatron-core 0.13, `get_gpt_decoder_block_spec` has no `vp_stage` argument, which we always pass.
 OLDEST_RELEASES = {**BackendSpec.oldest_releases, "megatron-core": "0.13"}
@@ -38,6 +40,12 @@ class MegatronSpec(BackendSpec):
     def _attention_obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.layout.cp > 1:
             yield "Megatron's cp needs Transformer Engine, which is the backend megatron_te"
+
+    def recipe(self, cell: Cell) -> Recipe:
+        return declared_recipe(cell)
+
+    def objective(self, cell: Cell) -> Objective:
+        return declared_objective(cell)
 
     def needs_to_save(self, layout: Layout) -> list[Need]:
         return (

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from runners.backends.megatron.config import Options
 from runners.backends.megatron.internals import owned_range
+from runners.backends.megatron.recipe import optimizer_settings, read_schedule
 from runners.backends.protocol import Setup
 from runners.observe.pieces import flat_mask
 
@@ -21,52 +22,74 @@ from runners.observe.pieces import flat_mask
 class Training:
     def __init__(self, setup: Setup, config: Any, chunks: list[nn.Module], options: Options) -> None:
         self._is_sharded = options.ddp.get("use_distributed_optimizer", setup.layout.zero == 1)
-        # With this option Megatron sums the token losses and divides the gradients by the number of labels on
-        # all ranks, which gives the same per-token mean as the reference.
-        config.calculate_per_token_loss = options.transformer.get("calculate_per_token_loss", True)
+        self._choose_loss_mean(setup, config, chunks, options)
         defaults = {"grad_reduce_in_fp32": True, "use_distributed_optimizer": self._is_sharded}
         ddp_config = DistributedDataParallelConfig(**defaults | options.ddp)
         self.models = [DistributedDataParallel(config, ddp_config, chunk) for chunk in chunks]
         self.optimizer = self._make_optimizer(setup, config, options)
+        self.scheduler = self._make_scheduler(setup, options)
+        self._gathers_late, self._has_gathered = ddp_config.overlap_param_gather, True
         config.finalize_model_grads_func = finalize_model_grads
         config.grad_scale_func = self.optimizer.scale_loss
         if ddp_config.overlap_grad_reduce:
             pauses = [model.no_sync for model in self.models]
             config.no_sync_func = pauses if len(pauses) > 1 else pauses[0]
 
+    def _choose_loss_mean(self, setup: Setup, config: Any, chunks: list[nn.Module], options: Options) -> None:
+        # With this option Megatron divides the summed gradients by the number of labels on all ranks.
+        # Without it, it averages the microbatches' means.
+        name = "calculate_per_token_loss"
+        is_per_token = options.transformer.get(name, setup.cell.objective.loss_mean == "tokens")
+        # Routers keep a copy of it from when they were built.
+        for holder in [config, *(module for chunk in chunks for module in chunk.modules())]:
+            if hasattr(holder, name):
+                setattr(holder, name, is_per_token)
+
     def _make_optimizer(self, setup: Setup, config: Any, options: Options) -> Any:
-        recipe = setup.cell.recipe
+        loss_scale = setup.cell.dtype.loss_scale
+        if config.calculate_per_token_loss:
+            loss_scale = _scale_of_summed_loss(setup)
         settings = {
-            "lr": recipe.lr,
-            "weight_decay": recipe.weight_decay,
-            "adam_beta1": recipe.betas[0],
-            "adam_beta2": recipe.betas[1],
-            "adam_eps": recipe.eps,
+            **optimizer_settings(setup.cell.recipe),
             "clip_grad": setup.clip,
             "use_distributed_optimizer": self._is_sharded,
             "params_dtype": setup.dtype,
             "bf16": config.bf16,
             "fp16": config.fp16,
-            "loss_scale": _scale_of_summed_loss(setup) if config.fp16 else None,
-        } | options.optimizer
-        optimizer = get_megatron_optimizer(OptimizerConfig(**settings), self.models)
-        lr, decay = settings["lr"], settings["weight_decay"]
-        # The optimizer only tags norms and biases with `wd_mult=0`, and `OptimizerParamScheduler` is what
-        # applies it. Constructing a constant schedule once is enough to turn their weight decay off.
-        OptimizerParamScheduler(
-            optimizer,
-            init_lr=lr,
-            max_lr=lr,
-            min_lr=lr,
-            lr_warmup_steps=0,
-            lr_decay_steps=1,
-            lr_decay_style="constant",
-            start_wd=decay,
-            end_wd=decay,
+            "loss_scale": loss_scale if config.fp16 else None,
+        }
+        return get_megatron_optimizer(OptimizerConfig(**settings | options.optimizer), self.models)
+
+    def _make_scheduler(self, setup: Setup, options: Options) -> OptimizerParamScheduler:
+        """Even a constant rate needs one: it is what turns off the weight decay of norms and biases."""
+        settings = optimizer_settings(setup.cell.recipe) | options.optimizer
+        schedule = read_schedule(setup.options)
+        return OptimizerParamScheduler(
+            self.optimizer,
+            **schedule.model_dump() | {"lr_decay_steps": schedule.end},
+            max_lr=settings["lr"],
+            min_lr=settings.get("min_lr") or 0.0,
+            start_wd=settings["weight_decay"],
+            end_wd=settings["weight_decay"],
             wd_incr_steps=1,
             wd_incr_style="constant",
         )
-        return optimizer
+
+    def step(self) -> float | None:
+        """Returns the gradient norm, which is infinite if Megatron skipped the step."""
+        has_stepped, norm, _ = self.optimizer.step()
+        self._has_gathered = not self._gathers_late
+        if not has_stepped:
+            return math.inf
+        self.scheduler.step(increment=1)
+        return None if norm is None else float(norm)
+
+    def gather_weights(self) -> None:
+        """With `overlap_param_gather`, a rank gets the others' updates only in its next forward pass."""
+        if not self._has_gathered:
+            for model in self.models:
+                model.start_param_sync(force_sync=True)
+        self._has_gathered = True
 
     def zero_gradients(self) -> None:
         for model in self.models:

@@ -1,5 +1,6 @@
 """The `grads` check: each gradient matches the truth's, after the engine's own reductions."""
 
+from runners.judge.compare_parameters import compare_gradients
 from runners.judge.evidence import Evidence
 from runners.judge.findings import conclude, failures
 from runners.judge.split import unexpected_names
@@ -10,10 +11,6 @@ from runners.result import CheckResult
 
 def judge(evidence: Evidence) -> CheckResult:
     comparer, recording = evidence.comparer("grads"), evidence.ranks(FIRST_STEP)
-    findings = comparer.parameters(
-        FIRST_STEP,
-        Kind.GRAD,
-        lambda name, truth: evidence.parameter(recording, Kind.GRAD, name, truth).values,
-    )
+    findings = compare_gradients(comparer, FIRST_STEP, evidence.gradient_reader(recording))
     findings += unexpected_names(recording.names(Kind.GRAD), evidence.source.shapes)
     return conclude("grads", findings + failures(evidence.routing_findings(FIRST_STEP)), comparer.series)

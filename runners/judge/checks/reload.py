@@ -4,24 +4,23 @@ Its reference starts from the cell's own trained weights, exported as a Hugging 
 export is tested, and a fault in training does not count against the checkpoint.
 """
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
 from torch import Tensor
 
-from runners.jobs import NO_CLIP
 from runners.judge.assemble import Malformed
-from runners.judge.compare import Comparer
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, failures
-from runners.judge.model import Routing
-from runners.judge.reference import Comparison, Reference, open_source
-from runners.judge.routing import read_routing, regrets, same_routing
+from runners.judge.reference import Comparison, open_source
+from runners.judge.resumed import fresh_step, resumed_steps
+from runners.judge.routing import read_routing, regrets
 from runners.judge.split import SplitCheck
 from runners.models.save import save_checkpoint
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
-from runners.phases import CONTINUED, FIRST_STEP, FORWARD, INITIAL, TRAINED
+from runners.phases import FIRST_STEP, FORWARD, INITIAL, TRAINED, WEIGHTS_ONLY, continued_phase, phase_file
 from runners.result import CheckResult
 
 
@@ -33,7 +32,7 @@ class _Reload:
     def __init__(self, evidence: Evidence) -> None:
         assert evidence.job.reload
         self.evidence, self.plan = evidence, evidence.job.reload
-        self.cell = evidence.cell.but(steps=1)
+        self.cell = evidence.cell.but(layout=self.plan.layout)
         self.export = evidence.job.ranks / "export"
         self.saved: dict[str, Tensor] = {}
 
@@ -43,21 +42,23 @@ class _Reload:
     def judge(self) -> CheckResult:
         findings = list(self._compare_weights())
         if not failures(findings):
-            findings += self._compare_behaviour()
+            findings += [*self._compare_behaviour(), *self._compare_weights_only()]
         into = f"reloaded into {self.plan.layout.name}"
         return conclude("reload", [replace(each, what=f"{into}: {each.what}") for each in findings])
 
     def _compare_weights(self) -> Iterator[Finding]:
         evidence, loaded = self.evidence, self.reloaded(INITIAL)
         split = SplitCheck(evidence.traits, self.plan.layout)
-        for name in evidence.source.shapes:
+        source, reported = evidence.source, evidence.ranks(TRAINED).names(Kind.WEIGHT)
+        self.saved |= {name: source.read(name) for name in source.buffers}
+        for name in [*source.shapes, *(name for name in source.buffers if name in reported)]:
             try:
                 saved = evidence.parameter(evidence.ranks(TRAINED), Kind.WEIGHT, name)
                 restored = evidence.parameter(loaded, Kind.WEIGHT, name, saved.values)
             except Malformed as problem:
                 yield broken(name, problem)
                 continue
-            self.saved[name] = saved.values.to(evidence.source.dtype)
+            self.saved[name] = saved.values.to(source.dtype_of(name))
             if not saved.values.isfinite().all():
                 yield broken(name, "training had already made the weight NaN or infinite")
             elif saved.conflict:
@@ -69,22 +70,25 @@ class _Reload:
                 else f"differs from the saved one by up to {largest:.3g}"
             )
             yield Finding(name, f"the weight {what}", largest, max_abs=largest)
-            yield from split.parameter(name, loaded.pieces(Kind.WEIGHT, name), int(restored.copies.max()))
+            if name in source.shapes:
+                yield from split.parameter(name, loaded.pieces(Kind.WEIGHT, name), int(restored.copies.max()))
         yield from split.stages()
 
     def _compare_behaviour(self) -> Iterator[Finding]:
         evidence = self.evidence
         save_checkpoint(self.cell.model, self.saved, self.export)
-        recordings = {FORWARD: self.reloaded(FORWARD), FIRST_STEP: self.reloaded(CONTINUED)}
+        recordings = {FORWARD: self.reloaded(FORWARD), FIRST_STEP: self.reloaded(continued_phase(0))}
         follow = {}
         for phase, recording in recordings.items():
             follow[phase], problems = read_routing(self.cell, recording, evidence.batch.num_tokens)
             yield from problems
-        comparison = self._comparison(with_floor=True)
+        evidence.release_comparison()
+        source = open_source(self.cell, self.export)
+        comparison = Comparison(self.cell, source, evidence.job.device, evidence.batch)
         for name, opened in comparison.truth.parameters.items():
             largest = (opened.detach().cpu() - self.saved[name]).abs().max().item()
             yield Finding(name, "the weight changed in the exported checkpoint", largest, max_abs=largest)
-        reference = comparison.run(follow, self._clip)
+        reference = comparison.run(follow)
         del comparison
         comparer = evidence.comparer("reload", reference)
         logits = recordings[FORWARD].pieces(Kind.LOGITS)
@@ -93,49 +97,21 @@ class _Reload:
         )
         for phase, routing in follow.items():
             yield from failures(regrets(self.cell, reference, phase, routing))
-        yield from self._compare_step(comparer, recordings[FIRST_STEP], follow[FIRST_STEP])
+        if self.plan.restores_optimizer:
+            yield from resumed_steps(evidence, comparer, self.reloaded)
+        else:
+            yield from fresh_step(evidence, comparer, recordings[FIRST_STEP], self.saved)
 
-    @property
-    def _clip(self) -> float:
-        return self.evidence.shared.clip if self.plan.restores_optimizer else NO_CLIP
-
-    def _comparison(self, with_floor: bool) -> Comparison:
-        source = open_source(self.cell, self.export)
-        return Comparison(self.cell, source, self.evidence.job.device, self.evidence.batch, with_floor)
-
-    def _compare_step(self, comparer: Comparer, reloaded: Recording, routing: Routing) -> list[Finding]:
-        evidence = self.evidence
-
-        def start(name: str) -> Tensor:
-            if self.plan.restores_optimizer:
-                return evidence.parameter(evidence.ranks(TRAINED), Kind.MASTER, name).values
-            return self.saved[name].double()
-
-        def update(name: str, expected: Tensor) -> Tensor:
-            before = start(name)
-            return evidence.parameter(reloaded, Kind.MASTER, name, before + expected).values - before
-
-        def uninterrupted(name: str) -> Tensor:
-            return evidence.parameter(evidence.ranks(CONTINUED), Kind.MASTER, name).values - start(name)
-
-        if not self.plan.restores_optimizer:
-            return comparer.parameters(TRAINED, Kind.UPDATE, update)
-        return comparer.parameters(
-            TRAINED, Kind.UPDATE, update, uninterrupted, self._cost_of_flips(comparer.reference, routing)
-        )
-
-    def _cost_of_flips(self, reference: Reference, routing: Routing) -> dict[str, float]:
-        """Each parameter's extra floor when the reloaded and uninterrupted runs chose different experts.
-
-        Two layouts can break near ties differently. The extra floor is the relative difference between the
-        truth's updates under the two routings.
-        """
-        theirs, _ = read_routing(self.cell, self.evidence.ranks(CONTINUED), self.evidence.batch.num_tokens)
-        if not theirs or not routing or same_routing(theirs, routing):
-            return {}
-        other = self._comparison(with_floor=False).run({FIRST_STEP: theirs}, self._clip)
-        costs = {}
-        for name in self.saved:
-            one, two = (each.tensor(TRAINED, Kind.UPDATE, name) for each in (reference, other))
-            costs[name] = ((one - two).norm() / one.norm().clamp(min=1e-150)).item()
-        return costs
+    def _compare_weights_only(self) -> Iterator[Finding]:
+        """Stale masters would overwrite the loaded weights in the next step."""
+        if not phase_file(self.evidence.job.reloaded, WEIGHTS_ONLY, 0).exists():
+            return
+        loaded = self.reloaded(WEIGHTS_ONLY)
+        for kind, name in itertools.product((Kind.WEIGHT, Kind.MASTER), self.evidence.source.shapes):
+            try:
+                largest = self.evidence.distance_from_cast(loaded, kind, name, self.saved[name])
+            except Malformed as problem:
+                yield broken(name, problem)
+                continue
+            what = f"after a load of the weights alone, its {kind} is stale by up to {largest:.3g}"
+            yield Finding(name, what, largest, max_abs=largest)

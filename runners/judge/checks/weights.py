@@ -23,8 +23,13 @@ def judge(evidence: Evidence) -> CheckResult:
 def _weight_findings(
     evidence: Evidence, recording: Recording, prefix: str, split: SplitCheck | None
 ) -> Iterator[Finding]:
-    yield from unexpected_names(recording.names(Kind.MISMATCH), evidence.source.shapes)
-    for name, shape in evidence.source.shapes.items():
+    source, reported = evidence.source, recording.names(Kind.MISMATCH)
+    yield from unexpected_names(reported, source.tensors)
+    # An export must be whole. A backend's class may leave the buffers out, and its outputs then judge them.
+    omits_buffers = bool(split and source.buffers) and source.buffers.keys().isdisjoint(reported)
+    if omits_buffers:
+        evidence.not_witnessed(f"buffers such as {next(iter(source.buffers))}", "`weights` reports none")
+    for name, shape in (source.shapes if omits_buffers else source.tensors).items():
         pieces = recording.pieces(Kind.MISMATCH, name)
         try:
             require_coverage(copies := count_copies(pieces, shape))
@@ -39,5 +44,5 @@ def _weight_findings(
                 largest,
                 max_abs=largest,
             )
-        if split:
+        if split and name in source.shapes:
             yield from split.parameter(name, pieces, int(copies.max()))

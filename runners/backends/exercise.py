@@ -1,0 +1,155 @@
+"""Puts one rank's engine through the phases that the cell's checks need, and records each."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+
+import torch
+import torch.distributed as dist
+
+from runners.backends.plugins import resolve
+from runners.backends.protocol import Engine, Setup
+from runners.jobs import RankJob
+from runners.observe.mismatches import mismatches
+from runners.observe.pieces import Kind, Piece
+from runners.observe.sink import Sink
+from runners.observe.work import counting_work, work_file
+from runners.phases import (
+    CONTINUED,
+    EVERY_STEP,
+    EXPORTED,
+    EXPORTED_AGAIN,
+    FIRST_STEP,
+    FORWARD,
+    INITIAL,
+    TRAINED,
+    WEIGHTS_ONLY,
+    continued_phase,
+    phase_file,
+    step_phase,
+)
+
+
+class Exercise:
+    """Beside what the checks compare, it records the outlines and counts that witness layout and dtype."""
+
+    def __init__(self, job: RankJob, engine: Engine, setup: Setup) -> None:
+        self.job, self.engine, self.setup = job, engine, setup
+        self.cell, self.recorded = job.cell, job.cell.recorded
+        self._reports_weights = hasattr(engine, "weights")
+
+    def run(self) -> None:
+        if self.job.reload:
+            self._reload()
+            return
+        self._initial_weights()
+        if FORWARD in self.recorded or self._needs_forward_as_witness():
+            self._forward(self.recorded.get(FORWARD, ()))
+        for phase in map(step_phase, range(self.cell.num_steps)):
+            self._step(phase, {*self.recorded.get(EVERY_STEP, ()), *self.recorded.get(phase, ())})
+        if TRAINED in self.recorded:
+            self._record_weights(TRAINED, self.recorded[TRAINED])
+            if self.cell.backend.export:
+                with self._phase(EXPORTED_AGAIN, {Kind.WEIGHT}) as sink:
+                    sink.extend(Kind.WEIGHT, self._export())
+        if self.cell.saves_and_reloads:
+            self.job.checkpoint.mkdir(exist_ok=True)
+            self.engine.save(self.job.checkpoint)
+            if self.cell.reloads[0].restores_optimizer:
+                self._continue(self.cell.recipe.num_continued_steps)
+
+    def _initial_weights(self) -> None:
+        if INITIAL in self.recorded:
+            with self._phase(INITIAL) as sink:
+                sink.pieces += mismatches(self.engine.weights(), self.setup.source)
+        elif self.cell.layout.splits_weights:
+            with self._phase(INITIAL, outlined={Kind.WEIGHT}) as sink:
+                self._outline_weights(sink, Kind.WEIGHT)
+                self._reports_weights = bool(sink.pieces)
+        # An export that keeps its first result shows only if it is also called before training.
+        if self.cell.backend.export and self.recorded.keys() & {INITIAL, TRAINED}:
+            with self._phase(EXPORTED) as sink:
+                sink.pieces += mismatches(self._export(), self.setup.source)
+
+    def _outline_weights(self, sink: Sink, kind: Kind) -> None:
+        # No check has asked for them, so a class that leaves the method unfinished must still run.
+        with suppress(NotImplementedError):
+            if hasattr(self.engine, "weights"):
+                sink.extend(
+                    kind, self.engine.weights(master=True) if kind is Kind.MASTER else self.engine.weights()
+                )
+
+    def _needs_forward_as_witness(self) -> bool:
+        if self.cell.num_steps:
+            return self.cell.layout.splits_weights and not self._reports_weights
+        # On a real checkpoint, a pass would cost far more than the check of the weights that was asked for.
+        return self.cell.model.miniature
+
+    def _export(self) -> Iterator[Piece]:
+        assert self.cell.backend.export
+        pairs = resolve(self.cell.backend.export)(self.engine.modules)  # type: ignore[attr-defined]
+        return (self.setup.source.piece(name, tensor) for name, tensor in pairs)
+
+    def _forward(self, kinds: Collection[Kind]) -> None:
+        with self._phase(FORWARD, kinds, self._outlined_by_token(Kind.LOGITS)) as sink, torch.no_grad():
+            self.engine.forward(self.setup.batch, sink)
+
+    def _step(self, phase: str, kinds: Collection[Kind]) -> None:
+        outlined = set()
+        if phase == FIRST_STEP:
+            outlined = self._outlined_by_token(Kind.TOKEN_LOSS) | (
+                {Kind.MASTER} if self.cell.layout.zero else set()
+            )
+        with self._phase(phase, kinds, outlined) as sink:
+            self.engine.train_step(self.setup.batch, sink)
+            if Kind.MASTER in kinds:
+                sink.extend(Kind.MASTER, self.engine.weights(master=True))
+            elif Kind.MASTER in outlined:
+                self._outline_weights(sink, Kind.MASTER)
+
+    def _outlined_by_token(self, kind: Kind) -> set[Kind]:
+        layout = self.cell.layout
+        return {
+            each
+            for each, is_needed in {kind: layout.dp * layout.cp > 1, Kind.LAYER: layout.sp}.items()
+            if is_needed
+        }
+
+    def _record_weights(self, phase: str, kinds: Collection[Kind]) -> None:
+        with self._phase(phase, kinds) as sink:
+            sink.extend(Kind.WEIGHT, self.engine.weights())
+            if Kind.MASTER in kinds:
+                sink.extend(Kind.MASTER, self.engine.weights(master=True))
+
+    def _continue(self, num_steps: int) -> None:
+        for step in range(num_steps):
+            self._step(continued_phase(step), self.recorded[CONTINUED])
+
+    def _reload(self) -> None:
+        assert self.job.reload
+        for piece in self.engine.weights():
+            values = piece.tensor if piece.held is None else piece.tensor[piece.held]
+            if piece.name not in self.setup.source.buffers and not values.isnan().all():
+                raise RuntimeError(
+                    f"{piece.name} is not NaN before the load. Build the model from setup.source."
+                )
+        self.engine.load(self.job.checkpoint)
+        self._record_weights(INITIAL, {Kind.WEIGHT})
+        self._forward({Kind.LOGITS})
+        self._continue(self.cell.recipe.num_continued_steps if self.job.reload.restores_optimizer else 1)
+        # The steps have moved the masters, so they are stale unless this load refreshes them.
+        if load_weights := getattr(self.engine, "load_weights", None):
+            with suppress(NotImplementedError):
+                load_weights(self.job.checkpoint)
+                self._record_weights(WEIGHTS_ONLY, {Kind.WEIGHT, Kind.MASTER})
+
+    @contextmanager
+    def _phase(
+        self, name: str, kinds: Collection[Kind] = (), outlined: Collection[Kind] = ()
+    ) -> Iterator[Sink]:
+        print(f"matrix: phase {name}", flush=True)
+        sink, place = Sink({Kind.ROUTING, *kinds}, outlined), (self.job.folder, name, dist.get_rank())
+        counts = name in (FORWARD, FIRST_STEP) and not self.job.reload
+        with counting_work(self.cell, sink, work_file(*place)) if counts else nullcontext():
+            yield sink
+        sink.save(phase_file(*place))
+        sink.pieces.clear()

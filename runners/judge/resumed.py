@@ -1,0 +1,104 @@
+"""Judges the optimizer steps that follow a load."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping
+
+from torch import Tensor
+
+from runners.judge.compare import Comparer
+from runners.judge.compare_parameters import compare_gradients
+from runners.judge.evidence import Evidence
+from runners.judge.findings import Finding, broken, failures
+from runners.judge.parameter_floors import ParameterFloors
+from runners.judge.steps import StandIn, Step, compare_updates
+from runners.judge.updates import Prediction, Replay
+from runners.observe.recording import Recording
+from runners.phases import FIRST_STEP, continued_phase, step_phase
+
+
+def fresh_step(
+    evidence: Evidence, comparer: Comparer, recording: Recording, saved: Mapping[str, Tensor]
+) -> Iterator[Finding]:
+    """After a load of the weights alone, the step is a new optimizer's first."""
+    cell = evidence.cell
+    before = {name: saved[name].float() for name in evidence.source.shapes}
+    step = Step(evidence, recording, before, cell.recipe.rate(0), cell.recipe.fresh_clip)
+    stand_in = None if step.reports_gradients else StandIn.of(comparer, FIRST_STEP)
+    if step.reports_gradients:
+        yield from compare_gradients(comparer, FIRST_STEP, evidence.gradient_reader(recording))
+    yield from compare_updates(comparer, step, step.predictions(Replay(cell), stand_in), "update", stand_in)
+
+
+def resumed_steps(
+    evidence: Evidence, comparer: Comparer, reloaded: Callable[[str], Recording]
+) -> list[Finding]:
+    """After a load with the optimizer's state, the steps are those of the run that was not interrupted."""
+    cell, clip = evidence.cell, evidence.shared.clip
+    replay, masters = _replay_training(evidence)
+    replays, befores = (replay, copy.deepcopy(replay)), [masters, masters]
+    findings: list[Finding] = []
+    for number in range(cell.recipe.num_continued_steps):
+        phase, rate = continued_phase(number), cell.recipe.rate(cell.num_steps + number)
+        resumed = Step(evidence, reloaded(phase), befores[0], rate, clip)
+        unbroken = Step(evidence, evidence.ranks(phase), befores[1], rate, clip)
+        if missing := [name for name in evidence.source.shapes if name not in unbroken.after]:
+            return [broken(missing[0], "the run that saved did not report all of its master")]
+        noun = f"update of {step_phase(cell.num_steps + number)}"
+        if resumed.reports_gradients and unbroken.gradients.keys() == unbroken.after.keys():
+            findings += _gradients(comparer, resumed, unbroken) if number == 0 else []
+            findings += compare_updates(comparer, resumed, _corrected(resumed, unbroken, *replays), noun)
+        else:
+            findings += _updates_alone(comparer, resumed, unbroken, noun)
+        if failures(findings):
+            break
+        befores = [resumed.after, unbroken.after]
+    return findings
+
+
+def _replay_training(evidence: Evidence) -> tuple[Replay, Mapping[str, Tensor]]:
+    """The optimizer's state and the masters, as they were saved."""
+    cell, replay = evidence.cell, Replay(evidence.cell)
+    masters: Mapping[str, Tensor] = evidence.initial_masters()
+    for number in range(cell.num_steps):
+        recording = evidence.ranks(step_phase(number))
+        step = Step(evidence, recording, masters, cell.recipe.rate(number), evidence.shared.clip)
+        for _ in step.predictions(replay):
+            pass
+        masters = step.after
+    return replay, masters
+
+
+def _gradients(comparer: Comparer, resumed: Step, unbroken: Step) -> list[Finding]:
+    read = resumed.evidence.gradient_reader(resumed.recording)
+    findings = compare_gradients(comparer, FIRST_STEP, read)
+    if not failures(findings):
+        return findings
+    # A gradient that is just as wrong without the reload is a fault of training, which `grads` reports.
+    comparer.suspects.clear()
+    return compare_gradients(
+        comparer, FIRST_STEP, read, expected=lambda name: unbroken.gradients[name].double()
+    )
+
+
+def _corrected(
+    resumed: Step, unbroken: Step, ours: Replay, theirs: Replay
+) -> Iterator[tuple[str, Prediction]]:
+    """The uninterrupted run's updates, corrected for what the two runs' gradients differ by.
+
+    They differ by rounding, and by near ties between experts. Adam can magnify both.
+    """
+    others = unbroken.predictions(theirs)
+    for name, own in resumed.predictions(ours):
+        other = next(prediction for each, prediction in others if each == name)
+        shift = unbroken.after[name].double() - unbroken.before[name] - other.update
+        yield name, Prediction(own.update + shift, own.rounded + shift)
+
+
+def _updates_alone(comparer: Comparer, resumed: Step, unbroken: Step, noun: str) -> list[Finding]:
+    """With no gradients to correct by, the updates may differ by the floor of a gradient."""
+    errors = comparer.reference.gradient_floors(FIRST_STEP)
+    stand_in = StandIn({}, {}, ParameterFloors(comparer.parameters, errors, comparer.least_floor))
+    updates = ((name, after.double() - unbroken.before[name]) for name, after in unbroken.after.items())
+    return compare_updates(
+        comparer, resumed, ((name, Prediction(u, u)) for name, u in updates), noun, stand_in
+    )

@@ -1,0 +1,149 @@
+"""Judges optimizer steps, each from the weights that the cell itself had before it.
+
+So the rounding of one step does not count against the next, and all steps have the same limits.
+"""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from runners.judge.assemble import Malformed
+from runners.judge.compare import Comparer
+from runners.judge.compare_parameters import ParameterComparer
+from runners.judge.distances import parameter_errors
+from runners.judge.evidence import Evidence
+from runners.judge.findings import Finding, broken
+from runners.judge.parameter_floors import ParameterFloor, ParameterFloors
+from runners.judge.updates import Prediction, Replay, clip_factor, total_norm, update_floor, update_size
+from runners.observe.pieces import Kind
+from runners.observe.recording import Recording
+
+_FEW_ELEMENTS = 16
+
+
+@dataclass
+class Step:
+    """What a set of ranks recorded of one optimizer step."""
+
+    evidence: Evidence
+    recording: Recording
+    before: Mapping[str, Tensor]  # the masters
+    rate: float
+    clip: float
+
+    @property
+    def reports_gradients(self) -> bool:
+        return bool(self.recording.names(Kind.GRAD))
+
+    @cached_property
+    def gradients(self) -> dict[str, Tensor]:
+        return self._read(Kind.GRAD)
+
+    @cached_property
+    def after(self) -> dict[str, Tensor]:
+        return self._read(Kind.MASTER)
+
+    def _read(self, kind: Kind) -> dict[str, Tensor]:
+        """Leaves out a tensor that does not assemble. Its comparison reports why."""
+        tensors = {}
+        for name in self.before:
+            try:
+                tensors[name] = self.evidence.parameter(self.recording, kind, name).values.float()
+            except Malformed:
+                continue
+        return tensors
+
+    @cached_property
+    def reported_norm(self) -> float | None:
+        norms = [piece.tensor.item() for _, piece in self.recording.pieces(Kind.GRAD_NORM)]
+        return max(norms) if norms else None
+
+    def predictions(
+        self, replay: Replay, stand_in: "StandIn | None" = None
+    ) -> Iterator[tuple[str, Prediction]]:
+        """Advance the replay by this step. `stand_in` serves a backend that reports no gradients."""
+        gradients = stand_in.truth if stand_in else self.gradients
+        factor = clip_factor(self.clip, self.reported_norm or total_norm(gradients))
+        for name, gradient in gradients.items():
+            noisy = stand_in.floor[name].cpu().double() if stand_in else None
+            yield name, replay.predict(name, self.before[name], gradient.double(), factor, self.rate, noisy)
+
+    def update(self, name: str, expected: Tensor) -> Tensor:
+        before = self.before[name]
+        return self.evidence.parameter(self.recording, Kind.MASTER, name, before + expected).values - before
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """The reference's gradients, in place of a backend's own."""
+
+    truth: Mapping[str, Tensor]
+    floor: Mapping[str, Tensor]
+    floors: ParameterFloors
+
+    @classmethod
+    def of(cls, comparer: Comparer, phase: str) -> "StandIn":
+        reference = comparer.reference
+        errors = reference.gradient_floors(phase)
+        return cls(
+            {name: reference.tensor(phase, Kind.GRAD, name) for name in errors},
+            reference.rounded_gradients,
+            ParameterFloors(comparer.parameters, errors, comparer.least_floor),
+        )
+
+
+def compare_updates(
+    comparer: Comparer,
+    step: Step,
+    predictions: Iterator[tuple[str, Prediction]],
+    noun: str,
+    stand_in: StandIn | None = None,
+) -> list[Finding]:
+    recipe, each = step.evidence.cell.recipe, ParameterComparer(comparer, noun)
+    for name, prediction in predictions:
+        expected, size = prediction.update, update_size(prediction.update)
+        floor = ParameterFloor(update_floor(recipe, step.before[name], prediction, comparer.least_floor))
+        if stand_in:
+            bias, pooled = parameter_errors(prediction.rounded, expected, size).bias, stand_in.floors[name]
+            least = update_floor(recipe, step.before[name], Prediction(expected, expected), abs(bias))
+            floor = ParameterFloor(max(floor.overall, pooled.overall), max(least, pooled.scale or 0))
+        try:
+            update = step.update(name, expected)
+        except Malformed as problem:
+            each.add_problem(name, problem)
+            continue
+        if _has_lost_precision(step.before[name], update, expected, step.evidence.source.dtype):
+            each.add_problem(name, "the optimizer keeps no fp32 master, so it rounds small updates away")
+        each.add(name, update, expected, size, floor)
+    findings = each.findings()
+    if any(finding.excess > 1 for finding in findings):
+        each.plot_worst()
+    # In a warm-up the first rates are too small to show anything, which must not count as a noisy floor.
+    is_telling = step.rate >= max(recipe.rates[: step.evidence.cell.steps], default=0)
+    return findings if is_telling else [replace(finding, is_relative=False) for finding in findings]
+
+
+def _has_lost_precision(before: Tensor, update: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the master moved only to values of the 16-bit dtype, where it should lie between them."""
+    if dtype == torch.float32 or not update.any():
+        return False
+    master, wanted = before + update, (before + expected).float()
+    return bool((master.to(dtype) == master).all() and (wanted.to(dtype) != wanted).sum() >= _FEW_ELEMENTS)
+
+
+def compare_own_norm(comparer: Comparer, step: Step, phase: str) -> Iterator[Finding]:
+    """In 16 bits, the norm of the cell's own gradient is known far more exactly than that of the truth's."""
+    if step.evidence.source.dtype == torch.float32 or step.reported_norm is None or not step.gradients:
+        return
+    exact = total_norm(step.gradients)
+    if not 0 < exact < math.inf:
+        yield broken("", f"the gradient of {phase} has the norm {exact}")
+        return
+    in_fp32 = torch.nn.utils.get_total_norm(step.gradients.values()).item()
+    what = f"the gradient norm of {phase} is {step.reported_norm:.7g}, but its own gradient has {exact:.7g}"
+    floor = max(comparer.least_floor, abs(in_fp32 / exact - 1))
+    yield Finding("", what, abs(step.reported_norm / exact - 1), floor, comparer.limits.norm, rule="norm")

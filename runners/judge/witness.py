@@ -1,0 +1,121 @@
+"""Looks for evidence that the ranks ran in the cell's dtype and layout, whichever checks were asked for.
+
+An engine that ignored either would still get the right numbers. What cannot be seen becomes a note.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+
+import torch
+
+from runners.judge.assemble import Malformed, count_copies
+from runners.judge.evidence import Evidence
+from runners.judge.findings import Finding, broken
+from runners.judge.split import SplitCheck, optimizer_is_split, too_many_copies
+from runners.observe.pieces import Kind
+from runners.observe.work import Work, work_file
+from runners.parameters import Role
+from runners.phases import FIRST_STEP, FORWARD, INITIAL
+
+# A rank that does this share of the whole model's products for its tokens has not split the model.
+_WHOLE = 0.95
+
+
+def contradictions(evidence: Evidence) -> list[Finding]:
+    try:
+        return [*_dtype(evidence), *_weights(evidence), *_tokens(evidence), *_optimizer(evidence)]
+    except Malformed as problem:
+        return [broken("", problem)]
+
+
+def _work(evidence: Evidence, phase: str) -> list[Work]:
+    paths = [work_file(evidence.job.ranks, phase, rank) for rank in range(evidence.cell.layout.num_ranks)]
+    return [Work.read(path) for path in paths] if evidence.has(phase) else []
+
+
+def _dtype(evidence: Evidence) -> Iterator[Finding]:
+    dtype, is_seen = evidence.cell.dtype, False
+    for phase in (FORWARD, FIRST_STEP):
+        for rank, work in enumerate(_work(evidence, phase)):
+            if counts := Counter(work.multiplications):
+                is_seen = True
+                if (usual := counts.most_common(1)[0][0]) != dtype.torch_name:
+                    yield broken("", f"rank {rank} computes in {usual}, though the cell says {dtype.name}")
+    if not is_seen:
+        evidence.not_witnessed(dtype.name, "no linear layer was seen to run through torch")
+
+
+def _weights(evidence: Evidence) -> Iterator[Finding]:
+    layout = evidence.cell.layout
+    if not layout.splits_weights:
+        return
+    recording = evidence.ranks(INITIAL) if evidence.has(INITIAL) else None
+    kind = Kind.MISMATCH if recording and recording.names(Kind.MISMATCH) else Kind.WEIGHT
+    if not recording or not recording.names(kind):
+        yield from _share_of_work(evidence)
+        return
+    split = SplitCheck(evidence.traits, layout)
+    for name, shape in evidence.source.shapes.items():
+        if pieces := recording.pieces(kind, name):
+            yield from split.parameter(name, pieces, int(count_copies(pieces, shape).max()))
+    yield from split.stages()
+
+
+def _share_of_work(evidence: Evidence) -> Iterator[Finding]:
+    """A class with no `weights` does not say what it holds, but its products show what it computes."""
+    traits, layout = evidence.traits, evidence.cell.layout
+    used = traits.experts_per_token / max(1, traits.num_experts)
+    whole = sum(
+        math.prod(each.shape) * (used if each.role is Role.EXPERT else 1)
+        for each in traits.parameters.parameters.values()
+        if each.layer is not None and len(each.shape) > 1
+    )
+    for rank, work in enumerate(_work(evidence, FORWARD) if layout.tp * layout.pp > 1 else []):
+        # Under sp, a rank may report logits for only its part of the positions that it computed.
+        positions = work.positions * (layout.tp if layout.sp else 1)
+        if positions and sum(work.multiplications.values()) >= _WHOLE * whole * positions:
+            yield broken(
+                traits.anatomy.blocks, f"rank {rank} runs the whole model, though {layout.name} splits it"
+            )
+    evidence.not_witnessed(f"how {layout.name} splits the weights", "the backend reports none")
+
+
+def _tokens(evidence: Evidence) -> Iterator[Finding]:
+    layout, traits, seen = evidence.cell.layout, evidence.traits, set()
+    reporters: set[int] = set()
+    records = [(FORWARD, Kind.LOGITS, ""), (FIRST_STEP, Kind.TOKEN_LOSS, "")] * (layout.dp * layout.cp > 1)
+    records += [(phase, Kind.LAYER, traits.tapped_modules[1]) for phase in (FORWARD, FIRST_STEP) if layout.sp]
+    for phase, kind, name in records:
+        if not evidence.has(phase) or not (pieces := evidence.ranks(phase).pieces(kind, name)):
+            continue
+        seen.add(kind)
+        copies = torch.zeros(evidence.batch.num_tokens, dtype=torch.int32)
+        for rank, piece in pieces:
+            # Under tp, the ranks of one group may each hold other columns of the same tokens.
+            if piece.tokens is not None and piece.start[-1] == 0:
+                copies[piece.tokens] += 1
+                reporters.add(rank)
+        yield from too_many_copies(
+            name or traits.anatomy.head, int(copies.max()), 1 if kind is Kind.LAYER else layout.tp
+        )
+    if layout.sp and Kind.LAYER not in seen:
+        evidence.not_witnessed("sp", "the backend reported no layer's output")
+    if layout.dp * layout.cp > 1 and len(reporters) < 2:
+        evidence.not_witnessed(
+            f"how {layout.name} shares out the tokens", "fewer than two ranks reported any"
+        )
+
+
+def _optimizer(evidence: Evidence) -> Iterator[Finding]:
+    layout = evidence.cell.layout
+    if not layout.zero:
+        return
+    if not evidence.has(FIRST_STEP) or not evidence.ranks(FIRST_STEP).names(Kind.MASTER):
+        if layout.zero < 3:  # the weights witness zero3
+            evidence.not_witnessed(f"zero{layout.zero}", "no optimizer's state was seen")
+        return
+    for name, shape in evidence.source.shapes.items():
+        if evidence.traits.parameters[name].layer is not None:
+            copies = count_copies(evidence.ranks(FIRST_STEP).pieces(Kind.MASTER, name), shape)
+            yield from optimizer_is_split(layout, name, int(copies.max()))

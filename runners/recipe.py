@@ -1,0 +1,68 @@
+"""How a cell trains: what it minimises, and with which optimizer. The truth follows both."""
+
+from typing import Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from runners.records import Record
+
+LossMean = Literal["tokens", "microbatches"]
+BalancingLoss = Literal["pooled", "per_layer", "none"]
+# `reload` takes up to this many steps beyond the cell's own, and needs their rates too.
+STEPS_AFTER_RELOAD = 2
+# A threshold that no gradient norm reaches. With 0 for `clip_grad` or `gradient_clipping`, Megatron and
+# DeepSpeed would skip their clipping code, which also computes the norm.
+NO_CLIP = 1e30
+
+
+class CannotFollow(Exception):
+    """The backend declares something that the truth has no model of. The message names it."""
+
+
+class Objective(Record):
+    loss_mean: LossMean = "tokens"
+    # The experts' balancing loss. `pooled` is Hugging Face's definition, and `per_layer` Megatron's.
+    balancing_loss: BalancingLoss = "none"
+    balancing_coefficient: NonNegativeFloat = 0.0
+
+    @property
+    def balances(self) -> bool:
+        return self.balancing_loss != "none"
+
+    @property
+    def depends_on_microbatches(self) -> bool:
+        return self.loss_mean == "microbatches" or self.balances
+
+
+class Recipe(Record):
+    lr: NonNegativeFloat
+    eps: PositiveFloat
+    betas: tuple[float, float]
+    weight_decay: NonNegativeFloat
+    clip_fraction: PositiveFloat  # of the truth's first gradient norm; used if `clip` is None
+    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"  # `adam` adds the decay to the gradient
+    momentum: NonNegativeFloat = 0.0  # SGD's
+    nesterov: bool = False
+    decays_vectors: bool = False  # whether norms and biases decay too
+    clip: NonNegativeFloat | None = None  # a declared threshold; 0 turns clipping off
+    rates: tuple[NonNegativeFloat, ...] = ()  # of each step under a schedule; if empty, all use `lr`
+
+    def rate(self, step: int) -> float:
+        return self.rates[step] if self.rates else self.lr
+
+    @property
+    def clips(self) -> bool:
+        return self.clip != 0
+
+    @property
+    def fresh_clip(self) -> float:
+        """The threshold after a load of the weights alone.
+
+        Unless one is declared it is out of reach, so that a fault in clipping fails `step` and not `reload`.
+        """
+        return self.clip or NO_CLIP
+
+    @property
+    def num_continued_steps(self) -> int:
+        """A loaded optimizer holds the next step's rate, so a restarted schedule shows one step later."""
+        return STEPS_AFTER_RELOAD if len(set(self.rates)) > 1 else 1
