@@ -6,17 +6,19 @@ from typing import NamedTuple
 class Fault(NamedTuple):
     backend: str  # a file in proofs/conf/backend/
     check: str
-    where: str  # a glob; "" for the batch's scalar loss
+    where: str  # a glob; "" for a fault that has no one place, such as the batch's loss
     model: str = "qwen2"
     layout: str = "single"
     input: str = "random"
+    only_in_16_bits: bool = False
 
 
 _ATTENTION = "model.layers.0.self_attn"
+_ROUTER_BIAS = "model.layers.1.mlp.gate.e_score_correction_bias"
 FAULTS = (
     Fault("rope_theta", "layers", _ATTENTION),
     Fault("rope_scaling", "layers", _ATTENTION, "llama"),
-    Fault("rounded_inv_freq", "layers", _ATTENTION, "wide_heads", input="long"),
+    Fault("rounded_inv_freq", "layers", _ATTENTION, "wide_heads", input="long", only_in_16_bits=True),
     Fault("norm_epsilon", "layers", _ATTENTION),
     Fault("wide_window", "layers", _ATTENTION, "mistral"),
     Fault("early_softmax", "layers", "model.layers.0.mlp", "mixtral"),
@@ -34,4 +36,14 @@ FAULTS = (
     Fault("untied_gradients", "grads", "transformer.wte.weight", "gpt2", "pp2"),
     Fault("unsummed_norms", "grads", "*norm.weight", layout="tp2_sp"),
     Fault("stale_gradients", "step", "*"),  # every parameter is wrong alike
+    Fault("rounded_router_bias", "weights", _ROUTER_BIAS, "biased_router", only_in_16_bits=True),
+    Fault("lost_router_bias", "weights", _ROUTER_BIAS, "biased_router"),
+    Fault("one_column", "logits", "lm_head"),
+    Fault("unsplit", "logits", "model.layers", layout="tp2"),
+    Fault("computes_in_fp32", "logits", "", only_in_16_bits=True),
+    Fault("no_balancing", "grads", "*.mlp.gate.weight", "balanced_experts"),
+    Fault("no_masters", "step", "*", only_in_16_bits=True),
+    Fault("stale_export", "step", "*"),
+    Fault("stale_masters", "reload", "*", only_in_16_bits=True),
+    Fault("restarted_schedule", "reload", "*"),
 )

@@ -9,13 +9,16 @@ import yaml
 
 from matrix.calibrate import find_shortfall
 from proofs.catalog import FAULTS
-from proofs.faults import first_failure, is_right, run_faults
+from proofs.faults import cell_of, first_failure, is_right, run_cells
 
 
 def test_each_real_fault_is_named(tmp_path):
-    # One exists only in 16 bits, and 2,048 tokens of those take a minute on a CPU.
+    # 2,048 tokens in 16 bits take a minute on a CPU.
     faults = [fault for fault in FAULTS if fault.input != "long"]
-    rows = run_faults(faults, tmp_path, "checks=[weights,layers,loss,grads,step]", "steps=2")
+    cells = [cell_of(fault) | {"dtype": "bf16" if fault.only_in_16_bits else "fp32"} for fault in faults]
+    for cell, fault in zip(cells, faults, strict=True):
+        cell["checks"] = cell["checks"][: cell["checks"].index(fault.check) + 1]
+    rows = run_cells(cells, tmp_path, "steps=2", "reload_layout=single")
     found = {fault: first_failure(rows[rows.backend == fault.backend]) for fault in faults}
     assert {fault: each for fault, each in found.items() if not is_right(fault, each)} == {}
 

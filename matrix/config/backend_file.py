@@ -44,7 +44,8 @@ def load_backend(catalog: Catalog, name: str) -> Backend:
 @functools.cache
 def _shipped_specs() -> dict[str, str]:
     """By `_target_`, so that a file that names a shipped class is planned without importing its engine."""
-    return {fields["_target_"]: fields["spec"] for fields in map(load_yaml, CONF.glob("backend/*.yaml"))}
+    files = map(load_yaml, CONF.glob("backend/*.yaml"))
+    return {fields["_target_"]: fields["spec"] for fields in files if "_target_" in fields}
 
 
 def _resolve(catalog: Catalog, path: Path, children: tuple[Path, ...]) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Patches for backends that run Hugging Face's layers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -41,3 +42,29 @@ def divide_by_own_count(model: PreTrainedModel) -> None:
         return summed(labels=labels, num_items_in_batch=num_items_in_batch, **kwargs)
 
     model.loss_function = loss
+
+
+def zero_buffers(model: PreTrainedModel) -> None:
+    """As when a converter copies only `named_parameters`."""
+    stored = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name in stored:
+            buffer.zero_()
+
+
+def raise_one_logit(model: PreTrainedModel) -> None:
+    """By so little that, in bf16, each position as a whole stays within its limit."""
+
+    def hook(_module: Any, _args: Any, logits: torch.Tensor) -> torch.Tensor:
+        return logits + 0.3 * (torch.arange(logits.shape[-1], device=logits.device) == 2).to(logits.dtype)
+
+    model.get_output_embeddings().register_forward_hook(hook)
+
+
+def export_once(chunks: list[PreTrainedModel]) -> list[tuple[str, torch.Tensor]]:
+    return _first_weights(chunks[0])
+
+
+@functools.cache
+def _first_weights(model: PreTrainedModel) -> list[tuple[str, torch.Tensor]]:
+    return [(name, weight.detach().clone()) for name, weight in model.named_parameters()]

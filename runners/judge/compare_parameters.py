@@ -83,7 +83,7 @@ class ParameterComparer:
             name: each for name, each in self._measured.items() if name in failed and each.is_multiple
         }
         for finding in self._findings:
-            if finding.excess <= 1 or not (this := multiples.get(finding.where)):
+            if finding.excess <= 1 or not finding.rule or not (this := multiples.get(finding.where)):
                 yield finding
                 continue
             tolerance = 0.1 * min(abs(1 - this.scale), abs(this.scale))

@@ -156,3 +156,19 @@ def double_silu():
     """Process-wide: if it reached the reference too, the cell would pass."""
     silu = torch.nn.functional.silu
     torch.nn.functional.silu = lambda values, **_: 2 * silu(values)
+
+
+class AutocastsToFp16(HfEngine):
+    def forward(self, batch, sink):
+        with torch.autocast("cpu", torch.float16):
+            super().forward(batch, sink)
+
+
+class ReportsNoGradients(HfEngine):
+    def train_step(self, batch, sink):
+        sink.gradients = lambda pieces: None
+        super().train_step(batch, sink)
+
+
+class SilentlyClipsHigh(ReportsNoGradients, ClipsHigh):
+    pass

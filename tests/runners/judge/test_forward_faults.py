@@ -11,9 +11,12 @@ def run(run_planted):
         "backend=ignores_layout layout=[tp2,dp2]",
         "backend=one_bad_copy layout=tp2",
         "backend=misroutes model=mixtral dtype=bf16",
+        "backend=one_column dtype=bf16",
     ]
     expect = "sweep.expect=[{backend:not_finite,check:[weights,logits],reason:accepted}]"
-    return run_planted(cells, "checks=[weights,layers,logits]", "dump=true", expect)
+    return run_planted(
+        cells, "--config-dir", "proofs/conf", "checks=[weights,layers,logits]", "dump=true", expect
+    )
 
 
 def test_a_fault_fails_the_run_and_the_correct_cell_still_passes(run):
@@ -44,6 +47,11 @@ def test_ignoring_tp_fails_though_every_number_is_right(run):
     weights = run.row("weights", backend="ignores_layout", layout="tp2")
     assert (weights["status"], weights["where"]) == ("fail", "model.layers.0.self_attn.q_proj.weight")
     assert run.row("logits", backend="ignores_layout", layout="tp2")["status"] == "pass"
+
+
+def test_one_wrong_column_fails_where_each_position_as_a_whole_would_pass(run):
+    row = run.row("logits", backend="one_column")
+    assert (row["status"], row["reason"].split(":")[0]) == ("fail", "column 2")
 
 
 def test_ignoring_dp_fails(run):

@@ -70,13 +70,19 @@ def test_a_known_fault_does_not_hide_a_smaller_new_one(run, backend, check):
     assert "with the known fault avoided" in row["reason"]
 
 
-def test_routing_may_drift_after_an_update_but_not_go_stale(run_planted):
-    """On this seed, rounding in two updates moves one document's router logits by three times the floor."""
-    cells = ["model=qwen3_moe dtype=bf16 backend=megatron", "model=qwen3_moe backend=stale_router"]
+def test_a_stale_router_fails_even_in_bf16(run_planted):
+    """On this seed, two updates' rounding would move the router logits of a truth with its own weights."""
+    cells = ["model=qwen3_moe dtype=bf16 backend=[megatron,stale_router]"]
     run = run_planted(cells, "checks=[grads,step]", "seed=105")
     assert run.statuses(backend="megatron") == {"grads": "pass", "step": "pass"}
     assert run.statuses(backend="stale_router") == {"grads": "pass", "step": "fail"}
     assert run.row("step", backend="stale_router")["where"] == "model.layers.3.mlp.gate"
+
+
+def test_a_true_gradient_of_zero_raises_no_alarm(run_planted):
+    """With two tokens, the one that has a label attends only to itself, so queries and keys do not matter."""
+    run = run_planted(["backend=hf dtype=[fp32,bf16]"], "length=2", "checks=[grads,step]")
+    assert {row["status"] for row in run.rows} == {"pass"}, run.stdout
 
 
 def test_the_curve_is_kept(run):

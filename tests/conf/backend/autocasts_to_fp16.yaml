@@ -1,0 +1,2 @@
+extends: hf
+_target_: planted.AutocastsToFp16

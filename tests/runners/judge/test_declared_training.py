@@ -1,0 +1,125 @@
+"""The truth follows the optimizer, clip, schedule and loss that a backend declares, and nothing else."""
+
+import pytest
+import yaml
+
+_ADAM = {"lr": 1e-3, "torch_adam": True}
+_WARMUP = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 2, "total_num_steps": 6}}
+BACKENDS = {
+    "own_adam": {
+        "extends": "deepspeed",
+        "options": {
+            "optimizer": {"type": "AdamW", "params": _ADAM},
+            "scheduler": _WARMUP,
+            "gradient_clipping": 1.0,
+        },
+    },
+    "own_sgd": {
+        "extends": "deepspeed",
+        "loss_mean": "microbatches",
+        "options": {
+            "optimizer": {"type": "SGD", "params": {"lr": 0.05, "momentum": 0.8, "weight_decay": 0.1}},
+            "gradient_clipping": 0,
+        },
+    },
+    "adagrad": {"extends": "deepspeed", "options": {"optimizer": {"type": "Adagrad"}}},
+    "scheduled": {
+        "extends": "megatron",
+        "options": {
+            "lr_warmup_steps": 1,
+            "lr_decay_steps": 5,
+            "lr_decay_style": "linear",
+            "decoupled_weight_decay": False,
+            "clip_grad": 1000,
+        },
+    },
+    "late_gather": {
+        "extends": "megatron",
+        "options": {"overlap_grad_reduce": True, "overlap_param_gather": True},
+    },
+    "said_tokens": {"extends": "megatron_stock", "loss_mean": "tokens"},
+    "said_pooled": {"extends": "megatron", "balancing_loss": "pooled"},
+    "unbalanced": {"extends": "hf", "balancing_loss": "none"},
+    "z_loss": {"extends": "megatron", "options": {"moe_z_loss_coeff": 0.01}},
+    "silent": {"extends": "hf", "_target_": "planted.ReportsNoGradients"},
+    "silent_clips_high": {"extends": "hf", "_target_": "planted.SilentlyClipsHigh"},
+}
+
+
+@pytest.fixture(scope="module")
+def run(run_planted, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("conf")
+    (folder / "backend").mkdir()
+    for name, fields in BACKENDS.items():
+        (folder / "backend" / f"{name}.yaml").write_text(yaml.safe_dump(fields))
+    cells = [
+        "backend=[own_adam,own_sgd,scheduled,silent] checks=[step,reload]",
+        "backend=silent_clips_high dtype=bf16 checks=[step]",
+        "backend=adagrad checks=[grads,step]",
+        "backend=late_gather layout=dp2_zero1 checks=[replicas,step]",
+        "backend=said_tokens checks=[grads]",
+        "model=balanced_experts backend=[megatron,megatron_stock] layout=dp2_ep2 checks=[loss,grads]",
+        "model=balanced_experts backend=hf input=packed checks=[loss,grads]",
+        "model=balanced_experts backend=[said_pooled,unbalanced,z_loss] checks=[grads]",
+    ]
+    return run_planted(cells, "--config-dir", folder, "--config-dir", "proofs/conf", "reload_layout=single")
+
+
+@pytest.mark.parametrize(
+    "backend",
+    [
+        "own_adam",
+        "own_sgd",
+        "scheduled",
+        "silent",
+        "late_gather",
+        "megatron",
+        "megatron_stock",
+        "hf",
+        "unbalanced",
+    ],
+)
+def test_what_is_declared_passes(run, backend):
+    assert set(run.statuses(backend=backend).values()) == {"pass"}, run.stdout
+
+
+@pytest.mark.parametrize("backend", ["said_tokens", "said_pooled", "silent_clips_high"])
+def test_what_is_not_declared_fails(run, backend):
+    assert set(run.statuses(backend=backend).values()) == {"fail"}
+
+
+def test_what_the_truth_cannot_follow_is_unsupported_by_name(run):
+    assert run.statuses(backend="adagrad") == {"grads": "pass", "step": "unsupported"}
+    assert "optimizer Adagrad" in run.row("step", backend="adagrad")["reason"]
+    assert "moe_z_loss_coeff" in run.row("grads", backend="z_loss")["reason"]
+
+
+@pytest.mark.parametrize(
+    "note",
+    [
+        "balanced_experts on megatron has a balancing loss with the coefficient 0.02, by Megatron's definition",
+        "balanced_experts on unbalanced trains without the balancing loss",
+        "own_sgd is judged as a mean of microbatch means",
+        "Not witnessed on scheduled: the clip at 1000",
+    ],
+)
+def test_the_report_says_what_it_followed(run, note):
+    assert note in run.stdout
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"),
+    [
+        ("extends: deepspeed\noptions: {optimizer: {type: Adamm}}", "Did you mean 'adam'?"),
+        ("extends: deepspeed\noptions: {optimizer: {type: Adam, params: {esp: 1}}}", "Did you mean 'eps'?"),
+        ("extends: deepspeed\noptions: {scheduler: {type: WarmupCosineLR}}", "total_num_steps is missing"),
+        ("extends: megatron\noptions: {lr_decay_steps: 9}", "lr_decay_steps has no effect"),
+    ],
+)
+def test_a_wrong_declaration_is_refused(write, fields, said):
+    import matrix
+    from runners.errors import UsageError
+
+    folder = write("backend/mine.yaml", fields).parents[1]
+    with pytest.raises(UsageError, match=said.replace("?", r"\?")):
+        matrix.run(["--config-dir", str(folder), "backend=mine", "layout=single", "dry_run=true"])
