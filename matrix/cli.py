@@ -2,6 +2,7 @@
 
 import shlex
 from collections.abc import Sequence
+from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -11,13 +12,13 @@ import yaml
 from matrix.config.argv import CommandLine, parse_command_line
 from matrix.config.axes import Axes
 from matrix.config.catalog import Catalog
-from matrix.config.compose import compose_requests
+from matrix.config.compose import Request, compose_requests
 from matrix.config.help import help_text, listing
 from matrix.config.settings import Settings
 from matrix.planning.dry_run import describe_workload
 from matrix.planning.probe import Prober
-from matrix.planning.workload import plan_workload
-from matrix.running.earlier_run import read_baseline
+from matrix.planning.workload import Workload, plan_workload
+from matrix.running.earlier_run import forget_withdrawn, read_baseline, remove_reports, withdrawing
 from matrix.running.interrupts import exit_code_of, interruptible
 from matrix.running.multirun import run_multirun
 from matrix.running.out import Plan, claim, new_folder
@@ -63,23 +64,37 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
         return None
     _require_something_to_run(settings, catalog)
     baseline = read_baseline(settings.baseline) if settings.baseline else None
-    cache = open_cache(settings.cache_gib)
-    with interruptible(), Launcher() as launcher:
-        prober = Prober(launcher, cache)
-        workload = plan_workload(requests, Axes(catalog), prober, not line.multirun)
+    out = settings.out.expanduser() if settings.out else None
+    used_out = out if out and out.is_dir() and not settings.dry_run else None
+    with interruptible(), Launcher() as launcher, ExitStack() as claims:
+        cache = open_cache(settings.cache_gib, launcher.inventory)
+        if used_out:
+            claims.enter_context(claim(used_out))
+        with withdrawing(used_out) if used_out else nullcontext():
+            workload = _plan(line, requests, catalog, Prober(launcher, cache))
         if settings.dry_run:
             print(describe_workload(workload))
             return None
-        if any(request.settings.device != "cpu" for request in requests) and (gpus := survey_machine().gpus):
-            prober.require_cuda(gpus[0])
-        out = settings.out.expanduser() if settings.out else new_folder()
-        with claim(out):
-            plan = make_plan(workload).but(baseline=baseline)
-            plan.write(out / "plan.json")
-            interrupted = _run_jobs(line, share_out_work(workload, out, plan.run_id), launcher, out, plan)
-            report = publish(out, plan, interrupted)
-            cache.trim()
+        out = out or new_folder()
+        if not used_out:  # a new folder is made only now, so that a refused command leaves none
+            claims.enter_context(claim(out))
+            remove_reports(out)  # another run may have made it in the meantime
+        plan = make_plan(workload).but(baseline=baseline)
+        plan.write(out / "plan.json")
+        interrupted = _run_jobs(line, share_out_work(workload, out, plan.run_id), launcher, out, plan)
+        report = publish(out, plan, interrupted)
+        if not interrupted:
+            forget_withdrawn(out)
+        cache.trim()
     return Outcome(report, out)
+
+
+def _plan(line: CommandLine, requests: Sequence[Request], catalog: Catalog, prober: Prober) -> Workload:
+    workload = plan_workload(requests, Axes(catalog), prober, not line.multirun)
+    may_use_gpus = any(request.settings.device != "cpu" for request in requests)
+    if may_use_gpus and not requests[0].settings.dry_run and (gpus := survey_machine().gpus):
+        prober.require_cuda(gpus[0])
+    return workload
 
 
 def _run_jobs(line: CommandLine, jobs: list[Work], launcher: Launcher, out: Path, plan: Plan) -> bool:

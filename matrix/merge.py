@@ -13,10 +13,11 @@ from matrix.running.interrupts import exit_code_of
 if __name__ == "__main__":
     hide_working_folder()
 
-from matrix.running.earlier_run import read_baseline
+from matrix.running.earlier_run import forget_withdrawn, read_baseline, remove_reports, withdrawing
 from matrix.running.out import Plan, PlannedCell, cell_folder, claim, read_plan, read_result
 from matrix.running.publish import publish
 from runners.errors import UsageError
+from runners.launch.inventory import DEPENDENCIES
 from runners.result import SEVERITY, CellResult, Status
 
 
@@ -34,9 +35,15 @@ def main(arguments: Sequence[str]) -> int:
     if options.baseline:
         plan = plan.but(baseline=read_baseline(options.baseline))
     with claim(out):
-        for cell in plan.cells if list(plans) != [out.resolve()] else ():
-            _collect(cell, plans, out, plan.run_id)
-        plan.write(out / "plan.json")
+        if list(plans) == [out.resolve()]:
+            remove_reports(out)
+            plan.write(out / "plan.json")
+        else:
+            with withdrawing(out, keeps_run_id=out.resolve() in plans):
+                for cell in plan.cells:
+                    _collect(cell, plans, out, plan.run_id)
+            plan.write(out / "plan.json")
+            forget_withdrawn(out)
         return publish(out, plan).exit_code
 
 
@@ -68,8 +75,8 @@ def _collect(cell: PlannedCell, plans: dict[Path, Plan], out: Path, run_id: str)
         return
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True)
-    for log in source.glob("*.log"):
-        shutil.copyfile(log, target / log.name)
+    for file in (*source.glob("*.log"), *source.glob(DEPENDENCIES)):
+        shutil.copyfile(file, target / file.name)
     found[folder].but(run_id=run_id).write(target / "result.json")
 
 

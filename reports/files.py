@@ -6,6 +6,8 @@ from pathlib import Path
 from reports.report import Report
 from runners.records import write_atomically
 
+REPORT_FILES = ("parity.md", "junit.xml", "parity.html", "parity.csv")
+
 
 def write_reports(report: Report, out: Path) -> None:
     # Imported here: pandas takes longer to load than `--help` or a dry run takes in all.

@@ -93,7 +93,14 @@ class Report:
         return 1 if self.failing else 2 if self.unmeasured else 0
 
     @property
+    def has_passed(self) -> bool:
+        return self.exit_code == 0 and bool(self.ran)
+
+    @property
     def verdict(self) -> str:
+        if self.exit_code == 0 and not self.has_passed:
+            # An empty shard is no fault of the sweep, so it exits with 0. The merge judges the whole.
+            return "NO VERDICT: this shard measured nothing"
         return {0: "PASS", 1: "FAIL", 2: f"NO VERDICT: {self.unmeasured}", 130: "INTERRUPTED"}[self.exit_code]
 
     @cached_property

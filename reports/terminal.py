@@ -62,9 +62,8 @@ def print_report(report: Report) -> None:
             plain(f"\nAgainst the baseline: {counts or 'nothing changed'}. {'; '.join(comparison.versions)}")
         )
     console.print(plain("\n".join(["", *report.caveats()])))
-    console.print(
-        plain(f"{report.verdict}. {report.counts}", "bold green" if report.exit_code == 0 else "bold red")
-    )
+    color = "green" if report.has_passed else "red" if report.exit_code else "yellow"
+    console.print(plain(f"{report.verdict}. {report.counts}", f"bold {color}"))
 
 
 def _table(grid: Grid) -> Table:

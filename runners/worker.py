@@ -16,6 +16,7 @@ from pydantic import TypeAdapter
 
 from runners.errors import UsageError
 from runners.jobs import Crash, Job, RankJob
+from runners.launch import watch
 from runners.launch.environment import hide_packages, job_environment
 
 _MODULES = {
@@ -35,12 +36,15 @@ def main(spec: Path) -> int:
     # On a timeout the launcher sends SIGUSR1 before it kills the job, so that the log holds the stacks.
     faulthandler.register(signal.SIGUSR1)
     job, rank = _JOB.validate_json(spec.read_bytes()), int(os.environ.get("RANK", 0))
+    watch.start()
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
         module = importlib.import_module(_MODULES[job.kind])
         if threads := os.environ.get("MATRIX_THREADS"):
             importlib.import_module("torch").set_num_threads(int(threads))
         module.run(job)
+        # This file proves that the job finished. Exit code 0 could also come from a library's `os._exit`.
+        watch.seen().outside(job.folder, spec.parent).write(done_file(spec, rank))
     except BaseException as error:
         crash = Crash(
             time=time.time(), message=summarize(error), is_usage_error=isinstance(error, UsageError)
@@ -48,8 +52,6 @@ def main(spec: Path) -> int:
         traceback.print_exc()
         crash.write(crash_file(spec, rank))
         return 1
-    # This file proves that the job finished. An exit code of 0 could also come from a library's `os._exit`.
-    done_file(spec, rank).touch()
     return 0
 
 

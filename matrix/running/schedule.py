@@ -4,7 +4,6 @@ import shutil
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from pathlib import Path
 
 from matrix.planning.planner import Task
 from matrix.running.out import cell_folder, has_driver, is_stopped, stop_jobs
@@ -15,7 +14,6 @@ from runners.execute.runner import Runner
 from runners.launch.devices import choose_device, survey_machine
 from runners.launch.launcher import JobFailed, Launcher, Stopped
 from runners.launch.pool import Pool
-from runners.records import file_digest
 from runners.result import CellResult
 
 _POLL_SECONDS = 0.3
@@ -36,7 +34,8 @@ class Schedule:
             machine, choose_device(work.device, machine), work.max_cpu_ranks, work.ranks_per_gpu
         )
         pool = Pool(machine, limit_cores=work.jobs is None)
-        self.runner = Runner(launcher, open_cache(work.cache_gib), placement, pool, work.timeout)
+        cache = open_cache(work.cache_gib, launcher.inventory)
+        self.runner = Runner(launcher, cache, placement, pool, work.timeout)
         self.num_workers = work.jobs or max(2, machine.num_cores + 1, len(machine.gpus))
         self._lock = threading.Lock()
 
@@ -108,15 +107,15 @@ class Schedule:
             stop_jobs(self.work.out, self.work.run_id)
 
     def _keep_earlier(self, task: Task) -> bool:
+        folder = cell_folder(self.work.out, task.cell.id)
         try:
-            earlier = CellResult.read(cell_folder(self.work.out, task.cell.id) / "result.json")
+            earlier = CellResult.read(folder / "result.json")
             is_unchanged = (
                 bool(task.cell.runnable)
                 and all(
                     check.status.measured for check in earlier.checks if check.check in task.cell.runnable
                 )
-                and earlier.stamp == self.runner.stamp(task.cell)
-                and all(file_digest(Path(file)) == digest for file, digest in earlier.code.items())
+                and self.runner.is_unchanged(task.cell, earlier, folder)
             )
         except (OSError, ValueError, JobFailed):
             return False

@@ -1,7 +1,12 @@
-"""Folders that are built once for their arguments, and shared between cells and runs."""
+"""Folders that are built once for their arguments, and shared between cells and runs.
+
+An entry also depends on the code, files and variables that the jobs which built it read. Those are known only
+afterwards, so they are stored in the entry and compared before each use.
+"""
 
 import fcntl
 import functools
+import itertools
 import json
 import logging
 import os
@@ -13,6 +18,8 @@ from pathlib import Path
 from typing import IO, Any
 
 import runners
+from runners.launch.inventory import DEPENDENCIES, Dependencies, Inventory
+from runners.launch.reads import collecting, joined, report
 from runners.records import digest, file_digest
 
 _MANIFEST = "manifest.json"
@@ -23,8 +30,8 @@ def default_root() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "matrix"
 
 
-def open_cache(gib: float) -> "Cache":
-    return Cache(default_root(), int(gib * (1 << 30)))
+def open_cache(gib: float, inventory: Inventory | None = None) -> "Cache":
+    return Cache(default_root(), int(gib * (1 << 30)), inventory)
 
 
 @functools.cache
@@ -33,22 +40,37 @@ def own_code_digest() -> str:
 
 
 class Cache:
-    def __init__(self, root: Path, max_bytes: int) -> None:
-        self._root = root
+    def __init__(self, root: Path, max_bytes: int, inventory: Inventory | None = None) -> None:
+        self.root = root
+        self._inventory = inventory or Inventory()
         self._max_bytes = max_bytes
         self._verified: set[Path] = set()
 
     @contextmanager
     def entry(self, kind: str, arguments: Any, build: Callable[[Path], object]) -> Iterator[Path]:
         """The entry's folder, built if need be. No run evicts it while it is held."""
-        self._root.mkdir(parents=True, exist_ok=True)
-        folder = self._root / f"{kind}-{digest(arguments, own_code_digest())}"
-        with _locked(folder.with_suffix(".use"), fcntl.LOCK_SH):
-            with _locked(folder.with_suffix(".build"), fcntl.LOCK_EX):
-                if not self._is_whole(folder):
-                    self._build(folder, build)
-            os.utime(folder)
-            yield folder
+        self.root.mkdir(parents=True, exist_ok=True)
+        key = digest(arguments, own_code_digest())
+        # An entry that was built from other code is left as it is, since another run may be using it.
+        for number in itertools.count():
+            folder = self.root / f"{kind}-{key}-{number}"
+            with _locked(folder.with_suffix(".use"), fcntl.LOCK_SH):
+                with _locked(folder.with_suffix(".build"), fcntl.LOCK_EX):
+                    if self._is_outdated(folder):
+                        continue
+                    if not self._is_whole(folder):
+                        self._build(folder, build)
+                report(Dependencies.read(folder / DEPENDENCIES).reads)
+                os.utime(folder)
+                yield folder
+                return
+
+    def _is_outdated(self, folder: Path) -> bool:
+        try:
+            return not self._inventory.is_unchanged(Dependencies.read(folder / DEPENDENCIES))
+        except (OSError, ValueError):
+            self._verified.discard(folder)
+            return False
 
     def _is_whole(self, folder: Path) -> bool:
         if not (folder / _MANIFEST).exists():
@@ -65,7 +87,9 @@ class Cache:
         shutil.rmtree(folder, ignore_errors=True)
         folder.mkdir()
         try:
-            build(folder)
+            with collecting() as parts:
+                build(folder)
+            self._inventory.record(joined(parts).outside(self.root)).write(folder / DEPENDENCIES)
             (folder / _MANIFEST).write_text(json.dumps(_checksums(folder)))
         except BaseException:
             shutil.rmtree(folder, ignore_errors=True)
@@ -75,7 +99,7 @@ class Cache:
     def trim(self) -> None:
         """Evict the least recently used entries that nobody holds, down to the cap."""
         entries = []
-        for folder in self._root.glob("*/"):
+        for folder in self.root.glob("*/"):
             with suppress(FileNotFoundError):  # another run evicted it
                 size = sum(file.stat().st_size for file in folder.iterdir())
                 entries.append((folder.stat().st_mtime, size, folder))

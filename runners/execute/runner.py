@@ -22,8 +22,10 @@ from runners.execute.known_faults import applies, foreseen, weigh
 from runners.execute.placement import Placement
 from runners.execute.redaction import redact
 from runners.launch.devices import Machine
+from runners.launch.inventory import DEPENDENCIES, Dependencies
 from runners.launch.launcher import JobFailed, Launcher, Site
 from runners.launch.pool import Pool
+from runners.launch.reads import collecting, joined
 from runners.models.files import fingerprint
 from runners.records import digest
 from runners.result import CellResult, Status, unmeasured
@@ -65,11 +67,29 @@ class Runner:
     def stamp(self, cell: Cell) -> str:
         """A digest of the config, weights, versions, device and our own code, which `resume` compares."""
         checkpoint = fingerprint(cell.backend.checkpoint) if cell.backend.checkpoint else None
-        versions = self.versions(cell), self.launcher.versions(clean_site([], self._site))
+        sites = engine_site(cell, self._site), clean_site([], self._site)
+        versions = [(self.launcher.versions(site), self.launcher.installation(site)) for site in sites]
         site = self.placement.device_label(cell), self._site.device_name
         return digest(cell, reference_arguments(cell), checkpoint, versions, site, own_code_digest())
 
+    def is_unchanged(self, cell: Cell, earlier: CellResult, folder: Path) -> bool:
+        """Whether the cell, and all that its jobs read, are as they were for the result in `folder`."""
+        return earlier.stamp == self.stamp(cell) and self.launcher.inventory.is_unchanged(
+            Dependencies.read(folder / DEPENDENCIES)
+        )
+
     def run(self, cell: Cell, folder: Path) -> CellResult:
+        with collecting() as parts:
+            result = self._run(cell, folder)
+        if not parts:
+            return result
+        # They have a file of their own because they are larger than a result, and no report needs them.
+        dependencies = self.launcher.inventory.record(joined(parts).outside(folder, self.cache.root))
+        dependencies.write(folder / DEPENDENCIES)
+        files = dependencies.reads.files
+        return result.but(code={file: mark for file, mark in files.items() if file.endswith(".py")})
+
+    def _run(self, cell: Cell, folder: Path) -> CellResult:
         measurement = Measurement()
         for check, reason in cell.unsupported.items():
             measurement.add(unmeasured([check], Status.UNSUPPORTED, reason))
@@ -96,7 +116,6 @@ class Runner:
             checks=tuple(check.but(reason=redact(check.reason, cell.backend.env)) for check in checks),
             engine=measurement.engine,
             tf32=measurement.tf32,
-            code=measurement.code,
             notes=measurement.notes,
             dtype_cost=measurement.dtype_cost,
             log_tail=redact(_tail(measurement.failed_log or folder / "rank0.log"), cell.backend.env),

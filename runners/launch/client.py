@@ -60,6 +60,7 @@ class ParentClient:
         self.log = log
         self.alive = True
         self.versions: dict[str, str] = {}
+        self.installation = ""
         self.cold_modules: list[str] = []
         self._changed = changed
         self._processes: dict[int, Process] = {}
@@ -126,6 +127,7 @@ class ParentClient:
 
     def _take(self, reply: dict[str, Any]) -> None:
         if "versions" in reply:
+            self.installation = reply["installation"]
             self.versions, self.cold_modules = reply["versions"], reply["cold"]
         elif "pid" in reply:
             self._processes[reply["id"]].pid = reply["pid"]

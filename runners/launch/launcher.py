@@ -15,6 +15,8 @@ from runners.jobs import BaseJob, Crash
 from runners.launch.client import ParentClient, Process
 from runners.launch.cluster import SpanningJob, share_out
 from runners.launch.environment import job_environment
+from runners.launch.inventory import Inventory
+from runners.launch.reads import Reads, report
 from runners.result import Status
 from runners.worker import crash_file, describe_exit, done_file
 
@@ -63,6 +65,7 @@ class Launcher:
         self._parents: dict[object, ParentClient] = {}
         self._logs = tempfile.TemporaryDirectory(prefix="matrix-")
         self._stopped = False
+        self.inventory = Inventory()  # made before any parent, so that it knows what changed under one
 
     def __enter__(self) -> "Launcher":
         return self
@@ -83,12 +86,19 @@ class Launcher:
             self._parent(site).preload(site.preload)
 
     def versions(self, site: Site) -> dict[str, str]:
+        return self._started_parent(site).versions
+
+    def installation(self, site: Site) -> str:
+        """A digest of all that is installed in the site's interpreter."""
+        return self._started_parent(site).installation
+
+    def _started_parent(self, site: Site) -> ParentClient:
         parent = self._parent(site)
         with self._changed:
             self._changed.wait_for(lambda: parent.versions or not parent.alive)
         if not parent.versions:
             raise self._lost(parent)
-        return parent.versions
+        return parent
 
     def cold_modules(self, site: Site) -> list[str]:
         """The modules that the parent cannot preload because they initialise CUDA. Each job imports them."""
@@ -102,10 +112,14 @@ class Launcher:
         """Run one process for each log. Returns the seconds they took, not counting a parent's imports."""
         job.write(spec)
         shares = share_out(len(logs), site.ranks_on_a_node or len(logs), site.num_nodes)
-        if len(shares) > 1:
-            seconds = self._run_across_nodes(spec, site, logs, timeout, shares)
-        else:
-            seconds = self._run_here(spec, site, logs, timeout)
+        try:
+            if len(shares) > 1:
+                seconds = self._run_across_nodes(spec, site, logs, timeout, shares)
+            else:
+                seconds = self._run_here(spec, site, logs, timeout)
+        finally:
+            for done in (done_file(spec, rank) for rank in range(len(logs))):
+                report(Reads.read(done) if done.exists() else Reads(is_partial=True))
         for rank, log in enumerate(logs):
             if not done_file(spec, rank).exists():
                 raise JobFailed(Status.ERROR, f"{spec.stem}: process {rank} ended without finishing", log)

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from runners import worker
-from runners.launch import cuda
+from runners.launch import cuda, watch
 from runners.launch.environment import hide_packages, installed_versions
-from runners.launch.loaded_code import unversioned_code
+from runners.launch.inventory import installation_digest
 
 _PR_SET_PDEATHSIG = 1
 _HANDOVER = "MATRIX_PARENT_HANDOVER"
@@ -45,7 +45,8 @@ class Parent:
     def serve(self) -> None:
         signal.set_wakeup_fd(self._wake_write, warn_on_full_buffer=False)
         signal.signal(signal.SIGCHLD, lambda *_: None)
-        self._reply(versions=installed_versions(), cold=self._cold)
+        self._reply(versions=installed_versions(), installation=installation_digest(), cold=self._cold)
+        watch.start()
         try:
             while True:
                 while b"\n" in self._unhandled:
@@ -94,7 +95,6 @@ class Parent:
                 traceback.print_exc()
             if cuda.is_initialised():
                 self._start_again_without(name)
-        unversioned_code()
         # A child's garbage collector skips frozen objects, so their pages stay shared with the parent.
         gc.freeze()
         gc.enable()

@@ -34,5 +34,5 @@ def fingerprint(folder: Path) -> list[tuple[str, int, int, int]]:
 
 def _counts(path: Path, folder: Path) -> bool:
     return path.is_file() and not any(
-        part.startswith((".git", ".cache")) for part in path.relative_to(folder).parts
+        part.startswith((".git", ".cache", "__pycache__")) for part in path.relative_to(folder).parts
     )
