@@ -18,12 +18,13 @@ from matrix.config.settings import Settings
 from matrix.planning.dry_run import describe_workload
 from matrix.planning.probe import Prober
 from matrix.planning.workload import Workload, plan_workload
-from matrix.running.earlier_run import forget_withdrawn, read_baseline, remove_reports, withdrawing
+from matrix.running.earlier_run import read_baseline
 from matrix.running.interrupts import exit_code_of, interruptible
 from matrix.running.multirun import run_multirun
 from matrix.running.out import Plan, claim, new_folder
 from matrix.running.publish import publish
 from matrix.running.schedule import Schedule
+from matrix.running.withdrawal import withdraw_reports, withdrawing
 from matrix.running.work import Work, make_plan, share_out_work
 from reports.progress import live_progress
 from reports.report import Report
@@ -78,13 +79,11 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
         out = out or new_folder()
         if not used_out:  # a new folder is made only now, so that a refused command leaves none
             claims.enter_context(claim(out))
-            remove_reports(out)  # another run may have made it in the meantime
+            withdraw_reports(out)  # another run may have made it in the meantime
         plan = make_plan(workload).but(baseline=baseline)
         plan.write(out / "plan.json")
         interrupted = _run_jobs(line, share_out_work(workload, out, plan.run_id), launcher, out, plan)
         report = publish(out, plan, interrupted)
-        if not interrupted:
-            forget_withdrawn(out)
         cache.trim()
     return Outcome(report, out)
 

@@ -13,9 +13,10 @@ from matrix.running.interrupts import exit_code_of
 if __name__ == "__main__":
     hide_working_folder()
 
-from matrix.running.earlier_run import forget_withdrawn, read_baseline, remove_reports, withdrawing
+from matrix.running.earlier_run import read_baseline
 from matrix.running.out import Plan, PlannedCell, cell_folder, claim, read_plan, read_result
 from matrix.running.publish import publish
+from matrix.running.withdrawal import withdraw_reports
 from runners.errors import UsageError
 from runners.launch.inventory import DEPENDENCIES
 from runners.result import SEVERITY, CellResult, Status
@@ -35,15 +36,11 @@ def main(arguments: Sequence[str]) -> int:
     if options.baseline:
         plan = plan.but(baseline=read_baseline(options.baseline))
     with claim(out):
-        if list(plans) == [out.resolve()]:
-            remove_reports(out)
-            plan.write(out / "plan.json")
-        else:
-            with withdrawing(out, keeps_run_id=out.resolve() in plans):
-                for cell in plan.cells:
-                    _collect(cell, plans, out, plan.run_id)
-            plan.write(out / "plan.json")
-            forget_withdrawn(out)
+        withdraw_reports(out)
+        # The plan goes first, so that a merge that is killed leaves `missing` rows and no older merge's.
+        plan.write(out / "plan.json")
+        for cell in plan.cells if list(plans) != [out.resolve()] else ():
+            _collect(cell, plans, out, plan.run_id)
         return publish(out, plan).exit_code
 
 

@@ -107,7 +107,7 @@ class CellResult(Record):
     log_tail: str = ""
     # The resolved cell is stored as plain data, so that old results can still be read after `Cell` changes.
     cell: dict[str, Any] = {}
-    stamp: str = ""  # a digest of all that the verdict depends on, except for the files in `code`
+    stamp: str = ""  # a digest of all that the verdict depends on, except for what dependencies.json lists
     code: dict[str, str] = {}  # file: digest, for loaded code that no version number covers
 
     @property

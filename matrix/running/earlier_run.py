@@ -1,74 +1,26 @@
-"""Reads an earlier run, from its folder or its CSV, also one that a spreadsheet has saved again.
-
-A new run in the same folder withdraws the earlier one, and keeps its statuses as a baseline until it ends.
-"""
+"""Reads an earlier run, from its folder or its CSV, also one that a spreadsheet has saved again."""
 
 import csv
 import io
 import re
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from matrix.config.text import read_text
 from matrix.running.out import read_plan, read_result
+from matrix.running.withdrawal import CSV, WITHDRAWN_CSV
 from reports.baseline import Baseline, Earlier, versions_by_backend
-from reports.files import REPORT_FILES
 from runners.errors import UsageError, unknown
 from runners.result import Status
 
 MAX_MEGABYTES = 500
 _NEEDED = ("cell", "check", "status")
-_CSV, _KEPT = "parity.csv", ".baseline"
-
-
-def remove_reports(out: Path, but: str = "") -> None:
-    for name in REPORT_FILES:
-        if name != but:
-            (out / name).unlink(missing_ok=True)
-
-
-@contextmanager
-def withdrawing(out: Path, keeps_run_id: bool = False) -> Iterator[None]:
-    """Leaves nothing in `out` that could pass for the verdict of the run which the block prepares.
-
-    This is done first, because SIGKILL gives no chance later. The results stay, for `resume`.
-    """
-    remove_reports(out, but=_CSV)
-    if (out / _CSV).exists() and not (out / _KEPT).exists():
-        with suppress(UsageError):
-            read_baseline(out).write(out / _KEPT)
-    plan = None
-    if not keeps_run_id:
-        with suppress(UsageError):
-            plan = read_plan(out)
-            # Under a new id the earlier results do not count, so a merge shows them as missing.
-            plan.but(run_id=uuid.uuid4().hex).write(out / "plan.json")
-    remove_reports(out)
-    try:
-        yield
-    except UsageError:
-        if plan:  # a mistyped command must not cost the earlier run: a merge can make its reports again
-            plan.write(out / "plan.json")
-        raise
-
-
-def forget_withdrawn(out: Path) -> None:
-    (out / _KEPT).unlink(missing_ok=True)
 
 
 def read_baseline(path: Path) -> Baseline:
     path = path.expanduser()
-    if path.name == _CSV:
-        is_withdrawn = not path.exists() and (path.parent / "plan.json").is_file()
-        if is_withdrawn or (path.parent / _KEPT).is_file():
-            path = path.parent
-    if (path / _KEPT).is_file():
-        try:
-            return Baseline.read(path / _KEPT).but(name=f"{path}, before its unfinished run")
-        except ValueError:
-            raise UsageError(f"baseline: {path / _KEPT} is damaged. Delete it, or give another run.") from None
+    folder = path.parent if path.name == CSV else path
+    if (folder / WITHDRAWN_CSV).is_file() and not (folder / CSV).exists():
+        return read_baseline(folder / WITHDRAWN_CSV).but(name=f"{path}, before its unfinished run")
     if (path / "plan.json").is_file():
         plan = read_plan(path)
         results = [read_result(path, cell, plan.run_id) for cell in plan.cells if cell.selected]
@@ -78,7 +30,7 @@ def read_baseline(path: Path) -> Baseline:
             for check in result.checks
         ]
         return Baseline(name=str(path), rows=tuple(rows), versions=versions_by_backend(results))
-    file = path / _CSV if path.is_dir() else path
+    file = path / CSV if path.is_dir() else path
     if not file.is_file():
         raise UsageError(f"baseline: {file} does not exist. Give an earlier run's folder or its parity.csv.")
     try:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from matrix.running.out import Plan, PlannedCell, read_result
+from matrix.running.withdrawal import forget_withdrawn
 from reports.files import write_reports
 from reports.report import Report
 from reports.terminal import print_report
@@ -42,6 +43,7 @@ def publish(out: Path, plan: Plan, interrupted: bool = False) -> Report:
     )
     try:
         write_reports(report, out)
+        forget_withdrawn(out)
     finally:
         print_report(report)
     print(f"Reports: {out / 'parity.md'}")

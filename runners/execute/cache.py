@@ -39,6 +39,15 @@ def own_code_digest() -> str:
     return digest([file_digest(path) for path in sorted(Path(runners.__file__).parent.rglob("*.py"))])
 
 
+def contents_of(entry: Path) -> dict[str, int]:
+    """The checksums of what an entry's job wrote, for the key of another entry that is made from it."""
+    return {
+        name: crc
+        for name, crc in json.loads((entry / _MANIFEST).read_bytes()).items()
+        if name != DEPENDENCIES
+    }
+
+
 class Cache:
     def __init__(self, root: Path, max_bytes: int, inventory: Inventory | None = None) -> None:
         self.root = root

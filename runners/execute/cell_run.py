@@ -8,7 +8,7 @@ from pathlib import Path
 
 from runners.cell import Cell, Check
 from runners.check_specs import CHECK_SPECS
-from runners.execute.cache import Cache
+from runners.execute.cache import Cache, contents_of
 from runners.jobs import (
     BaseJob,
     Clip,
@@ -116,7 +116,9 @@ class CellRun:
         def build(folder: Path) -> None:
             self._launch("miniature", MiniatureJob(folder=folder, model=model, seed=seed), self.clean)
 
-        with self.cache.entry("miniature", (model.config, seed, self._clean_versions()), build) as folder:
+        own_code = fingerprint(model.folder) if model.folder and model.trust_remote_code else None
+        arguments = model.config, own_code, seed, self._clean_versions()
+        with self.cache.entry("miniature", arguments, build) as folder:
             yield folder
 
     def _clean_versions(self) -> list[str | None]:
@@ -131,6 +133,7 @@ class CellRun:
 
         arguments = (
             reference_arguments(self.cell),
+            contents_of(weights) if self.cell.model.miniature else None,
             self.clean.device,
             self.clean.device_name,
             self.clean.env,
@@ -259,7 +262,7 @@ def reference_arguments(cell: Cell) -> tuple[object, ...]:
     trains = (objective, objective.depends_on_microbatches and grouping, clip) if cell.num_steps else None
     accumulates_wider = bool(cell.num_steps) and cell.backend.accumulate_in_fp32 and cell.dtype.num_bytes < 4
     return (
-        (model.config, model.miniature, weights, cell.seed),
+        (model.config, model.miniature, model.trust_remote_code, weights, cell.seed),
         (cell.dtype, accumulates_wider),
         cell.input.but(name="", microbatches=None),
         (trains or FORWARD in cell.recorded, sorted(cell.backend.taps.values())),

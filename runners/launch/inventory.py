@@ -58,7 +58,7 @@ class Inventory:
             packages = {path: self._package(path) for path in reads.packages}
             folders = {path: self._folder(path) for path in reads.search_path}
         within_reach = {path: (sorted(names & reads.imports), pth) for path, (names, pth) in folders.items()}
-        return digest(sys.prefix, sys.version, packages, within_reach, values_that_count(reads.variables))
+        return digest(sys.prefix, sys.version, packages, within_reach, values_that_count(reads))
 
     def _sign_package(self, path: str) -> str:
         try:
@@ -89,7 +89,7 @@ def _files_of(path: str) -> Iterator[str]:
 
 
 def _survey_folder(path: str) -> tuple[set[str], list[str]]:
-    """The names that can be imported from a folder, and digests of its .pth files, which add other folders."""
+    """The names that a folder offers for import, and digests of its .pth files, which add other folders."""
     with suppress(OSError), os.scandir(path) as listing:
         entries = list(listing)
         modules = {each.name.partition(".")[0] for each in entries if each.name.endswith((".py", ".so"))}

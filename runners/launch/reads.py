@@ -19,7 +19,9 @@ class Reads(Record):
     packages: frozenset[str] = frozenset()  # the paths of the entries of site-packages that it read from
     imports: frozenset[str] = frozenset()  # the top-level modules that it looked for, found or not
     search_path: frozenset[str] = frozenset()  # where it looked
-    variables: frozenset[str] = frozenset()  # names alone, since a value may be a secret
+    # Names alone, since a value may be a secret. One that ends in * stands for all that start so.
+    variables: frozenset[str] = frozenset()
+    users_variables: frozenset[str] = frozenset()  # those that code outside any library asked for
     is_partial: bool = False  # a process ended before it could say what it had read
 
     def outside(self, *folders: Path) -> "Reads":
@@ -36,7 +38,7 @@ def joined(parts: Iterable[Reads]) -> Reads:
                 files[path] = UNSTEADY
     names = {
         field: frozenset[str]().union(*(getattr(part, field) for part in parts))
-        for field in ("packages", "imports", "search_path", "variables")
+        for field in ("packages", "imports", "search_path", "variables", "users_variables")
     }
     return Reads(files=files, is_partial=any(part.is_partial for part in parts), **names)
 

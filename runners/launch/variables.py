@@ -2,9 +2,8 @@
 
 import os
 import re
-from collections.abc import Collection
 
-from runners.launch.reads import EVERY_VARIABLE, WORKING_FOLDER
+from runners.launch.reads import WORKING_FOLDER, Reads
 
 # Native libraries and the interpreter read these, where no watch sees it. They always count.
 _NATIVE = re.compile(
@@ -12,12 +11,13 @@ _NATIVE = re.compile(
     r"|FBGEMM|TRITON|MKL|MKLDNN|DNNL|ONEDNN|OMP|GOMP|KMP|OPENBLAS|NPY|HIP|HSA|ROCBLAS|MIOPEN|RCCL|LD|DYLD)_.*"
     r"|PYTHON(HOME|HASHSEED|OPTIMIZE|NOUSERSITE|USERBASE|WARNINGS)|GLIBC_TUNABLES"
 )
-# These never count, whoever reads them. A job that is requeued on another node must keep its results.
+# These count only if the user's own code asks for them. A job that is requeued on another node must keep its
+# results.
 _INCIDENTAL = re.compile(
     "|".join(
         [
             # the shell, the terminal and the login
-            r"_|PATH|PWD|OLDPWD|SHLVL|SHELL|PS\d|USER|LOGNAME|HOST|HOSTNAME|MAIL|DISPLAY|XAUTHORITY|WINDOWID?",
+            r"_|PATH|PWD|OLDPWD|SHLVL|SHELL|PS\d|USER|LOGNAME|HOST|HOSTNAME|MAIL|DISPLAY|XAUTHORITY|WINDOWID",
             r"COLUMNS|LINES|COLORTERM|(NO|FORCE)_COLOR|STY|KRB5CCNAME|(TERM|TMUX|SSH_|XDG_|DBUS_|VSCODE_).*",
             # the scheduler, the launcher and the CI job
             r"(SLURM|SBATCH_|SRUN_|SUBMITIT_|PMIX?_|OMPI_|PBS_|LSB_|TORCHELASTIC_|HYDRA_|JOBLIB_).*",
@@ -34,16 +34,17 @@ _INCIDENTAL = re.compile(
 )
 
 
-def values_that_count(read: Collection[str]) -> dict[str, str]:
+def values_that_count(reads: Reads) -> dict[str, str]:
     """The values that a job inherits, given the names that it read. They may be secret: store no copy."""
-    values = {
-        name: ascii(value)
-        for name, value in os.environ.items()
-        if (name in read or EVERY_VARIABLE in read or _NATIVE.fullmatch(name))
-        and not _INCIDENTAL.fullmatch(name)
-    }
+    prefixes = tuple(name[:-1] for name in reads.variables if name.endswith("*"))
+
+    def counts(name: str) -> bool:
+        is_read = name in reads.variables or name.startswith(prefixes) or bool(_NATIVE.fullmatch(name))
+        return name in reads.users_variables or (is_read and not _INCIDENTAL.fullmatch(name))
+
+    values = {name: ascii(value) for name, value in os.environ.items() if counts(name)}
     if folders := os.environ.get("PYTHONPATH"):
         values["PYTHONPATH"] = ascii([os.path.abspath(folder) for folder in folders.split(os.pathsep)])
-    if WORKING_FOLDER in read:
+    if WORKING_FOLDER in reads.variables:
         values[WORKING_FOLDER] = ascii(os.getcwd())
     return values

@@ -1,15 +1,17 @@
 """Notes the files, modules and variables that this process reads. A forked job inherits its parent's notes.
 
 Python's audit events name every file that Python code opens. They do not name those that native code opens,
-so safetensors is watched apart, and the files that are mapped into memory are added at the end.
+so safetensors is watched apart, and the files that are mapped into memory are added at the end. Nor do they
+name a file that is only tested for, so those tests are wrapped.
 """
 
+import functools
 import os
 import re
 import sys
 import sysconfig
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from importlib.util import source_from_cache
 from pathlib import Path
@@ -25,18 +27,26 @@ _IGNORED = re.compile(
     r"|.*/(torchinductor_[^/]*|\.triton|torch_extensions|[^/]*\.(dist|egg)-info)(/|$)"
 )
 # The interpreter's version and a digest of our own code stand for these.
-_COVERED = (sysconfig.get_path("stdlib") + os.sep, str(Path(__file__).parents[1]) + os.sep)
+_COVERED = (
+    sysconfig.get_path("stdlib") + os.sep,
+    os.path.join(sys.base_prefix, "lib", "libpython"),
+    os.path.realpath(sys.executable),
+    str(Path(__file__).parents[1]) + os.sep,
+)
 _SYSTEM_LIBRARIES = ("/usr/", "/lib/", "/lib64/")
 _EVENTS = frozenset({"open", "import", "os.listdir", "os.scandir", "sqlite3.connect", "subprocess.Popen"})
 _WRITES = os.O_WRONLY | os.O_TRUNC | os.O_CREAT
-# These list folders to find modules, and copy the environment to hand it on or to log it.
+# These list folders only to find modules.
 _IMPORT_SYSTEM = frozenset({"importlib", "_frozen_importlib_external", "importlib_metadata", "pkgutil"})
-_COPIERS = sys.stdlib_module_names | {"runners", "torch", "triton", "transformers", "deepspeed", "cpuinfo"}
+# These are libraries even when they run from a checkout.
+_LIBRARIES = sys.stdlib_module_names | {"runners", "torch", "triton", "transformers", "deepspeed", "megatron"}
+_GO_BETWEENS = ("os", "collections.abc", "copy")
 
 _files: dict[str, str] = {}
 _packages: set[str] = set()
 _imports: set[str] = set()
-_variables: dict[str, None] = {}
+_variables: set[str] = set()
+_users_variables: set[str] = set()
 _listed: dict[str, str] = {}
 _signing = threading.local()
 
@@ -53,6 +63,8 @@ def start() -> None:
     _imports.add("sitecustomize")
     sys.addaudithook(_on_event)
     _watch_safetensors()
+    for owner, name in (os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file"):
+        setattr(owner, name, _noting_path(getattr(owner, name)))
 
 
 def seen() -> Reads:
@@ -67,7 +79,8 @@ def seen() -> Reads:
         packages=frozenset(_packages),
         imports=frozenset(_imports) - sys.stdlib_module_names,
         search_path=frozenset(os.path.abspath(folder) for folder in sys.path),
-        variables=frozenset(name for name in list(_variables) if _is_text(name)),
+        variables=frozenset(filter(_is_text, list(_variables))),
+        users_variables=frozenset(filter(_is_text, list(_users_variables))),
     )
 
 
@@ -83,7 +96,7 @@ def _note(given: Any) -> None:
     if path in _files or path.startswith(_COVERED) or _IGNORED.match(path):
         return
     if not os.path.isabs(name):
-        _variables[WORKING_FOLDER] = None
+        _variables.add(WORKING_FOLDER)
     _signing.is_on = True
     try:
         # JSON cannot hold a name that is not text. Its escaped form names no file, so it never matches.
@@ -122,31 +135,57 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
             _note(arguments[0] or os.curdir)
 
 
-def _package_of(frame: FrameType | None) -> str:
-    """The top-level package of the code in a frame, or of its caller if it only implements a mapping."""
-    while frame and frame.f_globals.get("__name__") in ("os", "collections.abc", "copy"):
+def _caller(frame: FrameType) -> FrameType:
+    """The frame that asked, past those that only implement a mapping."""
+    while frame.f_back and frame.f_globals.get("__name__") in _GO_BETWEENS:
         frame = frame.f_back
-    return str(frame.f_globals.get("__name__")).partition(".")[0] if frame else ""
+    return frame
+
+
+def _package_of(frame: FrameType) -> str:
+    return str(_caller(frame).f_globals.get("__name__")).partition(".")[0]
+
+
+def _is_users(frame: FrameType) -> bool:
+    file = _caller(frame).f_code.co_filename
+    return _package_of(frame) not in _LIBRARIES and os.path.isabs(file) and not _INSTALLED.match(file)
+
+
+def _noting_path(test: Callable[..., bool]) -> Callable[..., bool]:
+    @functools.wraps(test)
+    def noting(path: Any, *arguments: Any, **options: Any) -> bool:
+        with suppress(OSError, ValueError, TypeError):
+            if _is_users(sys._getframe(1)) and not os.path.isdir(path):
+                _note(path)
+        return test(path, *arguments, **options)
+
+    return noting
 
 
 class _Finder:
     """Finds nothing. It sees the imports that fail too, which a new file or package would change."""
 
     @staticmethod
-    def find_spec(name: str, _path: object = None, _target: object = None) -> None:
+    def find_spec(name: str, path: Iterable[str] | None = None, _target: object = None) -> None:
         _imports.add(name.partition(".")[0])
+        with suppress(OSError, ValueError, TypeError):
+            for folder in path or ():
+                stem = os.path.join(folder, name.rpartition(".")[2])
+                _note(f"{stem}.py")
+                _note(os.path.join(stem, "__init__.py"))
 
 
 class _Environment(type(os.environ)):  # type: ignore[misc]
     def __getitem__(self, name: str) -> Any:
-        # A copy looks up the very strings that `__iter__` gave it.
-        if _listed.get(name) is not name:
-            _variables[name] = None
+        # A copy looks up the very strings that `__iter__` gave it. Python shares all strings of one letter.
+        if _listed.get(name) is not name or len(name) == 1:
+            (_users_variables if _is_users(sys._getframe(1)) else _variables).add(name)
         return super().__getitem__(name)
 
     def __iter__(self) -> Iterator[str]:
-        if _package_of(sys._getframe(1)) not in _COPIERS:
-            _variables[EVERY_VARIABLE] = None
+        # A library goes through the environment to hand it on, or to find the names with its own prefix.
+        caller = sys._getframe(1)
+        _variables.add(EVERY_VARIABLE if _is_users(caller) else f"{_package_of(caller).upper()}_*")
         names = list(super().__iter__())
         _listed.update({name: name for name in names})
         return iter(names)
