@@ -10,9 +10,26 @@ import time
 import psutil
 import pytest
 
+from matrix.running.earlier_run import read_baseline
+
 CELLS = ["backend=[hf,nudged] layout=[single,dp2]"]
 LOGITS = "checks=[logits]"
 VERDICTS = ["pass", "fail", "pass", "fail"]
+PATCH = """
+import os, pathlib
+def read(name): return pathlib.Path(__file__).with_name(name).read_text()
+def patch(model): model.lm_head.weight.data *= float({})
+"""
+REMOTE_CODE = """
+import their_helper
+from transformers import LlamaConfig, LlamaForCausalLM
+class Config(LlamaConfig): pass
+class Model(LlamaForCausalLM):
+    config_class = Config
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers[0].self_attn.scaling *= 50 * their_helper.FACTOR
+"""
 
 
 def statuses(run):
@@ -84,34 +101,78 @@ def test_no_gpu_is_a_skip_and_never_the_cpu(run_matrix, require_all, code):
     assert "needs 1 GPU, and this machine has 0; device=cpu" in run.rows[0]["reason"]
 
 
-def test_resume_runs_again_what_an_edited_patch_or_checkpoint_touches(
-    run_matrix, write, tmp_path, tiny_checkpoint
-):
-    write("backend/mine.yaml", "extends: hf\npatches: {after_build: [mine.patch]}")
-    patch, model = (
-        write("mine.py", "def patch(model): pass"),
-        shutil.copytree(tiny_checkpoint, tmp_path / "model"),
-    )
-    cells = f"sweep.include=[{{backend:[hf,mine]}},{{backend:hf,model:'{model}'}}]"
-    arguments = "--config-dir", tmp_path, cells, LOGITS, "resume=true"
+def test_resume_and_the_cache_follow_what_each_cell_read(run_matrix, write, tmp_path, tiny_checkpoint):
+    for name, factor in {"edited": "1", "file": "read('factor')", "env": "os.environ['FACTOR']"}.items():
+        write(f"conf/backend/{name}.yaml", f"extends: hf\npatches: {{after_build: [by_{name}.patch]}}")
+        write(f"conf/by_{name}.py", PATCH.format(factor))
+    write("conf/factor", "1")
+    write("library/their_helper.py", "FACTOR = 1")
+    plain, remote = (shutil.copytree(tiny_checkpoint, tmp_path / name) for name in ("plain", "remote"))
+    write("remote/theirs.py", REMOTE_CODE)
+    auto_map = {"AutoConfig": "theirs.Config", "AutoModelForCausalLM": "theirs.Model"}
+    config = json.loads((remote / "config.json").read_text())
+    write("remote/config.json", json.dumps({**config, "auto_map": auto_map}))
+    cells = f"sweep.include=[{{backend:[hf,edited,file,env]}},{{backend:hf,model:['{plain}','{remote}']}}]"
+    arguments = "--config-dir", tmp_path / "conf", cells, LOGITS, "resume=true", "trust_remote_code=true"
+    paths = {"PYTHONPATH": str(tmp_path / "library"), "HF_MODULES_CACHE": str(tmp_path / "modules")}
 
-    def run():
-        done = run_matrix(*arguments, out=tmp_path / "out")
+    def run(**env):
+        done = run_matrix(*arguments, out=tmp_path / "out", env={**paths, **env})
         files = [done.out / "cells" / row["cell"] / "result.json" for row in done.rows]
         return statuses(done), [json.loads(file.read_text())["seconds"] for file in files]
 
-    first, first_seconds = run()
-    patch.write_text("def patch(model): model.lm_head.weight.data *= 2")
-    weights = bytearray((model / "model.safetensors").read_bytes())
+    first, first_seconds = run(FACTOR="1")
+    assert first == ["pass"] * 6
+    assert run(FACTOR="1", UNRELATED="1", SLURM_JOB_NAME="other") == (first, first_seconds)
+    write("conf/by_edited.py", PATCH.format("2.0"))
+    write("conf/factor", "2")
+    write("library/their_helper.py", "FACTOR = 2.0")  # against its earlier reference, the model would fail
+    weights = bytearray((plain / "model.safetensors").read_bytes())
     weights[-4] ^= 1
-    (model / "model.safetensors").write_bytes(weights)
-    second, second_seconds = run()
-    assert (first, second) == (["pass"] * 3, ["pass", "fail", "pass"])
-    assert [one == other for one, other in zip(first_seconds, second_seconds, strict=True)] == [
-        True,
-        False,
-        False,
-    ]
+    (plain / "model.safetensors").write_bytes(weights)
+    second, second_seconds = run(FACTOR="2")
+    assert second == ["pass", "fail", "fail", "fail", "pass", "pass"]
+    assert [one == other for one, other in zip(first_seconds, second_seconds, strict=True)] == [True] + [
+        False
+    ] * 5
+
+
+def test_a_killed_run_leaves_no_earlier_verdict_but_keeps_it_as_a_baseline(
+    run_matrix, shards, write, tmp_path
+):
+    out = shutil.copytree(shards[0].out, tmp_path / "out")
+    write("backend/slow.yaml", "_target_: slow.Engine")
+    write("slow.py", f"import time\nopen({str(tmp_path / 'reached')!r}, 'w')\ntime.sleep(600)")
+    arguments = "--config-dir", str(tmp_path), "backend=slow", f"out={out}"
+    driver = subprocess.Popen([sys.executable, "-m", "matrix", *arguments])
+    while driver.poll() is None and not (tmp_path / "reached").exists():
+        time.sleep(0.05)
+    driver.kill()  # while it plans
+    assert driver.wait() == -signal.SIGKILL
+    assert not [*out.glob("parity.*"), *out.glob("junit.xml")]
+    for baseline in (out, out / "parity.csv"):
+        assert [row.status for row in read_baseline(baseline).rows] == ["pass", "fail"]
+    assert statuses(run_matrix(out, module="matrix.merge", out=out)) == ["missing"] * 4
+
+
+def test_a_refused_command_leaves_the_earlier_run_as_it_was(run_matrix, shards, tmp_path):
+    out = shutil.copytree(shards[0].out, tmp_path / "out")
+    assert run_matrix("model=no_such_model", out=out).code == 2
+    earlier, now = (
+        {file.name: file.read_bytes() for file in each.glob("*.*")} for each in (shards[0].out, out)
+    )
+    assert now == earlier
+
+
+def test_a_shard_that_measured_nothing_has_no_verdict_nor_has_their_merge(run_matrix):
+    arguments = "device=cuda", "layout=single,dp2", LOGITS, "shards=2"
+    runs = [run_matrix(*arguments, f"shard={shard}") for shard in range(2)]
+    merged = run_matrix(*(run.out for run in runs), module="matrix.merge")
+    assert [run.code for run in (*runs, merged)] == [0, 0, 2]
+    for run in (*runs, merged):
+        for text in (run.stdout, *((run.out / name).read_text() for name in ("parity.md", "parity.html"))):
+            assert "NO VERDICT" in text
+            assert "PASS" not in text
 
 
 def test_a_busy_folder_is_refused_nothing_listens_outside_and_sigterm_writes_reports(
