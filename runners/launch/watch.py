@@ -16,10 +16,11 @@ from contextlib import suppress
 from importlib.util import source_from_cache
 from pathlib import Path
 from types import FrameType, ModuleType
-from typing import Any
+from typing import Any, TypeVar
 
 from runners.launch.reads import EVERY_VARIABLE, WORKING_FOLDER, Reads, signature
 
+_Function = TypeVar("_Function", bound=Callable[..., None])
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/[^/]+")
 # The machine's own state differs from node to node, and a compiler's cache follows from code that is noted.
 _IGNORED = re.compile(
@@ -175,17 +176,36 @@ class _Finder:
                 _note(os.path.join(stem, "__init__.py"))
 
 
+def _untraced(note: _Function) -> _Function:
+    """Has `torch.compile` call the function and not trace it, which would break the user's graph.
+
+    This is what `torch.compiler.assume_constant_result` does, but a parent may not have imported torch.
+    """
+    note._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return note
+
+
+@_untraced
+def _note_variable(name: str) -> None:
+    # A copy looks up the very strings that `__iter__` gave it. Python shares all strings of one letter.
+    if _listed.get(name) is not name or len(name) == 1:
+        (_users_variables if _is_users(sys._getframe(2)) else _variables).add(name)
+
+
+@_untraced
+def _note_listing() -> None:
+    # A library goes through the environment to hand it on, or to find the names with its own prefix.
+    caller = sys._getframe(2)
+    _variables.add(EVERY_VARIABLE if _is_users(caller) else f"{_package_of(caller).upper()}_*")
+
+
 class _Environment(type(os.environ)):  # type: ignore[misc]
     def __getitem__(self, name: str) -> Any:
-        # A copy looks up the very strings that `__iter__` gave it. Python shares all strings of one letter.
-        if _listed.get(name) is not name or len(name) == 1:
-            (_users_variables if _is_users(sys._getframe(1)) else _variables).add(name)
+        _note_variable(name)
         return super().__getitem__(name)
 
     def __iter__(self) -> Iterator[str]:
-        # A library goes through the environment to hand it on, or to find the names with its own prefix.
-        caller = sys._getframe(1)
-        _variables.add(EVERY_VARIABLE if _is_users(caller) else f"{_package_of(caller).upper()}_*")
+        _note_listing()
         names = list(super().__iter__())
         _listed.update({name: name for name in names})
         return iter(names)

@@ -16,7 +16,9 @@ CELLS = ["backend=[hf,nudged] layout=[single,dp2]"]
 LOGITS = "checks=[logits]"
 VERDICTS = ["pass", "fail", "pass", "fail"]
 PATCH = """
-import os, pathlib
+import os, pathlib, torch
+# Watching the environment must not break a compiled graph.
+compiled = torch.compile(lambda x: x * float(os.getenv("FACTOR")), fullgraph=True, backend="eager")
 def read(name): return pathlib.Path(__file__).with_name(name).read_text()
 def patch(model): model.lm_head.weight.data *= float({})
 """
@@ -102,7 +104,7 @@ def test_no_gpu_is_a_skip_and_never_the_cpu(run_matrix, require_all, code):
 
 
 def test_resume_and_the_cache_follow_what_each_cell_read(run_matrix, write, tmp_path, tiny_checkpoint):
-    for name, factor in {"edited": "1", "file": "read('factor')", "env": "os.environ['FACTOR']"}.items():
+    for name, factor in {"edited": "1", "file": "read('factor')", "env": "compiled(torch.ones(1))"}.items():
         write(f"conf/backend/{name}.yaml", f"extends: hf\npatches: {{after_build: [by_{name}.patch]}}")
         write(f"conf/by_{name}.py", PATCH.format(factor))
     write("conf/factor", "1")

@@ -34,3 +34,9 @@ def test_it_changes_when_a_checkpoint_is_written_again(key, tiny_checkpoint):
     before = key(f"model={tiny_checkpoint}")
     os.utime(tiny_checkpoint / "model.safetensors")
     assert key(f"model={tiny_checkpoint}") != before
+
+
+def test_it_changes_with_trust_in_the_models_own_code(plan_cell, tiny_checkpoint):
+    cell = plan_cell("backend=hf", f"model={tiny_checkpoint}")
+    trusting = cell.but(model=cell.model.but(trust_remote_code=True))
+    assert reference_arguments(trusting) != reference_arguments(cell)
