@@ -69,7 +69,6 @@ class RankJob(CellJob):
 class RankReport(Record):
     engine: dict[str, str]
     called: tuple[str, ...]
-    code: dict[str, str]
     notes: tuple[str, ...]
     objections: dict[str, str]
     tf32: bool

@@ -11,7 +11,6 @@ from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches,
 from runners.backends.protocol import Engine, Setup
 from runners.jobs import RankJob, RankReport
 from runners.launch.cuda import require_cuda, uses_tf32
-from runners.launch.loaded_code import unversioned_code
 from runners.launch.staging import STAGED_BACKEND, stage_through_host
 from runners.models.batch import Batch
 from runners.models.config import load_config
@@ -36,7 +35,6 @@ def run(job: RankJob) -> None:
     report = RankReport(
         engine=getattr(engine, "details", {}),
         called=(*watch.called, *setup.notes.used_hooks),
-        code=unversioned_code(),
         notes=tuple(setup.notes.notes),
         objections=setup.notes.objections,
         tf32=uses_tf32(job.device),

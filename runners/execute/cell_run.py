@@ -31,7 +31,6 @@ from runners.result import CheckResult, DtypeCost, Status, unmeasured
 class Measurement:
     results: dict[str, CheckResult] = field(default_factory=dict)
     engine: dict[str, str] = field(default_factory=dict)
-    code: dict[str, str] = field(default_factory=dict)
     dtype_cost: DtypeCost | None = None
     tf32: bool | None = None
     failed_log: Path | None = None
@@ -184,7 +183,6 @@ class CellRun:
         reports = [RankReport.read(folder / f"rank{rank}.json") for rank in range(self.cell.layout.num_ranks)]
         for report in reversed(reports):
             self.measurement.engine |= report.engine
-            self.measurement.code |= report.code
         self.measurement.notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
         if any(report.tf32 != self.measurement.tf32 for report in reports):
             raise JobFailed(Status.ERROR, _other_tf32(in_floor=bool(self.measurement.tf32)))
