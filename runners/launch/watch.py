@@ -56,7 +56,7 @@ def start() -> None:
     if isinstance(os.environ, _Environment):
         return
     os.environ.__class__ = _Environment
-    sys.meta_path.insert(0, _Finder)  # type: ignore[arg-type]
+    sys.meta_path.insert(0, _Finder)
     for name, module in list(sys.modules.items()):
         if isinstance(module, ModuleType) and isinstance(file := vars(module).get("__file__"), str):
             _imports.add(name.partition(".")[0])
@@ -224,4 +224,4 @@ def _watch_safetensors() -> None:
             _note(filename)
             return real(filename, *arguments, **options)
 
-    safetensors.safe_open = SafeOpen  # type: ignore[misc,assignment]
+    safetensors.safe_open = SafeOpen  # type: ignore[misc]
