@@ -16,7 +16,9 @@ if __name__ == "__main__":
 from matrix.running.earlier_run import read_baseline
 from matrix.running.out import Plan, PlannedCell, cell_folder, claim, read_plan, read_result
 from matrix.running.publish import publish
+from matrix.running.withdrawal import withdraw_reports
 from runners.errors import UsageError
+from runners.launch.inventory import DEPENDENCIES
 from runners.result import SEVERITY, CellResult, Status
 
 
@@ -34,9 +36,11 @@ def main(arguments: Sequence[str]) -> int:
     if options.baseline:
         plan = plan.but(baseline=read_baseline(options.baseline))
     with claim(out):
+        withdraw_reports(out)
+        # The plan goes first, so that a merge that is killed leaves `missing` rows and no older merge's.
+        plan.write(out / "plan.json")
         for cell in plan.cells if list(plans) != [out.resolve()] else ():
             _collect(cell, plans, out, plan.run_id)
-        plan.write(out / "plan.json")
         return publish(out, plan).exit_code
 
 
@@ -68,8 +72,8 @@ def _collect(cell: PlannedCell, plans: dict[Path, Plan], out: Path, run_id: str)
         return
     shutil.rmtree(target, ignore_errors=True)
     target.mkdir(parents=True)
-    for log in source.glob("*.log"):
-        shutil.copyfile(log, target / log.name)
+    for file in (*source.glob("*.log"), *source.glob(DEPENDENCIES)):
+        shutil.copyfile(file, target / file.name)
     found[folder].but(run_id=run_id).write(target / "result.json")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from matrix.config.text import read_text
 from matrix.running.out import read_plan, read_result
+from matrix.running.withdrawal import CSV, WITHDRAWN_CSV
 from reports.baseline import Baseline, Earlier, versions_by_backend
 from runners.errors import UsageError, unknown
 from runners.result import Status
@@ -17,6 +18,9 @@ _NEEDED = ("cell", "check", "status")
 
 def read_baseline(path: Path) -> Baseline:
     path = path.expanduser()
+    folder = path.parent if path.name == CSV else path
+    if (folder / WITHDRAWN_CSV).is_file() and not (folder / CSV).exists():
+        return read_baseline(folder / WITHDRAWN_CSV).but(name=f"{path}, before its unfinished run")
     if (path / "plan.json").is_file():
         plan = read_plan(path)
         results = [read_result(path, cell, plan.run_id) for cell in plan.cells if cell.selected]
@@ -26,7 +30,7 @@ def read_baseline(path: Path) -> Baseline:
             for check in result.checks
         ]
         return Baseline(name=str(path), rows=tuple(rows), versions=versions_by_backend(results))
-    file = path / "parity.csv" if path.is_dir() else path
+    file = path / CSV if path.is_dir() else path
     if not file.is_file():
         raise UsageError(f"baseline: {file} does not exist. Give an earlier run's folder or its parity.csv.")
     try:
