@@ -25,6 +25,10 @@ class Selection(Record):
         return {axis: names for axis in AXES if (names := getattr(self, axis)) is not None}
 
 
+class Inclusion(Selection):
+    checks: Names = None  # in place of the sweep's own
+
+
 class Expectation(Selection):
     check: Names
     reason: str
@@ -43,7 +47,7 @@ class SweepFile(Record):
     checks: Names = None
     sweeps: Names = None  # other sweeps, whose cells are added to this one
     exclude: Selections = None
-    include: Selections = None
+    include: Annotated[tuple[Inclusion, ...] | None, BeforeValidator(as_list)] = None
     expect: Annotated[tuple[Expectation, ...] | None, BeforeValidator(as_list)] = None
     tolerances: dict[Check, Tolerance] = {}
 

@@ -114,8 +114,7 @@ class _Expansion:
     def _entries(self, sweep: SweepFile, inner: list[tuple[Point, Entry]]) -> list[tuple[Point, Entry]]:
         own = self._canonical(sweep.axes)
         values = DEFAULTS | own | self.typed
-        checks = self.checks or (None if sweep.checks is None else canonical_checks(sweep.checks))
-        entry = Entry(checks or CHECKS, checks is not None, {}, sweep.tolerances)
+        entry = self._entry(sweep, None)
         includes = [self._canonical(each) for each in sweep.include or ()]
         listed = {name for each in (own, self.typed, *includes) for name in each.get("model", ())} | {
             point.model for point, _ in inner
@@ -124,7 +123,8 @@ class _Expansion:
         has_grid = bool(own) or not (includes or sweep.sweeps)
         pairs = [*inner, *((point, entry) for point in (_product(values) if has_grid else ()))]
         pairs = [(point, each) for point, each in pairs if not any(map(point.matches, excludes))]
-        for include in includes:
+        for include, written in zip(includes, sweep.include or (), strict=True):
+            entry = self._entry(sweep, written.checks)
             pairs += [(point, entry) for point in _product(values | include) if point.matches(self.typed)]
             _refuse_above_limit(len(pairs) // 2)
         for expectation in sweep.expect or ():
@@ -140,6 +140,11 @@ class _Expansion:
                 for point, each in pairs
             ]
         return pairs
+
+    def _entry(self, sweep: SweepFile, own_checks: tuple[str, ...] | None) -> Entry:
+        named = sweep.checks if own_checks is None else own_checks
+        checks = self.checks or (None if named is None else canonical_checks(named))
+        return Entry(checks or CHECKS, checks is not None, {}, sweep.tolerances)
 
     def _pattern(self, selection: Selection, key: str, listed_models: set[str]) -> Values:
         try:

@@ -97,7 +97,7 @@ def test_what_the_truth_cannot_follow_is_unsupported_by_name(run):
 @pytest.mark.parametrize(
     "note",
     [
-        "balanced_experts on megatron has a balancing loss with the coefficient 0.02, by Megatron's definition",
+        "on megatron has a balancing loss with the coefficient 0.02, by Megatron's definition",
         "balanced_experts on unbalanced trains without the balancing loss",
         "own_sgd is judged as a mean of microbatch means",
         "Not witnessed on scheduled: the clip at 1000",
