@@ -83,6 +83,7 @@ def optimizer_settings(recipe: Recipe) -> dict[str, Any]:
     """The recipe under the names of Megatron's `OptimizerConfig`."""
     return {
         "lr": recipe.lr,
+        "min_lr": 0.0,
         "weight_decay": recipe.weight_decay,
         "adam_beta1": recipe.betas[0],
         "adam_beta2": recipe.betas[1],

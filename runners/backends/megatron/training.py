@@ -68,7 +68,7 @@ class Training:
             self.optimizer,
             **schedule.model_dump() | {"lr_decay_steps": schedule.end},
             max_lr=settings["lr"],
-            min_lr=settings.get("min_lr") or 0.0,
+            min_lr=settings["min_lr"] or 0.0,
             start_wd=settings["weight_decay"],
             end_wd=settings["weight_decay"],
             wd_incr_steps=1,
