@@ -6,14 +6,21 @@ import itertools
 import pkgutil
 import re
 import sys
+import threading
+import traceback
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from importlib.machinery import PathFinder
 from pathlib import Path
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
+from runners.backends.entry_points import EntryPoint, entry_points
 from runners.cell import Backend
 from runners.errors import UsageError
+
+# torch has no public hook for what `torch.compile` traces. This gets each function's code, as `f_code`.
+_DYNAMO_TRACES = "InstructionTranslatorBase.__init__"
 
 
 def add_plugin_paths(backend: Backend) -> None:
@@ -80,34 +87,66 @@ def refuse_options_with_build(names: Iterable[str]) -> None:
 
 
 class CallWatch:
-    """Records which of the named functions get called.
-
-    It matches calls by code object, so a function is recognised under whatever name a patch installed it.
-    """
+    """Records which of the named functions and classes get called, under whatever name they were installed."""
 
     def __init__(self, names: Iterable[str]) -> None:
-        self.called: list[str] = []
-        self._pending: dict[int, list[str]] = {}
-        for name in names:
-            self._pending.setdefault(id(_code_of(name)), []).append(name)
+        self._called: set[str] = set()
+        # By the id of a Python function's code, or of a builtin.
+        self._entries: dict[int, list[tuple[str, EntryPoint]]] = defaultdict(list)
+        self._caches: dict[str, tuple[Any, int]] = {}
+        # All are resolved first, because finding an entry point may give a class a method of its own.
+        for name, (target, owner) in {name: (resolve(name), _owner_of(name)) for name in names}.items():
+            if hasattr(target, "cache_info"):  # `functools.cache` makes no frame, but counts its calls
+                self._caches[name] = target, _num_calls(target)
+            else:
+                for entry in entry_points(name, target, owner):
+                    self._entries[self._key(entry.function)].append((name, entry))
+        self._watched = {name for entries in self._entries.values() for name, _ in entries}
+
+    def _key(self, function: Any) -> int:
+        if inspect.isbuiltin(function):
+            return id(function)
+        # A frame shows only its code, which all closures of one factory or decorator share. With a copy of
+        # its own, the code stands for this one function.
+        if id(function.__code__) not in self._entries:
+            function.__code__ = function.__code__.replace()
+        return id(function.__code__)
+
+    @property
+    def called(self) -> list[str]:
+        cached = (name for name, (target, before) in self._caches.items() if _num_calls(target) != before)
+        return sorted({*self._called, *cached})
 
     def start(self) -> None:
-        if self._pending:
+        if self._watched:
+            threading.setprofile(self._on_event)
             sys.setprofile(self._on_event)
 
-    def _on_event(self, frame: FrameType, event: str, _argument: object) -> None:
-        if event == "call" and id(frame.f_code) in self._pending:
-            self.called += self._pending.pop(id(frame.f_code))
-            if not self._pending:
-                sys.setprofile(None)
+    def _on_event(self, frame: FrameType, event: str, argument: object) -> None:
+        if event == "call" and frame.f_code.co_qualname == _DYNAMO_TRACES:
+            # A compiled function runs as a graph, with no frame. Dynamo traces it when it is first called.
+            entries = self._entries.get(id(frame.f_locals.get("f_code")), ())
+            names = [name for name, entry in entries if not entry.accepts]
+        elif event in ("call", "c_call"):
+            entries = self._entries.get(id(frame.f_code if event == "call" else argument), ())
+            names = [name for name, entry in entries if name not in self._called and entry.counts(frame)]
+        else:
+            return
+        if names and not _is_importing(frame):
+            self._called.update(names)
+        if self._called == self._watched:
+            sys.setprofile(None)
 
 
-def _code_of(name: str) -> CodeType:
-    target = resolve(name)
-    # For an `nn.Module` or an autograd `Function`, a call of its `forward` counts as a call of the class.
-    function = inspect.unwrap(getattr(target, "forward", target))
-    if not hasattr(function, "__code__"):
-        raise UsageError(
-            f"must_call: {name} is not a Python function. Name the Python function that calls it."
-        )
-    return function.__code__
+def _owner_of(name: str) -> Any:
+    parent = re.sub("[.:]?[^.:]*$", "", name)
+    return resolve(parent) if parent else None
+
+
+def _num_calls(cached: Any) -> int:
+    return cached.cache_info().hits + cached.cache_info().misses
+
+
+def _is_importing(frame: FrameType) -> bool:
+    """A call that a module makes as it is imported does not show that the model uses the function."""
+    return any(caller.f_code.co_qualname == "_find_and_load" for caller, _ in traceback.walk_stack(frame))

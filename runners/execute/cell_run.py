@@ -194,6 +194,12 @@ class CellRun:
         if uncalled := [name for name in self.cell.backend.hooks if name not in called]:
             fate = "names no module" if uncalled[0] in self.cell.backend.taps else "was never called"
             raise JobFailed(Status.ERROR, f"{uncalled[0]} {fate} on any rank, so it was not tested")
+        # A stage may lack the module, so this is no error. But it may be a patch that missed some ranks.
+        for name in self.cell.backend.must_call:
+            if idle := [str(rank) for rank, report in enumerate(reports) if name not in report.called]:
+                where = f"{self.cell.backend.name} at {self.cell.layout.name}"
+                note = f"In {where}, {name} was not called on rank {', '.join(idle)}, so not tested there."
+                self.measurement.notes += (note,)
 
     def _run_reload(self, saved: RankJob) -> None:
         cell, reload = self.cell, self.cell.reloads[0]
