@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from runners.cell import Backend, Cell, Device, Model, Reload
+from runners.cell import Backend, Cell, Device, Input, Model, Reload
 from runners.records import Record
 from runners.result import CheckResult, DtypeCost
 from runners.traits import Traits
@@ -27,6 +27,14 @@ class Description(Record):
     config: dict[str, Any]
     traits: Traits
     full_size: Traits | None
+
+
+class InputJob(BaseJob):
+    """Fails if the model cannot be tested on these prompts."""
+
+    kind: Literal["input"] = "input"
+    input: Input
+    model: Model
 
 
 class InspectJob(BaseJob):
@@ -107,6 +115,6 @@ class Crash(Record):
 
 
 Job = Annotated[
-    DescribeJob | InspectJob | CudaJob | MiniatureJob | ReferenceJob | RankJob | JudgeJob,
+    DescribeJob | InputJob | InspectJob | CudaJob | MiniatureJob | ReferenceJob | RankJob | JudgeJob,
     Field(discriminator="kind"),
 ]

@@ -21,6 +21,7 @@ from runners.launch.environment import hide_packages, job_environment
 
 _MODULES = {
     "describe": "runners.models.describe",
+    "input": "runners.models.inputs",
     "inspect": "runners.backends.inspect_class",
     "cuda": "runners.launch.cuda",
     "miniature": "runners.models.miniature",

@@ -8,7 +8,9 @@ from transformers import AutoTokenizer
 
 from runners.cell import Input, Message, Model, Prompt
 from runners.errors import UsageError
+from runners.jobs import InputJob
 from runners.models.batch import Batch, Document, Row
+from runners.records import Record
 
 MIN_TOKENS = 256  # with fewer, the ratio of a correct run is too noisy
 MIN_PROMPTS = 8
@@ -24,6 +26,11 @@ _FILLER_PROMPTS = (
     "List two uses of copper.",
     "Which planet has the most moons, and how do we know?",
 )
+
+
+def run(job: InputJob) -> None:
+    _prompt_documents(job.input, job.model)
+    Record().write(job.folder / "accepted.json")
 
 
 def make_batch(spec: Input, model: Model, seed: int) -> Batch:
@@ -73,12 +80,17 @@ def _prompt_documents(spec: Input, model: Model) -> list[Document]:
     fillers = [(Message(role="user", content=text),) if is_chat else text for text in _FILLER_PROMPTS]
     num_rows = None if spec.rows == "packed" else spec.batch_size
     encoded = [encode(prompt)[:length] for prompt in spec.prompts[:num_rows]]
-    for filler in itertools.cycle(fillers):
-        if len(encoded) >= (spec.batch_size or MIN_PROMPTS) and (
-            num_rows or sum(map(len, encoded)) >= MIN_TOKENS
-        ):
-            break
-        encoded.append(encode(filler)[:length])
+    more = (encode(filler)[:length] for filler in itertools.cycle(fillers))
+    while len(encoded) < (spec.batch_size or MIN_PROMPTS) or (
+        not num_rows and sum(map(len, encoded)) < MIN_TOKENS
+    ):
+        encoded.append(next(more))
+    _require_attention(encoded, spec, model)
+    # One-token prompts have no label and nothing to attend to, so they do not make the ratios any steadier.
+    num_tokens = sum(len(ids) for ids in encoded if len(ids) > 1)
+    while not num_rows and num_tokens < MIN_TOKENS:
+        encoded.append(next(more))
+        num_tokens += len(encoded[-1])
     for number, ids in enumerate(encoded, 1):
         if not ids:
             raise UsageError(f"Prompt {number} of {spec.name} has no tokens. Remove it.")
@@ -87,6 +99,22 @@ def _prompt_documents(spec: Input, model: Model) -> list[Document]:
                 f"Prompt {number} has the token {max(ids)}, which {model.name} has no embedding for."
             )
     return [Document(ids=tuple(ids), first_labelled=0) for ids in encoded]
+
+
+def _require_attention(encoded: list[list[int]], spec: Input, model: Model) -> None:
+    """Attention over one token, or over copies of it, returns that token's value whatever its weights are."""
+    if any(len(set(ids)) > 1 for ids in encoded) or not any(encoded):
+        return
+    if max(map(len, encoded)) == 1:
+        cause = "is one token, so no token attends to another and none has a label"
+    else:
+        cause = "is one token or repeats one, so attention changes nothing"
+    is_cut = len(encoded) < len(spec.prompts)
+    which = f"each of the first {len(encoded)} prompts" if is_cut else "each prompt"
+    fix = "Raise batch_size, or put a longer prompt first" if is_cut else "Add a longer prompt"
+    if spec.length and any(len(ids) == spec.length for ids in encoded):
+        which, fix = f"{which}, cut to length={spec.length},", f"{fix}, or raise length"
+    raise UsageError(f"Input {spec.name}: for {model.name}, {which} {cause}. {fix}.")
 
 
 def _encoder(model: Model) -> Callable[[Prompt], list[int]]:
