@@ -14,7 +14,7 @@ known_faults:
     options: {zero_optimization.stage: null}
     checks: [step]
     max_error: 1.5
-    workaround: &zero1 {options: {zero_optimization: {stage: 1}}}
+    workaround: {after_build: [runners.backends.deepspeed.workarounds.clip_by_all_stages]}
   - &unscaled
     reason: DeepSpeed's fp16 without ZeRO divides by a loss scale that it never applied
     versions: {deepspeed: ">=0.19.2,<=0.20.3"}
@@ -23,7 +23,10 @@ known_faults:
     options: {zero_optimization.stage: null, fp16.loss_scale: null}
     checks: [grads, step]
     max_error: 3
-    workaround: *zero1
+    workaround:
+      after_build:
+        - runners.backends.deepspeed.workarounds.apply_loss_scale
+        - runners.backends.deepspeed.workarounds.skip_step_while_built # fp16 has that fault too
   # A pipeline's reload takes a fresh optimizer's step, which is held against the truth.
   - <<: *unscaled
     layout: [pp, "!zero"]
@@ -35,4 +38,4 @@ known_faults:
     options: {zero_optimization.stage: null}
     checks: [step]
     max_error: 1.5
-    workaround: *zero1
+    workaround: {after_build: [runners.backends.deepspeed.workarounds.skip_step_while_built]}

@@ -11,7 +11,7 @@ known_faults:
     traits: [qk_norm, accumulates]
     checks: [grads, step]
     max_error: 12
-    workaround: {input: {microbatches: 1}}
+    workaround: {after_build: [runners.backends.hf.workarounds.sum_qk_norm_gradients_once]}
   - <<: *qk_norm
     layout: []
     reload_layout: [tp]

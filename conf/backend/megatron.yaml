@@ -18,7 +18,7 @@ known_faults:
     traits: [window, masked]
     checks: [layers, logits, loss, grads, step, reload]
     max_error: 10
-    workaround: {input: {rows: padded, side: right}}
+    workaround: {after_build: [runners.backends.megatron.workarounds.keep_mask_under_window]}
   - reason: Megatron's distributed optimizer restores one step counter that all parameters of torch's Adam then share
     versions: {megatron-core: ">=0.15.0,<=0.21.0"}
     without: [transformer-engine, apex] # with either, it uses their Adam

@@ -12,17 +12,20 @@ known_faults:
     options: {zero_optimization.stage: null}
     checks: [step]
     max_error: 1.5
-    workaround: &zero1 {options: {zero_optimization: {stage: 1}}}
+    workaround: {after_build: [runners.backends.deepspeed.workarounds.clip_by_all_stages]}
   - reason: DeepSpeed's fp16 without ZeRO divides by a loss scale that it never applied
     versions: {deepspeed: ">=0.19.2,<=0.20.3"}
     dtypes: [fp16]
     options: {zero_optimization.stage: null, fp16.loss_scale: null}
     checks: [grads, step, reload]
     max_error: 3
-    workaround: *zero1
+    workaround:
+      after_build:
+        - runners.backends.deepspeed.workarounds.apply_loss_scale
+        - runners.backends.deepspeed.workarounds.skip_step_while_built # fp16 has that fault too
   - reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]
     checks: [layers, logits, loss, grads, step, reload]
     max_error: 10
-    workaround: {input: {rows: padded, side: right}}
+    workaround: {after_build: [runners.backends.megatron.workarounds.keep_mask_under_window]}

@@ -11,4 +11,4 @@ known_faults:
     options: {cross_entropy_loss_fusion: null}
     checks: [grads, step]
     max_error: 0.02
-    workaround: {options: {cross_entropy_loss_fusion: false}}
+    workaround: {after_build: [runners.backends.megatron.workarounds.unround_fused_loss_gradient]}

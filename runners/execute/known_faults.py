@@ -56,7 +56,10 @@ def _option(options: Any, path: str) -> Any:
 
 
 def _take_workaround(cell: Cell, way: Workaround) -> Cell:
-    patches = cell.backend.patches.but(after_build=(*cell.backend.patches.after_build, *way.after_build))
+    # Two faults may name one patch, which must not undo its fault twice.
+    present = cell.backend.patches.after_build
+    new = (name for name in way.after_build if name not in present)
+    patches = cell.backend.patches.but(after_build=(*present, *new))
     return cell.but(
         backend=cell.backend.but(options=merge_options(cell.backend.options, way.options), patches=patches),
         dtype=cell.dtype.but(loss_scale=way.loss_scale or cell.dtype.loss_scale),
@@ -78,26 +81,57 @@ def weigh(
     """Marks the results that known faults cover as `xfail` or `xpass`.
 
     A known fault could hide a new one in the same check. So if it has a workaround, the cell runs again with
-    that, and the check must then pass.
+    that, and the check must then pass. A check's control takes the workarounds of the faults that list that
+    check and no others, since each change could avoid a second fault too.
     """
     weighed = dict(results)
+    listing = {check: [fault for fault in faults if check in fault.checks] for check in results}
     covering: dict[Check, KnownFault] = {}
-    for fault in faults:
-        for check in (check for check in fault.checks if check in results):
-            if results[check].status is Status.PASS:
-                weighed[check] = foreseen(results[check], fault.reason)
-            elif _within_bound(results[check], fault):
-                covering.setdefault(check, fault)
-    ways = [fault.workaround for fault in faults if fault.workaround]
-    controlled = tuple(check for check in cell.checks if check in covering and covering[check].workaround)
-    controls = measure(reduce(_take_workaround, ways, cell).but(checks=controlled)) if controlled else {}
+    for check, result in results.items():
+        if listing[check] and result.status is Status.PASS:
+            weighed[check] = foreseen(result, listing[check][-1].reason)
+        elif fault := next((fault for fault in listing[check] if _within_bound(result, fault)), None):
+            covering[check] = fault
+    controls = {check: _control(cell, listing[check]) for check in cell.checks if check in covering}
+    measured: dict[str, CheckResult] = {}
+    for check, control in controls.items():
+        if control != cell and check not in measured:
+            sharing = tuple(other for other in controls if controls[other] == control)
+            measured |= measure(control.but(checks=sharing))
     for check, fault in covering.items():
-        if (control := controls.get(check)) and control.status is not Status.PASS:
-            reason = f"{control.reason}; with the known fault avoided ({fault.reason})"
-            weighed[check] = control.but(reason=reason)
+        again = measured.get(check, results[check])
+        unavoided = [other for other in listing[check] if check not in measured or not other.workaround]
+        if again.status is Status.PASS:
+            weighed[check] = foreseen(results[check], fault.reason + _caveat(cell, controls[check]))
+        elif left := next((other for other in unavoided if _within_bound(again, other)), None):
+            doubt = f"a second fault with an error up to {left.max_error:g} is not ruled out"
+            weighed[check] = foreseen(results[check], f"{left.reason}; no workaround avoids it, so {doubt}")
         else:
-            weighed[check] = foreseen(results[check], fault.reason)
+            weighed[check] = again.but(reason=f"{again.reason}; with the known fault avoided ({fault.reason})")
     return weighed
+
+
+def _control(cell: Cell, faults: Sequence[KnownFault]) -> Cell:
+    return reduce(_take_workaround, (fault.workaround for fault in faults if fault.workaround), cell)
+
+
+def _caveat(cell: Cell, control: Cell) -> str:
+    """What a control that passed leaves open. A patch can undo just the fault; another setting cannot."""
+    changed = [
+        *(f"the input's {key}" for key in _differing(dict(cell.input), dict(control.input))),
+        *(f"the option {key}" for key in _differing(cell.backend.options, control.backend.options)),
+        *(["the loss scale"] if control.dtype != cell.dtype else []),
+    ]
+    if not changed:
+        return ""
+    return (
+        f"; its workaround changes {' and '.join(changed)}, so a second fault that this also avoids is not "
+        "ruled out. An `after_build` workaround would keep the cell as it is"
+    )
+
+
+def _differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
+    return [key for key, value in after.items() if key not in before or before[key] != value]
 
 
 def _within_bound(result: CheckResult, fault: KnownFault) -> bool:

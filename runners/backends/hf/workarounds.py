@@ -1,5 +1,12 @@
-"""A patch that avoids a known fault. It runs only where a backend file or a fault's `workaround` names it."""
+"""Patches that each undo one known fault and nothing else, so that a second fault beside it still shows.
 
+One runs only where a backend file or a fault's `workaround` names it.
+"""
+
+from fnmatch import fnmatchcase
+from functools import partial
+
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 
@@ -12,3 +19,29 @@ def divide_expert_gradients_once(model: PreTrainedModel) -> None:
     for name, module in model.named_modules():
         if name.endswith(".experts"):
             module.set_gradient_divide_factor(model.config.distributed_config.dp_size**0.5)
+
+
+def sum_qk_norm_gradients_once(model: PreTrainedModel) -> None:
+    """Divide a QK-norm's accumulated gradient by the tp size just before each backward pass adds to it.
+
+    transformers then sums the whole gradient over the tp ranks, which restores the accumulated part.
+    """
+    if (tp := model.tp_size or 1) == 1:
+        return
+    patterns = [name for name, style in model.tp_plan.items() if style == "replicated_with_grad_allreduce"]
+    hooked: set[nn.Parameter] = set()
+
+    def share_out(parameter: nn.Parameter, _new: Tensor) -> None:
+        if parameter.grad is not None:
+            parameter.grad /= tp
+
+    # The hooks are attached in the forward pass, because FSDP2 swaps other parameters in for it.
+    def attach(norm: nn.Module, _arguments: object) -> None:
+        for parameter in set(norm.parameters(recurse=False)) - hooked:
+            if parameter.requires_grad:
+                parameter.register_hook(partial(share_out, parameter))
+                hooked.add(parameter)
+
+    for name, module in model.named_modules():
+        if any(fnmatchcase(name, pattern) for pattern in patterns):
+            module.register_forward_pre_hook(attach)

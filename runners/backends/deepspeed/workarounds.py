@@ -1,0 +1,60 @@
+"""Patches that each undo one known fault of DeepSpeed without ZeRO, and leave the rest of that path running.
+
+ZeRO stage 1 avoids these faults too, but by another optimizer, clip and reduction. A run with it says nothing
+of a second fault in the ones that the cell used.
+
+One runs only where a backend file or a fault's `workaround` names it.
+"""
+
+import functools
+from contextlib import ExitStack
+from typing import Any
+from unittest.mock import patch
+
+from deepspeed import DeepSpeedEngine
+from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.utils import is_model_parallel_parameter
+from torch import Tensor
+
+from runners.backends.deepspeed.internals import loss_scale
+
+
+@functools.cache
+def clip_by_all_stages() -> None:
+    """Make each parameter of each stage count once in the norm that fp32 gradients are clipped by.
+
+    `clip_grad_norm_` counts a parameter on model-parallel rank 0, or if it is marked as split. A pipeline
+    numbers those ranks across its stages, so the later stages' parameters need the mark.
+    """
+    clip = DeepSpeedEngine.clip_fp32_gradients
+
+    def clip_with_marks(engine: Any) -> None:
+        is_first_slice = engine.mpu.get_slice_parallel_rank() == 0
+        with ExitStack() as marks:
+            for parameter in engine.module.parameters():
+                is_tied_copy = getattr(parameter, "ds_pipe_replicated", False)
+                counts = not is_tied_copy and (is_first_slice or is_model_parallel_parameter(parameter))
+                for mark in ("model_parallel", "tensor_model_parallel"):
+                    marks.enter_context(patch.object(parameter, mark, counts, create=True))
+            clip(engine)
+
+    DeepSpeedEngine.clip_fp32_gradients = clip_with_marks
+
+
+@functools.cache
+def apply_loss_scale() -> None:
+    """Multiply the loss by the scale that the fp16 optimizer will divide the gradients by."""
+    backward = DeepSpeedEngine.backward
+
+    def scaled_backward(engine: Any, loss: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        scale = 1 if engine.zero_optimization() else loss_scale(engine)
+        return backward(engine, loss * scale, *args, **kwargs) / scale
+
+    DeepSpeedEngine.backward = scaled_backward
+
+
+def skip_step_while_built() -> None:
+    """Leave out the step on zero gradients that creates the optimizer's state, as a real step does too."""
+    for wrapper in (FP16_Optimizer, FP16_UnfusedOptimizer):
+        wrapper.initialize_optimizer_states = lambda _optimizer: None

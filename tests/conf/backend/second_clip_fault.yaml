@@ -1,0 +1,2 @@
+extends: deepspeed
+patches: {after_build: [second_faults.overclip_without_zero]}

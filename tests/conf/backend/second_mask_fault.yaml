@@ -1,0 +1,2 @@
+extends: megatron
+patches: {after_build: [second_faults.shift_masked_rows]}
