@@ -12,7 +12,7 @@ known_faults:
     options: {batch_p2p_comm: null, overlap_p2p_comm: null}
     checks: [loss, grads, step, reload]
     max_error: 1.0e+4 # what is swapped in has no relation to the truth
-    workaround: {options: {batch_p2p_comm: false}}
+    workaround: {after_build: [runners.backends.megatron.internals.send_activations_first]}
   - reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]

@@ -77,9 +77,12 @@ def _plan(request: Request, axes: Axes, prober: Prober, runs_here: bool) -> list
 
 
 def _check_prompts(tasks: Sequence[Task], prober: Prober, is_dry_run: bool) -> None:
-    """Refuses prompts that cannot test a model. That depends on its tokenizer, so a job has to find out."""
-    cells = (task.cell for task in tasks if task.cell.runnable and task.cell.input.prompts)
-    for cell in {(cell.model.name, cell.input.name): cell for cell in cells}.values():
+    """Refuses prompts that cannot test a model, where `batch_size` leaves no room for built-in ones.
+
+    That depends on the model's tokenizer, so a job has to find out.
+    """
+    cells = [task.cell for task in tasks if task.cell.input.prompts and task.cell.input.batch_size]
+    for cell in {(cell.model.name, cell.input.name): cell for cell in cells if cell.runnable}.values():
         model = cell.model
         if model.miniature or not is_dry_run:  # a dry run need not have fetched the tokenizer
             files = fingerprint(model.folder) if model.folder and not model.miniature else None

@@ -107,7 +107,9 @@ def weigh(
             doubt = f"a second fault with an error up to {left.max_error:g} is not ruled out"
             weighed[check] = foreseen(results[check], f"{left.reason}; no workaround avoids it, so {doubt}")
         else:
-            weighed[check] = again.but(reason=f"{again.reason}; with the known fault avoided ({fault.reason})")
+            weighed[check] = again.but(
+                reason=f"{again.reason}; with the known fault avoided ({fault.reason})"
+            )
     return weighed
 
 

@@ -141,7 +141,9 @@ class Runner:
                 cell,
                 faults,
                 measured.results,
-                lambda control: self._measure(control, folder / f"workaround_{control.checks[0]}", site).results,
+                lambda control: (
+                    self._measure(control, folder / f"workaround_{control.checks[0]}", site).results
+                ),
             )
         for check, reason in cell.expected_failures.items():
             if check in measured.results:

@@ -80,16 +80,11 @@ def _prompt_documents(spec: Input, model: Model) -> list[Document]:
     fillers = [(Message(role="user", content=text),) if is_chat else text for text in _FILLER_PROMPTS]
     num_rows = None if spec.rows == "packed" else spec.batch_size
     encoded = [encode(prompt)[:length] for prompt in spec.prompts[:num_rows]]
-    more = (encode(filler)[:length] for filler in itertools.cycle(fillers))
-    while len(encoded) < (spec.batch_size or MIN_PROMPTS) or (
-        not num_rows and sum(map(len, encoded)) < MIN_TOKENS
-    ):
-        encoded.append(next(more))
-    _require_attention(encoded, spec, model)
-    # One-token prompts have no label and nothing to attend to, so they do not make the ratios any steadier.
-    num_tokens = sum(len(ids) for ids in encoded if len(ids) > 1)
-    while not num_rows and num_tokens < MIN_TOKENS:
-        encoded.append(next(more))
+    num_tokens = sum(len(ids) for ids in encoded if _needs_attention(ids))
+    for filler in itertools.cycle(fillers):
+        if len(encoded) >= (spec.batch_size or MIN_PROMPTS) and (num_rows or num_tokens >= MIN_TOKENS):
+            break
+        encoded.append(encode(filler)[:length])
         num_tokens += len(encoded[-1])
     for number, ids in enumerate(encoded, 1):
         if not ids:
@@ -98,23 +93,29 @@ def _prompt_documents(spec: Input, model: Model) -> list[Document]:
             raise UsageError(
                 f"Prompt {number} has the token {max(ids)}, which {model.name} has no embedding for."
             )
+    if not any(map(_needs_attention, encoded)):
+        raise UsageError(_why_untestable(encoded, spec, model))
     return [Document(ids=tuple(ids), first_labelled=0) for ids in encoded]
 
 
-def _require_attention(encoded: list[list[int]], spec: Input, model: Model) -> None:
+def _needs_attention(ids: list[int]) -> bool:
     """Attention over one token, or over copies of it, returns that token's value whatever its weights are."""
-    if any(len(set(ids)) > 1 for ids in encoded) or not any(encoded):
-        return
+    return len(set(ids)) > 1
+
+
+def _why_untestable(encoded: list[list[int]], spec: Input, model: Model) -> str:
     if max(map(len, encoded)) == 1:
         cause = "is one token, so no token attends to another and none has a label"
     else:
         cause = "is one token or repeats one, so attention changes nothing"
-    is_cut = len(encoded) < len(spec.prompts)
-    which = f"each of the first {len(encoded)} prompts" if is_cut else "each prompt"
-    fix = "Raise batch_size, or put a longer prompt first" if is_cut else "Add a longer prompt"
+    which = f"each of the {len(encoded)} prompts in the batch"
+    fix = "Put a longer prompt first"
     if spec.length and any(len(ids) == spec.length for ids in encoded):
-        which, fix = f"{which}, cut to length={spec.length},", f"{fix}, or raise length"
-    raise UsageError(f"Input {spec.name}: for {model.name}, {which} {cause}. {fix}.")
+        which, fix = f"{which}, cut to length={spec.length},", "Raise length"
+    return (
+        f"Input {spec.name}: for {model.name}, {which} {cause}. "
+        f"{fix}, or leave batch_size unset, so that built-in prompts are added."
+    )
 
 
 def _encoder(model: Model) -> Callable[[Prompt], list[int]]:

@@ -2,11 +2,12 @@
 
 import multiprocessing
 import sys
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from megatron.core.optimizer import DistributedOptimizer
+from megatron.core.pipeline_parallel import p2p_communication
 from megatron.core.transformer.moe import moe_utils
 from torch import nn
 
@@ -78,3 +79,20 @@ def unshare_adam_steps() -> None:
             of_parameter["step"] = of_parameter["step"].clone()
 
     DistributedOptimizer.load_state_dict = load_and_unshare
+
+
+@cache  # a rank calls it for each of its chunks
+def send_activations_first() -> None:
+    """A patch that makes a batch of sends arrive in the order in which the peer receives.
+
+    `_batched_p2p_ops` sends the gradient first, but receives the activation first. That matters at pp2, where
+    both go to one peer.
+    """
+    exchange = p2p_communication._batched_p2p_ops
+
+    def in_order(*, tensor_send_prev: Any, tensor_send_next: Any, **rest: Any) -> Any:
+        if rest["prev_pipeline_rank"] == rest["next_pipeline_rank"]:
+            tensor_send_prev, tensor_send_next = tensor_send_next, tensor_send_prev
+        return exchange(tensor_send_prev=tensor_send_prev, tensor_send_next=tensor_send_next, **rest)
+
+    p2p_communication._batched_p2p_ops = in_order

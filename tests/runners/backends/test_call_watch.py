@@ -115,7 +115,10 @@ def test_only_its_own_call_counts(kernels, name, its_call, another_call):
 
 
 def test_two_names_of_one_function_are_both_met(kernels):
-    assert called(["Stock", "Stock.forward", "Heir"], lambda: kernels.Stock()(X)) == ["Stock", "Stock.forward"]
+    assert called(["Stock", "Stock.forward", "Heir"], lambda: kernels.Stock()(X)) == [
+        "Stock",
+        "Stock.forward",
+    ]
 
 
 def test_a_call_on_another_thread_counts(kernels):
