@@ -7,14 +7,14 @@ known_faults:
   - &qk_norm
     reason: transformers' tensor parallelism sums the accumulated gradient of a QK-norm again at each backward pass
     versions: {transformers: "==5.27.1"}
-    layout: [tp]
+    layout: [tp, "!dp"] # with dp, FSDP2 takes the gradient away after each backward pass
     traits: [qk_norm, accumulates]
     checks: [grads, step]
     max_error: 12
     workaround: {after_build: [runners.backends.hf.workarounds.sum_qk_norm_gradients_once]}
   - <<: *qk_norm
     layout: []
-    reload_layout: [tp]
+    reload_layout: [tp, "!dp"]
     checks: [reload]
   - reason: In fp16, torch's FSDP2 divides the gradients of experts that lie whole on one rank twice
     versions: {torch: ">=2.13,<=2.14.1"}
