@@ -15,6 +15,7 @@ ENGINES = "deepspeed", "megatron-core", "torch", "transformers"
 # Random weights decide the other digits, and those differ between processors.
 SHOWN = {
     "deepspeed_16_bit": r"ZeRO-0: 0.008  ZeRO-1: 1.000\n.*ZeRO-0: 0.742  ZeRO-1: 1.000",
+    "deepspeed_16_bit_norm": r"ZeRO-0: 1.333  ZeRO-1: 0.800\n.*ZeRO-0: 0.707  ZeRO-1: 1.000",
     "deepspeed_pipeline_clip": "ZeRO-0: 1.333  ZeRO-1: 0.800",
     "deepspeed_ulysses_mask": "found: [1-9]",
     "megatron_adam_step": "no load: 2.000  after a load: 54.000",

@@ -39,3 +39,17 @@ known_faults:
     checks: [step]
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.skip_step_while_built]}
+  - &unmarked
+    reason: DeepSpeed's 16-bit optimizer without ZeRO clips by the norm of the first tp rank's shards alone
+    versions: {deepspeed: ">=0.19.2,<=0.20.3"}
+    dtypes: [bf16, fp16]
+    layout: [tp, "!zero"]
+    options: {zero_optimization.stage: null}
+    checks: [step]
+    max_error: 1.5
+    workaround: {after_build: [runners.backends.deepspeed.workarounds.mark_gradients_for_norm]}
+  - <<: *unmarked
+    reason: DeepSpeed's fp16 pipeline without ZeRO counts a tied weight twice in the norm that it clips by
+    dtypes: [fp16]
+    layout: [pp, "!zero"]
+    traits: [tied]

@@ -23,6 +23,19 @@ known_faults:
       after_build:
         - runners.backends.deepspeed.workarounds.apply_loss_scale
         - runners.backends.deepspeed.workarounds.skip_step_while_built # fp16 has that fault too
+  - &unmarked
+    reason: DeepSpeed's 16-bit optimizer without ZeRO clips by the norm of the first tp rank's shards alone
+    versions: {deepspeed: ">=0.19.2,<=0.20.3"}
+    dtypes: [fp16]
+    layout: [tp]
+    options: {zero_optimization.stage: null}
+    checks: [step]
+    max_error: 1.5
+    workaround: {after_build: [runners.backends.deepspeed.workarounds.mark_gradients_for_norm]}
+  - <<: *unmarked
+    reason: DeepSpeed's fp16 pipeline without ZeRO counts a tied weight twice in the norm that it clips by
+    layout: [pp]
+    traits: [tied]
   - reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]

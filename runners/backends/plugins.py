@@ -87,7 +87,7 @@ def refuse_options_with_build(names: Iterable[str]) -> None:
 
 
 class CallWatch:
-    """Records which of the named functions and classes get called, under whatever name they were installed."""
+    """Records which of the named functions and classes get called, whatever name a patch gave them."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._called: set[str] = set()

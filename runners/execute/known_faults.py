@@ -102,7 +102,8 @@ def weigh(
         again = measured.get(check, results[check])
         unavoided = [other for other in listing[check] if check not in measured or not other.workaround]
         if again.status is Status.PASS:
-            weighed[check] = foreseen(results[check], fault.reason + _caveat(cell, controls[check]))
+            reason = _name_all(fault, listing[check]) + _caveat(cell, controls[check])
+            weighed[check] = foreseen(results[check], reason)
         elif left := next((other for other in unavoided if _within_bound(again, other)), None):
             doubt = f"a second fault with an error up to {left.max_error:g} is not ruled out"
             weighed[check] = foreseen(results[check], f"{left.reason}; no workaround avoids it, so {doubt}")
@@ -115,6 +116,12 @@ def weigh(
 
 def _control(cell: Cell, faults: Sequence[KnownFault]) -> Cell:
     return reduce(_take_workaround, (fault.workaround for fault in faults if fault.workaround), cell)
+
+
+def _name_all(covering: KnownFault, listed: Sequence[KnownFault]) -> str:
+    """The control avoided the other faults too, so any of them may have had a part in the failure."""
+    avoided = (fault.reason for fault in listed if fault.workaround)
+    return "; also: ".join(dict.fromkeys([covering.reason, *avoided]))
 
 
 def _caveat(cell: Cell, control: Cell) -> str:

@@ -12,10 +12,11 @@ from typing import Any
 from unittest.mock import patch
 
 from deepspeed import DeepSpeedEngine
+from deepspeed.runtime.fp16 import unfused_optimizer
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.utils import is_model_parallel_parameter
-from torch import Tensor
+from torch import Tensor, nn
 
 from runners.backends.deepspeed.internals import loss_scale
 
@@ -58,3 +59,21 @@ def skip_step_while_built() -> None:
     """Leave out the step on zero gradients that creates the optimizer's state, as a real step does too."""
     for wrapper in (FP16_Optimizer, FP16_UnfusedOptimizer):
         wrapper.initialize_optimizer_states = lambda _optimizer: None
+
+
+@functools.cache
+def mark_gradients_for_norm() -> None:
+    """Give each gradient the marks that say whether its parameter is split under tp, or a tied copy under pp.
+
+    `get_weight_norm` looks for them, but `FP16_UnfusedOptimizer` hands it the bare gradients.
+    """
+    take_gradients = unfused_optimizer.split_params_grads_into_shared_and_expert_params
+
+    def take_marked_gradients(parameters: list[nn.Parameter]) -> Any:
+        for parameter in parameters:
+            if (gradient := parameter.grad) is not None:
+                gradient.model_parallel = is_model_parallel_parameter(parameter)
+                gradient.ds_pipe_replicated = getattr(parameter, "ds_pipe_replicated", False)
+        return take_gradients(parameters)
+
+    unfused_optimizer.split_params_grads_into_shared_and_expert_params = take_marked_gradients
