@@ -36,3 +36,16 @@ def inflate_fused_loss_gradient():
 
     calculate = fused_cross_entropy.calculate_gradients
     fused_cross_entropy.calculate_gradients = lambda *args: calculate(*args).to(torch.float32) * 1.005
+
+
+def shrink_batched_gradients():
+    from megatron.core.pipeline_parallel import p2p_communication
+
+    exchange = p2p_communication._batched_p2p_ops
+
+    def shrunk(*, tensor_send_prev, **rest):
+        return exchange(
+            tensor_send_prev=None if tensor_send_prev is None else 0.99 * tensor_send_prev, **rest
+        )
+
+    p2p_communication._batched_p2p_ops = shrunk

@@ -1,5 +1,9 @@
 import pytest
 
+from matrix.config.backend_file import load_backend
+from matrix.config.catalog import Catalog
+from matrix.config.paths import ROOT
+from runners.cell import Workaround
 from runners.execute.known_faults import applies
 
 PINNED = {"megatron-core": "0.16.1"}
@@ -18,3 +22,12 @@ def test_megatrons_faults_hold_on_a_gpu_unless_another_adam_is_there(plan_cell, 
     cell = plan_cell(f"layout={layout}")
     holding = [applies(fault, cell, "cuda", PINNED | beside) for fault in cell.backend.known_faults]
     assert sum(holding) == num_faults
+
+
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "conf" / "backend").glob("*.yaml")), ids=lambda file: file.stem
+)
+def test_a_shipped_workaround_changes_no_setting_of_the_cell(file):
+    for fault in load_backend(Catalog(), file.stem).known_faults:
+        assert fault.workaround.after_build, fault.reason
+        assert fault.workaround == Workaround(after_build=fault.workaround.after_build), fault.reason

@@ -1,10 +1,12 @@
 from types import SimpleNamespace
 
+import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from runners.cell import Input, Message
+from runners.errors import UsageError
 from runners.models.batch import IGNORED, visible_positions
 from runners.models.inputs import make_batch
 
@@ -47,3 +49,23 @@ def test_one_prompt_is_filled_up_and_is_its_bytes():
     assert batch.documents[0].ids == (0xC3, 0xA9, 0x3F)
     assert batch.num_tokens >= 256
     assert len({len(document.ids) for document in batch.documents}) > 1
+
+
+@pytest.mark.parametrize("prompt", ["a", "aaa"])
+@pytest.mark.parametrize("settings", [{}, {"rows": "packed", "batch_size": 4}, {"length": 2}])
+def test_prompts_that_need_no_attention_are_kept_but_do_not_fill_the_batch(prompt, settings):
+    documents = make_batch(Input(name="any", prompts=(prompt,) * 300, **settings), MODEL, seed=0).documents
+    assert all(set(document.ids) == {ord("a")} for document in documents[:300])
+    assert sum(len(document.ids) for document in documents[300:]) >= 256
+
+
+@pytest.mark.parametrize(
+    ("prompts", "settings", "message"),
+    [
+        ("a\nb\nlonger", [], "each of the 2 prompts in the batch is one token, .* Put a longer prompt first"),
+        ("aab\nbbc", ["length=2"], "cut to length=2, is one token or repeats one, .* Raise length"),
+    ],
+)
+def test_such_prompts_are_refused_if_they_take_every_row(plan_cell, write, prompts, settings, message):
+    with pytest.raises(UsageError, match=message):
+        plan_cell(f"input={write('prompts.txt', prompts)}", "batch_size=2", *settings)

@@ -1,0 +1,2 @@
+extends: hf
+patches: {after_build: [untested.ignore_queries]}

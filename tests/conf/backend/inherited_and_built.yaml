@@ -1,0 +1,2 @@
+extends: inherited_forward
+patches: {after_build: [untested.install_own_norm]}

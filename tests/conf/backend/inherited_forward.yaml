@@ -1,0 +1,2 @@
+extends: hf
+must_call: [untested.OwnNorm]
