@@ -31,3 +31,9 @@ def test_a_shipped_workaround_changes_no_setting_of_the_cell(file):
     for fault in load_backend(Catalog(), file.stem).known_faults:
         assert fault.workaround.after_build, fault.reason
         assert fault.workaround == Workaround(after_build=fault.workaround.after_build), fault.reason
+
+
+@pytest.mark.parametrize(("layout", "holds"), [("tp2", True), ("tp2_dp2", False)])
+def test_the_qk_norm_fault_needs_a_gradient_that_fsdp_does_not_take_away(plan_cell, layout, holds):
+    cell = plan_cell("backend=hf", "model=qwen3", f"layout={layout}", "checks=[grads]")
+    assert applies(cell.backend.known_faults[0], cell, "cpu", {"transformers": "5.27.1"}) == holds

@@ -18,7 +18,6 @@ SECOND_FAULTS = {
 KNOWN_FAULTS = {
     "backend=deepspeed model=gpt2 layout=pp2 dtype=fp16": "grads step",
     "backend=hf model=qwen3 layout=tp2": "grads step",
-    "backend=hf model=qwen3 layout=tp2_dp2": "",
     "backend=megatron_fused": "grads step" if HAS_OLD_MEGATRON else "",
     "backend=megatron model=mistral input=packed": "logits grads step" if HAS_OLD_MEGATRON else "",
 }
