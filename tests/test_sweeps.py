@@ -91,7 +91,7 @@ SAMPLE = {
     "model=llama backend=megatron layout=pp3 input=padded": "",
     "model=qwen3_moe backend=megatron layout=dp2_ep2 dtype=bf16": "",
     "model=qwen2 backend=megatron layout=dp2_zero1": "reload",
-    "model=qwen2 backend=megatron layout=pp2_vp2": "loss grads step reload" if HAS_OLD_MEGATRON else "",
+    "model=qwen2 backend=megatron layout=pp2_vp2": "loss grads step" if HAS_OLD_MEGATRON else "",
     "model=mixtral backend=hf layout=dp2_ep2 dtype=bf16": "",
     "model=mistral backend=hf layout=dp2_zero3 input=packed": "",
     "model=mixtral backend=deepspeed layout=cp2_zero3 input=packed": "",

@@ -10,7 +10,7 @@ known_faults:
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     layout: [pp2, vp]
     options: {batch_p2p_comm: null, overlap_p2p_comm: null}
-    checks: [loss, grads, step, reload]
+    checks: [loss, grads, step]
     max_error: 1.0e+4 # what is swapped in has no relation to the truth
     workaround: {after_build: [runners.backends.megatron.internals.send_activations_first]}
   - reason: Megatron's sliding window discards the attention mask
