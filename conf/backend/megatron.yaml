@@ -10,15 +10,15 @@ known_faults:
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     layout: [pp2, vp]
     options: {batch_p2p_comm: null, overlap_p2p_comm: null}
-    checks: [loss, grads, step, reload]
+    checks: [loss, grads, step]
     max_error: 1.0e+4 # what is swapped in has no relation to the truth
-    workaround: {options: {batch_p2p_comm: false}}
+    workaround: {after_build: [runners.backends.megatron.internals.send_activations_first]}
   - reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]
     checks: [layers, logits, loss, grads, step, reload]
     max_error: 10
-    workaround: {input: {rows: padded, side: right}}
+    workaround: {after_build: [runners.backends.megatron.workarounds.keep_mask_under_window]}
   - reason: Megatron's distributed optimizer restores one step counter that all parameters of torch's Adam then share
     versions: {megatron-core: ">=0.15.0,<=0.21.0"}
     without: [transformer-engine, apex] # with either, it uses their Adam

@@ -8,7 +8,9 @@ from transformers import AutoTokenizer
 
 from runners.cell import Input, Message, Model, Prompt
 from runners.errors import UsageError
+from runners.jobs import InputJob
 from runners.models.batch import Batch, Document, Row
+from runners.records import Record
 
 MIN_TOKENS = 256  # with fewer, the ratio of a correct run is too noisy
 MIN_PROMPTS = 8
@@ -24,6 +26,11 @@ _FILLER_PROMPTS = (
     "List two uses of copper.",
     "Which planet has the most moons, and how do we know?",
 )
+
+
+def run(job: InputJob) -> None:
+    _prompt_documents(job.input, job.model)
+    Record().write(job.folder / "accepted.json")
 
 
 def make_batch(spec: Input, model: Model, seed: int) -> Batch:
@@ -73,12 +80,12 @@ def _prompt_documents(spec: Input, model: Model) -> list[Document]:
     fillers = [(Message(role="user", content=text),) if is_chat else text for text in _FILLER_PROMPTS]
     num_rows = None if spec.rows == "packed" else spec.batch_size
     encoded = [encode(prompt)[:length] for prompt in spec.prompts[:num_rows]]
+    num_tokens = sum(len(ids) for ids in encoded if _needs_attention(ids))
     for filler in itertools.cycle(fillers):
-        if len(encoded) >= (spec.batch_size or MIN_PROMPTS) and (
-            num_rows or sum(map(len, encoded)) >= MIN_TOKENS
-        ):
+        if len(encoded) >= (spec.batch_size or MIN_PROMPTS) and (num_rows or num_tokens >= MIN_TOKENS):
             break
         encoded.append(encode(filler)[:length])
+        num_tokens += len(encoded[-1])
     for number, ids in enumerate(encoded, 1):
         if not ids:
             raise UsageError(f"Prompt {number} of {spec.name} has no tokens. Remove it.")
@@ -86,7 +93,29 @@ def _prompt_documents(spec: Input, model: Model) -> list[Document]:
             raise UsageError(
                 f"Prompt {number} has the token {max(ids)}, which {model.name} has no embedding for."
             )
+    if not any(map(_needs_attention, encoded)):
+        raise UsageError(_why_untestable(encoded, spec, model))
     return [Document(ids=tuple(ids), first_labelled=0) for ids in encoded]
+
+
+def _needs_attention(ids: list[int]) -> bool:
+    """Attention over one token, or over copies of it, returns that token's value whatever its weights are."""
+    return len(set(ids)) > 1
+
+
+def _why_untestable(encoded: list[list[int]], spec: Input, model: Model) -> str:
+    if max(map(len, encoded)) == 1:
+        cause = "is one token, so no token attends to another and none has a label"
+    else:
+        cause = "is one token or repeats one, so attention changes nothing"
+    which = f"each of the {len(encoded)} prompts in the batch"
+    fix = "Put a longer prompt first"
+    if spec.length and any(len(ids) == spec.length for ids in encoded):
+        which, fix = f"{which}, cut to length={spec.length},", "Raise length"
+    return (
+        f"Input {spec.name}: for {model.name}, {which} {cause}. "
+        f"{fix}, or leave batch_size unset, so that built-in prompts are added."
+    )
 
 
 def _encoder(model: Model) -> Callable[[Prompt], list[int]]:

@@ -1,5 +1,9 @@
 import pytest
 
+from matrix.config.backend_file import load_backend
+from matrix.config.catalog import Catalog
+from matrix.config.paths import ROOT
+from runners.cell import Workaround
 from runners.execute.known_faults import applies
 
 PINNED = {"megatron-core": "0.16.1"}
@@ -18,3 +22,18 @@ def test_megatrons_faults_hold_on_a_gpu_unless_another_adam_is_there(plan_cell, 
     cell = plan_cell(f"layout={layout}")
     holding = [applies(fault, cell, "cuda", PINNED | beside) for fault in cell.backend.known_faults]
     assert sum(holding) == num_faults
+
+
+@pytest.mark.parametrize(
+    "file", sorted((ROOT / "conf" / "backend").glob("*.yaml")), ids=lambda file: file.stem
+)
+def test_a_shipped_workaround_changes_no_setting_of_the_cell(file):
+    for fault in load_backend(Catalog(), file.stem).known_faults:
+        assert fault.workaround.after_build, fault.reason
+        assert fault.workaround == Workaround(after_build=fault.workaround.after_build), fault.reason
+
+
+@pytest.mark.parametrize(("layout", "holds"), [("tp2", True), ("tp2_dp2", False)])
+def test_the_qk_norm_fault_needs_a_gradient_that_fsdp_does_not_take_away(plan_cell, layout, holds):
+    cell = plan_cell("backend=hf", "model=qwen3", f"layout={layout}", "checks=[grads]")
+    assert applies(cell.backend.known_faults[0], cell, "cpu", {"transformers": "5.27.1"}) == holds
