@@ -4,6 +4,7 @@ import functools
 import os
 import re
 import shutil
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +39,8 @@ def load_backend(catalog: Catalog, name: str) -> Backend:
     for theirs, hf_name in backend.taps.items():
         if theirs.count("*") != hf_name.count("*"):
             raise UsageError(f"{path}: the tap {theirs} needs as many * on each side.")
+    if "PYTHONPATH" in backend.env:
+        _check_python_path(backend.env["PYTHONPATH"], path)
     return backend.but(spec=backend.spec or _shipped_specs().get(backend.target))
 
 
@@ -82,6 +85,9 @@ def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
         data["env"] = {
             name: str(value) if type(value) is int else value for name, value in data["env"].items()
         }
+        if isinstance(typed := data["env"].get("PYTHONPATH"), str):
+            entries = (entry and str(beside(path, entry)) for entry in typed.split(os.pathsep))
+            data["env"]["PYTHONPATH"] = os.pathsep.join(entries)
     if "checkpoint" in data:
         data["checkpoint"] = beside(path, str(data["checkpoint"]))
     if "python" in data:
@@ -104,6 +110,15 @@ def _extend(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
         for when, names in own["patches"].items():
             merged["patches"][when] = [*base.get("patches", {}).get(when, []), *names]
     return merged
+
+
+def _check_python_path(typed: str, path: Path) -> None:
+    """Python skips an entry that is not there, and the cell would then test the installed packages."""
+    for entry in list(filter(None, typed.split(os.pathsep))) or [""]:
+        if not (os.path.isdir(entry) or zipfile.is_zipfile(entry)):
+            raise UsageError(
+                f"{path}: env.PYTHONPATH names {entry!r}, which is not a folder. Correct it or remove it."
+            )
 
 
 def _check_fault(fault: KnownFault, catalog: Catalog, path: Path) -> None:

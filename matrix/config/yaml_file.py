@@ -21,6 +21,9 @@ _SCALARS = {
     "float": r"[-+]?(([0-9]+\.[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)",
     "merge": r"<<",
 }
+# The values under these keys go to an engine or a model unchecked, and there the text "no" would be true.
+_UNTYPED_SECTIONS = ("options", "config")
+_OLD_BOOLEANS = re.compile(r"yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
 _ENVIRONMENT = re.compile(r"\$\{oc\.env:[^{}$]*\}")
 
 
@@ -39,6 +42,7 @@ def load_yaml(path: Path) -> dict[str, Any]:
         root = loader.get_single_node()
         if root is not None and _count_values(root, {}, path) > MAX_VALUES:
             raise UsageError(f"{path}: its aliases expand to over {MAX_VALUES:,} values.")
+        _tag_old_booleans(root, is_untyped=False)
         data = {} if root is None else loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -68,6 +72,18 @@ def _count_values(node: yaml.Node, counted: dict[int, int], path: Path) -> int:
                 seen.add(key.value)
         counted[id(node)] = 1 + sum(_count_values(child, counted, path) for child in children)
     return counted[id(node)]
+
+
+def _tag_old_booleans(node: yaml.Node | None, is_untyped: bool) -> None:
+    """Reads an unquoted `no` or `on` as YAML 1.1 does, but only as a value in an untyped section."""
+    if isinstance(node, yaml.MappingNode):
+        for key, value in node.value:
+            _tag_old_booleans(value, is_untyped or key.value in _UNTYPED_SECTIONS)
+    elif isinstance(node, yaml.SequenceNode):
+        for item in node.value:
+            _tag_old_booleans(item, is_untyped)
+    elif is_untyped and node and node.style is None and _OLD_BOOLEANS.fullmatch(node.value):
+        node.tag = "tag:yaml.org,2002:bool"
 
 
 def _with_environment(value: Any, path: Path) -> Any:

@@ -1,0 +1,33 @@
+import os
+
+import pytest
+
+from matrix.config.backend_file import load_backend
+from matrix.config.catalog import Catalog
+from runners.errors import UsageError
+
+
+@pytest.fixture
+def load(write, tmp_path):
+    def load_text(text):
+        write("backend/ours.yaml", text)
+        return load_backend(Catalog([tmp_path]), "ours")
+
+    return load_text
+
+
+def test_an_unquoted_no_is_false_in_options_alone(load):
+    backend = load("options: {a: no, b: {c: [On, OFF]}, d: 'no', on: yes}\nenv: {USE_HUB_KERNELS: NO}")
+    assert backend.options == {"a": False, "b": {"c": [True, False]}, "d": "no", "on": True}
+    assert backend.env == {"USE_HUB_KERNELS": "NO"}
+
+
+@pytest.mark.parametrize("typed", ["no_such_folder", f".{os.pathsep}no_such_folder", __file__, ""])
+def test_a_python_path_that_names_no_folder_is_refused(load, typed):
+    with pytest.raises(UsageError, match=r"env\.PYTHONPATH names .* not a folder"):
+        load(f"env: {{PYTHONPATH: '{typed}'}}")
+
+
+def test_a_python_path_is_found_beside_the_file(load, write):
+    folder = write("backend/site/module.py", "").parent
+    assert load("env: {PYTHONPATH: site}").env == {"PYTHONPATH": str(folder)}
