@@ -6,8 +6,8 @@ import re
 _WRAPPERS = re.compile(r"^((module|model)\.)+")
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")
 _TRAINING_STATE = re.compile(r"optimizer|rng_state|rerun_state|_extra_state")
-# The local spec names each norm as part of the linear layer that Transformer Engine fuses it into. Transformer
-# Engine's own spec does so only where it really fuses the norm, which it cannot do before a router.
+# The local spec names each norm as part of the linear layer that Transformer Engine fuses it into.
+# That engine's own spec does so only where it really fuses the norm, which it cannot do before a router.
 FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
     "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",

@@ -56,7 +56,9 @@ _ELSEWHERE = {
     **dict.fromkeys(("use_mup", "enable_mhc_connections", "moe_shortcut_connection"), False),
     **dict.fromkeys(("qk_l2_norm", "attention_output_gate"), False),
     "moe_num_hash_layers": 0,
-    **{"low_freq_factor": 1.0, "high_freq_factor": 4.0, "old_context_len": 8192},
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "old_context_len": 8192,
 }
 # Megatron-LM saves hundreds of training flags beside the model's. These look like the model's.
 _MODEL_FLAGS = (

@@ -78,7 +78,7 @@ class StandIn:
 class _InertUnpickler(pickle.Unpickler):
     """Imports nothing, so the classes that it meets need not be installed.
 
-    `torch.load(weights_only=True)` needs each class, and also each member of an enum, in the installed release.
+    `torch.load(weights_only=True)` needs each class, and each member of an enum, in the installed release.
     """
 
     def __init__(self, file: IO[bytes], trust_pickles: bool) -> None:
@@ -117,7 +117,7 @@ def read_metadata(folder: Path, trust_pickles: bool) -> Any:
 
 
 def read_common_state(folder: Path, metadata: Any, trust_pickles: bool) -> dict[str, Any]:
-    """Read the checkpoint's non-tensor state, such as the training arguments, with a `StandIn` for each object."""
+    """Read the non-tensor state, such as the training arguments, with a `StandIn` for each object."""
 
     def load(source: Path | io.BytesIO, path: Path) -> Any:
         try:
