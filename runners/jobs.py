@@ -71,6 +71,7 @@ class RankReport(Record):
     called: tuple[str, ...]
     notes: tuple[str, ...]
     objections: dict[str, str]
+    unread_options: dict[str, str] = {}  # the error for each, if no other rank read it
     tf32: bool
 
 

@@ -10,7 +10,7 @@ from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.utils import sharded_state_dict_default
 from torch import Tensor, nn
 
-from runners.backends.deepspeed.config import MODEL_OPTIONS
+from runners.backends.deepspeed.config import model_options
 from runners.backends.deepspeed.engine import DeepSpeedEngine
 from runners.backends.deepspeed.pipeline import Block, Feed, Pipeline, Step, call_plainly
 from runners.backends.deepspeed.runtime import Reader
@@ -23,6 +23,7 @@ from runners.backends.megatron.config import (
     start_megatron,
     transformer_config,
 )
+from runners.backends.megatron.option_effects import checked_layer_options
 from runners.backends.megatron.parameter_map import ParameterMap, checkpoint_metadata
 from runners.backends.protocol import Setup
 from runners.layout import Layout
@@ -48,7 +49,7 @@ class MegatronLayers:
         # libraries give consecutive ranks to one tp group.
         layout = Layout(tp=setup.layout.tp)
         start_megatron(setup, layout)
-        options = sort_options(setup.options.get(MODEL_OPTIONS, {}))
+        options = sort_options(checked_layer_options(setup, model_options(setup)))
         self.config = transformer_config(setup, layout, options)
         self.arguments = model_arguments(setup, layout, options)
         self.details = {"layer_spec": "local", "attention": "DotProductAttention"}

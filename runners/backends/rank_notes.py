@@ -8,6 +8,12 @@ class RankNotes:
     used_hooks: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     objections: dict[str, str] = field(default_factory=dict)  # the reason for each place that is wrong
+    awaited_options: dict[str, str] = field(default_factory=dict)  # the error for each, if no rank reads it
+    read_options: set[str] = field(default_factory=set)
+
+    @property
+    def unread_options(self) -> dict[str, str]:
+        return {name: error for name, error in self.awaited_options.items() if name not in self.read_options}
 
     def note(self, text: str) -> None:
         """Add a note that is shown in the report and does not affect the verdict."""

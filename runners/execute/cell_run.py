@@ -186,6 +186,9 @@ class CellRun:
         self.measurement.notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
         if any(report.tf32 != self.measurement.tf32 for report in reports):
             raise JobFailed(Status.ERROR, _other_tf32(in_floor=bool(self.measurement.tf32)))
+        for name, error in reports[0].unread_options.items():
+            if all(name in report.unread_options for report in reports):
+                raise JobFailed(Status.ERROR, error)
         if objections := {where: what for report in reports for where, what in report.objections.items()}:
             where, reason = next(iter(objections)), "; ".join(list(dict.fromkeys(objections.values()))[:3])
             failure = CheckResult(check=self.cell.runnable[0], status=Status.FAIL, where=where, reason=reason)

@@ -13,7 +13,7 @@ from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from runners.backends.deepspeed.config import MODEL_OPTIONS
+from runners.backends.deepspeed.config import model_options
 from runners.backends.deepspeed.pipeline import Block, Feed, Step, call_plainly
 from runners.backends.deepspeed.runtime import Reader
 from runners.backends.hf.model import (
@@ -61,7 +61,7 @@ class HfLayers:
         self._owned: dict[str, nn.Module] = {}
 
     def _empty_model(self) -> PreTrainedModel:
-        config, kernels = configure(self.setup, self.setup.options.get(MODEL_OPTIONS, {}))
+        config, kernels = configure(self.setup, model_options(self.setup))
         return build_empty(config, self.setup.cell.model.trust_remote_code, dtype=self.setup.dtype, **kernels)
 
     def _hollow_model(self) -> PreTrainedModel:

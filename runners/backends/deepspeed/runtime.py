@@ -31,7 +31,7 @@ class Runtime:
         mpu: Any = None,
         **sections: Any,
     ) -> None:
-        config = engine_config(setup, microbatch_size, sections)
+        config = engine_config(setup, microbatch_size, sections, isinstance(module, deepspeed.PipelineModule))
         self.engine, *_ = deepspeed.initialize(
             model=module, config=config, mpu=mpu, **_optimizer_arguments(setup, module)
         )

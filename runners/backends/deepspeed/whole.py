@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from runners.backends.deepspeed.config import MODEL_OPTIONS
+from runners.backends.deepspeed.config import model_options
 from runners.backends.deepspeed.internals import gathered_shape
 from runners.backends.deepspeed.runtime import Reader, Runtime
 from runners.backends.deepspeed.ulysses import install_ulysses
@@ -30,7 +30,7 @@ from runners.observe.taps import Taps
 class WholeModel:
     def __init__(self, setup: Setup) -> None:
         self.setup, layout = setup, setup.layout
-        options = setup.options.get(MODEL_OPTIONS, {})
+        options = model_options(setup)
         self.model = load_model(setup, options, None)
         sections: dict[str, Any] = {}
         if layout.tp > 1:

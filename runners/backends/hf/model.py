@@ -9,15 +9,13 @@ import torch
 from torch import Tensor, nn
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
+from runners.backends.hf.options import KERNEL_OPTIONS, apply_options
 from runners.backends.plugins import refuse_options_with_build
 from runners.backends.protocol import Setup
-from runners.errors import unknown
 from runners.models.batch import IGNORED, Microbatch
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps, emit_hf_layer, tap_hf_modules
-
-KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
 
 
 def configure(setup: Setup, options: Mapping[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
@@ -26,15 +24,8 @@ def configure(setup: Setup, options: Mapping[str, Any]) -> tuple[PreTrainedConfi
         copy.deepcopy(setup.config),
         {"attn_implementation": "sdpa" if setup.traits.has_sdpa else "eager"},
     )
-    for name, value in options.items():
-        if name in KERNEL_OPTIONS:
-            kernels[name] = value
-        elif name not in config.to_dict():
-            raise unknown("option", name, [*KERNEL_OPTIONS, *config.to_dict()])
-        else:
-            current = getattr(config, name)
-            setattr(config, name, {**current, **value} if isinstance(current, dict) else value)
-    return config, kernels
+    apply_options(setup, config, options)
+    return config, kernels | {name: options[name] for name in KERNEL_OPTIONS if name in options}
 
 
 def load_model(

@@ -25,6 +25,7 @@ from runners.backends.megatron.config import (
 )
 from runners.backends.megatron.converted_checkpoint import ConvertedCheckpoint
 from runners.backends.megatron.internals import fork_checkpoint_queue, prepare_torch_adam_for_load
+from runners.backends.megatron.option_effects import checked_options
 from runners.backends.megatron.parameter_map import ParameterMap, checkpoint_metadata
 from runners.backends.megatron.recipe import Schedule
 from runners.backends.megatron.spec import MegatronSpec
@@ -46,7 +47,8 @@ class MegatronEngine:
         backend = setup.cell.backend
         checkpoint = ConvertedCheckpoint(backend.checkpoint, setup) if backend.checkpoint else None
         saved_options = checkpoint.check_config() if checkpoint else {}
-        self.options = sort_options(setup.options if backend.build else saved_options | setup.options)
+        options = checked_options(setup, setup.options, self.use_transformer_engine)
+        self.options = sort_options(options if backend.build else saved_options | options)
         start_megatron(setup, setup.layout)
         self.modules = self._build_theirs() if backend.build else self._build_ours()
         self.config = self.modules[0].config

@@ -6,6 +6,8 @@ from typing import Any
 
 from runners.backends.megatron.config import activation_name
 from runners.backends.megatron.engine import MegatronEngine
+from runners.backends.megatron.option_effects import idle_rules
+from runners.backends.options import why_idle
 from runners.backends.protocol import Setup
 from runners.models.families import FAMILIES
 
@@ -44,9 +46,10 @@ def _activation_options(setup: Setup) -> dict[str, Any]:
 def _borrowed_options(setup: Setup) -> dict[str, Any]:
     if setup.device.type == "cpu":
         return {}
-    found = {name: True for name, (module, _) in _BORROWED.items() if importlib.util.find_spec(module)}
+    found = [name for name, (module, _) in _BORROWED.items() if importlib.util.find_spec(module)]
     if lacking := [f"{name} ({source})" for name, (_, source) in _BORROWED.items() if name not in found]:
         setup.notes.note(
             f"{setup.cell.backend.name} ran without the kernels that are not installed: {', '.join(lacking)}."
         )
-    return found
+    rules = idle_rules(setup, setup.options, use_transformer_engine=False)
+    return {name: True for name in found if not why_idle(name, True, rules)}

@@ -1,0 +1,75 @@
+"""Applies a backend file's options to a Hugging Face config, and refuses those that would do nothing."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from transformers import PreTrainedConfig
+from transformers.modeling_rope_utils import RopeParameters
+
+from runners.backends import options as shared
+from runners.backends.protocol import Setup
+from runners.errors import unknown
+
+KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
+
+
+def apply_options(setup: Setup, config: PreTrainedConfig, options: Mapping[str, Any]) -> None:
+    """Set each field, and expect the model to read every one whose value changes."""
+    fields = config.to_dict()
+    changed: list[str] = []
+    for name, value in options.items():
+        if name in KERNEL_OPTIONS:
+            _check_kernel(setup, name, value)
+        elif name not in fields:
+            raise unknown("option", name, [*KERNEL_OPTIONS, *fields])
+        elif name == "dtype":
+            _check_dtype(setup, value)
+        else:
+            setattr(config, name, _merged(setup, name, getattr(config, name), value, changed))
+    # Every call of the model passes `use_cache=False`, which wins over the config.
+    if options.get("use_cache"):
+        raise shared.no_effect("use_cache", "no check generates text")
+    changed = [path for path in changed if path != "use_cache"]
+    shared.await_reads(setup, changed, "the model")
+    shared.watch_fields(setup, type(config), (path for path in changed if "." not in path))
+
+
+def _check_kernel(setup: Setup, name: str, value: Any) -> None:
+    if not isinstance(value, str | dict | None):
+        raise shared.wrong_type(name, value, "the name of a kernel")
+    if name == "experts_implementation" and value and not setup.traits.moe_layers:
+        raise shared.no_effect(name, "the model has no experts")
+
+
+def _check_dtype(setup: Setup, value: Any) -> None:
+    dtype = setup.cell.dtype
+    if value not in (None, "auto", dtype.name, dtype.torch_name, str(setup.dtype)):
+        raise shared.contradiction("dtype", value, "dtype", dtype.name)
+
+
+def _merged(setup: Setup, path: str, current: Any, value: Any, changed: list[str]) -> Any:
+    shared.require_type_of(current, path, value)
+    if not (isinstance(current, dict) and isinstance(value, dict)):
+        changed += [path] if value != current else []
+        return value
+    merged = _watched_section(setup, path, current)
+    known = {*map(str, current), *(RopeParameters.__annotations__ if "rope_type" in current else ())}
+    for key, child in value.items():
+        # Some kinds of RoPE take keys that `RopeParameters` does not list. The watch judges those.
+        if str(key) not in known and "rope_type" not in value:
+            raise unknown("option", f"{path}.{key}", [f"{path}.{each}" for each in known])
+        merged[key] = _merged(setup, f"{path}.{key}", current.get(key), child, changed)
+    return merged
+
+
+def _watched_section(setup: Setup, path: str, items: Mapping[str, Any]) -> dict[str, Any]:
+    # A class for each section, since transformers deep-copies the config and the copies must report too.
+    class Section(dict[str, Any]):
+        def __getitem__(self, key: str) -> Any:
+            setup.notes.read_options.add(f"{path}.{key}")
+            return super().__getitem__(key)
+
+        def get(self, key: str, default: Any = None) -> Any:
+            return self[key] if key in self else default  # noqa: SIM401
+
+    return Section(items)

@@ -1,0 +1,113 @@
+"""What the checks of every engine's options share: the errors, and a watch on which options get read."""
+
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from fnmatch import fnmatchcase
+from typing import Any
+
+from runners.backends.protocol import Setup
+from runners.errors import UsageError
+from runners.phases import FORWARD
+
+# Shell patterns for options, whether the cell leaves those options idle, and why.
+Rule = tuple[str, object, str]
+# These read every field of a config, to copy, print or validate it.
+_BOOKKEEPING_MODULES = ("dataclasses", "copy", "huggingface_hub.", "transformers.generation.")
+_BOOKKEEPING_FUNCTIONS = ("__post_init__", "__repr__", "__eq__", "validate")
+
+
+def matches(name: str, patterns: str) -> bool:
+    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
+
+
+def is_off(value: Any) -> bool:
+    """Switching a feature off is true of a cell that lacks the feature, so such an option is never idle."""
+    return not value or value == "none"
+
+
+def flattened(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each value at any depth, under its dotted path."""
+    for key, value in options.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
+
+
+def why_idle(name: str, value: Any, rules: Iterable[Rule]) -> str | None:
+    reasons = (reason for patterns, holds, reason in rules if holds and matches(name, patterns))
+    return None if is_off(value) else next(reasons, None)
+
+
+def refuse_idle(options: Mapping[str, Any], rules: list[Rule]) -> None:
+    for name, value in options.items():
+        if reason := why_idle(name, value, rules):
+            raise no_effect(name, reason)
+
+
+def no_effect(name: str, reason: str) -> UsageError:
+    return UsageError(
+        f"The option {name} has no effect in this cell: {reason}. Remove it, or run a cell that uses it."
+    )
+
+
+def contradiction(name: str, value: Any, setting: str, chosen: str) -> UsageError:
+    return UsageError(
+        f"The option {name}: {value} contradicts {setting}={chosen}. Remove it, and choose with {setting}=."
+    )
+
+
+def wrong_type(name: str, value: Any, wanted: str) -> UsageError:
+    return UsageError(f"The option {name} takes {wanted}, not {value!r}.")
+
+
+def require_type_of(usual: Any, name: str, value: Any) -> None:
+    """Refuse a value of another kind than the option's usual one. Any text would count as true."""
+    if value is None:
+        return
+    if isinstance(usual, bool) and value not in (True, False):
+        raise wrong_type(name, value, "true or false")
+    if type(usual) in (int, float) and isinstance(value, str | bool | dict):
+        raise wrong_type(name, value, "a number")
+    if isinstance(usual, dict) and not isinstance(value, dict):
+        raise wrong_type(name, value, "keys and values")
+
+
+def note_unwitnessed(setup: Setup, names: Iterable[str], reason: str) -> None:
+    if listed := ", ".join(sorted(names)):
+        setup.notes.note(f"Not witnessed on {setup.cell.backend.name}, since {reason}: {listed}.")
+
+
+def await_reads(setup: Setup, names: Iterable[str], reader: str) -> None:
+    """Make the cell an `error` if one of these options is still unread on every rank when the ranks end."""
+    if not (setup.trains or FORWARD in setup.cell.recorded):
+        note_unwitnessed(setup, names, "no check of the cell runs the model")
+        return
+    for name in names:
+        setup.notes.awaited_options[name] = str(no_effect(name, f"{reader} never read it"))
+
+
+def watch_fields(setup: Setup, config_class: type, names: Iterable[str]) -> None:
+    """Record each of these fields when it is read from any instance of the class.
+
+    The class is watched because engines copy their configs. It is restored once all have been read.
+    """
+    pending = set(names)
+    read: Any = config_class.__getattribute__
+    aliases = getattr(config_class, "attribute_map", {})  # GPT-2 reads `n_embd` as `hidden_size`
+
+    def read_and_record(config: Any, name: str) -> Any:
+        if (field := aliases.get(name, name)) in pending and not _is_bookkeeping(sys._getframe(1)):
+            pending.discard(field)
+            setup.notes.read_options.add(field)
+            if not pending and config_class.__getattribute__ is read_and_record:
+                config_class.__getattribute__ = read  # type: ignore[method-assign]
+        return read(config, name)
+
+    if pending:
+        config_class.__getattribute__ = read_and_record  # type: ignore[method-assign,assignment]
+
+
+def _is_bookkeeping(frame: Any) -> bool:
+    module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
+    return module.startswith(_BOOKKEEPING_MODULES) or function.startswith(_BOOKKEEPING_FUNCTIONS)
