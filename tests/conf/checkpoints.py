@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 import yaml
 from megatron.core import dist_checkpointing
+from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.transformer import enums
 
 from runners.backends.megatron.internals import fork_checkpoint_queue
@@ -25,13 +26,14 @@ class MakesFolder:
         return os.makedirs, (self.path,)
 
 
-def save(model, name, leave_out="nothing", rename=lambda key: key, **common):
+def save(model, name, leave_out="nothing", rename=lambda key: key, extra=(), **common):
     root = Path(os.environ["SAVE_TO"])
     (folder := root / name / "iter_0000007").mkdir(parents=True)
     (root / name / "latest_checkpointed_iteration.txt").write_text("7\n")
     state = {key: value for key, value in model.sharded_state_dict().items() if leave_out not in key}
     for entry in state.values():
         entry.key = rename(entry.key)
+    state |= {key: ShardedTensor.from_rank_offsets(key, torch.ones(8)) for key in extra}
     dist_checkpointing.save({"model": state, **common}, str(folder))
     return folder
 
@@ -85,6 +87,8 @@ def save_variants(model):
     write_later_arguments(save(model, "whole"), right)
     bare = save(model, "bare")
     save(model, "incomplete", leave_out="linear_qkv.bias")
+    save(model, "adapter", extra=["decoder.layers.mlp.linear_fc1.adapter.linear_in.weight"])
+    save(model, "value_head", extra=["value_head.weight"])
     write_later_arguments(copy("wrong_base"), right | {"rotary_base": 10000})
     write_later_arguments(copy("offset"), right | {"glu_linear_offset": 1.0})
     copy("bridge_epsilon", {"layernorm_epsilon": 1.1e-6})

@@ -53,6 +53,7 @@ def test_a_whole_right_config_from_nemo_is_verified(run):
     ("backend", "text"),
     [
         ("unreadable", "No model setting could be read from the run_config.yaml"),
+        ("value_head", "also holds value_head.weight: not loaded"),
         ("clamped", "sets house_scale=2, unknown to matrix"),
         ("not_buildable", "the HF model's attn_logit_softcapping, layernorm_zero_centered_gamma, not"),
     ],
@@ -71,6 +72,7 @@ def test_without_a_config_the_report_says_so(run):
     [
         ("corrupted", "weights", "model.layers.2.mlp.down_proj.weight"),
         ("incomplete", "weights", "decoder.layers.self_attention.linear_qkv.bias"),
+        ("adapter", "weights", "decoder.layers.mlp.linear_fc1.adapter.linear_in.weight"),
         ("wrong_base", "weights", "config.rotary_base"),
         ("wrong_base", "layers", "model.layers.0.self_attn"),  # the saved config is the one that ran
         ("bridge_epsilon", "weights", "config.layernorm_epsilon"),
