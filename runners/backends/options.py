@@ -87,6 +87,15 @@ def await_reads(setup: Setup, names: Iterable[str], reader: str) -> None:
         setup.notes.awaited_options[name] = str(no_effect(name, f"{reader} never read it"))
 
 
+def watch_options(setup: Setup) -> None:
+    """Expect the backend's class to look at its options. Only a shipped one says which of them it used."""
+    backend = setup.cell.backend
+    if backend.options and (setup.trains or FORWARD in setup.cell.recorded):
+        error = no_effect(next(iter(backend.options)), f"{backend.target} never read setup.options")
+        setup.notes.awaited_options["options"] = str(error)
+        watch_fields(setup, type(backend), ["options"])
+
+
 def watch_fields(setup: Setup, config_class: type, names: Iterable[str]) -> None:
     """Record each of these fields when it is read from any instance of the class.
 

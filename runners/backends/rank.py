@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from runners.backends.exercise import Exercise
+from runners.backends.options import watch_options
 from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches, resolve
 from runners.backends.protocol import Engine, Setup
 from runners.jobs import RankJob, RankReport
@@ -23,6 +24,7 @@ def run(job: RankJob) -> None:
     add_plugin_paths(backend)
     apply_patches(backend.patches.before_build)
     setup = _make_setup(job, device)
+    watch_options(setup)
     engine: Engine = resolve(backend.target)(setup)
     # The watch starts after the build, because a call made while a patch is being installed does not show
     # that the model uses the function.

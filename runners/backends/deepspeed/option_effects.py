@@ -24,6 +24,10 @@ _STAGE_3 = """
 """
 _STAGES_1_AND_2 = "allgather_partitions allgather_bucket_size round_robin_gradients use_multi_rank_*"
 _DYNAMIC_SCALE = "fp16.initial_scale_power fp16.loss_scale_window fp16.*hysteresis fp16.min_loss_scale"
+_SWITCHED = (
+    *("torch_autocast", "hybrid_engine", "expert_parallel", "autotuning", "flops_profiler", "comms_logger"),
+    *("tensorboard", "wandb", "csv_monitor", "comet"),
+)
 # A forward pass does not reach these.
 _TRAINING = """
     *grad* *communication_data_type fp16.* bf16.* pipeline.activation_* pipeline.use_reentrant checkpoint.*
@@ -156,7 +160,11 @@ def _idle_rules(setup: Setup, values: Mapping[str, Any], is_pipeline: bool) -> l
             values.get("fp16.loss_scale") != 0,
             "the scale is fixed unless fp16.loss_scale is 0",
         ),
-        ("torch_autocast.*", not values.get("torch_autocast.enabled"), "torch_autocast.enabled is not set"),
+        *(
+            (f"{name}.*", not values.get(f"{name}.enabled"), f"{name}.enabled is not set")
+            for name in _SWITCHED
+        ),
+        ("vocabulary_size", True, "DeepSpeed uses it only for a warning"),
         ("pipeline.*", not is_pipeline, "the layout has no pp"),
         ("pipeline.partition pipeline.seed_layers", True, "DeepSpeed never looks it up"),
         ("pipeline.*_partitioned", layout.tp == 1, "the layout has no tp"),

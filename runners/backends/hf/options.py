@@ -26,9 +26,13 @@ def apply_options(setup: Setup, config: PreTrainedConfig, options: Mapping[str, 
             _check_dtype(setup, value)
         else:
             setattr(config, name, _merged(setup, name, getattr(config, name), value, changed))
-    # Every call of the model passes `use_cache=False`, which wins over the config.
-    if options.get("use_cache"):
-        raise shared.no_effect("use_cache", "no check generates text")
+    # The model reads these, and they still do nothing.
+    rules: list[shared.Rule] = [
+        ("use_cache", True, "the model is always called without a cache"),
+        ("initializer_range", "initializer_range" in changed, "the weights are loaded, not initialised"),
+        ("reorder_and_upcast_attn", options.get("attn_implementation") != "eager", "attention is not eager"),
+    ]
+    shared.refuse_idle(options, rules)
     changed = [path for path in changed if path != "use_cache"]
     shared.await_reads(setup, changed, "the model")
     shared.watch_fields(setup, type(config), (path for path in changed if "." not in path))

@@ -36,6 +36,12 @@ _PIPELINE = """
     *p2p* pipeline_model_parallel_* *_pipeline_stage account_for_*_split deallocate_pipeline_outputs
     variable_seq_lengths defer_embedding_wgrad_compute wgrad_deferral_limit
 """
+# The entries of `recompute_modules` that not every model has, each with the field that gives it one.
+_PARTS = {
+    "moe": "num_moe_experts",
+    "moe_act": "moe_grouped_gemm",
+    "shared_experts": "moe_shared_expert_intermediate_size",
+}
 _ROPE = "rotary_* *rope* seq_len_interpolation_factor"
 
 
@@ -118,6 +124,7 @@ def idle_rules(setup: Setup, options: Mapping[str, Any], use_transformer_engine:
     get, layout = (model | dict(options)).get, setup.cell.layout
     recomputes = "selective" if get("moe_layer_recompute") else get("recompute_granularity")
     is_sharded = get("use_distributed_optimizer", layout.zero)
+    absent = [part for part in get("recompute_modules") or () if part in _PARTS and not get(_PARTS[part])]
     return [
         (_TRANSFORMER_ENGINE, not use_transformer_engine, "only the layers of megatron_te use it"),
         ("fp8_* *_fp8_*", not get("fp8"), "the option fp8 is not set"),
@@ -142,6 +149,8 @@ def idle_rules(setup: Setup, options: Mapping[str, Any], use_transformer_engine:
             "recompute_granularity is not full",
         ),
         ("recompute_modules", recomputes != "selective", "recompute_granularity is not selective"),
+        ("recompute_modules", absent, f"the model has no {', '.join(absent)}"),
+        ("linear_* dsa_*", not get("experimental_attention_variant"), "the attention is the usual one"),
         (_ROPE, get("position_embedding_type") in ("learned_absolute", "none"), "the model has no RoPE"),
         ("rope_scaling_factor", not get("rope_scaling"), "rope_scaling is off"),
         ("window_attn_skip_freq", not get("window_size"), "the model has no window"),

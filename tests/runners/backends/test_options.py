@@ -45,6 +45,7 @@ REFUSED = {
     "rope_unread": Case("hf", "rope_parameters: {factor: 2.0}", "rope_parameters.factor has no effect"),
     "window_unread": Case("hf", "use_sliding_window: true", "use_sliding_window has no effect"),
     "no_hf_experts": Case("hf", "experts_implementation: eager", "experts_implementation has no effect"),
+    "own_class": Case("logits_only", "kernel: fast", "kernel has no effect"),
     "hf_dtype": Case("hf", "dtype: bfloat16", "contradicts dtype=fp32"),
 }
 ACCEPTED = {
@@ -77,7 +78,9 @@ def run(run_matrix, tmp_path_factory):
         (backends / f"{name}.yaml").write_text(f"extends: {case.extends}\noptions: {{{case.options}}}")
         cells.append(f"{{backend:{name}{case.cell and ','}{case.cell}}}")
     return run_matrix(
-        "--config-dir", backends.parent, f"sweep.include=[{','.join(cells)}]", "checks=[logits]"
+        *("--config-dir", backends.parent, "--config-dir", "examples/conf"),
+        f"sweep.include=[{','.join(cells)}]",
+        "checks=[logits]",
     )
 
 
