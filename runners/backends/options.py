@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+import torch
+
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
 from runners.phases import FORWARD
@@ -97,26 +99,29 @@ def watch_options(setup: Setup) -> None:
 
 
 def watch_fields(setup: Setup, config_class: type, names: Iterable[str]) -> None:
-    """Record each of these fields when it is read from any instance of the class.
+    """Record each of these fields when it is read from any instance, since engines copy their configs."""
+    for name in names:
+        setattr(config_class, name, _watched_field(config_class, name, setup.notes.read_options))
 
-    The class is watched because engines copy their configs. It is restored once all have been read.
-    """
-    pending = set(names)
-    read: Any = config_class.__getattribute__
-    aliases = getattr(config_class, "attribute_map", {})  # GPT-2 reads `n_embd` as `hidden_size`
 
-    def read_and_record(config: Any, name: str) -> Any:
-        if (field := aliases.get(name, name)) in pending and not _is_bookkeeping(sys._getframe(1)):
-            pending.discard(field)
-            setup.notes.read_options.add(field)
-            if not pending and config_class.__getattribute__ is read_and_record:
-                config_class.__getattribute__ = read  # type: ignore[method-assign]
-        return read(config, name)
+def _watched_field(config_class: type, name: str, read: set[str]) -> property:
+    # A property for each field, since `torch.compile` cannot trace a replaced `__getattribute__`.
+    before: Any = getattr(config_class, name, None)
+    is_property = isinstance(before, property)
 
-    if pending:
-        config_class.__getattribute__ = read_and_record  # type: ignore[method-assign,assignment]
+    def get(config: Any) -> Any:
+        if name not in read and (torch.compiler.is_compiling() or not _is_bookkeeping(sys._getframe(1))):
+            read.add(name)
+        return before.fget(config) if is_property else config.__dict__.get(name, before)
+
+    def put(config: Any, value: Any) -> None:
+        config.__dict__[name] = value
+
+    return property(get, before.fset if is_property else put)
 
 
 def _is_bookkeeping(frame: Any) -> bool:
+    while frame.f_code.co_name == "__getattribute__":  # transformers' configs have their own
+        frame = frame.f_back
     module, function = frame.f_globals.get("__name__", ""), frame.f_code.co_name
     return module.startswith(_BOOKKEEPING_MODULES) or function.startswith(_BOOKKEEPING_FUNCTIONS)

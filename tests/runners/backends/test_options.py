@@ -1,8 +1,13 @@
 """An option takes effect in its cell, or the cell is an `error` that names it."""
 
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import pytest
+import torch
+
+from runners.backends.options import watch_fields
+from runners.backends.rank_notes import RankNotes
 
 
 class Case(NamedTuple):
@@ -109,3 +114,17 @@ def test_an_option_that_only_training_reaches_is_listed_as_not_witnessed(run, na
     assert any(
         note.startswith("Not witnessed") and option in note for note in run.result(backend=name)["notes"]
     )
+
+
+def test_a_read_in_compiled_code_is_seen():
+    """On a GPU, Megatron compiles functions that read its config."""
+
+    class Config:
+        def __init__(self):
+            self.scale, self.unread = 2.0, 1
+
+    config, notes = Config(), RankNotes()
+    watch_fields(SimpleNamespace(notes=notes), Config, ["scale", "unread"])
+    scaled = torch.compile(lambda values: values * config.scale, backend="eager", fullgraph=True)
+    assert scaled(torch.ones(1)).item() == 2.0
+    assert notes.read_options == {"scale"}
