@@ -90,9 +90,9 @@ def await_reads(setup: Setup, names: Iterable[str], reader: str) -> None:
 
 
 def watch_options(setup: Setup) -> None:
-    """Expect the backend's class to look at its options. Only a shipped one says which of them it used."""
+    """Expect a class with no spec to look at its options. A spec may have read them during planning."""
     backend = setup.cell.backend
-    if backend.options and (setup.trains or FORWARD in setup.cell.recorded):
+    if backend.options and not backend.spec and (setup.trains or FORWARD in setup.cell.recorded):
         error = no_effect(next(iter(backend.options)), f"{backend.target} never read setup.options")
         setup.notes.awaited_options["options"] = str(error)
         watch_fields(setup, type(backend), ["options"])

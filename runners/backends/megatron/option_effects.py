@@ -12,6 +12,7 @@ from megatron.core.transformer import TransformerConfig
 from runners.backends import options as shared
 from runners.backends.megatron.config import parallel_settings, sort_options
 from runners.backends.megatron.option_types import typed
+from runners.backends.megatron.recipe import Schedule
 from runners.backends.megatron.translate import model_settings, transformer_settings
 from runners.backends.options import Rule, contradiction, is_off, matches
 from runners.backends.protocol import Setup
@@ -71,7 +72,8 @@ def checked_layer_options(setup: Setup, options: Mapping[str, Any]) -> dict[str,
     """The options of a backend that runs Megatron's layers under another engine's schedule and optimizer."""
     parts = sort_options(options)
     reason = "DeepSpeed runs the schedule, the loss and the optimizer"
-    for name in {*parts.ddp, *parts.optimizer} - {"params_dtype", "bf16", "fp16"}:
+    schedule = options.keys() & Schedule.model_fields.keys()
+    for name in {*parts.ddp, *parts.optimizer, *schedule} - {"params_dtype", "bf16", "fp16"}:
         raise shared.no_effect(name, reason)
     if options.get("recompute_granularity") == "full":
         raise shared.no_effect("recompute_granularity", "pipeline.activation_checkpoint_interval does that")
@@ -171,7 +173,8 @@ def idle_rules(setup: Setup, options: Mapping[str, Any], use_transformer_engine:
 
 def _watch(setup: Setup, asked: Mapping[str, Any]) -> None:
     options = sort_options(asked)
-    for_training = {*options.ddp, *options.optimizer, *(name for name in asked if matches(name, _TRAINING))}
+    for_training = {*options.ddp, *options.optimizer, *(asked.keys() & Schedule.model_fields.keys())}
+    for_training |= {name for name in asked if matches(name, _TRAINING)}
     unreached = set() if setup.trains else for_training
     shared.note_unwitnessed(setup, unreached, "no check of the cell trains")
     # Megatron's optimizer may be the only reader of a field that its config shares with another.
