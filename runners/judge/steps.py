@@ -16,7 +16,7 @@ from runners.judge.compare import Comparer
 from runners.judge.compare_parameters import ParameterComparer
 from runners.judge.distances import parameter_errors
 from runners.judge.evidence import Evidence
-from runners.judge.findings import Finding, broken
+from runners.judge.findings import Finding, broken, failures
 from runners.judge.parameter_floors import ParameterFloor, ParameterFloors
 from runners.judge.updates import Prediction, Replay, clip_factor, total_norm, update_floor, update_size
 from runners.observe.pieces import Kind
@@ -105,7 +105,7 @@ def compare_updates(
 ) -> list[Finding]:
     recipe, each = step.evidence.cell.recipe, ParameterComparer(comparer, noun)
     for name, prediction in predictions:
-        expected, size = prediction.update, update_size(prediction.update)
+        expected, size = prediction.update, update_size(prediction.update, step.before[name])
         floor = ParameterFloor(update_floor(recipe, step.before[name], prediction, comparer.least_floor))
         if stand_in:
             bias, pooled = parameter_errors(prediction.rounded, expected, size).bias, stand_in.floors[name]
@@ -120,7 +120,7 @@ def compare_updates(
             each.add_problem(name, "the optimizer keeps no fp32 master, so it rounds small updates away")
         each.add(name, update, expected, size, floor)
     findings = each.findings()
-    if any(finding.excess > 1 for finding in findings):
+    if failures(findings):
         each.plot_worst()
     # In a warm-up the first rates are too small to show anything, which must not count as a noisy floor.
     is_telling = step.rate >= max(recipe.rates[: step.evidence.cell.steps], default=0)

@@ -72,13 +72,16 @@ class Replay:
         return scaled.to(self._dtype).double().where(scaled.abs() < largest, scaled) / scale
 
 
-def update_size(update: Tensor) -> float:
-    return max(update.norm().item(), LEAST_SIZE)
+def update_size(update: Tensor, before: Tensor) -> float:
+    """The divisor of an update's error. Where none is due, as at a rate of 0, the weight's norm serves."""
+    return max(update.norm().item() or before.norm().item(), LEAST_SIZE)
 
 
 def update_floor(recipe: Recipe, before: Tensor, prediction: Prediction, least: float) -> float:
     """The error of the rounded update, or what fp32 costs any correct optimizer if that is more."""
-    size = update_size(prediction.update)
+    if not prediction.update.any():
+        return _FP32_ROUNDING
+    size = update_size(prediction.update, before)
     of_master = _FP32_ROUNDING * before.norm().item() / size
     # A kernel that is given the betas in fp32 gets 1 - beta only this accurately.
     of_betas = 0.0 if recipe.optimizer == "sgd" else _FP32_ROUNDING / (1 - max(recipe.betas))

@@ -24,7 +24,11 @@ from runners.backends.megatron.config import (
     transformer_config,
 )
 from runners.backends.megatron.converted_checkpoint import ConvertedCheckpoint
-from runners.backends.megatron.internals import fork_checkpoint_queue, prepare_torch_adam_for_load
+from runners.backends.megatron.internals import (
+    fork_checkpoint_queue,
+    prepare_sgd_for_load,
+    prepare_torch_adam_for_load,
+)
 from runners.backends.megatron.option_effects import checked_options
 from runners.backends.megatron.parameter_map import ParameterMap, checkpoint_metadata
 from runners.backends.megatron.recipe import Schedule
@@ -200,6 +204,7 @@ class MegatronEngine:
 
     def load(self, folder: Path) -> None:
         prepare_torch_adam_for_load(self.training.optimizer)
+        prepare_sgd_for_load(self.training.optimizer)
         state = self._load_model(self._training_state(is_loading=True), folder)
         self.training.optimizer.load_state_dict(state["optimizer"])
         self.training.scheduler.load_state_dict(state["scheduler"])

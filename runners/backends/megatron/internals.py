@@ -60,6 +60,19 @@ def prepare_torch_adam_for_load(optimizer: Any) -> None:
             part._set_main_param_and_optimizer_states = partial(_set_state_keeping_step, part)
 
 
+def prepare_sgd_for_load(optimizer: Any) -> None:
+    """Before a load, Megatron calls `init_state_fn` to create the state, but for SGD it leaves that None."""
+
+    def create_momenta(sgd: Any, _config: Any = None) -> None:
+        for group in sgd.param_groups:
+            for parameter in group["params"] if group["momentum"] else ():
+                sgd.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+
+    for part in getattr(optimizer, "chained_optimizers", [optimizer]):
+        if getattr(part, "init_state_fn", False) is None:
+            part.init_state_fn = create_momenta
+
+
 def _set_state_keeping_step(part: Any, parameter: nn.Parameter, tensors: dict[str, Any]) -> None:
     step = next(iter(part.optimizer.state.values()))["step"]
     type(part)._set_main_param_and_optimizer_states(part, parameter, {"step": step, **tensors})

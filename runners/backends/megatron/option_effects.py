@@ -60,6 +60,8 @@ def checked_options(
         asked = {name: value for name, value in values.items() if name not in dtype and not is_off(value)}
         _refuse_other_layers(asked, use_transformer_engine)
         settled = f"transformer_impl {_RECIPE}"
+        if not setup.traits.moe_layers:
+            settled = " ".join(name for name in settled.split() if not name.startswith("moe_"))
         if asked.get("variable_seq_lengths"):
             settled += " moe_token_dispatcher_type"  # Megatron demands alltoall then, even with no experts
         asked = {name: value for name, value in asked.items() if not matches(name, settled)}
@@ -161,6 +163,12 @@ def idle_rules(setup: Setup, options: Mapping[str, Any], use_transformer_engine:
             not get("gated_linear_unit"),
             "the MLP has no gate",
         ),
+        ("sgd_*", get("optimizer") != "sgd", "the optimizer is not sgd"),
+        ("adam_* decoupled_weight_decay", get("optimizer") == "sgd", "the optimizer is sgd"),
+        ("muon_*", "muon" not in get("optimizer", ""), "the optimizer is not muon"),
+        ("min_lr", get("lr_decay_style", "constant") == "constant", "the rate does not decay"),
+        ("*loss_scale* hysteresis", setup.cell.dtype.torch_name != "float16", "only fp16 scales the loss"),
+        ("*_loss_scale loss_scale_window hysteresis", get("loss_scale", True), "the loss scale is fixed"),
         ("bucket_size", not get("overlap_grad_reduce"), "without overlap_grad_reduce there is one bucket"),
         ("align_param_gather", not get("overlap_param_gather"), "overlap_param_gather is off"),
         ("pad_buckets_* reduce_scatter_*", not is_sharded, "the layout has no zero1"),
