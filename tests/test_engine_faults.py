@@ -19,6 +19,7 @@ SHOWN = {
     "deepspeed_pipeline_clip": "ZeRO-0: 1.333  ZeRO-1: 0.800",
     "deepspeed_ulysses_mask": "found: [1-9]",
     "megatron_adam_step": "no load: 2.000  after a load: 54.000",
+    "megatron_balancing_tp": "per-token loss: 0.500  default: 1.000",
     "megatron_fused_loss": r"fused: 0.00[1-9]\d  unfused: 0.0000",
     "megatron_interleaving": r"default: [1-9]\S*  unbatched: 0.000",
     "megatron_tied_save": r"tied: [1-9]\S*  untied: 0.000",

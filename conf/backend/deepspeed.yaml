@@ -12,6 +12,7 @@ known_faults:
     dtypes: [fp32]
     layout: [pp, "!zero"]
     options: {zero_optimization.stage: null}
+    traits: [clips]
     checks: [step]
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.clip_by_all_stages]}
@@ -36,6 +37,7 @@ known_faults:
     dtypes: [bf16]
     layout: ["!pp", "!zero"]
     options: {zero_optimization.stage: null}
+    traits: [adam]
     checks: [step]
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.skip_step_while_built]}
@@ -45,6 +47,7 @@ known_faults:
     dtypes: [bf16, fp16]
     layout: [tp, "!zero"]
     options: {zero_optimization.stage: null}
+    traits: [clips]
     checks: [step]
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.mark_gradients_for_norm]}
@@ -52,4 +55,4 @@ known_faults:
     reason: DeepSpeed's fp16 pipeline without ZeRO counts a tied weight twice in the norm that it clips by
     dtypes: [fp16]
     layout: [pp, "!zero"]
-    traits: [tied]
+    traits: [tied, clips]

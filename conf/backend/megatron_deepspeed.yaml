@@ -10,6 +10,7 @@ known_faults:
     dtypes: [fp32]
     layout: [pp]
     options: {zero_optimization.stage: null}
+    traits: [clips]
     checks: [step]
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.clip_by_all_stages]}
@@ -29,13 +30,14 @@ known_faults:
     dtypes: [fp16]
     layout: [tp]
     options: {zero_optimization.stage: null}
+    traits: [clips]
     checks: [step]
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.mark_gradients_for_norm]}
   - <<: *unmarked
     reason: DeepSpeed's fp16 pipeline without ZeRO counts a tied weight twice in the norm that it clips by
     layout: [pp]
-    traits: [tied]
+    traits: [tied, clips]
   - reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]

@@ -12,7 +12,7 @@ from runners.result import CheckResult, Status
 
 Results = Mapping[str, CheckResult]
 
-# The conditions on a cell's model and input that a known fault can list under `traits`.
+# The conditions on a cell's model, input and recipe that a known fault can list under `traits`.
 FAULT_TRAITS = {
     "tied": lambda cell: cell.model.traits.tied,
     "moe": lambda cell: bool(cell.model.traits.moe_layers),
@@ -24,6 +24,8 @@ FAULT_TRAITS = {
     "whole_experts": lambda cell: 1 < cell.layout.ep == cell.layout.dp * cell.layout.tp,
     "packed": lambda cell: cell.input.rows == "packed",
     "masked": lambda cell: cell.input.needs_mask,
+    "clips": lambda cell: cell.recipe.clips,
+    "adam": lambda cell: cell.recipe.optimizer != "sgd",
 }
 
 
