@@ -26,12 +26,15 @@ PUBLIC = """
     runners.backends.deepspeed.spec: DeepSpeedSpec MegatronDeepSpeedSpec
     runners.backends.hf.engine: HfEngine
     runners.backends.hf.spec: HfSpec
-    runners.backends.hf.workarounds: divide_expert_gradients_once
+    runners.backends.hf.workarounds: divide_expert_gradients_once sum_qk_norm_gradients_once
     runners.backends.hf.way_round: divide_expert_gradients_once
     runners.backends.megatron.cpu: redirect_cuda_to_cpu
     runners.backends.megatron.engine: MegatronEngine
     runners.backends.megatron.fused: FusedEngine
-    runners.backends.megatron.internals: unshare_adam_steps
+    runners.backends.megatron.internals: send_activations_first unshare_adam_steps
+    runners.backends.megatron.workarounds: keep_mask_under_window unround_fused_loss_gradient
+    runners.backends.deepspeed.workarounds: apply_loss_scale clip_by_all_stages mark_gradients_for_norm
+    runners.backends.deepspeed.workarounds: skip_step_while_built
     runners.backends.megatron.spec: MegatronSpec TransformerEngineSpec
     runners.backends.megatron.transformer_engine: TransformerEngine
     runners.backends.megatron_deepspeed: MegatronDeepSpeedEngine
@@ -47,6 +50,7 @@ PUBLIC = """
     runners.observe.pieces: Kind Piece box flat_mask
     runners.observe.sink: Sink
     runners.parameters: Parameter ParameterSet Role
+    runners.recipe: CannotFollow Objective Recipe
     runners.result: FORMAT_VERSION Axes CellResult CheckResult DtypeCost Series Status unmeasured worst
     runners.traits: Anatomy Traits
     runners.worker: main
