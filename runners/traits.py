@@ -1,5 +1,6 @@
 """A model described in plain values, so that planning needs no torch."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from runners.parameters import ParameterSet
@@ -71,7 +72,10 @@ class Traits(Record):
     @property
     def balancing_coefficient(self) -> float:
         """That of the experts' balancing loss, if the config asks for one. Otherwise 0."""
-        values = self.config.values
+        return self.balancing_coefficient_with({})
+
+    def balancing_coefficient_with(self, changes: Mapping[str, Any]) -> float:
+        values = {**self.config.values, **changes}
         is_asked = self.moe_layers and values.get("output_router_logits")
         return float(values.get("router_aux_loss_coef") or 0) if is_asked else 0.0
 

@@ -112,7 +112,7 @@ class Engine(Protocol):
         reports_layers = False      `forward` reports every module in `traits.tapped_modules`
         restores_optimizer = False  `load` restores the optimizer's state
     A class that can also load only the weights of its checkpoint has `load_weights(folder)`.
-    An instance may set `details`, a dict of what ran, for the result.
+    An instance may set `details`, a dict of what ran, for the result. Its `zero_stage` witnesses ZeRO's.
     """
 
     def __init__(self, setup: Setup) -> None: ...

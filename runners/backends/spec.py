@@ -5,8 +5,11 @@ The driver imports specs, so a spec's module should import neither torch nor an 
 
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
+from typing import Any
+
+from pydantic import NonNegativeFloat
 
 from runners.backends.plugins import extend_path, resolve
 from runners.backends.releases import Need
@@ -14,6 +17,8 @@ from runners.cell import Backend, Cell
 from runners.errors import UsageError
 from runners.layout import Layout
 from runners.recipe import Objective, Recipe
+from runners.records import Record
+from runners.schema import validate
 
 ENGINE_METHODS = ("forward", "train_step", "weights", "save", "load")
 
@@ -56,9 +61,7 @@ class BackendSpec:
 
         Raises `CannotFollow` for a valid option that an `Objective` cannot express.
         """
-        if coefficient := cell.model.traits.balancing_coefficient:
-            return Objective(balancing_loss="pooled", balancing_coefficient=coefficient)
-        return Objective()
+        return hugging_face_objective(cell, {})
 
     def needs_to_save(self, layout: Layout) -> list[Need]:
         """The releases needed to save this layout. They apply only to the checks that reload a checkpoint."""
@@ -83,6 +86,21 @@ class BackendSpec:
     def copies_of_model(self, layout: Layout) -> int:
         """How many whole models all the ranks together hold at their peak, for the estimate of memory."""
         return layout.dp * layout.cp
+
+
+class _Balancing(Record):
+    output_router_logits: bool | None = None
+    router_aux_loss_coef: NonNegativeFloat | None = None
+
+
+def hugging_face_objective(cell: Cell, config_changes: Mapping[str, Any]) -> Objective:
+    """A loss that the model asks for counts even if the options turn it off, so that dropping it fails."""
+    traits = cell.model.traits
+    given = {name: value for name, value in config_changes.items() if name in _Balancing.model_fields}
+    changes = validate(_Balancing, given, "options").model_dump(exclude_none=True)
+    if coefficient := traits.balancing_coefficient_with(changes) or traits.balancing_coefficient:
+        return Objective(balancing_loss="pooled", balancing_coefficient=coefficient)
+    return Objective()
 
 
 def undivided(count: int, things: str, part: str, layout: Layout) -> Iterator[str]:

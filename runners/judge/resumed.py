@@ -7,13 +7,17 @@ from torch import Tensor
 
 from runners.judge.compare import Comparer
 from runners.judge.compare_parameters import compare_gradients
+from runners.judge.distances import at_least
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, failures
 from runners.judge.parameter_floors import ParameterFloors
+from runners.judge.reference import Reference, floor_key
 from runners.judge.steps import StandIn, Step, compare_updates
-from runners.judge.updates import Prediction, Replay
+from runners.judge.updates import Prediction, Replay, total_norm
+from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.phases import FIRST_STEP, continued_phase, step_phase
+from runners.recipe import NO_CLIP
 
 
 def fresh_step(
@@ -30,7 +34,10 @@ def fresh_step(
 
 
 def resumed_steps(
-    evidence: Evidence, comparer: Comparer, reloaded: Callable[[str], Recording]
+    evidence: Evidence,
+    comparer: Comparer,
+    reloaded: Callable[[str], Recording],
+    reference_for: Callable[[Step], Reference],
 ) -> list[Finding]:
     """After a load with the optimizer's state, the steps are those of the run that was not interrupted."""
     cell, clip = evidence.cell, evidence.shared.clip
@@ -45,13 +52,17 @@ def resumed_steps(
             return [broken(missing[0], "the run that saved did not report all of its master")]
         noun = f"update of {step_phase(cell.num_steps + number)}"
         if resumed.reports_gradients and unbroken.gradients.keys() == unbroken.after.keys():
-            findings += _gradients(comparer, resumed, unbroken) if number == 0 else []
+            if number:
+                comparer.reference = reference_for(resumed)
+            findings += [*_gradients(comparer, resumed, unbroken), *_norm(comparer, resumed, unbroken)]
             findings += compare_updates(comparer, resumed, _corrected(resumed, unbroken, *replays), noun)
         else:
             findings += _updates_alone(comparer, resumed, unbroken, noun)
         if failures(findings):
             break
         befores = [resumed.after, unbroken.after]
+    if not any(cell.recipe.rate(cell.num_steps + n) for n in range(cell.recipe.num_continued_steps)):
+        evidence.not_witnessed("the reloaded optimizer's state", "the schedule's rate is 0 after the load")
     return findings
 
 
@@ -78,6 +89,20 @@ def _gradients(comparer: Comparer, resumed: Step, unbroken: Step) -> list[Findin
     return compare_gradients(
         comparer, FIRST_STEP, read, expected=lambda name: unbroken.gradients[name].double()
     )
+
+
+def _norm(comparer: Comparer, resumed: Step, unbroken: Step) -> Iterator[Finding]:
+    """The expected update is clipped by the norm that the run reports, so that norm is judged here."""
+    if resumed.clip >= NO_CLIP or not resumed.reported_norm or not (own := total_norm(resumed.gradients)):
+        return
+    expected = [own]
+    # A norm that is just as wrong without the reload is a fault of training, which `step` reports.
+    if unbroken.reported_norm and (other := total_norm(unbroken.gradients)):
+        expected.append(own * unbroken.reported_norm / other)
+    error = min(abs(resumed.reported_norm / each - 1) for each in expected)
+    floor = comparer.reference.floors[floor_key(FIRST_STEP, Kind.GRAD_NORM)].typical
+    what = f"the gradient norm is {resumed.reported_norm:.7g}, but its own gradient has {own:.7g}"
+    yield Finding("", what, error, at_least(floor, comparer.least_floor), comparer.limits.norm, rule="norm")
 
 
 def _corrected(

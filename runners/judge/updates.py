@@ -10,7 +10,7 @@ from torch import Tensor
 from runners.cell import Cell
 from runners.judge.distances import LEAST_SIZE, at_least
 from runners.models.optimizer import make_optimizer
-from runners.recipe import Recipe
+from runners.recipe import NO_CLIP, Recipe
 
 _FP32_ROUNDING = torch.finfo(torch.float32).eps / 4
 
@@ -90,7 +90,8 @@ def update_floor(recipe: Recipe, before: Tensor, prediction: Prediction, least: 
 
 
 def clip_factor(clip: float, norm: float) -> float:
-    return min(1.0, clip / (norm + 1e-6))
+    # With no clip the norm is not judged, so an infinite one must not excuse a step that was skipped.
+    return 1.0 if clip >= NO_CLIP else min(1.0, clip / (norm + 1e-6))
 
 
 def total_norm(gradients: Mapping[str, Tensor]) -> float:

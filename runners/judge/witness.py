@@ -3,12 +3,12 @@
 An engine that ignored either would still get the right numbers. What cannot be seen becomes a note.
 """
 
+import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-import torch
-
+from runners.jobs import RankReport
 from runners.judge.assemble import Malformed, count_copies
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken
@@ -38,7 +38,8 @@ def _dtype(evidence: Evidence) -> Iterator[Finding]:
     dtype, is_seen = evidence.cell.dtype, False
     for phase in (FORWARD, FIRST_STEP):
         for rank, work in enumerate(_work(evidence, phase)):
-            if counts := Counter(work.multiplications):
+            # A head in fp32 is common and harmless, so it counts only if it cannot be told from the blocks.
+            if counts := Counter(work.multiplications or work.like_head):
                 is_seen = True
                 if (usual := counts.most_common(1)[0][0]) != dtype.torch_name:
                     yield broken("", f"rank {rank} computes in {usual}, though the cell says {dtype.name}")
@@ -74,7 +75,9 @@ def _share_of_work(evidence: Evidence) -> Iterator[Finding]:
     for rank, work in enumerate(_work(evidence, FORWARD) if layout.tp * layout.pp > 1 else []):
         # Under sp, a rank may report logits for only its part of the positions that it computed.
         positions = work.positions * (layout.tp if layout.sp else 1)
-        if positions and sum(work.multiplications.values()) >= _WHOLE * whole * positions:
+        beyond_head = sum(work.like_head.values()) - positions * traits.vocab_size * traits.hidden_size
+        in_blocks = sum(work.multiplications.values()) + max(0, beyond_head)
+        if positions and in_blocks >= _WHOLE * whole * positions:
             yield broken(
                 traits.anatomy.blocks, f"rank {rank} runs the whole model, though {layout.name} splits it"
             )
@@ -83,27 +86,27 @@ def _share_of_work(evidence: Evidence) -> Iterator[Finding]:
 
 def _tokens(evidence: Evidence) -> Iterator[Finding]:
     layout, traits, seen = evidence.cell.layout, evidence.traits, set()
-    reporters: set[int] = set()
     records = [(FORWARD, Kind.LOGITS, ""), (FIRST_STEP, Kind.TOKEN_LOSS, "")] * (layout.dp * layout.cp > 1)
     records += [(phase, Kind.LAYER, traits.tapped_modules[1]) for phase in (FORWARD, FIRST_STEP) if layout.sp]
+    is_shared_out = False
     for phase, kind, name in records:
         if not evidence.has(phase) or not (pieces := evidence.ranks(phase).pieces(kind, name)):
             continue
         seen.add(kind)
-        copies = torch.zeros(evidence.batch.num_tokens, dtype=torch.int32)
+        tokens_of: dict[int, list[int]] = defaultdict(list)
         for rank, piece in pieces:
             # Under tp, the ranks of one group may each hold other columns of the same tokens.
             if piece.tokens is not None and piece.start[-1] == 0:
-                copies[piece.tokens] += 1
-                reporters.add(rank)
-        yield from too_many_copies(
-            name or traits.anatomy.head, int(copies.max()), 1 if kind is Kind.LAYER else layout.tp
-        )
+                tokens_of[rank] += piece.tokens.tolist()
+        is_split = kind is Kind.LAYER or any(piece.start[-1] for _, piece in pieces)
+        copies = max(Counter(itertools.chain(*tokens_of.values())).values(), default=0)
+        yield from too_many_copies(name or traits.anatomy.head, copies, 1 if is_split else layout.tp)
+        is_shared_out |= kind is not Kind.LAYER and len(set(map(frozenset, tokens_of.values()))) > 1
     if layout.sp and Kind.LAYER not in seen:
         evidence.not_witnessed("sp", "the backend reported no layer's output")
-    if layout.dp * layout.cp > 1 and len(reporters) < 2:
+    if layout.dp * layout.cp > 1 and not is_shared_out:
         evidence.not_witnessed(
-            f"how {layout.name} shares out the tokens", "fewer than two ranks reported any"
+            f"how {layout.name} shares out the tokens", "no two ranks reported different ones"
         )
 
 
@@ -115,7 +118,18 @@ def _optimizer(evidence: Evidence) -> Iterator[Finding]:
         if layout.zero < 3:  # the weights witness zero3
             evidence.not_witnessed(f"zero{layout.zero}", "no optimizer's state was seen")
         return
+    yield from _zero_stage(evidence)
     for name, shape in evidence.source.shapes.items():
         if evidence.traits.parameters[name].layer is not None:
             copies = count_copies(evidence.ranks(FIRST_STEP).pieces(Kind.MASTER, name), shape)
             yield from optimizer_is_split(layout, name, int(copies.max()))
+
+
+def _zero_stage(evidence: Evidence) -> Iterator[Finding]:
+    """Every stage splits the masters alike, so only the engine's own word tells stage 2 from stage 1."""
+    layout, path = evidence.cell.layout, evidence.job.ranks / "rank0.json"
+    stage = RankReport.read(path).engine.get("zero_stage") if path.exists() else None
+    if stage and stage != str(layout.zero):
+        yield broken("", f"the engine runs ZeRO stage {stage}, though the cell says {layout.name}")
+    elif not stage and layout.zero == 2:
+        evidence.not_witnessed("that zero2 splits the gradients", "`details` has no zero_stage")

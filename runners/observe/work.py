@@ -21,6 +21,8 @@ _DTYPES = {"float": "float32", "double": "float64", "c10::BFloat16": "bfloat16",
 
 class Work(Record):
     multiplications: dict[str, int]  # in the blocks' linear layers, by torch's name for the dtype
+    # Those of products as wide as the vocabulary. They are the head's, unless a block has that width too.
+    like_head: dict[str, int]
     positions: int  # for which the rank reported logits, with padding
 
 
@@ -34,17 +36,15 @@ def counting_work(cell: Cell, sink: Sink, path: Path) -> Iterator[None]:
     with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
         yield
     share = cell.model.traits.vocab_size / cell.layout.tp
-    # A head in fp32 is common and harmless, so products as wide as the vocabulary do not count.
     vocabulary = {cell.model.traits.vocab_size, math.floor(share), math.ceil(share)}
     vocabulary.discard(cell.model.traits.hidden_size)
-    counts: Counter[str] = Counter()
+    in_blocks, like_head = Counter[str](), Counter[str]()
     for event in _innermost(profiler.profiler.kineto_results.events()):
         first = _PRODUCTS[event.name()]
         (rows, inner), (_, columns) = event.shapes()[first : first + 2]
-        if not vocabulary & {rows, inner, columns}:
-            dtype = event.dtypes()[first]
-            counts[_DTYPES.get(dtype, dtype)] += rows * inner * columns
-    Work(multiplications=counts, positions=sink.num_positions).write(path)
+        counts, dtype = like_head if vocabulary & {rows, inner, columns} else in_blocks, event.dtypes()[first]
+        counts[_DTYPES.get(dtype, dtype)] += rows * inner * columns
+    Work(multiplications=in_blocks, like_head=like_head, positions=sink.num_positions).write(path)
 
 
 def _innermost(events: list[Any]) -> list[Any]:

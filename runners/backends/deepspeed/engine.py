@@ -23,6 +23,8 @@ class DeepSpeedEngine:
         self.setup = setup
         self.driver = self._make_driver()
         self.details, self.modules = self.driver.details, self.driver.modules
+        if setup.layout.zero:
+            self.details["zero_stage"] = str(int(self.driver.runtime.engine.zero_optimization_stage()))
 
     def _make_driver(self) -> Pipeline | WholeModel:
         # A pipeline's checkpoint loads only into another pipeline. So this tests the layout that saved, and a

@@ -62,6 +62,8 @@ class HfLayers:
 
     def _empty_model(self) -> PreTrainedModel:
         config, kernels = configure(self.setup, model_options(self.setup))
+        # The stages pass no router logits on, and the model's balancing loss crashes without any.
+        config.output_router_logits = False
         return build_empty(config, self.setup.cell.model.trust_remote_code, dtype=self.setup.dtype, **kernels)
 
     def _hollow_model(self) -> PreTrainedModel:

@@ -24,6 +24,10 @@ _OTHER_SCHEDULERS = (
     *("LRRangeTest", "OneCycle", "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts"),
     *("CyclicLR", "ExponentialLR", "LinearLR", "MultiStepLR", "OneCycleLR", "PolynomialLR", "StepLR"),
 )
+_STATE_IN_16_BITS = {
+    "bf16": ("bf16_master_weights_and_grads", "bf16_optimizer_states"),
+    "fp16": ("fp16_master_weights_and_grads",),
+}
 
 
 class _Section(Record):
@@ -133,6 +137,10 @@ def declared_recipe(cell: Cell) -> Recipe:
     recipe = cell.recipe.but(clip=declared.gradient_clipping)
     if declared.optimizer:
         recipe = recipe.but(decays_vectors=True, **_read_optimizer(declared.optimizer))
+    for section, keys in _STATE_IN_16_BITS.items():
+        given = cell.backend.options.get(section)
+        if cell.dtype.name == section and isinstance(given, dict) and (on := list(filter(given.get, keys))):
+            raise CannotFollow(f"DeepSpeed's {section}.{on[0]}")
     if not declared.scheduler:
         return recipe
     if not schedule:

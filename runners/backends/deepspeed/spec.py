@@ -1,12 +1,15 @@
 """The cells that the `deepspeed` and `megatron_deepspeed` backends can run."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from runners.backends.deepspeed.recipe import declared_recipe
 from runners.backends.megatron import spec as megatron
+from runners.backends.megatron.recipe import declared_objective
 from runners.backends.releases import Need
-from runners.backends.spec import BackendSpec, undivided_heads
+from runners.backends.spec import BackendSpec, hugging_face_objective, undivided_heads
 from runners.cell import Cell
+from runners.errors import UsageError
 from runners.layout import Layout
 from runners.recipe import CannotFollow, Objective, Recipe
 
@@ -22,10 +25,15 @@ class _DeepSpeedRuntime(BackendSpec):
         return declared_recipe(cell)
 
     def objective(self, cell: Cell) -> Objective:
-        objective = super().objective(cell)
+        # A section of the wrong type is refused where the layers are built.
+        options = cell.backend.options.get("model")
+        objective = self._objective_of_layers(cell, options if isinstance(options, dict) else {})
         if objective.balances and self._is_pipeline(cell) and cell.backend.balancing_loss != "none":
             raise CannotFollow("a balancing loss through DeepSpeed's pipeline, which has no way to add one")
         return objective
+
+    def _objective_of_layers(self, cell: Cell, options: dict[str, Any]) -> Objective:
+        return hugging_face_objective(cell, options)
 
     def _is_pipeline(self, cell: Cell) -> bool:
         return cell.layout.pp > 1
@@ -82,6 +90,12 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
 class MegatronDeepSpeedSpec(_DeepSpeedRuntime):
     layout_parts = ("tp", "pp", "dp")
     oldest_releases = megatron.OLDEST_RELEASES
+
+    def _objective_of_layers(self, cell: Cell, options: dict[str, Any]) -> Objective:
+        objective = declared_objective(cell.but(backend=cell.backend.but(options=options)))
+        if objective.loss_mean != "tokens":
+            raise UsageError("calculate_per_token_loss has no effect in DeepSpeed's pipeline. Use loss_mean.")
+        return objective
 
     def _is_pipeline(self, cell: Cell) -> bool:
         return True

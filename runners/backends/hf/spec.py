@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 
 from runners.backends.releases import Need
-from runners.backends.spec import BackendSpec, undivided
+from runners.backends.spec import BackendSpec, hugging_face_objective, undivided
 from runners.cell import Cell
 from runners.layout import Layout
+from runners.recipe import Objective
 
 
 class HfSpec(BackendSpec):
@@ -43,6 +44,9 @@ class HfSpec(BackendSpec):
         return [
             Need(f"on hf, {what}", "transformers", release) for what, release, is_used in firsts if is_used
         ]
+
+    def objective(self, cell: Cell) -> Objective:
+        return hugging_face_objective(cell, cell.backend.options)
 
     def reload_layouts(self, saved: Layout) -> list[Layout]:
         return [Layout(), Layout(tp=2), Layout(dp=2)]

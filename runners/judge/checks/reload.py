@@ -13,10 +13,11 @@ from torch import Tensor
 from runners.judge.assemble import Malformed
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, failures
-from runners.judge.reference import Comparison, open_source
+from runners.judge.reference import Comparison, Reference, open_source
 from runners.judge.resumed import fresh_step, resumed_steps
 from runners.judge.routing import read_routing, regrets
 from runners.judge.split import SplitCheck
+from runners.judge.steps import Step
 from runners.models.save import save_checkpoint
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
@@ -98,9 +99,15 @@ class _Reload:
         for phase, routing in follow.items():
             yield from failures(regrets(self.cell, reference, phase, routing))
         if self.plan.restores_optimizer:
-            yield from resumed_steps(evidence, comparer, self.reloaded)
+            yield from resumed_steps(evidence, comparer, self.reloaded, self._reference_for)
         else:
             yield from fresh_step(evidence, comparer, recordings[FIRST_STEP], self.saved)
+
+    def _reference_for(self, step: Step) -> Reference:
+        evidence = self.evidence
+        routing, _ = read_routing(self.cell, step.recording, evidence.batch.num_tokens)
+        comparison = Comparison(self.cell, evidence.source, evidence.job.device, evidence.batch)
+        return comparison.at(step.before, FIRST_STEP, routing)
 
     def _compare_weights_only(self) -> Iterator[Finding]:
         """Stale masters would overwrite the loaded weights in the next step."""

@@ -15,7 +15,7 @@ from runners.judge.steps import StandIn, Step, compare_own_norm, compare_updates
 from runners.judge.updates import Replay
 from runners.observe.pieces import Kind
 from runners.phases import EXPORTED_AGAIN, FIRST_STEP, TRAINED, step_phase
-from runners.result import CheckResult
+from runners.result import CheckResult, Status
 
 
 def judge(evidence: Evidence) -> CheckResult:
@@ -32,6 +32,11 @@ def judge(evidence: Evidence) -> CheckResult:
             return conclude("step", findings, comparer.series)
         masters = step.after
         norms.append(step.reported_norm or 0.0)
+    if not any(map(cell.recipe.rate, range(cell.num_steps))):
+        reason = (
+            f"the rate is 0 in all {cell.num_steps} steps, so no update was tested; raise steps= or the rate"
+        )
+        return CheckResult(check="step", status=Status.ERROR, reason=reason)
     if cell.recipe.clips and max(norms) <= evidence.shared.clip:
         evidence.not_witnessed(f"the clip at {evidence.shared.clip:g}", "no gradient was that large")
     return conclude("step", [*findings, *_trained_weights(evidence, masters)], comparer.series)

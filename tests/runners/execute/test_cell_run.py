@@ -16,8 +16,8 @@ def key(plan_cell):
 @pytest.mark.parametrize(
     "change",
     [
-        *("model=llama", "dtype=fp16", "input=packed", "seed=1", "steps=2", "lr=0.01", "length=9"),
-        *("batch_size=4", "checks=[grads]", "checks=[logits]"),
+        *("model=llama", "dtype=fp16", "input=packed", "seed=1", "length=9", "batch_size=4"),
+        "checks=[logits]",
         "backend=megatron",  # it accumulates gradients in fp32, and so does its floor
     ],
 )
@@ -25,7 +25,13 @@ def test_it_changes_with(key, change):
     assert key(change) != key()
 
 
-@pytest.mark.parametrize("change", ["layout=dp2", "backend=deepspeed", "microbatches=2", "limits.half.rms=2"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        *("layout=dp2", "backend=deepspeed", "microbatches=2", "limits.half.rms=2"),
+        *("steps=2", "lr=0.01", "checks=[grads]"),  # it ends at the first gradient
+    ],
+)
 def test_it_is_shared_across(key, change):
     assert key(change) == key()
 

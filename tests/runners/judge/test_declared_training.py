@@ -41,6 +41,20 @@ BACKENDS = {
     "said_pooled": {"extends": "megatron", "balancing_loss": "pooled"},
     "unbalanced": {"extends": "hf", "balancing_loss": "none"},
     "z_loss": {"extends": "megatron", "options": {"moe_z_loss_coeff": 0.01}},
+    "asks_for_balance": {"extends": "hf", "options": {"output_router_logits": True}},
+    "piped_unbalanced": {"extends": "deepspeed", "balancing_loss": "none"},
+    "piped_z_loss": {"extends": "megatron_deepspeed", "options": {"model": {"moe_z_loss_coeff": 0.01}}},
+    "half_masters": {"extends": "deepspeed", "options": {"bf16": {"bf16_master_weights_and_grads": True}}},
+    "never_warm": {
+        "extends": "deepspeed",
+        "options": {"scheduler": {"type": "WarmupLR", "params": {"warmup_max_lr": 0}}},
+    },
+    "skips_steps": {
+        "extends": "megatron",
+        "_target_": "planted_engines.AlwaysOverflows",
+        "options": {"clip_grad": 0, "weight_decay": 0},
+    },
+    "reloads_wrong_norm": {"extends": "megatron", "_target_": "planted_engines.NormDoubledByLoad"},
     "silent": {"extends": "hf", "_target_": "planted.ReportsNoGradients"},
     "silent_clips_high": {"extends": "hf", "_target_": "planted.SilentlyClipsHigh"},
 }
@@ -57,6 +71,11 @@ def run(run_planted, tmp_path_factory):
         "backend=silent_clips_high dtype=bf16 checks=[step]",
         "backend=adagrad checks=[grads,step]",
         "backend=late_gather layout=dp2_zero1 checks=[replicas,step]",
+        "backend=[never_warm,skips_steps] checks=[step]",
+        "backend=reloads_wrong_norm checks=[reload]",
+        "backend=half_masters dtype=bf16 layout=dp2_zero2 checks=[step]",
+        "model=mixtral backend=[asks_for_balance,piped_z_loss] checks=[grads]",
+        "model=balanced_experts backend=piped_unbalanced layout=pp2 checks=[logits,loss]",
         "backend=said_tokens checks=[grads]",
         "model=balanced_experts backend=[megatron,megatron_stock] layout=dp2_ep2 checks=[loss,grads]",
         "model=balanced_experts backend=hf input=packed checks=[loss,grads]",
@@ -77,13 +96,17 @@ def run(run_planted, tmp_path_factory):
         "megatron_stock",
         "hf",
         "unbalanced",
+        "asks_for_balance",
+        "piped_unbalanced",
     ],
 )
 def test_what_is_declared_passes(run, backend):
     assert set(run.statuses(backend=backend).values()) == {"pass"}, run.stdout
 
 
-@pytest.mark.parametrize("backend", ["said_tokens", "said_pooled", "silent_clips_high"])
+@pytest.mark.parametrize(
+    "backend", ["said_tokens", "said_pooled", "silent_clips_high", "skips_steps", "reloads_wrong_norm"]
+)
 def test_what_is_not_declared_fails(run, backend):
     assert set(run.statuses(backend=backend).values()) == {"fail"}
 
@@ -92,6 +115,13 @@ def test_what_the_truth_cannot_follow_is_unsupported_by_name(run):
     assert run.statuses(backend="adagrad") == {"grads": "pass", "step": "unsupported"}
     assert "optimizer Adagrad" in run.row("step", backend="adagrad")["reason"]
     assert "moe_z_loss_coeff" in run.row("grads", backend="z_loss")["reason"]
+    assert "moe_z_loss_coeff" in run.row("grads", backend="piped_z_loss")["reason"]
+    assert "bf16_master_weights_and_grads" in run.row("step", backend="half_masters")["reason"]
+
+
+def test_steps_at_a_rate_of_zero_are_no_pass(run):
+    assert run.statuses(backend="never_warm") == {"step": "error"}
+    assert "raise steps=" in run.row("step", backend="never_warm")["reason"]
 
 
 @pytest.mark.parametrize(
@@ -99,6 +129,7 @@ def test_what_the_truth_cannot_follow_is_unsupported_by_name(run):
     [
         "on megatron has a balancing loss with the coefficient 0.02, by Megatron's definition",
         "balanced_experts on unbalanced trains without the balancing loss",
+        "mixtral on asks_for_balance has a balancing loss with the coefficient 0.001, by Hugging Face's",
         "own_sgd is judged as a mean of microbatch means",
         "Not witnessed on scheduled: the clip at 1000",
     ],

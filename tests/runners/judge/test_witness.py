@@ -9,6 +9,9 @@ PROOFS = "--config-dir", "proofs/conf"
 def run(run_planted):
     cells = [
         "backend=unsplit layout=[single,tp2,pp2] checks=[logits]",
+        "backend=unsplit model=llama layout=tp2 checks=[logits]",  # its queries are as wide as half the head
+        "backend=ignores_dp layout=tp2_dp2 checks=[logits]",
+        "backend=runs_stage_one layout=dp2_zero2 checks=[grads]",
         "backend=computes_in_fp32 dtype=[fp32,bf16] checks=[logits]",
         "backend=ignores_layout layout=[tp2,dp2,dp2_zero3] checks=[grads]",
         "backend=autocasts_to_fp16 dtype=bf16 checks=[weights]",
@@ -21,7 +24,13 @@ def run(run_planted):
 @pytest.mark.parametrize(
     ("cell", "said"),
     [
-        ({"backend": "unsplit", "layout": "tp2"}, "rank 0 runs the whole model, though tp2 splits it"),
+        (
+            {"backend": "unsplit", "layout": "tp2", "model": "qwen2"},
+            "rank 0 runs the whole model, though tp2",
+        ),
+        ({"backend": "unsplit", "model": "llama"}, "rank 0 runs the whole model, though tp2"),
+        ({"backend": "ignores_dp"}, "2 ranks compute the same token"),
+        ({"backend": "runs_stage_one"}, "runs ZeRO stage 1, though the cell says dp2_zero2"),
         ({"backend": "unsplit", "layout": "pp2"}, "rank 0 runs the whole model, though pp2 splits it"),
         ({"backend": "computes_in_fp32", "dtype": "bf16"}, "computes in float32, though the cell says bf16"),
         ({"backend": "autocasts_to_fp16"}, "computes in float16, though the cell says bf16"),

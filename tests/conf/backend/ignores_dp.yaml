@@ -1,0 +1,2 @@
+extends: megatron
+_target_: planted_engines.IgnoresDp

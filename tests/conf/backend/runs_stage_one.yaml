@@ -1,0 +1,2 @@
+extends: deepspeed
+_target_: planted_engines.RunsStageOne
