@@ -67,7 +67,7 @@ def test_expect_is_strict_and_covers_only_its_checks(run):
 def test_markdown_gives_the_place_and_the_command(run):
     markdown = (run.out / "parity.md").read_text()
     assert "**layers** fail at `model.layers.2.mlp`" in markdown
-    assert "--config-dir tests/conf model=qwen2 dtype=fp32 layout=single backend=nudged" in markdown
+    assert "--config-dir proofs/conf model=qwen2 dtype=fp32 layout=single backend=nudged" in markdown
 
 
 def test_dump_keeps_both_sides_at_the_first_divergence(run):
