@@ -52,7 +52,7 @@ class BackendConformance:
     def test_it_really_computes_in_16_bits(self, rows: pandas.DataFrame) -> None:
         """A backend that ignores the dtype is too exact, and its 16-bit cells would prove nothing."""
         logits = rows[(rows.check == "logits") & (rows.dtype != "fp32")]
-        _require_none(logits[logits.ratio < 0.1])
+        _require_none(logits[(logits.ratio < 0.1) | logits.reason.str.contains("computes in", na=False)])
 
 
 def _require_none(rows: pandas.DataFrame) -> None:

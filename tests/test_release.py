@@ -88,7 +88,7 @@ def test_the_releases_other_backend_files_load(name, monkeypatch):
     for variable in re.findall(
         r"oc\.env:(\w+)", (EXAMPLES / "conf" / "backend" / f"{name}.yaml").read_text()
     ):
-        monkeypatch.setenv(variable, sys.executable)
+        monkeypatch.setenv(variable, sys.executable if name == "other_python" else sys.prefix)
     assert pkgutil.resolve_name(load_backend(Catalog([EXAMPLES / "conf"]), name).spec).reports_layers
 
 

@@ -15,7 +15,7 @@ def drop_balancing_gradient() -> None:
 
 def step_in_bf16() -> None:
     """After each step, the masters are set from the 16-bit weights."""
-    step = Float16OptimizerWithFloat16Params.step
+    step = Float16OptimizerWithFloat16Params.step_with_ready_grads
 
     @torch.no_grad()
     def step_and_round(optimizer: Any) -> Any:
@@ -23,7 +23,7 @@ def step_in_bf16() -> None:
         optimizer.reload_model_params()
         return outcome
 
-    Float16OptimizerWithFloat16Params.step = step_and_round
+    Float16OptimizerWithFloat16Params.step_with_ready_grads = step_and_round
 
 
 def keep_old_masters() -> None:

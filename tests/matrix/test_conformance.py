@@ -33,7 +33,7 @@ def test_each_fault_fails_its_own_test(write, tmp_path):
     outcomes = {name: word for word, name in re.findall(r"^(PASSED|FAILED) \S+::(\w+)", done.stdout, re.M)}
     assert outcomes == {
         "test_nothing_crashes": "PASSED",
-        "test_each_layout_and_dtype_matches": "PASSED",
+        "test_each_layout_and_dtype_matches": "FAILED",
         "test_padding_and_packing_match": "FAILED",
         "test_the_promised_checks_are_measured_in_every_cell": "FAILED",
         "test_it_really_computes_in_16_bits": "FAILED",
