@@ -32,6 +32,8 @@ class Model(Record):
     folder: Path | None = None  # the checkpoint's folder; a miniature reads only remote code from it
     full_size: Traits | None = None  # the traits of the model before it was shrunk to a miniature
     trust_remote_code: bool = False
+    tower_of: str | None = None  # the multimodal type, if this is its text tower
+    obstacle: str | None = None  # why none of its cells can run
 
 
 class Dtype(Record):

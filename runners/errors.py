@@ -1,11 +1,27 @@
-"""The one error that is the user's to fix."""
+"""The errors that are shown as a reason, without a traceback."""
 
 import difflib
+import errno
 from collections.abc import Iterable
 
 
 class UsageError(Exception):
     """Bad input. The message names the cause and the fix, and is shown without a traceback."""
+
+
+class Untestable(Exception):
+    """A model cannot be described or shrunk. Its cells are `unsupported`, with this message as the reason."""
+
+
+def summarize(error: BaseException) -> str:
+    text = " ".join(str(error).split())[:600]
+    if isinstance(error, UsageError | Untestable):
+        return text
+    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+        return f"out of memory: {text}"
+    if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in text:
+        return f"the disk is full: {text}"
+    return f"{type(error).__name__}: {text}"
 
 
 def unknown(what: str, name: str, choices: Iterable[str], hint: str = "") -> UsageError:

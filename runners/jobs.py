@@ -27,6 +27,14 @@ class Description(Record):
     config: dict[str, Any]
     traits: Traits
     full_size: Traits | None
+    tower_of: str | None = None
+    obstacle: str | None = None
+
+    @classmethod
+    def of_untestable(cls, config: dict[str, Any], reason: str) -> "Description":
+        return cls(
+            config=config, traits=Traits.blank(str(config.get("model_type"))), full_size=None, obstacle=reason
+        )
 
 
 class InputJob(BaseJob):

@@ -28,6 +28,9 @@ class Parameter(Record):
     # Other parameters whose norms count in the size that this one's error is relative to. A key bias names
     # the query and value biases, because without RoPE its own true gradient is zero.
     sized_with: tuple[str, ...] = ()
+    stored_as: str | None = None  # its name in the family's checkpoints, if that differs
+    # The family's own plan for tensor parallelism leaves it whole, as it does a latent down projection.
+    may_stay_whole: bool = False
 
 
 class ParameterSet(Record):

@@ -22,6 +22,11 @@ def continued_phase(step: int) -> str:
     return f"{CONTINUED}{step + 1}"
 
 
+def kink_phase(phase: str, number: int) -> str:
+    """Not a rank's phase: in it the reference keeps what crossing one kink adds to the gradient."""
+    return f"{phase}_kink{number}"
+
+
 FIRST_STEP = step_phase(0)
 
 
@@ -36,6 +41,7 @@ class Kind(StrEnum):
     ROUTING = "routing"
     ROUTER_LOGITS = "router_logits"
     ROUTER_SCORES = "router_scores"  # what a router takes its top k of
+    GROUP_SCORES = "group_scores"  # the same for its groups of experts
     LOSS = "loss"
     GRAD_NORM = "grad_norm"
     GRAD = "grad"

@@ -24,6 +24,7 @@ class Objective(Record):
     # The experts' balancing loss. `pooled` is Hugging Face's definition, and `per_layer` Megatron's.
     balancing_loss: BalancingLoss = "none"
     balancing_coefficient: NonNegativeFloat = 0.0
+    is_models_own: bool = False  # the loss is what the model's own code returns, and not the cross entropy
 
     @property
     def balances(self) -> bool:
@@ -44,6 +45,7 @@ class Recipe(Record):
     momentum: NonNegativeFloat = 0.0  # SGD's
     nesterov: bool = False
     decays_vectors: bool = False  # whether norms and biases decay too
+    decays_stacked_biases: bool = True  # the experts' biases, which Hugging Face holds as one matrix
     clip: NonNegativeFloat | None = None  # a declared threshold; 0 turns clipping off
     rates: tuple[NonNegativeFloat, ...] = ()  # of each step under a schedule; if empty, all use `lr`
 

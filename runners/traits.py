@@ -1,10 +1,14 @@
 """A model described in plain values, so that planning needs no torch."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Literal
 
-from runners.parameters import ParameterSet
+from runners.parameters import ParameterSet, Role
 from runners.records import Record
+
+# How a model gives its loss. `sum` is transformers' way, with `shift_labels` and `num_items_in_batch`. The
+# others are a mean over the call's labels, which the model shifts itself or takes as shifted.
+LossCall = Literal["sum", "mean", "mean_of_shifted"]
 
 
 class Anatomy(Record):
@@ -12,14 +16,27 @@ class Anatomy(Record):
 
     embedding: str
     blocks: str
-    attention: str  # `attention`, `mlp` and `router` are relative to a block
+    # These three are relative to a block. Where blocks differ, the first two are the commonest names.
+    attention: str
     mlp: str
     router: str | None
-    final_norm: str
+    final_norm: str | None
     head: str
+    # For each block, the parts that mix tokens and then its MLPs. "" is the whole block.
+    parts: tuple[dict[str, Role], ...] = ()
+
+    @property
+    def stack(self) -> str:
+        """The module that holds the list of blocks, and runs them."""
+        return self.blocks.rpartition(".")[0]
 
     def inside(self, layer: int, module: str | None) -> str:
-        return f"{self.blocks}.{layer}.{module}"
+        return f"{self.blocks}.{layer}.{module}" if module else f"{self.blocks}.{layer}"
+
+    def local_name(self, name: str) -> str:
+        """The name within its block, which is the same in every layer."""
+        layer = self.layer_of(name)
+        return name if layer is None else name.removeprefix(self.inside(layer, "")).lstrip(".")
 
     def layer_of(self, name: str) -> int | None:
         if not name.startswith(f"{self.blocks}."):
@@ -33,6 +50,24 @@ class ConfigFields(Record):
     values: dict[str, Any]  # with the defaults filled in
     changed: tuple[str, ...]  # the family's own fields that differ from their defaults, except dropouts
     aliases: dict[str, str]  # standard name: the field in which this family stores it
+
+    def get(self, name: str) -> int | None:
+        """A size by its standard name. Of sizes that differ by layer, the largest."""
+        value = self.values.get(self.aliases.get(name, name))
+        value = max(value, default=None) if isinstance(value, list) else value
+        return value if isinstance(value, int) else None
+
+
+class Behaviour(Record):
+    """What a trial run of the model, or of its miniature, showed."""
+
+    is_chain: bool = True  # each block reads only the one before it, so a pipeline can cut between them
+    block_outputs: int | None = None  # the length of the tuple that a block returns, if it returns one
+    taps_first_block: bool = True  # the first block's input has a row for each token
+    untappable: tuple[str, ...] = ()  # parts that never run, or whose output has no row for each token
+    shows_routing: bool = True  # the reference can follow another run's choice of experts
+    has_idle_parameters: bool = False  # some get no gradient
+    loss_call: LossCall | None = "sum"  # None: it gives no loss
 
 
 class Traits(Record):
@@ -57,17 +92,42 @@ class Traits(Record):
     has_sdpa: bool
     parameters: ParameterSet
     config: ConfigFields
+    groups_per_token: int = 0  # the groups that a token's experts may lie in; 0 if experts have no groups
+    recurrent_layers: tuple[int, ...] = ()  # those with a state or a convolution along the tokens
+    rotary_size: int = 0  # how much of a head RoPE turns
+    behaviour: Behaviour = Behaviour()
+
+    @classmethod
+    def blank(cls, model_type: str) -> "Traits":
+        """Stands in for a model that could not be described. None of its cells run."""
+        return cls(
+            model_type=model_type,
+            **{
+                name: field.annotation()
+                for name, field in cls.model_fields.items()
+                if field.annotation in (int, bool)
+            },
+            mlp_sizes=(),
+            windows=(),
+            moe_layers=(),
+            tp_styles=(),
+            anatomy=Anatomy(
+                embedding="", blocks="", attention="", mlp="", router=None, final_norm=None, head=""
+            ),
+            parameters=ParameterSet(parameters={}, buffers={}, base_prefix=""),
+            config=ConfigFields(values={}, changed=(), aliases={}),
+        )
 
     @property
     def tapped_modules(self) -> list[str]:
         """What `layers` compares, in the order of the forward pass."""
         names = self.anatomy
-        blocks = [
-            names.inside(layer, module)
-            for layer in range(self.num_layers)
-            for module in (names.attention, names.mlp)
+        parts = [names.inside(layer, part) for layer, block in enumerate(names.parts) for part in block]
+        outputs = [*parts, *filter(None, [names.final_norm])]
+        return [
+            names.embedding,
+            *(name for name in outputs if names.local_name(name) not in self.behaviour.untappable),
         ]
-        return [names.embedding, *blocks, names.final_norm]
 
     @property
     def balancing_coefficient(self) -> float:
@@ -81,4 +141,6 @@ class Traits(Record):
 
     @property
     def routers(self) -> list[str]:
-        return [self.anatomy.inside(layer, self.anatomy.router) for layer in self.moe_layers]
+        """Those whose choices the reference follows."""
+        is_followed = self.anatomy.router and self.num_experts and self.behaviour.shows_routing
+        return [self.anatomy.inside(layer, self.anatomy.router) for layer in self.moe_layers if is_followed]

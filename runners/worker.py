@@ -1,6 +1,5 @@
 """The entry point of every job: `python -m runners.worker spec.json`."""
 
-import errno
 import faulthandler
 import importlib
 import os
@@ -14,7 +13,7 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
-from runners.errors import UsageError
+from runners.errors import UsageError, summarize
 from runners.jobs import Crash, Job, RankJob
 from runners.launch import watch
 from runners.launch.environment import hide_packages, job_environment
@@ -62,17 +61,6 @@ def crash_file(spec: Path, rank: int) -> Path:
 
 def done_file(spec: Path, rank: int) -> Path:
     return spec.with_suffix(f".done{rank}")
-
-
-def summarize(error: BaseException) -> str:
-    text = " ".join(str(error).split())[:600]
-    if isinstance(error, UsageError):
-        return text
-    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
-        return f"out of memory: {text}"
-    if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in text:
-        return f"the disk is full: {text}"
-    return f"{type(error).__name__}: {text}"
 
 
 def describe_exit(code: int) -> str:

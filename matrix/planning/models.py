@@ -3,6 +3,8 @@
 import json
 import os
 import re
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -55,11 +57,8 @@ def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
         return Located(name, spec.config, None, has_weights=not shrink, shrink=shrink)
     elif _is_hub_id(spec.source):
         folder = hub.fetch_config(spec.source, spec.revision)
-        # `describe_model` also refuses quantized weights, but only after they have been downloaded.
-        if not shrink and _read_config(folder).get("quantization_config"):
-            raise UsageError(
-                f"Model {name}: Its weights are quantized. Use the original checkpoint, or miniature=true."
-            )
+        # Describing refuses quantized weights, so they are not downloaded.
+        needs_weights = needs_weights and not _read_config(folder).get("quantization_config")
         hub.fetch(spec.source, folder.name, needs_weights, settings.trust_remote_code)
     else:
         raise _not_found(spec.source, catalog)
@@ -69,8 +68,33 @@ def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
     return Located(name, config, folder, has_weights=not shrink, shrink=shrink)
 
 
-def describe_model(located: Located, trust_remote_code: bool, prober: Prober) -> Model:
-    runs_own_code = trust_remote_code and "auto_map" in located.config
+def describe_models(located: Sequence[Located], trust_remote_code: bool, prober: Prober) -> dict[str, Model]:
+    """A model that is refused costs only its own cells. If all are, nothing is left to run, and that raises."""
+    refusals = []
+
+    def describe(each: Located) -> Model:
+        runs_own_code = trust_remote_code and "auto_map" in each.config
+        try:
+            description = _describe(each, runs_own_code, prober)
+        except UsageError as error:
+            refusals.append(f"Model {each.name}: {error}")
+            description = Description.of_untestable(each.config, str(error).rstrip("."))
+        return Model(
+            name=each.name,
+            miniature=not each.has_weights,
+            folder=each.folder,
+            trust_remote_code=runs_own_code,
+            **dict(description),
+        )
+
+    with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
+        models = {model.name: model for model in pool.map(describe, located)}
+    if refusals and len(refusals) == len(models):
+        raise UsageError(min(refusals))
+    return models
+
+
+def _describe(located: Located, runs_own_code: bool, prober: Prober) -> Description:
     job = DescribeJob(
         folder=Path(),
         config=located.config,
@@ -79,17 +103,7 @@ def describe_model(located: Located, trust_remote_code: bool, prober: Prober) ->
         trust_remote_code=runs_own_code,
     )
     depends_on = metadata.version("transformers"), fingerprint(job.checkpoint) if job.checkpoint else None
-    try:
-        description = prober.cached(job, depends_on, Description, "description.json")
-    except UsageError as error:
-        raise UsageError(f"Model {located.name}: {error}") from None
-    return Model(
-        name=located.name,
-        miniature=not located.has_weights,
-        folder=located.folder,
-        trust_remote_code=runs_own_code,
-        **dict(description),
-    )
+    return prober.cached(job, depends_on, Description, "description.json")
 
 
 def is_shipped_miniature(name: str, catalog: Catalog) -> bool:

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Literal
 
@@ -10,7 +9,7 @@ from matrix.config.axes import Axes
 from matrix.config.compose import Request
 from matrix.config.yaml_file import load_yaml
 from matrix.planning.checkpoint_folder import locate_checkpoint
-from matrix.planning.models import describe_model, locate_model
+from matrix.planning.models import describe_models, locate_model
 from matrix.planning.probe import Prober
 from matrix.planning.rerun import rerun_command
 from matrix.planning.sweep import Entry, Point
@@ -69,11 +68,7 @@ class Planner:
         backends = {name: self._backend(name) for name in dict.fromkeys(point.backend for point in entries)}
         names = dict.fromkeys(point.model for point in entries)
         located = [locate_model(name, self.axes.catalog, self.settings) for name in names]
-        with ThreadPoolExecutor(4) as pool:
-            describe = functools.partial(
-                describe_model, trust_remote_code=self.settings.trust_remote_code, prober=self.prober
-            )
-            models = {model.name: model for model in pool.map(describe, located)}
+        models = describe_models(located, self.settings.trust_remote_code, self.prober)
         return [
             self._task(point, entry, models[point.model], *backends[point.backend])
             for point, entry in entries.items()
@@ -154,6 +149,15 @@ def _notes(cell: Cell, installed: InstalledBackend) -> tuple[str, ...]:
     ):
         where = f"{cell.layout.name} on {cell.backend.name}"
         notes.append(f"At full size, {model.name} would not run at {where}: {reason}.")
+    if model.tower_of:
+        notes.append(
+            f"{model.name} is a multimodal model ({model.tower_of}). Only its text tower was tested."
+        )
+    if model.traits.recurrent_layers and spec.rows == "packed" and cell.runnable:
+        notes.append(
+            f"{model.name} has recurrent layers. Unless a kernel is told where documents end, "
+            "their state crosses from one packed document to the next."
+        )
     if spec.batch_size and spec.length and spec.batch_size * spec.length < _USUAL_TOKENS:
         notes.append(
             f"The batch has fewer than {_USUAL_TOKENS} tokens, so its ratios are noisier than usual."

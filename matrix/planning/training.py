@@ -64,6 +64,10 @@ def _objective(cell: Cell, spec: BackendSpec) -> Objective:
         objective = objective.but(loss_mean=backend.loss_mean)
     if backend.balancing_loss and objective.balances:
         objective = objective.but(balancing_loss=backend.balancing_loss)
+    if cell.model.trust_remote_code and cell.model.traits.behaviour.loss_call:
+        objective = objective.but(is_models_own=objective.loss_mean == "tokens" and cell.layout.pp == 1)
+    if objective.balances and not cell.model.traits.routers:
+        raise CannotFollow(f"the balancing loss of the routers of {cell.model.traits.model_type}")
     if objective.depends_on_microbatches and cell.layout.cp > 1:
         what = "a balancing loss" if objective.balances else "a mean of microbatch means"
         raise CannotFollow(f"{what} under cp")

@@ -36,6 +36,8 @@ class InstalledBackend:
 
     def _obstacles(self, cell: Cell) -> Iterator[str]:
         traits, layout, name = cell.model.traits, cell.layout, cell.backend.name
+        if cell.model.obstacle:
+            yield f"{cell.model.name}: {cell.model.obstacle}"
         yield from (f"{name} has no {part}" for part in layout.parts if part not in self.spec.layout_parts)
         if traits.num_layers < layout.pp * layout.vp:
             yield f"{traits.num_layers} layers cannot fill {layout.pp * layout.vp} stages"
@@ -48,6 +50,9 @@ class InstalledBackend:
             yield f"{name} cannot load a Megatron checkpoint"
 
     def _why_not_check(self, check: CheckSpec, cell: Cell, reload_layout: Layout | None) -> str | None:
+        traits = cell.model.traits
+        if traits.moe_layers and not traits.routers and cell.dtype.num_bytes < 4 and check.name != "weights":
+            return f"the truth cannot follow the routers of {traits.model_type}, and in 16 bits near ties flip; use fp32"
         if check.needs_replicas and not self._replicates(cell):
             return f"nothing is replicated at {cell.layout.name}"
         if absent := [method for method in check.methods if method not in self.spec.methods]:

@@ -3,9 +3,9 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-from runners.backends.hf.model import model_inputs
 from runners.backends.protocol import Setup
 from runners.models.batch import Batch
+from runners.models.calls import forward_inputs
 from runners.observe.sink import Sink
 
 
@@ -17,7 +17,7 @@ class Unsplit:
 
     def forward(self, batch: Batch, sink: Sink) -> None:
         (microbatch,) = batch.microbatches()
-        logits = self.model(**model_inputs(microbatch.to(self.model.device))).logits
+        logits = self.model(**forward_inputs(self.model, microbatch.to(self.model.device))).logits
         if torch.distributed.get_rank() == 0:
             sink.logits(logits, microbatch.tokens)
 

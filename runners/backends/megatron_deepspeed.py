@@ -5,7 +5,6 @@ from functools import partial
 
 from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from megatron.core import tensor_parallel
-from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
 from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.utils import sharded_state_dict_default
 from torch import Tensor, nn
@@ -17,14 +16,15 @@ from runners.backends.deepspeed.runtime import Reader
 from runners.backends.deepspeed.spec import MegatronDeepSpeedSpec
 from runners.backends.megatron import observe
 from runners.backends.megatron.config import (
-    block_spec,
     model_arguments,
     sort_options,
     start_megatron,
     transformer_config,
 )
+from runners.backends.megatron.layers import block_spec
 from runners.backends.megatron.option_effects import checked_layer_options
 from runners.backends.megatron.parameter_map import ParameterMap, checkpoint_metadata
+from runners.backends.megatron.rotary import build_rotary
 from runners.backends.protocol import Setup
 from runners.layout import Layout
 from runners.models.batch import Microbatch
@@ -32,7 +32,6 @@ from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 
 _WORDS = "embedding.word_embeddings"
-_ROPE_ARGUMENTS = ("rotary_base", "rope_scaling", "rope_scaling_factor", "seq_len_interpolation_factor")
 
 
 class MegatronDeepSpeedEngine(DeepSpeedEngine):
@@ -54,12 +53,8 @@ class MegatronLayers:
         self.arguments = model_arguments(setup, layout, options)
         self.details = {"layer_spec": "local", "attention": "DotProductAttention"}
         self._owned: dict[str, nn.Module] = {}
-        self._rope = None
-        if self.arguments["position_embedding_type"] == "rope":
-            rope = {name: self.arguments[name] for name in _ROPE_ARGUMENTS if name in self.arguments}
-            self._rope = RotaryEmbedding(
-                self.config.kv_channels, self.arguments.get("rotary_percent", 1.0), **rope
-            )
+        has_rope = self.arguments["position_embedding_type"] == "rope"
+        self._rope = build_rotary(self.config, self.arguments) if has_rope else None
 
     def specs(self, feed: Feed) -> list[LayerSpec]:
         config, spec = self.config, block_spec(self.config, use_transformer_engine=False)
@@ -133,7 +128,7 @@ class MegatronLayers:
         return self._parameter_map.pieces(read)
 
     def buffers(self) -> list[Piece]:
-        """No family that Megatron runs has a buffer in its checkpoint."""
+        """A model with a buffer in its checkpoint is `unsupported` here."""
         return []
 
     def loss(self, logits: Tensor, microbatch: Microbatch, sink: Sink) -> Tensor:

@@ -24,6 +24,10 @@ class Comparer:
         self.limits, self.reference, self.tolerance = cell.limits, reference, tolerance
         self.parameters = cell.model.traits.parameters
         self.least_floor = torch.finfo(getattr(torch, cell.dtype.torch_name)).eps / 4
+        # transformers' usual loss is computed in fp32. A model's own may stay in the cell's dtype.
+        self._rounds_loss = (
+            cell.model.traits.behaviour.loss_call not in ("sum", None) and cell.dtype.num_bytes < 4
+        )
         self.series: dict[str, Series] = {}
         self.suspects: dict[str, tuple[Tensor, Tensor]] = {}  # the first failing tensor and its truth
 
@@ -93,14 +97,24 @@ class Comparer:
         self.plot(name, phase.removeprefix("step"), value, expected)
         if kind is Kind.LOSS:
             floor = at_least(self.reference.floors[floor_key(phase, Kind.TOKEN_LOSS)].typical, _FP32_EPS)
+            if self._rounds_loss:
+                floor = at_least(floor, self.least_floor * expected)
             error, rule = difference, "rms"
         else:
             floor = at_least(self.reference.floors[floor_key(phase, kind)].typical, self.least_floor)
-            error, rule = difference / expected, "norm"
+            error, rule = max(difference - self._norm_at_stake(phase), 0.0) / expected, "norm"
         what = f"the {name} of {phase} is {value:.7g}, not {expected:.7g}"
         return self.within_tolerance("", values, truth) or [
             Finding("", what, error, floor, getattr(self.limits, rule), difference, difference, rule=rule)
         ]
+
+    def _norm_at_stake(self, phase: str) -> float:
+        """How far the values that lie on a kink can move the norm of a correct gradient."""
+        norm, total = self.reference.tensor(phase, Kind.GRAD_NORM).item(), 0.0
+        for effect in self.reference.kink_effects(phase):
+            crossed = (self.reference.tensor(phase, Kind.GRAD, name) + each for name, each in effect.items())
+            total += abs(math.hypot(*(each.norm().item() for each in crossed)) - norm)
+        return total
 
     def measured(
         self,

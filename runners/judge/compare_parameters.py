@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from torch import Tensor
 
@@ -10,6 +11,7 @@ from runners.judge.assemble import Malformed
 from runners.judge.compare import Comparer
 from runners.judge.distances import Errors, parameter_errors
 from runners.judge.findings import Finding, broken
+from runners.judge.kinks import across_kinks
 from runners.judge.parameter_floors import ParameterFloor, ParameterFloors, gradient_sizes
 from runners.observe.pieces import Kind
 
@@ -106,9 +108,11 @@ def compare_gradients(
     norms = {name: reference.tensor(phase, Kind.GRAD, name).norm().item() for name in names}
     sizes = gradient_sizes(comparer.parameters, norms)
     floors = ParameterFloors(comparer.parameters, reference.gradient_floors(phase), comparer.least_floor)
+    expected = expected or partial(reference.tensor, phase, Kind.GRAD)
+    expected = across_kinks(expected, read, reference.kink_effects(phase))
     for name in names:
         try:
-            truth = expected(name) if expected else reference.tensor(phase, Kind.GRAD, name)
+            truth = expected(name)
             each.add(name, read(name, truth), truth, sizes[name], floors[name])
         except Malformed as problem:
             each.add_problem(name, problem)

@@ -48,7 +48,13 @@ class Evidence:
         return whole(recording.pieces(kind, name), self.source.tensors[name], truth)
 
     def gradient_reader(self, recording: Recording) -> Callable[[str, Tensor], Tensor]:
-        return lambda name, truth: self.parameter(recording, Kind.GRAD, name, truth).values
+        def read(name: str, truth: Tensor) -> Tensor:
+            # torch gives a parameter that the loss does not reach no gradient, and not one of zeros.
+            if recording.names(Kind.GRAD) and not recording.pieces(Kind.GRAD, name) and not truth.any():
+                return truth
+            return self.parameter(recording, Kind.GRAD, name, truth).values
+
+        return read
 
     def initial_masters(self) -> dict[str, Tensor]:
         return {name: self.source.read(name).float() for name in self.source.shapes}

@@ -3,20 +3,25 @@
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import PreTrainedModel
 
 from runners.cell import Cell
 from runners.errors import unknown
 from runners.judge.assemble import assemble
-from runners.judge.precise import FollowRouting, StayInFloat64
+from runners.judge.kinks import Kinks
+from runners.judge.precise import StayInFloat64
 from runners.judge.streaming import streams_reference
 from runners.models.batch import Batch, Microbatch
-from runners.models.config import build_empty, load_config
+from runners.models.calls import accepted, divided_loss, loss_inputs
+from runners.models.config import EAGER_KERNELS, build_empty, load_config
+from runners.models.load import load_pretrained
 from runners.models.objective import balancing_weights, loss_weights
+from runners.models.routers import FollowRouting, logits_and_counts
 from runners.models.source import Source
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
@@ -28,7 +33,6 @@ Routing = Mapping[str, Tensor]  # for each router's name, its choices as [tokens
 # Microbatches are kept small so that the floor accumulates its gradients, and therefore rounds them, about as
 # often as an engine does.
 _MAX_ROWS, _MAX_TOKENS = 4, 2048
-_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 class ReferenceModel:
@@ -57,12 +61,14 @@ class ReferenceModel:
 
     def _watch_router(self, name: str) -> Emit:
         def emit(sink: Sink, output: tuple[Tensor, ...], tokens: Tensor) -> None:
-            self._router_logits[name] = output[0]
-            if (scores := self._routers[name].scores) is not None:
-                # Some routers rule experts out with minus infinity, which has no error to measure.
-                sink.by_token(
-                    Kind.ROUTER_SCORES, name, scores.clamp(min=-1e4).view(*tokens.shape, -1), tokens
-                )
+            router, self._router_logits[name] = self._routers[name], logits_and_counts(output)[0]
+            for kind, scores in (
+                (Kind.ROUTER_SCORES, router.scores),
+                (Kind.GROUP_SCORES, router.group_scores),
+            ):
+                if scores is not None:
+                    # Some routers rule experts out with minus infinity, which has no error to measure.
+                    sink.by_token(kind, name, scores.clamp(min=-1e4).view(*tokens.shape, -1), tokens)
 
         return emit
 
@@ -75,13 +81,11 @@ class ReferenceModel:
             parameter.copy_(masters[name].to(self._source.dtype_of(name)))
 
     def _load(self, source: Source) -> PreTrainedModel:
-        model = AutoModelForCausalLM.from_pretrained(
-            source.folder,
-            config=load_config(self.cell.model),
-            dtype=source.dtype,
-            trust_remote_code=self.cell.model.trust_remote_code,
-            **_KERNELS,
-        ).to(self.device)
+        described = self.cell.model
+        model = load_pretrained(
+            described, source, load_config(described), dtype=source.dtype, **EAGER_KERNELS
+        )
+        model.to(self.device)
         # Only the parameters are cast, because `model.to(dtype)` would also round RoPE's frequency buffers.
         for name, parameter in model.named_parameters():
             parameter.data = parameter.data.to(self._dtype_of(name), copy=True)
@@ -90,7 +94,10 @@ class ReferenceModel:
     def _stream(self, source: Source) -> PreTrainedModel:
         """To save memory, build a model whose modules hold their weights only while they run."""
         model = build_empty(
-            load_config(self.cell.model), self.cell.model.trust_remote_code, dtype=source.dtype, **_KERNELS
+            load_config(self.cell.model),
+            self.cell.model.trust_remote_code,
+            dtype=source.dtype,
+            **EAGER_KERNELS,
         )
         for name, buffer in model.named_buffers():
             buffer.data = (source.read(name) if name in source.buffers else buffer.data).to(self.device)
@@ -118,24 +125,31 @@ class ReferenceModel:
         module.register_forward_pre_hook(load)
         module.register_forward_hook(free)
 
-    def _passes(self, batch: Batch, sink: Sink, routing: Routing) -> Iterator[tuple[Microbatch, Tensor]]:
+    def _passes(
+        self, batch: Batch, sink: Sink, routing: Routing, kinks: Kinks | None = None, with_loss: bool = False
+    ) -> Iterator[tuple[Microbatch, Any]]:
         max_rows = _MAX_ROWS if self.cell.num_steps else len(batch.documents)
         for microbatch in batch.alone(max_rows, _MAX_TOKENS):
             for name, router in self._routers.items():
                 router.counts = routing[name][microbatch.tokens.flatten()] if routing else None
+            moved = microbatch.to(self.device)
+            inputs = accepted(self.model, {"input_ids": moved.input_ids, "use_cache": False})
+            if with_loss:
+                inputs |= loss_inputs(self.cell.model.traits.behaviour.loss_call, moved, batch.num_labels)
             with (
                 self._taps.watching(sink, microbatch.tokens),
                 StayInFloat64() if self.exact else nullcontext(),
+                kinks or nullcontext(),
             ):
-                logits = self.model(input_ids=microbatch.input_ids.to(self.device), use_cache=False).logits
-            yield microbatch, logits
+                output = self.model(**inputs)
+            yield microbatch, output
 
     @torch.no_grad()
     def forward(self, batch: Batch, sink: Sink, routing: Routing) -> None:
-        for microbatch, logits in self._passes(batch, sink, routing):
-            sink.logits(logits, microbatch.tokens)
+        for microbatch, output in self._passes(batch, sink, routing):
+            sink.logits(output.logits, microbatch.tokens)
 
-    def backward(self, batch: Batch, sink: Sink, routing: Routing) -> float:
+    def backward(self, batch: Batch, sink: Sink, routing: Routing, kinks: Kinks | None = None) -> float:
         """Leave the objective's gradient in `gradients`, and return its norm."""
         cell, loss_scale = self.cell, 1.0 if self.exact else self.cell.dtype.loss_scale
         wide = torch.float64 if self.exact else torch.float32
@@ -145,11 +159,15 @@ class ReferenceModel:
             balancing = balancing_weights(cell, batch, routing)
         self.gradients = {name: torch.zeros_like(each, dtype=wide) for name, each in self.parameters.items()}
         total = 0.0
-        for microbatch, logits in self._passes(batch, sink, routing):
+        for microbatch, output in self._passes(batch, sink, routing, kinks, cell.objective.is_models_own):
             labels, tokens = microbatch.labels.to(self.device), microbatch.tokens.flatten()
-            losses = F.cross_entropy(logits.to(wide).flatten(0, 1), labels.flatten(), reduction="none")
+            losses = F.cross_entropy(output.logits.to(wide).flatten(0, 1), labels.flatten(), reduction="none")
             sink.token_losses(losses.view(labels.shape), microbatch.labelled_tokens)
             loss = losses.double() @ weights[tokens]
+            if cell.objective.is_models_own:
+                loss = divided_loss(
+                    cell.model.traits.behaviour.loss_call, output, microbatch, batch.num_labels
+                )
             imbalance = sum(
                 (self._router_logits[name].to(wide).softmax(-1) * factors[tokens].to(self.device)).sum()
                 for name, factors in balancing.items()

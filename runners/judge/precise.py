@@ -1,11 +1,13 @@
-"""Steers Hugging Face's own forward pass in the reference, without changing its code."""
+"""Keeps Hugging Face's own forward pass in fp64, without changing its code."""
 
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.overrides import TorchFunctionMode
+
+_WIDER = {torch.float32: torch.float64, torch.complex64: torch.complex128}
 
 
 class StayInFloat64(TorchFunctionMode):
@@ -29,38 +31,4 @@ class StayInFloat64(TorchFunctionMode):
 
 
 def _widen(value: Any) -> Any:
-    return torch.float64 if value is torch.float32 else value
-
-
-class FollowRouting(TorchFunctionMode):
-    """Inside a router, `topk` returns the experts that another run chose, with this run's scores."""
-
-    def __init__(self, router: nn.Module, num_experts: int) -> None:
-        super().__init__()
-        self._num_experts = num_experts
-        self.scores: Tensor | None = None  # what the last call chose by
-        self.counts: Tensor | None = None  # [tokens, experts]; None lets the router choose
-        router.register_forward_pre_hook(self._enter)
-        router.register_forward_hook(self._leave, always_call=True)
-
-    def _enter(self, *_hook_arguments: Any) -> None:
-        self.__enter__()
-
-    def _leave(self, *_hook_arguments: Any) -> None:
-        self.__exit__(None, None, None)
-
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        _types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        result = function(*args, **kwargs or {})
-        if function not in (torch.topk, Tensor.topk) or args[0].shape[1:] != (self._num_experts,):
-            return result
-        self.scores = args[0].detach()
-        if self.counts is None:
-            return result
-        chosen = self.counts.to(args[0].device).topk(result.indices.shape[-1]).indices
-        return torch.return_types.topk((args[0].gather(-1, chosen), chosen))
+    return _WIDER.get(value, value) if isinstance(value, torch.dtype) else value

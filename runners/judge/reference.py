@@ -1,5 +1,6 @@
 """The job that computes the truth and measures the floor beside it, up to the first gradient."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -11,6 +12,7 @@ from runners.cell import Cell, Device
 from runners.jobs import Clip, FloorSettings, ReferenceJob
 from runners.judge.assemble import assemble
 from runners.judge.distances import Errors, absolute_errors, activation_errors, parameter_errors
+from runners.judge.kinks import Kinks
 from runners.judge.model import ReferenceModel, Routing
 from runners.judge.parameter_floors import gradient_sizes
 from runners.launch.cuda import require_cuda, uses_tf32
@@ -20,17 +22,18 @@ from runners.models.source import Source
 from runners.observe.pieces import Kind, Piece
 from runners.observe.recording import Recording
 from runners.observe.sink import Sink
-from runners.phases import FIRST_STEP, FORWARD, phase_file
+from runners.phases import FIRST_STEP, FORWARD, kink_phase, phase_file
 from runners.recipe import NO_CLIP
 from runners.records import Record
 
-_ROUTER_KINDS = {Kind.ROUTING, Kind.ROUTER_LOGITS, Kind.ROUTER_SCORES}
+_ROUTER_KINDS = {Kind.ROUTING, Kind.ROUTER_LOGITS, Kind.ROUTER_SCORES, Kind.GROUP_SCORES}
 _MEASURES = {
     Kind.LAYER: activation_errors,
     Kind.LOGITS: activation_errors,
     Kind.TOKEN_LOSS: absolute_errors,
     Kind.ROUTER_LOGITS: absolute_errors,
     Kind.ROUTER_SCORES: absolute_errors,
+    Kind.GROUP_SCORES: absolute_errors,
 }
 
 
@@ -65,6 +68,14 @@ class Reference:
     def gradient_floors(self, phase: str) -> dict[str, Errors]:
         names = self.truth[phase].names(Kind.GRAD)
         return {name: self.floors[floor_key(phase, Kind.GRAD, name)] for name in names}
+
+    def kink_effects(self, phase: str) -> list[dict[str, Tensor]]:
+        """What the true gradient gains if a value that lies on a kink is taken to be on its other side."""
+        phases = itertools.takewhile(
+            self.truth.__contains__, (kink_phase(phase, i) for i in itertools.count())
+        )
+        names = self.truth[phase].names(Kind.GRAD)
+        return [{name: self.tensor(each, Kind.GRAD, name) for name in names} for each in phases]
 
     def routing(self, phase: str) -> Routing:
         return {
@@ -141,13 +152,24 @@ class Comparison:
         exact, rounded = (
             Sink({Kind.TOKEN_LOSS, Kind.LOSS, Kind.GRAD_NORM, *_ROUTER_KINDS}) for _ in range(2)
         )
-        norm = self.truth.backward(self.batch, exact, routing)
+        # In 16 bits so many values cross a kink that the floor measures their effect.
+        finder = Kinks() if self.cell.dtype.num_bytes == 4 else None
+        norm = self.truth.backward(self.batch, exact, routing, finder)
         self._keep(phase, exact)
         gradients = {name: self.truth.gradients.pop(name).cpu() for name in self.source.shapes}
         self.sinks[phase].pieces += [(Kind.GRAD, Piece(name, each)) for name, each in gradients.items()]
         self.reference.truth[phase] = Recording.of(self.sinks[phase])
+        routing, sides = self.reference.routing(phase), finder.doubtful_sides() if finder else {}
+        for number, (place, passes) in enumerate(sides.items()):
+            self.truth.backward(self.batch, Sink({Kind.ROUTING}), routing, Kinks({place: not passes}))
+            effects = (
+                Piece(name, self.truth.gradients.pop(name).cpu() - each) for name, each in gradients.items()
+            )
+            self.sinks[kink_phase(phase, number)] = sink = Sink({Kind.GRAD})
+            sink.gradients(effects)
+            self.reference.truth[kink_phase(phase, number)] = Recording.of(sink)
         if self.floor:
-            floor_norm = self.floor.backward(self.batch, rounded, self.reference.routing(phase))
+            floor_norm = self.floor.backward(self.batch, rounded, routing, Kinks(sides) if sides else None)
             self._compare_activations(phase, rounded)
             distance = self._compare_gradients(phase, self.floor.gradients, gradients)
             # The floor's norm is off for two reasons: its gradients are, and their squares are summed in

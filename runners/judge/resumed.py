@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator, Mapping
 
+import torch
 from torch import Tensor
 
 from runners.judge.compare import Comparer
@@ -51,7 +52,7 @@ def resumed_steps(
         if missing := [name for name in evidence.source.shapes if name not in unbroken.after]:
             return [broken(missing[0], "the run that saved did not report all of its master")]
         noun = f"update of {step_phase(cell.num_steps + number)}"
-        if resumed.reports_gradients and unbroken.gradients.keys() == unbroken.after.keys():
+        if resumed.reports_gradients and unbroken.gradients.keys() >= _reached(comparer):
             if number:
                 comparer.reference = reference_for(resumed)
             findings += [*_gradients(comparer, resumed, unbroken), *_norm(comparer, resumed, unbroken)]
@@ -64,6 +65,13 @@ def resumed_steps(
     if not any(cell.recipe.rate(cell.num_steps + n) for n in range(cell.recipe.num_continued_steps)):
         evidence.not_witnessed("the reloaded optimizer's state", "the schedule's rate is 0 after the load")
     return findings
+
+
+def _reached(comparer: Comparer) -> set[str]:
+    """The parameters that the loss depends on."""
+    reference = comparer.reference
+    names = reference.truth[FIRST_STEP].names(Kind.GRAD)
+    return {name for name in names if reference.tensor(FIRST_STEP, Kind.GRAD, name).any()}
 
 
 def _replay_training(evidence: Evidence) -> tuple[Replay, Mapping[str, Tensor]]:
@@ -86,9 +94,11 @@ def _gradients(comparer: Comparer, resumed: Step, unbroken: Step) -> list[Findin
         return findings
     # A gradient that is just as wrong without the reload is a fault of training, which `grads` reports.
     comparer.suspects.clear()
-    return compare_gradients(
-        comparer, FIRST_STEP, read, expected=lambda name: unbroken.gradients[name].double()
-    )
+
+    def unbroken_gradient(name: str) -> Tensor:
+        return unbroken.gradients.get(name, torch.zeros_like(unbroken.before[name])).double()
+
+    return compare_gradients(comparer, FIRST_STEP, read, expected=unbroken_gradient)
 
 
 def _norm(comparer: Comparer, resumed: Step, unbroken: Step) -> Iterator[Finding]:
@@ -114,6 +124,9 @@ def _corrected(
     """
     others = unbroken.predictions(theirs)
     for name, own in resumed.predictions(ours):
+        if name not in unbroken.gradients:
+            yield name, own
+            continue
         other = next(prediction for each, prediction in others if each == name)
         shift = unbroken.after[name].double() - unbroken.before[name] - other.update
         yield name, Prediction(own.update + shift, own.rounded + shift)

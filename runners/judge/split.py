@@ -32,6 +32,7 @@ class SplitCheck:
         is_expert = parameter.role is Role.EXPERT
         # Engines may keep routers and experts whole under tp.
         follows_tp = parameter.role is Role.ATTENTION or layer not in self._traits.moe_layers
+        follows_tp = follows_tp and not parameter.may_stay_whole
         replicas = 1 if layout.zero == 3 else layout.dp * layout.cp // (layout.ep if is_expert else 1)
         allowed = replicas * (1 if follows_tp else layout.tp)
         rank, share = shares.most_common(1)[0]

@@ -24,7 +24,10 @@ class _Optimizers:
 
     def update(self, name: str, before: Tensor, gradient: Tensor, rate: float) -> Tensor:
         if name not in self._by_name:
-            self._by_name[name] = make_optimizer([before.to(self._dtype, copy=True)], self._recipe)
+            recipe = self._recipe
+            if name.endswith("bias") and not (recipe.decays_vectors or recipe.decays_stacked_biases):
+                recipe = recipe.but(weight_decay=0.0)
+            self._by_name[name] = make_optimizer([before.to(self._dtype, copy=True)], recipe)
         (group,) = (optimizer := self._by_name[name]).param_groups
         (master,) = group["params"]
         master.data = before.to(self._dtype, copy=True)

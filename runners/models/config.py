@@ -1,15 +1,21 @@
 """Hugging Face configs and empty models, made the same way on every side."""
 
 import copy
+import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
+from huggingface_hub.errors import StrictDataclassFieldValidationError
 from torch import nn
 from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 
 from runners.cell import Model
 from runners.errors import UsageError, unknown
+
+# The plainest kernels, which every family has.
+EAGER_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 
 def parse_config(fields: dict[str, Any], folder: Path | None, trust_remote_code: bool) -> PreTrainedConfig:
@@ -22,20 +28,41 @@ def parse_config(fields: dict[str, Any], folder: Path | None, trust_remote_code:
         raise UsageError("It needs its own code to run. If you trust that code, add trust_remote_code=true.")
     else:
         raise unknown("model_type", model_type, CONFIG_MAPPING.keys())
-    config = config_class.from_dict(copy.deepcopy(fields))
-    config.name_or_path = str(folder or "")
+    return _from_fields(config_class, fields, str(folder or ""))
+
+
+def config_like(config: PreTrainedConfig, fields: dict[str, Any]) -> PreTrainedConfig:
+    return _from_fields(type(config), fields, config.name_or_path)
+
+
+def _from_fields(
+    config_class: type[PreTrainedConfig], fields: dict[str, Any], folder: str
+) -> PreTrainedConfig:
+    # config.json spells an infinity {"__float__": "Infinity"}. Only transformers' reader of files undoes that.
+    config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(fields)))
+    config.name_or_path = folder
     return config
 
 
+def plain_fields(config: PreTrainedConfig) -> dict[str, Any]:
+    """All its fields, as config.json would hold them."""
+    return json.loads(config.to_json_string(use_diff=False))
+
+
 def load_config(model: Model) -> PreTrainedConfig:
-    """The model's config, without what would make two correct runs differ."""
-    config = parse_config(model.config, model.folder, model.trust_remote_code)
+    return without_noise(parse_config(model.config, model.folder, model.trust_remote_code))
+
+
+def without_noise(config: PreTrainedConfig) -> PreTrainedConfig:
+    """A copy, without what would make two correct runs differ."""
+    config = copy.deepcopy(config)
     for field, value in config.to_dict().items():
         if is_noise(field) and isinstance(value, float):
             setattr(config, field, 0.0)
     # transformers passes the pad token to `nn.Embedding` as `padding_idx`, which zeroes that row's gradient
     # even where the token is real text. Megatron does not.
-    config.pad_token_id = None
+    with suppress(StrictDataclassFieldValidationError):  # a few families insist on one
+        config.pad_token_id = None
     config.use_cache = False
     return config
 

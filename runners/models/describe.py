@@ -1,124 +1,182 @@
 """The job that turns a config into plain traits."""
 
 import dataclasses
+import re
+import traceback
+from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig, PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
-from runners.errors import UsageError
+from runners.errors import Untestable, UsageError, summarize
 from runners.jobs import DescribeJob, Description
-from runners.models.config import build_empty, is_noise, parse_config
-from runners.models.miniature_config import shrink_config
+from runners.models import config_names as names
+from runners.models.anatomy import find_anatomy, has_experts
+from runners.models.config import build_empty, is_noise, parse_config, plain_fields
+from runners.models.miniature_config import require_faithful, shrunk_configs
 from runners.models.roles import list_parameters
-from runners.traits import Anatomy, ConfigFields, Traits
+from runners.models.text_tower import text_tower
+from runners.models.trial import observe_behaviour
+from runners.traits import Behaviour, ConfigFields, Traits
+
+# A model up to this size is tried as it is. A larger one is tried through its miniature.
+_TRIED_AS_IT_IS = 20_000_000
 
 
 def run(job: DescribeJob) -> None:
-    fields, full_size = job.config, None
-    config = parse_config(fields, job.checkpoint, job.trust_remote_code)
-    if getattr(config, "quantization_config", None) and not job.shrink:
-        raise UsageError("Its weights are quantized. Use the original checkpoint, or miniature=true.")
-    traits = describe(config, job.trust_remote_code)
-    if job.shrink:
-        fields, full_size = shrink_config(config, traits, job.trust_remote_code), traits
-        traits = describe(parse_config(fields, job.checkpoint, job.trust_remote_code), job.trust_remote_code)
-    Description(config=fields, traits=traits, full_size=full_size).write(job.folder / "description.json")
+    config = parse_config(job.config, job.checkpoint, job.trust_remote_code)
+    tower = text_tower(config)
+    try:
+        description = _Describer(job).describe(tower or job.config)
+    except Untestable as reason:
+        description = Description.of_untestable(job.config, str(reason))
+    description.but(tower_of=config.model_type if tower else None).write(job.folder / "description.json")
+
+
+class _Describer:
+    def __init__(self, job: DescribeJob) -> None:
+        self._job, self._has_own_code = job, job.trust_remote_code
+
+    def describe(self, fields: dict[str, Any]) -> Description:
+        config = self._parse(fields)
+        if getattr(config, "quantization_config", None) and not self._job.shrink:
+            raise UsageError("Its weights are quantized. Use the original checkpoint, or miniature=true.")
+        full = describe(config, self._has_own_code)
+        if self._job.shrink:
+            fields, small = self._miniature(config, full)
+            return Description(config=fields, traits=small, full_size=full.but(behaviour=small.behaviour))
+        if full.num_parameters <= _TRIED_AS_IT_IS:
+            return Description(config=fields, traits=self._tried(config, full), full_size=None)
+        try:
+            behaviour = self._miniature(config, full)[1].behaviour
+        except Untestable:
+            # The model itself may still run. A plain mean is the loss that any code can give.
+            behaviour = Behaviour(loss_call="mean" if self._has_own_code else "sum")
+        return Description(config=fields, traits=full.but(behaviour=behaviour), full_size=None)
+
+    def _parse(self, fields: dict[str, Any]) -> PreTrainedConfig:
+        return parse_config(fields, self._job.checkpoint, self._has_own_code)
+
+    def _miniature(self, config: PreTrainedConfig, full: Traits) -> tuple[dict[str, Any], Traits]:
+        reasons = []
+        for fields in shrunk_configs(config, full, self._has_own_code):
+            try:
+                require_faithful(small := describe(self._parse(fields), self._has_own_code), full)
+                return fields, self._tried(self._parse(fields), small)
+            except Exception as error:  # each family validates its config in its own way
+                reasons.append(summarize(error)[:300])
+                traceback.print_exc()
+        raise Untestable(f"no miniature could be made: {reasons[0]}")
+
+    def _tried(self, config: PreTrainedConfig, traits: Traits) -> Traits:
+        try:
+            return traits.but(behaviour=observe_behaviour(config, traits, self._has_own_code))
+        except Exception as error:
+            raise _refused("run", config, error) from error
 
 
 def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Traits:
+    """The traits that need no run of the model. No weights are allocated."""
     is_causal_lm = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
-    if not is_causal_lm or config.is_encoder_decoder or config.get_text_config() is not config:
+    if not is_causal_lm or config.is_encoder_decoder:
         raise UsageError(
             f"{config.model_type} is not a decoder-only text model, and only those can be tested."
         )
-    model = build_empty(config, trust_remote_code, dtype=torch.bfloat16)
-    anatomy = _find_anatomy(model)
-    blocks = model.get_submodule(anatomy.blocks)
-    moe_layers = tuple(i for i, block in enumerate(blocks) if anatomy.router in dict(block.named_modules()))
-    num_heads = config.num_attention_heads
+    if config.get_text_config() is not config:
+        raise Untestable(f"the text tower of {config.model_type} is no causal LM of its own")
+    try:
+        # A model's own code may compute with its tensors while it is built.
+        with nullcontext() if trust_remote_code else torch.device("meta"):
+            model = build_empty(config, trust_remote_code, dtype=torch.bfloat16)
+    except Exception as error:
+        raise _refused("build", config, error) from error
+    anatomy, fields = find_anatomy(model), _config_fields(config)
+    blocks, values = model.get_submodule(anatomy.blocks), fields.values
+    moe_layers = tuple(i for i, block in enumerate(blocks) if has_experts(block))
+    if moe_layers and (empty := names.empty_among(values, names.EXPERTS_PER_TOKEN)):
+        raise Untestable(f"its config leaves {empty[0]} empty")
+    embedding = model.get_input_embeddings().weight
+    hidden_size = fields.get("hidden_size") or embedding.shape[1]
+    num_heads = fields.get("num_attention_heads") or 1
     parameters = list_parameters(model, anatomy)
     return Traits(
         model_type=config.model_type,
         num_layers=len(blocks),
-        hidden_size=config.hidden_size,
+        hidden_size=hidden_size,
         num_heads=num_heads,
-        num_kv_heads=getattr(config, "num_key_value_heads", None) or num_heads,
-        head_size=getattr(config, "head_dim", None) or config.hidden_size // num_heads,
-        mlp_sizes=_mlp_sizes(config),
-        vocab_size=config.vocab_size,
-        max_positions=getattr(config, "max_position_embeddings", None) or 1 << 20,
+        num_kv_heads=fields.get("num_key_value_heads") or num_heads,
+        head_size=fields.get("head_dim") or hidden_size // num_heads,
+        mlp_sizes=_mlp_sizes(fields, hidden_size),
+        vocab_size=fields.get("vocab_size") or len(embedding),
+        max_positions=max(fields.get("max_position_embeddings") or 0, 0) or 1 << 20,
         num_parameters=parameters.num_elements,
-        tied=model.get_output_embeddings().weight is model.get_input_embeddings().weight,
-        windows=_windows(config),
-        num_experts=len(blocks[moe_layers[0]].get_submodule(anatomy.router).weight) if moe_layers else 0,
-        experts_per_token=config.num_experts_per_tok if moe_layers else 0,
+        tied=model.get_output_embeddings().weight is embedding,
+        windows=_windows(config, values, len(blocks)),
+        num_experts=names.first_among(values, names.EXPERTS) if moe_layers else 0,
+        experts_per_token=names.first_among(values, names.EXPERTS_PER_TOKEN) if moe_layers else 0,
+        groups_per_token=(values.get("topk_group") or 0) if moe_layers else 0,
         moe_layers=moe_layers,
+        recurrent_layers=tuple(i for i, block in enumerate(blocks) if _is_recurrent(block)),
+        rotary_size=2
+        * max((len(each) for name, each in model.named_buffers() if "inv_freq" in name), default=0),
         anatomy=anatomy,
-        tp_styles=tuple(sorted(set((config.base_model_tp_plan or {}).values()))),
+        tp_styles=_tp_styles(config),
         has_ep_plan=bool(getattr(config, "base_model_ep_plan", None)),
         has_sdpa=model.config._attn_implementation == "sdpa",  # transformers picks sdpa if the model has it
         parameters=parameters,
-        config=_config_fields(config),
+        config=fields,
     )
+
+
+def _refused(verb: str, config: PreTrainedConfig, error: Exception) -> Untestable:
+    cause = ""
+    if "None" in str(error) or isinstance(error, TypeError):
+        empty = names.empty_among(plain_fields(config), names.OFTEN_NEEDED)
+        cause = f" from a config that leaves {', '.join(empty)} empty" if empty else ""
+    return Untestable(f"transformers cannot {verb} it{cause}: {summarize(error)[:200]}")
 
 
 def _config_fields(config: PreTrainedConfig) -> ConfigFields:
     common = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    values = plain_fields(config)
     changed = [
         field.name
         for field in dataclasses.fields(config)
         if field.name not in common
         and not is_noise(field.name)
-        and getattr(config, field.name, field.default) != field.default
+        and vars(config).get(field.name, field.default) != field.default
     ]
-    return ConfigFields(values=config.to_dict(), changed=tuple(changed), aliases=config.attribute_map)
+    return ConfigFields(values=values, changed=tuple(changed), aliases=config.attribute_map)
 
 
-def _find_anatomy(model: PreTrainedModel) -> Anatomy:
-    names = {module: name for name, module in model.named_modules()}
-    children = list(model.base_model.children())
-    blocks = [child for child in children if isinstance(child, nn.ModuleList)]
-    norms = [child for child in children if "Norm" in type(child).__name__]
-    if len(blocks) != 1 or not norms:
-        raise _unreadable(model, "one list of blocks and a final norm")
-    # The attention and the MLP must have the same name in every block.
-    common = set.intersection(*({name for name, _ in block.named_children()} for block in blocks[0]))
-    attention = sorted(common & {"self_attn", "attn", "attention", "self_attention"})
-    mlp = sorted(common & {"mlp", "feed_forward", "block_sparse_moe", "ffn"})
-    if len(attention) != 1 or len(mlp) != 1:
-        raise _unreadable(model, "one attention module and one MLP in each block")
-    modules = [(name, module) for block in blocks[0] for name, module in block.named_modules()]
-    routers = {name for name, module in modules if type(module).__name__.endswith("Router")}
-    if len(routers) > 1 or (not routers and any("experts" in name for name, _ in modules)):
-        raise _unreadable(model, "the router of its experts")
-    return Anatomy(
-        embedding=names[model.get_input_embeddings()],
-        blocks=names[blocks[0]],
-        attention=attention[0],
-        mlp=mlp[0],
-        router=routers.pop() if routers else None,
-        final_norm=names[norms[-1]],
-        head=names[model.get_output_embeddings()],
+def _tp_styles(config: PreTrainedConfig) -> tuple[str, ...]:
+    """Empty if the plan splits nothing in the blocks, as that of gpt-oss."""
+    plan = config.base_model_tp_plan or {}
+    return tuple(sorted(set(plan.values()))) if any("*" in name for name in plan) else ()
+
+
+def _is_recurrent(block: nn.Module) -> bool:
+    """Whether tokens reach later ones through a state or a convolution, which no attention mask stops."""
+    return any(
+        isinstance(module, nn.Conv1d) or re.search("Lightning|Rwkv|LSTM|Mamba|Delta", type(module).__name__)
+        for module in block.modules()
     )
 
 
-def _unreadable(model: PreTrainedModel, what: str) -> UsageError:
-    return UsageError(f"Could not find {what} in {type(model).__name__}, so its layers cannot be compared.")
-
-
-def _mlp_sizes(config: PreTrainedConfig) -> tuple[int, ...]:
+def _mlp_sizes(fields: ConfigFields, hidden_size: int) -> tuple[int, ...]:
     """The dense MLP's width, then the experts' where that differs."""
-    dense = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None)
-    expert = getattr(config, "moe_intermediate_size", None)
-    return (dense or 4 * config.hidden_size, *([expert] if expert else []))
+    dense, expert = (
+        fields.get("intermediate_size") or fields.get("n_inner"),
+        fields.get("moe_intermediate_size"),
+    )
+    return (dense or 4 * hidden_size, *([expert] if expert else []))
 
 
-def _windows(config: PreTrainedConfig) -> tuple[int | None, ...]:
-    window = getattr(config, "sliding_window", None)
+def _windows(config: PreTrainedConfig, values: dict[str, Any], num_layers: int) -> tuple[int | None, ...]:
     # `PreTrainedConfig` keeps any key of config.json as an attribute, even one that the model ignores. The
     # window counts only if the config's class declares it.
-    if not hasattr(type(config), "sliding_window"):
-        window = None
-    layer_types = getattr(config, "layer_types", None) or ["sliding_attention"] * config.num_hidden_layers
+    window = values.get("sliding_window") if hasattr(type(config), "sliding_window") else None
+    layer_types = values.get("layer_types") or ["sliding_attention"] * num_layers
     return tuple(window if kind == "sliding_attention" else None for kind in layer_types)

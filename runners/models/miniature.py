@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from runners.jobs import MiniatureJob
+from runners.models.anatomy import is_norm
 from runners.models.config import build_empty, load_config
 from runners.models.save import save_checkpoint
 
@@ -25,7 +26,8 @@ def revealing_weights(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
-        yield name, _draw(name, owner, parameter.shape, generator).bfloat16()
+        values = _draw(name, owner, parameter.shape, generator) * _softening(model, name)
+        yield name, (values - 1 if _adds_one(owner, name) else values).bfloat16()
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
         if name in stored and buffer.is_floating_point() and not name.endswith("inv_freq"):
@@ -46,7 +48,39 @@ def _draw(name: str, owner: nn.Module, shape: torch.Size, generator: torch.Gener
         return 0.02 * noise
     if name.endswith("bias"):
         return 0.2 * noise
-    if len(shape) == 1:
+    if name.endswith("A_log"):
+        return -2 + 0.2 * noise  # a slow decay, so that the state reaches across a whole row
+    if len(shape) <= 1 or is_norm(owner):
         return 1 + 0.2 * noise
-    fan_in = shape[0] if isinstance(owner, Conv1D) else shape[-1]
-    return noise / fan_in**0.5
+    is_transposed = isinstance(owner, Conv1D) or getattr(owner, "is_transposed", False)
+    return noise / shape[-2 if is_transposed else -1] ** 0.5
+
+
+def _adds_one(owner: nn.Module, name: str) -> bool:
+    """Whether this is the weight of a norm that multiplies by 1 + weight, and so passes its input at 0."""
+    if not (is_norm(owner) and name.endswith(".weight")):
+        return False
+    zeros = {key: torch.zeros(each.shape) for key, each in owner.named_parameters()}
+    try:
+        return bool(torch.func.functional_call(owner, zeros, torch.rand(1, 1, *owner.weight.shape)).any())
+    except (
+        TypeError,
+        ValueError,
+        RuntimeError,
+        AttributeError,
+    ):  # it needs a gate, or an input of another shape
+        return False
+
+
+def _softening(model: nn.Module, name: str) -> float:
+    """Shrinks the queries of an attention that scales its scores by more than is usual.
+
+    With random weights its softmax would be so sharp that rounding would swamp any fault.
+    """
+    path, _, child = name.rpartition(".")[0].rpartition(".")
+    attention = model.get_submodule(path)
+    scaling, head_size = getattr(attention, "scaling", None), getattr(attention, "head_dim", None)
+    is_last = child == ("q_norm" if hasattr(attention, "q_norm") else "q_proj")
+    if not (is_last and isinstance(scaling, float) and head_size and scaling * head_size**0.5 > 2):
+        return 1.0
+    return 1 / (scaling * head_size**0.5)

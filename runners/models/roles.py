@@ -3,11 +3,14 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable
+from fnmatch import fnmatchcase
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from runners.models.anatomy import is_norm
+from runners.models.stored_names import stored_name_finder
 from runners.parameters import Parameter, ParameterSet, Role
 from runners.traits import Anatomy
 
@@ -28,25 +31,37 @@ def list_parameters(model: PreTrainedModel, anatomy: Anatomy) -> ParameterSet:
 
 
 def _describe_all(
-    model: nn.Module, anatomy: Anatomy, tensors: Iterable[tuple[str, Tensor]]
+    model: PreTrainedModel, anatomy: Anatomy, tensors: Iterable[tuple[str, Tensor]]
 ) -> dict[str, Parameter]:
     names_of: dict[Tensor, list[str]] = defaultdict(list)
     for name, tensor in tensors:
         names_of[tensor].append(name)
-    described = {}
+    described, stored_name = {}, stored_name_finder(model)
     for tensor, (name, *tied_names) in names_of.items():
         layer = anatomy.layer_of(name)
         described[name] = Parameter(
             shape=tuple(tensor.shape),
             role=_role(model, anatomy, name),
             layer=layer,
-            local_name=name if layer is None else name.removeprefix(f"{anatomy.blocks}.{layer}."),
+            local_name=anatomy.local_name(name),
             tied_names=tuple(tied_names),
             trains=tensor.requires_grad,
             fp32_under=_fp32_under(model, name, tensor),
             sized_with=_peers_of_key_bias(model, name),
+            stored_as=stored_name(name) if stored_name(name) != name else None,
+            may_stay_whole=_may_stay_whole(model, name),
         )
     return described
+
+
+def _may_stay_whole(model: PreTrainedModel, name: str) -> bool:
+    owner, plan = name.rpartition(".")[0], model.config.base_model_tp_plan or {}
+    split = [
+        f"*.{glob}" for glob, style in plan.items() if "*" in glob and re.search("colwise|rowwise", style)
+    ]
+    if not split:
+        return isinstance(model.get_submodule(owner), nn.Conv1d)
+    return not any(fnmatchcase(each, glob) for glob in split for each in (owner, name))
 
 
 def _fp32_under(model: nn.Module, name: str, tensor: Tensor) -> tuple[str, ...]:
@@ -64,7 +79,7 @@ def _role(model: nn.Module, anatomy: Anatomy, name: str) -> Role:
     layer, path = anatomy.layer_of(name), name
     places = {anatomy.head: Role.HEAD}
     if layer is not None:
-        inside = {anatomy.attention: Role.ATTENTION, anatomy.mlp: Role.MLP, anatomy.router: Role.ROUTER}
+        inside = anatomy.parts[layer] | ({anatomy.router: Role.ROUTER} if anatomy.router else {})
         places = {anatomy.inside(layer, module): role for module, role in inside.items()}
     while path := path.rpartition(".")[0]:
         if role := places.get(path) or _role_by_class(model.get_submodule(path)):
@@ -73,12 +88,12 @@ def _role(model: nn.Module, anatomy: Anatomy, name: str) -> Role:
 
 
 def _role_by_class(module: nn.Module) -> Role | None:
-    """Goes by the class's name, since each family's norms and experts have no common base class."""
     if isinstance(module, nn.Embedding):
         return Role.EMBEDDING
-    if "Norm" in type(module).__name__:
+    if is_norm(module):
         return Role.NORM
-    return Role.EXPERT if type(module).__name__.endswith("Experts") else None
+    name = type(module).__name__
+    return Role.EXPERT if name.endswith("Experts") and "Shared" not in name else None
 
 
 def _peers_of_key_bias(model: nn.Module, name: str) -> tuple[str, ...]:

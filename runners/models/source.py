@@ -30,7 +30,8 @@ _EXPERT_MATRICES = {
     "down_proj": ("down_proj", 0),
 }
 _EXPERT_KEY = re.compile(rf"(.*\.experts)\.(\d+)\.({'|'.join(_EXPERT_MATRICES)})\.weight")
-_RENAMED = {".block_sparse_moe.": ".mlp.", "embed_out.": "lm_head."}
+# In a multimodal checkpoint, the names of the text tower's tensors start with this.
+_TOWER = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,9 @@ class Source:
         self.buffers = {name: each.shape for name, each in parameters.buffers.items()}
         self.canonical = parameters.first_names | {name: name for name in self.buffers}
         self.unused: list[str] = []  # the stored tensors that the model has no place for
+        self.holds_other_towers = False
         described = {**parameters.parameters, **parameters.buffers}
+        self._in_memory = {each.stored_as: name for name, each in described.items() if each.stored_as}
         dtype_name = str(dtype).removeprefix("torch.")
         self._in_fp32 = {name for name, each in described.items() if dtype_name in each.fp32_under}
         self._tied_copies: list[tuple[str, str, _Tile]] = []
@@ -99,10 +102,10 @@ class Source:
             first = tuple(map(max, piece.start, tile.start))
             stop = map(min, map(add, piece.start, piece.tensor.shape), map(add, tile.start, tile.shape))
             size = tuple(map(sub, stop, first))
-            if min(size) > 0:
+            if min(size, default=1) > 0:
                 on_disk = box(tuple(map(sub, first, tile.start)), size)[-len(tile.data.get_shape()) :]
                 target = piece.tensor[box(tuple(map(sub, first, piece.start)), size)]
-                target.copy_(tile.data[on_disk].to(self.dtype_of(piece.name)))
+                target.copy_(tile.data[on_disk or ...].to(self.dtype_of(piece.name)))
 
     def _index(self, folder: Path) -> None:
         stored = defaultdict(list)
@@ -111,6 +114,7 @@ class Source:
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 data = file.get_slice(key)
                 name, start, shape = self._place(key, tuple(data.get_shape()))
+                self.holds_other_towers |= key not in self.canonical and bool(_TOWER.match(key))
                 stored[name].append(_Tile(data, start, shape))
                 if name not in self.canonical and data.get_dtype().startswith(("F", "BF")):
                     self.unused.append(key)
@@ -130,12 +134,19 @@ class Source:
 
     def _place(self, key: str, shape: Shape) -> tuple[str, Shape, Shape]:
         """The parameter that a stored tensor belongs to, and its start and shape in there."""
-        if key not in self.canonical:
-            for old, new in _RENAMED.items():
-                key = key.replace(old, new)
-        if key not in self.canonical and not key.startswith(f"{self._prefix}."):
-            key = f"{self._prefix}.{key}"
-        if key not in self.canonical and (match := _EXPERT_KEY.fullmatch(key)):
+        if name := self._name_in_memory(key):
+            return name, (0,) * len(shape), shape
+        if match := _EXPERT_KEY.fullmatch(key):
             parameter, half = _EXPERT_MATRICES[match[3]]
-            return f"{match[1]}.{parameter}", (int(match[2]), half * shape[0], 0), (1, *shape)
+            # An expert with no gate has one matrix where others have two.
+            for stacked, first_row in ((parameter, half * shape[0]), (match[3], 0)):
+                if name := self._name_in_memory(f"{match[1]}.{stacked}"):
+                    return name, (int(match[2]), first_row, 0), (1, *shape)
         return key, (0,) * len(shape), shape
+
+    def _name_in_memory(self, key: str) -> str | None:
+        bare = _TOWER.sub("", key)
+        for name in (key, bare, f"{self._prefix}.{bare}"):
+            if name in self.canonical or name in self._in_memory:
+                return name if name in self.canonical else self._in_memory[name]
+        return None

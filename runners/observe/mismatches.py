@@ -25,6 +25,10 @@ def mismatches(pieces: Iterable[Piece], source: Source) -> Iterator[tuple[Kind, 
             continue
         largest = torch.zeros((), dtype=torch.float64)
         if piece.name in source.tensors and piece.fits(source.tensors[piece.name]):
+            if not piece.tensor.ndim:
+                largest = (piece.tensor.cpu().double() - source.read(piece.name)).abs()
+                yield Kind.MISMATCH, replace(piece, tensor=largest)
+                continue
             num_rows = max(1, _ELEMENTS_AT_ONCE // piece.tensor[0].numel())
             for first in range(0, len(piece.tensor), num_rows):
                 rows = slice(first, first + num_rows)

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from runners.models.routers import logits_and_counts
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
 from runners.traits import Traits
@@ -17,15 +18,17 @@ Emit = Callable[[Sink, Any, Tensor], None]
 class Taps:
     """Forward hooks that record only inside `watching`.
 
-    This keeps a forward pass that is recomputed during the backward pass from being recorded twice.
+    This keeps a forward pass that is recomputed during the backward pass from being recorded twice. Of a
+    module that a model loops over, the first call is recorded.
     """
 
     def __init__(self) -> None:
         self._current: tuple[Sink, Tensor] | None = None
+        self._fired: set[Emit] = set()
 
     @contextmanager
     def watching(self, sink: Sink, tokens: Tensor) -> Iterator[None]:
-        self._current = sink, tokens
+        self._current, self._fired = (sink, tokens), set()
         try:
             yield
         finally:
@@ -41,7 +44,8 @@ class Taps:
         module.register_forward_pre_hook(hook, with_kwargs=True)
 
     def _fire(self, kind: Kind, emit: Emit, value: Any) -> None:
-        if self._current and self._current[0].wants(kind):
+        if self._current and self._current[0].wants(kind) and emit not in self._fired:
+            self._fired.add(emit)
             with torch.no_grad():
                 emit(self._current[0], value, self._current[1])
 
@@ -50,7 +54,9 @@ def tap_hf_modules(taps: Taps, modules: Mapping[str, nn.Module], traits: Traits)
     """Tap those of the Hugging Face model's modules that this rank has."""
     embedding, *outputs = traits.tapped_modules
     # The embedding is recorded as the first block's input, so that it includes positions and any scaling.
-    if (first_block := modules.get(f"{traits.anatomy.blocks}.0")) is not None:
+    if not traits.behaviour.taps_first_block:
+        outputs.append(embedding)
+    elif (first_block := modules.get(f"{traits.anatomy.blocks}.0")) is not None:
         taps.on_input(first_block, Kind.LAYER, emit_hf_layer(embedding))
     for name in outputs:
         if name in modules:
@@ -62,7 +68,7 @@ def tap_hf_modules(taps: Taps, modules: Mapping[str, nn.Module], traits: Traits)
 
 def emit_hf_layer(name: str) -> Emit:
     def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
-        values = output[0] if isinstance(output, tuple) else output
+        values = output[0] if isinstance(output, tuple | list) else output
         sink.layer(name, values.reshape(*tokens.shape, -1), tokens)
 
     return emit
@@ -70,8 +76,7 @@ def emit_hf_layer(name: str) -> Emit:
 
 def _emit_routing(name: str) -> Emit:
     def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
-        logits, _, chosen = output
-        counts = nn.functional.one_hot(chosen, logits.shape[-1]).sum(-2)
+        logits, counts = logits_and_counts(output)
         sink.routing(name, counts.view(*tokens.shape, -1), tokens)
         sink.by_token(Kind.ROUTER_LOGITS, name, logits.view(*tokens.shape, -1), tokens)
 

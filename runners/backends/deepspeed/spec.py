@@ -73,6 +73,12 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
                 yield f"Ulysses runs on sdpa here, which cannot express the attention of {traits.model_type}"
             if traits.model_type == "gpt2":
                 yield "Ulysses reads num_key_value_heads, which the config of gpt2 does not have"
+            if traits.recurrent_layers:
+                yield "Ulysses exchanges only attention's heads, so a recurrent layer would see its own shard alone"
+            if traits.behaviour.loss_call in ("mean", "mean_of_shifted"):
+                yield f"Ulysses needs a loss that takes shift_labels, and that of {traits.model_type} does not"
+        if layout.pp > 1 and not traits.behaviour.is_chain:
+            yield f"{traits.model_type} is no plain chain of embedding, blocks and head, so it cannot be cut into stages"
         if layout.pp > 1 and cell.backend.build:
             yield _TAKES_NO_BUILD
 
@@ -100,7 +106,13 @@ class MegatronDeepSpeedSpec(_DeepSpeedRuntime):
     def _is_pipeline(self, cell: Cell) -> bool:
         return True
 
+    def needs(self, cell: Cell) -> list[Need]:
+        return megatron.layer_needs(cell)
+
     def obstacles(self, cell: Cell) -> Iterator[str]:
         yield from megatron.layer_obstacles(cell)
+        traits = cell.model.traits
+        if what := megatron.beyond_plain_layers(traits) or (traits.parameters.buffers and "a router's bias"):
+            yield f"megatron_deepspeed builds only Megatron's plain layers, without {what}"
         if cell.backend.build:
             yield _TAKES_NO_BUILD

@@ -11,17 +11,17 @@ from runners.backends.deepspeed.config import model_options
 from runners.backends.deepspeed.internals import gathered_shape
 from runners.backends.deepspeed.runtime import Reader, Runtime
 from runners.backends.deepspeed.ulysses import install_ulysses
-from runners.backends.hf.loss import share_of_loss
+from runners.backends.hf.loss import share_of_loss, training_inputs
 from runners.backends.hf.model import (
     buffer_pieces,
     describe_kernels,
     load_model,
-    model_inputs,
     report_token_losses,
     tap_model,
 )
 from runners.backends.protocol import Setup
 from runners.models.batch import Batch, Microbatch
+from runners.models.calls import forward_inputs
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps
@@ -95,7 +95,7 @@ class WholeModel:
         self.runtime.engine.eval()
         for microbatch in self._microbatches(batch):
             with self.taps.watching(sink, microbatch.tokens):
-                logits = self.runtime.engine(**model_inputs(microbatch)).logits
+                logits = self.runtime.engine(**forward_inputs(self.model, microbatch)).logits
             # With a tied head, AutoTP leaves the logits split by vocabulary.
             first_column = getattr(self.model.get_output_embeddings(), "vocab_start_index", 0)
             sink.logits(logits, microbatch.tokens, first_column)
@@ -109,7 +109,7 @@ class WholeModel:
         total = torch.zeros((), device=self.setup.device)
         for microbatch in self._microbatches(batch):
             with self.taps.watching(sink, microbatch.tokens):
-                output = engine(**model_inputs(microbatch, self.setup.loss_divisor(microbatch)))
+                output = engine(**training_inputs(self.setup, self.model, microbatch))
             loss = share_of_loss(self.setup, self.model, output, microbatch)
             report_token_losses(self.model, output.logits, microbatch, sink)
             total += loss.detach()

@@ -15,18 +15,18 @@ from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
 from runners.backends.hf.dtensors import local_pieces
-from runners.backends.hf.loss import share_of_loss
+from runners.backends.hf.loss import share_of_loss, training_inputs
 from runners.backends.hf.model import (
     buffer_pieces,
     describe_kernels,
     load_model,
-    model_inputs,
     report_token_losses,
     tap_model,
 )
 from runners.backends.hf.spec import HfSpec
 from runners.backends.protocol import Setup
 from runners.models.batch import Batch, Microbatch
+from runners.models.calls import forward_inputs
 from runners.models.optimizer import make_optimizer
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
@@ -55,7 +55,9 @@ class HfEngine:
         tap_model(dict(self.model.named_modules()), setup, self.taps)
         self.runner = self.model
         if setup.layout.dp > 1 and not sharding:
-            self.runner = DistributedDataParallel(self.model)
+            self.runner = DistributedDataParallel(
+                self.model, find_unused_parameters=setup.traits.behaviour.has_idle_parameters
+            )
         if setup.trains:
             self.masters = {name: p.detach().to(torch.float32, copy=True) for name, p in self._parameters()}
             self.optimizer = make_optimizer(self.masters.values(), setup.cell.recipe)
@@ -89,7 +91,7 @@ class HfEngine:
         self.runner.eval()
         for microbatch in self._microbatches(batch):
             with self.taps.watching(sink, microbatch.tokens):
-                sink.logits(self.runner(**model_inputs(microbatch)).logits, microbatch.tokens)
+                sink.logits(self.runner(**forward_inputs(self.model, microbatch)).logits, microbatch.tokens)
 
     def train_step(self, batch: Batch, sink: Sink) -> None:
         self.runner.train()
@@ -100,7 +102,7 @@ class HfEngine:
             waits = self.runner is not self.model and microbatch is not microbatches[-1]
             with self.runner.no_sync() if waits else nullcontext():
                 with self.taps.watching(sink, microbatch.tokens):
-                    output = self.runner(**model_inputs(microbatch, self.setup.loss_divisor(microbatch)))
+                    output = self.runner(**training_inputs(self.setup, self.model, microbatch))
                 loss = share_of_loss(self.setup, self.model, output, microbatch)
                 # DDP and FSDP2 average the gradients over dp. Multiplying by dp turns that into a sum.
                 (loss * (layout.dp * loss_scale)).backward()

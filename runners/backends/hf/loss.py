@@ -7,12 +7,20 @@ from torch import Tensor, nn
 
 from runners.backends.protocol import Setup
 from runners.models.batch import Microbatch
+from runners.models.calls import divided_loss, forward_inputs, loss_inputs
+
+
+def training_inputs(setup: Setup, model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:
+    """With these, the model also returns its loss."""
+    call, divisor = setup.traits.behaviour.loss_call, setup.loss_divisor(microbatch)
+    return forward_inputs(model, microbatch) | loss_inputs(call, microbatch, divisor)
 
 
 def share_of_loss(setup: Setup, model: nn.Module, output: Any, microbatch: Microbatch) -> Tensor:
     """The model adds its whole balancing loss to each microbatch. Here the microbatches average theirs."""
-    if getattr(output, "aux_loss", None) is None:
-        return output.loss
+    call, divisor = setup.traits.behaviour.loss_call, setup.loss_divisor(microbatch)
+    if not isinstance(getattr(output, "aux_loss", None), Tensor):
+        return divided_loss(call, output, microbatch, divisor)
     # The model adds the loss whether or not the backend file's `balancing_loss` turns it off.
     share = setup.cell.objective.balances / (setup.num_microbatches * setup.layout.dp)
     coefficient = model.config.router_aux_loss_coef

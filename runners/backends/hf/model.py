@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import PreTrainedConfig, PreTrainedModel
 
 from runners.backends.hf.options import KERNEL_OPTIONS, apply_options
 from runners.backends.plugins import refuse_options_with_build
 from runners.backends.protocol import Setup
 from runners.models.batch import IGNORED, Microbatch
+from runners.models.load import load_pretrained
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps, emit_hf_layer, tap_hf_modules
@@ -39,14 +40,11 @@ def load_model(
         refuse_options_with_build(options)
         return setup.build(folder or setup.hf_folder, setup.layout)[0]
     config, kernels = configure(setup, options)
-    arguments = {"config": config, "dtype": setup.dtype, **kernels, **loading}
     if setup.cell.model.trust_remote_code:
-        return AutoModelForCausalLM.from_pretrained(
-            folder or setup.hf_folder, trust_remote_code=True, **arguments
-        )
-    if not (folder := folder or setup.source.folder):
-        arguments["state_dict"] = {name: setup.source.read(name) for name in setup.source.shapes}
-    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(folder, **arguments)
+        folder = folder or setup.hf_folder
+    return load_pretrained(
+        setup.cell.model, folder or setup.source, config, dtype=setup.dtype, **kernels, **loading
+    )
 
 
 def tap_model(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> None:
@@ -66,24 +64,6 @@ def buffer_pieces(setup: Setup, buffers: Iterable[tuple[str, Tensor]]) -> Iterat
 def describe_kernels(config: PreTrainedConfig) -> dict[str, str]:
     # transformers has no public getter for the kernel that it settled on.
     return {"layer_spec": "transformers", "attention": str(config._attn_implementation)}
-
-
-def model_inputs(microbatch: Microbatch, num_labels: int | None = None) -> dict[str, Any]:
-    """With `num_labels`, the model also returns this microbatch's share of the batch's mean loss."""
-    inputs = {
-        "input_ids": microbatch.input_ids,
-        "position_ids": microbatch.position_ids,
-        "attention_mask": microbatch.attention_mask,
-        "use_cache": False,
-    }
-    if num_labels is None:
-        return inputs
-    return {
-        **inputs,
-        "labels": microbatch.labels,
-        "shift_labels": microbatch.labels,
-        "num_items_in_batch": num_labels,
-    }
 
 
 def summed_loss(model: PreTrainedModel, logits: Tensor, labels: Tensor) -> Tensor:

@@ -49,7 +49,7 @@ class HfSpec(BackendSpec):
         return hugging_face_objective(cell, cell.backend.options)
 
     def reload_layouts(self, saved: Layout) -> list[Layout]:
-        return [Layout(), Layout(tp=2), Layout(dp=2)]
+        return [Layout(), Layout(tp=2), Layout(dp=2, ep=2), Layout(dp=2)]
 
     def shards_everything(self, layout: Layout) -> bool:
         # transformers runs its expert parallelism under FSDP2.

@@ -11,17 +11,17 @@ import torch
 import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallelConfig
+from megatron.core.fusions import fused_bias_geglu
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer import TransformerConfig
-from torch import nn
+from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from runners.backends.megatron.cpu import redirect_cuda_to_cpu
 from runners.backends.megatron.gaps import ACTIVATIONS
-from runners.backends.megatron.internals import define_missing_router_gemm
+from runners.backends.megatron.internals import define_missing_router_gemm, has_delta_net_kernels
 from runners.backends.megatron.recipe import Schedule
-from runners.backends.megatron.translate import model_settings, transformer_settings
+from runners.backends.megatron.rope import main_rope, yarn_settings
+from runners.backends.megatron.translate import expert_tp, is_latent, model_settings, transformer_settings
 from runners.backends.protocol import Setup
 from runners.errors import unknown
 from runners.layout import Layout
@@ -32,6 +32,7 @@ ACTIVATION_FUNCTIONS = {
     "relu": F.relu,
     "gelu": F.gelu,
     "tanh_gelu": partial(F.gelu, approximate="tanh"),
+    "quick_gelu": getattr(fused_bias_geglu, "quick_gelu", None),
 }
 
 
@@ -46,13 +47,14 @@ class Options:
 
 
 def sort_options(options: Mapping[str, Any]) -> Options:
-    configs = TransformerConfig, DistributedDataParallelConfig, OptimizerConfig
+    configs = MLATransformerConfig, DistributedDataParallelConfig, OptimizerConfig
     transformer, ddp, optimizer = ({field.name for field in dataclasses.fields(config)} for config in configs)
     model = set(inspect.signature(GPTModel.__init__).parameters) - {
         "self",
         "config",
         "transformer_layer_spec",
     }
+    transformer -= model  # the latent attention's config repeats two of GPTModel's arguments
     known = transformer | model | ddp | optimizer | set(Schedule.model_fields)
     for name in options.keys() - known:
         raise unknown("Megatron option", name, known)
@@ -79,6 +81,7 @@ def start_megatron(setup: Setup, layout: Layout) -> None:
         virtual_pipeline_model_parallel_size=layout.vp if layout.vp > 1 else None,
         context_parallel_size=layout.cp,
         expert_model_parallel_size=layout.ep,
+        expert_tensor_parallel_size=expert_tp(setup.traits, layout.tp),
         distributed_timeout_minutes=24 * 60,  # the driver enforces the real timeout
     )
     tensor_parallel.model_parallel_cuda_manual_seed(setup.cell.seed)
@@ -92,6 +95,7 @@ def parallel_settings(setup: Setup, layout: Layout) -> dict[str, Any]:
         "virtual_pipeline_model_parallel_size": layout.vp if layout.vp > 1 else None,
         "context_parallel_size": layout.cp,
         "expert_model_parallel_size": layout.ep,
+        "expert_tensor_parallel_size": expert_tp(setup.traits, layout.tp),
         "sequence_parallel": layout.sp,
         "params_dtype": setup.dtype,
         "pipeline_dtype": setup.dtype,
@@ -102,13 +106,14 @@ def parallel_settings(setup: Setup, layout: Layout) -> dict[str, Any]:
 
 
 def activation_name(setup: Setup) -> str:
-    return ACTIVATIONS[getattr(setup.config, FAMILIES[setup.traits.model_type].activation)]
+    family = FAMILIES[setup.traits.model_type]
+    return family.constants.get("activation_func") or ACTIVATIONS[getattr(setup.config, family.activation)]
 
 
 def transformer_config(setup: Setup, layout: Layout, options: Options) -> TransformerConfig:
     balances, given = setup.cell.objective.balances, options.transformer
     settings = {
-        **transformer_settings(setup.config, setup.traits),
+        **transformer_settings(setup.traits),
         **parallel_settings(setup, layout),
         "activation_func": ACTIVATION_FUNCTIONS[activation_name(setup)],
         "hidden_dropout": 0.0,
@@ -126,7 +131,18 @@ def transformer_config(setup: Setup, layout: Layout, options: Options) -> Transf
         settings["pipeline_model_parallel_layout"] = _uneven_stages(
             setup.traits.num_layers, layout.pp * layout.vp
         )
-    return TransformerConfig(**settings | options.transformer)
+    if setup.traits.recurrent_layers and not has_delta_net_kernels(setup.device):
+        settings["deterministic_mode"] = True  # which selects the delta net's own path in torch
+    if is_latent(setup.traits):
+        rope = {
+            name: options.model[name] for name in ("rotary_base", "rotary_percent") if name in options.model
+        }
+        return MLATransformerConfig(**settings | rope | options.transformer)
+    config = TransformerConfig(**settings | options.transformer)
+    # GPTModel reads these from its config, which declares no such fields.
+    for name, value in yarn_settings(main_rope(setup.traits), setup.traits, is_latent=False).items():
+        setattr(config, f"yarn_{name}", value)
+    return config
 
 
 def _uneven_stages(num_layers: int, num_stages: int) -> list[list[str]]:
@@ -137,34 +153,4 @@ def _uneven_stages(num_layers: int, num_stages: int) -> list[list[str]]:
 
 def model_arguments(setup: Setup, layout: Layout, options: Options) -> dict[str, Any]:
     padded_vocab_size = setup.traits.vocab_size + -setup.traits.vocab_size % layout.tp
-    return {**model_settings(setup.config, setup.traits), "vocab_size": padded_vocab_size, **options.model}
-
-
-def block_spec(config: TransformerConfig, use_transformer_engine: bool, vp_stage: int | None = None) -> Any:
-    spec = get_gpt_decoder_block_spec(config, use_transformer_engine, config.normalization, vp_stage=vp_stage)
-    if use_transformer_engine or not (config.sequence_parallel or config.normalization == "RMSNorm"):
-        return spec
-    # Megatron's local norms cannot run every cell: `WrappedTorchNorm` refuses sequence parallelism, and
-    # `FusedLayerNorm`, which is chosen when Apex is installed, refuses RMSNorm.
-    if config.sequence_parallel or spec.layer_norm.__name__ != "WrappedTorchNorm":
-        spec.layer_norm = TaggedNorm
-        for layer in (layer_spec.submodules for layer_spec in spec.layer_specs):
-            layer.input_layernorm = layer.pre_mlp_layernorm = TaggedNorm
-            if config.qk_layernorm:
-                layer.self_attention.submodules.q_layernorm = TaggedNorm
-                layer.self_attention.submodules.k_layernorm = TaggedNorm
-    return spec
-
-
-class TaggedNorm:
-    """Builds torch's own norm, with the `sequence_parallel` attribute set on its parameters.
-
-    Under sequence parallelism, `finalize_model_grads` sums the gradients of such parameters over the tp
-    ranks.
-    """
-
-    def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> nn.Module:
-        norm = getattr(nn, config.normalization)(hidden_size, eps=eps)
-        for parameter in norm.parameters():
-            parameter.sequence_parallel = config.sequence_parallel
-        return norm
+    return {**model_settings(setup.traits), "vocab_size": padded_vocab_size, **options.model}

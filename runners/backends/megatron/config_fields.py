@@ -92,8 +92,8 @@ def expected_config(setup: Setup) -> dict[str, Any]:
     """The value that the Hugging Face model needs for each field that can change its output."""
     expected = {
         **_defaults(),
-        **transformer_settings(setup.config, setup.traits),
-        **model_settings(setup.config, setup.traits),
+        **transformer_settings(setup.traits),
+        **model_settings(setup.traits),
         "activation_func": activation_name(setup),
     }
     is_unread = {

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+from megatron.core.models.common.embeddings.yarn_rotary_pos_embedding import YarnRotaryEmbedding
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import token_dispatcher
 
@@ -20,6 +21,7 @@ def redirect_cuda_to_cpu() -> None:
     _redirect_devices()
     _redirect_random_state()
     _disable_streams()
+    _build_yarn_on_cpu()
     _report_cuda_types_to_optimizers()
     # The MoE dispatcher needs its split sizes as numpy arrays, but `maybe_move_tensor_to_cpu` converts only
     # CUDA tensors.
@@ -56,6 +58,13 @@ def _with_cpu_keyword(function: Callable[..., Any]) -> Callable[..., Any]:
 def _as_cpu(device: Any) -> Any:
     names_cuda = isinstance(device, str | torch.device) and str(device).startswith("cuda")
     return "cpu" if names_cuda or type(device) is int else device
+
+
+def _build_yarn_on_cpu() -> None:
+    """The latent attention does not pass `use_cpu_initialization` on, so its YaRN would enter a CUDA device."""
+    YarnRotaryEmbedding.__init__ = functools.partialmethod(
+        YarnRotaryEmbedding.__init__, use_cpu_initialization=True
+    )
 
 
 def _redirect_random_state() -> None:

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from runners.backends.megatron import observe
 from runners.backends.megatron.balancing import without_padding
 from runners.backends.megatron.config import (
-    block_spec,
     model_arguments,
     parallel_settings,
     sort_options,
@@ -26,17 +25,21 @@ from runners.backends.megatron.config import (
 from runners.backends.megatron.converted_checkpoint import ConvertedCheckpoint
 from runners.backends.megatron.internals import (
     fork_checkpoint_queue,
+    keep_router_biases_in_fp32,
     prepare_sgd_for_load,
     prepare_torch_adam_for_load,
 )
+from runners.backends.megatron.layers import block_spec, edit_model
 from runners.backends.megatron.option_effects import checked_options
 from runners.backends.megatron.parameter_map import ParameterMap, checkpoint_metadata
 from runners.backends.megatron.recipe import Schedule
+from runners.backends.megatron.rotary import fit_rotary
 from runners.backends.megatron.spec import MegatronSpec
 from runners.backends.megatron.training import Training
 from runners.backends.plugins import refuse_options_with_build
 from runners.backends.protocol import Setup
 from runners.models.batch import IGNORED, Batch, Microbatch
+from runners.models.families import FAMILIES
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps
@@ -75,17 +78,23 @@ class MegatronEngine:
     def _build_ours(self) -> list[nn.Module]:
         layout = self.setup.layout
         config = transformer_config(self.setup, layout, self.options)
-        return [
+        arguments = model_arguments(self.setup, layout, self.options)
+        edits = FAMILIES[self.setup.traits.model_type].edits
+        chunks = [
             GPTModel(
                 config,
-                block_spec(config, self.use_transformer_engine, stage),
+                block_spec(config, self.use_transformer_engine, stage, edits),
                 pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
                 post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
                 vp_stage=stage,
-                **model_arguments(self.setup, layout, self.options),
+                **arguments,
             )
             for stage in (range(layout.vp) if layout.vp > 1 else [None])
         ]
+        for chunk in chunks:
+            edit_model(chunk, edits)
+            fit_rotary(chunk, arguments, self.setup.traits)
+        return chunks
 
     def _build_theirs(self) -> list[nn.Module]:
         for_training = {*self.options.ddp, *self.options.optimizer, *Schedule.model_fields}
@@ -96,7 +105,9 @@ class MegatronEngine:
         return [chunk.module if isinstance(chunk, Float16Module) else chunk for chunk in chunks]
 
     def _in_dtype(self, chunk: nn.Module) -> nn.Module:
-        return chunk if self.setup.dtype == torch.float32 else Float16Module(self.config, chunk)
+        wrapped = chunk if self.setup.dtype == torch.float32 else Float16Module(self.config, chunk)
+        keep_router_biases_in_fp32(chunk)
+        return wrapped
 
     def _load_weights(self) -> None:
         self._map_parameters().load_source()
@@ -104,8 +115,10 @@ class MegatronEngine:
     def _map_parameters(self) -> ParameterMap:
         parameter_map = ParameterMap(self.setup)
         for chunk in self.modules:
-            parameter_map.add(
-                dict(chunk.named_parameters()), chunk.sharded_state_dict(metadata=checkpoint_metadata())
+            state = chunk.sharded_state_dict(metadata=checkpoint_metadata())
+            parameter_map.add(dict(chunk.named_parameters()), state)
+            parameter_map.add_buffers(
+                {name: each for name, each in chunk.named_buffers() if name in state}, state
             )
         return parameter_map
 
@@ -177,9 +190,9 @@ class MegatronEngine:
     def weights(self, master: bool = False) -> Iterator[Piece]:
         if self.setup.trains and not master:
             self.training.gather_weights()
-        return self.parameter_map.pieces(
-            self.training.read_master if master else lambda weight: (weight.detach(), None)
-        )
+        if master:
+            return self.parameter_map.pieces(self.training.read_master)
+        return self.parameter_map.pieces(lambda weight: (weight.detach(), None), with_buffers=True)
 
     def _model_state(self) -> dict[str, Any]:
         metadata = checkpoint_metadata()

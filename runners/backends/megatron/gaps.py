@@ -2,6 +2,8 @@
 
 from collections.abc import Iterator
 
+from runners.backends.megatron.rope import rope_gaps
+from runners.backends.megatron.translate import OUTPUTS, biases, is_latent
 from runners.models.families import FAMILIES
 from runners.models.families.family import Family
 from runners.traits import ConfigFields, Traits
@@ -14,12 +16,6 @@ ACTIVATIONS = {
     "gelu": "gelu",
     "gelu_new": "tanh_gelu",
     "gelu_pytorch_tanh": "tanh_gelu",
-}
-# Megatron's Llama 3 scaling takes only the factor, and has the other settings fixed at these values.
-_LLAMA3_CONSTANTS = {
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 8192,
 }
 # HF config fields that reach Megatron through the traits or the parameters, or do not change the maths.
 _COVERED = """
@@ -34,31 +30,21 @@ _COVERED = """
 
 def find_gaps(traits: Traits) -> Iterator[str]:
     if not (family := FAMILIES.get(traits.model_type)):
-        yield f"the family {traits.model_type} (it has tables for {', '.join(FAMILIES)})"
+        yield f"the family {traits.model_type} (docs/models.md lists those that have a table)"
         return
     values = traits.config.values
-    if (activation := values.get(family.activation)) not in ACTIVATIONS:
-        yield f"{family.activation}={activation}"
-    rope = values.get("rope_parameters") or {}
-    if rope.get("rope_type", "default") not in ("default", "linear", "llama3"):
-        yield f"rope_type={rope['rope_type']}"
-    fixed = {"partial_rotary_factor": 1.0, **(_LLAMA3_CONSTANTS if rope.get("rope_type") == "llama3" else {})}
-    yield from (f"RoPE with {key}={rope[key]}" for key in fixed if rope.get(key) not in (None, fixed[key]))
-    biased = biased_modules(family, traits)
-    if len({module in biased for module in ("self_attention.linear_proj", "mlp.linear_fc2")}) > 1:
+    if "activation_func" not in family.constants and values.get(family.activation) not in ACTIVATIONS:
+        yield f"{family.activation}={values.get(family.activation)}"
+    yield from rope_gaps(traits, is_latent(traits))
+    biased = biases(family, traits)
+    if len({biased[module] for module in OUTPUTS if module in biased}) > 1:
         yield "a bias on only one of the attention output and the MLP"
     if traits.experts_per_token == 1 and values.get("norm_topk_prob", True):
         yield "normalised routing to one expert"
+    if is_latent(traits) and traits.num_kv_heads != traits.num_heads:
+        yield "a latent attention with fewer KV heads than heads"
+    yield from family.gaps(values)
     yield from _unmapped_fields(traits.config, family)
-
-
-def biased_modules(family: Family, traits: Traits) -> set[str]:
-    """The Megatron names of the modules in a block that have a bias in the Hugging Face model."""
-    return {
-        ours
-        for ours, theirs in family.block.items()
-        if f"{traits.anatomy.inside(0, theirs[0])}.bias" in traits.parameters
-    }
 
 
 def _unmapped_fields(config: ConfigFields, family: Family) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Every use of a name that megatron-core keeps private, each with its reason. (`cpu.py` has its own.)"""
 
+import importlib.util
 import multiprocessing
 import sys
 from functools import cache, partial
@@ -8,8 +9,9 @@ from typing import Any
 import torch
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import p2p_communication
+from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
-from torch import nn
+from torch import Tensor, nn
 
 
 def define_missing_router_gemm() -> None:
@@ -20,6 +22,39 @@ def define_missing_router_gemm() -> None:
     """
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None
+
+
+def prepare_latent_attention() -> None:
+    """Without Transformer Engine, megatron-core 0.16.1 imports mocks of its layers here, and takes them for real."""
+    if not importlib.util.find_spec("transformer_engine"):
+        multi_latent_attention.HAVE_TE = False
+
+
+def has_delta_net_kernels(device: torch.device) -> bool:
+    return device.type == "cuda" and importlib.util.find_spec("fla") is not None
+
+
+def delta_net_module() -> Any:
+    """Megatron's gated delta net refuses to be built without flash-linear-attention.
+
+    Yet under `deterministic_mode` it takes only an L2 norm from that package, so one in torch is supplied.
+    """
+    module: Any = importlib.import_module("megatron.core.ssm.gated_delta_net")
+    if not module.HAVE_FLA or not torch.cuda.is_available():
+        module.HAVE_FLA, module.l2norm = True, _l2norm
+    return module
+
+
+def _l2norm(values: Tensor) -> Tensor:
+    wide = values.float()
+    return (wide * torch.rsqrt(wide.square().sum(-1, keepdim=True) + 1e-6)).type_as(values)
+
+
+def keep_router_biases_in_fp32(model: nn.Module) -> None:
+    """`Float16Module` casts them too. A router undoes that when it runs or loads, and we fill them before both."""
+    for module in model.modules():
+        if getattr(module, "expert_bias", None) is not None:
+            module._maintain_float32_expert_bias()
 
 
 def fork_checkpoint_queue() -> None:

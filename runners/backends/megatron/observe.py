@@ -27,14 +27,12 @@ def blocked_positions(microbatch: Microbatch) -> Tensor | None:
 def tap_modules(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> None:
     """`modules` are named as in a GPTModel that holds every layer."""
     names = setup.traits.anatomy
-    standard = {
-        "embedding": names.embedding,
-        "decoder.layers.*.self_attention": f"{names.blocks}.*.{names.attention}",
-        "decoder.layers.*.mlp": f"{names.blocks}.*.{names.mlp}",
-        "decoder.final_layernorm": names.final_norm,
-    }
+    standard = {"embedding": names.embedding, "decoder.final_layernorm": str(names.final_norm)}
+    for layer, parts in enumerate(names.parts):
+        for ours, part in zip(("self_attention", "mlp"), parts, strict=True):
+            standard[f"decoder.layers.{layer}.{ours}"] = names.inside(layer, part)
     theirs = setup.user_taps(modules)
-    ours = {name: hf for name, hf in match_taps(standard, modules).items() if hf not in theirs.values()}
+    ours = {name: hf for name, hf in standard.items() if name in modules and hf not in theirs.values()}
     for name, hf_name in [*ours.items(), *theirs.items()]:
         taps.on_output(modules[name], Kind.LAYER, _emit_layer(hf_name))
     routers = {"decoder.layers.*.mlp.router": f"{names.blocks}.*.{names.router}"}

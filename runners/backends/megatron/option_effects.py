@@ -44,6 +44,12 @@ _PARTS = {
     "shared_experts": "moe_shared_expert_intermediate_size",
 }
 _ROPE = "rotary_* *rope* seq_len_interpolation_factor"
+_LATENT = """
+    *_lora_rank qk_*head_dim v_head_dim rope_type rotary_scaling_factor original_max_position_embeddings beta_*
+    mscale* cache_mla_latents
+"""
+_NOT_YARN = "rope_scaling* seq_len_interpolation_factor"
+_NOT_LATENT = f"softmax_scale {_NOT_YARN}"
 
 
 def checked_options(
@@ -86,8 +92,7 @@ def checked_layer_options(setup: Setup, options: Mapping[str, Any]) -> dict[str,
 
 def _layout_fields(setup: Setup) -> dict[str, Any]:
     fields = parallel_settings(setup, setup.cell.layout)
-    sizes = {name: value for name, value in fields.items() if "parallel" in name}
-    return {**sizes, "expert_tensor_parallel_size": setup.cell.layout.tp}
+    return {name: value for name, value in fields.items() if "parallel" in name}
 
 
 def _dtype_fields(setup: Setup) -> dict[str, Any]:
@@ -124,7 +129,7 @@ def _refuse_other_layers(asked: Mapping[str, Any], use_transformer_engine: bool)
 
 
 def idle_rules(setup: Setup, options: Mapping[str, Any], use_transformer_engine: bool) -> list[Rule]:
-    model = transformer_settings(setup.config, setup.traits) | model_settings(setup.config, setup.traits)
+    model = transformer_settings(setup.traits) | model_settings(setup.traits)
     get, layout = (model | dict(options)).get, setup.cell.layout
     recomputes = "selective" if get("moe_layer_recompute") else get("recompute_granularity")
     is_sharded = get("use_distributed_optimizer", layout.zero)
@@ -155,6 +160,9 @@ def idle_rules(setup: Setup, options: Mapping[str, Any], use_transformer_engine:
         ("recompute_modules", recomputes != "selective", "recompute_granularity is not selective"),
         ("recompute_modules", absent, f"the model has no {', '.join(absent)}"),
         ("linear_* dsa_*", not get("experimental_attention_variant"), "the attention is the usual one"),
+        (_LATENT, not get("multi_latent_attention"), "the attention is not latent"),
+        (_NOT_LATENT, get("multi_latent_attention"), "the latent attention computes its own"),
+        (_NOT_YARN, get("position_embedding_type") == "yarn", "YaRN takes its place"),
         (_ROPE, get("position_embedding_type") in ("learned_absolute", "none"), "the model has no RoPE"),
         ("rope_scaling_factor", not get("rope_scaling"), "rope_scaling is off"),
         ("window_attn_skip_freq", not get("window_size"), "the model has no window"),

@@ -12,7 +12,7 @@ import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import OptimizerConfig
-from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer import MLATransformerConfig
 
 from runners.backends.options import wrong_type
 
@@ -24,7 +24,7 @@ _WIDER = {"rotary_base": float, "activation_func": str}
 
 @functools.cache
 def _annotations() -> dict[str, Any]:
-    constructors = OptimizerConfig, DistributedDataParallelConfig, GPTModel, TransformerConfig
+    constructors = OptimizerConfig, DistributedDataParallelConfig, MLATransformerConfig, GPTModel
     return {
         name: parameter.annotation
         for constructor in constructors

@@ -13,7 +13,12 @@ from runners.records import Record
 from runners.schema import validate
 
 # Options that change the loss or the update in a way that the truth has no model of, if they are set.
-_OTHER_LOSSES = ("moe_z_loss_coeff", "moe_router_enable_expert_bias", "mtp_num_layers")
+_OTHER_LOSSES = (
+    "moe_z_loss_coeff",
+    "moe_router_enable_expert_bias",
+    "moe_router_bias_update_rate",
+    "mtp_num_layers",
+)
 _OTHER_UPDATES = (
     *("decoupled_lr", "decoupled_min_lr", "apply_wd_to_qk_layernorm", "use_precision_aware_optimizer"),
     "qk_clip",
@@ -128,6 +133,7 @@ def declared_recipe(cell: Cell) -> Recipe:
         eps=declared.adam_eps,
         momentum=declared.sgd_momentum if declared.optimizer == "sgd" else 0.0,
         clip=declared.clip_grad,
+        decays_stacked_biases=False,
         rates=tuple(schedule.rate(step, declared.lr, declared.min_lr or 0.0) for step in steps),
     )
 

@@ -4,11 +4,15 @@ from collections.abc import Iterator
 
 from runners.backends.megatron.gaps import find_gaps
 from runners.backends.megatron.recipe import declared_objective, declared_recipe
+from runners.backends.megatron.rope import main_rope
+from runners.backends.megatron.translate import transformer_settings
 from runners.backends.releases import Need
 from runners.backends.spec import BackendSpec, undivided, undivided_heads
 from runners.cell import Cell
 from runners.layout import Layout
+from runners.models.families import FAMILIES
 from runners.recipe import Objective, Recipe
+from runners.traits import Traits
 
 # Before megatron-core 0.13, `get_gpt_decoder_block_spec` has no `vp_stage` argument, which we always pass.
 OLDEST_RELEASES = {**BackendSpec.oldest_releases, "megatron-core": "0.13"}
@@ -17,12 +21,50 @@ OLDEST_RELEASES = {**BackendSpec.oldest_releases, "megatron-core": "0.13"}
 def layer_obstacles(cell: Cell) -> Iterator[str]:
     """Yield the reasons why Megatron's layers cannot run the cell, whichever engine schedules them."""
     traits, layout = cell.model.traits, cell.layout
-    yield from (f"megatron cannot express {gap}" for gap in find_gaps(traits))
+    if gaps := [f"megatron cannot express {gap}" for gap in find_gaps(traits)]:
+        yield from gaps
+        return
+    settings = transformer_settings(traits)
     yield from undivided_heads(cell, "tp")
-    for size in traits.mlp_sizes:
+    for size in (*traits.mlp_sizes, settings.get("moe_shared_expert_intermediate_size", 0)):
         yield from undivided(size, "MLP units", "tp", layout)
     if traits.moe_layers and layout.tp > 1 and not layout.sp:
         yield "Megatron's experts need sp under tp"
+    yield from undivided(settings.get("linear_num_key_heads", 0), "key heads of the delta net", "tp", layout)
+    latent = (
+        settings.get("q_lora_rank") or 0,
+        settings.get("kv_lora_rank", 0) + settings.get("qk_pos_emb_head_dim", 0),
+    )
+    for size in latent:
+        yield from undivided(size, "latent channels", "tp", layout)
+    if settings.get("attention_output_gate") and layout.tp > traits.num_kv_heads:
+        yield "Megatron's gated attention cannot replicate KV heads"
+    if "wide_qk_norms" in FAMILIES[traits.model_type].edits and layout.tp > 1:
+        yield "Megatron has no QK-norm that spans the heads of several tp ranks"
+    if traits.recurrent_layers and cell.input.needs_mask:
+        yield "Megatron's gated delta net takes no packing or left padding"
+    if cell.backend.checkpoint and (what := beyond_plain_layers(traits)):
+        yield f"a Megatron checkpoint cannot be checked against a model with {what}"
+
+
+def beyond_plain_layers(traits: Traits) -> str | None:
+    """What the model needs besides Megatron's stock layer spec and its plain RoPE, if anything."""
+    if family := FAMILIES.get(traits.model_type):
+        if family.edits:
+            return f"the layers of {traits.model_type}"
+        if main_rope(traits).get("rope_type") == "yarn":
+            return "YaRN"
+    return None
+
+
+def layer_needs(cell: Cell) -> list[Need]:
+    family = FAMILIES.get(cell.model.traits.model_type)
+    is_recent = (
+        family and {"experimental_attention_variant", "moe_shared_expert_gate"} & family.constants.keys()
+    )
+    return (
+        [Need(f"on Megatron, {cell.model.traits.model_type}", "megatron-core", "0.16")] if is_recent else []
+    )
 
 
 class MegatronSpec(BackendSpec):
@@ -40,6 +82,9 @@ class MegatronSpec(BackendSpec):
     def _attention_obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.layout.cp > 1:
             yield "Megatron's cp needs Transformer Engine, which is the backend megatron_te"
+
+    def needs(self, cell: Cell) -> list[Need]:
+        return layer_needs(cell)
 
     def recipe(self, cell: Cell) -> Recipe:
         return declared_recipe(cell)
@@ -69,6 +114,9 @@ class TransformerEngineSpec(MegatronSpec):
     needs_gpu = True
 
     def _attention_obstacles(self, cell: Cell) -> Iterator[str]:
+        family = FAMILIES.get(cell.model.traits.model_type)
+        if family and family.edits:
+            yield f"the layers of {cell.model.traits.model_type} are built only from Megatron's local spec"
         if cell.input.needs_mask:
             yield "Transformer Engine's causal attention takes no packing or left padding"
         if cell.layout.cp > 1 and cell.dtype.num_bytes == 4:

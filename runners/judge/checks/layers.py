@@ -9,12 +9,11 @@ from runners.result import CheckResult
 
 def judge(evidence: Evidence) -> CheckResult:
     comparer, recording, layout = evidence.comparer("layers"), evidence.ranks(FORWARD), evidence.cell.layout
-    names, tapped = evidence.traits.anatomy, evidence.traits.tapped_modules
+    tapped = evidence.traits.tapped_modules
     routing = evidence.routing_findings(FORWARD)
     findings: list[Finding] = []
     for name in evidence.reference.truth[FORWARD].names(Kind.LAYER):  # in the order of the forward pass
-        if name.endswith(names.mlp):
-            findings += [finding for finding in routing if finding.where.startswith(f"{name}.")]
+        findings += [finding for finding in routing if finding.where.startswith(f"{name}.")]
         max_copies = 1 if layout.sp and name in tapped else layout.tp
         findings += comparer.by_token(
             name, (FORWARD, Kind.LAYER, name), recording.pieces(Kind.LAYER, name), max_copies

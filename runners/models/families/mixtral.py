@@ -1,7 +1,5 @@
 """Mixtral is Llama with a router and experts in place of the MLP."""
 
-from dataclasses import replace
-
 from runners.models.families import llama
 
 # HF keeps all experts in one parameter, so these are parameter names.
@@ -10,4 +8,4 @@ EXPERTS = {
     "mlp.experts.experts.linear_fc1": ("mlp.experts.gate_up_proj",),
     "mlp.experts.experts.linear_fc2": ("mlp.experts.down_proj",),
 }
-FAMILY = replace(llama.FAMILY, block=llama.FAMILY.block | EXPERTS)
+FAMILY = llama.FAMILY.but(block=EXPERTS)

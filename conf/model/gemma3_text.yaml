@@ -1,0 +1,16 @@
+description: A miniature Gemma 3, with norms after each part and two kinds of RoPE
+config:
+  model_type: gemma3_text
+  num_hidden_layers: 4
+  hidden_size: 64
+  num_attention_heads: 8
+  num_key_value_heads: 4
+  intermediate_size: 96
+  vocab_size: 257
+  head_dim: 16
+  query_pre_attn_scalar: 12
+  sliding_window: 8
+  layer_types: [sliding_attention, full_attention, sliding_attention, full_attention]
+  rope_parameters:
+    sliding_attention: {rope_type: default, rope_theta: 1.0e+4}
+    full_attention: {rope_type: linear, rope_theta: 1.0e+6, factor: 8.0}

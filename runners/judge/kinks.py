@@ -1,0 +1,90 @@
+"""Clamps and ReLUs have kinks, at which the gradient jumps. Either side of one is right.
+
+A value that lies within fp32's rounding of a kink falls on one side in one correct run and on the other in the
+next, and that alone moves the gradient by thousands of floors. So the reference works out what crossing each
+such kink changes, and the truth takes the side that the cell took.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from runners.judge.assemble import Malformed
+
+_Place = tuple[int, int]  # the number of a call, and a flat index into its input
+_RELUS = (F.relu, torch.relu, Tensor.relu)
+_CLAMPS = (torch.clamp, torch.clip, Tensor.clamp, Tensor.clip)
+_NEAR = 5e-6  # of the RMS of a call's input; about ten times fp32's error there
+_MOST_FOLLOWED = 12  # each costs a backward pass
+_MANY = 200  # with more, the floor crosses some too, and so measures their effect
+
+
+class Kinks(TorchFunctionMode):
+    """Finds the values that lie on a kink, and sets whether the gradient passes at those in `sides`."""
+
+    def __init__(self, sides: Mapping[_Place, bool] | None = None) -> None:
+        super().__init__()
+        self._sides = sides or {}
+        self._near: list[tuple[float, _Place, bool]] = []
+        self._num_calls = 0
+
+    def doubtful_sides(self) -> dict[_Place, bool]:
+        """For the values nearest to a kink, whether the gradient passed."""
+        nearest = sorted(self._near)[:_MOST_FOLLOWED] if len(self._near) <= _MANY else []
+        return {place: passes for _, place, passes in nearest}
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        _types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function not in (*_RELUS, *_CLAMPS) or not (args[0].requires_grad and args[0].numel()):
+            return function(*args, **kwargs)
+        values, call = args[0], self._num_calls
+        self._num_calls += 1
+        bounds = [0.0] if function in _RELUS else [*args[1:], kwargs.get("min"), kwargs.get("max")]
+        before = values.detach().clone()  # a ReLU may work in place
+        forced = {index: side for (number, index), side in self._sides.items() if number == call}
+        result = function(values.clone() if forced else values, *args[1:], **kwargs)
+        passes = (result.detach() == before).flatten()
+        for bound in (each for each in bounds if isinstance(each, int | float)):
+            distances = ((before - bound).abs() / before.square().mean().sqrt()).flatten()
+            for index in ((distances > 0) & (distances < _NEAR)).nonzero()[: _MANY + 1, 0].tolist():
+                self._near.append((distances[index].item(), (call, index), bool(passes[index])))
+        if not forced:
+            return result
+        passes[list(forced)] = torch.tensor(list(forced.values()), device=passes.device)
+        return result.detach() + (values - before) * passes.view(values.shape)
+
+
+def across_kinks(
+    expected: Callable[[str], Tensor],
+    read: Callable[[str, Tensor], Tensor],
+    effects: Sequence[Mapping[str, Tensor]],
+) -> Callable[[str], Tensor]:
+    """The expected gradient, with the whole effect of each kink that the cell's gradient has crossed."""
+    if not effects:
+        return expected
+    along, squares = torch.zeros(len(effects)).double(), torch.zeros(len(effects), len(effects)).double()
+    for name in effects[0]:
+        with suppress(Malformed):  # its own comparison reports that
+            residual = read(name, truth := expected(name)) - truth
+            directions = torch.stack([effect[name].flatten() for effect in effects])
+            along += directions @ residual.flatten()
+            squares += directions @ directions.T
+    # The expected gradient may be another run's, which has crossed a kink that this one has not.
+    crossings = (
+        (torch.linalg.pinv(squares, hermitian=True) @ along).nan_to_num().round().clamp(-1, 1).tolist()
+    )
+    return lambda name: (
+        expected(name)
+        + sum(crossed * effect[name] for crossed, effect in zip(crossings, effects, strict=True))
+    )

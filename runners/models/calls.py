@@ -1,0 +1,51 @@
+"""How a Hugging Face model is called, and asked for its loss."""
+
+import inspect
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runners.models.batch import IGNORED, Microbatch
+from runners.traits import LossCall
+
+
+def forward_inputs(model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:
+    """A model with its own code may take only some of these."""
+    inputs = {
+        "input_ids": microbatch.input_ids,
+        "position_ids": microbatch.position_ids,
+        "attention_mask": microbatch.attention_mask,
+    }
+    return accepted(model, {**inputs, "use_cache": False})
+
+
+def accepted(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:
+    parameters = inspect.signature(type(model).forward).parameters
+    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    return {name: value for name, value in inputs.items() if takes_any or name in parameters}
+
+
+def loss_inputs(call: LossCall | None, microbatch: Microbatch, divisor: int) -> dict[str, Any]:
+    labels = microbatch.labels
+    if call is None:
+        return {}
+    if call == "mean":
+        return {"labels": F.pad(labels[:, :-1], (1, 0), value=IGNORED)}
+    if call == "mean_of_shifted":
+        return {"labels": labels}
+    return {"labels": labels, "shift_labels": labels, "num_items_in_batch": divisor}
+
+
+def divided_loss(call: LossCall | None, output: Any, microbatch: Microbatch, divisor: int) -> Tensor:
+    """The microbatch's summed loss over `divisor`, from what the model returned for `loss_inputs`."""
+    if call is None:
+        logits = output.logits.to(torch.promote_types(output.logits.dtype, torch.float32))
+        return F.cross_entropy(logits.flatten(0, 1), microbatch.labels.flatten(), reduction="sum") / divisor
+    if call == "sum":
+        return output.loss
+    loss = output.loss.to(torch.promote_types(output.loss.dtype, torch.float32))
+    count = int((microbatch.labels != IGNORED).sum())
+    # The mean over no labels is NaN, though its gradient is zero.
+    return loss * (count / divisor) if count else loss.nan_to_num() * 0
