@@ -26,3 +26,47 @@ known_faults:
     checks: [reload]
     max_error: 1.5
     workaround: {after_build: [runners.backends.megatron.internals.unshare_adam_steps]}
+  - &rotary_key
+    reason: Megatron's latent attention does not sum the gradient of its shared rotary key over tp
+    versions: {megatron-core: "==0.16.1"}
+    layout: [tp]
+    traits: [latent]
+    checks: [grads, step]
+    max_error: 3
+    workaround: {after_build: [runners.backends.megatron.workarounds.sum_rotary_key_gradient]}
+  - <<: *rotary_key
+    layout: ["!tp"]
+    reload_layout: [tp]
+    checks: [reload]
+  - &delta_net_norm
+    reason: Megatron's gated delta net does not sum the gradient of its output norm over tp without sp
+    versions: {megatron-core: "==0.16.1"}
+    layout: [tp, "!sp"]
+    traits: [recurrent]
+    checks: [grads, step, replicas, reload]
+    max_error: .inf # replicas that differ have no ratio
+    workaround: {after_build: [runners.backends.megatron.workarounds.sum_delta_net_norm_gradient]}
+  - <<: *delta_net_norm
+    layout: ["!tp"]
+    reload_layout: [tp, "!sp"]
+    checks: [reload]
+  - &whole_experts
+    reason: Without ep, Megatron does not sum the gradients of experts that tp leaves whole over the tp ranks
+    versions: {megatron-core: "==0.16.1"}
+    layout: [tp, "!ep"]
+    traits: [expert_biases]
+    checks: [grads, step, replicas, reload]
+    max_error: .inf
+    workaround: {after_build: [runners.backends.megatron.workarounds.reduce_whole_experts_once]}
+  - <<: *whole_experts
+    reason: Under sp, Megatron adds up the second biases' gradients of the different experts on its tp ranks
+    layout: [sp, ep]
+    checks: [grads, step]
+    max_error: 100 # an expert with few tokens gets the gradient of one with many
+  - reason: Megatron's gradient norm counts the attention sinks of the first tp rank alone
+    versions: {megatron-core: "==0.16.1"}
+    layout: [tp]
+    traits: [sinks]
+    checks: [step]
+    max_error: 0.1
+    workaround: {after_build: [runners.backends.megatron.workarounds.count_all_sinks]}

@@ -18,6 +18,13 @@ FAULT_TRAITS = {
     "moe": lambda cell: bool(cell.model.traits.moe_layers),
     "window": lambda cell: any(cell.model.traits.windows),
     "qk_norm": lambda cell: "replicated_with_grad_allreduce" in cell.model.traits.tp_styles,
+    "latent": lambda cell: "kv_lora_rank" in cell.model.traits.config.values,
+    "recurrent": lambda cell: bool(cell.model.traits.recurrent_layers),
+    "sinks": lambda cell: _has_parameter(cell, ".sinks"),
+    "expert_biases": lambda cell: _has_parameter(cell, ".experts.down_proj_bias"),
+    "fp32_buffers": lambda cell: any(
+        cell.dtype.torch_name in each.fp32_under for each in cell.model.traits.parameters.buffers.values()
+    ),
     "accumulates": lambda cell: (
         (cell.input.microbatches or (cell.input.batch_size or math.inf) / cell.layout.dp) > 1
     ),
@@ -27,6 +34,10 @@ FAULT_TRAITS = {
     "clips": lambda cell: cell.recipe.clips,
     "adam": lambda cell: cell.recipe.optimizer != "sgd",
 }
+
+
+def _has_parameter(cell: Cell, ending: str) -> bool:
+    return any(name.endswith(ending) for name in cell.model.traits.parameters.parameters)
 
 
 def applies(fault: KnownFault, cell: Cell, device: Device, versions: Mapping[str, str]) -> bool:

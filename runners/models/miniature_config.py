@@ -58,10 +58,11 @@ def shrunk_configs(
     if traits.tied and fields.get("final_logit_softcapping"):
         fields["final_logit_softcapping"] = 0.5  # a tied head's logits are small
     narrow = _with_hidden_size(fields, traits, HIDDEN_SIZE)
-    if traits.config.get("head_dim") or traits.num_heads == 1 or _reads_head_size(
-        config, narrow := {**narrow, "head_dim": traits.head_size}, traits, trust_remote_code
-    ):
+    if traits.config.get("head_dim") or traits.num_heads == 1:
         yield narrow
+    else:
+        narrow["head_dim"] = traits.head_size
+        yield from [narrow] if _reads_head_size(config, narrow, traits, trust_remote_code) else []
     head_size = min(traits.head_size, _WIDEST_DERIVED_HEAD)
     if fields.get("rotary_dim"):
         fields["rotary_dim"] = fields["rotary_dim"] * head_size // traits.head_size

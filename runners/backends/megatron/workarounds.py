@@ -9,6 +9,10 @@ from typing import Any
 import torch
 from megatron.core.fusions import fused_cross_entropy
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+from megatron.core.tensor_parallel import (
+    copy_to_tensor_model_parallel_region,
+    reduce_from_tensor_model_parallel_region,
+)
 from torch import Tensor, nn
 
 
@@ -49,3 +53,43 @@ def unround_fused_loss_gradient() -> None:
         return rounded + (softmax - softmax.to(torch.bfloat16))
 
     fused_cross_entropy.calculate_gradients = unrounded
+
+
+def sum_rotary_key_gradient(model: nn.Module) -> None:
+    """Sum the gradient of the latent attention's rotary key over tp, since every rank's heads share that key.
+
+    `MLASelfAttention` gathers the key with a function whose backward pass only splits.
+    """
+
+    def share_key(kernel: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        query, key, *rest = args
+        own, shared = key.tensor_split([kernel.config.qk_head_dim], -1)
+        return query, torch.cat([own, copy_to_tensor_model_parallel_region(shared)], -1), *rest
+
+    for name, module in model.named_modules():
+        if name.endswith("core_attention"):
+            module.register_forward_pre_hook(share_key)
+
+
+def sum_delta_net_norm_gradient(model: nn.Module) -> None:
+    """Each tp rank applies this norm to its own heads, but only under sp does Megatron sum its gradient."""
+    for name, parameter in model.named_parameters():
+        if ".out_norm." in name and not model.config.sequence_parallel:
+            parameter.register_hook(lambda gradient: reduce_from_tensor_model_parallel_region(gradient.clone()))
+
+
+def reduce_whole_experts_once(model: nn.Module) -> None:
+    """Have the gradients of experts that tp does not split summed over all their copies, and only that once.
+
+    Without ep, Megatron sums them over dp alone. With sp, it also sums their second bias over the tp ranks.
+    """
+    for name, parameter in model.named_parameters():
+        if ".local_experts." in name:
+            parameter.allreduce = parameter.sequence_parallel = False
+
+
+def count_all_sinks(model: nn.Module) -> None:
+    """Mark the sinks as split under tp, so that the gradient norm counts those of every rank."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("softmax_offset"):
+            parameter.tensor_model_parallel = True
