@@ -46,4 +46,12 @@ FAULTS = (
     Fault("stale_export", "step", "*"),
     Fault("stale_masters", "reload", "*", only_in_16_bits=True),
     Fault("restarted_schedule", "reload", "*"),
+    Fault("yarn_scale", "layers", _ATTENTION, "gpt_oss"),
+    Fault("latent_scale", "layers", _ATTENTION, "deepseek_v3"),
+    Fault("no_groups", "layers", "model.layers.1.mlp.gate", "deepseek_v3"),
+    Fault("ungated_shared_expert", "layers", "model.layers.0.mlp", "qwen2_moe"),
+    Fault("no_sinks", "layers", _ATTENTION, "gpt_oss"),
+    Fault("no_clamp", "layers", "model.layers.0.mlp", "gpt_oss"),
+    Fault("reversed_convolution", "layers", "model.layers.0.linear_attn", "qwen3_5"),
+    Fault("plain_norm_weight", "layers", _ATTENTION, "gemma3_text"),
 )

@@ -79,7 +79,8 @@ def main(arguments: Sequence[str]) -> int:
     num_passed = (counted.status == "pass").sum()
     unexplained = rows.type[~rows.status.isin(["pass", "unsupported"]) & ~is_fault]
     print(
-        f"\ntransformers {transformers.__version__} has {len(rows)} such types, and {(rows.status == 'pass').sum()} pass. "
+        f"\ntransformers {transformers.__version__} has {len(rows)} such types, "
+        f"and {(rows.status == 'pass').sum()} pass. "
         f"Of the {len(counted)} decoder-only ones whose default config builds, {num_passed} pass. "
         f"Unexplained: {', '.join(unexplained) or 'none'}."
     )

@@ -92,6 +92,7 @@ class KnownFault(Record):
     reload_layout: tuple[str, ...] = ()
     traits: tuple[str, ...] = ()
     options: dict[str, Any] = {}  # dotted path: value; null matches an option that is not set
+    config: dict[str, Any] = {}  # the same, for the model's Hugging Face config
     workaround: Workaround | None = Field(None, validation_alias=AliasChoices("workaround", "way_round"))
 
 

@@ -16,6 +16,19 @@ known_faults:
     layout: []
     reload_layout: [tp, "!dp"]
     checks: [reload]
+  - &unplanned_norm
+    reason: transformers' tensor-parallel plan for GLM-4.5 leaves out the QK-norms, so their gradients are not summed
+    versions: {transformers: "==5.27.1"}
+    config: {model_type: glm4_moe, use_qk_norm: true}
+    layout: [tp]
+    checks: [grads, step, replicas, reload]
+    max_error: .inf # replicas that differ have no ratio
+    workaround: {after_build: [runners.backends.hf.workarounds.sum_unplanned_qk_norm_gradients]}
+  - <<: *unplanned_norm
+    layout: ["!tp"]
+    reload_layout: [tp]
+    checks: [reload]
+    max_error: 3
   - reason: In fp16, torch's FSDP2 divides the gradients of experts that lie whole on one rank twice
     versions: {torch: ">=2.13,<=2.14.1"}
     dtypes: [fp16]

@@ -11,7 +11,13 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron_split import backward, build, difference_between_ranks
 
-SIZES = {"conv_kernel_dim": 4, "key_head_dim": 8, "value_head_dim": 8, "num_key_heads": 2, "num_value_heads": 4}
+SIZES = {
+    "conv_kernel_dim": 4,
+    "key_head_dim": 8,
+    "value_head_dim": 8,
+    "num_key_heads": 2,
+    "num_value_heads": 4,
+}
 
 
 def differences():

@@ -1,9 +1,13 @@
-"""One backward pass of a one-layer GPTModel under tp, with Megatron's own reductions, for the other scripts."""
+"""For the other scripts: a backward pass of a one-layer GPTModel under tp, with Megatron's reductions."""
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state, tensor_parallel
-from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig, finalize_model_grads
+from megatron.core.distributed import (
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer.moe import moe_utils
 
@@ -19,7 +23,11 @@ def build(config_class, spec, ep=1, **options):
     tp = dist.get_world_size()
     parallel_state.initialize_model_parallel(tp, expert_model_parallel_size=ep, expert_tensor_parallel_size=1)
     tensor_parallel.model_parallel_cuda_manual_seed(0)
-    layout = {"tensor_model_parallel_size": tp, "expert_model_parallel_size": ep, "expert_tensor_parallel_size": 1}
+    layout = {
+        "tensor_model_parallel_size": tp,
+        "expert_model_parallel_size": ep,
+        "expert_tensor_parallel_size": 1,
+    }
     quiet = {"hidden_dropout": 0.0, "attention_dropout": 0.0, "use_cpu_initialization": True}
     config = config_class(**SIZES, **layout, **quiet, **options)
     return GPTModel(config, spec, vocab_size=50, max_sequence_length=8, position_embedding_type="rope")

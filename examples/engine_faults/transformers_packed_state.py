@@ -14,9 +14,15 @@ def leak(first_layer):
     model, ids = AutoModelForCausalLM.from_config(config).eval(), torch.arange(16)[None]
     ends = torch.tensor([0, 8, 16], dtype=torch.int32)
     # All that DataCollatorWithFlattening can say of the documents.
-    packing = {"position_ids": ids % 8, "seq_idx": (ids // 8).int(), "cu_seq_lens_q": ends, "cu_seq_lens_k": ends}
+    packing = {
+        "position_ids": ids % 8,
+        "seq_idx": (ids // 8).int(),
+        "cu_seq_lens_q": ends,
+        "cu_seq_lens_k": ends,
+    }
     packed = model(ids, use_cache=False, **packing).logits[:, 8:]
     return (packed - model(ids[:, 8:], use_cache=False).logits).abs().max().item()
 
 
-print(f"logits off by: right: 0.000  delta net: {leak('linear_attention'):.3f}  attention: {leak('full_attention'):.3f}")
+linear, full = leak("linear_attention"), leak("full_attention")
+print(f"logits off by: right: 0.000  delta net: {linear:.3f}  attention: {full:.3f}")

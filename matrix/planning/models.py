@@ -69,7 +69,7 @@ def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
 
 
 def describe_models(located: Sequence[Located], trust_remote_code: bool, prober: Prober) -> dict[str, Model]:
-    """A model that is refused costs only its own cells. If all are, nothing is left to run, and that raises."""
+    """A model that is refused costs only its own cells. If all are refused, it raises."""
     refusals = []
 
     def describe(each: Located) -> Model:

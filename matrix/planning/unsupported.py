@@ -52,7 +52,7 @@ class InstalledBackend:
     def _why_not_check(self, check: CheckSpec, cell: Cell, reload_layout: Layout | None) -> str | None:
         traits = cell.model.traits
         if traits.moe_layers and not traits.routers and cell.dtype.num_bytes < 4 and check.name != "weights":
-            return f"the truth cannot follow the routers of {traits.model_type}, and in 16 bits near ties flip; use fp32"
+            return "near ties flip in 16 bits, and the truth cannot follow this model's routers; use fp32"
         if check.needs_replicas and not self._replicates(cell):
             return f"nothing is replicated at {cell.layout.name}"
         if absent := [method for method in check.methods if method not in self.spec.methods]:

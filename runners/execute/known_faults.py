@@ -42,6 +42,7 @@ def _has_parameter(cell: Cell, ending: str) -> bool:
 
 def applies(fault: KnownFault, cell: Cell, device: Device, versions: Mapping[str, str]) -> bool:
     reloaded = cell.reloads[0].layout if cell.reloads else cell.layout
+    config = {**cell.model.traits.config.values, "model_type": cell.model.traits.model_type}
     traits = {name for name, holds in FAULT_TRAITS.items() if holds(cell)}
     return (
         all(
@@ -55,6 +56,7 @@ def applies(fault: KnownFault, cell: Cell, device: Device, versions: Mapping[str
         and all(_holds(word, {*reloaded.parts, *reloaded.words}) for word in fault.reload_layout)
         and all(_holds(word, traits) for word in fault.traits)
         and all(_option(cell.backend.options, path) == value for path, value in fault.options.items())
+        and all(_option(config, path) == value for path, value in fault.config.items())
     )
 
 

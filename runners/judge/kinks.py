@@ -1,8 +1,8 @@
 """Clamps and ReLUs have kinks, at which the gradient jumps. Either side of one is right.
 
-A value that lies within fp32's rounding of a kink falls on one side in one correct run and on the other in the
-next, and that alone moves the gradient by thousands of floors. So the reference works out what crossing each
-such kink changes, and the truth takes the side that the cell took.
+A value within fp32's rounding of a kink falls on one side in one correct run and on the other in the next,
+and that alone moves the gradient by thousands of floors. So the reference works out what crossing each such
+kink changes, and the truth takes the side that the cell took.
 """
 
 from collections.abc import Callable, Mapping, Sequence

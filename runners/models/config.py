@@ -38,7 +38,7 @@ def config_like(config: PreTrainedConfig, fields: dict[str, Any]) -> PreTrainedC
 def _from_fields(
     config_class: type[PreTrainedConfig], fields: dict[str, Any], folder: str
 ) -> PreTrainedConfig:
-    # config.json spells an infinity {"__float__": "Infinity"}. Only transformers' reader of files undoes that.
+    # config.json spells an infinity {"__float__": "Infinity"}. Only transformers' file reader undoes that.
     config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(fields)))
     config.name_or_path = folder
     return config

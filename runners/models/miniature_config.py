@@ -23,7 +23,8 @@ _WIDEST_DERIVED_HEAD = 64  # where the hidden size must be the heads times their
 
 # A field takes the value of the first pattern that matches its name, if that makes it smaller.
 _LIMITS: dict[str, float] = {
-    "(unpadded_|output_)?vocab_size(_per_layer_input)?|ngram_vocab_size_base|encoder_hash_byte_group_vocab": VOCAB_SIZE,
+    "(unpadded_|output_)?vocab_size(_per_layer_input)?": VOCAB_SIZE,
+    "ngram_vocab_size_base|encoder_hash_byte_group_vocab": VOCAB_SIZE,
     "moe_intermediate_size|expert_ffn_hidden_size": 32,
     r"\w*intermediate_size\w*|n_inner|d_inner|dff|dim_ff|(decoder_)?ffn_(dim|hidden_size)": MLP_SIZE,
     "q_lora_rank": 48,
@@ -76,10 +77,10 @@ def require_faithful(small: Traits, full: Traits) -> None:
     if small.num_parameters > MAX_PARAMETERS:
         name, _ = max(small.parameters.shapes.items(), key=lambda each: math.prod(each[1]))
         raise Untestable(f"it would have {small.num_parameters:,} parameters, since {name} does not shrink")
-    if lost := set().union(*layer_structures(full)) - set().union(*layer_structures(small)):
-        # A list within a block, as of experts, may get shorter.
-        if lost := {name for name in lost if not re.search(r"\.\d", name)}:
-            raise Untestable(f"it would lose the layers that have {min(lost)}")
+    lost = set().union(*layer_structures(full)) - set().union(*layer_structures(small))
+    # A list within a block, as of experts, may get shorter.
+    if lost := {name for name in lost if not re.search(r"\.\d", name)}:
+        raise Untestable(f"it would lose the layers that have {min(lost)}")
 
 
 def _shrink_sizes(fields: Mapping[str, Any], traits: Traits) -> dict[str, Any]:

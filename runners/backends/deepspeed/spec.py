@@ -74,11 +74,11 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
             if traits.model_type == "gpt2":
                 yield "Ulysses reads num_key_value_heads, which the config of gpt2 does not have"
             if traits.recurrent_layers:
-                yield "Ulysses exchanges only attention's heads, so a recurrent layer would see its own shard alone"
+                yield "under Ulysses, a recurrent layer would see only its own rank's tokens"
             if traits.behaviour.loss_call in ("mean", "mean_of_shifted"):
-                yield f"Ulysses needs a loss that takes shift_labels, and that of {traits.model_type} does not"
+                yield f"Ulysses needs shift_labels, which the loss of {traits.model_type} does not take"
         if layout.pp > 1 and not traits.behaviour.is_chain:
-            yield f"{traits.model_type} is no plain chain of embedding, blocks and head, so it cannot be cut into stages"
+            yield f"a pipeline needs a plain chain of embedding, blocks and head, unlike {traits.model_type}"
         if layout.pp > 1 and cell.backend.build:
             yield _TAKES_NO_BUILD
 

@@ -3,9 +3,11 @@
 One runs only where a backend file or a fault's `workaround` names it.
 """
 
+from collections.abc import Callable
 from fnmatch import fnmatchcase
 from functools import partial
 
+import torch.distributed as dist
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -28,18 +30,38 @@ def sum_qk_norm_gradients_once(model: PreTrainedModel) -> None:
     """
     if (tp := model.tp_size or 1) == 1:
         return
-    patterns = [name for name, style in model.tp_plan.items() if style == "replicated_with_grad_allreduce"]
-    hooked: set[nn.Parameter] = set()
 
     def share_out(parameter: nn.Parameter, _new: Tensor) -> None:
         if parameter.grad is not None:
             parameter.grad /= tp
 
+    patterns = [name for name, style in model.tp_plan.items() if style == "replicated_with_grad_allreduce"]
+    _hook_gradients(model, patterns, share_out)
+
+
+def sum_unplanned_qk_norm_gradients(model: PreTrainedModel) -> None:
+    """Sum the QK-norms' gradients over the tp ranks, each of which applies them to its own heads."""
+    if (model.tp_size or 1) == 1:
+        return
+    group = model._mesh_manager.get_mesh("tp").get_group()  # transformers has no public getter
+
+    def add_up(_parameter: nn.Parameter, new: Tensor) -> Tensor:
+        dist.all_reduce(total := new.clone(), group=group)
+        return total
+
+    _hook_gradients(model, ["*.self_attn.[qk]_norm"], add_up)
+
+
+def _hook_gradients(
+    model: PreTrainedModel, patterns: list[str], hook: Callable[[nn.Parameter, Tensor], Tensor | None]
+) -> None:
+    hooked: set[nn.Parameter] = set()
+
     # The hooks are attached in the forward pass, because FSDP2 swaps other parameters in for it.
-    def attach(norm: nn.Module, _arguments: object) -> None:
-        for parameter in set(norm.parameters(recurse=False)) - hooked:
+    def attach(module: nn.Module, _arguments: object) -> None:
+        for parameter in set(module.parameters(recurse=False)) - hooked:
             if parameter.requires_grad:
-                parameter.register_hook(partial(share_out, parameter))
+                parameter.register_hook(partial(hook, parameter))
                 hooked.add(parameter)
 
     for name, module in model.named_modules():

@@ -61,7 +61,7 @@ def _as_cpu(device: Any) -> Any:
 
 
 def _build_yarn_on_cpu() -> None:
-    """The latent attention does not pass `use_cpu_initialization` on, so its YaRN would enter a CUDA device."""
+    """The latent attention drops `use_cpu_initialization`, so its YaRN would enter a CUDA device."""
     YarnRotaryEmbedding.__init__ = functools.partialmethod(
         YarnRotaryEmbedding.__init__, use_cpu_initialization=True
     )

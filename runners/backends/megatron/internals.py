@@ -25,7 +25,7 @@ def define_missing_router_gemm() -> None:
 
 
 def prepare_latent_attention() -> None:
-    """Without Transformer Engine, megatron-core 0.16.1 imports mocks of its layers here, and takes them for real."""
+    """Without Transformer Engine, megatron-core 0.16.1 takes mocks of its layers for real ones here."""
     if not importlib.util.find_spec("transformer_engine"):
         multi_latent_attention.HAVE_TE = False
 
@@ -51,7 +51,7 @@ def _l2norm(values: Tensor) -> Tensor:
 
 
 def keep_router_biases_in_fp32(model: nn.Module) -> None:
-    """`Float16Module` casts them too. A router undoes that when it runs or loads, and we fill them before both."""
+    """`Float16Module` casts them too. A router undoes that only when it runs or loads, which is too late."""
     for module in model.modules():
         if getattr(module, "expert_bias", None) is not None:
             module._maintain_float32_expert_bias()

@@ -117,7 +117,7 @@ def _scale_embedding(model: nn.Module) -> None:
 
 
 def _copy_expert_outputs(model: nn.Module) -> None:
-    """An expert adds its bias in place, which autograd forbids on the output of Megatron's own linear layer."""
+    """An expert adds its bias in place, which autograd forbids on the output of Megatron's linear layer."""
     for name, module in model.named_modules():
         if "local_experts" in name and name.endswith("linear_fc2"):
             module.register_forward_hook(lambda _module, _args, output: (output[0].clone(), output[1]))

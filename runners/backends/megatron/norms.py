@@ -1,4 +1,4 @@
-"""Norms for Megatron's layer specs, where its local one cannot serve. With a GPU, Transformer Engine's would."""
+"""The norms that Megatron has only through Transformer Engine, for its local layer spec."""
 
 from collections.abc import Callable
 from typing import Any

@@ -45,7 +45,8 @@ _PARTS = {
 }
 _ROPE = "rotary_* *rope* seq_len_interpolation_factor"
 _LATENT = """
-    *_lora_rank qk_*head_dim v_head_dim rope_type rotary_scaling_factor original_max_position_embeddings beta_*
+    *_lora_rank qk_*head_dim v_head_dim rope_type rotary_scaling_factor original_max_position_embeddings
+    beta_*
     mscale* cache_mla_latents
 """
 _NOT_YARN = "rope_scaling* seq_len_interpolation_factor"

@@ -132,7 +132,7 @@ class ParameterMap:
                 )
 
     def _hf_names(self, key: str, outer: list[int]) -> tuple[list[str], str]:
-        """Return the names of the HF parameters that Megatron stacks under `key`, and the family's entry for it.
+        """The names of the HF parameters that Megatron stacks under `key`, and the family's entry for it.
 
         If the layer number is not in the key, it is popped from `outer`, which leaves only an expert's index.
         """
@@ -165,7 +165,7 @@ class ParameterMap:
             row += size
 
     def _grouped_by_kv_head(self, names: list[str]) -> Iterator[_Run]:
-        """Megatron keeps each KV head beside its queries, and their gates if any: q q g g k v, q q g g k v, ..."""
+        """Megatron keeps each KV head beside its queries and their gates, if any: q q g g k v, and again."""
         traits = self._setup.traits
         size, per_group = traits.head_size, traits.num_heads // traits.num_kv_heads
         query, key, value = names if len(names) == 3 else names * 3

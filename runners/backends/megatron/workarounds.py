@@ -75,7 +75,9 @@ def sum_delta_net_norm_gradient(model: nn.Module) -> None:
     """Each tp rank applies this norm to its own heads, but only under sp does Megatron sum its gradient."""
     for name, parameter in model.named_parameters():
         if ".out_norm." in name and not model.config.sequence_parallel:
-            parameter.register_hook(lambda gradient: reduce_from_tensor_model_parallel_region(gradient.clone()))
+            parameter.register_hook(
+                lambda gradient: reduce_from_tensor_model_parallel_region(gradient.clone())
+            )
 
 
 def reduce_whole_experts_once(model: nn.Module) -> None:

@@ -1,4 +1,4 @@
-"""OLMo 3: a norm after each part and none before, QK-norms over all heads at once, and RoPE by kind of layer."""
+"""OLMo 3: norms after each part and not before, QK-norms over all heads, and RoPE by kind of layer."""
 
 from runners.models.families import gemma3_text, qwen3
 

@@ -1,0 +1,2 @@
+description: Attention sinks dropped
+patches: {after_build: [proofs.planted.modern_layers.drop_sinks]}

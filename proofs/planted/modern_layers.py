@@ -1,0 +1,40 @@
+"""Ports of this year's layers that each miss one trait, on the real GPTModel."""
+
+from collections.abc import Iterator
+
+import torch.nn.functional as F
+from torch import nn
+
+
+def _modules(chunk: nn.Module, ending: str) -> Iterator[nn.Module]:
+    return (module for name, module in chunk.named_modules() if name.endswith(ending))
+
+
+def drop_yarn_scale(chunk: nn.Module) -> None:
+    for attention in _modules(chunk, "self_attention"):
+        attention.config.yarn_mscale = attention.config.yarn_mscale_all_dim
+
+
+def scale_scores_by_head_size_alone(chunk: nn.Module) -> None:
+    for kernel in _modules(chunk, "core_attention"):
+        kernel.softmax_scale = (kernel.config.qk_head_dim + kernel.config.qk_pos_emb_head_dim) ** -0.5
+
+
+def open_shared_expert_gate(chunk: nn.Module) -> None:
+    for expert in _modules(chunk, "shared_experts"):
+        expert.use_shared_expert_gate = False
+
+
+def drop_sinks(chunk: nn.Module) -> None:
+    for softmax in _modules(chunk, "scale_mask_softmax"):
+        softmax.register_forward_pre_hook(lambda _module, args: (*args[:2], args[2] - 1e4))
+
+
+def reverse_convolution(chunk: nn.Module) -> None:
+    """As a convolution is defined in mathematics. torch's is a correlation."""
+    for convolution in _modules(chunk, "conv1d"):
+        convolution.register_forward_hook(
+            lambda own, args, _output: F.conv1d(
+                args[0], own.weight.flip(-1), padding=own.padding, groups=own.groups
+            )
+        )
