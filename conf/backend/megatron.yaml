@@ -59,7 +59,7 @@ known_faults:
     max_error: .inf
     workaround: {after_build: [runners.backends.megatron.workarounds.reduce_whole_experts_once]}
   - <<: *whole_experts
-    reason: Under sp, Megatron adds up the second biases' gradients of the different experts on its tp ranks
+    reason: Megatron takes the second biases of different experts on its tp ranks for copies, in their sum and norm
     layout: [sp, ep]
     checks: [grads, step]
     max_error: 100 # an expert with few tokens gets the gradient of one with many

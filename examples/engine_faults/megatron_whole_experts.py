@@ -5,6 +5,7 @@ from ranks import run_ranks  # isort: skip
 import torch
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityOp
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
@@ -40,6 +41,16 @@ def changes():
     return [(torch.dist(new, old) / old.norm()).item() for new, old in zip(gradients, before, strict=True)]
 
 
+def reported_norm():
+    """The gradient is made 1 for the 32 values of each expert's second bias, so its norm is 8."""
+    model, _ = model_and_expert(ep=2)
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=0.1), [backward(model)])
+    for name, parameter in model.named_parameters():
+        parameter.main_grad.fill_(name.endswith("linear_fc2.bias"))
+    return float(optimizer.step()[1])
+
+
 print(f"without ep, two copies' gradients differ by: right: 0.000  found: {run_ranks(copies_differ, 2):.3f}")
 second, first = run_ranks(changes, 2)
 print(f"with ep, the reduction adds: right: 0.000  second bias: {second:.3f}  first bias: {first:.3f}")
+print(f"with ep, the gradient norm: right: 8.000  found: {run_ranks(reported_norm, 2):.3f}")

@@ -26,7 +26,8 @@ def revealing_weights(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
-        values = _draw(name, owner, parameter.shape, generator) * _softening(model, name)
+        values = _draw(name, owner, parameter.shape, generator)
+        values *= _softening(model, name) * _damping(model, name)
         yield name, (values - 1 if _adds_one(owner, name) else values).bfloat16()
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
@@ -84,3 +85,14 @@ def _softening(model: nn.Module, name: str) -> float:
     if not (is_last and isinstance(scaling, float) and head_size and scaling * head_size**0.5 > 2):
         return 1.0
     return 1 / (scaling * head_size**0.5)
+
+
+def _damping(model: nn.Module, name: str) -> float:
+    """Shrinks a delta net's values until its output norm's epsilon counts, and its output too.
+
+    Otherwise that norm blows up a head whose query and key are nearly orthogonal. The rounding of one token
+    then outweighs that of all others, and no floor predicts it.
+    """
+    path, _, child = name.rpartition(".")[0].rpartition(".")
+    is_delta_net = "DeltaNet" in type(model.get_submodule(path)).__name__
+    return {"conv1d": 1 / 16, "out_proj": 1 / 8}.get(child, 1.0) if is_delta_net else 1.0

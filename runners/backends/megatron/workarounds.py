@@ -9,10 +9,7 @@ from typing import Any
 import torch
 from megatron.core.fusions import fused_cross_entropy
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
-from megatron.core.tensor_parallel import (
-    copy_to_tensor_model_parallel_region,
-    reduce_from_tensor_model_parallel_region,
-)
+from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor, nn
 
 
@@ -64,7 +61,9 @@ def sum_rotary_key_gradient(model: nn.Module) -> None:
     def share_key(kernel: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         query, key, *rest = args
         own, shared = key.tensor_split([kernel.config.qk_head_dim], -1)
-        return query, torch.cat([own, copy_to_tensor_model_parallel_region(shared)], -1), *rest
+        if shared.requires_grad:
+            shared.register_hook(_summed_over_tp)
+        return query, torch.cat([own, shared], -1), *rest
 
     for name, module in model.named_modules():
         if name.endswith("core_attention"):
@@ -75,19 +74,24 @@ def sum_delta_net_norm_gradient(model: nn.Module) -> None:
     """Each tp rank applies this norm to its own heads, but only under sp does Megatron sum its gradient."""
     for name, parameter in model.named_parameters():
         if ".out_norm." in name and not model.config.sequence_parallel:
-            parameter.register_hook(
-                lambda gradient: reduce_from_tensor_model_parallel_region(gradient.clone())
-            )
+            parameter.register_hook(_summed_over_tp)
+
+
+def _summed_over_tp(gradient: Tensor) -> Tensor:
+    # Megatron's reduction works in place, and loses its result on a tensor that is not contiguous.
+    return reduce_from_tensor_model_parallel_region(gradient.clone(memory_format=torch.contiguous_format))
 
 
 def reduce_whole_experts_once(model: nn.Module) -> None:
     """Have the gradients of experts that tp does not split summed over all their copies, and only that once.
 
-    Without ep, Megatron sums them over dp alone. With sp, it also sums their second bias over the tp ranks.
+    Without ep, Megatron sums them over dp alone. Under tp it also takes their second biases for copies of one
+    another: it sums those under sp, and its norm counts only the first rank's.
     """
     for name, parameter in model.named_parameters():
         if ".local_experts." in name:
             parameter.allreduce = parameter.sequence_parallel = False
+            parameter.tensor_model_parallel = True
 
 
 def count_all_sinks(model: nn.Module) -> None:
