@@ -33,6 +33,9 @@ PUBLIC = """
     runners.backends.megatron.fused: FusedEngine
     runners.backends.megatron.internals: send_activations_first unshare_adam_steps
     runners.backends.megatron.workarounds: keep_mask_under_window unround_fused_loss_gradient
+    runners.backends.megatron.workarounds: count_all_sinks reduce_whole_experts_once
+    runners.backends.megatron.workarounds: sum_delta_net_norm_gradient sum_rotary_key_gradient
+    runners.backends.hf.workarounds: sum_unplanned_qk_norm_gradients
     runners.backends.deepspeed.workarounds: apply_loss_scale clip_by_all_stages mark_gradients_for_norm
     runners.backends.deepspeed.workarounds: skip_step_while_built
     runners.backends.megatron.spec: MegatronSpec TransformerEngineSpec

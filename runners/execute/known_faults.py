@@ -22,9 +22,6 @@ FAULT_TRAITS = {
     "recurrent": lambda cell: bool(cell.model.traits.recurrent_layers),
     "sinks": lambda cell: _has_parameter(cell, ".sinks"),
     "expert_biases": lambda cell: _has_parameter(cell, ".experts.down_proj_bias"),
-    "fp32_buffers": lambda cell: any(
-        cell.dtype.torch_name in each.fp32_under for each in cell.model.traits.parameters.buffers.values()
-    ),
     "accumulates": lambda cell: (
         (cell.input.microbatches or (cell.input.batch_size or math.inf) / cell.layout.dp) > 1
     ),

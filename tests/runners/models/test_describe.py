@@ -5,19 +5,21 @@ from runners.backends.megatron.gaps import find_gaps
 from runners.errors import UsageError
 from runners.models.config import parse_config
 from runners.models.describe import describe
-from runners.models.miniature_config import shrink_config
+from runners.models.miniature_config import shrunk_configs
+from runners.models.miniature_layers import layer_structures
 
-YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 4.0, "original_max_position_embeddings": 8192}
+DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e6, "factor": 4.0}
 
 
 def miniature_of(family, **fields):
     config = AutoConfig.for_model(family, **fields)
     traits = describe(config)
-    return traits, describe(parse_config(shrink_config(config, traits, False), None, False))
+    return traits, describe(parse_config(next(shrunk_configs(config, traits, False)), None, False))
 
 
 @pytest.mark.parametrize(
-    "family", ["llama", "gpt2", "mistral", "mixtral", "qwen3_moe", "gemma2", "phi3", "olmo2"]
+    "family",
+    ["llama", "gpt2", "mistral", "mixtral", "qwen3_moe", "gemma2", "phi3", "olmo2", "deepseek_v3", "gpt_oss"],
 )
 def test_a_miniature_keeps_the_traits(family):
     full, small = miniature_of(family)
@@ -28,6 +30,24 @@ def test_a_miniature_keeps_the_traits(family):
     assert (small.num_kv_heads < small.num_heads) == (full.num_kv_heads < full.num_heads)
     assert bool(small.moe_layers) == bool(full.moe_layers)
     assert {8 if window else None for window in full.windows} == set(small.windows)
+
+
+def test_sizes_that_depend_on_each_other_shrink_together():
+    _, small = miniature_of("deepseek_v3")
+    sizes = {"n_routed_experts": 16, "n_group": 4, "topk_group": 2, "q_lora_rank": 48, "kv_lora_rank": 32}
+    assert {name: small.config.values[name] for name in sizes} == sizes
+    assert small.moe_layers == (3, 4, 5, 6, 7)
+
+
+def test_a_miniature_keeps_every_kind_of_layer():
+    full, small = miniature_of("qwen3_next")
+    assert set(layer_structures(small)) == set(layer_structures(full))
+    assert small.recurrent_layers == (0, 1, 2, 4, 5, 6)
+
+
+def test_yarn_and_the_clamp_are_reached_in_a_miniature():
+    values = miniature_of("gpt_oss")[1].config.values
+    assert (values["rope_parameters"]["original_max_position_embeddings"], values["swiglu_limit"]) == (8, 2)
 
 
 def test_a_window_that_starts_late_is_kept():
@@ -44,7 +64,7 @@ def test_a_window_that_is_switched_off_is_none():
 @pytest.mark.parametrize(
     ("family", "fields", "gap"),
     [
-        ("qwen2", {"rope_parameters": YARN}, "rope_type=yarn"),
+        ("qwen2", {"rope_parameters": DYNAMIC}, "rope_type=dynamic"),
         ("llama", {"hidden_act": "mish"}, "hidden_act=mish"),
         ("llama", {"attention_bias": True}, "a bias on only one"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx=True"),
