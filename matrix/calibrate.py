@@ -25,9 +25,10 @@ def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m matrix.calibrate", description=__doc__.partition(": ")[2])
     parser.add_argument("--seeds", type=int, default=3, help="how many (default: 3)")
     parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--sweep", default="calibration", help="a sweep of correct cells")
     options, overrides = parser.parse_known_args(arguments)
     seeds = f"seed=range({options.first_seed},{options.first_seed + options.seeds})"
-    if not (outcome := execute(["-m", "+sweep=calibration", seeds, *overrides])):
+    if not (outcome := execute(["-m", f"+sweep={options.sweep}", seeds, *overrides])):
         return 0
     report, plan = outcome.report, read_plan(outcome.out)
     ratios = pandas.DataFrame(

@@ -30,15 +30,28 @@ def support_table() -> str:
         tasks = plan_workload(requests, Axes(catalog), prober, runs_here=False).selected
     runs = {tuple(getattr(task.cell, axis).name for axis in axes) for task in tasks if task.cell.runnable}
 
-    def entry(layout: str, backend: str) -> str:
-        able = [model for model in models if (model, layout, backend) in runs]
-        unable = [model for model in models if model not in able]
-        if not able or not unable:
-            return "all" if able else ""
-        return ", ".join(able) if len(able) < len(unable) else f"all but {', '.join(unable)}"
+    with_experts = {task.cell.model.name for task in tasks if task.cell.model.traits.moe_layers}
+    able = pandas.DataFrame(
+        (backend, layout, _in_few_words(names, models, with_experts))
+        for backend in axes["backend"]
+        for layout in LAYOUTS
+        if (names := [model for model in models if (model, layout, backend) in runs])
+    ).set_axis(["Backends", "Layouts", "Models"], axis=1)
+    by_backend = able.groupby(["Backends", "Models"], sort=False, as_index=False).agg(", ".join)
+    merged = by_backend.groupby(["Layouts", "Models"], sort=False, as_index=False).agg(", ".join)
+    return "\n".join(f"| {' | '.join(row)} |" for row in [able.columns, ["---"] * 3, *merged[able.columns].values])
 
-    rows = [[layout, *(entry(layout, backend) for backend in axes["backend"])] for layout in LAYOUTS]
-    return pandas.DataFrame(rows, columns=["layout", *axes["backend"]]).to_markdown(index=False)
+
+def _in_few_words(able: list[str], models: list[str], with_experts: set[str]) -> str:
+    def listed(names: list[str]) -> str:
+        if not with_experts <= set(names):
+            return ", ".join(names)
+        others = ", ".join(name for name in names if name not in with_experts)
+        return f"{others} and those with experts".removeprefix(" and ")
+
+    if not (unable := [model for model in models if model not in able]):
+        return "all"
+    return min(listed(able), f"all but {listed(unable)}", key=len)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-description: Cells that meet no known fault, over every family, dtype and backend; matrix.calibrate runs it
+description: Cells that meet no known fault, over the plain families, dtypes and backends; matrix.calibrate runs it
 models: [llama, llama_linear, gpt2, qwen2, mistral, mixtral, qwen3, qwen3_moe]
 dtypes: [fp32, bf16, fp16]
 layouts: [pp2]

@@ -1,4 +1,4 @@
-description: Every family, split in two ways at once on Megatron and pipelined on DeepSpeed
+description: The plain families, split in two ways at once on Megatron and pipelined on DeepSpeed
 models: [llama, llama_linear, gpt2, qwen2, mistral, mixtral, qwen3, qwen3_moe]
 dtypes: [fp32, bf16]
 layouts: [tp2_pp2]

@@ -12,15 +12,8 @@ def leak(first_layer):
     torch.manual_seed(0)
     config = AutoConfig.for_model("qwen3_5_text", layer_types=[first_layer, "full_attention"], **SIZES)
     model, ids = AutoModelForCausalLM.from_config(config).eval(), torch.arange(16)[None]
-    ends = torch.tensor([0, 8, 16], dtype=torch.int32)
-    # All that DataCollatorWithFlattening can say of the documents.
-    packing = {
-        "position_ids": ids % 8,
-        "seq_idx": (ids // 8).int(),
-        "cu_seq_lens_q": ends,
-        "cu_seq_lens_k": ends,
-    }
-    packed = model(ids, use_cache=False, **packing).logits[:, 8:]
+    # By default, the positions are all that DataCollatorWithFlattening says of the documents.
+    packed = model(ids, position_ids=ids % 8, use_cache=False).logits[:, 8:]
     return (packed - model(ids[:, 8:], use_cache=False).logits).abs().max().item()
 
 
