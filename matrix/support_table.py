@@ -39,7 +39,9 @@ def support_table() -> str:
     ).set_axis(["Backends", "Layouts", "Models"], axis=1)
     by_backend = able.groupby(["Backends", "Models"], sort=False, as_index=False).agg(", ".join)
     merged = by_backend.groupby(["Layouts", "Models"], sort=False, as_index=False).agg(", ".join)
-    return "\n".join(f"| {' | '.join(row)} |" for row in [able.columns, ["---"] * 3, *merged[able.columns].values])
+    return "\n".join(
+        f"| {' | '.join(row)} |" for row in [able.columns, ["---"] * 3, *merged[able.columns].values]
+    )
 
 
 def _in_few_words(able: list[str], models: list[str], with_experts: set[str]) -> str:

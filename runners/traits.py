@@ -100,13 +100,14 @@ class Traits(Record):
     @classmethod
     def blank(cls, model_type: str) -> "Traits":
         """Stands in for a model that could not be described. None of its cells run."""
+        zeros: dict[str, Any] = {
+            name: field.annotation()
+            for name, field in cls.model_fields.items()
+            if field.annotation in (int, bool)
+        }
         return cls(
             model_type=model_type,
-            **{
-                name: field.annotation()
-                for name, field in cls.model_fields.items()
-                if field.annotation in (int, bool)
-            },
+            **zeros,
             mlp_sizes=(),
             windows=(),
             moe_layers=(),

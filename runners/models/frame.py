@@ -23,7 +23,9 @@ class _Slot(nn.Module):
         super().__init__()
         self._num_outputs = num_outputs
         # Some models ask a block what kind it is.
-        vars(self).update({key: value for key, value in vars(block).items() if isinstance(value, str | int)})
+        for key, value in vars(block).items():
+            if isinstance(value, str | int):
+                setattr(self, key, value)
 
     def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         self.arguments = args, kwargs

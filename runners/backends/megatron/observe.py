@@ -29,8 +29,8 @@ def tap_modules(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> N
     names = setup.traits.anatomy
     standard = {"embedding": names.embedding, "decoder.final_layernorm": str(names.final_norm)}
     for layer, parts in enumerate(names.parts):
-        for ours, part in zip(("self_attention", "mlp"), parts, strict=True):
-            standard[f"decoder.layers.{layer}.{ours}"] = names.inside(layer, part)
+        for module, part in zip(("self_attention", "mlp"), parts, strict=True):
+            standard[f"decoder.layers.{layer}.{module}"] = names.inside(layer, part)
     theirs = setup.user_taps(modules)
     ours = {name: hf for name, hf in standard.items() if name in modules and hf not in theirs.values()}
     for name, hf_name in [*ours.items(), *theirs.items()]:

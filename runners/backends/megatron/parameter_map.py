@@ -100,7 +100,8 @@ class ParameterMap:
     def _find(self, entry: Any) -> list[_Stretch]:
         # A fused weight is a factory that builds several shards, such as a gate's rows and then the up rows.
         parts = entry.build() if isinstance(entry, ShardedTensorFactory) else [entry]
-        stretches, first_row = [], 0
+        stretches: list[_Stretch] = []
+        first_row = 0
         for part in parts:
             stretches += self._locate(part, first_row)
             first_row += part.local_shape[0]

@@ -46,7 +46,9 @@ def save_own_model(folder):
     shutil.copy(OWN_CODE, folder)
     config = code["Config"](auto_map=auto_map)
     (folder / "config.json").write_text(json.dumps(config.to_dict()))
-    weights = {name: 0.2 * torch.randn_like(each) for name, each in code["Model"](config).state_dict().items()}
+    weights = {
+        name: 0.2 * torch.randn_like(each) for name, each in code["Model"](config).state_dict().items()
+    }
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
 
 
