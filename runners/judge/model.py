@@ -17,7 +17,7 @@ from runners.judge.kinks import Kinks
 from runners.judge.precise import StayInFloat64
 from runners.judge.streaming import streams_reference
 from runners.models.batch import Batch, Microbatch
-from runners.models.calls import accepted, divided_loss, loss_inputs
+from runners.models.calls import divided_loss, loss_inputs, reference_inputs
 from runners.models.config import EAGER_KERNELS, build_empty, load_config
 from runners.models.load import load_pretrained
 from runners.models.objective import balancing_weights, loss_weights
@@ -133,7 +133,7 @@ class ReferenceModel:
             for name, router in self._routers.items():
                 router.counts = routing[name][microbatch.tokens.flatten()] if routing else None
             moved = microbatch.to(self.device)
-            inputs = accepted(self.model, {"input_ids": moved.input_ids, "use_cache": False})
+            inputs = reference_inputs(self.model, moved)
             if with_loss:
                 inputs |= loss_inputs(self.cell.model.traits.behaviour.loss_call, moved, batch.num_labels)
             with (

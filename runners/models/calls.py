@@ -21,6 +21,11 @@ def forward_inputs(model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:
     return accepted(model, {**inputs, "use_cache": False})
 
 
+def reference_inputs(model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:
+    """One unpadded document needs no positions and no mask, so the model makes its own."""
+    return accepted(model, {"input_ids": microbatch.input_ids, "use_cache": False})
+
+
 def accepted(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:
     parameters = inspect.signature(type(model).forward).parameters
     takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())

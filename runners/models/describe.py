@@ -73,6 +73,8 @@ class _Describer:
     def _tried(self, config: PreTrainedConfig, traits: Traits) -> Traits:
         try:
             return traits.but(behaviour=observe_behaviour(config, traits, self._has_own_code))
+        except Untestable:
+            raise
         except Exception as error:
             raise _refused("run", config, error) from error
 

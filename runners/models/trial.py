@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from runners.errors import Untestable, summarize
 from runners.models.batch import Batch, Document, Microbatch, Row
-from runners.models.calls import forward_inputs, loss_inputs
+from runners.models.calls import forward_inputs, loss_inputs, reference_inputs
 from runners.models.config import EAGER_KERNELS, build_empty, without_noise
 from runners.models.frame import Frame, call_stem, materialize
 from runners.models.miniature import revealing_weights
@@ -26,11 +27,7 @@ def observe_behaviour(config: PreTrainedConfig, traits: Traits, trust_remote_cod
     """Raises whatever the model raises, if it does not run."""
     build = partial(build_empty, without_noise(config), trust_remote_code, **EAGER_KERNELS)
     model, microbatch = build(), _microbatch(traits.vocab_size)
-    model.load_state_dict(
-        {name: each.float() for name, each in revealing_weights(model, 0)}, False, assign=True
-    )
-    model.tie_weights()
-    model.eval()
+    _fill(model.eval())
     names = traits.anatomy
     first_block = f"{names.blocks}.0"
     routers = {name: FollowRouting(model.get_submodule(name), traits.num_experts) for name in traits.routers}
@@ -41,6 +38,8 @@ def observe_behaviour(config: PreTrainedConfig, traits: Traits, trust_remote_cod
     )
     logits = model(**forward_inputs(model, microbatch)).logits
     logits.sum().backward()
+    if not (_is_by_token(first_inputs) or _is_by_token(outputs[names.embedding])):
+        raise Untestable("its hidden states do not have one row for each token")
     first = outputs[first_block][0]
     behaviour = Behaviour(
         untappable=tuple(
@@ -56,8 +55,24 @@ def observe_behaviour(config: PreTrainedConfig, traits: Traits, trust_remote_cod
         block_outputs=len(first) if isinstance(first, tuple | list) else None,
     )
     with torch.no_grad():
+        _require_run_from_ids(model, microbatch)
         is_chain = _is_chain(model, build, traits.but(behaviour=behaviour), microbatch, logits)
         return behaviour.but(is_chain=is_chain, loss_call=_loss_call(model, microbatch, logits))
+
+
+def _fill(model: PreTrainedModel) -> None:
+    weights = {name: each.float() for name, each in revealing_weights(model, 0)}
+    shared = {each: nn.Parameter(weights[name]) for name, each in model.named_parameters()}
+    aliases = {name: shared[each] for name, each in model.named_parameters(remove_duplicate=False)}
+    model.load_state_dict(weights | aliases, strict=False, assign=True)
+
+
+def _require_run_from_ids(model: PreTrainedModel, microbatch: Microbatch) -> None:
+    try:
+        model(**reference_inputs(model, microbatch))
+    except TypeError as error:
+        # RoBERTa and its kin count their positions from the pad token's id.
+        raise Untestable(f"it does not run without positions or a pad token: {summarize(error)}") from error
 
 
 def _microbatch(vocab_size: int) -> Microbatch:
