@@ -63,7 +63,7 @@ def assemble(pieces: RankPieces, shape: Sequence[int], truth: Tensor | None = No
         old, earlier = values[index], owners[index]
         held = torch.ones_like(new, dtype=torch.bool) if piece.held is None else piece.held
         take = held & (earlier < 0)
-        differs = held & ~take & (new != old)
+        differs = held & ~take & (new != old) & ~(new.isnan() & old.isnan())
         if differs.any():
             conflict = conflict or Conflict(
                 (int(earlier[differs][0]), rank), (new - old)[differs].abs().max().item()

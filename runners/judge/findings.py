@@ -50,7 +50,10 @@ def conclude(
     if not findings:
         return CheckResult(check=check, status=Status.FAIL, reason="the backend reported nothing to compare")
     if overflowed := [each for each in findings if each.floor is not None and not math.isfinite(each.floor)]:
-        reason = "Hugging Face's own model overflows in this dtype, so there is no floor to judge by"
+        reason = (
+            "Hugging Face's own model overflows in this dtype, so there is no floor to judge by; "
+            "use bf16, or a dtype file with a lower loss_scale"
+        )
         return CheckResult(check=check, status=Status.ERROR, where=overflowed[0].where, reason=reason)
     failed = failures(findings)
     if not failed and (noise := _noise_that_hides_everything(findings)):

@@ -18,7 +18,6 @@ _COMMON = {
     "OMP_NUM_THREADS": "1",  # a process with threads cannot fork safely
     "TOKENIZERS_PARALLELISM": "false",
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "KINETO_LOG_LEVEL": "6",  # else torch's profiler logs each start and stop
     # With this, `torch.cuda.is_available` asks NVML and leaves CUDA uninitialised, so a parent can fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
 }

@@ -49,6 +49,8 @@ def _draw(name: str, owner: nn.Module, shape: torch.Size, generator: torch.Gener
         return 0.02 * noise
     if name.endswith("bias"):
         return 0.2 * noise
+    if name.rpartition(".")[2].startswith("lambda_"):
+        return 0.2 * noise  # differential attention takes the exponent of their dot product
     if name.endswith("A_log"):
         return -2 + 0.2 * noise  # a slow decay, so that the state reaches across a whole row
     if len(shape) <= 1 or is_norm(owner):

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from runners.errors import Untestable, summarize
+from runners.errors import Untestable
 from runners.models.batch import Batch, Document, Microbatch, Row
 from runners.models.calls import forward_inputs, loss_inputs, reference_inputs
 from runners.models.config import EAGER_KERNELS, build_empty, without_noise
@@ -72,7 +72,7 @@ def _require_run_from_ids(model: PreTrainedModel, microbatch: Microbatch) -> Non
         model(**reference_inputs(model, microbatch))
     except TypeError as error:
         # RoBERTa and its kin count their positions from the pad token's id.
-        raise Untestable(f"it does not run without positions or a pad token: {summarize(error)}") from error
+        raise Untestable("it does not run without positions or a pad token") from error
 
 
 def _microbatch(vocab_size: int) -> Microbatch:

@@ -2,12 +2,14 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from torch.profiler import ProfilerActivity, profile
+import torch
+from torch import Tensor
 
 from runners.cell import Cell
 from runners.observe.sink import Sink
@@ -15,8 +17,10 @@ from runners.records import Record
 
 # The products of linear layers, each with the position of its first factor. Attention scores are left out,
 # since many kernels widen them.
-_PRODUCTS = {"aten::mm": 0, "aten::addmm": 1}
-_DTYPES = {"float": "float32", "double": "float64", "c10::BFloat16": "bfloat16", "c10::Half": "float16"}
+_PRODUCTS = {"mm": 0, "addmm": 1}
+# The dispatcher's last stop before the device's kernel. Autocast and DTensor have done their part by then, so
+# a product is seen once, as it really runs. A dispatch mode or the profiler would slow every other operator.
+_LAST_STOP = torch.DispatchKey.BackendSelect
 
 
 class Work(Record):
@@ -32,34 +36,32 @@ def work_file(folder: Path, phase: str, rank: int) -> Path:
 
 @contextmanager
 def counting_work(cell: Cell, sink: Sink, path: Path) -> Iterator[None]:
-    # The profiler sees torch's operators from outside, so unlike a dispatch mode it changes no kernel.
-    with profile(activities=[ProfilerActivity.CPU], record_shapes=True) as profiler:
-        yield
     share = cell.model.traits.vocab_size / cell.layout.tp
     vocabulary = {cell.model.traits.vocab_size, math.floor(share), math.ceil(share)}
     vocabulary.discard(cell.model.traits.hidden_size)
     in_blocks, like_head = Counter[str](), Counter[str]()
-    for event in _innermost(profiler.profiler.kineto_results.events()):
-        first = _PRODUCTS[event.name()]
-        (rows, inner), (_, columns) = event.shapes()[first : first + 2]
-        counts, dtype = like_head if vocabulary & {rows, inner, columns} else in_blocks, event.dtypes()[first]
-        counts[_DTYPES.get(dtype, dtype)] += rows * inner * columns
+
+    def count(left: Tensor, right: Tensor) -> None:
+        sizes = *left.shape, right.shape[1]
+        counts = like_head if vocabulary.intersection(sizes) else in_blocks
+        counts[str(left.dtype).removeprefix("torch.")] += math.prod(sizes)
+
+    with _watching_products(count):
+        yield
     Work(multiplications=in_blocks, like_head=like_head, positions=sink.num_positions).write(path)
 
 
-def _innermost(events: list[Any]) -> list[Any]:
-    """Under autocast or on DTensors, a product appears again inside itself, as it really runs."""
-    products = [each for each in events if each.name() in _PRODUCTS and _has_two_matrices(each)]
-    kept: list[Any] = []
-    outer_end = 0
-    for event in sorted(products, key=lambda each: each.start_ns()):
-        if event.start_ns() < outer_end:
-            kept[-1] = event
-        else:
-            kept.append(event)
-            outer_end = event.start_ns() + event.duration_ns()
-    return kept
+@contextmanager
+def _watching_products(see: Callable[[Tensor, Tensor], None]) -> Iterator[None]:
+    def pass_on(operator: Any, first: int, keys: torch.DispatchKeySet, *args: Any, **kwargs: Any) -> Tensor:
+        result = operator.redispatch(keys.remove(_LAST_STOP), *args, **kwargs)
+        if not keys.has(torch.DispatchKey.Meta):  # DTensor works out shapes on tensors with no data
+            see(*args[first : first + 2])
+        return result
 
-
-def _has_two_matrices(event: Any) -> bool:
-    return [len(shape) for shape in event.shapes()[_PRODUCTS[event.name()] :][:2]] == [2, 2]
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for name, first in _PRODUCTS.items():
+            overloads = getattr(torch.ops.aten, name)
+            for operator in (getattr(overloads, each) for each in overloads.overloads()):
+                library.impl(operator, partial(pass_on, operator, first), _LAST_STOP.name, with_keyset=True)
+        yield

@@ -2,10 +2,10 @@
 
 from runners.judge.assemble import Malformed, assemble
 from runners.judge.evidence import Evidence
-from runners.judge.findings import Finding, broken, conclude
+from runners.judge.findings import Finding, broken, conclude, failures
 from runners.observe.pieces import Kind
 from runners.phases import FIRST_STEP, FORWARD, TRAINED
-from runners.result import CheckResult
+from runners.result import CheckResult, Status
 
 _REPLICATED = {
     (FORWARD, Kind.LAYER): "output",
@@ -17,7 +17,7 @@ _REPLICATED = {
 
 
 def judge(evidence: Evidence) -> CheckResult:
-    findings = []
+    findings, with_nan = [], []
     for (phase, kind), noun in _REPLICATED.items():
         recording = evidence.ranks(phase)
         for name in recording.names(kind):
@@ -35,8 +35,14 @@ def judge(evidence: Evidence) -> CheckResult:
             if conflict := assembly.conflict:
                 what = f"its {noun} differs between ranks {conflict.ranks[0]} and {conflict.ranks[1]}"
                 findings.append(Finding(where, what, conflict.difference, max_abs=conflict.difference))
+            elif assembly.values.isnan().any():
+                with_nan.append((where, noun))
             elif assembly.copies.max() > 1:
                 findings.append(Finding(where, "", 0.0, max_abs=0.0))
+    if with_nan and not failures(findings):
+        where, noun = with_nan[0]
+        reason = f"its {noun} has a NaN, so it cannot show whether the ranks agree"
+        return CheckResult(check="replicas", status=Status.ERROR, where=where, reason=reason)
     return conclude(
         "replicas", findings or [broken("", "nothing is replicated, though the layout says so")], first=True
     )

@@ -8,7 +8,7 @@ def run(run_planted):
     cells = [
         "backend=[mean_of_means,frozen,loads_nothing,forgets_momentum,cannot_save]",
         "backend=[inflated,clips_high] dtype=bf16",
-        "backend=drifts layout=dp2",
+        "backend=[drifts,not_finite] layout=dp2",
         "backend=deepspeed_clips_high layout=pp2",
         "backend=deepspeed_inflated dtype=fp16",
     ]
@@ -44,6 +44,11 @@ def test_one_bit_of_drift_fails_replicas_and_names_the_ranks(run):
     row = run.row("replicas", backend="drifts")
     assert (row["status"], row["where"]) == ("fail", "model.norm.weight")
     assert "between ranks 0 and 1" in row["reason"]
+
+
+def test_nan_on_every_rank_is_no_drift_and_no_pass(run):
+    row = run.row("replicas", backend="not_finite")
+    assert row["status"] == "error" and "has a NaN" in row["reason"]
 
 
 def test_a_load_that_does_nothing_fails_reload_alone(run):
