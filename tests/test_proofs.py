@@ -23,6 +23,14 @@ def test_each_real_fault_is_named(tmp_path):
     assert {fault: each for fault, each in found.items() if not is_right(fault, each)} == {}
 
 
+def test_the_census_passes_models_with_odd_arithmetic():
+    command = [sys.executable, "-m", "proofs.census", "diffllama", "rwkv", "xglm", "data2vec-text"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "Of the 3 decoder-only ones whose default config builds, 3 pass" in done.stdout
+    assert "does not run without positions" in done.stdout
+
+
 def test_a_kill_loses_nothing():
     done = subprocess.run(
         [sys.executable, "-m", "proofs.kills", "--trials=3"], capture_output=True, text=True

@@ -27,6 +27,8 @@ class StayInFloat64(TorchFunctionMode):
         if function is Tensor.float:
             return args[0].double()
         widened = {name: _widen(value) for name, value in kwargs.items()} if kwargs else {}
+        if function is torch.full and isinstance(args[-1] if args else None, float):
+            widened.setdefault("dtype", torch.float64)  # fp64's lowest value, as a mask, overflows fp32
         return function(*map(_widen, args), **widened)
 
 

@@ -63,6 +63,8 @@ def without_noise(config: PreTrainedConfig) -> PreTrainedConfig:
     # even where the token is real text. Megatron does not.
     with suppress(StrictDataclassFieldValidationError):  # a few families insist on one
         config.pad_token_id = None
+    if hasattr(config, "rescale_every"):
+        config.rescale_every = 0  # outside training, RWKV would halve some of its weights in place
     config.use_cache = False
     return config
 
