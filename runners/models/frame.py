@@ -59,6 +59,7 @@ class Frame:
 
     def _hollow_model(self) -> PreTrainedModel:
         model, names = self._build(), self._names
+        model.config.output_router_logits = False  # its placeholders have no routers
         slots = (
             _Slot(block, self._traits.behaviour.block_outputs) for block in model.get_submodule(names.blocks)
         )

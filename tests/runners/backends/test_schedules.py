@@ -34,7 +34,8 @@ def test_deepspeed(kind, params, warmup_type):
 
     params = {**params, "warmup_num_steps": 4, "warmup_type": warmup_type}
     backend = SimpleNamespace(options={"scheduler": {"type": kind, "params": params}})
-    rates = declared_recipe(SimpleNamespace(backend=backend, recipe=RECIPE, steps=10)).rates
+    cell = SimpleNamespace(backend=backend, recipe=RECIPE, steps=10, dtype=SimpleNamespace(name="fp32"))
+    rates = declared_recipe(cell).rates
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=RECIPE.lr)
     scheduler = getattr(lr_schedules, kind)(optimizer, **params)
     assert list(rates) == pytest.approx(rates_of(optimizer, scheduler.step, len(rates)))
