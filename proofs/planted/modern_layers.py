@@ -21,8 +21,10 @@ def scale_scores_by_head_size_alone(chunk: nn.Module) -> None:
 
 
 def open_shared_expert_gate(chunk: nn.Module) -> None:
+    """Only while the expert runs: without the flag, Megatron would not list the gate's weight either."""
     for expert in _modules(chunk, "shared_experts"):
-        expert.use_shared_expert_gate = False
+        expert.register_forward_pre_hook(lambda own, _args: setattr(own, "use_shared_expert_gate", False))
+        expert.register_forward_hook(lambda own, _args, _output: setattr(own, "use_shared_expert_gate", True))
 
 
 def drop_sinks(chunk: nn.Module) -> None:
