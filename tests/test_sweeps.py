@@ -97,7 +97,7 @@ SAMPLE = {
     "model=mixtral backend=deepspeed layout=cp2_zero3 input=packed": "",
     "model=llama_linear backend=deepspeed layout=pp2 dtype=bf16 input=chat": "",
     "model=qwen3 backend=megatron_deepspeed layout=tp2_pp2 dtype=bf16": "",
-    "model=deepseek_v3 backend=megatron layout=tp2_sp": "grads step" if HAS_OLD_MEGATRON else "",
+    "model=deepseek_v3 backend=megatron layout=tp2_sp": "grads step",
     "model=qwen3_next backend=megatron layout=pp2 dtype=bf16": "",
     "model=gpt_oss backend=megatron layout=dp2_ep2": "",
     "model=gemma3_text backend=megatron layout=tp2": "",

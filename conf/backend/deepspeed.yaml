@@ -8,7 +8,7 @@ preload:
 # docs/engine-faults.md describes each, with the script that confirms it.
 known_faults:
   - reason: DeepSpeed's fp32 pipeline without ZeRO clips by the first stage's norm alone
-    versions: {deepspeed: ">=0.19.2,<=0.20.3"}
+    versions: {deepspeed: ">=0.19.2,<=0.20.4"}
     dtypes: [fp32]
     layout: [pp, "!zero"]
     options: {zero_optimization.stage: null}
@@ -18,7 +18,7 @@ known_faults:
     workaround: {after_build: [runners.backends.deepspeed.workarounds.clip_by_all_stages]}
   - &unscaled
     reason: DeepSpeed's fp16 without ZeRO divides by a loss scale that it never applied
-    versions: {deepspeed: ">=0.19.2,<=0.20.3"}
+    versions: {deepspeed: ">=0.19.2,<=0.20.4"}
     dtypes: [fp16]
     layout: ["!zero"]
     options: {zero_optimization.stage: null, fp16.loss_scale: null}
@@ -33,7 +33,7 @@ known_faults:
     layout: [pp, "!zero"]
     checks: [reload]
   - reason: DeepSpeed's 16-bit optimizer without ZeRO takes a step of its own while it is built
-    versions: {deepspeed: ">=0.19.2,<=0.20.3"}
+    versions: {deepspeed: ">=0.19.2,<=0.20.4"}
     dtypes: [bf16]
     layout: ["!pp", "!zero"]
     options: {zero_optimization.stage: null}

@@ -28,7 +28,7 @@ known_faults:
     workaround: {after_build: [runners.backends.megatron.internals.unshare_adam_steps]}
   - &rotary_key
     reason: Megatron's latent attention does not sum the gradient of its shared rotary key over tp
-    versions: {megatron-core: "==0.16.1"}
+    versions: {megatron-core: ">=0.16.1,<=0.21.0"}
     layout: [tp]
     traits: [latent]
     checks: [grads, step]
@@ -59,7 +59,8 @@ known_faults:
     max_error: .inf
     workaround: {after_build: [runners.backends.megatron.workarounds.reduce_whole_experts_once]}
   - <<: *whole_experts
-    reason: Megatron takes the second biases of different experts on its tp ranks for copies, in their sum and norm
+    reason: Megatron takes the second biases of different experts on its tp ranks for copies, and adds their gradients
+    versions: {megatron-core: ">=0.16.1,<=0.21.0"}
     layout: [sp, ep]
     checks: [grads, step]
     max_error: 100 # an expert with few tokens gets the gradient of one with many

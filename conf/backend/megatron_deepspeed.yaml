@@ -6,7 +6,7 @@ preload: [runners.backends.megatron_deepspeed, deepspeed.runtime.zero.muon.muon_
 # Those of its two engines. docs/engine-faults.md describes each.
 known_faults:
   - reason: DeepSpeed's fp32 pipeline without ZeRO clips by the first stage's norm alone
-    versions: {deepspeed: ">=0.19.2,<=0.20.3"}
+    versions: {deepspeed: ">=0.19.2,<=0.20.4"}
     dtypes: [fp32]
     layout: [pp]
     options: {zero_optimization.stage: null}
@@ -15,7 +15,7 @@ known_faults:
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.clip_by_all_stages]}
   - reason: DeepSpeed's fp16 without ZeRO divides by a loss scale that it never applied
-    versions: {deepspeed: ">=0.19.2,<=0.20.3"}
+    versions: {deepspeed: ">=0.19.2,<=0.20.4"}
     dtypes: [fp16]
     options: {zero_optimization.stage: null, fp16.loss_scale: null}
     checks: [grads, step, reload]

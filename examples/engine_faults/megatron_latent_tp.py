@@ -17,7 +17,7 @@ class Attention(DotProductAttention):
 
 def gradient():
     """That of the last six rows of the down projection: two of the latent, then the rotary key's four."""
-    multi_latent_attention.HAVE_TE = False
+    multi_latent_attention.HAVE_TE, multi_latent_attention.QuantizedTensor = False, ()
     spec = get_gpt_layer_local_spec(multi_latent_attention=True, normalization="RMSNorm")
     spec.submodules.self_attention.submodules.core_attention = Attention
     model = build(MLATransformerConfig, spec, rope_type="rope", add_bias_linear=False, **SIZES)

@@ -133,6 +133,8 @@ def transformer_config(setup: Setup, layout: Layout, options: Options) -> Transf
         )
     if setup.traits.recurrent_layers and not has_delta_net_kernels(setup.device):
         settings["deterministic_mode"] = True  # which selects the delta net's own path in torch
+        if hasattr(TransformerConfig, "gdn_kernel_backend"):  # in later releases, this does
+            settings["gdn_kernel_backend"] = "torch"
     if is_latent(setup.traits):
         rope = {
             name: options.model[name] for name in ("rotary_base", "rotary_percent") if name in options.model

@@ -1,5 +1,6 @@
 """Every use of a name that megatron-core keeps private, each with its reason. (`cpu.py` has its own.)"""
 
+import copy
 import importlib.util
 import multiprocessing
 import sys
@@ -25,9 +26,32 @@ def define_missing_router_gemm() -> None:
 
 
 def prepare_latent_attention() -> None:
-    """Without Transformer Engine, megatron-core 0.16.1 takes mocks of its layers for real ones here."""
+    """Let the latent attention run without Transformer Engine.
+
+    megatron-core 0.16.1 takes mocks of its layers for real ones. 0.21.0 asks whether each tensor is a
+    `QuantizedTensor`, which it has set to None.
+    """
     if not importlib.util.find_spec("transformer_engine"):
         multi_latent_attention.HAVE_TE = False
+        multi_latent_attention.QuantizedTensor = ()  # nothing is an instance of that
+
+
+class LatentAttentionAsSpecified(multi_latent_attention.MLASelfAttention):
+    """Builds the layers that its spec names, as 0.16.1 does.
+
+    Where the query has no latent, 0.21.0 insists on a query projection with a norm fused in, which only
+    Transformer Engine has and DeepSeek-V2-Lite has not.
+    """
+
+    def _resolve_qk_norm_config(self, submodules: Any) -> dict[str, Any]:
+        return vars(submodules)
+
+
+def drop_yarn_scale(attention: nn.Module) -> None:
+    """0.16.1 reads YaRN's scale from a config that all layers share. 0.21.0 keeps it from the build."""
+    attention.config = copy.copy(attention.config)
+    vars(attention.config).pop("yarn_rotary_scaling_factor", None)
+    attention._yarn_concentration_factor = 1.0
 
 
 def has_delta_net_kernels(device: torch.device) -> bool:
@@ -40,8 +64,9 @@ def delta_net_module() -> Any:
     Yet under `deterministic_mode` it takes only an L2 norm from that package, so one in torch is supplied.
     """
     module: Any = importlib.import_module("megatron.core.ssm.gated_delta_net")
-    if not module.HAVE_FLA or not torch.cuda.is_available():
-        module.HAVE_FLA, module.l2norm = True, _l2norm
+    reader = getattr(module, "common", module)  # megatron-core 0.21 has made a package of it
+    if not reader.HAVE_FLA or not torch.cuda.is_available():
+        reader.HAVE_FLA, reader.l2norm = True, _l2norm
     return module
 
 

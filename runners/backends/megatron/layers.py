@@ -1,5 +1,6 @@
 """Megatron's layer spec for a model, with the edits that its family names."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -32,7 +33,10 @@ def block_spec(
     vp_stage: int | None = None,
     edits: tuple[str, ...] = (),
 ) -> Any:
-    spec = get_gpt_decoder_block_spec(config, use_transformer_engine, config.normalization, vp_stage=vp_stage)
+    plain = copy.copy(config)
+    if "delta_net" in edits:  # Megatron's own spec for those needs Transformer Engine, so the edit adds them
+        plain.experimental_attention_variant = None
+    spec = get_gpt_decoder_block_spec(plain, use_transformer_engine, config.normalization, vp_stage=vp_stage)
     if use_transformer_engine or not (config.sequence_parallel or config.normalization == "RMSNorm"):
         return spec
     changes = [EDITS[name].spec for name in edits]
@@ -77,8 +81,11 @@ class LatentDotProductAttention(DotProductAttention):
         super().__init__(*args, **kwargs)
 
 
-def _latent_attention(parts: Parts, _config: TransformerConfig, _layer: int) -> Parts:
+def _latent_attention(parts: Parts, config: TransformerConfig, _layer: int) -> Parts:
     internals.prepare_latent_attention()
+    if not config.q_lora_rank:
+        attention = replace(parts.self_attention, module=internals.LatentAttentionAsSpecified)
+        parts = replace(parts, self_attention=attention)
     return _in_attention(
         parts, core_attention=LatentDotProductAttention, q_layernorm=LatentNorm, kv_layernorm=LatentNorm
     )

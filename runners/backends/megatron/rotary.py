@@ -1,6 +1,5 @@
 """Megatron's rotary embeddings, where GPTModel's one embedding for all layers is not enough."""
 
-import copy
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -10,7 +9,7 @@ from megatron.core.models.common.embeddings.yarn_rotary_pos_embedding import Yar
 from megatron.core.transformer import TransformerConfig
 from torch import nn
 
-from runners.backends.megatron import rope
+from runners.backends.megatron import internals, rope
 from runners.traits import Traits
 
 _PLAIN_ARGUMENTS = ("rotary_base", "rope_scaling", "rope_scaling_factor", "seq_len_interpolation_factor")
@@ -48,9 +47,7 @@ def fit_rotary(model: nn.Module, arguments: Mapping[str, Any], traits: Traits) -
 
 
 def _give_own_rotary(attention: nn.Module, arguments: Mapping[str, Any]) -> None:
-    # The attention reads YaRN's scale from its config, which the other layers share.
-    attention.config = copy.copy(attention.config)
-    vars(attention.config).pop("yarn_rotary_scaling_factor", None)
+    internals.drop_yarn_scale(attention)
     rotary = build_rotary(attention.config, arguments)
     attention.register_forward_pre_hook(partial(_replace_angles, rotary), with_kwargs=True)
 

@@ -4,8 +4,10 @@ import string
 from importlib import metadata
 
 import pytest
+from packaging.version import Version
 
 HAS_OLD_MEGATRON = metadata.version("megatron-core").startswith("0.16")
+HAS_OLD_DEEPSPEED = Version(metadata.version("deepspeed")) <= Version("0.20.3")
 # Each cell, with the check that its second fault fails.
 SECOND_FAULTS = {
     "backend=second_accumulation_fault model=qwen3 layout=tp2": "grads",
@@ -61,7 +63,7 @@ def test_known_faults_alone_are_foreseen(run, cell):
 def test_every_fault_that_the_control_avoided_is_named(run):
     reason = run.row("step", backend="deepspeed")["reason"]
     assert "loss scale" in reason
-    assert "tied weight twice" in reason
+    assert ("tied weight twice" in reason) == HAS_OLD_DEEPSPEED
 
 
 def test_a_workaround_with_other_input_says_what_it_leaves_open(run):
