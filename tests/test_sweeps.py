@@ -1,7 +1,6 @@
 """The shipped sweeps, on the real engines."""
 
 from collections import Counter
-from importlib import metadata
 
 import pytest
 
@@ -9,9 +8,9 @@ from matrix.cli import main
 from matrix.config.paths import ROOT
 from matrix.support_table import support_table
 from reports.table import COLUMNS
+from tests.engine_versions import HAS_OLD_MEGATRON
 
 FORWARD = "checks=[weights,layers,logits]"
-HAS_OLD_MEGATRON = metadata.version("megatron-core").startswith("0.16")
 
 
 @pytest.fixture(scope="module")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 
-import torch.nn.functional as F
 from torch import nn
 
 
@@ -13,6 +12,7 @@ def _modules(chunk: nn.Module, ending: str) -> Iterator[nn.Module]:
 def drop_yarn_scale(chunk: nn.Module) -> None:
     for attention in _modules(chunk, "self_attention"):
         attention.config.yarn_mscale = attention.config.yarn_mscale_all_dim
+        attention._yarn_concentration_factor = 1.0  # megatron-core 0.21 has worked it out already
 
 
 def scale_scores_by_head_size_alone(chunk: nn.Module) -> None:
@@ -34,9 +34,16 @@ def drop_sinks(chunk: nn.Module) -> None:
 
 def reverse_convolution(chunk: nn.Module) -> None:
     """As a convolution is defined in mathematics. torch's is a correlation."""
-    for convolution in _modules(chunk, "conv1d"):
-        convolution.register_forward_hook(
-            lambda own, args, _output: F.conv1d(
-                args[0], own.weight.flip(-1), padding=own.padding, groups=own.groups
-            )
-        )
+    for net in _modules(chunk, "self_attention"):
+        if hasattr(net, "conv1d"):
+            net.register_forward_pre_hook(lambda own, _args: _shadow_with_reversed(own.conv1d))
+            net.register_forward_hook(lambda own, _args, _output: _unshadow(own.conv1d))
+
+
+def _shadow_with_reversed(convolution: nn.Module) -> None:
+    """megatron-core 0.21 reads the weight without calling its module, so a hook there would not run."""
+    vars(convolution)["weight"] = convolution.get_parameter("weight").flip(-1)
+
+
+def _unshadow(convolution: nn.Module) -> None:
+    del vars(convolution)["weight"]

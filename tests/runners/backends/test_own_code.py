@@ -5,14 +5,14 @@ import subprocess
 import sys
 import sysconfig
 import venv
-from importlib import metadata
 from pathlib import Path
 
 import pytest
 
+from tests.engine_versions import HAS_OLD_MEGATRON
+
 EXAMPLES = "--config-dir", "examples/conf"
 OLD_DEEPSPEED = Path(sys.prefix) / "deepspeed-0.19.2"
-HAS_OLD_MEGATRON = metadata.version("megatron-core").startswith("0.16")
 
 
 @pytest.fixture(scope="module")

@@ -1,13 +1,11 @@
 """Cells that could look green: with a second fault, a kernel that never ran, or one-token prompts."""
 
 import string
-from importlib import metadata
 
 import pytest
-from packaging.version import Version
 
-HAS_OLD_MEGATRON = metadata.version("megatron-core").startswith("0.16")
-HAS_OLD_DEEPSPEED = Version(metadata.version("deepspeed")) <= Version("0.20.3")
+from tests.engine_versions import HAS_OLD_DEEPSPEED, HAS_OLD_MEGATRON
+
 # Each cell, with the check that its second fault fails.
 SECOND_FAULTS = {
     "backend=second_accumulation_fault model=qwen3 layout=tp2": "grads",

@@ -4,6 +4,7 @@ import pytest
 
 from matrix.planning.checkpoint_folder import locate_checkpoint
 from runners.errors import UsageError
+from tests.engine_versions import HAS_OLD_MEGATRON
 
 
 @pytest.fixture(scope="module")
@@ -80,13 +81,21 @@ def test_without_a_config_the_report_says_so(run):
         ("offset", "weights", "config.glu_linear_offset"),
         ("offset", "layers", "model.layers.0.mlp"),
         ("clamped", "weights", "config.activation_func_clamp_value"),
-        ("clamped", "layers", "model.layers.0.mlp"),
         ("not_buildable", "weights", "config.attn_logit_softcapping"),
     ],
 )
 def test_a_wrong_checkpoint_fails_and_says_where(run, backend, check, where):
     row = run.row(check, backend=backend)
     assert (row["status"], row["where"]) == ("fail", where)
+
+
+def test_a_saved_clamp_runs_where_megatron_takes_it(run):
+    if HAS_OLD_MEGATRON:
+        row = run.row("layers", backend="clamped")
+        assert (row["status"], row["where"]) == ("fail", "model.layers.0.mlp")
+    else:  # which refuses a clamp on a dense model's SwiGLU
+        notes = " ".join(run.result(backend="clamped")["notes"])
+        assert "ran with the HF model's activation_func_clamp_value" in notes
 
 
 @pytest.mark.parametrize("backend", ["code_in_args", "code_in_metadata"])
