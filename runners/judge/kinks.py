@@ -2,11 +2,13 @@
 
 A value within fp32's rounding of a kink falls on one side in one correct run and on the other in the next,
 and that alone moves the gradient by thousands of floors. So the reference works out what crossing each such
-kink changes, and the truth takes the side that the cell took.
+kink changes, and the truth takes the side that the cell took. For 16 bits, see `blurred_kinks.py`.
 """
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,7 +26,42 @@ _MOST_FOLLOWED = 12  # each costs a backward pass
 _MANY = 200  # with more, the floor crosses some too, and so measures their effect
 
 
-class Kinks(TorchFunctionMode):
+@dataclass(frozen=True)
+class KinkedCall:
+    inputs: Tensor  # outside autograd's graph
+    bounds: tuple[float, ...]
+    passes: Tensor  # where the gradient does
+
+
+class AtKinks(TorchFunctionMode):
+    """Shows `visit` each clamp and ReLU that a gradient will go through."""
+
+    def visit(self, call: KinkedCall) -> Tensor | None:
+        """The share of the gradient that is to pass at each value, or None to leave the call as it is."""
+        raise NotImplementedError
+
+    def __torch_function__(
+        self,
+        function: Callable[..., Any],
+        _types: Any,
+        args: tuple[Any, ...] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function not in (*_RELUS, *_CLAMPS) or not (args[0].requires_grad and args[0].numel()):
+            return function(*args, **kwargs)
+        values, is_relu = args[0], function in _RELUS
+        given = [0.0] if is_relu else [*args[1:], kwargs.get("min"), kwargs.get("max")]
+        bounds = tuple(each for each in given if isinstance(each, int | float) and math.isfinite(each))
+        inputs = values.detach().clone()  # a ReLU may work in place
+        result = function(inputs.clone(), *args[1:], **kwargs).detach()
+        shares = self.visit(KinkedCall(inputs, bounds, inputs > 0 if is_relu else result == inputs))
+        if shares is None:
+            return function(*args, **kwargs)
+        return result + (values - inputs) * shares.to(values.dtype)
+
+
+class Kinks(AtKinks):
     """Finds the values that lie on a kink, and sets whether the gradient passes at those in `sides`."""
 
     def __init__(self, sides: Mapping[_Place, bool] | None = None) -> None:
@@ -38,31 +75,17 @@ class Kinks(TorchFunctionMode):
         nearest = sorted(self._near)[:_MOST_FOLLOWED] if len(self._near) <= _MANY else []
         return {place: passes for _, place, passes in nearest}
 
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        _types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
-        kwargs = kwargs or {}
-        if function not in (*_RELUS, *_CLAMPS) or not (args[0].requires_grad and args[0].numel()):
-            return function(*args, **kwargs)
-        values, call = args[0], self._num_calls
+    def visit(self, call: KinkedCall) -> Tensor | None:
+        number, passes = self._num_calls, call.passes.flatten()
         self._num_calls += 1
-        bounds = [0.0] if function in _RELUS else [*args[1:], kwargs.get("min"), kwargs.get("max")]
-        before = values.detach().clone()  # a ReLU may work in place
-        forced = {index: side for (number, index), side in self._sides.items() if number == call}
-        result = function(values.clone() if forced else values, *args[1:], **kwargs)
-        passes = (result.detach() == before).flatten()
-        for bound in (each for each in bounds if isinstance(each, int | float)):
-            distances = ((before - bound).abs() / before.square().mean().sqrt()).flatten()
+        for bound in call.bounds:
+            distances = ((call.inputs - bound).abs() / call.inputs.square().mean().sqrt()).flatten()
             for index in ((distances > 0) & (distances < _NEAR)).nonzero()[: _MANY + 1, 0].tolist():
-                self._near.append((distances[index].item(), (call, index), bool(passes[index])))
-        if not forced:
-            return result
+                self._near.append((distances[index].item(), (number, index), bool(passes[index])))
+        if not (forced := {index: side for (each, index), side in self._sides.items() if each == number}):
+            return None
         passes[list(forced)] = torch.tensor(list(forced.values()), device=passes.device)
-        return result.detach() + (values - before) * passes.view(values.shape)
+        return passes.view(call.inputs.shape)
 
 
 def across_kinks(

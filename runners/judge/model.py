@@ -13,7 +13,7 @@ from transformers import PreTrainedModel
 from runners.cell import Cell
 from runners.errors import unknown
 from runners.judge.assemble import assemble
-from runners.judge.kinks import Kinks
+from runners.judge.kinks import AtKinks
 from runners.judge.precise import StayInFloat64
 from runners.judge.streaming import streams_reference
 from runners.models.batch import Batch, Microbatch
@@ -126,7 +126,12 @@ class ReferenceModel:
         module.register_forward_hook(free)
 
     def _passes(
-        self, batch: Batch, sink: Sink, routing: Routing, kinks: Kinks | None = None, with_loss: bool = False
+        self,
+        batch: Batch,
+        sink: Sink,
+        routing: Routing,
+        kinks: AtKinks | None = None,
+        with_loss: bool = False,
     ) -> Iterator[tuple[Microbatch, Any]]:
         max_rows = _MAX_ROWS if self.cell.num_steps else len(batch.documents)
         for microbatch in batch.alone(max_rows, _MAX_TOKENS):
@@ -149,13 +154,15 @@ class ReferenceModel:
         for microbatch, output in self._passes(batch, sink, routing):
             sink.logits(output.logits, microbatch.tokens)
 
-    def backward(self, batch: Batch, sink: Sink, routing: Routing, kinks: Kinks | None = None) -> float:
+    def backward(self, batch: Batch, sink: Sink, routing: Routing, kinks: AtKinks | None = None) -> float:
         """Leave the objective's gradient in `gradients`, and return its norm."""
         cell, loss_scale = self.cell, 1.0 if self.exact else self.cell.dtype.loss_scale
         wide = torch.float64 if self.exact else torch.float32
         weights, balancing = loss_weights(cell, batch).to(self.device), {}
+        if self._routers and not routing:
+            # A router that follows lists its choices in another order, which would move each kink's place.
+            routing = self._own_routing(batch)
         if cell.objective.balances:
-            routing = routing or self._own_routing(batch)
             balancing = balancing_weights(cell, batch, routing)
         self.gradients = {name: torch.zeros_like(each, dtype=wide) for name, each in self.parameters.items()}
         total = 0.0

@@ -48,7 +48,11 @@ class ParameterFloors:
         self._parameters, self._errors, self._least = parameters, errors, least
         self._in_every_layer = defaultdict(list)
         self._worst_bias = {True: least, False: least}  # keyed by whether the parameter is a matrix
+        self._to_weight: dict[str, float] = {}  # a tiny bias's absolute error, over that of its weight
         for name, each in errors.items():
+            weight = errors.get(name.removesuffix("bias") + "weight")
+            if weight and weight.mean_abs and math.prod(each.shape) <= _CORRELATED:
+                self._to_weight[name] = each.mean_abs / weight.mean_abs
             self._in_every_layer[parameters[name].local_name].append(each.typical)
             is_matrix = len(each.shape) > 1
             self._worst_bias[is_matrix] = max(self._worst_bias[is_matrix], abs(each.bias))
@@ -64,7 +68,20 @@ class ParameterFloors:
             if math.prod(errors.shape) < _FEW_ELEMENTS
             else 0
         )
-        return at_least(errors.typical, max(self._least, usual))
+        return at_least(errors.typical, max(self._least, usual, self._by_its_weight(name)))
+
+    def _by_its_weight(self, name: str) -> float:
+        """A bias of a few values, as a router's, can by luck be small itself and have a small error too.
+
+        Its error stands to that of its weight alike in all layers, so that ratio is pooled.
+        """
+        if not (own := self._to_weight.get(name)):
+            return 0.0
+        kind = self._parameters[name].local_name
+        ratios = [
+            ratio for each, ratio in self._to_weight.items() if self._parameters[each].local_name == kind
+        ]
+        return self._errors[name].typical * math.hypot(*ratios) / math.sqrt(len(ratios)) / own
 
     def _scale(self, name: str) -> float:
         """The worst such error among all matrices (or all vectors).

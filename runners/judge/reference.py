@@ -11,6 +11,7 @@ from torch import Tensor
 from runners.cell import Cell, Device
 from runners.jobs import Clip, FloorSettings, ReferenceJob
 from runners.judge.assemble import assemble
+from runners.judge.blurred_kinks import TrueKinks
 from runners.judge.distances import Errors, absolute_errors, activation_errors, parameter_errors
 from runners.judge.kinks import Kinks
 from runners.judge.model import ReferenceModel, Routing
@@ -152,14 +153,27 @@ class Comparison:
         exact, rounded = (
             Sink({Kind.TOKEN_LOSS, Kind.LOSS, Kind.GRAD_NORM, *_ROUTER_KINDS}) for _ in range(2)
         )
-        # In 16 bits so many values cross a kink that the floor measures their effect.
-        finder = Kinks() if self.cell.dtype.num_bytes == 4 else None
+        finder = Kinks() if self.cell.dtype.num_bytes == 4 else TrueKinks()
         norm = self.truth.backward(self.batch, exact, routing, finder)
         self._keep(phase, exact)
         gradients = {name: self.truth.gradients.pop(name).cpu() for name in self.source.shapes}
         self.sinks[phase].pieces += [(Kind.GRAD, Piece(name, each)) for name, each in gradients.items()]
         self.reference.truth[phase] = Recording.of(self.sinks[phase])
-        routing, sides = self.reference.routing(phase), finder.doubtful_sides() if finder else {}
+        routing = self.reference.routing(phase)
+        in_floor = self._cross_each(finder, phase, gradients) if isinstance(finder, Kinks) else finder.blur()
+        if self.floor:
+            floor_norm = self.floor.backward(self.batch, rounded, routing, in_floor)
+            self._compare_activations(phase, rounded)
+            distance = self._compare_gradients(phase, self.floor.gradients, gradients)
+            # The floor's norm is off for two reasons: its gradients are, and their squares are summed in
+            # fp32. The larger error is used, which on large matrices is that of the sum.
+            norm_error = Errors(typical=max(distance, abs(floor_norm - norm)) / norm)
+            self.reference.floors[floor_key(phase, Kind.GRAD_NORM)] = norm_error
+        return norm
+
+    def _cross_each(self, finder: Kinks, phase: str, gradients: Mapping[str, Tensor]) -> Kinks | None:
+        """Keep the effect of crossing each doubtful kink. Returns the sides for the floor to take."""
+        routing, sides = self.reference.routing(phase), finder.doubtful_sides()
         for number, (place, passes) in enumerate(sides.items()):
             self.truth.backward(self.batch, Sink({Kind.ROUTING}), routing, Kinks({place: not passes}))
             effects = (
@@ -168,15 +182,7 @@ class Comparison:
             self.sinks[kink_phase(phase, number)] = sink = Sink({Kind.GRAD})
             sink.gradients(effects)
             self.reference.truth[kink_phase(phase, number)] = Recording.of(sink)
-        if self.floor:
-            floor_norm = self.floor.backward(self.batch, rounded, routing, Kinks(sides) if sides else None)
-            self._compare_activations(phase, rounded)
-            distance = self._compare_gradients(phase, self.floor.gradients, gradients)
-            # The floor's norm is off for two reasons: its gradients are, and their squares are summed in
-            # fp32. The larger error is used, which on large matrices is that of the sum.
-            norm_error = Errors(typical=max(distance, abs(floor_norm - norm)) / norm)
-            self.reference.floors[floor_key(phase, Kind.GRAD_NORM)] = norm_error
-        return norm
+        return Kinks(sides) if sides else None
 
     def _keep(self, phase: str, sink: Sink) -> None:
         self.sinks[phase] = self._join(sink)
