@@ -89,7 +89,8 @@ class ParameterFloors:
         If it is larger, the share of the overall error that would lie along the truth by chance is used.
         """
         errors = self._errors[name]
-        by_chance = errors.typical * min(1.0, math.sqrt(_CORRELATED / math.prod(errors.shape)))
+        overall = at_least(errors.typical, self._by_its_weight(name))
+        by_chance = overall * min(1.0, math.sqrt(_CORRELATED / math.prod(errors.shape)))
         return at_least(by_chance, self._worst_bias[len(errors.shape) > 1])
 
     def _row(self, name: str) -> float | None:
