@@ -66,6 +66,7 @@ class Behaviour(Record):
     taps_first_block: bool = True  # the first block's input has a row for each token
     untappable: tuple[str, ...] = ()  # parts that never run, or whose output has no row for each token
     shows_routing: bool = True  # the reference can follow another run's choice of experts
+    rounds_activations: bool = False  # to a coarse grid, as fake quantisation does
     has_idle_parameters: bool = False  # some get no gradient
     loss_call: LossCall | None = "sum"  # None: it gives no loss
 

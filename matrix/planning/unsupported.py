@@ -50,9 +50,8 @@ class InstalledBackend:
             yield f"{name} cannot load a Megatron checkpoint"
 
     def _why_not_check(self, check: CheckSpec, cell: Cell, reload_layout: Layout | None) -> str | None:
-        traits = cell.model.traits
-        if traits.moe_layers and not traits.routers and cell.dtype.num_bytes < 4 and check.name != "weights":
-            return "near ties flip in 16 bits, and the truth cannot follow this model's routers; use fp32"
+        if check.name != "weights" and (reason := _why_no_floor(cell)):
+            return reason
         if check.needs_replicas and not self._replicates(cell):
             return f"nothing is replicated at {cell.layout.name}"
         if absent := [method for method in check.methods if method not in self.spec.methods]:
@@ -76,6 +75,18 @@ class InstalledBackend:
         layout = cell.layout
         copies_weights = layout.dp * layout.cp > 1 and not self.spec.shards_everything(layout)
         return layout.tp > 1 or copies_weights or (layout.pp > 1 and cell.model.traits.tied)
+
+
+def _why_no_floor(cell: Cell) -> str | None:
+    """A jump that only some correct runs make is noise that one run of the floor cannot measure."""
+    traits, is_fp32 = cell.model.traits, cell.dtype.num_bytes == 4
+    if traits.moe_layers and not traits.routers and not is_fp32:
+        return "near ties flip in 16 bits, and the truth cannot follow this model's routers; use fp32"
+    if traits.behaviour.rounds_activations and is_fp32:
+        return (
+            "the model quantises its activations, so correct fp32 runs differ by rare whole steps; use bf16"
+        )
+    return None
 
 
 def _input_obstacles(cell: Cell) -> Iterator[str]:

@@ -16,6 +16,7 @@ from runners.models.calls import forward_inputs, loss_inputs, reference_inputs
 from runners.models.config import EAGER_KERNELS, build_empty, without_noise
 from runners.models.frame import Frame, call_stem, materialize
 from runners.models.miniature import revealing_weights
+from runners.models.rounding import WatchRounding
 from runners.models.routers import FollowRouting, logits_and_counts
 from runners.traits import Behaviour, LossCall, Traits
 
@@ -36,7 +37,8 @@ def observe_behaviour(config: PreTrainedConfig, traits: Traits, trust_remote_cod
         lambda _block, args, kwargs: first_inputs.append(args[0] if args else kwargs.get("hidden_states")),
         with_kwargs=True,
     )
-    logits = model(**forward_inputs(model, microbatch)).logits
+    with WatchRounding(_ROWS * _LENGTH) as rounding:
+        logits = model(**forward_inputs(model, microbatch)).logits
     logits.sum().backward()
     if not (_is_by_token(first_inputs) or _is_by_token(outputs[names.embedding])):
         raise Untestable("its hidden states do not have one row for each token")
@@ -51,6 +53,7 @@ def observe_behaviour(config: PreTrainedConfig, traits: Traits, trust_remote_cod
         ),
         taps_first_block=_is_by_token(first_inputs),
         shows_routing=all(_shows_choice(router, outputs[name], traits) for name, router in routers.items()),
+        rounds_activations=rounding.has_rounded,
         has_idle_parameters=any(each.grad is None for each in model.parameters() if each.requires_grad),
         block_outputs=len(first) if isinstance(first, tuple | list) else None,
     )

@@ -60,7 +60,7 @@ def run(run_planted, tmp_path_factory):
         model = AutoModelForImageTextToText.from_config(AutoConfig.for_model(name, **fields))
         model.save_pretrained(folder / name)
     save_own_model(folder / "own")
-    for name in (*UNTESTABLE, "nemotron_h", "gemma2"):
+    for name in (*UNTESTABLE, "nemotron_h", "gemma2", "kolibri1_1"):
         AutoConfig.for_model(name).save_pretrained(folder / "configs" / name)
         (folder / "model").mkdir(exist_ok=True)
         (folder / "model" / f"{name}.yaml").write_text(f"source: ../configs/{name}\nminiature: true")
@@ -69,6 +69,7 @@ def run(run_planted, tmp_path_factory):
         f"model='{folder}/own' backend=hf layout=dp2",
         "model=nemotron_h backend=deepspeed layout=dp2_zero2 checks=[weights,layers,logits,grads]",
         "model=gemma2 backend=hf dtype=bf16 checks=[step]",
+        "model=kolibri1_1 backend=hf dtype=[fp32,bf16] checks=[weights,logits]",
         "model=qwen3_5 backend=hf input=[packed,padded] checks=[layers]",
         f"model=[{','.join(UNTESTABLE)}] backend=hf",
     ]
@@ -101,3 +102,11 @@ def test_a_state_that_crosses_packed_documents_is_a_finding(run):
     assert run.row("layers", model="qwen3_5", input="padded")["status"] == "pass"
     row = run.row("layers", model="qwen3_5", input="packed")
     assert (row["status"], row["where"]) == ("fail", "model.layers.0.linear_attn")
+
+
+def test_a_model_that_quantises_its_activations_is_judged_in_16_bits(run):
+    row = run.row("logits", model="kolibri1_1", dtype="fp32")
+    assert row["status"] == "unsupported"
+    assert "quantises its activations" in row["reason"]
+    assert run.row("weights", model="kolibri1_1", dtype="fp32")["status"] == "pass"
+    assert run.row("logits", model="kolibri1_1", dtype="bf16")["status"] == "pass"
