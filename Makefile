@@ -76,7 +76,7 @@ ifeq ($(WHEELS),)
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) torch
-	$(PIP_INSTALL) -e '.[dev,launchers]'
+	$(PIP_INSTALL) -e '.[dev,launchers,trl]'
 	touch $@
 else
 # --system-site-packages would miss the packages of a PYTHON that is itself in a virtual environment.

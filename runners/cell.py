@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from pydantic import AliasChoices, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -24,6 +24,11 @@ else:
 Device = Literal["cpu", "cuda"]
 
 
+class Adapter(Record):
+    config: dict[str, Any]  # peft's
+    file: Path | None = None  # its weights; if there are none, they are drawn from the cell's seed
+
+
 class Model(Record):
     name: str
     config: dict[str, Any]  # Hugging Face's; a miniature's is already shrunk
@@ -34,6 +39,7 @@ class Model(Record):
     trust_remote_code: bool = False
     tower_of: str | None = None  # the multimodal type, if this is its text tower
     obstacle: str | None = None  # why none of its cells can run
+    adapter: Adapter | None = None  # `traits` then lists its parameters too
 
 
 class Dtype(Record):
@@ -101,6 +107,27 @@ class Patches(Record):
     after_build: tuple[str, ...] = ()
 
 
+class Script(Record):
+    """A user's training script. Its arguments may hold placeholders, such as `{model}`."""
+
+    PLACEHOLDERS: ClassVar = (
+        "model",
+        "scratch",
+        "config",
+        "dtype",
+        "torch_dtype",
+        "bf16",
+        "fp16",
+        "ranks",
+        "zero",
+    )
+
+    program: str  # a file, or with `is_module` what `python -m` would take
+    is_module: bool = False
+    arguments: tuple[str, ...] = ()
+    folder: Path  # the config folder
+
+
 class Declarations(Record):
     """What a backend's class says of itself."""
 
@@ -121,6 +148,11 @@ class Backend(Record):
     accumulate_in_fp32: bool = False
     loss_mean: LossMean | None = None  # None: what the options imply, or else `tokens`
     balancing_loss: BalancingLoss | None = None  # None: the engine's own definition
+    objective: str | None = None  # the import path of a loss other than the cross entropy
+    lora: dict[str, Any] | None = None
+    frozen: tuple[str, ...] = ()
+    autocast: bool = False
+    script: Script | None = None
     options: dict[str, Any] = {}
     patches: Patches = Patches()
     must_call: tuple[str, ...] = ()
@@ -194,6 +226,10 @@ class Cell(Record):
     @property
     def id(self) -> str:
         return cell_id(self.axes)
+
+    @property
+    def autocasts(self) -> bool:
+        return self.backend.autocast and self.dtype.num_bytes < 4
 
     @property
     def runnable(self) -> tuple[Check, ...]:

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from runners.cell import Backend, Cell, Device, Input, Model, Reload
+from runners.parameters import Parameter
 from runners.records import Record
 from runners.result import CheckResult, DtypeCost
 from runners.traits import Traits
@@ -45,6 +46,15 @@ class InputJob(BaseJob):
     model: Model
 
 
+class AdapterJob(BaseJob):
+    kind: Literal["adapter"] = "adapter"
+    model: Model
+
+
+class AdapterParameters(Record):
+    parameters: dict[str, Parameter]
+
+
 class InspectJob(BaseJob):
     kind: Literal["inspect"] = "inspect"
     backend: Backend
@@ -80,6 +90,29 @@ class RankJob(CellJob):
     reload: Reload | None = None
     checkpoint: Path  # where the engine saves, or loads from
     shares_gpus: bool = False
+
+
+class ScriptJob(CellJob):
+    kind: Literal["script"] = "script"
+    weights: Path
+    shares_gpus: bool = False
+
+
+def progress_file(folder: Path, rank: int) -> Path:
+    """It says in a few words how far a script has come, in case it hangs."""
+    return folder / f"progress{rank}.txt"
+
+
+class ReplayJob(CellJob):
+    kind: Literal["replay"] = "replay"
+    weights: Path
+    ranks: Path
+
+
+class Replayed(Record):
+    cell: Cell  # as the script really ran it, with the checks that can be judged
+    results: tuple[CheckResult, ...]  # of the others
+    notes: tuple[str, ...] = ()
 
 
 class RankReport(Record):
@@ -124,6 +157,16 @@ class Crash(Record):
 
 
 Job = Annotated[
-    DescribeJob | InputJob | InspectJob | CudaJob | MiniatureJob | ReferenceJob | RankJob | JudgeJob,
+    DescribeJob
+    | InputJob
+    | AdapterJob
+    | InspectJob
+    | CudaJob
+    | MiniatureJob
+    | ReferenceJob
+    | RankJob
+    | ScriptJob
+    | ReplayJob
+    | JudgeJob,
     Field(discriminator="kind"),
 ]

@@ -14,6 +14,7 @@ class Role(StrEnum):
     EXPERT = "expert"
     NORM = "norm"
     HEAD = "head"
+    ADAPTER = "adapter"
     OTHER = "other"
 
 
@@ -45,6 +46,13 @@ class ParameterSet(Record):
 
     def __contains__(self, name: str) -> bool:
         return name in self.parameters
+
+    def with_role(self, role: Role) -> list[str]:
+        return [name for name, parameter in self.parameters.items() if parameter.role is role]
+
+    @property
+    def trained(self) -> list[str]:
+        return [name for name, parameter in self.parameters.items() if parameter.trains]
 
     @property
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -7,8 +7,10 @@ from pathlib import Path
 INITIAL = "initial"  # the weights as they were loaded
 EXPORTED = "exported"  # the same weights, as the backend file's `export` returns them
 FORWARD = "forward"
+UNTRAINED = "untrained"  # a script's masters and adapter, before its first step
 TRAINED = "trained"  # after the last optimizer step
 EXPORTED_AGAIN = "exported_again"  # the trained weights, as `export` returns them
+MERGED = "merged"  # the trained weights, with the adapter merged into them
 CONTINUED = "continued"  # stands for the steps that follow a save or a load
 WEIGHTS_ONLY = "weights_only"  # the masters after a load that leaves out the optimizer's state
 EVERY_STEP = "every step"  # stands for the phases of all the optimizer steps

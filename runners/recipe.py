@@ -25,6 +25,7 @@ class Objective(Record):
     balancing_loss: BalancingLoss = "none"
     balancing_coefficient: NonNegativeFloat = 0.0
     is_models_own: bool = False  # the loss is what the model's own code returns, and not the cross entropy
+    function: str | None = None  # the user's own loss over the labelled tokens' log-probabilities
 
     @property
     def balances(self) -> bool:
@@ -32,7 +33,7 @@ class Objective(Record):
 
     @property
     def depends_on_microbatches(self) -> bool:
-        return self.loss_mean == "microbatches" or self.balances
+        return self.loss_mean == "microbatches" or self.balances or bool(self.function)
 
 
 class Recipe(Record):

@@ -14,18 +14,21 @@ from pathlib import Path
 from pydantic import TypeAdapter
 
 from runners.errors import UsageError, summarize
-from runners.jobs import Crash, Job, RankJob
+from runners.jobs import Crash, Job, RankJob, ScriptJob
 from runners.launch import watch
 from runners.launch.environment import hide_packages, job_environment
 
 _MODULES = {
     "describe": "runners.models.describe",
     "input": "runners.models.inputs",
+    "adapter": "runners.models.adapters",
     "inspect": "runners.backends.inspect_class",
     "cuda": "runners.launch.cuda",
     "miniature": "runners.models.miniature",
     "reference": "runners.judge.reference",
     "rank": "runners.backends.rank",
+    "script": "runners.backends.script.rank",
+    "replay": "runners.judge.replay",
     "judge": "runners.judge.verdicts",
 }
 _JOB: TypeAdapter[Job] = TypeAdapter(Job)
@@ -72,15 +75,15 @@ def describe_exit(code: int) -> str:
 def run_in_foreground(spec: Path) -> int:
     """Runs a job in this process, as for a debugger, with the environment that a parent would give it."""
     job = _JOB.validate_json(spec.read_bytes())
-    backend = job.cell.backend if isinstance(job, RankJob) else None
-    if isinstance(job, RankJob):
-        num_ranks = (job.reload or job.cell).layout.num_ranks
+    backend = job.cell.backend if isinstance(job, RankJob | ScriptJob) else None
+    if isinstance(job, RankJob | ScriptJob):
+        num_ranks = (getattr(job, "reload", None) or job.cell).layout.num_ranks
         if num_ranks > int(os.environ.get("WORLD_SIZE", 1)):
             sys.exit(
                 f"This job has {num_ranks} ranks. Start it with: python -m runners.launch.torchrun "
                 f"--nproc-per-node={num_ranks} -m runners.worker {shlex.quote(str(spec))}"
             )
-        if not job.reload:
+        if isinstance(job, RankJob) and not job.reload:
             # Engines refuse to save over the checkpoint that an earlier run of this job left.
             shutil.rmtree(job.checkpoint, ignore_errors=True)
     os.environ.update(job_environment(getattr(job, "device", "cpu"), backend))

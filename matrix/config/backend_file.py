@@ -12,6 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from matrix.config.catalog import Catalog, beside
 from matrix.config.paths import CONF
+from matrix.config.script_line import read_script
 from matrix.config.yaml_file import load_yaml
 from runners.cell import Backend, KnownFault
 from runners.errors import UsageError, unknown
@@ -26,14 +27,19 @@ _KEYS = {*Backend.model_fields, "extends", "_target_", "description"} - {
     "declared",
     "plugin_paths",
 }
+_LISTS = {"must_call", "known_faults", "packages", "preload", "frozen"}
+# A script does these things itself.
+_NOT_FOR_SCRIPTS = ("options", "build", "export", "checkpoint", "lora", "taps")
 _LISTS_OF_A_FAULT = {"checks", "without", "devices", "dtypes", "layout", "reload_layout", "traits"}
 
 
 def load_backend(catalog: Catalog, name: str) -> Backend:
     path = catalog.file("backend", name)
     fields = _resolve(catalog, path, ())
-    folders = (Path.cwd(), *catalog.config_dirs)
+    script = fields.get("script")
+    folders = tuple(dict.fromkeys([Path.cwd(), *catalog.config_dirs, *([script.folder] if script else [])]))
     backend = validate(Backend, {**fields, "name": name, "plugin_paths": folders}, path)
+    _check_script(backend, path)
     for fault in backend.known_faults:
         _check_fault(fault, catalog, path)
     for theirs, hf_name in backend.taps.items():
@@ -59,7 +65,9 @@ def _resolve(catalog: Catalog, path: Path, children: tuple[Path, ...]) -> dict[s
         raise UsageError(f"{path}: {unknown('key', str(key), _KEYS)}")
     data.pop("description", None)
     base: dict[str, Any] = {}
-    if "extends" in data or "_target_" not in data:
+    if "script" in data and not data.keys() & {"extends", "_target_"}:
+        base = load_yaml(CONF / "script.yaml")
+    elif "extends" in data or "_target_" not in data:
         own_name = path.stem.lower()
         hides_another = catalog.files("backend", own_name)[-1] != path
         parent = str(data.pop("extends", own_name if hides_another else DEFAULT_BACKEND))
@@ -75,8 +83,11 @@ def _resolve(catalog: Catalog, path: Path, children: tuple[Path, ...]) -> dict[s
 def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
     if "_target_" in data:
         data["target"] = data.pop("_target_")
-    for key in {"must_call", "known_faults", "packages", "preload"} & data.keys():
+    for key in _LISTS & data.keys():
         data[key] = as_list(data[key])
+    if "script" in data:
+        found = read_script(data["script"], path)
+        data |= found | {key: [*found[key], *data.get(key, [])] for key in _LISTS & found.keys()}
     for fault in (fault for fault in data.get("known_faults", []) if isinstance(fault, dict)):
         fault.update({key: as_list(fault[key]) for key in _LISTS_OF_A_FAULT & fault.keys()})
     if isinstance(data.get("patches"), dict):
@@ -103,13 +114,25 @@ def _extend(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     merged = merge_options(base, own)
     if own.get("target", base.get("target")) != base.get("target"):
         merged["spec"] = own.get("spec")  # the inherited spec describes another class
-    for key in ("must_call", "known_faults", "packages", "preload"):
+    for key in _LISTS:
         if own.get(key):
             merged[key] = [*base.get(key, []), *own[key]]
     if isinstance(own.get("patches"), dict):
         for when, names in own["patches"].items():
             merged["patches"][when] = [*base.get("patches", {}).get(when, []), *names]
     return merged
+
+
+def _check_script(backend: Backend, path: Path) -> None:
+    if backend.objective and not backend.script:
+        raise UsageError(f"{path}: `objective` describes the loss of a script, so it needs `script`.")
+    if not backend.script:
+        return
+    if backend.target != load_yaml(CONF / "script.yaml")["target"]:
+        raise UsageError(f"{path}: `script` stands in place of `extends` and `_target_`. Keep one.")
+    given = [key for key in _NOT_FOR_SCRIPTS if getattr(backend, key)]
+    for key in given + ["patches.after_build"] * bool(backend.patches.after_build):
+        raise UsageError(f"{path}: `{key}` has no effect beside `script`. Do that in the script.")
 
 
 def _check_python_path(typed: str, path: Path) -> None:

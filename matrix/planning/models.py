@@ -5,7 +5,7 @@ import os
 import re
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,9 @@ from matrix.config.settings import Settings
 from matrix.config.text import read_text
 from matrix.config.yaml_file import load_yaml
 from matrix.planning import hub
+from matrix.planning.adapters import CONFIG_FILE, read_adapter, with_adapter
 from matrix.planning.probe import Prober
-from runners.cell import Model
+from runners.cell import Adapter, Model
 from runners.errors import UsageError, unknown
 from runners.jobs import DescribeJob, Description
 from runners.models.files import fingerprint, weight_files
@@ -40,10 +41,28 @@ class Located:
     folder: Path | None
     has_weights: bool
     shrink: bool
+    adapter: Adapter | None = None
 
 
 def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
     spec = _model_file(name, catalog)
+    if not (spec.source and (found := read_adapter(Path(spec.source)))):
+        return _locate(name, spec, catalog, settings)
+    adapter, base = found
+    # Its base is often named relative to where it was trained.
+    nearby = (folder / base for folder in (Path(), *Path(spec.source).absolute().parents[:2]))
+    source = next((str(folder) for folder in nearby if (folder / "config.json").is_file()), base)
+    try:
+        located = _locate(
+            name, spec.but(source=source, revision=adapter.config.get("revision")), catalog, settings
+        )
+    except UsageError as error:
+        raise UsageError(f"{name} is an adapter for {base}, by its {CONFIG_FILE}. {error}") from None
+    # A miniature has other shapes, so it gets an adapter of the same kind with weights of its own.
+    return replace(located, adapter=adapter if located.has_weights else adapter.but(file=None))
+
+
+def _locate(name: str, spec: ModelFile, catalog: Catalog, settings: Settings) -> Located:
     shrink = settings.miniature or spec.miniature
     if not spec.source:
         assert spec.config
@@ -79,13 +98,18 @@ def describe_models(located: Sequence[Located], trust_remote_code: bool, prober:
         except UsageError as error:
             refusals.append(f"Model {each.name}: {error}")
             description = Description.of_untestable(each.config, str(error).rstrip("."))
-        return Model(
+        model = Model(
             name=each.name,
             miniature=not each.has_weights,
             folder=each.folder,
             trust_remote_code=runs_own_code,
             **dict(description),
         )
+        try:
+            return with_adapter(model, each.adapter, prober) if each.adapter else model
+        except UsageError as error:
+            refusals.append(f"Model {each.name}: {error}")
+            return model.but(obstacle=str(error).rstrip("."))
 
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         models = {model.name: model for model in pool.map(describe, located)}

@@ -8,6 +8,7 @@ from typing import Literal
 from matrix.config.axes import Axes
 from matrix.config.compose import Request
 from matrix.config.yaml_file import load_yaml
+from matrix.planning.adapters import with_adapter
 from matrix.planning.checkpoint_folder import locate_checkpoint
 from matrix.planning.models import describe_models, locate_model
 from matrix.planning.probe import Prober
@@ -15,9 +16,10 @@ from matrix.planning.rerun import rerun_command
 from matrix.planning.sweep import Entry, Point
 from matrix.planning.training import RecipeFile, follow_declarations, training_notes
 from matrix.planning.unsupported import InstalledBackend
+from runners.adaptation import as_declared
 from runners.backends.releases import Need, first_unmet
 from runners.backends.spec import BackendSpec, spec_of
-from runners.cell import Backend, Cell, Check, Declarations, Input, Limits, Model
+from runners.cell import Adapter, Backend, Cell, Check, Declarations, Input, Limits, Model
 from runners.errors import UsageError
 from runners.execute.known_faults import merge_options
 from runners.jobs import InspectJob
@@ -52,6 +54,7 @@ class Planner:
         )
         self.recipe_file = validate(RecipeFile, self._layered("recipe"), "recipe")
         self.reload_layout = axes.layout(self.settings.reload_layout) if self.settings.reload_layout else None
+        self._adapted: dict[tuple[str, str], Model] = {}
         self._input = functools.cache(self._resolve_input)
         self._recipe = functools.cache(
             functools.partial(self.recipe_file.recipe, steps=self.settings.steps, lr=self.settings.lr)
@@ -102,12 +105,22 @@ class Planner:
             raise UsageError("A row of one token has nothing to predict. Set length to 2 or more.")
         return spec
 
+    def _with_lora(self, model: Model, backend: Backend) -> Model:
+        if backend.lora is None:
+            return model
+        if (key := (model.name, backend.name)) not in self._adapted:
+            try:
+                self._adapted[key] = with_adapter(model, Adapter(config=backend.lora), self.prober)
+            except UsageError as error:
+                raise UsageError(f"Backend {backend.name} on {model.name}: {error}") from None
+        return self._adapted[key]
+
     def _task(
         self, point: Point, entry: Entry, model: Model, backend: Backend, installed: InstalledBackend
     ) -> Task:
         settings, dtype = self.settings, self.axes.dtype(point.dtype)
         cell = Cell(
-            model=model,
+            model=self._with_lora(model, backend),
             dtype=dtype,
             layout=self.axes.layout(point.layout),
             backend=backend,
@@ -123,6 +136,11 @@ class Planner:
             dump=settings.dump,
             trust_pickles=settings.trust_pickles,
         )
+        if not installed.spec.runs_itself:
+            try:
+                cell = as_declared(cell, installed.spec.keeps_adapters_in_fp32)
+            except UsageError as error:
+                raise UsageError(f"Backend {backend.name} on {model.name}: {error}") from None
         cell = follow_declarations(cell, installed.spec, self._recipe(model.miniature, small_eps=True))
         cell = installed.decide(cell, self.reload_layout)
         return Task(

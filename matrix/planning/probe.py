@@ -8,7 +8,7 @@ from typing import TypeVar
 from runners.cell import Backend
 from runners.errors import UsageError
 from runners.execute.cache import Cache
-from runners.execute.cell_run import clean_site
+from runners.execute.sites import clean_site
 from runners.jobs import BaseJob, CudaJob
 from runners.launch.devices import Gpu
 from runners.launch.launcher import JobFailed, Launcher, Site

@@ -59,13 +59,15 @@ def follow_declarations(cell: Cell, spec: BackendSpec, gentle: Recipe) -> Cell:
 
 
 def _objective(cell: Cell, spec: BackendSpec) -> Objective:
-    objective, backend = spec.objective(cell), cell.backend
+    objective, backend = spec.objective(cell).but(function=cell.backend.objective), cell.backend
     if backend.loss_mean:
         objective = objective.but(loss_mean=backend.loss_mean)
     if backend.balancing_loss and objective.balances:
         objective = objective.but(balancing_loss=backend.balancing_loss)
     if cell.model.trust_remote_code and cell.model.traits.behaviour.loss_call:
-        objective = objective.but(is_models_own=objective.loss_mean == "tokens" and cell.layout.pp == 1)
+        objective = objective.but(
+            is_models_own=objective.loss_mean == "tokens" and cell.layout.pp == 1 and not objective.function
+        )
     if objective.balances and not cell.model.traits.routers:
         raise CannotFollow(f"the balancing loss of the routers of {cell.model.traits.model_type}")
     if objective.depends_on_microbatches and cell.layout.cp > 1:
@@ -79,7 +81,9 @@ def training_notes(cell: Cell, typed_lr: float | None) -> Iterator[str]:
     if not cell.num_steps:
         return
     on = f"{cell.model.name} on {cell.backend.name}"
-    if typed_lr and cell.recipe.lr != typed_lr:
+    if typed_lr and cell.backend.script:
+        yield f"{cell.backend.name} is a script, whose own rate was used in place of lr=."
+    elif typed_lr and cell.recipe.lr != typed_lr:
         yield f"{cell.backend.name} declares the rate {cell.recipe.lr:g}, which was used in place of lr=."
     if objective.loss_mean == "microbatches":
         yield f"{cell.backend.name} is judged as a mean of microbatch means, not as a mean over tokens."

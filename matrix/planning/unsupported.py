@@ -45,9 +45,11 @@ class InstalledBackend:
             yield "ep needs a model with experts"
         yield from undivided(traits.num_experts, "experts", "ep", layout)
         yield from self.spec.obstacles(cell)
-        yield from _input_obstacles(cell)
+        yield from () if self.spec.runs_itself else _input_obstacles(cell)
         if cell.backend.checkpoint and not self.spec.loads_converted_checkpoints:
             yield f"{name} cannot load a Megatron checkpoint"
+        if cell.model.adapter and not self.spec.takes_adapters:
+            yield f"{name} takes no adapter"
 
     def _why_not_check(self, check: CheckSpec, cell: Cell, reload_layout: Layout | None) -> str | None:
         if check.name != "weights" and (reason := _why_no_floor(cell)):
@@ -61,6 +63,10 @@ class InstalledBackend:
         return self._why_not_reload(cell, reload_layout) if check.reloads else None
 
     def _why_not_reload(self, cell: Cell, layout: Layout | None) -> str | None:
+        if self.spec.runs_itself:
+            return "a script is stopped before it saves"
+        if cell.model.adapter:
+            return "matrix cannot reload a model with an adapter"
         if layout and (
             reason := self.spec.reload_obstacle(cell.layout, layout) or self.why_not(cell.but(layout=layout))
         ):

@@ -6,7 +6,6 @@ from contextlib import contextmanager, nullcontext, suppress
 import torch
 import torch.distributed as dist
 
-from runners.backends.plugins import resolve
 from runners.backends.protocol import Engine, Setup
 from runners.jobs import RankJob
 from runners.observe.mismatches import mismatches
@@ -21,12 +20,14 @@ from runners.phases import (
     FIRST_STEP,
     FORWARD,
     INITIAL,
+    MERGED,
     TRAINED,
     WEIGHTS_ONLY,
     continued_phase,
     phase_file,
     step_phase,
 )
+from runners.plugins import resolve
 
 
 class Exercise:
@@ -48,7 +49,9 @@ class Exercise:
             self._step(phase, {*self.recorded.get(EVERY_STEP, ()), *self.recorded.get(phase, ())})
         if TRAINED in self.recorded:
             self._record_weights(TRAINED, self.recorded[TRAINED])
-            if self.cell.backend.export:
+            if self.cell.model.adapter:
+                self._record_merged()
+            elif self.cell.backend.export:
                 with self._phase(EXPORTED_AGAIN, {Kind.WEIGHT}) as sink:
                     sink.extend(Kind.WEIGHT, self._export())
         if self.cell.saves_and_reloads:
@@ -66,7 +69,12 @@ class Exercise:
                 self._outline_weights(sink, Kind.WEIGHT)
                 self._reports_weights = bool(sink.pieces)
         # An export that keeps its first result shows only if it is also called before training.
-        if self.cell.backend.export and self.recorded.keys() & {INITIAL, TRAINED}:
+        # One that merges an adapter may leave a model that cannot train, so it is called only at the end.
+        if (
+            self.cell.backend.export
+            and self.recorded.keys() & {INITIAL, TRAINED}
+            and not self.cell.model.adapter
+        ):
             with self._phase(EXPORTED) as sink:
                 sink.pieces += mismatches(self._export(), self.setup.source)
 
@@ -88,6 +96,15 @@ class Exercise:
         assert self.cell.backend.export
         pairs = resolve(self.cell.backend.export)(self.engine.modules)  # type: ignore[attr-defined]
         return (self.setup.source.piece(name, tensor) for name, tensor in pairs)
+
+    def _record_merged(self) -> None:
+        if (
+            merged := self._export
+            if self.cell.backend.export
+            else getattr(self.engine, "merged_weights", None)
+        ):
+            with self._phase(MERGED, {Kind.WEIGHT}) as sink:
+                sink.extend(Kind.WEIGHT, merged())
 
     def _forward(self, kinds: Collection[Kind]) -> None:
         with self._phase(FORWARD, kinds, self._outlined_by_token(Kind.LOGITS)) as sink, torch.no_grad():

@@ -1,10 +1,11 @@
 """The job that reads what a backend's class declares, since the driver cannot import the class."""
 
-from runners.backends.plugins import add_plugin_paths, resolve
+from runners.backends.plugins import add_plugin_paths
 from runners.backends.spec import ENGINE_METHODS, BackendSpec
 from runners.cell import Declarations
 from runners.errors import UsageError, unknown
 from runners.jobs import InspectJob
+from runners.plugins import resolve
 
 # A backend class can select a shipped spec by name, as in `rules = "megatron"`, instead of setting `spec`.
 _SPECS_BY_RULES = {

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from runners.backends.deepspeed.config import model_options
 from runners.backends.deepspeed.engine import DeepSpeedEngine
 from runners.backends.deepspeed.pipeline import Block, Feed, Pipeline, Step, call_plainly
-from runners.backends.deepspeed.runtime import Reader
+from runners.backends.deepspeed.reading import Reader
 from runners.backends.deepspeed.spec import MegatronDeepSpeedSpec
 from runners.backends.megatron import observe
 from runners.backends.megatron.config import (
@@ -103,6 +103,7 @@ class MegatronLayers:
         self._map_parameters().load_source()
         self.setup.after_build(module)
         self._parameter_map = self._map_parameters()
+        self._parameter_map.freeze()
         modules = {
             name: child
             for prefix, owned in self._owned.items()

@@ -1,23 +1,19 @@
-"""Loads the user's code, and records whether the functions listed in `must_call` are called."""
+"""Applies the user's patches, and records whether the functions listed in `must_call` are called."""
 
-import importlib.util
 import inspect
-import itertools
-import pkgutil
 import re
 import sys
 import threading
 import traceback
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
-from importlib.machinery import PathFinder
-from pathlib import Path
+from collections.abc import Iterable
 from types import FrameType
 from typing import Any
 
 from runners.backends.entry_points import EntryPoint, entry_points
 from runners.cell import Backend
 from runners.errors import UsageError
+from runners.plugins import extend_path, resolve
 
 # torch has no public hook for what `torch.compile` traces. This gets each function's code, as `f_code`.
 _DYNAMO_TRACES = "InstructionTranslatorBase.__init__"
@@ -26,50 +22,6 @@ _DYNAMO_TRACES = "InstructionTranslatorBase.__init__"
 def add_plugin_paths(backend: Backend) -> None:
     named = (*backend.patches.before_build, *backend.patches.after_build, *backend.must_call)
     extend_path(backend.plugin_paths, filter(None, (backend.target, backend.build, backend.export, *named)))
-
-
-def extend_path(folders: Sequence[Path], names_to_load: Iterable[str]) -> None:
-    """Append the folders to `sys.path`, where a user's own `runners/` or `conf/` cannot shadow ours."""
-    sys.path += [str(folder) for folder in folders if str(folder) not in sys.path]
-    for name in names_to_load:
-        _refuse_if_hidden(re.split("[.:]", name)[0], folders)
-
-
-def _refuse_if_hidden(package: str, folders: Sequence[Path]) -> None:
-    """Raise if a module earlier on `sys.path` has the user's module's name, and would be tested instead."""
-    theirs = PathFinder.find_spec(package, [str(folder) for folder in folders])
-    if package != "runners" and theirs and theirs.origin:
-        found = importlib.util.find_spec(package)
-        if found and found.origin and not Path(found.origin).samefile(theirs.origin):
-            raise UsageError(
-                f"{found.origin} hides {theirs.origin}. Rename yours, "
-                f"or put it first with env: {{PYTHONPATH: ...}}."
-            )
-
-
-def resolve(name: str) -> Any:
-    try:
-        _import_modules_of(name)
-        return pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UsageError(
-            f"Cannot load {name}: {error}. Plugins load from the working folder, the config folder "
-            "and installed packages."
-        ) from error
-
-
-def _import_modules_of(name: str) -> None:
-    """Import the modules along a dotted name, so that an import error in one of them is raised as it is.
-
-    `pkgutil.resolve_name` swallows that error and reports a missing attribute instead.
-    """
-    for prefix in itertools.accumulate(name.partition(":")[0].split("."), "{}.{}".format):
-        try:
-            importlib.import_module(prefix)
-        except ModuleNotFoundError as error:
-            if error.name != prefix:
-                raise
-            return
 
 
 def apply_patches(names: Iterable[str], *arguments: Any) -> None:

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from runners.backends.plugins import apply_patches, resolve
+from runners.backends.plugins import apply_patches
 from runners.backends.rank_notes import RankNotes
 from runners.cell import Cell
 from runners.layout import Layout
@@ -21,6 +21,7 @@ from runners.models.source import Source
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 from runners.observe.user_taps import match_taps
+from runners.plugins import resolve
 from runners.traits import Traits
 
 
@@ -112,6 +113,7 @@ class Engine(Protocol):
         reports_layers = False      `forward` reports every module in `traits.tapped_modules`
         restores_optimizer = False  `load` restores the optimizer's state
     A class that can also load only the weights of its checkpoint has `load_weights(folder)`.
+    One that trains an adapter may have `merged_weights()`, which is called last.
     An instance may set `details`, a dict of what ran, for the result. Its `zero_stage` witnesses ZeRO's.
     """
 

@@ -1,6 +1,7 @@
 """The job of one rank: join the others, build the engine, exercise it and report."""
 
 import os
+from collections.abc import Callable
 from datetime import timedelta
 
 import torch
@@ -8,19 +9,22 @@ import torch.distributed as dist
 
 from runners.backends.exercise import Exercise
 from runners.backends.options import watch_options
-from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches, resolve
+from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches
 from runners.backends.protocol import Engine, Setup
-from runners.jobs import RankJob, RankReport
+from runners.jobs import CellJob, RankJob, RankReport, ScriptJob
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.launch.staging import STAGED_BACKEND, stage_through_host
 from runners.models.batch import Batch
 from runners.models.config import load_config
-from runners.models.source import Source
+from runners.models.source import open_source
+from runners.plugins import resolve
 
 
 def run(job: RankJob) -> None:
     backend = job.cell.backend
-    device = _join_ranks(job)
+    device = take_device(job)
+    join_ranks(job, dist.init_process_group)
+    torch.manual_seed(job.cell.seed)
     add_plugin_paths(backend)
     apply_patches(backend.patches.before_build)
     setup = _make_setup(job, device)
@@ -47,10 +51,13 @@ def run(job: RankJob) -> None:
     dist.barrier()
 
 
-def _join_ranks(job: RankJob) -> torch.device:
+def take_device(job: CellJob) -> torch.device:
     for name, default in {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1"}.items():
         os.environ.setdefault(name, default)
-    device = _take_gpu() if job.device == "cuda" else torch.device("cpu")
+    return _take_gpu() if job.device == "cuda" else torch.device("cpu")
+
+
+def join_ranks(job: RankJob | ScriptJob, init_process_group: Callable[..., None]) -> None:
     transport = "nccl" if job.device == "cuda" else "gloo"
     if job.shares_gpus:
         transport = STAGED_BACKEND
@@ -62,15 +69,13 @@ def _join_ranks(job: RankJob) -> torch.device:
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         path = str(job.folder / "store")
         where = {"store": dist.FileStore(path, num_ranks) if num_ranks > 1 else dist.HashStore()}
-    dist.init_process_group(
+    init_process_group(
         transport,
         rank=rank,
         world_size=num_ranks,
         timeout=timedelta(days=1),  # the driver enforces the real timeout
         **where,
     )
-    torch.manual_seed(job.cell.seed)
-    return device
 
 
 def _take_gpu() -> torch.device:
@@ -88,7 +93,7 @@ def _make_setup(job: RankJob, device: torch.device) -> Setup:
         cell=cell,
         layout=job.reload.layout if job.reload else cell.layout,
         config=load_config(cell.model),
-        source=Source(job.weights, cell.model.traits.parameters, getattr(torch, cell.dtype.torch_name)),
+        source=open_source(cell, job.weights),
         batch=Batch.read(job.batch),
         device=device,
         clip=job.clip,

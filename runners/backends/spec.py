@@ -11,11 +11,11 @@ from typing import Any
 
 from pydantic import NonNegativeFloat
 
-from runners.backends.plugins import extend_path, resolve
 from runners.backends.releases import Need
 from runners.cell import Backend, Cell
 from runners.errors import UsageError
 from runners.layout import Layout
+from runners.plugins import extend_path, resolve
 from runners.recipe import Objective, Recipe
 from runners.records import Record
 from runners.schema import validate
@@ -30,6 +30,9 @@ class BackendSpec:
     methods: tuple[str, ...] = ENGINE_METHODS  # the engine methods that the class implements
     reports_layers = False  # `forward` reports every module in `traits.tapped_modules`
     loads_converted_checkpoints = False  # it honours the setting `checkpoint`
+    takes_adapters = False  # it honours `lora`, and a model that is an adapter's folder
+    keeps_adapters_in_fp32 = True  # in a 16-bit cell, as peft does by default
+    runs_itself = False  # it brings its own data and training loop, and the reference is made afterwards
     needs_gpu = False  # on a CPU its cells are a `skip`
     # The run is refused if the backend's interpreter has an older release of one of these.
     oldest_releases: dict[str, str] = {"transformers": "5.0"}

@@ -3,12 +3,14 @@
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from runners.cell import Cell, Check
 from runners.check_specs import CHECK_SPECS
 from runners.execute.cache import Cache, contents_of
+from runners.execute.reference_key import reference_arguments
+from runners.execute.sites import engine_site, reference_site
 from runners.jobs import (
     BaseJob,
     Clip,
@@ -20,10 +22,9 @@ from runners.jobs import (
     ReferenceJob,
     Verdicts,
 )
-from runners.launch.environment import tf32_environment
 from runners.launch.launcher import JobFailed, Launcher, Site
 from runners.models.files import fingerprint
-from runners.phases import EVERY_STEP, FORWARD, phase_file, step_phase
+from runners.phases import EVERY_STEP, phase_file, step_phase
 from runners.result import CheckResult, DtypeCost, Status, unmeasured
 
 
@@ -41,34 +42,6 @@ class Measurement:
             self.results.setdefault(result.check, result)
 
 
-def clean_site(model_types: list[str], like: Site) -> Site:
-    """The site of the reference and the judge: no engine is loaded there, and it has at most one GPU."""
-    preload = (
-        "runners.judge.verdicts",
-        "runners.models.describe",
-        "runners.models.miniature",
-        *_modeling(model_types),
-    )
-    return replace(like, backend=None, preload=preload, gpus=like.gpus[:1])
-
-
-def reference_site(cell: Cell, like: Site) -> Site:
-    site = clean_site([cell.model.traits.model_type], like)
-    return replace(site, env=tf32_environment(like.device, cell.backend))
-
-
-def engine_site(cell: Cell, like: Site) -> Site:
-    preload = ("runners.backends.rank", *cell.backend.preload, *_modeling([cell.model.traits.model_type]))
-    return replace(like, backend=cell.backend, preload=preload)
-
-
-def _modeling(model_types: list[str]) -> list[str]:
-    return [
-        "runners.launch.warm_transformers",
-        *(f"transformers.models.{name}.modeling_{name}" for name in model_types),
-    ]
-
-
 class CellRun:
     def __init__(
         self, cell: Cell, folder: Path, launcher: Launcher, cache: Cache, site: Site, timeout: float
@@ -82,15 +55,19 @@ class CellRun:
     def measure(self) -> Measurement:
         self.work.mkdir(parents=True)
         try:
-            with self._weights() as weights, self._reference(weights) as reference:
-                self._run_ranks(weights, reference)
-                self._judge(weights, reference)
+            with self._weights() as weights:
+                self._run_jobs(weights)
         except JobFailed as failure:
             self._record(failure, self.cell.runnable)
         finally:
             if not self.cell.dump:
                 shutil.rmtree(self.work, ignore_errors=True)
         return self.measurement
+
+    def _run_jobs(self, weights: Path) -> None:
+        with self._reference(weights) as reference:
+            self._run_ranks(weights, reference)
+            self._judge(weights, reference)
 
     def _launch(self, name: str, job: BaseJob, site: Site, num_ranks: int | None = None) -> None:
         prefix = "" if name == "ranks" else f"{name}-"
@@ -251,26 +228,4 @@ def _other_tf32(in_floor: bool) -> str:
     return (
         f"{user} used TF32 and {other} did not, so they cannot be compared. To set it for both, "
         f"give the backend file env: {{TORCH_ALLOW_TF32_CUBLAS_OVERRIDE: {int(not in_floor)}}}"
-    )
-
-
-def reference_arguments(cell: Cell) -> tuple[object, ...]:
-    """The parts of a cell that its reference depends on. Cells that agree on them share a reference."""
-    model = cell.model
-    weights = (
-        fingerprint(model.folder)
-        if model.folder and (not model.miniature or model.trust_remote_code)
-        else None
-    )
-    # Only the first step is shared, since the later ones start from each cell's own weights.
-    layout, objective = cell.layout, cell.objective
-    grouping = (layout.dp, layout.vp > 1 and layout.pp, cell.input.microbatches)
-    clip = cell.recipe.clip, cell.recipe.clip_fraction
-    trains = (objective, objective.depends_on_microbatches and grouping, clip) if cell.num_steps else None
-    accumulates_wider = bool(cell.num_steps) and cell.backend.accumulate_in_fp32 and cell.dtype.num_bytes < 4
-    return (
-        (model.config, model.miniature, model.trust_remote_code, weights, cell.seed),
-        (cell.dtype, accumulates_wider),
-        cell.input.but(name="", microbatches=None),
-        (trains or FORWARD in cell.recorded, sorted(cell.backend.taps.values())),
     )

@@ -10,17 +10,13 @@ from runners.backends.spec import spec_of
 from runners.cell import Cell, Check, Device
 from runners.execute import sizing
 from runners.execute.cache import Cache, own_code_digest
-from runners.execute.cell_run import (
-    CellRun,
-    Measurement,
-    clean_site,
-    engine_site,
-    reference_arguments,
-    reference_site,
-)
+from runners.execute.cell_run import CellRun, Measurement
 from runners.execute.known_faults import applies, foreseen, weigh
 from runners.execute.placement import Placement
 from runners.execute.redaction import redact
+from runners.execute.reference_key import reference_arguments
+from runners.execute.script_run import ScriptRun
+from runners.execute.sites import clean_site, engine_site, reference_site
 from runners.launch.devices import Machine
 from runners.launch.inventory import DEPENDENCIES, Dependencies
 from runners.launch.launcher import JobFailed, Launcher, Site
@@ -155,7 +151,8 @@ class Runner:
 
     def _measure(self, cell: Cell, folder: Path, site: Site) -> Measurement:
         timeout = self.timeout or sizing.default_timeout(cell)
-        return CellRun(cell, folder, self.launcher, self.cache, site, timeout).measure()
+        run = ScriptRun if spec_of(cell.backend).runs_itself else CellRun
+        return run(cell, folder, self.launcher, self.cache, site, timeout).measure()
 
     def _fit(self, cell: Cell, folder: Path, versions: Mapping[str, str]) -> tuple[Cell, dict[Check, str]]:
         """The cell without the checks that this machine cannot run, and why it cannot."""

@@ -11,6 +11,7 @@ from runners.judge.distances import LEAST_SIZE, Errors, absolute_errors, activat
 from runners.judge.findings import Finding, broken, failures
 from runners.judge.reference import Reference, floor_key
 from runners.judge.split import too_many_copies
+from runners.models.batch import Batch
 from runners.observe.pieces import Kind
 from runners.result import Series
 
@@ -20,7 +21,10 @@ _FP32_EPS = torch.finfo(torch.float32).eps
 class Comparer:
     """Makes the comparisons of one check. `series` collects the data that a report can plot."""
 
-    def __init__(self, cell: Cell, reference: Reference, tolerance: Tolerance | None) -> None:
+    def __init__(
+        self, cell: Cell, reference: Reference, tolerance: Tolerance | None, batch: Batch | None = None
+    ) -> None:
+        self.cell, self.batch = cell, batch  # the batch serves only to name a factor
         self.limits, self.reference, self.tolerance = cell.limits, reference, tolerance
         self.parameters = cell.model.traits.parameters
         self.least_floor = torch.finfo(getattr(torch, cell.dtype.torch_name)).eps / 4
@@ -96,7 +100,7 @@ class Comparer:
         difference, expected = abs(value - truth.item()), truth.item()
         self.plot(name, phase.removeprefix("step"), value, expected)
         if kind is Kind.LOSS:
-            floor = at_least(self.reference.floors[floor_key(phase, Kind.TOKEN_LOSS)].typical, _FP32_EPS)
+            floor = at_least(self.reference.floors[floor_key(phase, kind)].typical, _FP32_EPS)
             if self._rounds_loss:
                 floor = at_least(floor, self.least_floor * expected)
             error, rule = difference, "rms"

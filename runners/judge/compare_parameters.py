@@ -10,6 +10,7 @@ from torch import Tensor
 from runners.judge.assemble import Malformed
 from runners.judge.compare import Comparer
 from runners.judge.distances import Errors, parameter_errors
+from runners.judge.factors import name_factor
 from runners.judge.findings import Finding, broken
 from runners.judge.kinks import across_kinks
 from runners.judge.parameter_floors import ParameterFloor, ParameterFloors, gradient_sizes
@@ -91,7 +92,14 @@ class ParameterComparer:
             tolerance = 0.1 * min(abs(1 - this.scale), abs(this.scale))
             num_alike = sum(abs(each.scale - this.scale) <= tolerance for each in multiples.values())
             digits = 3 if abs(1 - this.scale) > 0.01 else 7
-            among = f"in {num_alike} of {len(self._comparer.parameters.parameters)} parameters"
+            cell, batch, count = (
+                self._comparer.cell,
+                self._comparer.batch,
+                len(self._comparer.parameters.trained),
+            )
+            among = f"in {num_alike} of {count} parameters"
+            if batch and num_alike > 0.9 * count and (factor := name_factor(this.scale, cell, batch, 0.03)):
+                among = f"which is {factor}, {among}"
             yield replace(finding, what=f"the {self.noun} is {this.scale:.{digits}g} × expected, {among}")
 
 

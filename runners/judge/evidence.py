@@ -1,31 +1,34 @@
 """The inputs of a cell's checks: what its ranks recorded, the source weights and the reference."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 
 from torch import Tensor
 
 from runners.cell import Check
 from runners.jobs import JudgeJob
-from runners.judge.assemble import Assembly, whole
+from runners.judge.assemble import Assembly, Malformed, whole
 from runners.judge.compare import Comparer
-from runners.judge.findings import Finding
+from runners.judge.findings import Finding, broken
 from runners.judge.model import Routing
-from runners.judge.reference import Comparison, Reference, open_source
+from runners.judge.plan import read_plan
+from runners.judge.reference import Comparison, Reference
 from runners.judge.routing import read_routing, regrets, same_routing
-from runners.models.batch import Batch
+from runners.models.source import open_source
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
-from runners.phases import FIRST_STEP, FORWARD, phase_file
+from runners.phases import FIRST_STEP, FORWARD, UNTRAINED, phase_file, step_phase
 
 
 class Evidence:
     def __init__(self, job: JudgeJob) -> None:
         self.job, self.cell = job, job.cell
         self.traits = job.cell.model.traits
-        self.batch = Batch.read(job.reference / "batch.json")
         self.source = open_source(job.cell, job.weights)
         self.shared = Reference.open(job.reference)
+        self.plan = read_plan(job.cell, job.reference, self.shared.clip)
+        self.batch = self.plan[0].batch
         self.comparers: dict[Check, Comparer] = {}
         self.notes: list[str] = []
         self._recordings: dict[str, Recording] = {}
@@ -41,8 +44,20 @@ class Evidence:
 
     def ranks(self, phase: str) -> Recording:
         if phase not in self._recordings:
-            self._recordings[phase] = Recording.open(self.job.ranks, phase, self.cell.layout.num_ranks)
+            num_ranks = self.cell.layout.num_ranks
+            self._recordings[phase] = Recording.open(
+                self.job.ranks, phase, num_ranks, self._first_tokens(phase)
+            )
         return self._recordings[phase]
+
+    def _first_tokens(self, phase: str) -> list[int]:
+        """Each rank of a script numbers its own tokens from 0."""
+        batches = {step_phase(number): step.batch for number, step in enumerate(self.plan)}
+        if not (batch := batches.get(phase, self.batch)).is_recorded:
+            return []
+        found = batch.recorded_microbatches().items()
+        ranks = range(self.cell.layout.num_ranks)
+        return [sum(len(tokens) for (own, _), tokens in found if own < rank) for rank in ranks]
 
     def parameter(self, recording: Recording, kind: Kind, name: str, truth: Tensor | None = None) -> Assembly:
         return whole(recording.pieces(kind, name), self.source.tensors[name], truth)
@@ -56,8 +71,23 @@ class Evidence:
 
         return read
 
+    def unfrozen(self, recording: Recording) -> Iterator[Finding]:
+        parameters = self.traits.parameters
+        for name in recording.names(Kind.GRAD):
+            is_frozen = name in parameters and not parameters[name].trains
+            if is_frozen and any(piece.tensor.any() for _, piece in recording.pieces(Kind.GRAD, name)):
+                yield broken(name, "it is frozen, and yet it has a gradient")
+
     def initial_masters(self) -> dict[str, Tensor]:
-        return {name: self.source.read(name).float() for name in self.source.shapes}
+        """A script's may be finer than its weights, as when FSDP2 casts an fp32 checkpoint for each pass."""
+        masters = {name: self.source.read(name).float() for name in self.source.trained}
+        recorded = self.ranks(UNTRAINED).names(Kind.MASTER) if self.has(UNTRAINED) else []
+        for name in masters.keys() & recorded:
+            with suppress(Malformed):
+                own = self.parameter(self.ranks(UNTRAINED), Kind.MASTER, name).values.float()
+                if own.to(self.source.dtype_of(name)).equal(self.source.read(name)):
+                    masters[name] = own
+        return masters
 
     def distance_from_cast(self, recording: Recording, kind: Kind, name: str, master: Tensor) -> float:
         """How far the recorded tensor is from `master`, when both are cast to the dtype of the weight."""
@@ -79,7 +109,7 @@ class Evidence:
 
     def comparer(self, check: Check, reference: Reference | None = None) -> Comparer:
         self.comparers[check] = Comparer(
-            self.cell, reference or self.reference, self.cell.tolerances.get(check)
+            self.cell, reference or self.reference, self.cell.tolerances.get(check), self.batch
         )
         return self.comparers[check]
 

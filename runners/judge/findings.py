@@ -4,7 +4,7 @@ import math
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from runners.result import CheckResult, Series, Status
 
@@ -41,6 +41,13 @@ def broken(where: str, what: object) -> Finding:
 
 def failures(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.excess > 1]
+
+
+def explained(findings: Iterable[Finding], cause: str | None) -> list[Finding]:
+    return [
+        replace(each, what=f"{each.what}; {cause}") if cause and each.excess > 1 else each
+        for each in findings
+    ]
 
 
 def conclude(

@@ -16,13 +16,16 @@ from runners.judge.assemble import assemble
 from runners.judge.kinks import AtKinks
 from runners.judge.precise import StayInFloat64
 from runners.judge.streaming import streams_reference
+from runners.judge.user_objective import linearise
+from runners.models.adapters import add_adapter, merged_parameters
 from runners.models.batch import Batch, Microbatch
-from runners.models.calls import divided_loss, loss_inputs, reference_inputs
+from runners.models.calls import autocast, divided_loss, loss_inputs, reference_inputs
 from runners.models.config import EAGER_KERNELS, build_empty, load_config
 from runners.models.load import load_pretrained
 from runners.models.objective import balancing_weights, loss_weights
 from runners.models.routers import FollowRouting, logits_and_counts
 from runners.models.source import Source
+from runners.models.wrapped_names import plain_parameters
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.observe.sink import Sink
@@ -39,6 +42,7 @@ class ReferenceModel:
     def __init__(self, cell: Cell, source: Source, device: torch.device, exact: bool) -> None:
         self.cell, self.device, self.exact = cell, device, exact
         self._source = source
+        self._wrapper: Any = None  # peft's
         self.model = self._stream(source) if streams_reference(cell) else self._load(source)
         self.model.eval()
         self.model.config.output_router_logits = False  # `backward` adds the balancing loss itself
@@ -56,8 +60,9 @@ class ReferenceModel:
         self._router_logits: dict[str, Tensor] = {}  # of the last pass, still in autograd's graph
         for name in traits.routers:
             self._taps.on_output(modules[name], Kind.ROUTING, self._watch_router(name))
-        self.parameters = dict(self.model.named_parameters())
+        self.parameters = dict(plain_parameters(self.model, source.canonical))
         self.gradients: dict[str, Tensor] = {}
+        self.loss_gain = 1.0  # how far the loss can move if every token's cross entropy moves by 1
 
     def _watch_router(self, name: str) -> Emit:
         def emit(sink: Sink, output: tuple[Tensor, ...], tokens: Tensor) -> None:
@@ -77,18 +82,29 @@ class ReferenceModel:
 
     @torch.no_grad()
     def set_weights(self, masters: Mapping[str, Tensor]) -> None:
-        for name, parameter in self.parameters.items():
-            parameter.copy_(masters[name].to(self._source.dtype_of(name)))
+        for name, master in masters.items():
+            self.parameters[name].copy_(master.to(self._source.dtype_of(name)))
+
+    def merge(self, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The model's weights, with the adapter merged in at these values. It cannot run afterwards."""
+        self.set_weights(masters)
+        merged = merged_parameters(self._wrapper, self._source.canonical)
+        return {name: each.detach().to("cpu", torch.float64) for name, each in merged.items()}
 
     def _load(self, source: Source) -> PreTrainedModel:
         described = self.cell.model
         model = load_pretrained(
             described, source, load_config(described), dtype=source.dtype, **EAGER_KERNELS
         )
+        if described.adapter:
+            self._wrapper = add_adapter(model, described.adapter.config)
         model.to(self.device)
         # Only the parameters are cast, because `model.to(dtype)` would also round RoPE's frequency buffers.
-        for name, parameter in model.named_parameters():
-            parameter.data = parameter.data.to(self._dtype_of(name), copy=True)
+        for name, parameter in plain_parameters(model, source.canonical):
+            is_loaded = name not in source.adapter and parameter.dtype == source.dtype_of(name)
+            values = parameter.data if is_loaded else source.read(name)
+            parameter.data = values.to(self.device, self._dtype_of(name), copy=True)
+            parameter.requires_grad_(described.traits.parameters[name].trains)
         return model
 
     def _stream(self, source: Source) -> PreTrainedModel:
@@ -143,7 +159,7 @@ class ReferenceModel:
                 inputs |= loss_inputs(self.cell.model.traits.behaviour.loss_call, moved, batch.num_labels)
             with (
                 self._taps.watching(sink, microbatch.tokens),
-                StayInFloat64() if self.exact else nullcontext(),
+                StayInFloat64() if self.exact else autocast(self.cell, self.device),
                 kinks or nullcontext(),
             ):
                 output = self.model(**inputs)
@@ -154,18 +170,35 @@ class ReferenceModel:
         for microbatch, output in self._passes(batch, sink, routing):
             sink.logits(output.logits, microbatch.tokens)
 
-    def backward(self, batch: Batch, sink: Sink, routing: Routing, kinks: AtKinks | None = None) -> float:
-        """Leave the objective's gradient in `gradients`, and return its norm."""
+    def backward(
+        self,
+        batch: Batch,
+        sink: Sink,
+        routing: Routing,
+        kinks: AtKinks | None = None,
+        weights: Tensor | None = None,
+    ) -> float:
+        """Leave the objective's gradient in `gradients`, and return its norm.
+
+        `weights` are the factors of the tokens' cross entropies, in place of the objective's own.
+        """
         cell, loss_scale = self.cell, 1.0 if self.exact else self.cell.dtype.loss_scale
         wide = torch.float64 if self.exact else torch.float32
-        weights, balancing = loss_weights(cell, batch).to(self.device), {}
+        balancing, own = {}, None
         if self._routers and not routing:
             # A router that follows lists its choices in another order, which would move each kink's place.
             routing = self._own_routing(batch)
+        if cell.objective.function:
+            own = linearise(cell, batch, self._token_losses(batch, routing), self._initial_losses(batch))
+            weights = own.weights
+        weights = (loss_weights(cell, batch) if weights is None else weights).to(self.device)
+        self.loss_gain = weights.abs().sum().item() if own else 1.0
         if cell.objective.balances:
             balancing = balancing_weights(cell, batch, routing)
-        self.gradients = {name: torch.zeros_like(each, dtype=wide) for name, each in self.parameters.items()}
-        total = 0.0
+        self.gradients = {
+            name: torch.zeros_like(self.parameters[name], dtype=wide) for name in self._source.trained
+        }
+        total = own.loss if own else 0.0
         for microbatch, output in self._passes(batch, sink, routing, kinks, cell.objective.is_models_own):
             labels, tokens = microbatch.labels.to(self.device), microbatch.tokens.flatten()
             losses = F.cross_entropy(output.logits.to(wide).flatten(0, 1), labels.flatten(), reduction="none")
@@ -181,7 +214,8 @@ class ReferenceModel:
             )
             ((loss + imbalance) * loss_scale).backward()
             # Megatron only adds the balancing loss's gradient, and leaves it out of the loss that it reports.
-            total += (loss + imbalance if cell.objective.balancing_loss == "pooled" else loss).item()
+            reported = imbalance if cell.objective.balancing_loss == "pooled" else 0
+            total += ((0 if own else 1) * loss + reported).item()
             if cell.backend.accumulate_in_fp32:
                 self._move_gradients(loss_scale)
         self._move_gradients(loss_scale)
@@ -189,6 +223,23 @@ class ReferenceModel:
         norm = torch.nn.utils.get_total_norm(self.gradients.values()).item()
         sink.grad_norm(norm)
         return norm
+
+    @torch.no_grad()
+    def _token_losses(self, batch: Batch, routing: Routing) -> Tensor:
+        losses = torch.zeros(batch.num_tokens, dtype=torch.float64)
+        for microbatch, output in self._passes(batch, Sink(()), routing):
+            logits = output.logits.flatten(0, 1).to("cpu", torch.float64)
+            losses[microbatch.tokens.flatten()] = F.cross_entropy(
+                logits, microbatch.labels.flatten(), reduction="none"
+            )
+        return losses
+
+    def _initial_losses(self, batch: Batch) -> Tensor:
+        now = {name: self.parameters[name].detach().clone() for name in self._source.trained}
+        self.set_weights({name: self._source.read(name) for name in now})
+        losses = self._token_losses(batch, {})
+        self.set_weights(now)
+        return losses
 
     def _own_routing(self, batch: Batch) -> Routing:
         self.forward(batch, sink := Sink({Kind.ROUTING}), {})

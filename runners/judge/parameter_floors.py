@@ -37,7 +37,7 @@ def gradient_sizes(parameters: ParameterSet, norms: Mapping[str, float]) -> dict
         in_block[parameters[name].layer].append(norm)
     sizes = {}
     for name, norm in norms.items():
-        size = math.hypot(norm, *(norms[peer] for peer in parameters[name].sized_with))
+        size = math.hypot(norm, *(norms.get(peer, 0.0) for peer in parameters[name].sized_with))
         block = math.hypot(*in_block[parameters[name].layer])
         sizes[name] = max(size if size > _ZERO * block else block, LEAST_SIZE)
     return sizes

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from runners.cell import Cell, Device
-from runners.jobs import Clip, FloorSettings, ReferenceJob
+from runners.jobs import Clip, FloorSettings, ReferenceJob, ReplayJob
 from runners.judge.assemble import assemble
 from runners.judge.blurred_kinks import TrueKinks
 from runners.judge.distances import Errors, absolute_errors, activation_errors, parameter_errors
@@ -19,7 +19,7 @@ from runners.judge.parameter_floors import gradient_sizes
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.models.batch import Batch
 from runners.models.inputs import make_batch
-from runners.models.source import Source
+from runners.models.source import Source, open_source
 from runners.observe.pieces import Kind, Piece
 from runners.observe.recording import Recording
 from runners.observe.sink import Sink
@@ -85,9 +85,12 @@ class Reference:
 
 
 def run(job: ReferenceJob) -> None:
+    write_reference(job, make_batch(job.cell.input, job.cell.model, job.cell.seed))
+
+
+def write_reference(job: ReferenceJob | ReplayJob, batch: Batch) -> None:
     if job.device == "cuda":
         require_cuda()
-    batch = make_batch(job.cell.input, job.cell.model, job.cell.seed)
     batch.write(job.folder / "batch.json")
     source = open_source(job.cell, job.weights)
     source.require_equal_ties()
@@ -98,10 +101,6 @@ def run(job: ReferenceJob) -> None:
     Floors(errors=reference.floors).write(job.folder / "floors.json")
     Clip(threshold=reference.clip).write(job.folder / "clip.json")
     FloorSettings(tf32=uses_tf32(job.device)).write(job.folder / "settings.json")
-
-
-def open_source(cell: Cell, folder: Path) -> Source:
-    return Source(folder, cell.model.traits.parameters, getattr(torch, cell.dtype.torch_name))
 
 
 class Comparison:
@@ -125,9 +124,11 @@ class Comparison:
             self.reference.clip = self._choose_clip(self._backward(FIRST_STEP, follow.get(FIRST_STEP, {})))
         return self.reference
 
-    def at(self, masters: Mapping[str, Tensor], phase: str, routing: Routing) -> Reference:
-        """The reference for a step that starts from these weights."""
-        self.sinks, self.reference = {}, Reference()
+    def at(
+        self, masters: Mapping[str, Tensor], phase: str, routing: Routing, batch: Batch | None = None
+    ) -> Reference:
+        """The reference for a step that starts from these weights, and may have a batch of its own."""
+        self.sinks, self.reference, self.batch = {}, Reference(), batch or self.batch
         for model in filter(None, (self.truth, self.floor)):
             model.set_weights(masters)
         self._backward(phase, routing)
@@ -156,7 +157,7 @@ class Comparison:
         finder = Kinks() if self.cell.dtype.num_bytes == 4 else TrueKinks()
         norm = self.truth.backward(self.batch, exact, routing, finder)
         self._keep(phase, exact)
-        gradients = {name: self.truth.gradients.pop(name).cpu() for name in self.source.shapes}
+        gradients = {name: self.truth.gradients.pop(name).cpu() for name in self.source.trained}
         self.sinks[phase].pieces += [(Kind.GRAD, Piece(name, each)) for name, each in gradients.items()]
         self.reference.truth[phase] = Recording.of(self.sinks[phase])
         routing = self.reference.routing(phase)
@@ -164,6 +165,10 @@ class Comparison:
         if self.floor:
             floor_norm = self.floor.backward(self.batch, rounded, routing, in_floor)
             self._compare_activations(phase, rounded)
+            by_token = self.reference.floors[floor_key(phase, Kind.TOKEN_LOSS)].typical
+            self.reference.floors[floor_key(phase, Kind.LOSS)] = Errors(
+                typical=by_token * self.truth.loss_gain
+            )
             distance = self._compare_gradients(phase, self.floor.gradients, gradients)
             # The floor's norm is off for two reasons: its gradients are, and their squares are summed in
             # fp32. The larger error is used, which on large matrices is that of the sum.

@@ -26,7 +26,7 @@ def fresh_step(
 ) -> Iterator[Finding]:
     """After a load of the weights alone, the step is a new optimizer's first."""
     cell = evidence.cell
-    before = {name: saved[name].float() for name in evidence.source.shapes}
+    before = {name: saved[name].float() for name in evidence.source.trained}
     step = Step(evidence, recording, before, cell.recipe.rate(0), cell.recipe.fresh_clip)
     stand_in = None if step.reports_gradients else StandIn.of(comparer, FIRST_STEP)
     if step.reports_gradients:
@@ -49,7 +49,7 @@ def resumed_steps(
         phase, rate = continued_phase(number), cell.recipe.rate(cell.num_steps + number)
         resumed = Step(evidence, reloaded(phase), befores[0], rate, clip)
         unbroken = Step(evidence, evidence.ranks(phase), befores[1], rate, clip)
-        if missing := [name for name in evidence.source.shapes if name not in unbroken.after]:
+        if missing := [name for name in evidence.source.trained if name not in unbroken.after]:
             return [broken(missing[0], "the run that saved did not report all of its master")]
         noun = f"update of {step_phase(cell.num_steps + number)}"
         if resumed.reports_gradients and unbroken.gradients.keys() >= _reached(comparer):

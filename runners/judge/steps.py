@@ -4,7 +4,7 @@ So the rounding of one step does not count against the next, and all steps have 
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -21,8 +21,10 @@ from runners.judge.parameter_floors import ParameterFloor, ParameterFloors
 from runners.judge.updates import Prediction, Replay, clip_factor, total_norm, update_floor, update_size
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
+from runners.recipe import NO_CLIP, Recipe
 
 _FEW_ELEMENTS = 16
+_CLIP_TOLERANCE = 0.02  # a clip in bf16 rounds its norm, its factor and each product
 
 
 @dataclass
@@ -34,6 +36,7 @@ class Step:
     before: Mapping[str, Tensor]  # the masters
     rate: float
     clip: float
+    recipes: Mapping[str, Recipe] | None = None  # a script's own for each parameter, in place of the cell's
 
     @property
     def reports_gradients(self) -> bool:
@@ -70,7 +73,12 @@ class Step:
         factor = clip_factor(self.clip, self.reported_norm or total_norm(gradients))
         for name, gradient in gradients.items():
             noisy = stand_in.floor[name].cpu().double() if stand_in else None
-            yield name, replay.predict(name, self.before[name], gradient.double(), factor, self.rate, noisy)
+            if recipe := self.recipe(name):
+                yield name, replay.predict(name, self.before[name], gradient.double(), factor, recipe, noisy)
+
+    def recipe(self, name: str) -> Recipe | None:
+        """With this step's rate as its `lr`. None if no optimizer holds the parameter."""
+        return self.evidence.cell.recipe.but(lr=self.rate) if self.recipes is None else self.recipes.get(name)
 
     def update(self, name: str, expected: Tensor) -> Tensor:
         before = self.before[name]
@@ -103,8 +111,13 @@ def compare_updates(
     noun: str,
     stand_in: StandIn | None = None,
 ) -> list[Finding]:
-    recipe, each = step.evidence.cell.recipe, ParameterComparer(comparer, noun)
+    cell, each = step.evidence.cell, ParameterComparer(comparer, noun)
+    for name in (name for name in step.before if not step.recipe(name)):
+        each.add_problem(
+            name, "no optimizer holds the parameter; if it is not meant to train, list it in `frozen`"
+        )
     for name, prediction in predictions:
+        recipe = step.recipe(name) or cell.recipe
         expected, size = prediction.update, update_size(prediction.update, step.before[name])
         floor = ParameterFloor(update_floor(recipe, step.before[name], prediction, comparer.least_floor))
         if stand_in:
@@ -123,7 +136,7 @@ def compare_updates(
     if failures(findings):
         each.plot_worst()
     # In a warm-up the first rates are too small to show anything, which must not count as a noisy floor.
-    is_telling = step.rate >= max(recipe.rates[: step.evidence.cell.steps], default=0)
+    is_telling = step.rate >= max(cell.recipe.rates[: cell.steps], default=0)
     return findings if is_telling else [replace(finding, is_relative=False) for finding in findings]
 
 
@@ -135,7 +148,27 @@ def _has_lost_precision(before: Tensor, update: Tensor, expected: Tensor, dtype:
     return bool((master.to(dtype) == master).all() and (wanted.to(dtype) != wanted).sum() >= _FEW_ELEMENTS)
 
 
-def compare_own_norm(comparer: Comparer, step: Step, phase: str) -> Iterator[Finding]:
+def compare_clip(comparer: Comparer, step: Step, phase: str, kept: Sequence[float]) -> Iterator[Finding]:
+    """`kept` is the share of the gradient that reached the optimizer on each rank, where that was seen.
+
+    With a small eps, Adam's update hardly shows whether the gradient was clipped.
+    """
+    if step.clip >= NO_CLIP:
+        return
+    if kept:
+        norm = total_norm(step.gradients)
+        due = clip_factor(step.clip, norm)
+        if wrong := [share for share in kept if not math.isclose(share, due, rel_tol=_CLIP_TOLERANCE)]:
+            fate = "never ran" if wrong[0] > 1 - _CLIP_TOLERANCE else "is wrong"
+            what = f"the optimizer got a gradient of norm {wrong[0] * norm:.3g} in {phase}"
+            yield broken("", f"the clip at {step.clip:g} {fate}: {what}, not {due * norm:.3g}")
+        if step.reported_norm is None:
+            return
+    yield from comparer.scalar(phase, Kind.GRAD_NORM, step.recording.pieces(Kind.GRAD_NORM))
+    yield from _compare_own_norm(comparer, step, phase)
+
+
+def _compare_own_norm(comparer: Comparer, step: Step, phase: str) -> Iterator[Finding]:
     """In 16 bits, the norm of the cell's own gradient is known far more exactly than that of the truth's."""
     if step.evidence.source.dtype == torch.float32 or step.reported_norm is None or not step.gradients:
         return

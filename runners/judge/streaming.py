@@ -9,5 +9,6 @@ _STREAM_ABOVE = 2 << 30  # bytes of fp64 weights
 
 
 def streams_reference(cell: Cell) -> bool:
-    """Large models are streamed, unless the cell trains, which needs all the weights in memory at once."""
-    return not cell.num_steps and 8 * cell.model.traits.num_parameters > _STREAM_ABOVE
+    """Large models are streamed, unless training or an adapter needs all the weights in memory at once."""
+    is_plain = not cell.num_steps and not cell.model.adapter
+    return is_plain and 8 * cell.model.traits.num_parameters > _STREAM_ABOVE

@@ -18,20 +18,22 @@ _FP32_ROUNDING = torch.finfo(torch.float32).eps / 4
 class _Optimizers:
     """One optimizer for each parameter. Between steps they hold their moments, and no weights."""
 
-    def __init__(self, recipe: Recipe, dtype: torch.dtype) -> None:
-        self._recipe, self._dtype = recipe, dtype
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
         self._by_name: dict[str, torch.optim.Optimizer] = {}
 
-    def update(self, name: str, before: Tensor, gradient: Tensor, rate: float) -> Tensor:
+    def update(self, name: str, before: Tensor, gradient: Tensor, recipe: Recipe) -> Tensor:
         if name not in self._by_name:
-            recipe = self._recipe
-            if name.endswith("bias") and not (recipe.decays_vectors or recipe.decays_stacked_biases):
-                recipe = recipe.but(weight_decay=0.0)
             self._by_name[name] = make_optimizer([before.to(self._dtype, copy=True)], recipe)
         (group,) = (optimizer := self._by_name[name]).param_groups
         (master,) = group["params"]
-        master.data = before.to(self._dtype, copy=True)
-        master.grad, group["lr"] = gradient.to(self._dtype), rate
+        master.data, master.grad = before.to(self._dtype, copy=True), gradient.to(self._dtype)
+        is_vector = before.ndim <= 1 or (name.endswith("bias") and not recipe.decays_stacked_biases)
+        decay = 0.0 if is_vector and not recipe.decays_vectors else recipe.weight_decay
+        # A schedule may change more than the rate, as `OneCycleLR` does the momentum.
+        group.update(
+            lr=recipe.lr, weight_decay=decay, betas=recipe.betas, eps=recipe.eps, momentum=recipe.momentum
+        )
         optimizer.step()
         update = master.double() - before
         master.grad, master.data = None, master.new_empty(0)
@@ -47,9 +49,7 @@ class Prediction:
 class Replay:
     def __init__(self, cell: Cell) -> None:
         self._cell, self._dtype = cell, getattr(torch, cell.dtype.torch_name)
-        self._exact, self._rounded = (
-            _Optimizers(cell.recipe, each) for each in (torch.float64, torch.float32)
-        )
+        self._exact, self._rounded = (_Optimizers(each) for each in (torch.float64, torch.float32))
 
     def predict(
         self,
@@ -57,15 +57,15 @@ class Replay:
         before: Tensor,
         gradient: Tensor,
         factor: float,
-        rate: float,
+        recipe: Recipe,
         noisy: Tensor | None = None,
     ) -> Prediction:
         """`factor` is what the clip multiplies by. By default, `noisy` is the gradient cast to the dtype."""
         if noisy is None:
             noisy = self._round(gradient)
         return Prediction(
-            self._exact.update(name, before, gradient * factor, rate),
-            self._rounded.update(name, before, noisy * factor, rate),
+            self._exact.update(name, before, gradient * factor, recipe),
+            self._rounded.update(name, before, noisy * factor, recipe),
         )
 
     def _round(self, gradient: Tensor) -> Tensor:

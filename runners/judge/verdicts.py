@@ -7,6 +7,7 @@ from safetensors.torch import save_file
 
 from runners.check_specs import CHECK_SPECS
 from runners.jobs import JudgeJob, Verdicts
+from runners.judge.causes import input_causes
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, conclude
 from runners.judge.reference import floor_key
@@ -24,7 +25,7 @@ _JUDGES = {name: importlib.import_module(spec.judge_module).judge for name, spec
 def run(job: JudgeJob) -> None:
     evidence = Evidence(job)
     results = tuple(_JUDGES[check](evidence) for check in job.cell.runnable)
-    results = _contradicted(results, contradictions(evidence))
+    results = _contradicted(_with_input_causes(results, evidence), contradictions(evidence))
     if job.cell.dump:
         _dump(evidence)
     floor = evidence.shared.floors.get(floor_key(FORWARD, Kind.LOGITS))
@@ -33,10 +34,20 @@ def run(job: JudgeJob) -> None:
     Verdicts(checks=results, dtype_cost=cost, notes=notes).write(job.folder / "verdicts.json")
 
 
+def _with_input_causes(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
+    failed = [each for each in results if each.status is Status.FAIL and each.ratio is not None]
+    causes = list(input_causes(evidence)) if failed else []
+    return tuple(
+        each.but(reason="; ".join([each.reason, *causes])) if each in failed else each for each in results
+    )
+
+
 def _contradicted(results: tuple[CheckResult, ...], findings: list[Finding]) -> tuple[CheckResult, ...]:
     """A pass in another layout or dtype is no pass of this cell, unless a check has already said so."""
     if not findings or any(result.reason == findings[0].what for result in results):
         return results
+    if not any(result.status is Status.PASS for result in results):
+        return tuple(each.but(reason=f"{each.reason}; {findings[0].what}") for each in results)
     return tuple(
         conclude(each.check, findings, first=True) if each.status is Status.PASS else each for each in results
     )

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 
 from runners.jobs import RankReport
 from runners.judge.assemble import Malformed, count_copies
+from runners.judge.data_faults import data_faults
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken
 from runners.judge.split import SplitCheck, optimizer_is_split, too_many_copies
@@ -24,24 +25,37 @@ _WHOLE = 0.95
 
 def contradictions(evidence: Evidence) -> list[Finding]:
     try:
-        return [*_dtype(evidence), *_weights(evidence), *_tokens(evidence), *_optimizer(evidence)]
+        return [
+            *_dtype(evidence),
+            *_weights(evidence),
+            *_tokens(evidence),
+            *_optimizer(evidence),
+            *data_faults(evidence),
+        ]
     except Malformed as problem:
         return [broken("", problem)]
 
 
 def _work(evidence: Evidence, phase: str) -> list[Work]:
     paths = [work_file(evidence.job.ranks, phase, rank) for rank in range(evidence.cell.layout.num_ranks)]
-    return [Work.read(path) for path in paths] if evidence.has(phase) else []
+    return [Work.read(path) for path in paths if path.exists()] if evidence.has(phase) else []
 
 
 def _dtype(evidence: Evidence) -> Iterator[Finding]:
-    dtype, is_seen = evidence.cell.dtype, False
+    dtype, is_seen, parameters = evidence.cell.dtype, False, evidence.traits.parameters
+    # An adapter may compute in fp32. It trains and the weights beside it do not, so it has more products.
+    adapter = sum(math.prod(parameters[name].shape) for name in parameters.with_role(Role.ADAPTER))
+    in_blocks = sum(
+        math.prod(each.shape) for each in parameters.parameters.values() if each.layer is not None
+    )
+    least_share = 0.5 * max(1, in_blocks - adapter) / (in_blocks + adapter)
     for phase in (FORWARD, FIRST_STEP):
         for rank, work in enumerate(_work(evidence, phase)):
             # A head in fp32 is common and harmless, so it counts only if it cannot be told from the blocks.
             if counts := Counter(work.multiplications or work.like_head):
                 is_seen = True
-                if (usual := counts.most_common(1)[0][0]) != dtype.torch_name:
+                usual = counts.most_common(1)[0][0]
+                if usual != dtype.torch_name and counts[dtype.torch_name] <= least_share * counts.total():
                     yield broken("", f"rank {rank} computes in {usual}, though the cell says {dtype.name}")
     if not is_seen:
         evidence.not_witnessed(dtype.name, "no linear layer was seen to run through torch")
@@ -104,7 +118,7 @@ def _tokens(evidence: Evidence) -> Iterator[Finding]:
         is_shared_out |= kind is not Kind.LAYER and len(set(map(frozenset, tokens_of.values()))) > 1
     if layout.sp and Kind.LAYER not in seen:
         evidence.not_witnessed("sp", "the backend reported no layer's output")
-    if layout.dp * layout.cp > 1 and not is_shared_out:
+    if layout.dp * layout.cp > 1 and not (is_shared_out or evidence.batch.is_recorded):
         evidence.not_witnessed(
             f"how {layout.name} shares out the tokens", "no two ranks reported different ones"
         )
@@ -119,9 +133,9 @@ def _optimizer(evidence: Evidence) -> Iterator[Finding]:
             evidence.not_witnessed(f"zero{layout.zero}", "no optimizer's state was seen")
         return
     yield from _zero_stage(evidence)
-    for name, shape in evidence.source.shapes.items():
-        if evidence.traits.parameters[name].layer is not None:
-            copies = count_copies(evidence.ranks(FIRST_STEP).pieces(Kind.MASTER, name), shape)
+    for name in evidence.source.trained:
+        if (parameter := evidence.traits.parameters[name]).layer is not None:
+            copies = count_copies(evidence.ranks(FIRST_STEP).pieces(Kind.MASTER, name), parameter.shape)
             yield from optimizer_is_split(layout, name, int(copies.max()))
 
 

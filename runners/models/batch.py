@@ -16,11 +16,22 @@ IGNORED = -100
 class Document(Record):
     ids: tuple[int, ...]
     first_labelled: int  # the first position whose prediction enters the loss
+    targets: tuple[int, ...] | None = None  # a script's own label for each position, in place of those
+
+    @property
+    def labels(self) -> list[int]:
+        """For each position, the token that it must predict, or -100."""
+        if self.targets is not None:
+            return list(self.targets)
+        return [IGNORED] * self.first_labelled + [*self.ids[self.first_labelled + 1 :], IGNORED]
 
 
 class Row(Record):
     documents: tuple[Document, ...]
     pad_left: bool = False
+    # Where a script ran it. Such rows are in the order of their ranks.
+    rank: int | None = None
+    microbatch: int | None = None
 
 
 @dataclass(frozen=True)
@@ -78,13 +89,25 @@ class Batch(Record):
 
     @property
     def num_labels(self) -> int:
-        return sum(len(document.ids) - 1 - document.first_labelled for document in self.documents)
+        return sum(label != IGNORED for document in self.documents for label in document.labels)
 
     @property
     def labelled(self) -> Tensor:
         """For each token, whether its prediction enters the loss."""
-        spans = [(range(doc.first_labelled, len(doc.ids) - 1), len(doc.ids)) for doc in self.documents]
-        return torch.tensor([position in span for span, length in spans for position in range(length)])
+        return torch.tensor([label != IGNORED for document in self.documents for label in document.labels])
+
+    @property
+    def is_recorded(self) -> bool:
+        """Whether a script chose it."""
+        return self.rows[0].rank is not None
+
+    def recorded_microbatches(self) -> dict[tuple[int, int], list[int]]:
+        """By rank and microbatch, the tokens that a script ran in it."""
+        found: dict[tuple[int, int], list[int]] = defaultdict(list)
+        for row, placed in zip(self.rows, self._placed_rows(), strict=True):
+            tokens = (start + i for start, document in placed for i in range(len(document.ids)))
+            found[row.rank or 0, row.microbatch or 0] += tokens
+        return found
 
     def microbatches(
         self, dp_rank: int = 0, dp: int = 1, count: int = 1, multiple_of: int = 1
@@ -135,9 +158,7 @@ def _lay_out(row: Sequence[_Placed], length: int, pad_left: bool) -> list[tuple[
     """For each position, the fields of a Microbatch. Padding counts as one more document."""
     real = []
     for start, document in row:
-        targets = [*document.ids[1:], IGNORED]
-        for position, (token, target) in enumerate(zip(document.ids, targets, strict=True)):
-            label = target if position >= document.first_labelled else IGNORED
+        for position, (token, label) in enumerate(zip(document.ids, document.labels, strict=True)):
             real.append((token, position, label, start + position, 1))
     # The padding of an empty row is left unmasked, since a fully masked row gives NaN in some kernels.
     padding = [(0, position, IGNORED, -1, int(not row)) for position in range(length - len(real))]

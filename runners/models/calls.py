@@ -1,14 +1,22 @@
 """How a Hugging Face model is called, and asked for its loss."""
 
 import inspect
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from runners.cell import Cell
 from runners.models.batch import IGNORED, Microbatch
 from runners.traits import LossCall
+
+
+def autocast(cell: Cell, device: torch.device) -> AbstractContextManager[Any]:
+    if not cell.autocasts:
+        return nullcontext()
+    return torch.autocast(device.type, getattr(torch, cell.dtype.torch_name))
 
 
 def forward_inputs(model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:

@@ -26,6 +26,10 @@ def weight_files(folder: Path) -> list[Path]:
     return [folder / name for name in names]
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
 def fingerprint(folder: Path) -> list[tuple[str, int, int, int]]:
     """Each file's size and times, which stand in for a hash: reading a large checkpoint takes minutes."""
     stats = [(path, path.stat()) for path in sorted(folder.rglob("*")) if _counts(path, folder)]

@@ -10,6 +10,7 @@ from runners.cell import Input, Message, Model, Prompt
 from runners.errors import UsageError
 from runners.jobs import InputJob
 from runners.models.batch import Batch, Document, Row
+from runners.models.files import has_tokenizer
 from runners.records import Record
 
 MIN_TOKENS = 256  # with fewer, the ratio of a correct run is too noisy
@@ -119,8 +120,7 @@ def _why_untestable(encoded: list[list[int]], spec: Input, model: Model) -> str:
 
 
 def _encoder(model: Model) -> Callable[[Prompt], list[int]]:
-    files = ("tokenizer.json", "tokenizer.model", "vocab.json")
-    if model.miniature or not model.folder or not any((model.folder / name).exists() for name in files):
+    if model.miniature or not model.folder or not has_tokenizer(model.folder):
         return lambda prompt: [byte % model.traits.vocab_size for byte in _plain_text(prompt).encode()]
     tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=model.trust_remote_code)
 

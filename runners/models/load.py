@@ -20,5 +20,6 @@ def load_pretrained(
     # transformers would not find a text tower's weights under their names in the multimodal checkpoint.
     if isinstance(weights, Source) and (not folder or weights.holds_other_towers):
         names = weights.tensors if folder else weights.shapes
-        arguments["state_dict"], folder = {name: weights.read(name) for name in names}, None
+        state = {name: weights.read(name) for name in names if name not in weights.adapter}
+        arguments["state_dict"], folder = state, None
     return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(folder, config=config, **arguments)

@@ -1,6 +1,7 @@
 """What each token weighs in the objective, for the reference, which runs every document alone."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -20,22 +21,69 @@ def count_microbatches(cell: Cell, batch: Batch) -> int:
     return count + -count % cell.layout.pp if cell.layout.vp > 1 else count
 
 
-def _groups(cell: Cell, batch: Batch) -> list[Tensor]:
-    """The tokens of each microbatch on each data-parallel rank."""
-    dp, count = cell.layout.dp, count_microbatches(cell, batch)
+def microbatch_tokens(cell: Cell, batch: Batch) -> list[Tensor]:
+    """The tokens of each microbatch, one data-parallel rank after another."""
+    return [tokens for rank in _microbatches_by_rank(cell, batch) for tokens in rank]
+
+
+def _microbatches_by_rank(cell: Cell, batch: Batch) -> list[list[Tensor]]:
+    dp = cell.layout.dp
+    if batch.is_recorded:
+        found = batch.recorded_microbatches().items()
+        return [
+            [torch.tensor(tokens).long() for (own, _), tokens in found if own == rank] for rank in range(dp)
+        ]
+    count = count_microbatches(cell, batch)
     return [
-        each.tokens[each.tokens >= 0] for rank in range(dp) for each in batch.microbatches(rank, dp, count)
+        [each.tokens[each.tokens >= 0] for each in batch.microbatches(rank, dp, count)] for rank in range(dp)
     ]
 
 
 def loss_weights(cell: Cell, batch: Batch) -> Tensor:
     """For each token, the factor of its cross entropy."""
-    weights = batch.labelled.double()
     if cell.objective.loss_mean == "tokens":
-        return weights / batch.num_labels
-    for tokens in (groups := _groups(cell, batch)):
+        return batch.labelled.double() / batch.num_labels
+    return _mean_of_means(batch, microbatch_tokens(cell, batch))
+
+
+def _mean_of_means(batch: Batch, groups: Sequence[Tensor]) -> Tensor:
+    weights = batch.labelled.double()
+    for tokens in groups:
         weights[tokens] /= len(groups) * weights[tokens].sum().clamp(min=1)
     return weights
+
+
+@dataclass(frozen=True)
+class OtherMean:
+    name: str
+    weights: Tensor
+    hint: str = ""
+
+
+def other_means(cell: Cell, batch: Batch) -> list[OtherMean]:
+    """The averages that are commonly taken in place of the mean over tokens, where they differ from it."""
+    if cell.objective.loss_mean != "tokens" or cell.objective.function or cell.layout.cp > 1:
+        return []
+    by_rank = _microbatches_by_rank(cell, batch)
+    documents = torch.arange(batch.num_tokens).split([len(each.ids) for each in batch.documents])
+    declare = "; if that is meant, declare loss_mean: microbatches"
+    means = [
+        OtherMean(
+            "the mean of microbatch means", _mean_of_means(batch, microbatch_tokens(cell, batch)), declare
+        ),
+        OtherMean(
+            "the mean of the ranks' means",
+            _mean_of_means(batch, [torch.cat(rank) for rank in by_rank]),
+            "; each rank divides by its own count of tokens, as with average_tokens_across_devices=False",
+        ),
+        OtherMean("the mean of the documents' means", _mean_of_means(batch, documents)),
+    ]
+    if means[0].weights.allclose(means[1].weights):
+        means[0] = replace(means[0], name=f"{means[0].name}, with one microbatch on each rank")
+    distinct = [OtherMean("", loss_weights(cell, batch))]
+    for mean in means:
+        distinct += [] if any(mean.weights.allclose(each.weights) for each in distinct) else [mean]
+    return distinct[1:]
 
 
 def balancing_weights(cell: Cell, batch: Batch, routing: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -46,7 +94,7 @@ def balancing_weights(cell: Cell, batch: Batch, routing: Mapping[str, Tensor]) -
     """
     objective, traits = cell.objective, cell.model.traits
     weights = {name: torch.zeros_like(counts, dtype=torch.float64) for name, counts in routing.items()}
-    groups = _groups(cell, batch)
+    groups = microbatch_tokens(cell, batch)
     for tokens in filter(len, groups):
         shares = {name: counts[tokens].double().mean(0) for name, counts in routing.items()}
         factor = objective.balancing_coefficient * traits.num_experts / len(tokens) / len(groups)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import add, sub
 from pathlib import Path
@@ -13,7 +13,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
+from runners.cell import Cell
 from runners.errors import UsageError
+from runners.models.adapters import adapter_weights
 from runners.models.files import weight_files
 from runners.observe.pieces import Piece, box
 from runners.parameters import ParameterSet
@@ -41,15 +43,24 @@ class _Tile:
     data: Any
     start: tuple[int, ...]
     shape: tuple[int, ...]
+    ndim: int  # on disk, where one expert's matrix has a dimension fewer than the stacked parameter
 
 
 class Source:
     """Without a folder every weight reads as NaN, which is how ranks start before a reload."""
 
-    def __init__(self, folder: Path | None, parameters: ParameterSet, dtype: torch.dtype) -> None:
+    def __init__(
+        self,
+        folder: Path | None,
+        parameters: ParameterSet,
+        dtype: torch.dtype,
+        adapter: Mapping[str, Tensor] | None = None,
+    ) -> None:
         self.folder = folder
         self.dtype = dtype
         self.shapes = parameters.shapes
+        self.trained = parameters.trained
+        self.adapter = adapter or {}
         self.buffers = {name: each.shape for name, each in parameters.buffers.items()}
         self.canonical = parameters.first_names | {name: name for name in self.buffers}
         self.unused: list[str] = []  # the stored tensors that the model has no place for
@@ -103,19 +114,21 @@ class Source:
             stop = map(min, map(add, piece.start, piece.tensor.shape), map(add, tile.start, tile.shape))
             size = tuple(map(sub, stop, first))
             if min(size, default=1) > 0:
-                on_disk = box(tuple(map(sub, first, tile.start)), size)[-len(tile.data.get_shape()) :]
+                on_disk = box(tuple(map(sub, first, tile.start)), size)[-tile.ndim :]
                 target = piece.tensor[box(tuple(map(sub, first, piece.start)), size)]
                 target.copy_(tile.data[on_disk or ...].to(self.dtype_of(piece.name)))
 
     def _index(self, folder: Path) -> None:
         stored = defaultdict(list)
+        for name, values in self.adapter.items():
+            stored[name].append(_Tile(values, (0,) * values.ndim, tuple(values.shape), values.ndim))
         for path in weight_files(folder):
             file = safe_open(path, "pt")
             for key in file.keys():  # noqa: SIM118 (not a dict)
                 data = file.get_slice(key)
                 name, start, shape = self._place(key, tuple(data.get_shape()))
                 self.holds_other_towers |= key not in self.canonical and bool(_TOWER.match(key))
-                stored[name].append(_Tile(data, start, shape))
+                stored[name].append(_Tile(data, start, shape, len(data.get_shape())))
                 if name not in self.canonical and data.get_dtype().startswith(("F", "BF")):
                     self.unused.append(key)
         for alias, name in self.canonical.items():
@@ -150,3 +163,8 @@ class Source:
             if name in self.canonical or name in self._in_memory:
                 return name if name in self.canonical else self._in_memory[name]
         return None
+
+
+def open_source(cell: Cell, folder: Path | None) -> Source:
+    dtype = getattr(torch, cell.dtype.torch_name)
+    return Source(folder, cell.model.traits.parameters, dtype, adapter_weights(cell))

@@ -1,6 +1,6 @@
 """Compares a rank's weights with the source checkpoint."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import replace
 
 import torch
@@ -12,10 +12,13 @@ _ELEMENTS_AT_ONCE = 1 << 20
 
 
 @torch.no_grad()
-def mismatches(pieces: Iterable[Piece], source: Source) -> Iterator[tuple[Kind, Piece]]:
+def mismatches(
+    pieces: Iterable[Piece], source: Source, unchecked: Collection[str] = ()
+) -> Iterator[tuple[Kind, Piece]]:
     """Compare each piece with the source checkpoint on this rank, so that no weights need to be saved.
 
     Each yielded piece keeps its name, offset and shape, but holds only its largest absolute difference.
+    The source has no values for those that are `unchecked`.
     """
     # The pieces share their buffers. Allocating one per piece, with the small results allocated in between,
     # fragments the heap and wastes gigabytes.
@@ -24,7 +27,11 @@ def mismatches(pieces: Iterable[Piece], source: Source) -> Iterator[tuple[Kind, 
         if not piece.tensor.numel():
             continue
         largest = torch.zeros((), dtype=torch.float64)
-        if piece.name in source.tensors and piece.fits(source.tensors[piece.name]):
+        if (
+            piece.name in source.tensors
+            and piece.name not in unchecked
+            and piece.fits(source.tensors[piece.name])
+        ):
             if not piece.tensor.ndim:
                 largest = (piece.tensor.cpu().double() - source.read(piece.name)).abs()
                 yield Kind.MISMATCH, replace(piece, tensor=largest)

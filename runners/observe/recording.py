@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,13 +22,16 @@ class Recording:
         self._loaders = defaultdict(lambda: defaultdict(list))
 
     @classmethod
-    def open(cls, folder: Path, phase: str, num_ranks: int = 1) -> "Recording":
+    def open(
+        cls, folder: Path, phase: str, num_ranks: int = 1, first_tokens: Sequence[int] = ()
+    ) -> "Recording":
+        """`first_tokens` is for ranks that each number their own tokens from 0."""
         recording = cls()
         for rank in range(num_ranks):
             file = safe_open(phase_file(folder, phase, rank), "pt")
-            keys = set(file.keys())
+            keys, first = set(file.keys()), first_tokens[rank] if first_tokens else 0
             for number, (kind, name, offset, shape) in enumerate(json.loads(file.metadata()["pieces"])):
-                load = partial(_load, file, keys, str(number), name, tuple(offset), shape)
+                load = partial(_load, file, keys, str(number), name, tuple(offset), shape, first)
                 recording._loaders[Kind(kind)][name].append((rank, load))
         return recording
 
@@ -47,8 +50,18 @@ class Recording:
         return [(rank, load()) for rank, load in self._loaders[kind].get(name, [])]
 
 
-def _load(file: Any, keys: set[str], key: str, name: str, offset: tuple[int, ...], shape: list[int]) -> Piece:
+def _load(
+    file: Any,
+    keys: set[str],
+    key: str,
+    name: str,
+    offset: tuple[int, ...],
+    shape: list[int],
+    first_token: int,
+) -> Piece:
     extras = {
         field: file.get_tensor(f"{key}.{field}") for field in ("held", "tokens") if f"{key}.{field}" in keys
     }
+    if first_token and "tokens" in extras:
+        extras["tokens"] = extras["tokens"] + first_token
     return Piece(name, file.get_tensor(key).expand(shape), offset, **extras)

@@ -43,6 +43,10 @@ class DeepSpeedEngine:
         yield from self.driver.runtime.weights(master)
         yield from () if master else self.driver.buffers()
 
+    def merged_weights(self) -> Iterable[Piece]:
+        assert isinstance(self.driver, WholeModel), "a pipeline takes no adapter"
+        return self.driver.merged_weights()
+
     def save(self, folder: Path) -> None:
         self.driver.runtime.save(folder)
 

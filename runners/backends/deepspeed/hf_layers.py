@@ -9,7 +9,7 @@ from transformers import PreTrainedModel
 
 from runners.backends.deepspeed.config import model_options
 from runners.backends.deepspeed.pipeline import Block, Feed, Step, call_plainly
-from runners.backends.deepspeed.runtime import Reader
+from runners.backends.deepspeed.reading import Reader
 from runners.backends.hf.model import (
     buffer_pieces,
     configure,
@@ -74,7 +74,9 @@ class HfLayers:
     def _own(self, prefix: str, module: nn.Module) -> nn.Module:
         materialize(module, self.setup.device)
         for name, parameter in module.named_parameters(prefix):
-            self.setup.source.fill(Piece(self.setup.source.canonical[name], parameter))
+            self.setup.source.fill(Piece(name := self.setup.source.canonical[name], parameter))
+            if not self.setup.traits.parameters[name].trains:
+                parameter.requires_grad_(False)
         for piece in buffer_pieces(self.setup, module.named_buffers(prefix)):
             self.setup.source.fill(piece)
         self._owned[prefix] = module

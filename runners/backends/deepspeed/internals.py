@@ -12,29 +12,43 @@ from runners.observe.pieces import flat_mask
 
 
 def attach_to_process_group(device: torch.device) -> None:
-    if device.type == "cpu":
+    allow_cpu(device.type)
+    deepspeed.init_distributed(torch.distributed.get_backend())
+
+
+def allow_cpu(device_type: str) -> None:
+    if device_type == "cpu":
         # `deepspeed.comm.torch.build_shm_op` would spend a minute compiling a shared-memory all-reduce. The
         # dict is replaced, not edited, because reading `__compatible_ops__` already runs the compiler.
         deepspeed.ops.__compatible_ops__ = {"deepspeed_shm_comm": False}
         # DeepSpeed refuses fp16 unless `is_fp16_supported` finds oneDNN support for it on this CPU. fp16 is
         # still correct without that support, only slower.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    deepspeed.init_distributed(torch.distributed.get_backend())
 
 
-def before_each_update(engine: Any, callback: Callable[[], None]) -> None:
-    """Call `callback` just before each optimizer step.
+def around_each_update(engine: Any, callback: Callable[[Callable[[], None]], None]) -> None:
+    """Call `callback` in place of each optimizer step, with a function that takes the step.
 
     The start of `_take_model_step` is the only point at which, in every mode, the gradients are already
     reduced and not yet clipped.
     """
     take_step = engine._take_model_step
+    engine._take_model_step = lambda *args, **kwargs: callback(lambda: take_step(*args, **kwargs))
 
-    def observed(*args: Any, **kwargs: Any) -> None:
-        callback()
-        take_step(*args, **kwargs)
 
-    engine._take_model_step = observed
+def watch_parameter_groups() -> dict[Any, list[list[nn.Parameter]]]:
+    """For each engine that is built from now on, the parameters in each group of its optimizer.
+
+    They show only when `_do_optimizer_sanity_check` gets the optimizer. ZeRO then swaps in flat partitions.
+    """
+    found, check = {}, deepspeed.DeepSpeedEngine._do_optimizer_sanity_check
+
+    def observed(engine: Any, optimizer: Any) -> Any:
+        found[engine] = [list(group["params"]) for group in optimizer.param_groups]
+        return check(engine, optimizer)
+
+    deepspeed.DeepSpeedEngine._do_optimizer_sanity_check = observed
+    return found
 
 
 def watch_fp32_norm(callback: Callable[[Tensor], None]) -> None:

@@ -9,7 +9,8 @@ from deepspeed.pipe import LayerSpec, PipelineModule
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import Tensor, nn
 
-from runners.backends.deepspeed.runtime import Reader, Runtime
+from runners.backends.deepspeed.reading import Reader
+from runners.backends.deepspeed.runtime import Runtime
 from runners.backends.protocol import Setup
 from runners.models.batch import Batch, Microbatch
 from runners.observe.pieces import Piece

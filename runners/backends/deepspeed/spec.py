@@ -54,9 +54,15 @@ class _DeepSpeedRuntime(BackendSpec):
 
 class DeepSpeedSpec(_DeepSpeedRuntime):
     layout_parts = ("tp", "pp", "dp", "cp", "zero")
+    takes_adapters = True
+    keeps_adapters_in_fp32 = False  # the engine casts all that it is given
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         traits, layout = cell.model.traits, cell.layout
+        if (cell.model.adapter or cell.autocasts) and layout.tp * layout.pp * layout.cp > 1:
+            yield "on deepspeed, an adapter or autocast runs only with dp and zero"
+        if cell.autocasts and cell.dtype.name == "fp16":
+            yield "under autocast, DeepSpeed chooses its own loss scale for fp16"
         if layout.tp > 1 and layout.pp > 1:
             yield "DeepSpeed's AutoTP does not work inside its pipeline"
         if layout.cp > 1 and layout.tp * layout.pp > 1:

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from runners.backends.deepspeed.config import model_options
 from runners.backends.deepspeed.internals import gathered_shape
-from runners.backends.deepspeed.runtime import Reader, Runtime
+from runners.backends.deepspeed.reading import Reader, merged_pieces
+from runners.backends.deepspeed.runtime import Runtime
 from runners.backends.deepspeed.ulysses import install_ulysses
+from runners.backends.hf.adapt import adapt, named_parameters
 from runners.backends.hf.loss import share_of_loss, training_inputs
 from runners.backends.hf.model import (
     buffer_pieces,
@@ -32,7 +34,11 @@ class WholeModel:
         self.setup, layout = setup, setup.layout
         options = model_options(setup)
         self.model = load_model(setup, options, None)
+        self.wrapper = adapt(setup, self.model)
         sections: dict[str, Any] = {}
+        if setup.cell.autocasts:
+            sections["bf16"] = {"enabled": False}
+            sections["torch_autocast"] = {"enabled": True, "dtype": setup.cell.dtype.torch_name}
         if layout.tp > 1:
             sections["tensor_parallel"] = {"autotp_size": layout.tp}
         if layout.cp > 1:
@@ -42,7 +48,7 @@ class WholeModel:
                 "sequence_parallel_size": layout.cp,
             }
         setup.after_build(self.model)
-        self.modules = [self.model]
+        self.modules = [self.wrapper or self.model]
         self.details = describe_kernels(self.model.config)
         microbatch_size = len(self._microbatches(setup.batch)[0].input_ids)
         self.runtime = Runtime(setup, self.model, microbatch_size, self._pieces, **sections)
@@ -56,14 +62,14 @@ class WholeModel:
         AutoTP cuts contiguous shards in rank order. Their sizes can differ, so the ranks exchange their
         shapes.
         """
-        mine = {name: gathered_shape(p) for name, p in self.model.named_parameters()}
+        mine = {name: gathered_shape(p) for name, p in named_parameters(self.setup, self.model)}
         shapes: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(shapes, mine)
         rank, source = dist.get_rank(), self.setup.source
         group = shapes[rank - rank % self.setup.layout.tp :][: self.setup.layout.tp]
         offsets = {}
         for name, shape in mine.items():
-            whole = source.shapes.get(source.canonical.get(name, name), shape)
+            whole = source.shapes.get(name, shape)
             offsets[name] = tuple(
                 sum(peer[name][dim] for peer in group[: rank % len(group)]) if shape[dim] != size else 0
                 for dim, size in enumerate(whole)
@@ -71,11 +77,12 @@ class WholeModel:
         return offsets
 
     def _pieces(self, read: Reader) -> Iterator[Piece]:
-        for name, parameter in self.model.named_parameters():
+        for name, parameter in named_parameters(self.setup, self.model):
             if found := read(parameter):
-                yield Piece(
-                    self.setup.source.canonical.get(name, name), found[0], self._offsets[name], found[1]
-                )
+                yield Piece(name, found[0], self._offsets[name], found[1])
+
+    def merged_weights(self) -> list[Piece]:
+        return merged_pieces(self.wrapper, self.setup.source.canonical)
 
     def buffers(self) -> Iterator[Piece]:
         return buffer_pieces(self.setup, self.model.named_buffers())

@@ -4,10 +4,18 @@ import itertools
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 
 from runners.observe.pieces import Piece
+
+
+def reshard(model: nn.Module) -> None:
+    """After a forward pass with no backward one, FSDP2 leaves some weights gathered."""
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def local_pieces(name: str, tensor: Tensor) -> Iterator[Piece]:

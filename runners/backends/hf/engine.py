@@ -9,12 +9,13 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
-from runners.backends.hf.dtensors import local_pieces
+from runners.backends.hf.adapt import adapt, named_parameters
+from runners.backends.hf.dtensors import local_pieces, reshard
 from runners.backends.hf.loss import share_of_loss, training_inputs
 from runners.backends.hf.model import (
     buffer_pieces,
@@ -25,8 +26,9 @@ from runners.backends.hf.model import (
 )
 from runners.backends.hf.spec import HfSpec
 from runners.backends.protocol import Setup
+from runners.models.adapters import merged_parameters
 from runners.models.batch import Batch, Microbatch
-from runners.models.calls import forward_inputs
+from runners.models.calls import autocast, forward_inputs
 from runners.models.optimizer import make_optimizer
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
@@ -44,22 +46,28 @@ class HfEngine:
 
     def _build(self, folder: Path | None) -> None:
         setup = self.setup
-        sharding = self._sharding()
+        sharding = {} if setup.cell.model.adapter else self._sharding()
         self.model = load_model(setup, setup.options, folder, **sharding)
         if not sharding:
             self.model.to(setup.device)
+        self.wrapper = adapt(setup, self.model)
+        self.modules = [self.wrapper or self.model]
         setup.after_build(self.model)
-        self.modules = [self.model]
+        # transformers shards a model while it loads, which would leave out an adapter that comes later.
+        shards_late = self.wrapper and setup.layout.zero == 3
+        if shards_late:
+            for module in [*self.model.get_submodule(setup.traits.anatomy.blocks), self.model]:
+                fully_shard(module)
         self.details = describe_kernels(self.model.config)
         self.taps = Taps()
         tap_model(dict(self.model.named_modules()), setup, self.taps)
         self.runner = self.model
-        if setup.layout.dp > 1 and not sharding:
+        if setup.layout.dp > 1 and not (sharding or shards_late):
             self.runner = DistributedDataParallel(
                 self.model, find_unused_parameters=setup.traits.behaviour.has_idle_parameters
             )
         if setup.trains:
-            self.masters = {name: p.detach().to(torch.float32, copy=True) for name, p in self._parameters()}
+            self.masters = {name: p.detach().to(torch.float32, copy=True) for name, p in self._trained()}
             self.optimizer = make_optimizer(self.masters.values(), setup.cell.recipe)
 
     def _sharding(self) -> dict[str, Any]:
@@ -76,11 +84,11 @@ class HfEngine:
         return {"distributed_config": DistributedConfig(**used)}
 
     def _parameters(self) -> list[tuple[str, Tensor]]:
-        # After a forward pass with no backward one, FSDP2 leaves some weights gathered.
-        for module in self.model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()
-        return list(self.model.named_parameters())
+        reshard(self.model)
+        return list(named_parameters(self.setup, self.model))
+
+    def _trained(self) -> list[tuple[str, Tensor]]:
+        return [(name, parameter) for name, parameter in self._parameters() if parameter.requires_grad]
 
     def _microbatches(self, batch: Batch) -> list[Microbatch]:
         setup = self.setup
@@ -90,7 +98,7 @@ class HfEngine:
     def forward(self, batch: Batch, sink: Sink) -> None:
         self.runner.eval()
         for microbatch in self._microbatches(batch):
-            with self.taps.watching(sink, microbatch.tokens):
+            with self.taps.watching(sink, microbatch.tokens), autocast(self.setup.cell, self.setup.device):
                 sink.logits(self.runner(**forward_inputs(self.model, microbatch)).logits, microbatch.tokens)
 
     def train_step(self, batch: Batch, sink: Sink) -> None:
@@ -101,7 +109,10 @@ class HfEngine:
         for microbatch in microbatches:
             waits = self.runner is not self.model and microbatch is not microbatches[-1]
             with self.runner.no_sync() if waits else nullcontext():
-                with self.taps.watching(sink, microbatch.tokens):
+                with (
+                    self.taps.watching(sink, microbatch.tokens),
+                    autocast(self.setup.cell, self.setup.device),
+                ):
                     output = self.runner(**training_inputs(self.setup, self.model, microbatch))
                 loss = share_of_loss(self.setup, self.model, output, microbatch)
                 # DDP and FSDP2 average the gradients over dp. Multiplying by dp turns that into a sum.
@@ -114,7 +125,7 @@ class HfEngine:
 
     @torch.no_grad()
     def _update(self, sink: Sink) -> None:
-        parameters = self._parameters()
+        parameters = self._trained()
         for name, parameter in parameters:
             if (gradient := parameter.grad) is not None:
                 # A DTensor gradient may still be a `Partial` sum, which redistributing reduces over the
@@ -136,11 +147,15 @@ class HfEngine:
 
     def _pieces(self, tensors: dict[str, Tensor]) -> Iterator[Piece]:
         for name, tensor in tensors.items():
-            yield from local_pieces(self.setup.source.canonical.get(name, name), tensor)
+            yield from local_pieces(name, tensor)
 
     def weights(self, master: bool = False) -> Iterator[Piece]:
         yield from self._pieces(self.masters if master else dict(self._parameters()))
         yield from buffer_pieces(self.setup, () if master else self.model.named_buffers())
+
+    def merged_weights(self) -> Iterator[Piece]:
+        reshard(self.model)
+        return self._pieces(merged_parameters(self.wrapper, self.setup.source.canonical))
 
     def save(self, folder: Path) -> None:
         self.model.save_pretrained(folder)

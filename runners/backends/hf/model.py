@@ -42,8 +42,9 @@ def load_model(
     config, kernels = configure(setup, options)
     if setup.cell.model.trust_remote_code:
         folder = folder or setup.hf_folder
+    dtype = torch.float32 if setup.cell.autocasts else setup.dtype
     return load_pretrained(
-        setup.cell.model, folder or setup.source, config, dtype=setup.dtype, **kernels, **loading
+        setup.cell.model, folder or setup.source, config, dtype=dtype, **kernels, **loading
     )
 
 

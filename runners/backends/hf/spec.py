@@ -12,11 +12,16 @@ from runners.recipe import Objective
 class HfSpec(BackendSpec):
     layout_parts = ("tp", "dp", "ep", "zero")
     reports_layers = True
+    takes_adapters = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         traits, layout = cell.model.traits, cell.layout
         if layout.zero in (1, 2):
             yield "hf has only zero3, which is FSDP2"
+        if cell.model.adapter and layout.tp * layout.ep > 1:
+            yield "on hf, an adapter runs only with dp and zero3"
+        if cell.autocasts and layout.tp * layout.ep > 1:
+            yield "on hf, autocast runs only with dp and zero3"
         if layout.tp > 1 and not traits.tp_styles:
             yield f"transformers has no tensor-parallel plan for {traits.model_type}"
         yield from undivided(traits.num_heads, "heads", "tp", layout)

@@ -70,6 +70,7 @@ class MegatronEngine:
             observe.tap_modules(_globally_named(chunk), setup, self.taps)
         # The map used for loading is not reused, because an `after_build` patch may have replaced parameters.
         self.parameter_map = self._map_parameters()
+        self.parameter_map.freeze()
         self.details = self._describe()
         if setup.trains:
             self.training = Training(setup, self.config, self.models, self.options)

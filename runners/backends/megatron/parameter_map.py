@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from runners.backends.megatron.checkpoint_keys import FUSED_NORMS
 from runners.backends.protocol import Setup
+from runners.errors import UsageError
 from runners.models.families import FAMILIES
 from runners.observe.pieces import Piece
 
@@ -96,6 +97,19 @@ class ParameterMap:
             for stretch in stretches:
                 self._setup.source.fill(piece := Piece(stretch.name, stretch.cut(tensor), stretch.offset))
                 stretch.put_back(tensor, piece.tensor)
+
+    def freeze(self) -> None:
+        """Freeze what the cell does not train."""
+        described = self._setup.traits.parameters
+        for parameter, stretches in self._stretches.items():
+            names = dict.fromkeys(stretch.name for stretch in stretches if stretch.name in described)
+            frozen = [name for name in names if not described[name].trains]
+            if frozen and (trained := [name for name in names if name not in frozen]):
+                raise UsageError(
+                    f"Megatron keeps {frozen[0]} and {trained[0]} in one tensor. Freeze both or neither."
+                )
+            if frozen:
+                parameter.requires_grad_(False)
 
     def _find(self, entry: Any) -> list[_Stretch]:
         # A fused weight is a factory that builds several shards, such as a gate's rows and then the up rows.

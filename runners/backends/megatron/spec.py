@@ -24,6 +24,8 @@ def layer_obstacles(cell: Cell) -> Iterator[str]:
     if gaps := [f"megatron cannot express {gap}" for gap in find_gaps(traits)]:
         yield from gaps
         return
+    if cell.autocasts:
+        yield "Megatron holds its weights in the cell's dtype, so it has no autocast"
     settings = transformer_settings(traits)
     yield from undivided_heads(cell, "tp")
     for size in (*traits.mlp_sizes, settings.get("moe_shared_expert_intermediate_size", 0)):

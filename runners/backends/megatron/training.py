@@ -102,7 +102,9 @@ class Training:
         gradient = parameter.main_grad.float() / self.optimizer.get_loss_scale().item()
         return gradient, self._held(parameter)
 
-    def read_master(self, parameter: nn.Parameter) -> tuple[Tensor, Tensor | None]:
+    def read_master(self, parameter: nn.Parameter) -> tuple[Tensor, Tensor | None] | None:
+        if not parameter.requires_grad:
+            return None
         master, held = getattr(parameter, "main_param", None), self._held(parameter)
         if master is None:  # an fp32 weight is its own master
             return parameter.detach(), held

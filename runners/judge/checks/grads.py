@@ -1,8 +1,9 @@
 """The `grads` check: each gradient matches the truth's, after the engine's own reductions."""
 
+from runners.judge.causes import gradient_cause
 from runners.judge.compare_parameters import compare_gradients
 from runners.judge.evidence import Evidence
-from runners.judge.findings import conclude, failures
+from runners.judge.findings import conclude, explained, failures
 from runners.judge.split import unexpected_names
 from runners.observe.pieces import Kind
 from runners.phases import FIRST_STEP
@@ -12,5 +13,10 @@ from runners.result import CheckResult
 def judge(evidence: Evidence) -> CheckResult:
     comparer, recording = evidence.comparer("grads"), evidence.ranks(FIRST_STEP)
     findings = compare_gradients(comparer, FIRST_STEP, evidence.gradient_reader(recording))
-    findings += unexpected_names(recording.names(Kind.GRAD), evidence.source.shapes)
+    if failures(findings):
+        findings = explained(findings, gradient_cause(evidence, comparer, 0, None))
+    findings += [
+        *unexpected_names(recording.names(Kind.GRAD), evidence.source.shapes),
+        *evidence.unfrozen(recording),
+    ]
     return conclude("grads", findings + failures(evidence.routing_findings(FIRST_STEP)), comparer.series)

@@ -2,6 +2,7 @@
 
 from runners.judge.evidence import Evidence
 from runners.judge.findings import conclude, failures
+from runners.judge.losses import compare_loss
 from runners.observe.pieces import Kind
 from runners.phases import FIRST_STEP
 from runners.result import CheckResult
@@ -10,8 +11,11 @@ from runners.result import CheckResult
 def judge(evidence: Evidence) -> CheckResult:
     comparer, recording = evidence.comparer("loss"), evidence.ranks(FIRST_STEP)
     key, head = (FIRST_STEP, Kind.TOKEN_LOSS, ""), evidence.traits.anatomy.head
-    findings = comparer.by_token(
-        head, key, recording.pieces(Kind.TOKEN_LOSS), evidence.cell.layout.tp, evidence.batch.labelled
-    )
-    findings += comparer.scalar(FIRST_STEP, Kind.LOSS, recording.pieces(Kind.LOSS))
+    findings, pieces = compare_loss(evidence, comparer, 0), recording.pieces(Kind.TOKEN_LOSS)
+    if pieces or not evidence.batch.is_recorded:
+        findings = (
+            comparer.by_token(head, key, pieces, evidence.cell.layout.tp, evidence.batch.labelled) + findings
+        )
+    else:
+        evidence.not_witnessed("each token's loss", "the script's fused loss gives only their sum")
     return conclude("loss", findings + failures(evidence.routing_findings(FIRST_STEP)))

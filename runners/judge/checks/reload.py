@@ -4,7 +4,6 @@ Its reference starts from the cell's own trained weights, exported as a Hugging 
 export is tested, and a fault in training does not count against the checkpoint.
 """
 
-import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -13,12 +12,13 @@ from torch import Tensor
 from runners.judge.assemble import Malformed
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, failures
-from runners.judge.reference import Comparison, Reference, open_source
+from runners.judge.reference import Comparison, Reference
 from runners.judge.resumed import fresh_step, resumed_steps
 from runners.judge.routing import read_routing, regrets
 from runners.judge.split import SplitCheck
 from runners.judge.steps import Step
 from runners.models.save import save_checkpoint
+from runners.models.source import open_source
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.phases import FIRST_STEP, FORWARD, INITIAL, TRAINED, WEIGHTS_ONLY, continued_phase, phase_file
@@ -114,7 +114,11 @@ class _Reload:
         if not phase_file(self.evidence.job.reloaded, WEIGHTS_ONLY, 0).exists():
             return
         loaded = self.reloaded(WEIGHTS_ONLY)
-        for kind, name in itertools.product((Kind.WEIGHT, Kind.MASTER), self.evidence.source.shapes):
+        source = self.evidence.source
+        for kind, name in [
+            *((Kind.WEIGHT, n) for n in source.shapes),
+            *((Kind.MASTER, n) for n in source.trained),
+        ]:
             try:
                 largest = self.evidence.distance_from_cast(loaded, kind, name, self.saved[name])
             except Malformed as problem:

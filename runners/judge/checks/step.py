@@ -5,16 +5,20 @@ from collections.abc import Iterator, Mapping
 from torch import Tensor
 
 from runners.judge.assemble import Malformed
+from runners.judge.causes import gradient_cause
 from runners.judge.compare import Comparer
 from runners.judge.compare_parameters import compare_gradients
 from runners.judge.evidence import Evidence
-from runners.judge.findings import Finding, broken, conclude, failures
+from runners.judge.findings import Finding, broken, conclude, explained, failures
+from runners.judge.losses import compare_loss
+from runners.judge.merged import compare_merged
 from runners.judge.routing import read_routing, regrets
 from runners.judge.split import unexpected_names
-from runners.judge.steps import StandIn, Step, compare_own_norm, compare_updates
+from runners.judge.steps import StandIn, Step, compare_clip, compare_updates
 from runners.judge.updates import Replay
 from runners.observe.pieces import Kind
 from runners.phases import EXPORTED_AGAIN, FIRST_STEP, TRAINED, step_phase
+from runners.recipe import NO_CLIP
 from runners.result import CheckResult, Status
 
 
@@ -22,59 +26,64 @@ def judge(evidence: Evidence) -> CheckResult:
     cell, comparer, replay = evidence.cell, evidence.comparer("step"), Replay(evidence.cell)
     masters: Mapping[str, Tensor] = evidence.initial_masters()
     findings: list[Finding] = []
-    norms = []
+    has_clipped = False
     for number in range(cell.num_steps):
-        phase = step_phase(number)
-        step = Step(evidence, evidence.ranks(phase), masters, cell.recipe.rate(number), evidence.shared.clip)
-        findings += _judge_step(step, phase, comparer, replay)
+        plan = evidence.plan[number]
+        step = Step(evidence, evidence.ranks(step_phase(number)), masters, plan.rate, plan.clip, plan.recipes)
+        findings += _judge_step(step, number, comparer, replay)
         # After a wrong step the weights may be anything, and the reference may overflow at them.
         if failures(findings):
             return conclude("step", findings, comparer.series)
         masters = step.after
-        norms.append(step.reported_norm or 0.0)
+        has_clipped |= (step.reported_norm or 0.0) > plan.clip
     if not any(map(cell.recipe.rate, range(cell.num_steps))):
         reason = (
             f"the rate is 0 in all {cell.num_steps} steps, so no update was tested; raise steps= or the rate"
         )
         return CheckResult(check="step", status=Status.ERROR, reason=reason)
-    if cell.recipe.clips and max(norms) <= evidence.shared.clip:
-        evidence.not_witnessed(f"the clip at {evidence.shared.clip:g}", "no gradient was that large")
-    return conclude("step", [*findings, *_trained_weights(evidence, masters)], comparer.series)
+    if (clip := evidence.plan[-1].clip) < NO_CLIP and not has_clipped:
+        evidence.not_witnessed(f"the clip at {clip:g}", "no gradient was that large")
+    findings += _trained_weights(evidence, masters)
+    if cell.model.adapter and not failures(findings):
+        findings += compare_merged(evidence, comparer, masters)
+    return conclude("step", findings, comparer.series)
 
 
-def _judge_step(step: Step, phase: str, comparer: Comparer, replay: Replay) -> Iterator[Finding]:
+def _judge_step(step: Step, number: int, comparer: Comparer, replay: Replay) -> list[Finding]:
     evidence, cell, recording = step.evidence, step.evidence.cell, step.recording
-    routing, problems = read_routing(cell, recording, evidence.batch.num_tokens)
-    yield from problems
+    phase, plan = step_phase(number), evidence.plan[number]
+    routing, problems = read_routing(cell, recording, plan.batch.num_tokens)
     if phase != FIRST_STEP or not step.reports_gradients:
-        comparer.reference = evidence.comparison.at(step.before, phase, routing)
-    yield from regrets(cell, comparer.reference, phase, routing)
-    yield from comparer.scalar(phase, Kind.LOSS, recording.pieces(Kind.LOSS))
-    if cell.recipe.clips:
-        yield from comparer.scalar(phase, Kind.GRAD_NORM, recording.pieces(Kind.GRAD_NORM))
-        yield from compare_own_norm(comparer, step, phase)
+        comparer.reference = evidence.comparison.at(step.before, phase, routing, plan.batch)
+    comparer.batch = plan.batch
+    findings = [*problems, *evidence.unfrozen(recording), *regrets(cell, comparer.reference, phase, routing)]
+    findings += compare_loss(evidence, comparer, number)
+    measured = list(compare_clip(comparer, step, phase, plan.kept))
     stand_in = None if step.reports_gradients else StandIn.of(comparer, phase)
     if step.reports_gradients:
-        yield from compare_gradients(
+        gradients = compare_gradients(
             comparer, phase, evidence.gradient_reader(recording), f"gradient of {phase}"
         )
-    yield from compare_updates(
+        measured += gradients
+    measured += compare_updates(
         comparer, step, step.predictions(replay, stand_in), f"update of {phase}", stand_in
     )
+    if step.reports_gradients and failures(gradients):
+        measured = explained(measured, gradient_cause(evidence, comparer, number, step.before))
+    return findings + measured
 
 
 def _trained_weights(evidence: Evidence, masters: Mapping[str, Tensor]) -> Iterator[Finding]:
     trained, source = evidence.ranks(TRAINED), evidence.source
-    exported = evidence.ranks(EXPORTED_AGAIN) if evidence.cell.backend.export else None
-    for name in [*masters, *(name for name in source.buffers if name in trained.names(Kind.WEIGHT))]:
+    is_exported = evidence.cell.backend.export and not evidence.cell.model.adapter
+    exported = evidence.ranks(EXPORTED_AGAIN) if is_exported else None
+    for name in [*source.shapes, *(name for name in source.buffers if name in trained.names(Kind.WEIGHT))]:
         master = masters[name] if name in masters else source.read(name)
         try:
             drift = evidence.distance_from_cast(trained, Kind.WEIGHT, name, master)
-            what = (
-                "the weight is not its master, cast to the dtype"
-                if name in masters
-                else "training changed it"
-            )
+            what = "the weight is not its master, cast to the dtype"
+            if name not in masters:
+                what = "training changed it" + ", though it is frozen" * (name in source.shapes)
             yield Finding(name, what, drift, max_abs=drift)
             if exported:
                 drift = evidence.distance_from_cast(exported, Kind.WEIGHT, name, master)

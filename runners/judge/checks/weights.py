@@ -15,7 +15,10 @@ from runners.result import CheckResult
 def judge(evidence: Evidence) -> CheckResult:
     split = SplitCheck(evidence.traits, evidence.cell.layout)
     findings = [*_weight_findings(evidence, evidence.ranks(INITIAL), "", split), *split.stages()]
-    if evidence.cell.backend.export:
+    if evidence.cell.backend.export and evidence.cell.model.adapter:
+        if not evidence.cell.wants("step"):
+            evidence.not_witnessed("`export`", "with an adapter only `step` judges it")
+    elif evidence.cell.backend.export:
         findings += _weight_findings(evidence, evidence.ranks(EXPORTED), "in the export, ", None)
     return conclude("weights", findings, first=True)
 

@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from runners.execute.cell_run import reference_arguments
+from runners.execute.reference_key import reference_arguments
 from runners.records import digest
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from runners.cell import Backend
-from runners.execute.cell_run import reference_site
+from runners.execute.sites import reference_site
 from runners.launch.environment import job_environment
 from runners.launch.launcher import Site
 

@@ -1,0 +1,5 @@
+description: An example training script, with TRL's SFTTrainer and LoRA
+script: >
+  scripts/train_sft.py --model {model} --zero {zero}
+  --output_dir {scratch} --bf16 {bf16} --fp16 {fp16} --learning_rate 1e-3
+  --per_device_train_batch_size 2 --gradient_accumulation_steps 2 --lora_r 4

@@ -1,0 +1,53 @@
+"""Which of a model's parameters a cell trains, and which it holds in fp32: adapters, `frozen`, `autocast`."""
+
+from collections.abc import Collection, Iterable, Mapping
+from fnmatch import fnmatchcase
+
+from runners.cell import Cell
+from runners.errors import UsageError, unknown
+from runners.parameters import Parameter, ParameterSet, Role
+
+_16_BITS = ("bfloat16", "float16")
+
+
+def with_parameters(cell: Cell, parameters: Mapping[str, Parameter]) -> Cell:
+    traits = cell.model.traits
+    traits = traits.but(parameters=traits.parameters.but(parameters=dict(parameters)))
+    return cell.but(model=cell.model.but(traits=traits))
+
+
+def adapted(cell: Cell, trained: Collection[str], in_fp32: Collection[str]) -> Cell:
+    parameters = {
+        name: each.but(trains=name in trained, fp32_under=_16_BITS if name in in_fp32 else each.fp32_under)
+        for name, each in cell.model.traits.parameters.parameters.items()
+    }
+    return with_parameters(cell, parameters)
+
+
+def as_declared(cell: Cell, keeps_adapters_in_fp32: bool) -> Cell:
+    """The cell with what its backend file declares. Its parameters already include those of any adapter."""
+    backend, parameters = cell.backend, cell.model.traits.parameters
+    every, adapters = parameters.parameters, parameters.with_role(Role.ADAPTER)
+    # `from_pretrained` also trains a parameter that the model's code creates with no gradient.
+    if not (adapters or backend.frozen or backend.autocast) and all(each.trains for each in every.values()):
+        return cell
+    trained = [name for name in adapters if every[name].trains] if adapters else list(every)
+    trained = sorted(set(trained) - named_by(backend.frozen, parameters))
+    if every and not trained:
+        raise UsageError("`frozen` leaves no parameter to train. Name fewer.")
+    return adapted(cell, set(trained), every if backend.autocast else adapters * keeps_adapters_in_fp32)
+
+
+def named_by(patterns: Iterable[str], parameters: ParameterSet) -> set[str]:
+    """A pattern names parameters, or modules with all that they hold. It may use any name of a tied one."""
+    names: set[str] = set()
+    for pattern in patterns if parameters.parameters else ():
+        matched = {
+            name
+            for alias, name in parameters.first_names.items()
+            if fnmatchcase(alias, pattern) or fnmatchcase(alias, f"{pattern}.*")
+        }
+        if not matched:
+            raise unknown("parameter in `frozen`", pattern, parameters.first_names, "`*` matches any text.")
+        names |= matched
+    return names

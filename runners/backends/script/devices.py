@@ -1,0 +1,44 @@
+"""Lets a script that was written for GPUs under torchrun use the cell's ranks."""
+
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+import transformers.training_args
+from accelerate.state import AcceleratorState, PartialState
+from accelerate.utils import DistributedType
+from torch.distributed import device_mesh, distributed_c10d
+
+from runners.backends.script.wrapping import around
+
+
+def join_when_asked(join: Callable[[Callable[..., None]], None]) -> None:
+    """The script's own call joins the ranks, on the cell's transport and with no port open to the network."""
+
+    @around("init_process_group", dist, distributed_c10d, device_mesh)
+    def _(original: Callable[..., None], *_arguments: Any, **_options: Any) -> None:
+        join(original)
+
+
+def treat_cpus_as_devices() -> None:
+    """Without this, accelerate runs each CPU rank as if it were alone, and ignores DeepSpeed and FSDP."""
+
+    @around("_prepare_backend", PartialState)
+    def _(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        backend, kind = original(*arguments, **options)
+        return ("gloo", DistributedType.MULTI_CPU) if kind == DistributedType.NO else (backend, kind)
+
+    @around("__init__", AcceleratorState)
+    def _(original: Callable[..., None], state: Any, *arguments: Any, **options: Any) -> None:
+        is_new = not state.initialized
+        original(state, *arguments, **options)
+        plugin = options.get("fsdp_plugin")
+        if is_new and plugin and state.distributed_type == DistributedType.MULTI_CPU:
+            if state.mixed_precision != "no":
+                plugin.set_mixed_precision(state.mixed_precision)
+            state.fsdp_plugin = plugin
+            state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
+
+    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")

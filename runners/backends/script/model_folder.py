@@ -1,0 +1,79 @@
+"""The folder that a script gets as `{model}`: the cell's weights, with a tokenizer."""
+
+import json
+import shutil
+from pathlib import Path
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from runners.cell import Model
+from runners.models.config import parse_config, plain_fields
+from runners.models.files import has_tokenizer
+
+# These bytes occur in no UTF-8 text, so their ids are free, and the vocabulary needs no more than 256.
+_SPECIAL_TOKENS = {0xFC: "<|pad|>", 0xFD: "<|endoftext|>", 0xFE: "<|im_start|>", 0xFF: "<|im_end|>"}
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' }}"
+    "{% if message['role'] == 'assistant' %}"
+    "{% generation %}{{ message['content'] + '<|im_end|>' }}{% endgeneration %}"
+    "{% else %}{{ message['content'] + '<|im_end|>' }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
+    """`weights` may be the user's checkpoint or a cache entry, so the script gets copies and links."""
+    base = _mirror(weights, folder / "model")
+    if model.miniature:
+        _restore_config(model, base / "config.json")
+    if not has_tokenizer(base):
+        _byte_tokenizer(model.traits.vocab_size).save_pretrained(base)
+    if not (model.adapter and model.adapter.file):
+        return base
+    adapter = _mirror(model.adapter.file.parent, folder / "adapter")
+    config = {**model.adapter.config, "base_model_name_or_path": str(base)}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    for file in () if has_tokenizer(adapter) else base.iterdir():
+        if not file.name.startswith(("config", "model")) and not (adapter / file.name).exists():
+            (adapter / file.name).symlink_to(file)
+    return adapter
+
+
+def _mirror(source: Path, folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)  # a dumped job may run again
+    folder.mkdir(parents=True)
+    for file in filter(Path.is_file, source.iterdir()):
+        if file.suffix in (".json", ".jinja", ".txt"):
+            (folder / file.name).write_bytes(file.read_bytes())
+        else:
+            (folder / file.name).symlink_to(file)
+    return folder
+
+
+def _restore_config(model: Model, path: Path) -> None:
+    """A miniature is saved with `use_cache` off, which would hide what the real config does to packing."""
+    own = plain_fields(parse_config(model.config, model.folder, model.trust_remote_code))
+    kept = {key: own[key] for key in ("use_cache", "dtype") if own.get(key) is not None}
+    path.write_text(json.dumps({**json.loads(path.read_bytes()), **kept}))
+
+
+def _byte_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
+    """It is as long as the embedding, so `resize_token_embeddings(len(tokenizer))` changes nothing."""
+    names = (
+        {number: f"<unused{number}>" for number in range(vocab_size)} | bytes_to_unicode() | _SPECIAL_TOKENS
+    )
+    tokenizer = Tokenizer(models.BPE({name: number for number, name in names.items()}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    pad, end_of_text, start, end = _SPECIAL_TOKENS.values()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=pad,
+        eos_token=end,
+        bos_token=start,
+        unk_token=end_of_text,
+        chat_template=_CHAT_TEMPLATE,
+        model_input_names=["input_ids", "attention_mask"],
+    )

@@ -1,0 +1,37 @@
+"""Reads a running optimizer's settings as recipes."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from runners.recipe import CannotFollow, Recipe
+
+_DEEPSPEED_ADAMS = ("FusedAdam", "DeepSpeedCPUAdam")
+# Settings whose other values change the arithmetic.
+_USUAL = {"amsgrad": False, "maximize": False, "dampening": 0, "bias_correction": True}
+
+
+def read_recipe(optimizer: Any, group: Mapping[str, Any], base: Recipe) -> Recipe:
+    """One parameter group's present settings. A subclass may do anything, so the class must be exact."""
+    kind, name = type(optimizer), type(optimizer).__name__
+    for key, usual in _USUAL.items():
+        if group.get(key, usual) != usual:
+            raise CannotFollow(f"the optimizer's {key}={group[key]}")
+    if kind is torch.optim.SGD:
+        own = {"optimizer": "sgd", "momentum": float(group["momentum"]), "nesterov": group["nesterov"]}
+    elif kind in (torch.optim.Adam, torch.optim.AdamW):
+        own = _adam(group, kind is torch.optim.AdamW or group.get("decoupled_weight_decay", False))
+    elif kind.__module__.startswith("deepspeed.") and name in _DEEPSPEED_ADAMS:
+        own = _adam(group, bool(optimizer.adam_w_mode))
+    else:
+        raise CannotFollow(f"the optimizer {name}")
+    rates = {"lr": float(group["lr"]), "weight_decay": float(group["weight_decay"])}
+    return base.but(**own, **rates, decays_vectors=True)
+
+
+def _adam(group: Mapping[str, Any], is_decoupled: bool) -> dict[str, Any]:
+    if not group["eps"]:
+        raise CannotFollow("Adam with eps=0")
+    betas = tuple(map(float, group["betas"]))
+    return {"optimizer": "adamw" if is_decoupled else "adam", "betas": betas, "eps": float(group["eps"])}

@@ -1,0 +1,192 @@
+"""Records each forward pass that a script makes with gradients on, and whether a backward pass reaches it."""
+
+import inspect
+from collections.abc import Callable, Collection, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from runners.backends.script.quiet import turn_off_noise
+from runners.backends.script.rows import Inputs, shifted, targets_from_gradient
+from runners.backends.script.wrapping import around
+from runners.models.batch import IGNORED
+from runners.models.wrapped_names import plain_modules
+from runners.observe.pieces import Kind
+from runners.observe.sink import Sink
+from runners.observe.taps import Taps, tap_hf_modules
+from runners.recipe import CannotFollow
+from runners.traits import Traits
+
+# These attributes hold lists, so that torch takes no notice of the module, and a deep copy finds its own.
+_MODEL, _WRAPPER = "_matrix_model", "_matrix_wrapper"
+
+
+@dataclass
+class Pass:
+    model: nn.Module
+    inputs: Inputs
+    sink: Sink
+    autocasts: bool
+    is_open: bool = True  # its outputs have not been seen yet
+    given: Tensor | None = None  # the labels that the model was given, shifted
+    inferred: Tensor | None = None  # those that the gradient shows
+    uses_own_loss: bool = False  # the script makes its loss of the logits, and not of the model's loss
+    is_trained: bool = False
+    balancing_coefficient: float = 0.0
+    token_losses: Tensor | None = None
+    logits: Tensor | None = field(default=None, repr=False)
+
+    @property
+    def targets(self) -> Tensor:
+        found = self.inferred if self.uses_own_loss or self.given is None else self.given
+        assert found is not None
+        return found
+
+    def report_token_losses(self) -> None:
+        """Those of a fused loss are its own. Otherwise they follow from the logits."""
+        losses, targets = self.token_losses, self.targets
+        if losses is None and self.logits is not None:
+            flat = F.cross_entropy(self.logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
+            losses = flat.view_as(targets)
+        if losses is not None:
+            self.sink.token_losses(losses, self.inputs.tokens.masked_fill(targets == IGNORED, -1))
+
+
+class _EagerTaps(Taps):
+    _fire = torch.compiler.disable(Taps._fire)
+
+
+class PassWatch:
+    """Hooks every model of the cell's kind that the script builds. `torch.compile` leaves the hooks out."""
+
+    def __init__(self, traits: Traits, before_pass: Callable[[], Collection[Kind]]) -> None:
+        """`before_pass` returns the kinds of tensor to record."""
+        self._traits, self._before_pass = traits, before_pass
+        self.passes: list[Pass] = []
+        self.built: list[str] = []  # the classes of all models
+        self.has_model = self.had_noise = False
+        self._taps, self._tapped, self._watching = _EagerTaps(), set[int](), ExitStack()
+        self._current: Pass | None = None
+
+        @around("post_init", PreTrainedModel)
+        def _(original: Callable[..., None], model: nn.Module) -> None:
+            original(model)
+            self._hook_model(model)
+
+    def _hook_model(self, model: nn.Module) -> None:
+        self.built.append(type(model).__name__)
+        modules, names = dict(model.named_modules()), self._traits.anatomy
+        if model.config.model_type != self._traits.model_type or not {names.stack, names.head} <= set(
+            modules
+        ):
+            return
+        self.has_model = True
+        # The blocks' owner is hooked, since a fused loss may call it and skip the model's own `forward`.
+        vars(stack := modules[names.stack])[_MODEL] = [model]
+        stack.register_forward_pre_hook(_as_hook(self._start), with_kwargs=True)
+        stack.register_forward_hook(_as_hook(self._see_hidden_states), with_kwargs=True)
+        model.register_forward_hook(_as_hook(self._see_output), with_kwargs=True)
+
+    def hook_wrapper(self, wrapper: nn.Module, model: nn.Module) -> None:
+        """peft's wrapper calls the model's `forward` directly, which passes its hooks by."""
+        vars(model)[_WRAPPER] = [wrapper]
+        wrapper.register_forward_hook(_as_hook(self._see_output), with_kwargs=True)
+
+    def _start(self, stack: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+        (model,) = vars(stack)[_MODEL]
+        self.had_noise |= turn_off_noise(model)
+        self._current = None
+        if not (torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters())):
+            return
+        kinds, named = self._before_pass(), _by_name(stack, arguments, options)
+        if named.get("input_ids") is None:
+            raise CannotFollow("a model that is called with inputs_embeds in place of input_ids")
+        if id(model) not in self._tapped:
+            self._tapped.add(id(model))
+            tap_hf_modules(self._taps, plain_modules(model), self._traits)
+        autocasts = torch.is_autocast_enabled(named["input_ids"].device.type)
+        self._current = current = Pass(model, Inputs.of(named), Sink(kinds), autocasts)
+        self.passes.append(current)
+        self._watching.close()
+        self._watching.enter_context(self._taps.watching(current.sink, current.inputs.tokens))
+
+    def _see_hidden_states(self, _stack: nn.Module, _arguments: Any, _options: Any, output: Any) -> None:
+        self._watching.close()
+        if not (current := self._current):
+            return
+
+        def reached(gradient: Tensor) -> None:
+            current.is_trained = True
+            if current.inferred is None:
+                current.inferred = current.inputs.next_ids.masked_fill(~gradient.any(-1).cpu(), IGNORED)
+
+        _on_gradient(output[0], reached)
+
+    def _see_output(
+        self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any
+    ) -> None:
+        if not (current := self._current) or not current.is_open:
+            return
+        current.is_open, shape = False, current.inputs.ids.shape
+        named = _by_name(module, arguments, options)
+        if (labels := named.get("shift_labels")) is not None:
+            current.given = labels.cpu().clone()
+        elif (labels := named.get("labels")) is not None:
+            is_shifted = self._traits.behaviour.loss_call == "mean_of_shifted"
+            current.given = labels.cpu().clone() if is_shifted else shifted(labels.cpu())
+        if not isinstance(output, Mapping):
+            output = dict(zip(["loss", "logits"][labels is None :], output, strict=False))
+        logits, log_probs = output.get("logits"), output.get("log_probs")
+        if isinstance(logits, Tensor) and logits.shape == (*shape, self._traits.vocab_size):
+            self._see_logits(current, logits, output.get("loss"))
+        elif isinstance(log_probs, Tensor) and log_probs.ndim == 2:  # TRL's fused head
+            current.token_losses = F.pad(
+                -log_probs.detach().float().cpu(), (0, shape[1] - log_probs.shape[1])
+            )
+        if current.model.config.to_dict().get("router_aux_loss_coef") is not None:
+            coefficient = current.model.config.router_aux_loss_coef
+            _on_gradient(
+                output.get("aux_loss"), lambda _: setattr(current, "balancing_coefficient", coefficient)
+            )
+            if output.get("aux_loss") is not None:
+                _on_gradient(
+                    output.get("loss"), lambda _: setattr(current, "balancing_coefficient", coefficient)
+                )
+
+    def _see_logits(self, current: Pass, logits: Tensor, loss: Any) -> None:
+        current.sink.logits(logits, current.inputs.tokens)
+        if current.sink.wants(Kind.TOKEN_LOSS):
+            current.logits = logits.detach().to("cpu", copy=True)
+        current.uses_own_loss = True
+        _on_gradient(loss, lambda _: setattr(current, "uses_own_loss", False))
+
+        def reached(gradient: Tensor) -> None:
+            if current.uses_own_loss:
+                current.inferred = targets_from_gradient(gradient, current.inputs.next_ids)
+
+        _on_gradient(logits, reached)
+
+
+def wrapper_of(model: nn.Module) -> Any:
+    """peft's, if the model has one."""
+    return vars(model).get(_WRAPPER, [None])[0]
+
+
+def _as_hook(method: Callable[..., None]) -> Callable[..., None]:
+    # A deep copy of a model would copy the object behind a bound method, but shares a plain function.
+    return torch.compiler.disable(lambda *arguments: method(*arguments))
+
+
+def _on_gradient(tensor: Any, callback: Callable[[Tensor], None]) -> None:
+    if isinstance(tensor, Tensor) and tensor.requires_grad:
+        tensor.register_hook(lambda gradient: None if gradient is None else callback(gradient))
+
+
+def _by_name(module: nn.Module, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> dict[str, Any]:
+    names = list(inspect.signature(type(module).forward).parameters)[1:]
+    return {**dict(zip(names, arguments, strict=False)), **options}

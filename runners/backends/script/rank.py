@@ -1,0 +1,203 @@
+"""The job of one rank of a script: set the hooks, run it, and stop it after the cell's steps."""
+
+import importlib.util
+import os
+import time
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches
+from runners.backends.rank import join_ranks, take_device
+from runners.backends.script.devices import join_when_asked, treat_cpus_as_devices
+from runners.backends.script.launch import run_script
+from runners.backends.script.model_folder import make_model_folder
+from runners.backends.script.offline import keep_to_this_machine
+from runners.backends.script.recorder import Recorder
+from runners.backends.script.torch_steps import TorchSteps
+from runners.backends.script.wrapping import around
+from runners.errors import UsageError, summarize
+from runners.jobs import RankReport, ScriptJob, progress_file
+from runners.launch.cuda import uses_tf32
+from runners.models.adapters import reveal_new_adapters
+from runners.models.transcript import transcript_file
+from runners.recipe import CannotFollow
+from runners.records import write_atomically
+
+
+class _Enough(BaseException):
+    """Unwinds the script. It is no `Exception`, so that the script's own handlers let it through."""
+
+
+def run(job: ScriptJob) -> None:
+    _ScriptRank(job).run()
+
+
+class _ScriptRank:
+    def __init__(self, job: ScriptJob) -> None:
+        self.job, self.cell = job, job.cell
+        take_device(job)
+        self.rank = int(os.environ["RANK"])
+        add_plugin_paths(self.cell.backend)
+        apply_patches(self.cell.backend.patches.before_build)
+        self.recorder = Recorder(job, self.rank, self._after_step)
+        self.calls = CallWatch(self.cell.backend.must_call)
+        self.notes: list[str] = []
+
+    def run(self) -> None:
+        self._set_hooks()
+        model = make_model_folder(self.cell.model, self.job.weights, self.job.folder / f"given{self.rank}")
+        (scratch := self.job.folder / "scratch").mkdir(exist_ok=True)
+        self._note_progress()
+        self.calls.start()
+        try:
+            try:
+                run_script(self.cell, model, scratch)
+            except SystemExit as end:
+                if end.code:
+                    raise
+            self.recorder.close_step()
+        except _Enough:
+            return
+        except CannotFollow as what:
+            self.recorder.transcript = self.recorder.transcript.but(obstacle=str(what))
+        except (Exception, SystemExit) as error:
+            if self.recorder.is_done:  # it failed while it was being unwound
+                return
+            if isinstance(error, UsageError):
+                raise
+            traceback.print_exc()
+            raise UsageError(f"the script {_describe_end(error)} {self._progress()}") from None
+        if not (self.recorder.transcript.steps or self.recorder.transcript.obstacle):
+            raise UsageError(self._why_no_step())
+        self._report()
+
+    def _set_hooks(self) -> None:
+        recorder, steps = self.recorder, TorchSteps(self.recorder)
+        join_when_asked(partial(join_ranks, self.job))
+        keep_to_this_machine()
+        if self.job.device == "cpu":
+            treat_cpus_as_devices()
+        if importlib.util.find_spec("deepspeed"):
+            from runners.backends.deepspeed.internals import allow_cpu
+            from runners.backends.script.deepspeed_steps import watch_deepspeed
+
+            allow_cpu(self.job.device)
+            watch_deepspeed(recorder, steps)
+        if importlib.util.find_spec("peft"):
+            self._hook_peft()
+        depth = [0]  # reentrant checkpointing runs backward passes within a backward pass
+
+        @around("backward", torch.autograd)
+        def _(
+            original: Callable[..., None], tensors: Any, grad_tensors: Any = None, *rest: Any, **more: Any
+        ) -> None:
+            if not depth[0]:
+                steps.see_backward()
+                recorder.loss += _scalar_loss(tensors, grad_tensors)
+                self._note_progress()
+            depth[0] += 1
+            original(tensors, grad_tensors, *rest, **more)
+            depth[0] -= 1
+
+        # The hooks need breaks in the graph.
+        @around("compile", torch)
+        def _(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+            return original(*arguments, **{**options, "fullgraph": False})
+
+    def _hook_peft(self) -> None:
+        import peft
+
+        @around("__init__", peft.PeftModel)
+        def _(original: Callable[..., None], wrapper: Any, *arguments: Any, **options: Any) -> None:
+            original(wrapper, *arguments, **options)
+            self.recorder.watch.hook_wrapper(wrapper, wrapper.get_base_model())
+            # A loss such as DPO's takes the model with its adapter off for the one that it started from.
+            if not self.cell.objective.function:
+                reveal_new_adapters(wrapper.get_base_model(), self.cell.seed)
+
+    def _after_step(self) -> None:
+        self._note_progress()
+        if not self.recorder.is_done:
+            return
+        self._report()
+        # A rank that left early would break the transfers that its peers still have open.
+        while not all(
+            transcript_file(self.job.folder, rank).exists() for rank in range(self.cell.layout.num_ranks)
+        ):
+            time.sleep(0.02)
+        raise _Enough
+
+    def _progress(self) -> str:
+        recorder = self.recorder
+        if num_steps := len(recorder.transcript.steps):
+            return f"after step {num_steps}"
+        if recorder.watch.passes:
+            return "in its first step"
+        return "before its first forward pass" if recorder.watch.has_model else "before it built a model"
+
+    def _note_progress(self) -> None:
+        write_atomically(progress_file(self.job.folder, self.rank), self._progress())
+
+    def _why_no_step(self) -> str:
+        watch, kind = self.recorder.watch, self.cell.model.traits.model_type
+        if not watch.has_model:
+            others = f", only {watch.built[-1]}" if watch.built else ""
+            return (
+                f"the script ended and built no model of the type {kind}{others}. It must load {{model}} with "
+                "transformers, in the process that it is started in"
+            )
+        if not watch.passes:
+            return "the script exited early: it built the model, and ran no training pass"
+        if not any(each.is_trained for each in watch.passes):
+            return f"the script never steps: it ran {len(watch.passes)} forward passes, and no backward pass"
+        return f"the script never steps: it ended after {len(watch.passes)} passes with no optimizer step"
+
+    def _report(self) -> None:
+        recorder, name = self.recorder, self.cell.backend.name
+        notes = [f"Dropout was turned off in {name}, as it is in the truth."] * recorder.watch.had_noise
+        if recorder.num_idle_passes:
+            notes.append(
+                f"No backward pass reached some forward passes of {name}, so they were not replayed."
+            )
+        model = recorder.model.model if recorder.model else None
+        details = (
+            {"layer_spec": "transformers", "attention": str(model.config._attn_implementation)}
+            if model
+            else {}
+        )
+        if held := recorder.transcript.model:
+            details["zero_stage"] = str(held.zero_stage)
+        report = RankReport(
+            engine=details,
+            called=tuple(self.calls.called),
+            notes=tuple(notes),
+            objections={},
+            tf32=uses_tf32(self.job.device),
+        )
+        report.write(self.job.folder / f"rank{self.rank}.json")
+        recorder.transcript.write(transcript_file(self.job.folder, self.rank))
+
+
+def _scalar_loss(tensors: Any, weights: Any) -> float:
+    tensors, weights = (each if isinstance(each, list | tuple) else [each] for each in (tensors, weights))
+    weights = [*weights, *[None] * len(tensors)]
+    return sum(
+        (loss.detach().double() * (1 if weight is None else weight)).sum().item()
+        for loss, weight in zip(tensors, weights, strict=False)
+        if loss.numel() == 1
+    )
+
+
+def _describe_end(error: BaseException) -> str:
+    if isinstance(error, SystemExit):
+        return (
+            f"exited early with {f'code {error.code}' if isinstance(error.code, int) else repr(error.code)}"
+        )
+    text = f"raised {summarize(error)[:400]}"
+    if isinstance(error, FileNotFoundError):
+        text += " (it starts in a scratch folder, so name its files on its command line)"
+    return text + ","

@@ -1,0 +1,225 @@
+"""Turns a script's passes and updates into the phases that any backend records."""
+
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field, replace
+
+from runners.backends.script.optimizers import read_recipe
+from runners.backends.script.passes import Pass, PassWatch
+from runners.backends.script.stepping import Clipping, Stepper
+from runners.backends.script.trained_model import TrainedModel
+from runners.errors import UsageError
+from runners.jobs import ScriptJob
+from runners.models.batch import IGNORED
+from runners.models.source import open_source
+from runners.models.transcript import Group, RecordedStep, Transcript
+from runners.observe.mismatches import mismatches
+from runners.observe.pieces import Kind, Piece
+from runners.observe.sink import Sink
+from runners.observe.work import counting_work, work_file
+from runners.parameters import Role
+from runners.phases import (
+    EVERY_STEP,
+    FIRST_STEP,
+    FORWARD,
+    INITIAL,
+    MERGED,
+    TRAINED,
+    UNTRAINED,
+    phase_file,
+    step_phase,
+)
+from runners.recipe import CannotFollow
+
+_MAX_PASSES = 1024  # in one step
+_MAX_RECORDED_BYTES = 2 << 30  # of one rank's activations; the reference needs ten times as much
+
+
+@dataclass
+class _OpenStep:
+    """One that an optimizer has begun. Another may follow it, or the script may copy its masters back."""
+
+    stepper: Stepper
+    sink: Sink
+    passes: list[Pass]
+    groups: list[Group] = field(default_factory=list)
+    stepped: set[str] = field(default_factory=set)
+    obstacle: str | None = None
+    clipping: Clipping = field(default_factory=Clipping)
+
+
+class Recorder:
+    def __init__(self, job: ScriptJob, rank: int, on_step: Callable[[], None]) -> None:
+        """`on_step` is called after each step is recorded."""
+        self._job, self._cell, self._rank, self._on_step = job, job.cell, rank, on_step
+        self.watch = PassWatch(job.cell.model.traits, self._before_pass)
+        self.transcript = Transcript()
+        self.loss = 0.0  # all that this step has run backward from
+        self.num_idle_updates = self.num_idle_passes = 0
+        self.model: TrainedModel | None = None
+        self._open: _OpenStep | None = None
+        self._counting: ExitStack | None = None
+
+    @property
+    def is_done(self) -> bool:
+        return len(self.transcript.steps) >= max(1, self._cell.num_steps)
+
+    def _before_pass(self) -> Collection[Kind]:
+        self.close_step()
+        if self.is_done:  # the script has caught what stopped it
+            self._on_step()
+        if (count := len(self.watch.passes)) >= _MAX_PASSES:
+            raise UsageError(f"the script never steps: it ran {count} forward passes with no optimizer step")
+        if self.transcript.steps:
+            return {Kind.ROUTING}
+        if not self._counting:
+            self._counting = ExitStack()
+            path = work_file(self._job.folder, FIRST_STEP, self._rank)
+            self._counting.enter_context(counting_work(self._cell, Sink(()), path))
+        self._require_room()
+        return {Kind.ROUTING, Kind.TOKEN_LOSS, *self._cell.recorded.get(FORWARD, ())}
+
+    def _require_room(self) -> None:
+        traits, num_tokens = (
+            self._cell.model.traits,
+            sum(each.inputs.ids.numel() for each in self.watch.passes),
+        )
+        if (
+            4 * num_tokens * (traits.vocab_size + 2 * traits.num_layers * traits.hidden_size)
+            > _MAX_RECORDED_BYTES
+        ):
+            raise UsageError(
+                f"One step of the script has over {num_tokens:,} tokens on a rank, too many to replay. "
+                "Give it a smaller batch or length, or add miniature=true."
+            )
+
+    def before_update(self, stepper: Stepper) -> bool:
+        passes = self._open.passes if self._open else [each for each in self.watch.passes if each.is_trained]
+        if not passes:
+            self.num_idle_updates += 1
+            return False
+        if len({id(each.model) for each in passes}) > 1:
+            raise CannotFollow("a script that trains several models")
+        if not self.model:
+            self.model = TrainedModel(passes[0].model, self._cell.model.traits.parameters)
+        names = {parameter: name for name, parameter in self.model.parameters.items()}
+        groups = stepper.groups(list(names))
+        if not self.transcript.model:
+            self._record_start(self.model, stepper, passes[0].autocasts)
+        if not self._open:
+            self._open = _OpenStep(stepper, Sink({Kind.LOSS, Kind.GRAD, Kind.GRAD_NORM, Kind.MASTER}), passes)
+            self._open.sink.loss(self.loss / stepper.loss_scale)
+        step, members = self._open, {names[each] for *_, held in groups for each in held}
+        if self._cell.num_steps:
+            # Another optimizer's parameters may not be clipped or unscaled yet, so its own step has the say.
+            fresh = members - step.stepped if step.stepped else set(names.values())
+            step.sink.pieces = [each for each in step.sink.pieces if each[1].name not in fresh]
+            step.sink.gradients(each for each in self.model.gradients(stepper) if each.name in fresh)
+        step.stepped |= members
+        try:
+            step.groups += [
+                Group(
+                    names=[names[each] for each in held],
+                    recipe=read_recipe(optimizer, group, self._cell.recipe),
+                )
+                for optimizer, group, held in groups
+                if held
+            ]
+        except CannotFollow as what:
+            step.obstacle = str(what)
+        return True
+
+    def after_update(self, stepper: Stepper, clipping: Clipping, is_whole: bool) -> None:
+        assert self._open and self.transcript.model
+        self._open.clipping = clipping
+        if is_whole and self._open.stepped >= set(self.transcript.model.trained):
+            self.close_step()
+
+    def skip_update(self) -> None:
+        self._open, self.loss = None, 0.0
+        self.watch.passes.clear()
+
+    def _record_start(self, model: TrainedModel, stepper: Stepper, autocasts: bool) -> None:
+        """The weights are still those that were loaded."""
+        held = model.describe(stepper, autocasts)
+        given = self._cell.model.traits.parameters.with_role(Role.ADAPTER)
+        if given and set(given) != held.adapter_shapes.keys():
+            raise UsageError(
+                "The script does not train the adapter that it gets as {model}. Name its base model."
+            )
+        self.transcript = self.transcript.but(model=held)
+        cell = held.applied_to(self._cell)
+        source = open_source(
+            cell.but(model=cell.model.but(adapter=self._cell.model.adapter)), self._job.weights
+        )
+        adapter = [each for each in model.weights(stepper) if each.name in held.adapter_shapes]
+        sink = Sink(())
+        sink.pieces += mismatches(
+            model.weights(stepper), source, unchecked=() if self._cell.model.adapter else held.adapter_shapes
+        )
+        self._save(INITIAL, sink)
+        masters = model.masters(stepper) if EVERY_STEP in self._cell.recorded else ()
+        self._record(UNTRAINED, {Kind.WEIGHT: adapter, Kind.MASTER: masters})
+
+    def close_step(self) -> None:
+        if not (step := self._open) or not self.model:
+            return
+        number, recorded = len(self.transcript.steps), self._cell.recorded
+        self.num_idle_passes += len(self.watch.passes) - len(step.passes)
+        self.skip_update()
+        if step.clipping.norm is not None:
+            step.sink.grad_norm(step.clipping.norm)
+        if EVERY_STEP in recorded or (not number and self._cell.layout.zero):
+            step.sink.extend(Kind.MASTER, self.model.masters(step.stepper))
+        by_token = _joined(step.passes)
+        step.sink.pieces += [each for each in by_token if each[0] in (Kind.ROUTING, Kind.TOKEN_LOSS)]
+        self._save(step_phase(number), step.sink)
+        if not number and self._counting:
+            self._counting.close()
+            (forward := Sink(())).pieces.extend(each for each in by_token if each[0] is not Kind.TOKEN_LOSS)
+            self._save(FORWARD, forward)
+        self.transcript = self.transcript.but(steps=(*self.transcript.steps, self._transcribe(step)))
+        if self.is_done and TRAINED in recorded:
+            weights, masters = self.model.weights(step.stepper), self.model.masters(step.stepper)
+            self._record(TRAINED, {Kind.WEIGHT: weights, Kind.MASTER: masters})
+            if merged := self.model.merged(step.stepper):
+                self._record(MERGED, {Kind.WEIGHT: merged})
+        self._on_step()
+
+    def _transcribe(self, step: _OpenStep) -> RecordedStep:
+        passes = step.passes
+        return RecordedStep(
+            rows=[
+                row for i, each in enumerate(passes) for row in each.inputs.rows(each.targets, self._rank, i)
+            ],
+            num_padding_labels=sum(
+                int((each.targets[~each.inputs.is_real] != IGNORED).sum()) for each in passes
+            ),
+            has_logits=all(each.sink.num_positions for each in passes),
+            balancing_coefficient=max(each.balancing_coefficient for each in passes),
+            groups=step.groups,
+            clip=step.clipping.threshold,
+            kept=step.clipping.kept,
+            obstacle=step.obstacle or step.clipping.obstacle,
+        )
+
+    def _record(self, phase: str, pieces: dict[Kind, Iterable[Piece]]) -> None:
+        sink = Sink(pieces.keys())
+        for kind, each in pieces.items():
+            sink.extend(kind, each)
+        self._save(phase, sink)
+
+    def _save(self, phase: str, sink: Sink) -> None:
+        sink.save(phase_file(self._job.folder, phase, self._rank))
+
+
+def _joined(passes: list[Pass]) -> list[tuple[Kind, Piece]]:
+    """The passes' pieces, with this rank's tokens numbered through."""
+    pieces, first = [], 0
+    for each in passes:
+        each.report_token_losses()
+        for kind, piece in each.sink.pieces:
+            assert piece.tokens is not None
+            pieces.append((kind, replace(piece, tokens=piece.tokens + first)))
+        first += int(each.inputs.is_real.sum())
+    return pieces

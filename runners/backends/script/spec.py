@@ -1,0 +1,23 @@
+"""What a training script can be run as."""
+
+from collections.abc import Iterator
+
+from runners.backends.spec import BackendSpec
+from runners.cell import Cell
+
+_NUM_BYTES = 256
+
+
+class ScriptSpec(BackendSpec):
+    layout_parts = ("dp", "zero")
+    reports_layers = True
+    takes_adapters = True
+    runs_itself = True
+
+    def obstacles(self, cell: Cell) -> Iterator[str]:
+        if cell.model.miniature and cell.model.traits.vocab_size < _NUM_BYTES:
+            yield f"a miniature's byte tokenizer needs a vocabulary of {_NUM_BYTES} or more"
+        if cell.model.adapter and not cell.model.adapter.file:
+            yield "a miniature has no adapter's folder to give to a script; name the base model"
+        if cell.input.name != "random":
+            yield f"a script brings its own data, so it takes no input={cell.input.name}"

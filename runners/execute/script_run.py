@@ -1,0 +1,46 @@
+"""Runs a script's jobs in order: the ranks, the reference for what they trained on, the judge."""
+
+from pathlib import Path
+
+from runners.execute.cell_run import CellRun
+from runners.jobs import FloorSettings, Replayed, ReplayJob, ScriptJob, progress_file
+from runners.launch.launcher import JobFailed
+from runners.result import Status
+
+
+class ScriptRun(CellRun):
+    def _run_jobs(self, weights: Path) -> None:
+        ranks, reference = self.work / "ranks", self.work / "reference"
+        self._run_script(weights, ranks)
+        job = ReplayJob(
+            folder=reference, cell=self.cell, device=self.clean.device, weights=weights, ranks=ranks
+        )
+        self._launch("replay", job, self.clean)
+        replayed = Replayed.read(reference / "replayed.json")
+        self.measurement.add(replayed.results)
+        if all(check in self.measurement.results for check in self.cell.runnable):
+            return
+        self.cell = replayed.cell
+        self.measurement.tf32 = FloorSettings.read(reference / "settings.json").tf32
+        self._read_reports(ranks)
+        self.measurement.notes += replayed.notes
+        self._judge(weights, reference)
+
+    def _run_script(self, weights: Path, folder: Path) -> None:
+        num_ranks = self.cell.layout.num_ranks
+        job = ScriptJob(
+            folder=folder,
+            cell=self.cell,
+            device=self.engine.device,
+            weights=weights,
+            shares_gpus=self.engine.shares_gpus(num_ranks),
+        )
+        try:
+            self._launch("ranks", job, self.engine, num_ranks)
+        except JobFailed as failure:
+            if failure.status is not Status.TIMEOUT:
+                raise
+            progress = progress_file(folder, 0)
+            where = progress.read_text() if progress.exists() else "before it started"
+            reason = f"the script hangs {where}, or needs a longer timeout=; the logs hold its stacks"
+            raise JobFailed(Status.ERROR, reason, failure.log) from None

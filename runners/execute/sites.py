@@ -1,0 +1,43 @@
+"""Where each job of a cell runs, and what its warm parent imports first."""
+
+from dataclasses import replace
+
+from runners.cell import Cell
+from runners.launch.environment import tf32_environment
+from runners.launch.launcher import Site
+
+
+def clean_site(model_types: list[str], like: Site) -> Site:
+    """The site of the reference and the judge: no engine is loaded there, and it has at most one GPU."""
+    preload = (
+        "runners.judge.verdicts",
+        "runners.judge.replay",
+        "runners.models.describe",
+        "runners.models.miniature",
+        *_modeling(model_types),
+    )
+    return replace(like, backend=None, preload=preload, gpus=like.gpus[:1])
+
+
+def reference_site(cell: Cell, like: Site) -> Site:
+    site = clean_site([cell.model.traits.model_type], like)
+    # Any script may bring an adapter.
+    preload = (*site.preload, *["peft"] * bool(cell.model.adapter or cell.backend.script))
+    return replace(site, preload=preload, env=tf32_environment(like.device, cell.backend))
+
+
+def engine_site(cell: Cell, like: Site) -> Site:
+    preload = (
+        "runners.backends.rank",
+        *cell.backend.preload,
+        *["peft"] * bool(cell.model.adapter),
+        *_modeling([cell.model.traits.model_type]),
+    )
+    return replace(like, backend=cell.backend, preload=preload)
+
+
+def _modeling(model_types: list[str]) -> list[str]:
+    return [
+        "runners.launch.warm_transformers",
+        *(f"transformers.models.{name}.modeling_{name}" for name in model_types),
+    ]

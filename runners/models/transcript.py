@@ -1,0 +1,70 @@
+"""What one rank of a script says that it did, so that the truth can do the same afterwards."""
+
+from pathlib import Path
+from typing import Any
+
+from runners.adaptation import adapted, named_by, with_parameters
+from runners.cell import Adapter, Cell
+from runners.models.adapters import describe_adapter
+from runners.models.batch import Row
+from runners.parameters import Role
+from runners.recipe import Recipe
+from runners.records import Record
+
+
+class HeldModel(Record):
+    """How the script holds the model."""
+
+    adapter: dict[str, Any] | None  # peft's config
+    adapter_shapes: dict[str, tuple[int, ...]]
+    trained: tuple[str, ...]
+    in_fp32: tuple[str, ...]
+    autocasts: bool
+    zero_stage: int
+    loss_scale: float
+
+    def applied_to(self, cell: Cell) -> Cell:
+        """What the script freezes is its own declaration, unless the backend file has one."""
+        known = cell.model.traits.parameters.parameters
+        parameters = {name: each for name, each in known.items() if each.role is not Role.ADAPTER}
+        for name, shape in self.adapter_shapes.items():
+            parameters[name] = known.get(name) or describe_adapter(cell.model, name, shape)
+        cell = with_parameters(cell, parameters)
+        trained = set(self.trained)
+        if cell.backend.frozen:
+            expected = trained if self.adapter else set(parameters)
+            trained = expected - named_by(cell.backend.frozen, cell.model.traits.parameters)
+        cell = adapted(cell, trained, set(self.in_fp32))
+        return cell.but(
+            model=cell.model.but(adapter=Adapter(config=self.adapter) if self.adapter else None),
+            backend=cell.backend.but(autocast=self.autocasts),
+            dtype=cell.dtype.but(loss_scale=self.loss_scale),
+        )
+
+
+class Group(Record):
+    """Parameters that an optimizer treats alike. The recipe's `lr` is the rate of this one step."""
+
+    names: tuple[str, ...]
+    recipe: Recipe
+
+
+class RecordedStep(Record):
+    rows: tuple[Row, ...]
+    num_padding_labels: int
+    has_logits: bool
+    balancing_coefficient: float
+    groups: tuple[Group, ...]
+    clip: float | None  # the threshold that the script asked for
+    kept: float | None  # the share of the gradient that reached the optimizer, if that was seen
+    obstacle: str | None  # what the truth cannot follow in the update
+
+
+class Transcript(Record):
+    model: HeldModel | None = None
+    steps: tuple[RecordedStep, ...] = ()
+    obstacle: str | None = None  # what the truth cannot follow at all
+
+
+def transcript_file(folder: Path, rank: int) -> Path:
+    return folder / f"transcript{rank}.json"

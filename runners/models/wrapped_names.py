@@ -1,0 +1,34 @@
+"""The names of a model's tensors and modules, without what peft and torch's wrappers add to them."""
+
+import re
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+_WRAPPER = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.|$)")
+_AROUND_BASE = re.compile(r"\.(base_layer|original_module)(?=\.)")
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPER.sub("", name).lstrip(".")
+
+
+def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
+    return {unwrapped(name): module for name, module in model.named_modules()}
+
+
+def plain_name(name: str, first_names: Mapping[str, str], adapter: str = "default") -> str:
+    """A tensor of the base model gets its usual name, and an adapter's loses the name of the adapter."""
+    name = unwrapped(name)
+    return first_names.get(_AROUND_BASE.sub("", name)) or re.sub(rf"\.{re.escape(adapter)}(?=\.|$)", "", name)
+
+
+def plain_parameters(
+    model: nn.Module, first_names: Mapping[str, str], adapter: str = "default"
+) -> Iterator[tuple[str, nn.Parameter]]:
+    """`model` is the Hugging Face model itself, and not peft's wrapper. Other adapters are left out."""
+    others = set(getattr(model, "peft_config", ())) - {adapter}
+    for name, parameter in model.named_parameters():
+        plain = plain_name(name, first_names, adapter)
+        if plain in first_names or others.isdisjoint(name.split(".")):
+            yield plain, parameter
