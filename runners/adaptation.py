@@ -35,7 +35,9 @@ def as_declared(cell: Cell, keeps_adapters_in_fp32: bool) -> Cell:
     trained = sorted(set(trained) - named_by(backend.frozen, parameters))
     if every and not trained:
         raise UsageError("`frozen` leaves no parameter to train. Name fewer.")
-    return adapted(cell, set(trained), every if backend.autocast else adapters * keeps_adapters_in_fp32)
+    # peft leaves its copy of a whole module in that module's dtype.
+    wide = [name for name in adapters if keeps_adapters_in_fp32 and ".modules_to_save." not in name]
+    return adapted(cell, set(trained), every if backend.autocast else wide)
 
 
 def named_by(patterns: Iterable[str], parameters: ParameterSet) -> set[str]:

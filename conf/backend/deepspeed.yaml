@@ -37,7 +37,7 @@ known_faults:
     dtypes: [bf16]
     layout: ["!pp", "!zero"]
     options: {zero_optimization.stage: null}
-    traits: [adam]
+    traits: [adam, "!autocast"]
     checks: [step]
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.skip_step_while_built]}

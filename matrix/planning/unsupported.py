@@ -63,10 +63,8 @@ class InstalledBackend:
         return self._why_not_reload(cell, reload_layout) if check.reloads else None
 
     def _why_not_reload(self, cell: Cell, layout: Layout | None) -> str | None:
-        if self.spec.runs_itself:
-            return "a script is stopped before it saves"
-        if cell.model.adapter:
-            return "matrix cannot reload a model with an adapter"
+        if reason := self.spec.obstacle_to_saving(cell):
+            return reason
         if layout and (
             reason := self.spec.reload_obstacle(cell.layout, layout) or self.why_not(cell.but(layout=layout))
         ):

@@ -70,6 +70,10 @@ class BackendSpec:
         """The releases needed to save this layout. They apply only to the checks that reload a checkpoint."""
         return []
 
+    def obstacle_to_saving(self, cell: Cell) -> str | None:
+        """Why the cell has no checkpoint to reload."""
+        return "matrix cannot reload a model with an adapter" if cell.model.adapter else None
+
     def reload_layouts(self, saved: Layout) -> list[Layout]:
         """Other layouts to load into, best first. If none of them can run, the one that saved is used."""
         return []

@@ -28,6 +28,7 @@ FAULT_TRAITS = {
     "whole_experts": lambda cell: 1 < cell.layout.ep == cell.layout.dp * cell.layout.tp,
     "packed": lambda cell: cell.input.rows == "packed",
     "masked": lambda cell: cell.input.needs_mask,
+    "autocast": lambda cell: cell.autocasts,
     "clips": lambda cell: cell.recipe.clips,
     "adam": lambda cell: cell.recipe.optimizer != "sgd",
 }

@@ -1,14 +1,15 @@
 """Judges the loss of a whole step."""
 
 import math
+import statistics
 from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
 
 from runners.judge.assemble import Malformed, RankPieces, assemble
 from runners.judge.causes import describe_mean
 from runners.judge.compare import Comparer
-from runners.judge.compare_parameters import compare_gradients
 from runners.judge.evidence import Evidence
 from runners.judge.factors import name_factor, usual_factors
 from runners.judge.findings import Finding, broken, explained, failures
@@ -23,7 +24,7 @@ def compare_loss(evidence: Evidence, comparer: Comparer, number: int) -> list[Fi
     phase, batch = step_phase(number), evidence.plan[number].batch
     pieces: RankPieces = evidence.ranks(phase).pieces(Kind.LOSS)
     if batch.is_recorded:
-        pieces = _as_trained_on(evidence, comparer, number, pieces)
+        pieces = _as_trained_on(evidence, number, pieces)
     findings = comparer.scalar(phase, Kind.LOSS, pieces)
     if not pieces:
         return findings
@@ -33,23 +34,39 @@ def compare_loss(evidence: Evidence, comparer: Comparer, number: int) -> list[Fi
         return [*findings, broken("", f"the loss of {phase} is {value:.7g}: {cause}")] if cause else findings
     if not cause and truth and (factor := name_factor(value / truth, evidence.cell, batch, 0.005)):
         cause = f"that is {value / truth:.3g} × expected, which is {factor}"
+    if (
+        not cause
+        and batch.is_recorded
+        and not evidence.cell.objective.function
+        and not 0.5 < value / (truth or 1) < 2
+    ):
+        cause = "if the script's loss is not meant to be the cross entropy, declare its `objective`"
     return explained(findings, cause)
 
 
-def _as_trained_on(evidence: Evidence, comparer: Comparer, number: int, pieces: RankPieces) -> RankPieces:
-    """Each rank of a script reports what it ran backward from, and the ranks' gradients are averaged.
+def _as_trained_on(evidence: Evidence, number: int, pieces: RankPieces) -> RankPieces:
+    """Each rank of a script reports what it ran backward from, and DDP averages the ranks' gradients.
 
-    A script may sum them instead, or divide them later. So where its gradient is right, its loss may be off
-    by one of the usual factors.
+    A script may sum them instead, or divide them later. That factor is the one by which its first loss is
+    off and its first gradient is not.
     """
-    phase, mean = step_phase(number), sum(piece.tensor.item() for _, piece in pieces) / len(pieces)
-    truth = comparer.reference.tensor(phase, Kind.LOSS).item()
-    factors = [1.0, *usual_factors(evidence.cell, evidence.plan[number].batch).values()]
-    if (nearest := min(factors, key=lambda factor: abs(mean / factor - truth))) != 1:
-        aside = Comparer(evidence.cell, comparer.reference, None)
-        if not failures(compare_gradients(aside, phase, evidence.gradient_reader(evidence.ranks(phase)))):
-            mean /= nearest
-    return [(0, Piece("", torch.tensor([mean], dtype=torch.float64)))]
+    first, reference = evidence.ranks(FIRST_STEP), evidence.reference
+    ratios = []
+    for name in set(first.names(Kind.GRAD)).intersection(evidence.source.trained):
+        with suppress(Malformed):
+            if size := reference.tensor(FIRST_STEP, Kind.GRAD, name).norm().item():
+                ratios.append(evidence.parameter(first, Kind.GRAD, name).values.norm().item() / size)
+    expected = reference.tensor(FIRST_STEP, Kind.LOSS).item() * statistics.median(ratios or [1.0])
+    later = _mean(first.pieces(Kind.LOSS)) / expected if expected else 1.0
+    factors = usual_factors(evidence.cell, evidence.batch)
+    name = min(factors, key=lambda each: abs(later / factors[each] - 1), default="")
+    is_divided = name and abs(later / factors[name] - 1) < 0.25
+    divisor = usual_factors(evidence.cell, evidence.plan[number].batch).get(name, 1.0) if is_divided else 1.0
+    return [(0, Piece("", torch.tensor([_mean(pieces) / divisor], dtype=torch.float64)))]
+
+
+def _mean(pieces: RankPieces) -> float:
+    return statistics.fmean(piece.tensor.item() for _, piece in pieces)
 
 
 def _other_mean(evidence: Evidence, value: float) -> Iterator[str]:

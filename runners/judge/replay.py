@@ -73,6 +73,9 @@ def _unmeasurable(
         late = [spec.name for spec in specs if spec.records.keys() & {EVERY_STEP, TRAINED}]
         reason = f"the script exited early, after step {len(steps)}; give it more data, or lower steps="
         yield from each(late, Status.ERROR, reason)
+    if obstacle := steps[0][0].loss_obstacle:
+        training = [spec.name for spec in specs if spec.judges_training]
+        yield from each(training, Status.UNSUPPORTED, f"the truth cannot follow {obstacle}")
     if obstacle := next(filter(None, (rank.obstacle for step in steps for rank in step)), None):
         updates = [spec.name for spec in specs if spec.judges_updates]
         yield from each(updates, Status.UNSUPPORTED, f"the truth cannot follow {obstacle}")
@@ -116,6 +119,6 @@ def _notes(planned: Cell, cell: Cell, held: HeldModel) -> Iterator[str]:
         yield f"At {layout.name}, {name} really runs {layout.but(zero=held.zero_stage).name}."
     frozen = [each for each in parameters.parameters if not parameters[each].trains]
     if frozen and not (held.adapter or cell.backend.frozen):
-        yield f"{name} freezes {len(frozen)} parameters, such as {frozen[0]}."
+        yield f"{name} freezes {len(frozen)} of the parameters, starting with {frozen[0]}."
     if planned.autocasts and not held.autocasts:
         yield f"Not witnessed on {name}: autocast, because the script's forward pass runs without it."

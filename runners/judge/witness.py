@@ -55,7 +55,12 @@ def _dtype(evidence: Evidence) -> Iterator[Finding]:
             if counts := Counter(work.multiplications or work.like_head):
                 is_seen = True
                 usual = counts.most_common(1)[0][0]
-                if usual != dtype.torch_name and counts[dtype.torch_name] <= least_share * counts.total():
+                if usual != dtype.torch_name and evidence.cell.autocasts and counts[dtype.torch_name]:
+                    # As transformers' grouped experts do.
+                    evidence.not_witnessed(
+                        f"{dtype.name} in most products", f"autocast leaves them in {usual}"
+                    )
+                elif usual != dtype.torch_name and counts[dtype.torch_name] <= least_share * counts.total():
                     yield broken("", f"rank {rank} computes in {usual}, though the cell says {dtype.name}")
     if not is_seen:
         evidence.not_witnessed(dtype.name, "no linear layer was seen to run through torch")

@@ -54,6 +54,7 @@ class RecordedStep(Record):
     num_padding_labels: int
     has_logits: bool
     balancing_coefficient: float
+    loss_obstacle: str | None  # what the truth cannot follow in the loss
     groups: tuple[Group, ...]
     clip: float | None  # the threshold that the script asked for
     kept: float | None  # the share of the gradient that reached the optimizer, if that was seen

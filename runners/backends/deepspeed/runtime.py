@@ -11,6 +11,7 @@ from runners.backends.deepspeed import internals
 from runners.backends.deepspeed.config import engine_config, reject_unread_options
 from runners.backends.deepspeed.reading import EngineReader, Reader
 from runners.backends.protocol import Setup
+from runners.errors import UsageError
 from runners.models.optimizer import make_optimizer
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
@@ -67,6 +68,10 @@ def _optimizer_arguments(setup: Setup, module: nn.Module) -> dict[str, Any]:
     # DeepSpeed silently prefers an optimizer that it is handed to the one in its config.
     if "optimizer" in setup.options or not (setup.trains or "scheduler" in setup.options):
         return {}
+    if not any(parameter.requires_grad for parameter in module.parameters()):
+        raise UsageError(
+            "`frozen` leaves a stage of DeepSpeed's pipeline with nothing to train. Use fewer stages."
+        )
     # A factory is called after AutoTP has replaced the parameters.
     return {
         "optimizer": lambda _: make_optimizer(

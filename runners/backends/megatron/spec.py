@@ -99,6 +99,15 @@ class MegatronSpec(BackendSpec):
             [Need("a zero1 checkpoint that can be resharded", "megatron-core", "0.15")] if layout.zero else []
         )
 
+    def obstacle_to_saving(self, cell: Cell) -> str | None:
+        parameters = cell.model.traits.parameters.parameters.values()
+        trained, frozen = (
+            {each.local_name for each in parameters if each.trains is flag} for flag in (True, False)
+        )
+        if trained & frozen and not cell.backend.options.get("hetereogenous_dist_checkpoint"):
+            return "Megatron saves the optimizer state of all layers as one tensor, so none can be frozen"
+        return None
+
     def reload_layouts(self, saved: Layout) -> list[Layout]:
         swapped = saved.but(tp=saved.pp, pp=saved.tp, vp=1, sp=saved.sp and saved.pp > 1)
         kept = Layout(dp=saved.dp if saved.zero else saved.ep, ep=saved.ep, zero=saved.zero)

@@ -1,12 +1,12 @@
 """Keeps a test run out of the team's experiment trackers and Hub repositories."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import huggingface_hub
-import transformers.trainer
 from huggingface_hub.utils import _http
-from transformers import Trainer
+from transformers import Trainer, TrainingArguments
 from transformers.utils import PushToHubMixin
 
 from runners.backends.script.wrapping import around
@@ -16,7 +16,12 @@ _WRITES = ("create_repo", "create_commit", "create_branch", "upload_file", "uplo
 
 def keep_to_this_machine() -> None:
     """conf/script.yaml has the variables that silence the trackers which a script calls itself."""
-    transformers.trainer.get_reporting_integration_callbacks = lambda *_: []
+
+    @around("__post_init__", TrainingArguments)
+    def _(original: Callable[..., None], arguments: TrainingArguments) -> None:
+        arguments.push_to_hub, arguments.report_to = False, "none"
+        original(arguments)
+
     for owner, name in (Trainer, "push_to_hub"), (PushToHubMixin, "push_to_hub"):
         around(name, owner)(_skip)
     for name in _WRITES:
@@ -26,9 +31,10 @@ def keep_to_this_machine() -> None:
     huggingface_hub.set_client_factory(lambda: _read_only(_http.default_client_factory()))
 
 
-def _skip(original: Callable[..., Any], *_arguments: Any, **_options: Any) -> Any:
+def _skip(original: Callable[..., Any], *_arguments: Any, **options: Any) -> Any:
     print(f"matrix: {original.__name__} was skipped, since Hub uploads are off", flush=True)
-    return huggingface_hub.RepoUrl("matrix/uploads-are-off")
+    (done := Future[Any]()).set_result(huggingface_hub.RepoUrl("matrix/uploads-are-off"))
+    return done if options.get("run_as_future") else done.result()
 
 
 def _read_only(client: Any) -> Any:

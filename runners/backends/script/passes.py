@@ -37,7 +37,7 @@ class Pass:
     inferred: Tensor | None = None  # those that the gradient shows
     uses_own_loss: bool = False  # the script makes its loss of the logits, and not of the model's loss
     is_trained: bool = False
-    balancing_coefficient: float = 0.0
+    balances: bool = False  # its loss includes the experts' balancing loss
     token_losses: Tensor | None = None
     logits: Tensor | None = field(default=None, repr=False)
 
@@ -148,15 +148,10 @@ class PassWatch:
             current.token_losses = F.pad(
                 -log_probs.detach().float().cpu(), (0, shape[1] - log_probs.shape[1])
             )
-        if current.model.config.to_dict().get("router_aux_loss_coef") is not None:
-            coefficient = current.model.config.router_aux_loss_coef
-            _on_gradient(
-                output.get("aux_loss"), lambda _: setattr(current, "balancing_coefficient", coefficient)
-            )
-            if output.get("aux_loss") is not None:
-                _on_gradient(
-                    output.get("loss"), lambda _: setattr(current, "balancing_coefficient", coefficient)
-                )
+        if isinstance(imbalance := output.get("aux_loss"), Tensor):
+            # accelerate may hand out a copy of it, while the gradient goes through the model's own loss.
+            for loss in (imbalance, output.get("loss")):
+                _on_gradient(loss, lambda _: setattr(current, "balances", True))
 
     def _see_logits(self, current: Pass, logits: Tensor, loss: Any) -> None:
         current.sink.logits(logits, current.inputs.tokens)

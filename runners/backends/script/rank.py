@@ -147,8 +147,8 @@ class _ScriptRank:
         if not watch.has_model:
             others = f", only {watch.built[-1]}" if watch.built else ""
             return (
-                f"the script ended and built no model of the type {kind}{others}. It must load {{model}} with "
-                "transformers, in the process that it is started in"
+                f"the script ended and built no model of the type {kind}{others}. It must load {{model}} "
+                "with transformers, in the process that it is started in"
             )
         if not watch.passes:
             return "the script exited early: it built the model, and ran no training pass"
@@ -197,7 +197,7 @@ def _describe_end(error: BaseException) -> str:
         return (
             f"exited early with {f'code {error.code}' if isinstance(error.code, int) else repr(error.code)}"
         )
-    text = f"raised {summarize(error)[:400]}"
+    text = f"raised {summarize(error)[:400].rstrip('.')}"
     if isinstance(error, FileNotFoundError):
         text += " (it starts in a scratch folder, so name its files on its command line)"
     return text + ","

@@ -8,6 +8,7 @@ from runners.backends.script.optimizers import read_recipe
 from runners.backends.script.passes import Pass, PassWatch
 from runners.backends.script.stepping import Clipping, Stepper
 from runners.backends.script.trained_model import TrainedModel
+from runners.backends.script.trainer_settings import TrainerSettings
 from runners.errors import UsageError
 from runners.jobs import ScriptJob
 from runners.models.batch import IGNORED
@@ -53,6 +54,7 @@ class Recorder:
         """`on_step` is called after each step is recorded."""
         self._job, self._cell, self._rank, self._on_step = job, job.cell, rank, on_step
         self.watch = PassWatch(job.cell.model.traits, self._before_pass)
+        self.trainer = TrainerSettings()
         self.transcript = Transcript()
         self.loss = 0.0  # all that this step has run backward from
         self.num_idle_updates = self.num_idle_passes = 0
@@ -187,7 +189,9 @@ class Recorder:
         self._on_step()
 
     def _transcribe(self, step: _OpenStep) -> RecordedStep:
-        passes = step.passes
+        passes, coefficient = step.passes, self.trainer.balancing_coefficient
+        if coefficient is None:
+            coefficient = getattr(passes[0].model.config, "router_aux_loss_coef", None) or 0.0
         return RecordedStep(
             rows=[
                 row for i, each in enumerate(passes) for row in each.inputs.rows(each.targets, self._rank, i)
@@ -196,7 +200,8 @@ class Recorder:
                 int((each.targets[~each.inputs.is_real] != IGNORED).sum()) for each in passes
             ),
             has_logits=all(each.sink.num_positions for each in passes),
-            balancing_coefficient=max(each.balancing_coefficient for each in passes),
+            balancing_coefficient=coefficient if any(each.balances for each in passes) else 0.0,
+            loss_obstacle=self.trainer.obstacle,
             groups=step.groups,
             clip=step.clipping.threshold,
             kept=step.clipping.kept,

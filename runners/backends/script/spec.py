@@ -21,3 +21,6 @@ class ScriptSpec(BackendSpec):
             yield "a miniature has no adapter's folder to give to a script; name the base model"
         if cell.input.name != "random":
             yield f"a script brings its own data, so it takes no input={cell.input.name}"
+
+    def obstacle_to_saving(self, cell: Cell) -> str | None:
+        return "a script is stopped after its steps, so its checkpoints are not tested"
