@@ -8,6 +8,7 @@ from pydantic import AliasChoices, Field, NonNegativeFloat, PositiveFloat, Posit
 
 from runners.check_specs import CHECK_SPECS, recorded_by
 from runners.layout import Layout
+from runners.options_file import OptionsFile
 from runners.phases import CONTINUED, EVERY_STEP, FIRST_STEP, TRAINED, Kind
 from runners.recipe import BalancingLoss, LossMean, Objective
 from runners.recipe import Recipe as Recipe  # users import it from here
@@ -154,6 +155,7 @@ class Backend(Record):
     autocast: bool = False
     script: Script | None = None
     options: dict[str, Any] = {}
+    options_file: OptionsFile | None = None
     patches: Patches = Patches()
     must_call: tuple[str, ...] = ()
     build: str | None = None

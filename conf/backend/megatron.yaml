@@ -19,13 +19,17 @@ known_faults:
     checks: [layers, logits, loss, grads, step, reload]
     max_error: 10
     workaround: {after_build: [runners.backends.megatron.workarounds.keep_mask_under_window]}
-  - reason: Megatron's distributed optimizer restores one step counter that all parameters of torch's Adam then share
+  - &shared_step
+    reason: Megatron's distributed optimizer restores one step counter that all parameters of torch's Adam then share
     versions: {megatron-core: ">=0.15.0,<=0.21.0"}
     without: [transformer-engine, apex] # with either, it uses their Adam
     layout: [zero1]
     checks: [reload]
     max_error: 1.5
     workaround: {after_build: [runners.backends.megatron.internals.unshare_adam_steps]}
+  - <<: *shared_step
+    layout: ["!zero"]
+    options: {use_distributed_optimizer: true}
   - &rotary_key
     reason: Megatron's latent attention does not sum the gradient of its shared rotary key over tp
     versions: {megatron-core: ">=0.16.1,<=0.21.0"}

@@ -11,6 +11,7 @@ from typing import Any
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 
 from matrix.config.catalog import Catalog, beside
+from matrix.config.options_file import load_options_file, over_inherited_options
 from matrix.config.paths import CONF
 from matrix.config.script_line import read_script
 from matrix.config.yaml_file import load_yaml
@@ -29,7 +30,7 @@ _KEYS = {*Backend.model_fields, "extends", "_target_", "description"} - {
 }
 _LISTS = {"must_call", "known_faults", "packages", "preload", "frozen"}
 # A script does these things itself.
-_NOT_FOR_SCRIPTS = ("options", "build", "export", "checkpoint", "lora", "taps")
+_NOT_FOR_SCRIPTS = ("options", "options_file", "build", "export", "checkpoint", "lora", "taps")
 _LISTS_OF_A_FAULT = {"checks", "without", "devices", "dtypes", "layout", "reload_layout", "traits"}
 
 
@@ -99,6 +100,8 @@ def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
         if isinstance(typed := data["env"].get("PYTHONPATH"), str):
             entries = (entry and str(beside(path, entry)) for entry in typed.split(os.pathsep))
             data["env"]["PYTHONPATH"] = os.pathsep.join(entries)
+    if "options_file" in data:
+        data["options_file"] = load_options_file(path, data["options_file"])
     if "checkpoint" in data:
         data["checkpoint"] = beside(path, str(data["checkpoint"]))
     if "python" in data:
@@ -111,7 +114,7 @@ def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
 
 def _extend(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     """Mappings merge and lists add up; but `known_faults: []` drops the inherited ones."""
-    merged = merge_options(base, own)
+    merged = merge_options(base, own) | over_inherited_options(base, own)
     if own.get("target", base.get("target")) != base.get("target"):
         merged["spec"] = own.get("spec")  # the inherited spec describes another class
     for key in _LISTS:

@@ -36,13 +36,19 @@ for _kind, _pattern in _SCALARS.items():
 
 
 def load_yaml(path: Path) -> dict[str, Any]:
+    if not isinstance(data := load_yaml_value(path), dict | None):
+        raise UsageError(f"{path} should hold lines of the form `key: value`.")
+    return data or {}
+
+
+def load_yaml_value(path: Path, is_untyped: bool = False) -> Any:
     text = read_text(path, MAX_MEGABYTES)
     try:
         loader = _Loader(text)
         root = loader.get_single_node()
         if root is not None and _count_values(root, {}, path) > MAX_VALUES:
             raise UsageError(f"{path}: its aliases expand to over {MAX_VALUES:,} values.")
-        _tag_old_booleans(root, is_untyped=False)
+        _tag_old_booleans(root, is_untyped)
         data = {} if root is None else loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
@@ -53,9 +59,7 @@ def load_yaml(path: Path) -> dict[str, Any]:
         raise UsageError(f"{path}: {str(error).splitlines()[0]}.") from None
     except RecursionError:
         raise UsageError(f"{path}: it nests without bound. Does an alias refer to itself?") from None
-    if not isinstance(data, dict | None):
-        raise UsageError(f"{path} should hold lines of the form `key: value`.")
-    return _with_environment(data or {}, path)
+    return _with_environment(data, path)
 
 
 def _count_values(node: yaml.Node, counted: dict[int, int], path: Path) -> int:

@@ -10,6 +10,7 @@ from matrix.config.compose import Request
 from matrix.config.yaml_file import load_yaml
 from matrix.planning.adapters import with_adapter
 from matrix.planning.checkpoint_folder import locate_checkpoint
+from matrix.planning.file_options import adopt_options_file, file_notes
 from matrix.planning.models import describe_models, locate_model
 from matrix.planning.probe import Prober
 from matrix.planning.rerun import rerun_command
@@ -141,12 +142,13 @@ class Planner:
                 cell = as_declared(cell, installed.spec.keeps_adapters_in_fp32)
             except UsageError as error:
                 raise UsageError(f"Backend {backend.name} on {model.name}: {error}") from None
+        cell = adopt_options_file(cell, installed.spec)
         cell = follow_declarations(cell, installed.spec, self._recipe(model.miniature, small_eps=True))
         cell = installed.decide(cell, self.reload_layout)
         return Task(
             cell=cell,
             rerun=rerun_command(cell, settings, self.axes.catalog.config_dirs),
-            notes=(*_notes(cell, installed), *training_notes(cell, settings.lr)),
+            notes=(*_notes(cell, installed), *file_notes(cell), *training_notes(cell, settings.lr)),
             named_checks=entry.checks if entry.names_checks else (),
             calibrated_on=self.limits.calibrated_on,
         )

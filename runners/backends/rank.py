@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from runners.backends.exercise import Exercise
+from runners.backends.file_effects import hold_file_to_cell, note_idle
 from runners.backends.options import watch_options
 from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches
 from runners.backends.protocol import Engine, Setup
@@ -28,6 +29,7 @@ def run(job: RankJob) -> None:
     add_plugin_paths(backend)
     apply_patches(backend.patches.before_build)
     setup = _make_setup(job, device)
+    hold_file_to_cell(setup)
     watch_options(setup)
     engine: Engine = resolve(backend.target)(setup)
     # The watch starts after the build, because a call made while a patch is being installed does not show
@@ -38,6 +40,7 @@ def run(job: RankJob) -> None:
     # threads, where the watch would miss calls.
     with torch.autograd.set_multithreading_enabled(not backend.must_call):
         Exercise(job, engine, setup).run()
+    note_idle(setup)
     report = RankReport(
         engine=getattr(engine, "details", {}),
         called=(*watch.called, *setup.notes.used_hooks),

@@ -10,6 +10,7 @@ class RankNotes:
     objections: dict[str, str] = field(default_factory=dict)  # the reason for each place that is wrong
     awaited_options: dict[str, str] = field(default_factory=dict)  # the error for each, if no rank reads it
     read_options: set[str] = field(default_factory=set)
+    idle_options: dict[str, str] = field(default_factory=dict)  # the reason for each, of an `options_file`
 
     @property
     def unread_options(self) -> dict[str, str]:

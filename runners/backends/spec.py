@@ -11,10 +11,12 @@ from typing import Any
 
 from pydantic import NonNegativeFloat
 
+from runners.backends.file_options import as_it_is
 from runners.backends.releases import Need
 from runners.cell import Backend, Cell
 from runners.errors import UsageError
 from runners.layout import Layout
+from runners.options_file import FileOptions, OptionsFile
 from runners.plugins import extend_path, resolve
 from runners.recipe import Objective, Recipe
 from runners.records import Record
@@ -51,6 +53,10 @@ class BackendSpec:
         are read as on a CPU, where Transformer Engine and Apex count as absent.
         """
         return []
+
+    def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
+        """This cell's options from the backend's `options_file`. The cell has only the inline ones so far."""
+        return as_it_is(file)
 
     def recipe(self, cell: Cell) -> Recipe:
         """`cell.recipe`, with what the backend's options declare of the optimizer, its clip and its rates.

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from runners.backends.deepspeed.auto import filled_options
 from runners.backends.deepspeed.option_effects import checked_options
 from runners.backends.deepspeed.watched_config import Watched, reject_unread
 from runners.backends.options import require_type_of
@@ -54,7 +55,7 @@ def reject_unread_options(setup: Setup, config: dict[str, Any]) -> None:
 
 
 def _engine_options(setup: Setup) -> dict[str, Any]:
-    return {name: value for name, value in setup.options.items() if name != MODEL_OPTIONS}
+    return {name: value for name, value in filled_options(setup.cell).items() if name != MODEL_OPTIONS}
 
 
 def _merge(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

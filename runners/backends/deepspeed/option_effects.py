@@ -6,6 +6,7 @@ from typing import Any
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from runners.backends import options as shared
+from runners.backends.file_effects import list_idle
 from runners.backends.options import Rule, contradiction, flattened, matches
 from runners.backends.protocol import Setup
 from runners.errors import unknown
@@ -55,10 +56,13 @@ def checked_options(
             if values.get(f"{path.rpartition('.')[0]}.enabled", True) not in (False, "auto")
         }
         given = {path: value for path, value in asked.items() if value != "auto"}
-        shared.refuse_idle(given, _idle_rules(setup, values, is_pipeline))
+        rules = _idle_rules(setup, values, is_pipeline)
+        # Those of an `options_file` still go to DeepSpeed, which refuses a misspelt key among them.
+        idle = list_idle(setup, given, [*rules, *_offload_rules(values)])
+        shared.refuse_idle({path: given[path] for path in given if path not in idle}, rules)
         shared.note_unwitnessed(setup, asked.keys() - given.keys(), "`auto` leaves the default")
         if not setup.trains:
-            unreached = (path for path in given if matches(path, _TRAINING))
+            unreached = (path for path in given.keys() - idle if matches(path, _TRAINING))
             shared.note_unwitnessed(setup, unreached, "no check of the cell trains")
     # The cell's value stands for `auto`, as the Trainer's arguments do, and under the layout of a reload.
     left_to_cell = {path for path, _ in flattened(ours) if values.get(path) == "auto"}
@@ -136,6 +140,14 @@ def _refuse_contradictions(
     for path, (setting, agreeing) in limited.items():
         if (value := values.get(path)) not in (*agreeing, None, "auto"):
             raise contradiction(path, value, setting, chosen[setting])
+
+
+def _offload_rules(values: Mapping[str, Any]) -> list[Rule]:
+    sections = "zero_optimization.offload_param", "zero_optimization.offload_optimizer"
+    return [
+        (f"{name}.*", values.get(f"{name}.device") in (None, "none", "auto"), "nothing is offloaded")
+        for name in sections
+    ]
 
 
 def _idle_rules(setup: Setup, values: Mapping[str, Any], is_pipeline: bool) -> list[Rule]:

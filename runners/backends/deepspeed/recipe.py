@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
+from runners.backends.deepspeed.auto import filled_options
 from runners.cell import Cell
 from runners.errors import unknown
 from runners.recipe import STEPS_AFTER_RELOAD, CannotFollow, Recipe
@@ -130,7 +131,7 @@ _SCHEDULERS: dict[str, type[_Warmup]] = {
 
 
 def declared_recipe(cell: Cell) -> Recipe:
-    options = {name: value for name, value in cell.backend.options.items() if name in _Declared.model_fields}
+    options = {name: value for name, value in filled_options(cell).items() if name in _Declared.model_fields}
     declared = validate(_Declared, options, "options")
     # The scheduler is read first, so that a mistake in it is refused even beside an optimizer with no model.
     schedule = _read_scheduler(declared.scheduler) if declared.scheduler else None

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from runners.backends.deepspeed.config_file import read_config_file
 from runners.backends.deepspeed.recipe import declared_recipe
 from runners.backends.megatron import spec as megatron
 from runners.backends.megatron.recipe import declared_objective
@@ -11,6 +12,7 @@ from runners.backends.spec import BackendSpec, hugging_face_objective, undivided
 from runners.cell import Cell
 from runners.errors import UsageError
 from runners.layout import Layout
+from runners.options_file import FileOptions, OptionsFile
 from runners.recipe import CannotFollow, Objective, Recipe
 
 # The styles of transformers' plan that AutoTP shards as contiguous rows or columns.
@@ -20,6 +22,9 @@ _TAKES_NO_BUILD = "DeepSpeed's pipeline builds its own stages, so it takes no `b
 
 class _DeepSpeedRuntime(BackendSpec):
     reports_layers = True
+
+    def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
+        return read_config_file(cell, file)
 
     def recipe(self, cell: Cell) -> Recipe:
         return declared_recipe(cell)

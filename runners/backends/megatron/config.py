@@ -46,7 +46,7 @@ class Options:
     optimizer: dict[str, Any]
 
 
-def sort_options(options: Mapping[str, Any]) -> Options:
+def _names_by_config() -> tuple[set[str], ...]:
     configs = MLATransformerConfig, DistributedDataParallelConfig, OptimizerConfig
     transformer, ddp, optimizer = ({field.name for field in dataclasses.fields(config)} for config in configs)
     model = set(inspect.signature(GPTModel.__init__).parameters) - {
@@ -55,7 +55,15 @@ def sort_options(options: Mapping[str, Any]) -> Options:
         "transformer_layer_spec",
     }
     transformer -= model  # the latent attention's config repeats two of GPTModel's arguments
-    known = transformer | model | ddp | optimizer | set(Schedule.model_fields)
+    return transformer, model, ddp, optimizer
+
+
+def option_names() -> set[str]:
+    return set(Schedule.model_fields).union(*_names_by_config())
+
+
+def sort_options(options: Mapping[str, Any]) -> Options:
+    known = option_names()
     for name in options.keys() - known:
         raise unknown("Megatron option", name, known)
     values = dict(options)
@@ -63,12 +71,7 @@ def sort_options(options: Mapping[str, Any]) -> Options:
         if activation not in ACTIVATION_FUNCTIONS:
             raise unknown("activation_func", activation, ACTIVATION_FUNCTIONS)
         values["activation_func"] = ACTIVATION_FUNCTIONS[activation]
-    return Options(
-        *(
-            {name: values[name] for name in names & values.keys()}
-            for names in (transformer, model, ddp, optimizer)
-        )
-    )
+    return Options(*({name: values[name] for name in names & values.keys()} for names in _names_by_config()))
 
 
 def start_megatron(setup: Setup, layout: Layout) -> None:

@@ -23,6 +23,7 @@ from runners.backends.megatron.config import (
     transformer_config,
 )
 from runners.backends.megatron.converted_checkpoint import ConvertedCheckpoint
+from runners.backends.megatron.flag_effects import without_idle_flags
 from runners.backends.megatron.internals import (
     fork_checkpoint_queue,
     keep_router_biases_in_fp32,
@@ -50,7 +51,7 @@ class MegatronEngine:
     use_transformer_engine = False
 
     def __init__(self, setup: Setup) -> None:
-        self.setup = setup
+        self.setup = setup = without_idle_flags(setup, self.use_transformer_engine)
         backend = setup.cell.backend
         checkpoint = ConvertedCheckpoint(backend.checkpoint, setup) if backend.checkpoint else None
         saved_options = checkpoint.check_config() if checkpoint else {}

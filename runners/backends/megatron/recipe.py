@@ -17,7 +17,6 @@ _OTHER_LOSSES = (
     "moe_z_loss_coeff",
     "moe_router_enable_expert_bias",
     "moe_router_bias_update_rate",
-    "mtp_num_layers",
 )
 _OTHER_UPDATES = (
     *("decoupled_lr", "decoupled_min_lr", "apply_wd_to_qk_layernorm", "use_precision_aware_optimizer"),
@@ -142,6 +141,7 @@ def declared_objective(cell: Cell) -> Objective:
     options, asked_coefficient = cell.backend.options, cell.model.traits.balancing_coefficient
     declared = validate(_Loss, _given(_Loss, options), "options")
     objective = Objective(loss_mean="tokens" if declared.calculate_per_token_loss else "microbatches")
+    _refuse_if_set(("mtp_num_layers",), options)
     if not cell.model.traits.moe_layers:
         return objective
     _refuse_if_set(_OTHER_LOSSES, options)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from runners.backends.megatron.flags import read_flags
 from runners.backends.megatron.gaps import find_gaps
 from runners.backends.megatron.recipe import declared_objective, declared_recipe
 from runners.backends.megatron.rope import main_rope
@@ -11,6 +12,7 @@ from runners.backends.spec import BackendSpec, undivided, undivided_heads
 from runners.cell import Cell
 from runners.layout import Layout
 from runners.models.families import FAMILIES
+from runners.options_file import FileOptions, OptionsFile
 from runners.recipe import Objective, Recipe
 from runners.traits import Traits
 
@@ -87,6 +89,9 @@ class MegatronSpec(BackendSpec):
 
     def needs(self, cell: Cell) -> list[Need]:
         return layer_needs(cell)
+
+    def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
+        return read_flags(cell, file)
 
     def recipe(self, cell: Cell) -> Recipe:
         return declared_recipe(cell)
