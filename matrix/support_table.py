@@ -4,6 +4,7 @@ import pandas
 
 from matrix.config.argv import parse_command_line
 from matrix.config.axes import Axes
+from matrix.config.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from matrix.config.compose import compose_requests
 from matrix.planning.models import is_shipped_miniature
@@ -21,7 +22,9 @@ LAYOUTS = (
 def support_table() -> str:
     catalog = Catalog()
     models = [name for name in catalog.names("model") if is_shipped_miniature(name, catalog)]
-    axes = {"model": models, "layout": LAYOUTS, "backend": catalog.names("backend")}
+    # Only a run shows what a script can do.
+    engines = [name for name in catalog.names("backend") if not load_backend(catalog, name).script]
+    axes = {"model": models, "layout": LAYOUTS, "backend": engines}
     requests = compose_requests(
         parse_command_line(["dtype=bf16", *(f"{axis}=[{','.join(names)}]" for axis, names in axes.items())])
     )

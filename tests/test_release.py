@@ -50,6 +50,7 @@ PUBLIC = """
     runners.launch.torchrun: main
     runners.layout: PARTS Layout parse_layout
     runners.models.batch: IGNORED Batch Document Microbatch Row visible_positions
+    runners.objective: Scored
     runners.observe.pieces: Kind Piece box flat_mask
     runners.observe.sink: Sink
     runners.parameters: Parameter ParameterSet Role

@@ -9,7 +9,7 @@ import hjson
 
 from matrix.config.catalog import beside
 from matrix.config.flags import Word, as_mapping, scalar, split_words
-from matrix.config.script import script_words
+from matrix.config.shell_script import script_words
 from matrix.config.text import read_text
 from matrix.config.yaml_file import MAX_MEGABYTES, load_yaml_value
 from runners.errors import UsageError
