@@ -8,7 +8,7 @@ CONSTRAINTS ?= constraints.txt
 PIP_INSTALL = $(BIN)/pip install -q $(addprefix -c ,$(CONSTRAINTS))
 PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels -c constraints.txt
 
-.PHONY: run install test pytest test-latest test-lowest test-scripts test-slurm test-gpu wheels bench lint format browser
+.PHONY: run install test pytest test-latest test-lowest test-scripts test-trainers test-slurm test-gpu wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -34,6 +34,9 @@ test-lowest:
 test-scripts: install
 	$(BIN)/python -m pytest -m scripts tests/test_engine_faults.py
 	$(BIN)/python -m pytest tests/release/examples/test_parity.py
+
+test-trainers: install
+	$(BIN)/python -m pytest -m trainers
 
 test-slurm: install
 	tests/slurm/with_cluster.sh $(BIN)/python -m pytest -m slurm tests/slurm

@@ -19,6 +19,7 @@ PARTS = {
     "first": "matrix +sweep=qwen2 out={out}",
     "kernels": "matrix +sweep=kernels out={out}",
     "sharing": "matrix +sweep=sharing out={out}",
+    "scripts": "matrix +sweep=trainers out={out}",
     "faults": "proofs.faults",
     "calibration": "matrix.calibrate --seeds=1 out={out}",
 }

@@ -12,6 +12,7 @@ from runners.judge.assemble import whole
 from runners.judge.plan import PLAN_FILE, Plan, StepPlan
 from runners.judge.reference import write_reference
 from runners.models.batch import Batch
+from runners.models.inputs import MIN_TOKENS
 from runners.models.transcript import HeldModel, RecordedStep, Transcript, transcript_file
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
@@ -45,7 +46,11 @@ def run(job: ReplayJob) -> None:
     )
     plan.write(job.folder / PLAN_FILE)
     write_reference(job.but(cell=cell), plan.steps[0].batch)
-    replayed = Replayed(cell=cell, results=list(results.values()), notes=list(_notes(job.cell, cell, held)))
+    replayed = Replayed(
+        cell=cell,
+        results=list(results.values()),
+        notes=list(_notes(job.cell, cell, held, plan.steps[0].batch)),
+    )
     replayed.write(job.folder / "replayed.json")
 
 
@@ -113,8 +118,15 @@ def _with_adapter_file(cell: Cell, held: HeldModel, job: ReplayJob) -> Cell:
     return cell.but(model=cell.model.but(adapter=adapter.but(file=file)))
 
 
-def _notes(planned: Cell, cell: Cell, held: HeldModel) -> Iterator[str]:
+def _notes(planned: Cell, cell: Cell, held: HeldModel, batch: Batch) -> Iterator[str]:
     name, layout, parameters = cell.backend.name, cell.layout, cell.model.traits.parameters
+    yield "A script brings its own data, so the cell's input does not apply to it."
+    if batch.num_tokens < MIN_TOKENS:
+        yield f"A step of {name} has fewer than {MIN_TOKENS} tokens, so its ratios are noisier than usual."
+    labelled = batch.labelled
+    counts = [int(labelled[tokens].sum()) for tokens in batch.recorded_microbatches().values()]
+    if cell.num_steps and len(counts) > 1 and len(set(counts)) == 1:
+        yield f"Not witnessed on {name}: how the loss is averaged, because all microbatches have as many labels."
     if held.zero_stage and not layout.zero and layout.dp > 1:
         yield f"At {layout.name}, {name} really runs {layout.but(zero=held.zero_stage).name}."
     frozen = [each for each in parameters.parameters if not parameters[each].trains]

@@ -64,8 +64,8 @@ class _EagerTaps(Taps):
 class PassWatch:
     """Hooks every model of the cell's kind that the script builds. `torch.compile` leaves the hooks out."""
 
-    def __init__(self, traits: Traits, before_pass: Callable[[], Collection[Kind]]) -> None:
-        """`before_pass` returns the kinds of tensor to record."""
+    def __init__(self, traits: Traits, before_pass: Callable[[int], Collection[Kind]]) -> None:
+        """`before_pass` gets the number of positions, and returns the kinds of tensor to record."""
         self._traits, self._before_pass = traits, before_pass
         self.passes: list[Pass] = []
         self.built: list[str] = []  # the classes of all models
@@ -103,9 +103,10 @@ class PassWatch:
         self._current = None
         if not (torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters())):
             return
-        kinds, named = self._before_pass(), _by_name(stack, arguments, options)
+        named = _by_name(stack, arguments, options)
         if named.get("input_ids") is None:
             raise CannotFollow("a model that is called with inputs_embeds in place of input_ids")
+        kinds = self._before_pass(named["input_ids"].numel())
         if id(model) not in self._tapped:
             self._tapped.add(id(model))
             tap_hf_modules(self._taps, plain_modules(model), self._traits)

@@ -33,7 +33,7 @@ from runners.phases import (
 from runners.recipe import CannotFollow
 
 _MAX_PASSES = 1024  # in one step
-_MAX_RECORDED_BYTES = 2 << 30  # of one rank's activations; the reference needs ten times as much
+_MAX_RECORDED_BYTES = 2 << 30  # of all ranks' activations; the reference needs ten times as much
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Recorder:
     def is_done(self) -> bool:
         return len(self.transcript.steps) >= max(1, self._cell.num_steps)
 
-    def _before_pass(self) -> Collection[Kind]:
+    def _before_pass(self, num_positions: int) -> Collection[Kind]:
         self.close_step()
         if self.is_done:  # the script has caught what stopped it
             self._on_step()
@@ -78,20 +78,15 @@ class Recorder:
             self._counting = ExitStack()
             path = work_file(self._job.folder, FIRST_STEP, self._rank)
             self._counting.enter_context(counting_work(self._cell, Sink(()), path))
-        self._require_room()
+        self._require_room(num_positions + sum(each.inputs.ids.numel() for each in self.watch.passes))
         return {Kind.ROUTING, Kind.TOKEN_LOSS, *self._cell.recorded.get(FORWARD, ())}
 
-    def _require_room(self) -> None:
-        traits, num_tokens = (
-            self._cell.model.traits,
-            sum(each.inputs.ids.numel() for each in self.watch.passes),
-        )
-        if (
-            4 * num_tokens * (traits.vocab_size + 2 * traits.num_layers * traits.hidden_size)
-            > _MAX_RECORDED_BYTES
-        ):
+    def _require_room(self, num_tokens: int) -> None:
+        traits, num_ranks = self._cell.model.traits, self._cell.layout.num_ranks
+        each_token = 4 * (traits.vocab_size + 2 * traits.num_layers * traits.hidden_size)
+        if num_tokens > (most := _MAX_RECORDED_BYTES // (each_token * num_ranks)):
             raise UsageError(
-                f"One step of the script has over {num_tokens:,} tokens on a rank, too many to replay. "
+                f"A step of the script has over {most:,} tokens on a rank, which is too many to replay. "
                 "Give it a smaller batch or length, or add miniature=true."
             )
 

@@ -1,5 +1,6 @@
 """A plain loop. Each word after the model and the dtype switches one habit or one mistake on."""
 
+import contextlib
 import itertools
 import os
 import sys
@@ -28,6 +29,15 @@ model = AutoModelForCausalLM.from_pretrained(folder, dtype=dtype if is_plain_16 
 model.train()
 if "exits" in on:
     sys.exit(3)
+if "uploads" in on:
+    import huggingface_hub
+
+    assert not huggingface_hub.repo_exists("team/model")
+    huggingface_hub.create_repo("team/model")
+    huggingface_hub.HfApi().upload_folder(repo_id="team/model", folder_path=folder)
+    model.push_to_hub("team/model")
+    with contextlib.suppress(PermissionError):
+        huggingface_hub.create_tag("team/model", tag="best")
 if "resizes" in on:
     model.resize_token_embeddings(320)
 if "checkpointing" in on:

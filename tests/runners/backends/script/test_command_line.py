@@ -1,0 +1,85 @@
+from types import SimpleNamespace
+
+import pytest
+from transformers import AutoTokenizer
+
+from matrix.config.backend_file import load_backend
+from matrix.config.catalog import Catalog
+from runners.backends.script.launch import _with_found_paths
+from runners.backends.script.model_folder import make_model_folder
+from runners.errors import UsageError
+
+
+@pytest.fixture
+def load(write, tmp_path):
+    def load_text(text):
+        write("train.py", "import os\nfrom trl.trainer import x\ndef later():\n    import peft\n")
+        write("backend/ours.yaml", text)
+        return load_backend(Catalog([tmp_path]), "ours")
+
+    return load_text
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "train.py --model {model} --name 'a b'",
+        "python3 -u train.py --model {model} --name 'a b'",
+        "|\n  train.py \\\n    --model {model} \\\n    --name 'a b'\n",
+        "[train.py, --model, '{model}', --name, a b]",
+    ],
+)
+def test_a_command_line_is_read_however_it_is_written(load, tmp_path, line):
+    backend = load(f"script: {line}")
+    assert backend.script.program == str(tmp_path / "train.py")
+    assert backend.script.arguments == ("--model", "{model}", "--name", "a b")
+    assert backend.packages == ("trl",)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("script: torchrun --nproc-per-node 2 train.py", "launches the ranks itself"),
+        ("script: trian.py", "trian.py is not a file"),
+        ("script: train.py {modle}", "Did you mean 'model'"),
+        ("script: train.py 'open", "No closing quotation"),
+        ("script: train.py\nextends: hf", "in place of `extends`"),
+        ("script: train.py\nlora: {r: 4}", "`lora` has no effect"),
+        ("extends: hf\nobjective: my.loss", "needs `script`"),
+    ],
+)
+def test_a_mistake_in_the_file_is_named(load, text, message):
+    with pytest.raises(UsageError, match=message):
+        load(text)
+
+
+def test_inputs_are_found_in_the_config_folder_and_outputs_are_not(write, tmp_path):
+    write("data/train.jsonl", "")
+    write("out/model.safetensors", "")
+    words = [
+        "--data",
+        "data",
+        "--config=data/train.jsonl",
+        "--output_dir",
+        "out",
+        "--save-path=out",
+        "--lr",
+        "1",
+    ]
+    found = ["--data", f"{tmp_path}/data", f"--config={tmp_path}/data/train.jsonl", *words[3:]]
+    assert _with_found_paths(words, tmp_path) == found
+
+
+def test_the_byte_tokenizer_fits_the_embedding_and_keeps_any_text(tiny_checkpoint, tmp_path):
+    model = SimpleNamespace(miniature=False, adapter=None, traits=SimpleNamespace(vocab_size=257))
+    tokenizer = AutoTokenizer.from_pretrained(make_model_folder(model, tiny_checkpoint, tmp_path))
+    assert len(tokenizer) == 257
+    text = "naïve 日本 \n"
+    assert tokenizer.encode(text) == list(text.encode())
+    chat = [{"role": "user", "content": "hi"}, {"role": "assistant", "content": "ok"}]
+    encoded = tokenizer.apply_chat_template(chat, return_assistant_tokens_mask=True)
+    answer = [
+        token for token, flag in zip(encoded["input_ids"], encoded["assistant_masks"], strict=True) if flag
+    ]
+    assert answer == [*b"ok", tokenizer.eos_token_id]
+    assert not (tiny_checkpoint / "tokenizer.json").exists()
