@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import AliasChoices, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 
@@ -14,6 +14,7 @@ from runners.recipe import BalancingLoss, LossMean, Objective
 from runners.recipe import Recipe as Recipe  # users import it from here
 from runners.records import Record, digest
 from runners.result import Axes
+from runners.script import Script
 from runners.traits import Traits
 
 CHECKS = tuple(CHECK_SPECS)
@@ -106,27 +107,6 @@ class KnownFault(Record):
 class Patches(Record):
     before_build: tuple[str, ...] = ()
     after_build: tuple[str, ...] = ()
-
-
-class Script(Record):
-    """A user's training script. Its arguments may hold placeholders, such as `{model}`."""
-
-    PLACEHOLDERS: ClassVar = (
-        "model",
-        "scratch",
-        "config",
-        "dtype",
-        "torch_dtype",
-        "bf16",
-        "fp16",
-        "ranks",
-        "zero",
-    )
-
-    program: str  # a file, or with `is_module` what `python -m` would take
-    is_module: bool = False
-    arguments: tuple[str, ...] = ()
-    folder: Path  # the config folder
 
 
 class Declarations(Record):

@@ -52,7 +52,11 @@ def main(spec: Path) -> int:
         crash = Crash(
             time=time.time(), message=summarize(error), is_usage_error=isinstance(error, UsageError)
         )
-        traceback.print_exc()
+        # Our own frames would push what the user's code printed out of the log's tail.
+        if isinstance(error, UsageError) and not error.__cause__:
+            print(crash.message, file=sys.stderr)
+        else:
+            traceback.print_exc()
         crash.write(crash_file(spec, rank))
         return 1
     return 0

@@ -32,6 +32,7 @@ SHOWN = {
     "transformers_glm_qk_norm": r"GLM-4.5: 0\.[1-9]\d*  Qwen3: 0.000",
     "transformers_packed_state": r"delta net: (?!0\.00)\S+  attention: 0.000",
     "transformers_tied_fsdp": r"51 tokens: 0\.[1-9]\d*  50: 0.000",
+    "transformers_trainer_gpt2": "GPT-2: 0.750  Llama: 1.000",
     "transformers_tp_accumulation": "tp1: 2.000  tp2: 3.000",
 }
 

@@ -6,8 +6,8 @@ import shlex
 from pathlib import Path
 from typing import Any
 
-from runners.cell import Script
 from runners.errors import UsageError, unknown
+from runners.script import Script
 
 _LAUNCHERS = (
     "torchrun",

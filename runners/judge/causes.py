@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from runners.check_specs import CheckSpec
 from runners.judge.assemble import Malformed, assemble
 from runners.judge.compare import Comparer
 from runners.judge.distances import activation_errors
@@ -15,7 +16,7 @@ from runners.judge.evidence import Evidence
 from runners.judge.factors import name_factor
 from runners.judge.reference import floor_key
 from runners.models.batch import Batch
-from runners.models.objective import OtherMean, other_means
+from runners.models.objective import OtherMean, last_microbatches, other_means
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
 from runners.phases import FIRST_STEP, FORWARD, step_phase
@@ -50,7 +51,7 @@ def gradient_cause(
         return None
     if differing and cell.layout.dp > 1:
         which = f"{differing[0]}" + (f" and {len(differing) - 1} more" if differing[1:] else "")
-        return f"the gradient of {which} is not reduced across the ranks, each of which keeps its own"
+        return f"the gradient is not reduced across the ranks, each of which keeps its own for {which}"
     if not own:
         return None
     truth = {name: reference.tensor(phase, Kind.GRAD, name) for name in own}
@@ -65,7 +66,7 @@ def gradient_cause(
     batch = evidence.plan[number].batch
     fits = [
         (_Fit.of(own, _gradient_under(evidence, mean, batch, masters or {}, reference.routing(phase))), mean)
-        for mean in other_means(cell, batch)
+        for mean in [*other_means(cell, batch), *last_microbatches(cell, batch)]
     ]
     fit, mean = min(fits, key=lambda each: each[0].rest, default=(plain, None))
     if mean and fit.rest <= min(noise, 0.7 * plain.rest):
@@ -74,7 +75,7 @@ def gradient_cause(
 
 
 def describe_mean(evidence: Evidence, batch: Batch, mean: OtherMean, scale: float, tolerance: float) -> str:
-    if abs(scale - 1) <= tolerance:
+    if abs(scale - 1) <= tolerance or mean.is_any_multiple:
         return f"this is {mean.name}, not the mean over all labelled tokens{mean.hint}"
     factor = name_factor(scale, evidence.cell, batch, tolerance)
     return f"this is {scale:.3g} × {mean.name}" + (f", and {scale:.3g} is {factor}" if factor else "")
@@ -98,12 +99,12 @@ def _gradient_under(
     return {name: each.cpu() for name, each in truth.gradients.items()}
 
 
-def input_causes(evidence: Evidence) -> Iterator[str]:
-    """What is amiss with the rows themselves, to add to the reason of each check that fails."""
+def input_causes(evidence: Evidence, check: CheckSpec) -> Iterator[str]:
+    """What is amiss with the rows or the loop, to add to the reason of a check that fails."""
     if _later_documents_alone_are_wrong(evidence):
         yield "packed documents attend to each other: only the first of each row is right"
-    if count := evidence.plan[0].num_padding_labels:
-        yield f"{count} positions of padding have a label; set those to -100"
+    yield from evidence.plan[0].forward_doubts
+    yield from evidence.plan[0].training_doubts if check.trains else ()
 
 
 def _later_documents_alone_are_wrong(evidence: Evidence) -> bool:

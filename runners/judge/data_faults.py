@@ -1,16 +1,18 @@
 """Mistakes in a script's own data. The truth replays that data, so no comparison would show them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken
-from runners.models.batch import IGNORED, Batch
+from runners.models.batch import IGNORED, Batch, Document
 
 _MISPLACED = {
+    -1: "the token before it, so they were shifted the wrong way",
     0: "its own token, so they were never shifted",
     2: "the token after next, so they were shifted twice",
 }
+_RUN = 3  # of one special token, which no text has
 
 
 def data_faults(evidence: Evidence) -> Iterator[Finding]:
@@ -23,6 +25,23 @@ def data_faults(evidence: Evidence) -> Iterator[Finding]:
     for offset, what in _MISPLACED.items():
         if _share_labelled_at(evidence.batch, offset) > 0.95 > _share_labelled_at(evidence.batch, 1):
             yield broken("", f"the labels make each position predict {what}")
+    for step in evidence.plan:
+        for what in dict.fromkeys(
+            filter(None, (_unmasked(each, step.padding_ids) for each in step.batch.documents))
+        ):
+            yield broken("", what)
+
+
+def _unmasked(document: Document, padding_ids: Collection[int]) -> str | None:
+    """Padding that no attention mask marks looks like text to the truth."""
+    ids, labels = document.ids, document.labels
+    if len(ids) <= _RUN or set(labels) == {IGNORED}:
+        return None
+    if ids[-1] in padding_ids and len({*ids[-_RUN:], *labels[-_RUN:-1]}) == 1:
+        return f"rows end in padding (token {ids[-1]}) that has labels; set those to -100"
+    if ids[0] in padding_ids and len(set(ids[:_RUN])) == 1:
+        return f"rows start with padding (token {ids[0]}) that no attention mask hides"
+    return None
 
 
 def _have_same_documents(batch: Batch, *ranks: int) -> bool:
@@ -39,7 +58,9 @@ def _share_labelled_at(batch: Batch, offset: int) -> float:
     hits = [
         label == token
         for document in batch.documents
-        for label, token in zip(document.labels, document.ids[offset:], strict=False)
+        for label, token in zip(
+            document.labels[max(0, -offset) :], document.ids[max(0, offset) :], strict=False
+        )
         if label != IGNORED
     ]
     return sum(hits) / max(1, len(hits))

@@ -3,7 +3,7 @@
 import math
 
 from runners.cell import Cell
-from runners.models.batch import Batch
+from runners.models.batch import IGNORED, Batch
 from runners.models.objective import microbatch_tokens
 
 
@@ -23,7 +23,20 @@ def usual_factors(cell: Cell, batch: Batch) -> dict[str, float]:
 
 def name_factor(scale: float, cell: Cell, batch: Batch, tolerance: float) -> str | None:
     factors = usual_factors(cell, batch)
-    return (
-        " and ".join(name for name in factors if math.isclose(scale, factors[name], rel_tol=tolerance))
-        or None
+    if cell.dtype.loss_scale > 1:
+        factors |= {
+            "the loss scale": cell.dtype.loss_scale,
+            "one over the loss scale": 1 / cell.dtype.loss_scale,
+        }
+    # A script may count the label of a row's first token, though no position predicts it.
+    with_first = batch.num_labels + sum(
+        row.documents[0].labels[0] != IGNORED for row in batch.rows if row.documents
     )
+    if batch.is_recorded and with_first > batch.num_labels:
+        factors["the share of labels that are not first in their row"] = batch.num_labels / with_first
+    near = (
+        name
+        for name, factor in factors.items()
+        if math.isclose(scale, factor, rel_tol=min(tolerance, 0.1 * abs(1 - factor)))
+    )
+    return " and ".join(near) or None

@@ -63,7 +63,7 @@ def conclude(
         )
         return CheckResult(check=check, status=Status.ERROR, where=overflowed[0].where, reason=reason)
     failed = failures(findings)
-    if not failed and (noise := _noise_that_hides_everything(findings)):
+    if not failed and (noise := noise_that_hides_everything(findings)):
         floor, subject = noise
         fix = "raise the rate" if "update" in subject else "lower lr= or use fp32"
         reason = f"the floor is {min(floor, 100):.0%} of the signal, so zeros would pass; {fix}"
@@ -109,7 +109,7 @@ def _bounded_error(finding: Finding) -> float:
     return math.inf if finding.floor is None or math.isnan(finding.error) else finding.error
 
 
-def _noise_that_hides_everything(findings: Sequence[Finding]) -> tuple[float, str] | None:
+def noise_that_hides_everything(findings: Sequence[Finding]) -> tuple[float, str] | None:
     by_subject = defaultdict(list)
     for each in findings:
         if each.is_relative and each.floor and each.limit:

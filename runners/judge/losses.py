@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 import torch
+from torch import Tensor
 
 from runners.judge.assemble import Malformed, RankPieces, assemble
 from runners.judge.causes import describe_mean
@@ -17,6 +18,7 @@ from runners.models.objective import loss_weights, other_means
 from runners.observe.pieces import Kind, Piece
 from runners.phases import FIRST_STEP, step_phase
 
+_NEAR = 0.25  # the usual factors are 2 or more, and another mean moves a loss by far less
 _FP32_SUM = 3e-6  # how closely a sum of token losses in fp32 meets the exact one
 
 
@@ -34,20 +36,18 @@ def compare_loss(evidence: Evidence, comparer: Comparer, number: int) -> list[Fi
         return [*findings, broken("", f"the loss of {phase} is {value:.7g}: {cause}")] if cause else findings
     if not cause and truth and (factor := name_factor(value / truth, evidence.cell, batch, 0.005)):
         cause = f"that is {value / truth:.3g} × expected, which is {factor}"
-    if (
-        not cause
-        and batch.is_recorded
-        and not evidence.cell.objective.function
-        and not 0.5 < value / (truth or 1) < 2
-    ):
-        cause = "if the script's loss is not meant to be the cross entropy, declare its `objective`"
+    is_unexplained = not (cause or evidence.plan[number].training_doubts or evidence.cell.objective.function)
+    if batch.is_recorded and is_unexplained and phase == FIRST_STEP and _is_no_mean(evidence, value):
+        cause = (
+            "it is not the mean of the script's own token losses; if that is meant, declare its `objective`"
+        )
     return explained(findings, cause)
 
 
 def _as_trained_on(evidence: Evidence, number: int, pieces: RankPieces) -> RankPieces:
     """Each rank of a script reports what it ran backward from, and DDP averages the ranks' gradients.
 
-    A script may sum them instead, or divide them later. That factor is the one by which its first loss is
+    A script may sum them instead, or divide them later. That factor is the one by which its first loss is far
     off and its first gradient is not.
     """
     first, reference = evidence.ranks(FIRST_STEP), evidence.reference
@@ -56,11 +56,11 @@ def _as_trained_on(evidence: Evidence, number: int, pieces: RankPieces) -> RankP
         with suppress(Malformed):
             if size := reference.tensor(FIRST_STEP, Kind.GRAD, name).norm().item():
                 ratios.append(evidence.parameter(first, Kind.GRAD, name).values.norm().item() / size)
-    expected = reference.tensor(FIRST_STEP, Kind.LOSS).item() * statistics.median(ratios or [1.0])
-    later = _mean(first.pieces(Kind.LOSS)) / expected if expected else 1.0
+    off_by = _mean(first.pieces(Kind.LOSS)) / (reference.tensor(FIRST_STEP, Kind.LOSS).item() or math.nan)
+    later = off_by / (statistics.median(ratios or [1.0]) or 1.0) if abs(off_by - 1) > _NEAR else 1.0
     factors = usual_factors(evidence.cell, evidence.batch)
     name = min(factors, key=lambda each: abs(later / factors[each] - 1), default="")
-    is_divided = name and abs(later / factors[name] - 1) < 0.25
+    is_divided = name and abs(later / factors[name] - 1) < _NEAR
     divisor = usual_factors(evidence.cell, evidence.plan[number].batch).get(name, 1.0) if is_divided else 1.0
     return [(0, Piece("", torch.tensor([_mean(pieces) / divisor], dtype=torch.float64)))]
 
@@ -69,19 +69,37 @@ def _mean(pieces: RankPieces) -> float:
     return statistics.fmean(piece.tensor.item() for _, piece in pieces)
 
 
+def _own_token_losses(evidence: Evidence) -> Tensor | None:
+    """None if the cell's loss has more in it than these."""
+    batch = evidence.batch
+    try:
+        own = assemble(evidence.ranks(FIRST_STEP).pieces(Kind.TOKEN_LOSS), (batch.num_tokens, 1))
+    except Malformed:
+        return None
+    return (
+        own.values[:, 0]
+        if own.copies[batch.labelled].all() and not evidence.cell.objective.balances
+        else None
+    )
+
+
+def _is_no_mean(evidence: Evidence, value: float) -> bool:
+    if (losses := _own_token_losses(evidence)) is None:
+        return False
+    return not math.isclose(
+        value, (losses @ loss_weights(evidence.cell, evidence.batch)).item(), rel_tol=1e-4
+    )
+
+
 def _other_mean(evidence: Evidence, value: float) -> Iterator[str]:
     """Yield which other mean of the cell's own token losses its loss is, if it is not the declared one.
 
     The noise of a 16-bit model is in those token losses too, so this tells the means apart in any dtype.
     """
     cell, batch = evidence.cell, evidence.batch
-    try:
-        own = assemble(evidence.ranks(FIRST_STEP).pieces(Kind.TOKEN_LOSS), (batch.num_tokens, 1))
-    except Malformed:
+    if (losses := _own_token_losses(evidence)) is None:
         return
-    if not own.copies[batch.labelled].all() or cell.objective.balances:
-        return
-    losses, factors = own.values[:, 0], [1.0, *usual_factors(cell, batch).values()]
+    factors = [1.0, *usual_factors(cell, batch).values()]
     declared = (losses @ loss_weights(cell, batch)).item()
     if any(math.isclose(value, factor * declared, rel_tol=10 * _FP32_SUM) for factor in factors):
         return

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from runners.cell import Cell
@@ -15,12 +15,13 @@ from runners.errors import unknown
 from runners.judge.assemble import assemble
 from runners.judge.kinks import AtKinks
 from runners.judge.precise import StayInFloat64
+from runners.judge.streamed_model import build_streamed
 from runners.judge.streaming import streams_reference
 from runners.judge.user_objective import linearise
 from runners.models.adapters import add_adapter, merged_parameters
 from runners.models.batch import Batch, Microbatch
 from runners.models.calls import autocast, divided_loss, loss_inputs, reference_inputs
-from runners.models.config import EAGER_KERNELS, build_empty, load_config
+from runners.models.config import EAGER_KERNELS, load_config
 from runners.models.load import load_pretrained
 from runners.models.objective import balancing_weights, loss_weights
 from runners.models.routers import FollowRouting, logits_and_counts
@@ -43,7 +44,11 @@ class ReferenceModel:
         self.cell, self.device, self.exact = cell, device, exact
         self._source = source
         self._wrapper: Any = None  # peft's
-        self.model = self._stream(source) if streams_reference(cell) else self._load(source)
+        self.model = (
+            build_streamed(cell.model, source, device, self._dtype_of)
+            if streams_reference(cell)
+            else self._load(source)
+        )
         self.model.eval()
         self.model.config.output_router_logits = False  # `backward` adds the balancing loss itself
         if exact:
@@ -106,40 +111,6 @@ class ReferenceModel:
             parameter.data = values.to(self.device, self._dtype_of(name), copy=True)
             parameter.requires_grad_(described.traits.parameters[name].trains)
         return model
-
-    def _stream(self, source: Source) -> PreTrainedModel:
-        """To save memory, build a model whose modules hold their weights only while they run."""
-        model = build_empty(
-            load_config(self.cell.model),
-            self.cell.model.trust_remote_code,
-            dtype=source.dtype,
-            **EAGER_KERNELS,
-        )
-        for name, buffer in model.named_buffers():
-            buffer.data = (source.read(name) if name in source.buffers else buffer.data).to(self.device)
-        for prefix, module in model.named_modules():
-            if empty := dict(module.named_parameters(recurse=False)):
-                self._load_on_call(module, prefix, empty, source)
-        return model
-
-    def _load_on_call(
-        self, module: nn.Module, prefix: str, empty: dict[str, nn.Parameter], source: Source
-    ) -> None:
-        def load(*_: object) -> None:
-            for name in empty:
-                # `StayInFloat64` is suspended here, because it would make safetensors read fp32 bytes as
-                # fp64.
-                with torch._C.DisableTorchFunction():
-                    values = source.read(key := source.canonical[f"{prefix}.{name}"])
-                    values = values.to(self.device, self._dtype_of(key))
-                setattr(module, name, nn.Parameter(values, requires_grad=False))
-
-        def free(*_: object) -> None:
-            for name, parameter in empty.items():
-                setattr(module, name, parameter)
-
-        module.register_forward_pre_hook(load)
-        module.register_forward_hook(free)
 
     def _passes(
         self,

@@ -17,7 +17,12 @@ class StepPlan(Record):
     clip: float
     groups: tuple[Group, ...] | None = None  # None: the cell's recipe holds for every parameter
     kept: tuple[float, ...] = ()  # on each rank, the share of the gradient that reached the optimizer
-    num_padding_labels: int = 0
+    obstacle: str | None = None  # what the truth cannot follow in the update
+    needs_masters: bool = False  # the masters must be recorded in fp32
+    padding_ids: tuple[int, ...] = ()
+    # What may explain a failure of any check, and of one that trains.
+    forward_doubts: tuple[str, ...] = ()
+    training_doubts: tuple[str, ...] = ()
 
     @property
     def recipes(self) -> dict[str, Recipe] | None:

@@ -30,7 +30,7 @@ def run(job: ReplayJob) -> None:
         return
     held, steps = transcripts[0].model, list(zip(*(each.steps for each in transcripts), strict=False))
     assert held
-    plan = Plan(steps=[_plan_step(ranks) for ranks in steps])
+    plan = Plan(steps=[_plan_step(ranks, transcripts[0].padding_ids) for ranks in steps])
     if not all(step.batch.num_labels for step in plan.steps):
         raise UsageError(
             "A step of the script has no labelled token. Check its labels, and its maximum length."
@@ -54,7 +54,7 @@ def run(job: ReplayJob) -> None:
     replayed.write(job.folder / "replayed.json")
 
 
-def _plan_step(ranks: Sequence[RecordedStep]) -> StepPlan:
+def _plan_step(ranks: Sequence[RecordedStep], padding_ids: tuple[int, ...]) -> StepPlan:
     first = ranks[0]
     return StepPlan(
         batch=Batch(rows=[row for each in ranks for row in each.rows]),
@@ -62,7 +62,11 @@ def _plan_step(ranks: Sequence[RecordedStep]) -> StepPlan:
         clip=NO_CLIP if first.clip is None else first.clip,
         groups=first.groups,
         kept=[each.kept for each in ranks if each.kept is not None],
-        num_padding_labels=sum(each.num_padding_labels for each in ranks),
+        obstacle=first.obstacle,
+        needs_masters=first.needs_masters,
+        padding_ids=padding_ids,
+        forward_doubts=list(dict.fromkeys(doubt for each in ranks for doubt in each.forward_doubts)),
+        training_doubts=list(dict.fromkeys(doubt for each in ranks for doubt in each.training_doubts)),
     )
 
 
@@ -81,9 +85,6 @@ def _unmeasurable(
     if obstacle := steps[0][0].loss_obstacle:
         training = [spec.name for spec in specs if spec.judges_training]
         yield from each(training, Status.UNSUPPORTED, f"the truth cannot follow {obstacle}")
-    if obstacle := next(filter(None, (rank.obstacle for step in steps for rank in step)), None):
-        updates = [spec.name for spec in specs if spec.judges_updates]
-        yield from each(updates, Status.UNSUPPORTED, f"the truth cannot follow {obstacle}")
     if not all(rank.has_logits for rank in steps[0]):
         yield from each(["logits"], Status.UNSUPPORTED, "the script's loss is fused, and makes no logits")
     if held.zero_stage == 3 and not cell.layout.zero:

@@ -24,6 +24,7 @@ from runners.observe.recording import Recording
 from runners.recipe import NO_CLIP, Recipe
 
 _FEW_ELEMENTS = 16
+_NO_MASTER = "the optimizer keeps no fp32 master, so it rounds small updates away"
 _CLIP_TOLERANCE = 0.02  # a clip in bf16 rounds its norm, its factor and each product
 
 
@@ -130,7 +131,7 @@ def compare_updates(
             each.add_problem(name, problem)
             continue
         if _has_lost_precision(step.before[name], update, expected, step.evidence.source.dtype):
-            each.add_problem(name, "the optimizer keeps no fp32 master, so it rounds small updates away")
+            each.add_problem(name, _NO_MASTER)
         each.add(name, update, expected, size, floor)
     findings = each.findings()
     if failures(findings):
@@ -138,6 +139,13 @@ def compare_updates(
     # In a warm-up the first rates are too small to show anything, which must not count as a noisy floor.
     is_telling = step.rate >= max(cell.recipe.rates[: cell.steps], default=0)
     return findings if is_telling else [replace(finding, is_relative=False) for finding in findings]
+
+
+def missing_masters(step: Step, phase: str) -> Iterator[Finding]:
+    """For ranks that record each master in the dtype that the optimizer holds it in."""
+    for name in step.before:
+        if any(piece.tensor.itemsize < 4 for _, piece in step.recording.pieces(Kind.MASTER, name)):
+            yield broken(name, f"its update of {phase}: {_NO_MASTER}")
 
 
 def _has_lost_precision(before: Tensor, update: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:

@@ -35,10 +35,17 @@ def run(job: JudgeJob) -> None:
 
 
 def _with_input_causes(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
-    failed = [each for each in results if each.status is Status.FAIL and each.ratio is not None]
-    causes = list(input_causes(evidence)) if failed else []
+    def with_causes(result: CheckResult) -> CheckResult:
+        causes = input_causes(evidence, CHECK_SPECS[result.check])
+        return result.but(reason="; ".join([result.reason, *causes]))
+
+    # `weights` and `replicas` compare bits, which no row can change.
+    is_numerical = {
+        name: spec.judges_training or spec.last_phase == FORWARD for name, spec in CHECK_SPECS.items()
+    }
     return tuple(
-        each.but(reason="; ".join([each.reason, *causes])) if each in failed else each for each in results
+        with_causes(each) if each.status is Status.FAIL and is_numerical[each.check] else each
+        for each in results
     )
 
 

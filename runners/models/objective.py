@@ -58,6 +58,7 @@ class OtherMean:
     name: str
     weights: Tensor
     hint: str = ""
+    is_any_multiple: bool = False  # its scale says nothing more
 
 
 def other_means(cell: Cell, batch: Batch) -> list[OtherMean]:
@@ -84,6 +85,15 @@ def other_means(cell: Cell, batch: Batch) -> list[OtherMean]:
     for mean in means:
         distinct += [] if any(mean.weights.allclose(each.weights) for each in distinct) else [mean]
     return distinct[1:]
+
+
+def last_microbatches(cell: Cell, batch: Batch) -> list[OtherMean]:
+    by_rank = _microbatches_by_rank(cell, batch)
+    if cell.objective.function or cell.layout.cp > 1 or len(by_rank[0]) < 2:
+        return []
+    weights, last = loss_weights(cell, batch), torch.cat([rank[-1] for rank in by_rank])
+    kept = torch.zeros_like(weights).index_copy(0, last, weights[last])
+    return [OtherMean("the last microbatch alone", kept, ", as when zero_grad runs for each", True)]
 
 
 def balancing_weights(cell: Cell, batch: Batch, routing: Mapping[str, Tensor]) -> dict[str, Tensor]:

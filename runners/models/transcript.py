@@ -51,7 +51,10 @@ class Group(Record):
 
 class RecordedStep(Record):
     rows: tuple[Row, ...]
-    num_padding_labels: int
+    # What may explain a failure of any check, and of one that trains.
+    forward_doubts: tuple[str, ...]
+    training_doubts: tuple[str, ...]
+    needs_masters: bool  # its optimizer would round small updates of a 16-bit weight away
     has_logits: bool
     balancing_coefficient: float
     loss_obstacle: str | None  # what the truth cannot follow in the loss
@@ -64,6 +67,7 @@ class RecordedStep(Record):
 class Transcript(Record):
     model: HeldModel | None = None
     steps: tuple[RecordedStep, ...] = ()
+    padding_ids: tuple[int, ...] = ()  # the tokens that a script is likely to pad with
     obstacle: str | None = None  # what the truth cannot follow at all
 
 

@@ -31,10 +31,9 @@ def treat_cpus_as_devices() -> None:
 
     @around("__init__", AcceleratorState)
     def _(original: Callable[..., None], state: Any, *arguments: Any, **options: Any) -> None:
-        is_new = not state.initialized
         original(state, *arguments, **options)
         plugin = options.get("fsdp_plugin")
-        if is_new and plugin and state.distributed_type == DistributedType.MULTI_CPU:
+        if plugin and state.distributed_type == DistributedType.MULTI_CPU:
             if state.mixed_precision != "no":
                 plugin.set_mixed_precision(state.mixed_precision)
             state.fsdp_plugin = plugin

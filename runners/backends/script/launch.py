@@ -10,7 +10,8 @@ from pathlib import Path
 import numpy
 import torch
 
-from runners.cell import Cell, Script
+from runners.cell import Cell
+from runners.script import Script
 
 # A path after one of these flags is written to. It stays in the scratch folder, away from the user's own.
 _OUTPUT_FLAG = re.compile(r"--?(.*[-_])?(out|output|save|log|logging|cache|ckpt|checkpoint|run)s?([-_].*)?")

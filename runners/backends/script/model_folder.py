@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from runners.cell import Model
@@ -39,6 +39,11 @@ def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
         if not file.name.startswith(("config", "model")) and not (adapter / file.name).exists():
             (adapter / file.name).symlink_to(file)
     return adapter
+
+
+def likely_padding(model: Model, folder: Path) -> tuple[int, ...]:
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    return tuple({0, tokenizer.pad_token_id, tokenizer.eos_token_id} - {None})
 
 
 def _mirror(source: Path, folder: Path) -> Path:

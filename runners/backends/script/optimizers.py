@@ -30,6 +30,11 @@ def read_recipe(optimizer: Any, group: Mapping[str, Any], base: Recipe) -> Recip
     return base.but(**own, **rates, decays_vectors=True)
 
 
+def rounds_its_updates(optimizer: Any) -> bool:
+    """These add each update to the weight as it is. Others may carry the remainder, or round at random."""
+    return type(optimizer).__module__.startswith(("torch.optim.", "transformers.", "deepspeed."))
+
+
 def _adam(group: Mapping[str, Any], is_decoupled: bool) -> dict[str, Any]:
     if not group["eps"]:
         raise CannotFollow("Adam with eps=0")

@@ -14,7 +14,7 @@ from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches
 from runners.backends.rank import join_ranks, take_device
 from runners.backends.script.devices import join_when_asked, treat_cpus_as_devices
 from runners.backends.script.launch import run_script
-from runners.backends.script.model_folder import make_model_folder
+from runners.backends.script.model_folder import likely_padding, make_model_folder
 from runners.backends.script.offline import keep_to_this_machine
 from runners.backends.script.recorder import Recorder
 from runners.backends.script.torch_steps import TorchSteps
@@ -50,6 +50,9 @@ class _ScriptRank:
     def run(self) -> None:
         self._set_hooks()
         model = make_model_folder(self.cell.model, self.job.weights, self.job.folder / f"given{self.rank}")
+        self.recorder.transcript = self.recorder.transcript.but(
+            padding_ids=likely_padding(self.cell.model, model)
+        )
         (scratch := self.job.folder / "scratch").mkdir(exist_ok=True)
         self._note_progress()
         self.calls.start()

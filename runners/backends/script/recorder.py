@@ -4,14 +4,14 @@ from collections.abc import Callable, Collection, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
-from runners.backends.script.optimizers import read_recipe
+from runners.backends.script.doubts import forward_doubts, training_doubts
+from runners.backends.script.optimizers import read_recipe, rounds_its_updates
 from runners.backends.script.passes import Pass, PassWatch
 from runners.backends.script.stepping import Clipping, Stepper
 from runners.backends.script.trained_model import TrainedModel
 from runners.backends.script.trainer_settings import TrainerSettings
 from runners.errors import UsageError
 from runners.jobs import ScriptJob
-from runners.models.batch import IGNORED
 from runners.models.source import open_source
 from runners.models.transcript import Group, RecordedStep, Transcript
 from runners.observe.mismatches import mismatches
@@ -46,6 +46,7 @@ class _OpenStep:
     groups: list[Group] = field(default_factory=list)
     stepped: set[str] = field(default_factory=set)
     obstacle: str | None = None
+    needs_masters: bool = True
     clipping: Clipping = field(default_factory=Clipping)
 
 
@@ -113,6 +114,7 @@ class Recorder:
             step.sink.pieces = [each for each in step.sink.pieces if each[1].name not in fresh]
             step.sink.gradients(each for each in self.model.gradients(stepper) if each.name in fresh)
         step.stepped |= members
+        step.needs_masters &= all(rounds_its_updates(optimizer) for optimizer, *_ in groups)
         try:
             step.groups += [
                 Group(
@@ -191,9 +193,9 @@ class Recorder:
             rows=[
                 row for i, each in enumerate(passes) for row in each.inputs.rows(each.targets, self._rank, i)
             ],
-            num_padding_labels=sum(
-                int((each.targets[~each.inputs.is_real] != IGNORED).sum()) for each in passes
-            ),
+            forward_doubts=list(forward_doubts(passes, self._cell.model.traits)),
+            training_doubts=list(training_doubts(passes, step.clipping, self.num_idle_passes)),
+            needs_masters=step.needs_masters,
             has_logits=all(each.sink.num_positions for each in passes),
             balancing_coefficient=coefficient if any(each.balances for each in passes) else 0.0,
             loss_obstacle=self.trainer.obstacle,

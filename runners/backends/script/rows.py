@@ -19,6 +19,7 @@ class Inputs:
     ids: Tensor
     is_real: Tensor
     starts_document: Tensor
+    has_positions: bool
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Inputs":
@@ -30,7 +31,7 @@ class Inputs:
             starts[:, 1:] |= positions.expand_as(ids).diff() <= 0
         if (offsets := arguments.get("cu_seq_lens_q")) is not None:
             starts.view(-1)[offsets[offsets < ids.numel()].long().cpu()] = True
-        return cls(ids, is_real, is_real & (starts | (is_real.cumsum(-1) == 1)))
+        return cls(ids, is_real, is_real & (starts | (is_real.cumsum(-1) == 1)), positions is not None)
 
     @property
     def tokens(self) -> Tensor:

@@ -15,6 +15,8 @@ class Clipping:
     norm: float | None = None  # as the script's clip computed it, after the last backward pass
     kept: float | None = None  # the share of the gradient that reached the optimizer, if that was seen
     obstacle: str | None = None  # a way of clipping that the truth cannot follow
+    is_early: bool = False  # a clip came between two backward passes
+    is_empty: bool = False  # the optimizer found no gradient
     unclipped: dict[Tensor, Tensor] = field(default_factory=dict)  # by parameter
 
 

@@ -63,8 +63,11 @@ class TorchSteps:
         clipping = self.clipping
         if self._norm_type != 2:
             clipping.obstacle = f"a clip by the {self._norm_type:g}-norm"
-        if clipping.norm is not None and (clipping.threshold, clipping.norm) != (threshold, norm):
-            clipping.obstacle = "several clips in one step"
+        is_repeat = all(each in clipping.unclipped for each in parameters if each.grad is not None)
+        if clipping.norm is not None and is_repeat:  # as when a huge threshold serves to log the norm
+            threshold = min(threshold, clipping.threshold or threshold)
+        elif clipping.norm is not None and (clipping.threshold, clipping.norm) != (threshold, norm):
+            clipping.obstacle = "separate clips for parts of the model"
         clipping.threshold = threshold
         self._keep_unclipped(parameters)
         if clipping.unclipped and clipping.norm is None:
@@ -77,7 +80,8 @@ class TorchSteps:
 
     def see_backward(self) -> None:
         """A clip that came before this pass did not see the step's gradient."""
-        self.clipping, self._has_stepped = Clipping(self.clipping.threshold), False
+        is_early = not self._has_stepped and (self.clipping.is_early or bool(self.clipping.unclipped))
+        self.clipping, self._has_stepped = Clipping(self.clipping.threshold, is_early=is_early), False
 
     def _watch_scaler(self) -> None:
         @around("scale", torch.amp.GradScaler)
@@ -142,6 +146,7 @@ class TorchSteps:
         before = math.hypot(*(_local_norm(self._unclipped(parameter)) for parameter, _ in now))
         after = math.hypot(*(_local_norm(tensor.grad) for _, tensor in now)) / self._pending_scale
         self.clipping.kept = after / before if before else None
+        self.clipping.is_empty = not now
 
     @property
     def _pending_scale(self) -> float:

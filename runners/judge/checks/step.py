@@ -9,12 +9,12 @@ from runners.judge.causes import gradient_cause
 from runners.judge.compare import Comparer
 from runners.judge.compare_parameters import compare_gradients
 from runners.judge.evidence import Evidence
-from runners.judge.findings import Finding, broken, conclude, explained, failures
+from runners.judge.findings import Finding, broken, conclude, explained, failures, noise_that_hides_everything
 from runners.judge.losses import compare_loss
 from runners.judge.merged import compare_merged
 from runners.judge.routing import read_routing, regrets
 from runners.judge.split import unexpected_names
-from runners.judge.steps import StandIn, Step, compare_clip, compare_updates
+from runners.judge.steps import StandIn, Step, compare_clip, compare_updates, missing_masters
 from runners.judge.updates import Replay
 from runners.observe.pieces import Kind
 from runners.phases import EXPORTED_AGAIN, FIRST_STEP, TRAINED, step_phase
@@ -36,17 +36,26 @@ def judge(evidence: Evidence) -> CheckResult:
             return conclude("step", findings, comparer.series)
         masters = step.after
         has_clipped |= (step.reported_norm or 0.0) > plan.clip
-    if not any(map(cell.recipe.rate, range(cell.num_steps))):
+    obstacle = next(filter(None, (plan.obstacle for plan in evidence.plan)), None)
+    if not obstacle and not any(map(cell.recipe.rate, range(cell.num_steps))):
         reason = (
             f"the rate is 0 in all {cell.num_steps} steps, so no update was tested; raise steps= or the rate"
         )
         return CheckResult(check="step", status=Status.ERROR, reason=reason)
-    if (clip := evidence.plan[-1].clip) < NO_CLIP and not has_clipped:
+    if (clip := evidence.plan[-1].clip) < NO_CLIP and not (has_clipped or obstacle):
         evidence.not_witnessed(f"the clip at {clip:g}", "no gradient was that large")
     findings += _trained_weights(evidence, masters)
     if cell.model.adapter and not failures(findings):
         findings += compare_merged(evidence, comparer, masters)
-    return conclude("step", findings, comparer.series)
+    result = conclude("step", findings, comparer.series)
+    noise = noise_that_hides_everything(findings)
+    if evidence.batch.is_recorded and noise and "update" in noise[1]:
+        rate = max(plan.rate for plan in evidence.plan)
+        obstacle = f"updates at a rate of {rate:.2g}, which fp32 rounds away; shorten the script's warm-up"
+    if obstacle and result.status is not Status.FAIL:
+        reason = f"the truth cannot follow {obstacle}. Each step's loss and gradient were right"
+        return CheckResult(check="step", status=Status.UNSUPPORTED, reason=reason)
+    return result
 
 
 def _judge_step(step: Step, number: int, comparer: Comparer, replay: Replay) -> list[Finding]:
@@ -58,17 +67,19 @@ def _judge_step(step: Step, number: int, comparer: Comparer, replay: Replay) -> 
     comparer.batch = plan.batch
     findings = [*problems, *evidence.unfrozen(recording), *regrets(cell, comparer.reference, phase, routing)]
     findings += compare_loss(evidence, comparer, number)
-    measured = list(compare_clip(comparer, step, phase, plan.kept))
-    stand_in = None if step.reports_gradients else StandIn.of(comparer, phase)
+    stand_in, gradients = None if step.reports_gradients else StandIn.of(comparer, phase), []
     if step.reports_gradients:
         gradients = compare_gradients(
             comparer, phase, evidence.gradient_reader(recording), f"gradient of {phase}"
         )
-        measured += gradients
-    measured += compare_updates(
-        comparer, step, step.predictions(replay, stand_in), f"update of {phase}", stand_in
-    )
-    if step.reports_gradients and failures(gradients):
+    measured = [*gradients, *(missing_masters(step, phase) if plan.needs_masters else ())]
+    # Of a script, the update says no more about a gradient that is already wrong.
+    if not (plan.obstacle or (plan.batch.is_recorded and failures(measured))):
+        updates = compare_updates(
+            comparer, step, step.predictions(replay, stand_in), f"update of {phase}", stand_in
+        )
+        measured = [*compare_clip(comparer, step, phase, plan.kept), *measured, *updates]
+    if failures(gradients):
         measured = explained(measured, gradient_cause(evidence, comparer, number, step.before))
     return findings + measured
 

@@ -70,6 +70,8 @@ while group := list(itertools.islice(batches, ACCUMULATION)):
     for batch in group:
         if "labels_padding" in on:
             batch["labels"] = batch["input_ids"]
+        if "no_mask" in on:
+            del batch["attention_mask"]
         if "shifts" in on:
             batch["labels"] = torch.nn.functional.pad(batch["labels"][:, 1:], (0, 1), value=-100)
         if "masks_nothing" in on:
@@ -85,6 +87,8 @@ while group := list(itertools.islice(batches, ACCUMULATION)):
             else:
                 divisor = 1 if "divides_later" in on else count / (ACCUMULATION if "undivided" in on else 1)
                 loss = run(**batch, use_cache=False, num_items_in_batch=divisor).loss
+        if "zeroes_each" in on:
+            model.zero_grad()
         loss.backward()
     if "hangs" in on:
         time.sleep(1000)
@@ -95,6 +99,8 @@ while group := list(itertools.islice(batches, ACCUMULATION)):
             parameter.grad /= count
         if master is not parameter:
             master.grad = parameter.grad.float()
+    if "logs_norm" in on:
+        print(torch.nn.utils.clip_grad_norm_(masters, 1e9))
     if "clips_early" not in on:
         torch.nn.utils.clip_grad_norm_(masters, 0.5)
     if "never_steps" not in on:

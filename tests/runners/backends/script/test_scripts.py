@@ -5,7 +5,7 @@ import pytest
 LOOP = "loop.py {model} {torch_dtype} "
 TRAINER = "with_trainer.py {model} "
 CORRECT = {
-    "habits": (LOOP + "packs dropout checkpointing one_cycle divides_later freezes", "layout=dp2"),
+    "habits": (LOOP + "packs dropout checkpointing one_cycle divides_later freezes logs_norm", "layout=dp2"),
     "own_masters": (LOOP + "own_masters", "dtype=bf16"),
     "ds_config": (
         TRAINER + "plain --bf16 {bf16} --deepspeed scripts/ds_config.json --warmup_steps 2 "
@@ -25,7 +25,7 @@ WRONG = {
     "undivided": (LOOP + "undivided", "", "loss", "4 × expected, which is the number of accumulation steps"),
     "no_zero_grad": (LOOP + "no_zero_grad", "", "step", "as when zero_grad is missing"),
     "leaks": (LOOP + "packs masks_nothing", "", "layers", "packed documents attend to each other"),
-    "unreduced": (LOOP + "lora unreduced", "layout=dp2", "grads", "lora_B.weight is not reduced across"),
+    "unreduced": (LOOP + "lora unreduced", "layout=dp2", "grads", "not reduced across the ranks"),
     "no_masters": (LOOP + "no_masters", "dtype=bf16", "step", "keeps no fp32 master"),
     "same_data": (LOOP + "same_data", "layout=dp2 checks=[loss]", "loss", "two ranks trained on the same"),
     "clips_early": (LOOP + "clips_early", "", "step", "the clip at 0.5 never ran"),
