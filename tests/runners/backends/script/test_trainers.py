@@ -77,7 +77,7 @@ def test_the_first_gradient_is_judged_without_a_step(run, name):
 
 
 def test_a_script_that_hangs_is_an_error_that_says_where(run_scripts):
-    run = run_scripts({"hangs": (LOOP + "hangs", "")}, "timeout=15")
+    run = run_scripts({"sleeps": (LOOP + "hangs", "")}, "timeout=15")
     assert run.row("grads")["status"] == "error"
     assert "hangs in its first step" in run.row("grads")["reason"]
     assert "loop.py" in run.result()["log_tail"]
@@ -89,7 +89,9 @@ def test_nothing_is_uploaded(run_scripts):
     class Hub(BaseHTTPRequestHandler):
         def do_GET(self):
             methods.append(self.command)
-            self.send_error(404)
+            self.send_response(404)
+            self.send_header("X-Error-Code", "RepoNotFound")
+            self.end_headers()
 
         do_POST = do_PUT = do_HEAD = do_GET
 
