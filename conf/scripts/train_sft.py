@@ -18,5 +18,5 @@ trainer_parser.set_defaults(deepspeed=zero_config(args.zero) if args.zero else N
 (training,) = trainer_parser.parse_args_into_dataclasses(flags)
 
 data = Dataset.from_list([{"prompt": chat[:1], "completion": chat[1:]} for chat in conversations()])
-lora = LoraConfig(r=args.lora_r, lora_dropout=0.05, target_modules="all-linear") if args.lora_r else None
+lora = LoraConfig(r=args.lora_r, target_modules="all-linear") if args.lora_r else None
 SFTTrainer(args.model, training, train_dataset=data, peft_config=lora).train()
