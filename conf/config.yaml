@@ -19,6 +19,7 @@ jobs: null
 timeout: null
 steps: 3
 lr: null
+new_tokens: 128
 batch_size: null
 length: null
 microbatches: null

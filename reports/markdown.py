@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import pandas
 
+from reports import mismatches
 from reports.baseline import by_cell
 from reports.grid import LEGEND, Grid, cell_name, cell_text, count_of, figures, grids, same_failures
 from reports.report import Report
@@ -41,6 +42,9 @@ def blocks(report: Report, failures_first: bool) -> Iterator[str]:
         if reasons := report.reasons(status):
             yield f"## {heading}"
             yield bullets([f"{count_of(pairs)}: {text(reason)}" for reason, pairs in reasons.items()])
+    if rows := mismatches.mismatch_rows(report.results):
+        yield from (f"## {mismatches.TITLE}", mismatches.LEGEND)
+        yield table([list(map(text, row)) for row in rows], mismatches.COLUMNS)
     yield from _dtype_costs(report)
     if environments := report.environments():
         yield "## Device and versions"

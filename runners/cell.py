@@ -17,12 +17,13 @@ from runners.result import Axes
 from runners.script import Script
 from runners.traits import Traits
 
-CHECKS = tuple(CHECK_SPECS)
+ALL_CHECKS = tuple(CHECK_SPECS)
+CHECKS = tuple(name for name, spec in CHECK_SPECS.items() if spec.is_usual)
 TRAINING_CHECKS = tuple(name for name, spec in CHECK_SPECS.items() if spec.trains)
 if TYPE_CHECKING:
     Check = str
 else:
-    Check = Literal[CHECKS]  # so that pydantic refuses any other name
+    Check = Literal[ALL_CHECKS]  # so that pydantic refuses any other name
 Device = Literal["cpu", "cuda"]
 
 
@@ -134,6 +135,7 @@ class Backend(Record):
     frozen: tuple[str, ...] = ()
     autocast: bool = False
     script: Script | None = None
+    sampler: str | None = None  # the name of the backend that gets this one's trained weights
     options: dict[str, Any] = {}
     options_file: OptionsFile | None = None
     patches: Patches = Patches()
@@ -190,6 +192,8 @@ class Cell(Record):
     unsupported: dict[Check, str] = {}  # check: reason
     expected_failures: dict[Check, str] = {}  # check: reason
     reloads: tuple[Reload, ...] = ()  # candidates in order of preference; only one of them runs
+    new_tokens: int = 128
+    sampler: Backend | None = None
     variant: str = ""
     dump: bool = False
     trust_pickles: bool = False
@@ -212,6 +216,14 @@ class Cell(Record):
     @property
     def autocasts(self) -> bool:
         return self.backend.autocast and self.dtype.num_bytes < 4
+
+    @property
+    def sampler_cell(self) -> "Cell":
+        """What the sampler of `sync` runs, on one rank."""
+        assert self.sampler
+        return self.but(
+            backend=self.sampler, sampler=None, layout=Layout(), checks=("decode",), unsupported={}
+        )
 
     @property
     def runnable(self) -> tuple[Check, ...]:

@@ -4,12 +4,13 @@ import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from runners.phases import CONTINUED, EVERY_STEP, FIRST_STEP, FORWARD, INITIAL, TRAINED, Kind
+from runners.phases import CONTINUED, DECODE, EVERY_STEP, FIRST_STEP, FORWARD, INITIAL, TRAINED, Kind
 
 # The engine methods that a rank calls to get through each phase, in the order in which it ends them.
 _METHODS = {
     INITIAL: ("weights",),
     FORWARD: ("forward",),
+    DECODE: ("generate",),
     FIRST_STEP: ("train_step",),
     EVERY_STEP: ("train_step",),
     TRAINED: ("train_step", "weights"),
@@ -23,6 +24,8 @@ class CheckSpec:
     records: Mapping[str, set[Kind]]  # what the ranks must record, by phase
     needs_layers: bool = False  # the backend must report every layer's output
     needs_replicas: bool = False  # the layout must put something on more than one rank
+    needs_sampler: bool = False  # another backend gets the trained weights
+    is_usual: bool = True  # it runs unless other checks are named
 
     @property
     def judge_module(self) -> str:
@@ -42,11 +45,15 @@ class CheckSpec:
     @property
     def judges_training(self) -> bool:
         """Whether it holds a loss, a gradient or an update against the truth."""
-        return self.trains and not self.needs_replicas
+        return self.trains and not (self.needs_replicas or self.needs_sampler)
 
     @property
     def judges_updates(self) -> bool:
         return self.judges_training and TRAINED in self.records
+
+    @property
+    def generates(self) -> bool:
+        return DECODE in self.records or self.needs_sampler
 
     @property
     def reloads(self) -> bool:
@@ -64,7 +71,7 @@ _OF_AN_UPDATE = {Kind.GRAD, Kind.GRAD_NORM, Kind.MASTER}
 _TABLE = (
     CheckSpec("weights", {INITIAL: {Kind.MISMATCH}}),
     CheckSpec("layers", {FORWARD: {Kind.LAYER}}, needs_layers=True),
-    CheckSpec("logits", {FORWARD: {Kind.LOGITS}}),
+    CheckSpec("logits", {FORWARD: {Kind.LOGITS, Kind.TOKEN_LOSS}}),
     CheckSpec("loss", {FIRST_STEP: {Kind.TOKEN_LOSS, Kind.LOSS}}),
     CheckSpec("grads", {FIRST_STEP: {Kind.GRAD}}),
     CheckSpec(
@@ -74,6 +81,8 @@ _TABLE = (
     ),
     CheckSpec("step", {EVERY_STEP: {Kind.LOSS, *_OF_AN_UPDATE}, TRAINED: {Kind.WEIGHT}}),
     CheckSpec("reload", {EVERY_STEP: _OF_AN_UPDATE, TRAINED: {Kind.WEIGHT}, CONTINUED: _OF_AN_UPDATE}),
+    CheckSpec("decode", {DECODE: set()}, is_usual=False),
+    CheckSpec("sync", {TRAINED: {Kind.WEIGHT}}, needs_sampler=True, is_usual=False),
 )
 CHECK_SPECS = {spec.name: spec for spec in _TABLE}
 

@@ -90,6 +90,20 @@ class RankJob(CellJob):
     reload: Reload | None = None
     checkpoint: Path  # where the engine saves, or loads from
     shares_gpus: bool = False
+    update: Path | None = None  # for a sampler: the checkpoint that it gets after it has generated once
+
+
+class HandoverJob(CellJob):
+    kind: Literal["handover"] = "handover"
+    weights: Path
+    ranks: Path
+    handover: Path
+
+
+class SyncFolders(Record):
+    handover: Path
+    sampler: Path
+    rescored: Path
 
 
 class ScriptJob(CellJob):
@@ -132,6 +146,7 @@ class JudgeJob(CellJob):
     reloaded: Path
     reload: Reload | None
     dump: Path
+    sync: SyncFolders | None = None
 
 
 class Verdicts(Record):
@@ -165,6 +180,7 @@ Job = Annotated[
     | MiniatureJob
     | ReferenceJob
     | RankJob
+    | HandoverJob
     | ScriptJob
     | ReplayJob
     | JudgeJob,

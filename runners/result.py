@@ -63,6 +63,15 @@ class Series(Record):
         return self.but(values=values, reference=reference)
 
 
+class Mismatch(Record):
+    """Of the differences between two log-probabilities of each sampled token."""
+
+    mean_abs: float
+    max_abs: float
+    mean_exp_abs: float
+    kl: float  # the mean of exp(d) - 1 - d, where d is the scorer's less the sampler's
+
+
 class CheckResult(Record):
     check: str
     status: Status
@@ -79,6 +88,7 @@ class CheckResult(Record):
     largest_error: float | None = None
     ratios: dict[str, float] = {}  # the largest ratio held against each limit, by the limit's name
     series: dict[str, Series] = {}
+    mismatches: dict[str, Mismatch] = {}  # the sampler's, by what it is held against
 
 
 class DtypeCost(Record):

@@ -27,6 +27,7 @@ _MODULES = {
     "miniature": "runners.models.miniature",
     "reference": "runners.judge.reference",
     "rank": "runners.backends.rank",
+    "handover": "runners.judge.handover",
     "script": "runners.backends.script.rank",
     "replay": "runners.judge.replay",
     "judge": "runners.judge.verdicts",

@@ -9,7 +9,7 @@ from matrix.config.backend_file import load_backend
 from matrix.config.catalog import Catalog, beside
 from matrix.config.prompts import read_prompts
 from matrix.config.yaml_file import load_yaml
-from runners.cell import CHECKS, Check, Dtype, Input
+from runners.cell import ALL_CHECKS, Check, Dtype, Input
 from runners.errors import UsageError, unknown
 from runners.layout import Layout, parse_layout
 from runners.schema import validate
@@ -75,8 +75,8 @@ def _fields(path: Path) -> dict[str, Any]:
 def canonical_checks(typed: tuple[str, ...]) -> tuple[Check, ...]:
     """Validates the names of checks, and returns them in the order of the report."""
     for name in typed:
-        if name.lower() not in CHECKS:
-            raise unknown("check", name, CHECKS)
+        if name.lower() not in ALL_CHECKS:
+            raise unknown("check", name, ALL_CHECKS)
     if not typed:
-        raise UsageError(f"The list of checks is empty. Choose from: {', '.join(CHECKS)}.")
-    return tuple(check for check in CHECKS if check in map(str.lower, typed))
+        raise UsageError(f"The list of checks is empty. Choose from: {', '.join(ALL_CHECKS)}.")
+    return tuple(check for check in ALL_CHECKS if check in map(str.lower, typed))

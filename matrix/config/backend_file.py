@@ -30,7 +30,7 @@ _KEYS = {*Backend.model_fields, "extends", "_target_", "description"} - {
 }
 _LISTS = {"must_call", "known_faults", "packages", "preload", "frozen"}
 # A script does these things itself.
-_NOT_FOR_SCRIPTS = ("options", "options_file", "build", "export", "checkpoint", "lora", "taps")
+_NOT_FOR_SCRIPTS = ("options", "options_file", "build", "export", "checkpoint", "lora", "taps", "sampler")
 _LISTS_OF_A_FAULT = {"checks", "without", "devices", "dtypes", "layout", "reload_layout", "traits"}
 
 

@@ -2,7 +2,7 @@
 
 from matrix.config.catalog import Catalog
 from matrix.config.yaml_file import load_yaml
-from runners.cell import CHECKS
+from runners.cell import ALL_CHECKS
 from runners.errors import UsageError
 
 _USAGE = f"""\
@@ -15,7 +15,7 @@ matrix: is it still the same model on another engine, dtype or layout, and if no
   python -m matrix -m +sweep=full shards=8 'shard=range(8)' hydra/launcher=submitit_slurm
 
 Settings (--cfg job prints them all, with their defaults)
-  checks=[...]      {", ".join(CHECKS)}
+  checks=[...]      {", ".join(ALL_CHECKS)}
   miniature=true    shrink every model, reading only its config.json
   dry_run=true      list the cells, and why any will not run
   device=cpu|cuda   by default, cuda on a machine with a GPU

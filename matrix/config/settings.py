@@ -73,6 +73,7 @@ class Settings(Record):
     timeout: PositiveFloat | None
     steps: PositiveInt
     lr: PositiveFloat | None
+    new_tokens: PositiveInt
     batch_size: PositiveInt | None
     length: PositiveInt | None
     microbatches: PositiveInt | None

@@ -21,6 +21,7 @@ from runners.adaptation import as_declared
 from runners.backends.releases import Need, first_unmet
 from runners.backends.spec import BackendSpec, spec_of
 from runners.cell import Adapter, Backend, Cell, Check, Declarations, Input, Limits, Model
+from runners.check_specs import CHECK_SPECS
 from runners.errors import UsageError
 from runners.execute.known_faults import merge_options
 from runners.jobs import InspectJob
@@ -55,6 +56,7 @@ class Planner:
         )
         self.recipe_file = validate(RecipeFile, self._layered("recipe"), "recipe")
         self.reload_layout = axes.layout(self.settings.reload_layout) if self.settings.reload_layout else None
+        self._backend = functools.cache(self._resolve_backend)
         self._adapted: dict[tuple[str, str], Model] = {}
         self._input = functools.cache(self._resolve_input)
         self._recipe = functools.cache(
@@ -78,7 +80,7 @@ class Planner:
             for point, entry in entries.items()
         ]
 
-    def _backend(self, name: str) -> tuple[Backend, InstalledBackend]:
+    def _resolve_backend(self, name: str) -> tuple[Backend, InstalledBackend]:
         backend = self.axes.backend(name)
         if checkpoint := self.settings.checkpoint or backend.checkpoint:
             backend = backend.but(checkpoint=locate_checkpoint(checkpoint))
@@ -106,6 +108,20 @@ class Planner:
             raise UsageError("A row of one token has nothing to predict. Set length to 2 or more.")
         return spec
 
+    def _with_sampler(self, cell: Cell) -> Cell:
+        checks = [check for check in cell.runnable if CHECK_SPECS[check].needs_sampler]
+        if not (checks and (name := cell.backend.sampler)):
+            return cell
+        try:
+            sampler, installed = self._backend(self.axes.canonical("backend", name))
+        except UsageError as error:
+            raise UsageError(f"Backend {cell.backend.name}: sampler: {error}") from None
+        cell = cell.but(sampler=sampler.but(checkpoint=None))
+        reason = installed.decide(cell.sampler_cell, None).unsupported.get("decode")
+        if "update_weights" not in installed.spec.methods:
+            reason = f"{sampler.name} has no update_weights method"
+        return cell.but(unsupported=cell.unsupported | dict.fromkeys(checks, reason)) if reason else cell
+
     def _with_lora(self, model: Model, backend: Backend) -> Model:
         if backend.lora is None:
             return model
@@ -126,7 +142,8 @@ class Planner:
             layout=self.axes.layout(point.layout),
             backend=backend,
             input=self._input(point.input),
-            checks=entry.checks,
+            checks=entry.checks if entry.names_checks else _usual_checks(entry, backend, installed.spec),
+            new_tokens=settings.new_tokens,
             seed=settings.seed,
             steps=settings.steps,
             recipe=self._recipe(model.miniature),
@@ -144,7 +161,7 @@ class Planner:
                 raise UsageError(f"Backend {backend.name} on {model.name}: {error}") from None
         cell = adopt_options_file(cell, installed.spec)
         cell = follow_declarations(cell, installed.spec, self._recipe(model.miniature, small_eps=True))
-        cell = installed.decide(cell, self.reload_layout)
+        cell = self._with_sampler(installed.decide(cell, self.reload_layout))
         return Task(
             cell=cell,
             rerun=rerun_command(cell, settings, self.axes.catalog.config_dirs),
@@ -152,6 +169,12 @@ class Planner:
             named_checks=entry.checks if entry.names_checks else (),
             calibrated_on=self.limits.calibrated_on,
         )
+
+
+def _usual_checks(entry: Entry, backend: Backend, spec: BackendSpec) -> tuple[Check, ...]:
+    if "generate" in spec.methods and "forward" not in spec.methods:
+        return ("decode",)
+    return (*entry.checks, "sync") if backend.sampler and "sync" not in entry.checks else entry.checks
 
 
 def _require_usable_releases(spec: BackendSpec, versions: Mapping[str, str]) -> None:

@@ -15,6 +15,7 @@ _CARRIED = {
     "seed": 0,
     "steps": 3,
     "lr": None,
+    "new_tokens": 128,
     "batch_size": None,
     "length": None,
     "microbatches": None,

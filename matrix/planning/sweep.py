@@ -9,7 +9,7 @@ from typing import NamedTuple
 from matrix.config.axes import Axes, canonical_checks
 from matrix.config.settings import AXES, Selection, Settings, SweepFile
 from matrix.config.yaml_file import load_yaml
-from runners.cell import CHECKS, Check, Tolerance
+from runners.cell import ALL_CHECKS, CHECKS, Check, Tolerance
 from runners.errors import UsageError, unknown
 from runners.schema import validate
 
@@ -45,7 +45,7 @@ class Entry:
     tolerances: Mapping[Check, Tolerance]
 
     def joined(self, other: "Entry") -> "Entry":
-        checks = tuple(check for check in CHECKS if check in self.checks + other.checks)
+        checks = tuple(check for check in ALL_CHECKS if check in self.checks + other.checks)
         return replace(
             self, checks=checks, expected_failures={**other.expected_failures, **self.expected_failures}
         )

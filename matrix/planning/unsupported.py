@@ -9,6 +9,8 @@ from runners.cell import Cell, Reload
 from runners.check_specs import CHECK_SPECS, CheckSpec
 from runners.layout import Layout
 
+_SHORTEST_ROOM = 16  # for prompts of unequal length
+
 
 @dataclass(frozen=True)
 class InstalledBackend:
@@ -60,7 +62,21 @@ class InstalledBackend:
             return f"{cell.backend.name} has no {absent[0]} method"
         if check.needs_layers and not self.spec.reports_layers:
             return f"{cell.backend.name} does not declare reports_layers"
+        if check.generates:
+            return _why_no_sync(cell) if check.needs_sampler else self._why_not_generate(cell)
         return self._why_not_reload(cell, reload_layout) if check.reloads else None
+
+    def _why_not_generate(self, cell: Cell) -> str | None:
+        traits = cell.model.traits
+        if cell.layout.dp > 1:
+            return "each replica generates alone, so run it without dp"
+        if cell.new_tokens + _SHORTEST_ROOM > traits.max_positions:
+            return (
+                f"{cell.new_tokens} new tokens leave no room for prompts in {traits.max_positions} positions"
+            )
+        if traits.moe_layers and cell.dtype.num_bytes < 4 and not self.spec.reports_routing:
+            return f"near ties between experts flip in 16 bits, and {cell.backend.name} reports no routing; use fp32"
+        return self.spec.obstacle_to_generating(cell)
 
     def _why_not_reload(self, cell: Cell, layout: Layout | None) -> str | None:
         if reason := self.spec.obstacle_to_saving(cell):
@@ -79,6 +95,12 @@ class InstalledBackend:
         layout = cell.layout
         copies_weights = layout.dp * layout.cp > 1 and not self.spec.shards_everything(layout)
         return layout.tp > 1 or copies_weights or (layout.pp > 1 and cell.model.traits.tied)
+
+
+def _why_no_sync(cell: Cell) -> str | None:
+    if not cell.backend.sampler:
+        return f"{cell.backend.name} names no sampler"
+    return "matrix cannot hand an adapter to a sampler" if cell.model.adapter else None
 
 
 def _why_no_floor(cell: Cell) -> str | None:

@@ -6,14 +6,20 @@ from contextlib import contextmanager, nullcontext, suppress
 import torch
 import torch.distributed as dist
 
+from runners.backends.generating import roll_out
 from runners.backends.protocol import Engine, Setup
+from runners.backends.spec import spec_of
+from runners.generation import Rollout, rollout_file
 from runners.jobs import RankJob
+from runners.models.rollouts import make_request, scored_batch
+from runners.models.source import open_source
 from runners.observe.mismatches import mismatches
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 from runners.observe.work import counting_work, work_file
 from runners.phases import (
     CONTINUED,
+    DECODE,
     EVERY_STEP,
     EXPORTED,
     EXPORTED_AGAIN,
@@ -21,6 +27,8 @@ from runners.phases import (
     FORWARD,
     INITIAL,
     MERGED,
+    RESCORED,
+    SYNCED,
     TRAINED,
     WEIGHTS_ONLY,
     continued_phase,
@@ -45,6 +53,8 @@ class Exercise:
         self._initial_weights()
         if FORWARD in self.recorded or self._needs_forward_as_witness():
             self._forward(self.recorded.get(FORWARD, ()))
+        if DECODE in self.recorded:
+            self._decode()
         for phase in map(step_phase, range(self.cell.num_steps)):
             self._step(phase, {*self.recorded.get(EVERY_STEP, ()), *self.recorded.get(phase, ())})
         if TRAINED in self.recorded:
@@ -89,6 +99,8 @@ class Exercise:
     def _needs_forward_as_witness(self) -> bool:
         if self.cell.num_steps:
             return self.cell.layout.splits_weights and not self._reports_weights
+        if DECODE in self.recorded:  # it witnesses the dtype itself
+            return False
         # On a real checkpoint, a pass would cost far more than the check of the weights that was asked for.
         return self.cell.model.miniature
 
@@ -109,6 +121,24 @@ class Exercise:
     def _forward(self, kinds: Collection[Kind]) -> None:
         with self._phase(FORWARD, kinds, self._outlined_by_token(Kind.LOGITS)) as sink, torch.no_grad():
             self.engine.forward(self.setup.batch, sink)
+
+    def _decode(self) -> None:
+        rollout = self._generate(DECODE)
+        if self.job.update:
+            self.engine.update_weights(self.job.update)
+            scored_batch(self._generate(SYNCED)).write(self.job.folder / "batch.json")
+        elif "forward" in spec_of(self.cell.backend).methods:
+            with self._phase(RESCORED, {Kind.LOGITS}) as sink, torch.no_grad():
+                self.engine.forward(scored_batch(rollout), sink)
+
+    def _generate(self, phase: str) -> Rollout:
+        request = make_request(self.cell, self.setup.batch)
+        with self._phase(phase) as sink, torch.no_grad():
+            rollout = roll_out(self.engine, request, self.setup.traits.vocab_size, sink)
+            rollout.write(rollout_file(self.job.folder, phase))
+            if phase == SYNCED and self._reports_weights:
+                sink.pieces += mismatches(self.engine.weights(), open_source(self.cell, self.job.update))
+        return rollout
 
     def _step(self, phase: str, kinds: Collection[Kind]) -> None:
         outlined = set()
@@ -165,7 +195,7 @@ class Exercise:
     ) -> Iterator[Sink]:
         print(f"matrix: phase {name}", flush=True)
         sink, place = Sink({Kind.ROUTING, *kinds}, outlined), (self.job.folder, name, dist.get_rank())
-        counts = name in (FORWARD, FIRST_STEP) and not self.job.reload
+        counts = name in (FORWARD, DECODE, FIRST_STEP) and not self.job.reload
         with counting_work(self.cell, sink, work_file(*place)) if counts else nullcontext():
             yield sink
         sink.save(phase_file(*place))

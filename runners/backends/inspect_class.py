@@ -1,7 +1,7 @@
 """The job that reads what a backend's class declares, since the driver cannot import the class."""
 
 from runners.backends.plugins import add_plugin_paths
-from runners.backends.spec import ENGINE_METHODS, BackendSpec
+from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec
 from runners.cell import Declarations
 from runners.errors import UsageError, unknown
 from runners.jobs import InspectJob
@@ -20,11 +20,17 @@ _SPECS_BY_RULES = {
 def run(job: InspectJob) -> None:
     add_plugin_paths(job.backend)
     engine = resolve(job.backend.target)
-    if not isinstance(engine, type) or not callable(getattr(engine, "forward", None)):
-        raise UsageError(f"{job.backend.target} is not a class with a forward(batch, sink) method.")
+    if not isinstance(engine, type) or not any(
+        callable(getattr(engine, name, None)) for name in ("forward", "generate")
+    ):
+        raise UsageError(
+            f"{job.backend.target} is not a class with a forward(batch, sink) or a generate method."
+        )
     Declarations(
         spec=_name_of_spec(engine),
-        methods=tuple(name for name in ENGINE_METHODS if callable(getattr(engine, name, None))),
+        methods=tuple(
+            name for name in ENGINE_METHODS + SAMPLER_METHODS if callable(getattr(engine, name, None))
+        ),
         layout_parts=tuple(getattr(engine, "layout_parts", ())),
         reports_layers=getattr(engine, "reports_layers", False),
         restores_optimizer=getattr(engine, "restores_optimizer", False),

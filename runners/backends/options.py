@@ -9,7 +9,7 @@ import torch
 
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
-from runners.phases import FORWARD
+from runners.phases import DECODE, FORWARD
 
 # Shell patterns for options, whether the cell leaves those options idle, and why.
 Rule = tuple[str, object, str]
@@ -82,7 +82,7 @@ def note_unwitnessed(setup: Setup, names: Iterable[str], reason: str) -> None:
 
 def await_reads(setup: Setup, names: Iterable[str], reader: str) -> None:
     """Make the cell an `error` if one of these options is still unread on every rank when the ranks end."""
-    if not (setup.trains or FORWARD in setup.cell.recorded):
+    if not (setup.trains or setup.cell.recorded.keys() & {FORWARD, DECODE}):
         note_unwitnessed(setup, names, "no check of the cell runs the model")
         return
     for name in names:

@@ -1,6 +1,6 @@
 """What a backend class is given, and what it provides."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from transformers import PreTrainedConfig
 from runners.backends.plugins import apply_patches
 from runners.backends.rank_notes import RankNotes
 from runners.cell import Cell
+from runners.generation import Generation, Request
 from runners.layout import Layout
 from runners.models.batch import IGNORED, Batch, Microbatch
 from runners.models.objective import count_microbatches
@@ -105,7 +106,7 @@ class Setup:
 
 
 class Engine(Protocol):
-    """Only `forward` is required. A check whose methods are missing is `unsupported`.
+    """Only `forward` or `generate` is required. A check whose methods are missing is `unsupported`.
 
     `spec`, a subclass of `runners.backends.spec.BackendSpec`, says what the class can run.
     A class with no spec may declare these in its place:
@@ -127,6 +128,12 @@ class Engine(Protocol):
 
     def weights(self, master: bool = False) -> Iterable[Piece]:
         """What this rank holds: the model's weights, or the optimizer's fp32 copies."""
+
+    def generate(self, request: Request, sink: Sink) -> Sequence[Generation]:
+        """One for each prompt, or none on a rank that does not sample. Report routing."""
+
+    def update_weights(self, folder: Path) -> None:
+        """Serve this Hugging Face checkpoint from now on, as a sampler does after a trainer's step."""
 
     def save(self, folder: Path) -> None: ...
 

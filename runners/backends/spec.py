@@ -23,6 +23,7 @@ from runners.records import Record
 from runners.schema import validate
 
 ENGINE_METHODS = ("forward", "train_step", "weights", "save", "load")
+SAMPLER_METHODS = ("generate", "update_weights")
 
 
 class BackendSpec:
@@ -31,6 +32,7 @@ class BackendSpec:
     layout_parts: tuple[str, ...] = ()  # the parts that it can run, such as ("tp", "dp")
     methods: tuple[str, ...] = ENGINE_METHODS  # the engine methods that the class implements
     reports_layers = False  # `forward` reports every module in `traits.tapped_modules`
+    reports_routing = True  # `generate` reports which experts each token went to
     loads_converted_checkpoints = False  # it honours the setting `checkpoint`
     takes_adapters = False  # it honours `lora`, and a model that is an adapter's folder
     keeps_adapters_in_fp32 = True  # in a 16-bit cell, as peft does by default
@@ -75,6 +77,14 @@ class BackendSpec:
     def needs_to_save(self, layout: Layout) -> list[Need]:
         """The releases needed to save this layout. They apply only to the checks that reload a checkpoint."""
         return []
+
+    def obstacle_to_generating(self, cell: Cell) -> str | None:
+        """Why the cell's `decode` is `unsupported`, though its other checks may run."""
+        return None
+
+    def why_absent(self, backend: Backend) -> str | None:
+        """What this machine lacks for the backend, besides its `packages`. Its cells are then a `skip`."""
+        return None
 
     def obstacle_to_saving(self, cell: Cell) -> str | None:
         """Why the cell has no checkpoint to reload."""
@@ -135,7 +145,7 @@ def undivided_heads(cell: Cell, part: str) -> Iterator[str]:
 def spec_of(backend: Backend) -> BackendSpec:
     spec = _spec_class(backend.spec, backend.plugin_paths)() if backend.spec else BackendSpec()
     if declared := backend.declared:
-        spec.methods = tuple(name for name in spec.methods if name in declared.methods)
+        spec.methods = tuple(name for name in declared.methods if name in (*spec.methods, *SAMPLER_METHODS))
         # A class without a spec declares these three as its own class attributes.
         if not backend.spec:
             spec.layout_parts, spec.reports_layers = declared.layout_parts, declared.reports_layers

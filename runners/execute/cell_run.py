@@ -11,6 +11,7 @@ from runners.check_specs import CHECK_SPECS
 from runners.execute.cache import Cache, contents_of
 from runners.execute.reference_key import reference_arguments
 from runners.execute.sites import engine_site, reference_site
+from runners.execute.sync_jobs import run_sync, sync_folders
 from runners.jobs import (
     BaseJob,
     Clip,
@@ -48,7 +49,7 @@ class CellRun:
     ) -> None:
         self.cell, self.folder, self.launcher, self.cache = cell, folder, launcher, cache
         self.work = folder / "work"
-        self.clean, self.engine = reference_site(cell, site), engine_site(cell, site)
+        self.site, self.clean, self.engine = site, reference_site(cell, site), engine_site(cell, site)
         self.seconds_left = timeout
         self.measurement = Measurement()
 
@@ -136,9 +137,15 @@ class CellRun:
         except JobFailed as failure:
             self._record(failure, self._unfinished_checks(failure))
             return
-        self._read_reports(job.folder)
+        self._read_reports(cell, job.folder, cell.runnable)
         if cell.saves_and_reloads:
             self._run_reload(job)
+        if checks := tuple(check for check in cell.runnable if CHECK_SPECS[check].needs_sampler):
+            try:
+                if sampler := run_sync(job, self.site, self._launch):
+                    self._read_reports(sampler.cell, sampler.folder, checks)
+            except JobFailed as failure:
+                self._record(failure, checks)
 
     def _unfinished_checks(self, failure: JobFailed) -> tuple[Check, ...]:
         cell = self.cell
@@ -152,15 +159,15 @@ class CellRun:
     def _is_recorded(self, check: Check) -> bool:
         spec, ranks = CHECK_SPECS[check], range(self.cell.layout.num_ranks)
         phase = step_phase(self.cell.num_steps - 1) if spec.last_phase == EVERY_STEP else spec.last_phase
-        return not spec.reloads and all(
+        return not (spec.reloads or spec.needs_sampler) and all(
             phase_file(self.work / "ranks", phase, rank).exists() for rank in ranks
         )
 
-    def _read_reports(self, folder: Path) -> None:
-        reports = [RankReport.read(folder / f"rank{rank}.json") for rank in range(self.cell.layout.num_ranks)]
-        for report in reversed(reports):
-            self.measurement.engine |= report.engine
-        self.measurement.notes = tuple(dict.fromkeys(note for report in reports for note in report.notes))
+    def _read_reports(self, cell: Cell, folder: Path, checks: tuple[Check, ...]) -> None:
+        reports = [RankReport.read(folder / f"rank{rank}.json") for rank in range(cell.layout.num_ranks)]
+        for report in reports:
+            self.measurement.engine = report.engine | self.measurement.engine
+        self.measurement.notes += tuple(dict.fromkeys(note for report in reports for note in report.notes))
         if any(report.tf32 != self.measurement.tf32 for report in reports):
             raise JobFailed(Status.ERROR, _other_tf32(in_floor=bool(self.measurement.tf32)))
         for name, error in reports[0].unread_options.items():
@@ -168,16 +175,16 @@ class CellRun:
                 raise JobFailed(Status.ERROR, error)
         if objections := {where: what for report in reports for where, what in report.objections.items()}:
             where, reason = next(iter(objections)), "; ".join(list(dict.fromkeys(objections.values()))[:3])
-            failure = CheckResult(check=self.cell.runnable[0], status=Status.FAIL, where=where, reason=reason)
+            failure = CheckResult(check=checks[0], status=Status.FAIL, where=where, reason=reason)
             self.measurement.add([failure])
         called = {name for report in reports for name in report.called}
-        if uncalled := [name for name in self.cell.backend.hooks if name not in called]:
-            fate = "names no module" if uncalled[0] in self.cell.backend.taps else "was never called"
+        if uncalled := [name for name in cell.backend.hooks if name not in called]:
+            fate = "names no module" if uncalled[0] in cell.backend.taps else "was never called"
             raise JobFailed(Status.ERROR, f"{uncalled[0]} {fate} on any rank, so it was not tested")
         # A stage may lack the module, so this is no error. But it may be a patch that missed some ranks.
-        for name in self.cell.backend.must_call:
+        for name in cell.backend.must_call:
             if idle := [str(rank) for rank, report in enumerate(reports) if name not in report.called]:
-                where = f"{self.cell.backend.name} at {self.cell.layout.name}"
+                where = f"{cell.backend.name} at {cell.layout.name}"
                 note = f"In {where}, {name} was not called on rank {', '.join(idle)}, so not tested there."
                 self.measurement.notes += (note,)
 
@@ -215,6 +222,7 @@ class CellRun:
             reloaded=self.work / "reloaded",
             reload=cell.reloads[0] if cell.saves_and_reloads else None,
             dump=self.folder / "dump",
+            sync=sync_folders(self.work),
         )
         self._launch("judge", job, self.clean)
         verdicts = Verdicts.read(self.work / "verdicts.json")

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from runners.backends.spec import spec_of
-from runners.cell import Cell, Check, Device
+from runners.cell import Backend, Cell, Check, Device
+from runners.check_specs import CHECK_SPECS
 from runners.execute import sizing
 from runners.execute.cache import Cache, own_code_digest
 from runners.execute.cell_run import CellRun, Measurement
@@ -108,13 +109,14 @@ class Runner:
                 measurement.add(unmeasured(cell.runnable, failure.status, str(failure)))
                 measurement.failed_log = failure.log
         checks = [measurement.results[check] for check in cell.checks]
+        env = {**(cell.sampler.env if cell.sampler else {}), **cell.backend.env}
         return result.but(
-            checks=tuple(check.but(reason=redact(check.reason, cell.backend.env)) for check in checks),
+            checks=tuple(check.but(reason=redact(check.reason, env)) for check in checks),
             engine=measurement.engine,
             tf32=measurement.tf32,
             notes=measurement.notes,
             dtype_cost=measurement.dtype_cost,
-            log_tail=redact(_tail(measurement.failed_log or folder / "rank0.log"), cell.backend.env),
+            log_tail=redact(_tail(measurement.failed_log or folder / "rank0.log"), env),
         )
 
     def _run_fitted(
@@ -156,11 +158,22 @@ class Runner:
 
     def _fit(self, cell: Cell, folder: Path, versions: Mapping[str, str]) -> tuple[Cell, dict[Check, str]]:
         """The cell without the checks that this machine cannot run, and why it cannot."""
-        if spec_of(cell.backend).needs_gpu and self.device == "cpu":
-            return cell.but(checks=()), dict.fromkeys(cell.runnable, f"{cell.backend.name} needs a GPU")
-        if missing := [package for package in cell.backend.packages if package not in versions]:
-            return cell.but(checks=()), dict.fromkeys(cell.runnable, f"{missing[0]} is not installed")
-        return self.placement.fit(cell, folder)
+        if reason := self._why_absent(cell.backend, versions):
+            return cell.but(checks=()), dict.fromkeys(cell.runnable, reason)
+        skipped = {}
+        if cell.sampler and (reason := self._why_absent(cell.sampler, self.versions(cell.sampler_cell))):
+            skipped = {check: reason for check in cell.runnable if CHECK_SPECS[check].needs_sampler}
+        cell, more = self.placement.fit(
+            cell.but(checks=tuple(c for c in cell.checks if c not in skipped)), folder
+        )
+        return cell, skipped | more
+
+    def _why_absent(self, backend: Backend, versions: Mapping[str, str]) -> str | None:
+        if (spec := spec_of(backend)).needs_gpu and self.device == "cpu":
+            return f"{backend.name} needs a GPU"
+        if missing := [package for package in backend.packages if package not in versions]:
+            return f"{missing[0]} is not installed"
+        return spec.why_absent(backend)
 
     def _cold_start_notes(self, cell: Cell, site: Site) -> tuple[str, ...]:
         return tuple(
@@ -170,8 +183,13 @@ class Runner:
 
 
 def _as_data(cell: Cell) -> dict[str, Any]:
-    env = {name: redact(value, cell.backend.env) for name, value in cell.backend.env.items()}
-    return cell.but(backend=cell.backend.but(env=env)).model_dump(mode="json", exclude=_BULKY)
+    def without_secrets(backend: Backend) -> Backend:
+        return backend.but(env={name: redact(value, backend.env) for name, value in backend.env.items()})
+
+    cell = cell.but(
+        backend=without_secrets(cell.backend), sampler=cell.sampler and without_secrets(cell.sampler)
+    )
+    return cell.model_dump(mode="json", exclude=_BULKY)
 
 
 def _tail(log: Path) -> str:

@@ -22,7 +22,7 @@ class ScriptRun(CellRun):
             return
         self.cell = replayed.cell
         self.measurement.tf32 = FloorSettings.read(reference / "settings.json").tf32
-        self._read_reports(ranks)
+        self._read_reports(self.cell, ranks, self.cell.runnable)
         self.measurement.notes += replayed.notes
         self._judge(weights, reference)
 

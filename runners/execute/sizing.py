@@ -2,6 +2,7 @@
 
 from runners.backends.spec import spec_of
 from runners.cell import Cell
+from runners.check_specs import CHECK_SPECS
 from runners.judge.streaming import streams_reference
 
 _GIB = 1 << 30
@@ -10,6 +11,11 @@ CUDA_PROCESS_BYTES = _GIB  # a process's CUDA context and libraries, on the GPU 
 
 
 def num_tokens(cell: Cell) -> int:
+    generates = any(CHECK_SPECS[check].generates for check in cell.runnable)
+    return _input_tokens(cell) + generates * 8 * (cell.new_tokens + 16)
+
+
+def _input_tokens(cell: Cell) -> int:
     spec = cell.input
     if spec.prompts:
         # About three characters to a token, and the chat template around each.

@@ -140,6 +140,13 @@ class ReferenceModel:
     def forward(self, batch: Batch, sink: Sink, routing: Routing) -> None:
         for microbatch, output in self._passes(batch, sink, routing):
             sink.logits(output.logits, microbatch.tokens)
+            if sink.wants(Kind.TOKEN_LOSS):
+                sink.token_losses(self._losses(output.logits, microbatch), microbatch.labelled_tokens)
+
+    def _losses(self, logits: Tensor, microbatch: Microbatch) -> Tensor:
+        wide = logits.flatten(0, 1).to(torch.float64 if self.exact else torch.float32)
+        labels = microbatch.labels.to(self.device)
+        return F.cross_entropy(wide, labels.flatten(), reduction="none").view_as(labels)
 
     def backward(
         self,
@@ -160,7 +167,7 @@ class ReferenceModel:
             # A router that follows lists its choices in another order, which would move each kink's place.
             routing = self._own_routing(batch)
         if cell.objective.function:
-            own = linearise(cell, batch, self._token_losses(batch, routing), self._initial_losses(batch))
+            own = linearise(cell, batch, self.token_losses(batch, routing), self._initial_losses(batch))
             weights = own.weights
         weights = (loss_weights(cell, batch) if weights is None else weights).to(self.device)
         self.loss_gain = weights.abs().sum().item() if own else 1.0
@@ -171,10 +178,9 @@ class ReferenceModel:
         }
         total = own.loss if own else 0.0
         for microbatch, output in self._passes(batch, sink, routing, kinks, cell.objective.is_models_own):
-            labels, tokens = microbatch.labels.to(self.device), microbatch.tokens.flatten()
-            losses = F.cross_entropy(output.logits.to(wide).flatten(0, 1), labels.flatten(), reduction="none")
-            sink.token_losses(losses.view(labels.shape), microbatch.labelled_tokens)
-            loss = losses.double() @ weights[tokens]
+            losses, tokens = self._losses(output.logits, microbatch), microbatch.tokens.flatten()
+            sink.token_losses(losses, microbatch.labelled_tokens)
+            loss = losses.flatten().double() @ weights[tokens]
             if cell.objective.is_models_own:
                 loss = divided_loss(
                     cell.model.traits.behaviour.loss_call, output, microbatch, batch.num_labels
@@ -196,19 +202,16 @@ class ReferenceModel:
         return norm
 
     @torch.no_grad()
-    def _token_losses(self, batch: Batch, routing: Routing) -> Tensor:
+    def token_losses(self, batch: Batch, routing: Routing, temperature: float = 1.0) -> Tensor:
         losses = torch.zeros(batch.num_tokens, dtype=torch.float64)
         for microbatch, output in self._passes(batch, Sink(()), routing):
-            logits = output.logits.flatten(0, 1).to("cpu", torch.float64)
-            losses[microbatch.tokens.flatten()] = F.cross_entropy(
-                logits, microbatch.labels.flatten(), reduction="none"
-            )
+            losses[microbatch.tokens] = self._losses(output.logits / temperature, microbatch).to(losses)
         return losses
 
     def _initial_losses(self, batch: Batch) -> Tensor:
         now = {name: self.parameters[name].detach().clone() for name in self._source.trained}
         self.set_weights({name: self._source.read(name) for name in now})
-        losses = self._token_losses(batch, {})
+        losses = self.token_losses(batch, {})
         self.set_weights(now)
         return losses
 

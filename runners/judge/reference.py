@@ -119,7 +119,7 @@ class Comparison:
         """Compute the reference. `follow` gives, for each phase, the routing that the truth must copy."""
         follow = follow or {}
         if FORWARD in self.cell.recorded or self.cell.num_steps:
-            self._forward(follow.get(FORWARD, {}))
+            self._forward(FORWARD, {Kind.LAYER, Kind.LOGITS}, follow.get(FORWARD, {}))
         if self.cell.num_steps:
             self.reference.clip = self._choose_clip(self._backward(FIRST_STEP, follow.get(FIRST_STEP, {})))
         return self.reference
@@ -134,6 +134,11 @@ class Comparison:
         self._backward(phase, routing)
         return self.reference
 
+    def score(self, phase: str, routing: Routing) -> Reference:
+        """The reference for each labelled token's log-probability alone."""
+        self._forward(phase, set(), routing)
+        return self.reference
+
     def _choose_clip(self, norm: float) -> float:
         recipe = self.cell.recipe
         if recipe.clip is not None:
@@ -141,13 +146,13 @@ class Comparison:
         # The threshold is rounded to bf16, so that every engine can represent exactly the same number.
         return torch.tensor(recipe.clip_fraction * norm).bfloat16().item()
 
-    def _forward(self, routing: Routing) -> None:
-        exact, rounded = (Sink({Kind.LAYER, Kind.LOGITS, *_ROUTER_KINDS}) for _ in range(2))
+    def _forward(self, phase: str, kinds: set[Kind], routing: Routing) -> None:
+        exact, rounded = (Sink({Kind.TOKEN_LOSS, *kinds, *_ROUTER_KINDS}) for _ in range(2))
         self.truth.forward(self.batch, exact, routing)
-        self._keep(FORWARD, exact)
+        self._keep(phase, exact)
         if self.floor:
-            self.floor.forward(self.batch, rounded, self.reference.routing(FORWARD))
-            self._compare_activations(FORWARD, rounded)
+            self.floor.forward(self.batch, rounded, self.reference.routing(phase))
+            self._compare_activations(phase, rounded)
 
     def _backward(self, phase: str, routing: Routing) -> float:
         """Returns the norm of the truth's gradient."""

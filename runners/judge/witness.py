@@ -17,7 +17,7 @@ from runners.judge.split import SplitCheck, optimizer_is_split, too_many_copies
 from runners.observe.pieces import Kind
 from runners.observe.work import Work, work_file
 from runners.parameters import Role
-from runners.phases import FIRST_STEP, FORWARD, INITIAL
+from runners.phases import DECODE, FIRST_STEP, FORWARD, INITIAL
 
 # A rank that does this share of the whole model's products for its tokens has not split the model.
 _WHOLE = 0.95
@@ -49,7 +49,7 @@ def _dtype(evidence: Evidence) -> Iterator[Finding]:
         math.prod(each.shape) for each in parameters.parameters.values() if each.layer is not None
     )
     least_share = 0.5 * max(1, in_blocks - adapter) / (in_blocks + adapter)
-    for phase in (FORWARD, FIRST_STEP):
+    for phase in (FORWARD, DECODE, FIRST_STEP):
         for rank, work in enumerate(_work(evidence, phase)):
             # A head in fp32 is common and harmless, so it counts only if it cannot be told from the blocks.
             if counts := Counter(work.multiplications or work.like_head):

@@ -40,6 +40,10 @@ class Sink:
         """Pass the microbatch's `labelled_tokens` as `tokens`, so that unlabelled positions are dropped."""
         self.by_token(Kind.TOKEN_LOSS, "", values[..., None], tokens)
 
+    def log_probs(self, values: Tensor, tokens: Tensor) -> None:
+        """For a forward pass that gives no logits: the log-probability of each label, at `labelled_tokens`."""
+        self.token_losses(-values, tokens)
+
     def routing(self, name: str, counts: Tensor, tokens: Tensor) -> None:
         """`counts` says how often each token goes to each expert."""
         self.by_token(Kind.ROUTING, name, counts.float(), tokens)

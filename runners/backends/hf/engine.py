@@ -16,6 +16,7 @@ from transformers.distributed import DistributedConfig
 
 from runners.backends.hf.adapt import adapt, named_parameters
 from runners.backends.hf.dtensors import local_pieces, reshard
+from runners.backends.hf.generate import generate
 from runners.backends.hf.loss import share_of_loss, training_inputs
 from runners.backends.hf.model import (
     buffer_pieces,
@@ -24,12 +25,15 @@ from runners.backends.hf.model import (
     report_token_losses,
     tap_model,
 )
+from runners.backends.hf.options import CACHE_OPTION
 from runners.backends.hf.spec import HfSpec
 from runners.backends.protocol import Setup
+from runners.generation import Generation, Request
 from runners.models.adapters import merged_parameters
 from runners.models.batch import Batch, Microbatch
 from runners.models.calls import autocast, forward_inputs
 from runners.models.optimizer import make_optimizer
+from runners.models.source import open_source
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps
@@ -152,6 +156,17 @@ class HfEngine:
     def weights(self, master: bool = False) -> Iterator[Piece]:
         yield from self._pieces(self.masters if master else dict(self._parameters()))
         yield from buffer_pieces(self.setup, () if master else self.model.named_buffers())
+
+    def generate(self, request: Request, sink: Sink) -> list[Generation]:
+        self.model.eval()
+        with autocast(self.setup.cell, self.setup.device):
+            return generate(self.model, request, self.setup.options.get(CACHE_OPTION), self.taps, sink)
+
+    @torch.no_grad()
+    def update_weights(self, folder: Path) -> None:
+        source = open_source(self.setup.cell, folder)
+        for piece in self.weights():
+            source.fill(piece)
 
     def merged_weights(self) -> Iterator[Piece]:
         reshard(self.model)

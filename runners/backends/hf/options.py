@@ -11,6 +11,7 @@ from runners.backends.protocol import Setup
 from runners.errors import unknown
 
 KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
+CACHE_OPTION = "cache_implementation"
 
 
 def apply_options(setup: Setup, config: PreTrainedConfig, options: Mapping[str, Any]) -> None:
@@ -20,15 +21,18 @@ def apply_options(setup: Setup, config: PreTrainedConfig, options: Mapping[str, 
     for name, value in options.items():
         if name in KERNEL_OPTIONS:
             _check_kernel(setup, name, value)
+        elif name == CACHE_OPTION:
+            if not setup.cell.wants("decode"):
+                shared.note_unwitnessed(setup, [name], "no check of the cell generates")
         elif name not in fields:
-            raise unknown("option", name, [*KERNEL_OPTIONS, *fields])
+            raise unknown("option", name, [*KERNEL_OPTIONS, CACHE_OPTION, *fields])
         elif name == "dtype":
             _check_dtype(setup, value)
         else:
             setattr(config, name, _merged(setup, name, getattr(config, name), value, changed))
     # The model reads these, and they still do nothing.
     rules: list[shared.Rule] = [
-        ("use_cache", True, "the model is always called without a cache"),
+        ("use_cache", True, "only `decode` uses a cache, and it always does"),
         ("initializer_range", "initializer_range" in changed, "the weights are loaded, not initialised"),
         ("reorder_and_upcast_attn", options.get("attn_implementation") != "eager", "attention is not eager"),
     ]

@@ -3,7 +3,13 @@
 from collections.abc import Iterator
 
 from runners.backends.releases import Need
-from runners.backends.spec import BackendSpec, hugging_face_objective, undivided
+from runners.backends.spec import (
+    ENGINE_METHODS,
+    SAMPLER_METHODS,
+    BackendSpec,
+    hugging_face_objective,
+    undivided,
+)
 from runners.cell import Cell
 from runners.layout import Layout
 from runners.recipe import Objective
@@ -12,6 +18,7 @@ from runners.recipe import Objective
 class HfSpec(BackendSpec):
     layout_parts = ("tp", "dp", "ep", "zero")
     reports_layers = True
+    methods = ENGINE_METHODS + SAMPLER_METHODS
     takes_adapters = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:

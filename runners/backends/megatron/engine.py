@@ -24,6 +24,7 @@ from runners.backends.megatron.config import (
 )
 from runners.backends.megatron.converted_checkpoint import ConvertedCheckpoint
 from runners.backends.megatron.flag_effects import without_idle_flags
+from runners.backends.megatron.generate import generate
 from runners.backends.megatron.internals import (
     fork_checkpoint_queue,
     keep_router_biases_in_fp32,
@@ -39,8 +40,10 @@ from runners.backends.megatron.spec import MegatronSpec
 from runners.backends.megatron.training import Training
 from runners.backends.plugins import refuse_options_with_build
 from runners.backends.protocol import Setup
+from runners.generation import Generation, Request
 from runners.models.batch import IGNORED, Batch, Microbatch
 from runners.models.families import FAMILIES
+from runners.models.source import open_source
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps
@@ -195,6 +198,12 @@ class MegatronEngine:
         if master:
             return self.parameter_map.pieces(self.training.read_master)
         return self.parameter_map.pieces(lambda weight: (weight.detach(), None), with_buffers=True)
+
+    def generate(self, request: Request, sink: Sink) -> list[Generation]:
+        return generate(self.models[0], self.setup, request, self.taps, sink)
+
+    def update_weights(self, folder: Path) -> None:
+        self.parameter_map.load_source(open_source(self.setup.cell, folder))
 
     def _model_state(self) -> dict[str, Any]:
         metadata = checkpoint_metadata()

@@ -18,6 +18,7 @@ from runners.backends.megatron.checkpoint_keys import FUSED_NORMS
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
 from runners.models.families import FAMILIES
+from runners.models.source import Source
 from runners.observe.pieces import Piece
 
 _BLOCK_KEY = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.*)")
@@ -90,12 +91,14 @@ class ParameterMap:
                     yield Piece(stretch.name, stretch.cut(tensor), stretch.offset, mask)
 
     @torch.no_grad()
-    def load_source(self) -> None:
+    def load_source(self, source: Source | None = None) -> None:
         for tensor, stretches in (self._stretches | self._buffers).items():
             # The source has no values for the rows that pad the vocabulary, so they stay zero.
             tensor.zero_()
             for stretch in stretches:
-                self._setup.source.fill(piece := Piece(stretch.name, stretch.cut(tensor), stretch.offset))
+                (source or self._setup.source).fill(
+                    piece := Piece(stretch.name, stretch.cut(tensor), stretch.offset)
+                )
                 stretch.put_back(tensor, piece.tensor)
 
     def freeze(self) -> None:

@@ -8,7 +8,7 @@ from runners.backends.megatron.recipe import declared_objective, declared_recipe
 from runners.backends.megatron.rope import main_rope
 from runners.backends.megatron.translate import transformer_settings
 from runners.backends.releases import Need
-from runners.backends.spec import BackendSpec, undivided, undivided_heads
+from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec, undivided, undivided_heads
 from runners.cell import Cell
 from runners.layout import Layout
 from runners.models.families import FAMILIES
@@ -74,6 +74,7 @@ def layer_needs(cell: Cell) -> list[Need]:
 class MegatronSpec(BackendSpec):
     layout_parts = ("tp", "pp", "vp", "dp", "ep", "cp", "sp", "zero")
     reports_layers = True
+    methods = ENGINE_METHODS + SAMPLER_METHODS
     loads_converted_checkpoints = True
     oldest_releases = OLDEST_RELEASES
 
@@ -103,6 +104,13 @@ class MegatronSpec(BackendSpec):
         return (
             [Need("a zero1 checkpoint that can be resharded", "megatron-core", "0.15")] if layout.zero else []
         )
+
+    def obstacle_to_generating(self, cell: Cell) -> str | None:
+        if cell.model.traits.recurrent_layers:
+            return "Megatron's gated delta net raises when it is given an inference context"
+        if part := next((part for part in ("vp", "sp", "cp") if part in cell.layout.parts), None):
+            return f"Megatron's static inference context takes no {part}"
+        return None
 
     def obstacle_to_saving(self, cell: Cell) -> str | None:
         parameters = cell.model.traits.parameters.parameters.values()

@@ -8,8 +8,13 @@ from runners.result import CheckResult
 
 
 def judge(evidence: Evidence) -> CheckResult:
-    comparer, pieces = evidence.comparer("logits"), evidence.ranks(FORWARD).pieces(Kind.LOGITS)
-    findings = comparer.by_token(
-        evidence.traits.anatomy.head, (FORWARD, Kind.LOGITS, ""), pieces, evidence.cell.layout.tp
-    )
+    comparer, recording = evidence.comparer("logits"), evidence.ranks(FORWARD)
+    kind, rows = Kind.LOGITS, None
+    if recording.names(Kind.TOKEN_LOSS) and not recording.names(Kind.LOGITS):
+        kind, rows = Kind.TOKEN_LOSS, evidence.batch.labelled
+        evidence.not_witnessed(
+            "the logits of other tokens than the labels", "it gives only log-probabilities"
+        )
+    head, max_copies = evidence.traits.anatomy.head, evidence.cell.layout.tp
+    findings = comparer.by_token(head, (FORWARD, kind, ""), recording.pieces(kind), max_copies, rows)
     return conclude("logits", findings + failures(evidence.routing_findings(FORWARD)), comparer.series)

@@ -1,0 +1,3 @@
+description: hf, generating through transformers' static cache
+extends: hf
+options: {cache_implementation: static}

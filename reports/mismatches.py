@@ -1,0 +1,27 @@
+"""The log-probabilities of a sampler against those of the truth and the trainer, in that field's own figures."""
+
+from collections.abc import Sequence
+
+from reports.grid import cell_name
+from runners.result import CellResult
+
+TITLE = "Log-probabilities of the sampled tokens"
+COLUMNS = ("cell", "check", "against", "mean abs", "max abs", "mean exp abs", "KL")
+LEGEND = "Each is of the differences in log p. NeMo-RL looks closer where the mean of exp abs is above 1.05."
+
+
+def mismatch_rows(results: Sequence[CellResult]) -> list[tuple[str, ...]]:
+    return [
+        (
+            cell_name(result),
+            check.check,
+            against,
+            f"{each.mean_abs:.2g}",
+            f"{each.max_abs:.2g}",
+            f"{each.mean_exp_abs:.6g}",
+            f"{each.kl:.2g}",
+        )
+        for result in results
+        for check in result.checks
+        for against, each in check.mismatches.items()
+    ]

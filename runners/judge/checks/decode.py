@@ -1,0 +1,19 @@
+"""The `decode` check: what an engine generates through its cache has the truth's log-probabilities."""
+
+from runners.generation import Rollout, rollout_file
+from runners.judge.evidence import Evidence
+from runners.judge.findings import conclude
+from runners.judge.rollouts import Scoring, note_what_was_not_crossed
+from runners.phases import DECODE, RESCORED
+from runners.result import CheckResult
+
+
+def judge(evidence: Evidence) -> CheckResult:
+    rollout = Rollout.read(rollout_file(evidence.job.ranks, DECODE))
+    note_what_was_not_crossed(evidence, rollout)
+    evidence.release_comparison()
+    cell = evidence.cell.but(checks=("decode",))
+    scoring = Scoring(evidence, cell, evidence.source, rollout, evidence.ranks(DECODE))
+    findings, comparer = scoring.compare("decode")
+    mismatches = scoring.mismatches(evidence.ranks(RESCORED) if evidence.has(RESCORED) else None)
+    return conclude("decode", findings, comparer.series).but(mismatches=mismatches)

@@ -1,0 +1,64 @@
+"""The `sync` check: a sampler that has served the old weights gets the trained ones, and then serves those."""
+
+from collections.abc import Iterator
+
+from runners.generation import Rollout, rollout_file
+from runners.judge.evidence import Evidence
+from runners.judge.findings import Finding, conclude, explained, failures
+from runners.judge.handover import trained_weights
+from runners.judge.rollouts import Scoring, note_what_was_not_crossed
+from runners.models.source import open_source
+from runners.observe.pieces import Kind
+from runners.observe.recording import Recording
+from runners.phases import DECODE, FORWARD, SYNCED, phase_file
+from runners.result import CheckResult, Status
+
+
+def judge(evidence: Evidence) -> CheckResult:
+    cell, folders = evidence.cell, evidence.job.sync
+    assert folders
+    if findings := trained_weights(cell, evidence.source, evidence.job.ranks)[1]:
+        return conclude("sync", findings, first=True)
+    evidence.release_comparison()
+    sampler, recording = cell.sampler_cell, Recording.open(folders.sampler, SYNCED)
+    rollout = Rollout.read(rollout_file(folders.sampler, SYNCED))
+    note_what_was_not_crossed(evidence, rollout)
+    scoring = Scoring(evidence, sampler, open_source(sampler, folders.handover), rollout, recording)
+    findings, comparer = scoring.compare("sync")
+    stale, before = failures(_weights(recording)), scoring.truth_at(evidence.source)
+    if failures(findings) and not stale:
+        is_old = scoring.agree(scoring.sampled, before)
+        findings = explained(
+            findings, "it still serves the old weights" if is_old else _cause(evidence, recording)
+        )
+    result = conclude("sync", stale or findings, comparer.series, first=bool(stale))
+    if result.status is Status.PASS and scoring.agree(before, scoring.truth):
+        reason = "training changed the model by less than its rounding noise, so a stale sampler would pass; raise lr="
+        return CheckResult(check="sync", status=Status.ERROR, reason=reason)
+    ranks = cell.layout.num_ranks
+    has_scores = phase_file(folders.rescored, FORWARD, ranks - 1).exists()
+    return result.but(
+        mismatches=scoring.mismatches(
+            Recording.open(folders.rescored, FORWARD, ranks) if has_scores else None
+        )
+    )
+
+
+def _weights(recording: Recording) -> Iterator[Finding]:
+    for name in recording.names(Kind.MISMATCH):
+        for _, piece in recording.pieces(Kind.MISMATCH, name):
+            largest = piece.tensor[(0,) * piece.tensor.ndim].item()
+            what = f"after the update, the sampler's weight is stale by up to {largest:.3g}"
+            yield Finding(name, what, largest, max_abs=largest)
+
+
+def _cause(evidence: Evidence, after: Recording) -> str:
+    assert evidence.job.sync
+    folder = evidence.job.sync.sampler
+    rollout, recording = Rollout.read(rollout_file(folder, DECODE)), Recording.open(folder, DECODE)
+    first = Scoring(evidence, evidence.cell.sampler_cell, evidence.source, rollout, recording)
+    if not first.agree(first.sampled, first.truth):
+        return "the sampler was wrong before the update too"
+    if after.names(Kind.MISMATCH):
+        return "its weights are the new ones, so a cache has outlived the update, such as a prefix cache"
+    return "it was right before the update, so a stale tensor or a prefix cache has outlived that"

@@ -1,0 +1,47 @@
+"""The prompts that `decode` and `sync` generate from, and the generated text as a batch to score."""
+
+import itertools
+
+import torch
+from torch import Tensor
+
+from runners.cell import Cell
+from runners.generation import Request, Rollout
+from runners.models.batch import IGNORED, Batch, Document, Row
+
+NUM_PROMPTS, _NUM_SHARING = 8, 3
+_PREFIX = 40  # tokens: more than two of the usual cache blocks of 16
+
+
+def make_request(cell: Cell, batch: Batch) -> Request:
+    """The batch's documents, cut to unequal lengths. The first few get one long prefix in common."""
+    documents = [document.ids for document in batch.documents]
+    prefix = tuple(itertools.islice(itertools.cycle(itertools.chain(*reversed(documents))), _PREFIX))
+    room, prompts = cell.model.traits.max_positions - cell.new_tokens, []
+    for number, ids in enumerate(itertools.islice(itertools.cycle(documents), NUM_PROMPTS)):
+        whole = (prefix * (number < _NUM_SHARING) + ids)[:room]
+        prompts.append(whole[: max(1, len(whole) - number)])
+    return Request(prompts=prompts, new_tokens=cell.new_tokens, seed=cell.seed)
+
+
+def scored_batch(rollout: Rollout) -> Batch:
+    """Its labels are the generated tokens. The last of them is never an input."""
+    documents = (
+        Document(
+            ids=(*prompt, *each.tokens[:-1]),
+            first_labelled=len(prompt) - 1,
+            targets=(*[IGNORED] * (len(prompt) - 1), *each.tokens),
+        )
+        for prompt, each in zip(rollout.request.prompts, rollout.generations, strict=True)
+    )
+    return Batch(rows=[Row(documents=[document]) for document in documents])
+
+
+def token_numbers(request: Request, positions: Tensor) -> Tensor:
+    """For `sink.routing`: the numbers of the tokens at these positions, given as [prompts, any].
+
+    Each is counted from the start of its own prompt. One that lies outside its sequence gives -1.
+    """
+    lengths = torch.tensor([len(prompt) + request.new_tokens - 1 for prompt in request.prompts])[:, None]
+    numbers = lengths.cumsum(0) - lengths + positions
+    return numbers.masked_fill((positions < 0) | (positions >= lengths), -1)
