@@ -1,4 +1,4 @@
-"""The log-probabilities of a sampler against those of the truth and the trainer, in that field's own figures."""
+"""A sampler's log-probabilities against the truth's and the trainer's, in the figures that RL teams use."""
 
 from collections.abc import Sequence
 

@@ -7,6 +7,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from reports import mismatches
 from reports.grid import LEGEND, Grid, cell_name, cell_text, count_of, figures, grids, same_failures
 from reports.report import Report
 from runners.result import CellResult, Status
@@ -34,6 +35,11 @@ def print_report(report: Report) -> None:
             console.print(plain(f"\n{grid.title}", "bold"))
             console.print(_table(grid))
         console.print(plain(f"{LEGEND}\n", "dim"))
+    if 0 < len(rows := mismatches.mismatch_rows(report.results)) <= _MAX_ROWS:
+        table = Table(*mismatches.COLUMNS, box=box.SIMPLE_HEAD, show_edge=False)
+        for row in rows:
+            table.add_row(*map(plain, row))
+        console.print(plain(mismatches.TITLE, "bold"), table, plain(f"{mismatches.LEGEND}\n", "dim"))
     for status in (Status.XFAIL, Status.SKIP, Status.UNSUPPORTED):
         for reason, pairs in report.reasons(status).items():
             console.print(plain(f"{status} ({count_of(pairs)}): {reason}", _STYLES[status]))

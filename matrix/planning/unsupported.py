@@ -75,7 +75,7 @@ class InstalledBackend:
                 f"{cell.new_tokens} new tokens leave no room for prompts in {traits.max_positions} positions"
             )
         if traits.moe_layers and cell.dtype.num_bytes < 4 and not self.spec.reports_routing:
-            return f"near ties between experts flip in 16 bits, and {cell.backend.name} reports no routing; use fp32"
+            return f"near ties flip in 16 bits, and {cell.backend.name} reports no routing; use fp32"
         return self.spec.obstacle_to_generating(cell)
 
     def _why_not_reload(self, cell: Cell, layout: Layout | None) -> str | None:

@@ -29,8 +29,9 @@ def _require_whole(answer: Sequence[Generation], request: Request, vocab_size: i
         raise UsageError(f"the engine answered {len(answer)} of {len(request.prompts)} prompts")
     for number, each in enumerate(answer, 1):
         if len(each.tokens) != request.new_tokens:
+            fault = "truncated" if len(each.tokens) < request.new_tokens else "overran"
             raise UsageError(
-                f"the engine truncated or overran prompt {number}: {len(each.tokens)} tokens, not {request.new_tokens}"
+                f"the engine {fault} prompt {number}: {len(each.tokens)} tokens, not {request.new_tokens}"
             )
         if len(each.log_probs) != len(each.tokens):
             raise UsageError(

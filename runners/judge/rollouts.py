@@ -1,4 +1,4 @@
-"""Holds the log-probabilities of generated tokens against those of one pass of the truth over the same tokens."""
+"""Holds the log-probabilities of generated tokens against those of one pass of the truth."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -76,7 +76,7 @@ class Scoring:
         prompt = int((errors[:, step] * is_wrong[:, step]).argmax())
         position = len(self._request.prompts[prompt]) + step
         own, truth = self.sampled[prompt, step].item(), self.truth[prompt, step].item()
-        what = f"the log-probability is {own:.6g}, not {truth:.6g}, at position {position} of prompt {prompt + 1}"
+        what = f"log p is {own:.6g}, not {truth:.6g}, at position {position} of sequence {prompt + 1}"
         first = "the prompt's own pass was right" if step else "the prompt's own pass is already wrong"
         return f"generated token {step + 1}", "; ".join([what, first, *self._causes(is_wrong)])
 

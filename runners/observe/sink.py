@@ -41,7 +41,7 @@ class Sink:
         self.by_token(Kind.TOKEN_LOSS, "", values[..., None], tokens)
 
     def log_probs(self, values: Tensor, tokens: Tensor) -> None:
-        """For a forward pass that gives no logits: the log-probability of each label, at `labelled_tokens`."""
+        """For a forward pass with no logits: each label's log-probability, at `labelled_tokens`."""
         self.token_losses(-values, tokens)
 
     def routing(self, name: str, counts: Tensor, tokens: Tensor) -> None:

@@ -1,4 +1,4 @@
-"""The `sync` check: a sampler that has served the old weights gets the trained ones, and then serves those."""
+"""The `sync` check: a sampler that has served the old weights gets the trained ones."""
 
 from collections.abc import Iterator
 
@@ -33,7 +33,7 @@ def judge(evidence: Evidence) -> CheckResult:
         )
     result = conclude("sync", stale or findings, comparer.series, first=bool(stale))
     if result.status is Status.PASS and scoring.agree(before, scoring.truth):
-        reason = "training changed the model by less than its rounding noise, so a stale sampler would pass; raise lr="
+        reason = "training changed the model so little that a stale sampler would pass; raise lr="
         return CheckResult(check="sync", status=Status.ERROR, reason=reason)
     ranks = cell.layout.num_ranks
     has_scores = phase_file(folders.rescored, FORWARD, ranks - 1).exists()

@@ -1,0 +1,92 @@
+"""`decode` and `sync`, on real engines with planted faults."""
+
+import math
+
+import pytest
+import torch
+import yaml
+
+from runners.judge.rollouts import measure_mismatch
+
+
+def patched(name):
+    return {"extends": "hf", "patches": {"after_build": f"planted_samplers.{name}"}}
+
+
+BACKENDS = {
+    "late_cache": patched("mix_up_cache_after_96"),
+    "padded_positions": patched("count_padding_as_positions"),
+    "tempered": patched("report_after_temperature"),
+    "prefix_cache": patched("keep_prefix_cache"),
+    "stale_layer": {"extends": "hf", "_target_": "planted_samplers.LeavesOneLayerStale"},
+    "only_generates": {"_target_": "planted_samplers.OnlyGenerates"},
+    "log_probs": {"_target_": "planted_samplers.GivesLogProbs"},
+    "wrong_log_probs": {"_target_": "planted_samplers.GivesLogProbs", "options": {"offset": 1e-3}},
+    "to_prefix_cache": {"extends": "hf", "sampler": "prefix_cache"},
+    "to_stale_layer": {"extends": "hf", "sampler": "stale_layer"},
+    "to_deaf": {"extends": "hf", "sampler": "only_generates"},
+    "ungathered": {"extends": "hf", "sampler": "hf", "export": "planted_samplers.export_own_shards"},
+}
+RIGHT = [
+    "backend=hf_static model=qwen3_5 dtype=bf16 checks=decode",
+    "backend=megatron model=mixtral layout=pp2 dtype=bf16 checks=decode",
+    "backend=megatron_to_hf layout=tp2 checks=sync",
+    "backend=only_generates",
+    "backend=log_probs checks=logits",
+]
+# Where it fails, and words of the reason.
+WRONG = {
+    "backend=late_cache dtype=bf16 checks=decode": ("generated token 97", "the prompt's own pass was right"),
+    "backend=padded_positions model=gpt2 checks=decode": ("generated token 1", "left padding is counted"),
+    "backend=tempered checks=decode": ("generated token 1", "taken after the temperature"),
+    "backend=to_stale_layer checks=sync": ("model.layers.2.mlp.down_proj.weight", "stale"),
+    "backend=to_prefix_cache checks=sync": ("generated token 1", "such as a prefix cache"),
+    "backend=to_deaf checks=sync": ("generated token 1", "still serves the old weights"),
+    "backend=ungathered layout=tp2 checks=sync": ("model.layers.0.self_attn.q_proj.weight", "not gathered"),
+    "backend=wrong_log_probs checks=logits": ("lm_head", "times the floor"),
+}
+
+
+@pytest.fixture(scope="module")
+def run(run_planted, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("conf")
+    (folder / "backend").mkdir()
+    for name, fields in BACKENDS.items():
+        (folder / "backend" / f"{name}.yaml").write_text(yaml.safe_dump(fields))
+    return run_planted([*RIGHT, *WRONG], "--config-dir", folder, "new_tokens=100", "steps=1")
+
+
+def only_row(run, cell):
+    (row,) = run.select(backend=cell.split()[0].removeprefix("backend="))
+    return row
+
+
+@pytest.mark.parametrize("cell", RIGHT)
+def test_a_correct_sampler_passes(run, cell):
+    assert only_row(run, cell)["status"] == "pass", run.stdout
+
+
+@pytest.mark.parametrize("cell", WRONG)
+def test_a_fault_fails_at_its_position_or_tensor(run, cell):
+    row = only_row(run, cell)
+    assert (row["status"], row["where"]) == ("fail", WRONG[cell][0]), row["reason"]
+    assert WRONG[cell][1] in row["reason"]
+
+
+def test_a_backend_that_only_generates_gets_decode(run):
+    assert only_row(run, "backend=only_generates")["check"] == "decode"
+
+
+def test_the_reports_have_the_figures_against_the_truth_and_the_trainer(run):
+    (check,) = run.result(backend="megatron_to_hf")["checks"]
+    assert list(check["mismatches"]) == ["the truth", "the trainer"]
+    assert all(0 < each["mean_abs"] < each["max_abs"] < 1e-4 for each in check["mismatches"].values())
+    assert len(check["series"]["error by position"]["values"]) == 100
+    assert "mean exp abs" in (run.out / "parity.md").read_text()
+
+
+def test_the_figures_are_those_of_their_definitions():
+    sampled, scored = torch.tensor([0.5, 0.25]).double().log(), torch.tensor([0.25, 0.25]).double().log()
+    figures = measure_mismatch(sampled, scored)
+    assert (figures.mean_abs, figures.max_abs) == pytest.approx((math.log(2) / 2, math.log(2)))
+    assert (figures.mean_exp_abs, figures.kl) == pytest.approx((1.5, (math.log(2) - 0.5) / 2))
