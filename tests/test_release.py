@@ -48,6 +48,8 @@ PUBLIC = """
     runners.cell: Message Model Patches Prompt Recipe Reload Tolerance WayRound Workaround cell_id
     runners.errors: UsageError unknown
     runners.launch.torchrun: main
+    runners.generation: Generation Request
+    runners.models.rollouts: token_numbers
     runners.layout: PARTS Layout parse_layout
     runners.models.batch: IGNORED Batch Document Microbatch Row visible_positions
     runners.objective: Scored
@@ -56,6 +58,7 @@ PUBLIC = """
     runners.parameters: Parameter ParameterSet Role
     runners.recipe: CannotFollow Objective Recipe
     runners.result: FORMAT_VERSION Axes CellResult CheckResult DtypeCost Series Status unmeasured worst
+    runners.result: Mismatch
     runners.traits: Anatomy Traits
     runners.worker: main
 """

@@ -118,6 +118,8 @@ class Planner:
             raise UsageError(f"Backend {cell.backend.name}: sampler: {error}") from None
         cell = cell.but(sampler=sampler.but(checkpoint=None))
         reason = installed.decide(cell.sampler_cell, None).unsupported.get("decode")
+        if sampler.lora is not None or cell.sampler_cell.autocasts != cell.autocasts:
+            reason = "a sampler must hold its weights as the trainer does, with no `lora` or other `autocast`"
         if "update_weights" not in installed.spec.methods:
             reason = f"{sampler.name} has no update_weights method"
         return cell.but(unsupported=cell.unsupported | dict.fromkeys(checks, reason)) if reason else cell

@@ -62,21 +62,30 @@ class OnlyGenerates:
     """It shows no weights, as a server does not, and ignores its update."""
 
     def __init__(self, setup):
-        self.generate = HfEngine(setup).generate
+        self.engine = HfEngine(setup)
+
+    def generate(self, request, sink):
+        return self.engine.generate(request, sink)
 
     def update_weights(self, folder):
         pass
 
 
 class GivesLogProbs:
+    offset = 0
+
     def __init__(self, setup):
-        self.model, self.offset = HfEngine(setup).model.eval(), setup.options.get("offset", 0)
+        self.model = HfEngine(setup).model.eval()
 
     def forward(self, batch, sink):
         for microbatch in batch.microbatches():
             logits = self.model(**forward_inputs(self.model, microbatch)).logits
             chosen = logits.log_softmax(-1).gather(-1, microbatch.labels.clamp(min=0)[..., None])[..., 0]
             sink.log_probs(chosen + self.offset, microbatch.labelled_tokens)
+
+
+class GivesWrongLogProbs(GivesLogProbs):
+    offset = 1e-3
 
 
 def export_own_shards(modules):

@@ -21,7 +21,7 @@ BACKENDS = {
     "stale_layer": {"extends": "hf", "_target_": "planted_samplers.LeavesOneLayerStale"},
     "only_generates": {"_target_": "planted_samplers.OnlyGenerates"},
     "log_probs": {"_target_": "planted_samplers.GivesLogProbs"},
-    "wrong_log_probs": {"_target_": "planted_samplers.GivesLogProbs", "options": {"offset": 1e-3}},
+    "wrong_log_probs": {"_target_": "planted_samplers.GivesWrongLogProbs"},
     "to_prefix_cache": {"extends": "hf", "sampler": "prefix_cache"},
     "to_stale_layer": {"extends": "hf", "sampler": "stale_layer"},
     "to_deaf": {"extends": "hf", "sampler": "only_generates"},
@@ -42,7 +42,7 @@ WRONG = {
     "backend=to_stale_layer checks=sync": ("model.layers.2.mlp.down_proj.weight", "stale"),
     "backend=to_prefix_cache checks=sync": ("generated token 1", "such as a prefix cache"),
     "backend=to_deaf checks=sync": ("generated token 1", "still serves the old weights"),
-    "backend=ungathered layout=tp2 checks=sync": ("model.layers.0.self_attn.q_proj.weight", "not gathered"),
+    "backend=ungathered layout=tp2 checks=sync": ("model.embed_tokens.weight", "not gathered"),
     "backend=wrong_log_probs checks=logits": ("lm_head", "times the floor"),
 }
 
