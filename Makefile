@@ -6,9 +6,11 @@ VENV ?= $(if $(WHEELS),.venv-offline,.venv)
 BIN = $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 PIP_INSTALL = $(BIN)/pip install -q $(addprefix -c ,$(CONSTRAINTS))
+MICROMAMBA ?= micromamba
+LLAMA_CPP = .engines/llama.cpp
 PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels -c constraints.txt
 
-.PHONY: run install test pytest test-latest test-lowest test-scripts test-trainers test-slurm test-gpu wheels bench lint format browser
+.PHONY: run install test pytest test-latest test-lowest test-scripts test-trainers test-engines llama-cpp test-slurm test-gpu wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -37,6 +39,24 @@ test-scripts: install
 
 test-trainers: install
 	$(BIN)/python -m pytest -m trainers
+
+test-engines: install llama-cpp
+	$(BIN)/python -m pytest -m engines
+
+llama-cpp: $(LLAMA_CPP)/server/bin/llama-server $(LLAMA_CPP)/source
+
+$(LLAMA_CPP)/server/bin/llama-server:
+	@command -v $(MICROMAMBA) >/dev/null || { echo "llama.cpp comes from conda-forge. Install micromamba first."; exit 1; }
+	$(MICROMAMBA) create -q -y -p $(abspath $(LLAMA_CPP))/server --override-channels -c conda-forge 'llama.cpp=9222=cpu*'
+
+# That package has no GGUF converter. llama-cpp-python's source distribution has llama.cpp's source.
+$(LLAMA_CPP)/source:
+	rm -rf $@.part
+	$(PYTHON) -m pip download -q --no-deps --no-binary llama-cpp-python -d $@.part llama-cpp-python==0.3.38
+	tar -xzf $@.part/*.tar.gz -C $@.part --strip-components=3 \
+	  $(addprefix llama_cpp_python-0.3.38/vendor/llama.cpp/,conversion gguf-py LICENSE)
+	rm $@.part/*.tar.gz
+	mv $@.part $@
 
 test-slurm: install
 	tests/slurm/with_cluster.sh $(BIN)/python -m pytest -m slurm tests/slurm

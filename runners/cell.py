@@ -15,6 +15,7 @@ from runners.recipe import Recipe as Recipe  # users import it from here
 from runners.records import Record, digest
 from runners.result import Axes
 from runners.script import Script
+from runners.serving import Serve
 from runners.traits import Traits
 
 ALL_CHECKS = tuple(CHECK_SPECS)
@@ -135,6 +136,9 @@ class Backend(Record):
     frozen: tuple[str, ...] = ()
     autocast: bool = False
     script: Script | None = None
+    serve: Serve | None = None
+    url: str | None = None  # of a server that is already running
+    server_timeout: PositiveFloat = 300.0  # seconds, to start and for each answer
     sampler: str | None = None  # the name of the backend that gets this one's trained weights
     options: dict[str, Any] = {}
     options_file: OptionsFile | None = None

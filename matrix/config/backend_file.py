@@ -14,6 +14,7 @@ from matrix.config.catalog import Catalog, beside
 from matrix.config.options_file import load_options_file, over_inherited_options
 from matrix.config.paths import CONF
 from matrix.config.script_line import read_script
+from matrix.config.server_keys import SERVER_KEYS, check_server, over_inherited_server, plain_server
 from matrix.config.yaml_file import load_yaml
 from runners.cell import Backend, KnownFault
 from runners.errors import UsageError, unknown
@@ -41,6 +42,7 @@ def load_backend(catalog: Catalog, name: str) -> Backend:
     folders = tuple(dict.fromkeys([Path.cwd(), *catalog.config_dirs, *([script.folder] if script else [])]))
     backend = validate(Backend, {**fields, "name": name, "plugin_paths": folders}, path)
     _check_script(backend, path)
+    check_server(backend, path)
     for fault in backend.known_faults:
         _check_fault(fault, catalog, path)
     for theirs, hf_name in backend.taps.items():
@@ -68,6 +70,8 @@ def _resolve(catalog: Catalog, path: Path, children: tuple[Path, ...]) -> dict[s
     base: dict[str, Any] = {}
     if "script" in data and not data.keys() & {"extends", "_target_"}:
         base = load_yaml(CONF / "script.yaml")
+    elif data.keys() & SERVER_KEYS and not data.keys() & {"extends", "_target_"}:
+        base = plain_server()
     elif "extends" in data or "_target_" not in data:
         own_name = path.stem.lower()
         hides_another = catalog.files("backend", own_name)[-1] != path
@@ -78,7 +82,8 @@ def _resolve(catalog: Catalog, path: Path, children: tuple[Path, ...]) -> dict[s
             raise UsageError(f"{path}: extends: {error}") from None
         # A file may extend the shipped backend of its own name.
         base = _resolve(catalog, files[-1] if files[0] == path else files[0], (*children, path))
-    return _extend(base, _normalise(data, path))
+    own = _normalise(data, path)
+    return _extend(base, own) | over_inherited_server(base, own, path)
 
 
 def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:

@@ -115,6 +115,7 @@ class Engine(Protocol):
         restores_optimizer = False  `load` restores the optimizer's state
     A class that can also load only the weights of its checkpoint has `load_weights(folder)`.
     One that trains an adapter may have `merged_weights()`, which is called last.
+    One that holds something outside its process may have `close()`, which is called even after a failure.
     An instance may set `details`, a dict of what ran, for the result. Its `zero_stage` witnesses ZeRO's.
     """
 

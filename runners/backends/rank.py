@@ -38,8 +38,12 @@ def run(job: RankJob) -> None:
     watch.start()
     # `sys.setprofile` covers only this thread. On a GPU, autograd would run the backward pass on other
     # threads, where the watch would miss calls.
-    with torch.autograd.set_multithreading_enabled(not backend.must_call):
-        Exercise(job, engine, setup).run()
+    try:
+        with torch.autograd.set_multithreading_enabled(not backend.must_call):
+            Exercise(job, engine, setup).run()
+    finally:
+        if close := getattr(engine, "close", None):
+            close()
     note_idle(setup)
     report = RankReport(
         engine=getattr(engine, "details", {}),

@@ -118,7 +118,7 @@ class Parent:
         code = 1
         try:
             os.setpgid(0, 0)
-            _die_with(parent)
+            die_with(parent)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             for descriptor in (self._requests, self._replies, self._wake_read, self._wake_write):
@@ -152,7 +152,7 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def _die_with(parent: int) -> None:
+def die_with(parent: int) -> None:
     """Has Linux kill this job when its parent dies, in case the driver is killed too and cannot do it."""
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,0 +1,55 @@
+"""The command line of a server: the backend file's `serve`, with its `options` as flags."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from runners.cell import Backend
+from runners.serving import LOOPBACK, PLACEHOLDER
+
+# `make llama-cpp` installs into this folder.
+LLAMA_CPP = Path(__file__).parents[3] / ".engines" / "llama.cpp"
+
+
+def unfilled_command(backend: Backend) -> list[str]:
+    assert backend.serve
+    words = [*backend.serve.words, *_flags(backend.options)]
+    # vLLM alone listens on every interface by default.
+    is_vllm = any(Path(word).name == "vllm" or word.startswith("vllm.entrypoints") for word in words[:3])
+    if is_vllm and not any(word.partition("=")[0] == "--host" for word in words):
+        words += ["--host", LOOPBACK]
+    return words
+
+
+def fill(words: Sequence[str], values: Mapping[str, object]) -> list[str]:
+    return [PLACEHOLDER.sub(lambda match: str(values[match[1]]), word) for word in words]
+
+
+def find_program(backend: Backend) -> str | None:
+    """The backend's own environment comes first, whether or not it is activated."""
+    assert backend.serve
+    python, folder = Path(backend.python or sys.executable), backend.serve.folder
+    program = os.path.expanduser(backend.serve.words[0].replace("{config}", str(folder)))
+    if os.sep in program:
+        return shutil.which(folder / program)
+    if program in ("python", "python3"):
+        return str(python)
+    installed = [LLAMA_CPP / "server" / "bin"] * (program == "llama-server")
+    # A PATH in the backend file is there to choose the program.
+    folders = [backend.env.get("PATH"), python.parent, *installed, os.environ.get("PATH")]
+    return shutil.which(program, path=os.pathsep.join(map(str, filter(None, folders))))
+
+
+def _flags(options: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in {name.lstrip("-").replace("_", "-"): value for name, value in options.items()}.items():
+        if value is None or value is False:
+            continue
+        yield f"--{name}"
+        if isinstance(value, dict):
+            yield json.dumps(value)
+        elif value is not True:
+            yield from map(str, value if isinstance(value, list) else [value])

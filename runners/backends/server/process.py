@@ -1,0 +1,117 @@
+"""A server's process: started on loopback, waited for, and stopped with all its children."""
+
+import functools
+import ipaddress
+import os
+import socket
+import subprocess
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import psutil
+
+from runners.backends.server.client import excerpt, without_secrets
+from runners.errors import UsageError
+from runners.launch.parent import die_with
+from runners.serving import LOOPBACK
+from runners.worker import describe_exit
+
+# A server that saw these would take itself for one of our ranks.
+_OURS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+_GRACE_SECONDS = 5
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return probe.getsockname()[1]
+
+
+class ServerProcess:
+    """It stays in the job's process group, so it also ends when the job is killed and cannot call `stop`."""
+
+    def __init__(self, command: Sequence[str], folder: os.PathLike[str]) -> None:
+        inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
+        try:
+            self._process = subprocess.Popen(
+                command,
+                cwd=folder,
+                env=inherited,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+                preexec_fn=functools.partial(die_with, os.getpid()),
+            )
+        except OSError as error:
+            raise UsageError(f"the server could not start: {command[0]}: {error.strerror}") from None
+        self._family = {psutil.Process(self._process.pid)}
+        self._last_line = ""
+        self._copier = threading.Thread(target=self._copy_output, daemon=True)
+        self._copier.start()
+
+    def wait_until(self, is_ready: Callable[[], bool], port: int, timeout: float) -> None:
+        deadline = time.monotonic() + timeout
+        while True:
+            has_answered = is_ready()
+            self._require_loopback(port)
+            if has_answered:
+                return
+            self.raise_if_dead("before it was ready", patience=0.1)
+            if time.monotonic() > deadline:
+                raise UsageError(
+                    f"the server stalled: it was not ready on its port after {timeout:g} s. "
+                    "If it is only slow, raise server_timeout in the backend file."
+                )
+
+    def raise_if_dead(self, when: str, patience: float) -> None:
+        with suppress(subprocess.TimeoutExpired):
+            code = self._process.wait(patience)
+            self._copier.join(1)
+            said = f". Its last line: {excerpt(self._last_line)}" if self._last_line else ""
+            raise UsageError(f"the server died {when}: {describe_exit(code)}{said}") from None
+
+    def stop(self) -> None:
+        for end in (psutil.Process.terminate, psutil.Process.kill):
+            for process in self._living():
+                with suppress(psutil.Error):
+                    end(process)
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while self._living() and time.monotonic() < deadline:
+                time.sleep(0.02)
+        self._process.poll()
+        self._copier.join(1)
+
+    def _living(self) -> list[psutil.Process]:
+        """Children are remembered, since one whose parent has died can no longer be found."""
+        living = []
+        for process in list(self._family):
+            with suppress(psutil.Error):
+                self._family.update(process.children(recursive=True))
+        for process in self._family:
+            with suppress(psutil.Error):
+                if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+                    living.append(process)
+        return living
+
+    def _require_loopback(self, port: int) -> None:
+        for process in self._living():
+            with suppress(psutil.Error):
+                # psutil 6 renamed the method.
+                for each in (getattr(process, "net_connections", None) or process.connections)("tcp"):
+                    is_served = each.status == psutil.CONN_LISTEN and each.laddr.port == port
+                    if is_served and not ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")).is_loopback:
+                        raise UsageError(
+                            f"the server listened on {each.laddr.ip}, where other machines can reach it, "
+                            f"and was stopped. Give it the host {LOOPBACK} in `serve`."
+                        )
+
+    def _copy_output(self) -> None:
+        """Into the rank's log. Servers print their settings as they start, a key among them."""
+        assert self._process.stdout
+        for line in map(without_secrets, self._process.stdout):
+            print(f"server: {line.rstrip()}", flush=True)
+            self._last_line = line.strip() or self._last_line

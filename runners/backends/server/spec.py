@@ -1,0 +1,69 @@
+"""What each kind of server can run."""
+
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+from runners.backends.server.command import LLAMA_CPP, find_program, unfilled_command
+from runners.backends.spec import BackendSpec, undivided_heads
+from runners.cell import Backend, Cell
+
+_NUM_BYTES = 256
+
+
+class RunningServerSpec(BackendSpec):
+    """A server at a `url`. Others may be using it, so its weights are never replaced."""
+
+    methods: tuple[str, ...] = ("generate",)
+    reports_routing = False
+
+    def obstacles(self, cell: Cell) -> Iterator[str]:
+        if cell.model.miniature:
+            yield "a running server does not have a miniature's weights; give model= the checkpoint that it serves"
+
+
+class ServerSpec(BackendSpec):
+    """A server that matrix starts."""
+
+    layout_parts: tuple[str, ...] = ("tp",)
+    methods: tuple[str, ...] = ("generate",)
+    reports_routing = False
+
+    def obstacles(self, cell: Cell) -> Iterator[str]:
+        if cell.layout.tp > 1 and not _uses(cell.backend, "{ranks}"):
+            yield f"the command of {cell.backend.name} has no {{ranks}}, so it cannot follow tp"
+        if cell.model.miniature and cell.model.traits.vocab_size < _NUM_BYTES:
+            yield f"a miniature's byte tokenizer needs a vocabulary of {_NUM_BYTES} or more"
+        yield from undivided_heads(cell, "tp")
+
+    def why_absent(self, backend: Backend) -> str | None:
+        assert backend.serve
+        return None if find_program(backend) else f"{backend.serve.words[0]} is not installed"
+
+
+class GpuServerSpec(ServerSpec):
+    """vLLM and SGLang."""
+
+    methods = ("generate", "update_weights")
+    needs_gpu = True
+
+
+class LlamaCppSpec(ServerSpec):
+    layout_parts = ()
+
+    def why_absent(self, backend: Backend) -> str | None:
+        if reason := super().why_absent(backend):
+            return f"{reason}; run `make llama-cpp`"
+        if _uses(backend, "{gguf}") and not llama_cpp_source(backend):
+            return "llama.cpp's converter is not installed; run `make llama-cpp`, or set LLAMA_CPP_SOURCE"
+        return None
+
+
+def llama_cpp_source(backend: Backend) -> Path | None:
+    named = backend.env.get("LLAMA_CPP_SOURCE") or os.environ.get("LLAMA_CPP_SOURCE")
+    folder = Path(named).expanduser().absolute() if named else LLAMA_CPP / "source"
+    return folder if (folder / "conversion").is_dir() else None
+
+
+def _uses(backend: Backend, placeholder: str) -> bool:
+    return any(placeholder in word for word in unfilled_command(backend))
