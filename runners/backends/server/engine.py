@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from runners.backends.protocol import Setup
@@ -110,6 +111,8 @@ class Server:
             self.client = Client(backend.url, backend.server_timeout)
             return
         assert backend.serve
+        if self.setup.device.type == "cuda" and torch.cuda.device_count() < self.setup.layout.num_ranks:
+            raise UsageError("a server's ranks cannot share a GPU. Set ranks_per_gpu=1.")
         self.setup.scratch.mkdir(parents=True, exist_ok=True)
         words = unfilled_command(backend)
         values = self.placeholders(words)

@@ -33,5 +33,6 @@ def _write_numbered_vocabulary(writer: Any, size: int) -> None:
     The converter refuses one that it has not seen, such as a miniature's, and the server gives no
     log-probability for a token that ends inside a UTF-8 character.
     """
-    writer.add_tokenizer_model("llama")
+    # This kind has no end token. `ignore_eos` would mask one, and so change the sampler's probabilities.
+    writer.add_tokenizer_model("rwkv")
     writer.add_token_list([f"[{number}]" for number in range(size)])

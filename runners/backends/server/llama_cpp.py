@@ -1,5 +1,6 @@
 """llama.cpp's own /completion."""
 
+import math
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,14 @@ _GGML_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
 class LlamaCppServer(Server):
+    """The server's usual log-probabilities are too high by up to 4e-4 for a real vocabulary.
+
+    Their softmax adds the terms one by one in fp32, which drops the small ones. That is below the noise of 16
+    bits. In fp32 we take the sampler's probabilities, summed in fp64, which at temperature 1 are the model's.
+    """
+
     path = "/completion"
+    _asks_sampler = False
 
     def placeholders(self, command: list[str]) -> dict[str, object]:
         values, cell = super().placeholders(command), self.setup.cell
@@ -25,6 +33,7 @@ class LlamaCppServer(Server):
             source = llama_cpp_source(cell.backend)
             assert source
             convert(source, Path(str(values["model"])), gguf, ggml_type, cell.model.traits.vocab_size)
+            self._asks_sampler = ggml_type == "f32"
         return values | {
             "gguf": gguf,
             "ggml_type": ggml_type,
@@ -36,12 +45,18 @@ class LlamaCppServer(Server):
 
     def greet(self) -> None:
         self.details["llama.cpp"] = str(self.client.ask("/props").get("build_info"))
+        if self._asks_sampler:
+            self.setup.notes.note(
+                f"In fp32, {self.setup.cell.backend.name} gives its sampler's probabilities at temperature 1. "
+                "The server's usual log-probabilities, which are too high by up to 4e-4, were not tested."
+            )
 
     def body(self, prompt: list[int], request: Request) -> dict[str, Any]:
         return {
             "prompt": prompt,
             "n_predict": request.new_tokens,
-            "temperature": request.temperature,
+            "temperature": 1.0 if self._asks_sampler else request.temperature,
+            "post_sampling_probs": self._asks_sampler,
             "samplers": ["temperature"],
             "seed": request.seed,
             "n_probs": 1,
@@ -53,7 +68,13 @@ class LlamaCppServer(Server):
     def read(self, reply: Any) -> Answer:
         return Answer(
             tokens=reply["tokens"],
-            log_probs=[each.get("logprob") for each in reply.get("completion_probabilities") or ()],
+            log_probs=list(map(_log_prob, reply.get("completion_probabilities") or ())),
             finish_reason=reply.get("stop_type"),
             num_cached=(reply.get("timings") or {}).get("cache_n"),
         )
+
+
+def _log_prob(token: dict[str, Any]) -> float | None:
+    if "prob" in token:
+        return math.log(token["prob"]) if token["prob"] else -math.inf
+    return token.get("logprob")
