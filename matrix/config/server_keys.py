@@ -14,9 +14,21 @@ from runners.errors import UsageError, unknown
 from runners.serving import KEY_VARIABLE, LLAMA_CPP_PLACEHOLDERS, LOOPBACK, PLACEHOLDER, PLACEHOLDERS, Serve
 
 SERVER_KEYS = {"serve", "url"}
-_SECRET_FLAG = re.compile(r"(--([\w-]+[-_])?(api[-_]?keys?|hf[-_]token|password|secret))(=.*)?|(\w*API_KEY)=.*")
+_SECRET_FLAG = re.compile(
+    r"(--([\w-]+[-_])?(api[-_]?keys?|hf[-_]token|password|secret))(=.*)?|(\w*API_KEY)=.*"
+)
 # matrix cannot reach inside a server.
-_NOT_FOR_SERVERS = ("build", "export", "checkpoint", "lora", "taps", "must_call", "frozen", "autocast", "sampler")
+_NOT_FOR_SERVERS = (
+    "build",
+    "export",
+    "checkpoint",
+    "lora",
+    "taps",
+    "must_call",
+    "frozen",
+    "autocast",
+    "sampler",
+)
 
 
 def over_inherited_server(base: dict[str, Any], own: dict[str, Any], file: Path) -> dict[str, Any]:
@@ -26,7 +38,9 @@ def over_inherited_server(base: dict[str, Any], own: dict[str, Any], file: Path)
     if own.keys() >= SERVER_KEYS:
         raise UsageError(f"{file}: `serve` starts a server, and `url` names a running one. Keep one.")
     if "target" not in own and not base.keys() & SERVER_KEYS:
-        raise UsageError(f"{file}: `serve` and `url` need a server's protocol. Remove `extends`, or name one.")
+        raise UsageError(
+            f"{file}: `serve` and `url` need a server's protocol. Remove `extends`, or name one."
+        )
     keys = {"serve": None, "url": None, "options": own.get("options", {})}
     if "url" in own:
         spec = own.get("spec", "runners.backends.server.spec.RunningServerSpec")
@@ -47,7 +61,9 @@ def check_server(backend: Backend, file: Path) -> None:
     for key in given + ["patches"] * bool(backend.patches.before_build or backend.patches.after_build):
         raise UsageError(f"{file}: `{key}` has no effect on a server. Remove it.")
     if backend.options_file:
-        raise UsageError(f"{file}: a server takes no `options_file`. Name the file with the server's own flag.")
+        raise UsageError(
+            f"{file}: a server takes no `options_file`. Name the file with the server's own flag."
+        )
     if backend.serve:
         _check_command(unfilled_command(backend), backend, file)
     elif backend.options:
@@ -74,7 +90,9 @@ def _read_url(typed: Any, file: Path) -> str:
     if not is_valid:
         raise UsageError(f"{file}: url: write it as http://HOST:PORT.")
     if "@" in url.netloc or url.query or url.fragment:
-        raise UsageError(f"{file}: url: reports show it, so it takes no password or query. Set {KEY_VARIABLE}.")
+        raise UsageError(
+            f"{file}: url: reports show it, so it takes no password or query. Set {KEY_VARIABLE}."
+        )
     return str(typed)
 
 

@@ -88,7 +88,9 @@ class Server:
         self.details["cached_prompt_tokens"] = str(num_cached)
         if not num_cached:
             name = self.setup.cell.backend.name
-            self.setup.notes.note(f"Not witnessed on {name}, since the server reported no hit: its prefix cache.")
+            self.setup.notes.note(
+                f"Not witnessed on {name}, since the server reported no hit: its prefix cache."
+            )
         return [Generation(tokens=answer.tokens, log_probs=answer.log_probs) for answer in answers]
 
     def close(self) -> None:

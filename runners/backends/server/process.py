@@ -103,7 +103,10 @@ class ServerProcess:
                 # psutil 6 renamed the method.
                 for each in (getattr(process, "net_connections", None) or process.connections)("tcp"):
                     is_served = each.status == psutil.CONN_LISTEN and each.laddr.port == port
-                    if is_served and not ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")).is_loopback:
+                    if (
+                        is_served
+                        and not ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")).is_loopback
+                    ):
                         raise UsageError(
                             f"the server listened on {each.laddr.ip}, where other machines can reach it, "
                             f"and was stopped. Give it the host {LOOPBACK} in `serve`."

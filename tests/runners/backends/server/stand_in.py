@@ -64,7 +64,9 @@ class Handler(BaseHTTPRequestHandler):
             self.answer(200, {"success": True})
 
     def complete(self, body):
-        tokens, log_probs = sample(body["prompt"], min(body["max_tokens"], 2 if habit == "truncates" else 999))
+        tokens, log_probs = sample(
+            body["prompt"], min(body["max_tokens"], 2 if habit == "truncates" else 999)
+        )
         scores = None if habit == "no_log_probs" else {"token_logprobs": log_probs}
         self.answer(200, {"choices": [{"token_ids": tokens, "logprobs": scores, "finish_reason": "length"}]})
 

@@ -37,18 +37,17 @@ def run(run_matrix, tmp_path_factory, tiny_checkpoint, pids):
     files = {habit: f"serve: python {STAND_IN} {habit} {{port}} {pids}" for habit in [*REASONS, "guesses"]}
     files["never_ready"] += "\nserver_timeout: 1"
     files["stalls"] += "\nserver_timeout: 2"
-    files["echoes_key"] += f"\nenv: {{MATRIX_API_KEY: {KEY}-of-the-file}}"
     files["absent"] = "serve: no-such-server --port {port}"
     port, own_pids = free_port(), tmp_path_factory.mktemp("running")
     files["running"] = f"url: http://127.0.0.1:{port}/v1"
     for name, text in files.items():
-        (folder / f"{name}.yaml").write_text(text)
+        # All get one `env`, since each other one would cost a fresh interpreter.
+        (folder / f"{name}.yaml").write_text(f"{text}\nenv: {{MATRIX_API_KEY: {KEY}}}")
     with subprocess.Popen([sys.executable, STAND_IN, "runs", str(port), own_pids]) as running:
         try:
             yield run_matrix(
                 *("--config-dir", folder.parent, f"backend={','.join(files)}", f"model={tiny_checkpoint}"),
                 *("dtype=fp32", "new_tokens=4"),
-                env={"MATRIX_API_KEY": KEY},
             )
             assert running.poll() is None, "a server that matrix did not start was stopped"
         finally:
@@ -66,7 +65,7 @@ def test_a_broken_server_is_an_error_that_says_why(run, habit):
 @pytest.mark.parametrize("backend", ["guesses", "running"])
 def test_a_whole_answer_is_judged(run, backend):
     assert run.statuses(backend=backend) == {"decode": "fail"}
-    assert run.row("decode", backend=backend)["first_divergence"] == "generated token 1"
+    assert run.row("decode", backend=backend)["where"] == "generated token 1"
 
 
 def test_a_server_that_is_not_installed_is_a_skip(run):
@@ -119,7 +118,10 @@ def test_a_bad_file_is_refused_without_its_secret(write, text, message):
 
 
 def test_vllm_is_kept_to_loopback(write):
-    assert unfilled_command(load(write, "serve: vllm serve {model} --port {port}"))[-2:] == ["--host", "127.0.0.1"]
+    assert unfilled_command(load(write, "serve: vllm serve {model} --port {port}"))[-2:] == [
+        "--host",
+        "127.0.0.1",
+    ]
 
 
 def test_an_option_replaces_an_inherited_flag(write):

@@ -21,5 +21,7 @@ def test_sync_reaches_a_server_and_sees_stale_weights(run_matrix, write, tmp_pat
         "class OnCpu(GpuServerSpec): needs_gpu = False",
     )
     run = run_matrix("--config-dir", tmp_path, "backend=a,b,c", "dtype=fp32", "checks=[sync]", "new_tokens=4")
-    assert {row["backend"]: row["status"] for row in run.rows} == {"a": "pass", "b": "pass", "c": "fail"}, run.stdout
+    assert {row["backend"]: row["status"] for row in run.rows} == {"a": "pass", "b": "pass", "c": "fail"}, (
+        run.stdout
+    )
     assert "old weights" in run.row("sync", backend="c")["reason"]
