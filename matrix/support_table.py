@@ -22,8 +22,9 @@ LAYOUTS = (
 def support_table() -> str:
     catalog = Catalog()
     models = [name for name in catalog.names("model") if is_shipped_miniature(name, catalog)]
-    # Only a run shows what a script can do.
-    engines = [name for name in catalog.names("backend") if not load_backend(catalog, name).script]
+    backends = [load_backend(catalog, name) for name in catalog.names("backend")]
+    # Only a run shows what a script or a server can do.
+    engines = [backend.name for backend in backends if not (backend.script or backend.serve)]
     axes = {"model": models, "layout": LAYOUTS, "backend": engines}
     requests = compose_requests(
         parse_command_line(["dtype=bf16", *(f"{axis}=[{','.join(names)}]" for axis, names in axes.items())])

@@ -43,6 +43,11 @@ PUBLIC = """
     runners.backends.megatron_deepspeed: MegatronDeepSpeedEngine
     runners.backends.protocol: Engine Setup Setup.remarks
     runners.backends.releases: Need
+    runners.backends.server.completions: CompletionsServer
+    runners.backends.server.llama_cpp: LlamaCppServer
+    runners.backends.server.sglang: SglangServer
+    runners.backends.server.spec: ServerSpec RunningServerSpec GpuServerSpec LlamaCppSpec
+    runners.backends.server.vllm: VllmServer
     runners.backends.spec: BackendSpec
     runners.cell: CHECKS TRAINING_CHECKS Backend Cell Cell.wants Check Device Dtype Input KnownFault Limits
     runners.cell: Message Model Patches Prompt Recipe Reload Tolerance WayRound Workaround cell_id

@@ -1,0 +1,1 @@
+"""An inference server as a backend: token ids go in, and log-probabilities come out."""

@@ -16,7 +16,7 @@ _GGML_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
 
 class LlamaCppServer(Server):
-    """The server's usual log-probabilities are too high by up to 4e-4 for a real vocabulary.
+    """The server's usual log-probabilities are too high by up to 4e-4 on SmolLM2.
 
     Their softmax adds the terms one by one in fp32, which drops the small ones. That is below the noise of 16
     bits. In fp32 we take the sampler's probabilities, summed in fp64, which at temperature 1 are the model's.
@@ -46,9 +46,10 @@ class LlamaCppServer(Server):
     def greet(self) -> None:
         self.details["llama.cpp"] = str(self.client.ask("/props").get("build_info"))
         if self._asks_sampler:
+            name = self.setup.cell.backend.name
             self.setup.notes.note(
-                f"In fp32, {self.setup.cell.backend.name} gives its sampler's probabilities at temperature 1. "
-                "The server's usual log-probabilities, which are too high by up to 4e-4, were not tested."
+                f"In fp32, {name} gives its sampler's probabilities, at temperature 1. "
+                "The server's usual log-probabilities, whose softmax is less exact, were not tested."
             )
 
     def body(self, prompt: list[int], request: Request) -> dict[str, Any]:

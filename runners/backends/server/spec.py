@@ -19,7 +19,7 @@ class RunningServerSpec(BackendSpec):
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.model.miniature:
-            yield "a running server does not have a miniature's weights; give model= the checkpoint that it serves"
+            yield "a running server has no miniature's weights; give model= the checkpoint that it serves"
 
 
 class ServerSpec(BackendSpec):
