@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from runners.errors import UsageError
+from runners.errors import UsageError, summarize
 
 
 def convert(source: Path, model: Path, file: Path, ggml_type: str, vocab_size: int) -> None:
@@ -21,10 +21,15 @@ def convert(source: Path, model: Path, file: Path, ggml_type: str, vocab_size: i
     except NotImplementedError:
         raise UsageError(f"llama.cpp's converter does not know {architecture}") from None
     file_type = {"f32": "ALL_F32", "f16": "MOSTLY_F16", "bf16": "MOSTLY_BF16"}[ggml_type]
-    with torch.inference_mode():
-        converter = converter_class(model, gguf.LlamaFileType[file_type], file)
-        converter.set_vocab = lambda: _write_numbered_vocabulary(converter.gguf_writer, vocab_size)
-        converter.write()
+    if getattr(converter_class, "supports_mtp_export", False):
+        converter_class.no_mtp = True  # `--no-mtp`: a miniature has no head that drafts tokens
+    try:
+        with torch.inference_mode():
+            converter = converter_class(model, gguf.LlamaFileType[file_type], file)
+            converter.set_vocab = lambda: _write_numbered_vocabulary(converter.gguf_writer, vocab_size)
+            converter.write()
+    except Exception as error:
+        raise UsageError(f"llama.cpp's converter failed on {architecture}: {summarize(error)}") from error
 
 
 def _write_numbered_vocabulary(writer: Any, size: int) -> None:

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -8,7 +9,7 @@ import pytest
 from matrix.config.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from runners.backends.server.command import unfilled_command
-from runners.backends.server.process import free_port
+from runners.backends.server.process import ServerProcess, free_port
 from runners.backends.spec import spec_of
 from runners.errors import UsageError
 
@@ -86,6 +87,17 @@ def test_every_server_is_stopped_with_its_workers(run, pids):
 
     assert {file.stem for file in pids.iterdir()} == {*REASONS, "guesses"}
     assert [file.name for file in pids.iterdir() if is_alive(int(file.suffix[1:]))] == []
+
+
+def test_a_server_beyond_loopback_is_refused(monkeypatch, tmp_path):
+    listener = SimpleNamespace(status=psutil.CONN_LISTEN, laddr=SimpleNamespace(ip="0.0.0.0", port=1))
+    monkeypatch.setattr(psutil.Process, "net_connections", lambda *_: [listener], raising=False)
+    server = ServerProcess(["sleep", "60"], tmp_path)
+    try:
+        with pytest.raises(UsageError, match="other machines can reach it"):
+            server.wait_until(lambda: True, port=1, timeout=1)
+    finally:
+        server.stop()
 
 
 def load(write, text):
