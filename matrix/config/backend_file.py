@@ -23,7 +23,7 @@ from runners.layout import PARTS
 from runners.schema import as_list, validate
 
 DEFAULT_BACKEND = "megatron"
-_KEYS = {*Backend.model_fields, "extends", "_target_", "description"} - {
+_KEYS = {*Backend.model_fields, "extends", "_target_", "description", "python_if_present"} - {
     "name",
     "target",
     "declared",
@@ -109,6 +109,11 @@ def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
         data["options_file"] = load_options_file(path, data["options_file"])
     if "checkpoint" in data:
         data["checkpoint"] = beside(path, str(data["checkpoint"]))
+    if "python_if_present" in data:
+        # The working folder is not searched: a shipped file must not run a program that happens to lie there.
+        optional = path.parent / Path(str(data.pop("python_if_present"))).expanduser()
+        if shutil.which(optional):
+            data.setdefault("python", optional.parent.resolve() / optional.name)
     if "python" in data:
         typed = str(data["python"])
         data["python"] = beside(path, typed) if os.sep in typed else shutil.which(typed) or typed

@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -31,3 +32,11 @@ def test_a_python_path_that_names_no_folder_is_refused(load, typed):
 def test_a_python_path_is_found_beside_the_file(load, write):
     folder = write("backend/site/module.py", "").parent
     assert load("env: {PYTHONPATH: site}").env == {"PYTHONPATH": str(folder)}
+
+
+def test_an_optional_interpreter_is_used_once_it_exists(load, write):
+    text = "python_if_present: ../env/python"
+    assert load(text).python is None
+    (python := write("env/python", "")).chmod(0o755)
+    assert load(text).python == python
+    assert str(load(f"{text}\npython: {sys.executable}").python) == sys.executable
