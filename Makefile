@@ -10,7 +10,7 @@ MICROMAMBA ?= micromamba
 LLAMA_CPP = .engines/llama.cpp
 PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels -c constraints.txt
 
-.PHONY: run install test pytest test-latest test-lowest test-scripts test-trainers test-engines llama-cpp test-slurm test-gpu wheels bench lint format browser
+.PHONY: run install test pytest test-latest test-lowest test-scripts test-trainers test-engines llama-cpp paddle test-slurm test-gpu wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -40,7 +40,7 @@ test-scripts: install
 test-trainers: install
 	$(BIN)/python -m pytest -m trainers
 
-test-engines: install llama-cpp
+test-engines: install llama-cpp paddle
 	$(BIN)/python -m pytest -m engines
 
 llama-cpp: $(LLAMA_CPP)/server/bin/llama-server $(LLAMA_CPP)/source
@@ -88,6 +88,14 @@ format: install
 # A release with a known bug, which one test runs beside the installed one.
 $(VENV)/deepspeed-0.19.2: | install
 	$(BIN)/pip install -q --no-deps --target $@ deepspeed==0.19.2
+
+# Paddle needs older releases of transformers and numpy, so it has an environment of its own.
+paddle: .venv-paddle/installed
+
+.venv-paddle/installed: constraints-paddle.txt
+	$(PYTHON) -m venv .venv-paddle
+	.venv-paddle/bin/pip install -q -r $<
+	touch $@
 
 # Without Chromium, the tests of parity.html are skipped.
 browser:

@@ -41,6 +41,7 @@ PUBLIC = """
     runners.backends.megatron.spec: MegatronSpec TransformerEngineSpec
     runners.backends.megatron.transformer_engine: TransformerEngine
     runners.backends.megatron_deepspeed: MegatronDeepSpeedEngine
+    runners.backends.paddle.spec: PaddleSpec
     runners.backends.protocol: Engine Setup Setup.remarks
     runners.backends.releases: Need
     runners.backends.server.completions: CompletionsServer

@@ -1,0 +1,2 @@
+extends: paddle
+patches: {after_build: [planted_paddle.require_loopback]}

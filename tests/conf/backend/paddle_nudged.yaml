@@ -1,0 +1,2 @@
+extends: paddle
+patches: {after_build: [planted_paddle.nudge_mlp]}
