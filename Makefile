@@ -10,7 +10,7 @@ MICROMAMBA ?= micromamba
 LLAMA_CPP = .engines/llama.cpp
 PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels -c constraints.txt
 
-.PHONY: run install test pytest test-latest test-lowest test-scripts test-trainers test-engines llama-cpp paddle test-slurm test-gpu wheels bench lint format browser
+.PHONY: run install test pytest test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle test-slurm test-gpu wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -39,6 +39,9 @@ test-scripts: install
 
 test-trainers: install
 	$(BIN)/python -m pytest -m trainers
+
+test-proofs: install
+	$(BIN)/python -m pytest -m proofs
 
 test-engines: install llama-cpp paddle
 	$(BIN)/python -m pytest -m engines

@@ -10,6 +10,7 @@ from matrix.config.compose import compose_requests
 from matrix.planning.models import is_shipped_miniature
 from matrix.planning.probe import Prober
 from matrix.planning.workload import plan_workload
+from runners.cell import Cell
 from runners.execute.cache import open_cache
 from runners.launch.launcher import Launcher
 
@@ -25,19 +26,17 @@ def support_table() -> str:
     backends = [load_backend(catalog, name) for name in catalog.names("backend")]
     # Only a run shows what a script or a server can do.
     engines = [backend.name for backend in backends if not (backend.script or backend.serve)]
-    axes = {"model": models, "layout": LAYOUTS, "backend": engines}
-    requests = compose_requests(
-        parse_command_line(["dtype=bf16", *(f"{axis}=[{','.join(names)}]" for axis, names in axes.items())])
-    )
-    with Launcher() as launcher:
-        prober = Prober(launcher, open_cache(requests[0].settings.cache_gib))
-        tasks = plan_workload(requests, Axes(catalog), prober, runs_here=False).selected
-    runs = {tuple(getattr(task.cell, axis).name for axis in axes) for task in tasks if task.cell.runnable}
+    cells = _runnable(catalog, "bf16", models, engines)
+    labels = {cell.backend.name: cell.backend.name for cell in cells}
+    if without_bf16 := [name for name in engines if name not in labels]:
+        cells += _runnable(catalog, "fp32", models, without_bf16)
+        labels |= {name: f"{name} (fp32)" for name in without_bf16}
+    runs = {(cell.model.name, cell.layout.name, cell.backend.name) for cell in cells}
 
-    with_experts = {task.cell.model.name for task in tasks if task.cell.model.traits.moe_layers}
+    with_experts = {cell.model.name for cell in cells if cell.model.traits.moe_layers}
     able = pandas.DataFrame(
-        (backend, layout, _in_few_words(names, models, with_experts))
-        for backend in axes["backend"]
+        (labels[backend], layout, _in_few_words(names, models, with_experts))
+        for backend in engines
         for layout in LAYOUTS
         if (names := [model for model in models if (model, layout, backend) in runs])
     ).set_axis(["Backends", "Layouts", "Models"], axis=1)
@@ -46,6 +45,17 @@ def support_table() -> str:
     return "\n".join(
         f"| {' | '.join(row)} |" for row in [able.columns, ["---"] * 3, *merged[able.columns].values]
     )
+
+
+def _runnable(catalog: Catalog, dtype: str, models: list[str], backends: list[str]) -> list[Cell]:
+    axes = {"dtype": [dtype], "model": models, "layout": LAYOUTS, "backend": backends}
+    requests = compose_requests(
+        parse_command_line([f"{axis}=[{','.join(names)}]" for axis, names in axes.items()])
+    )
+    with Launcher() as launcher:
+        prober = Prober(launcher, open_cache(requests[0].settings.cache_gib))
+        tasks = plan_workload(requests, Axes(catalog), prober, runs_here=False).selected
+    return [task.cell for task in tasks if task.cell.runnable]
 
 
 def _in_few_words(able: list[str], models: list[str], with_experts: set[str]) -> str:

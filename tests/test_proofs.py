@@ -23,6 +23,7 @@ def test_each_real_fault_is_named(tmp_path):
     assert {fault: each for fault, each in found.items() if not is_right(fault, each)} == {}
 
 
+@pytest.mark.proofs
 def test_the_census_passes_models_with_odd_arithmetic():
     command = [sys.executable, "-m", "proofs.census", "diffllama", "rwkv", "xglm", "data2vec-text"]
     done = subprocess.run(command, capture_output=True, text=True)
@@ -31,6 +32,7 @@ def test_the_census_passes_models_with_odd_arithmetic():
     assert "does not run without positions" in done.stdout
 
 
+@pytest.mark.proofs
 def test_a_kill_loses_nothing():
     done = subprocess.run(
         [sys.executable, "-m", "proofs.kills", "--trials=3"], capture_output=True, text=True
