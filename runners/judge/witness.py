@@ -6,7 +6,7 @@ An engine that ignored either would still get the right numbers. What cannot be 
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from runners.jobs import RankReport
 from runners.judge.assemble import Malformed, count_copies
@@ -24,9 +24,11 @@ _WHOLE = 0.95
 
 
 def contradictions(evidence: Evidence) -> list[Finding]:
+    phases = (FORWARD, DECODE, FIRST_STEP)
+    works = [(f"rank {rank}", work) for phase in phases for rank, work in enumerate(_work(evidence, phase))]
     try:
         return [
-            *_dtype(evidence),
+            *dtype_contradictions(evidence, works),
             *_weights(evidence),
             *_tokens(evidence),
             *_optimizer(evidence),
@@ -41,7 +43,9 @@ def _work(evidence: Evidence, phase: str) -> list[Work]:
     return [Work.read(path) for path in paths if path.exists()] if evidence.has(phase) else []
 
 
-def _dtype(evidence: Evidence) -> Iterator[Finding]:
+def dtype_contradictions(
+    evidence: Evidence, works: Sequence[tuple[str, Work]], where: str = ""
+) -> Iterator[Finding]:
     dtype, is_seen, parameters = evidence.cell.dtype, False, evidence.traits.parameters
     # An adapter may compute in fp32. It trains and the weights beside it do not, so it has more products.
     adapter = sum(math.prod(parameters[name].shape) for name in parameters.with_role(Role.ADAPTER))
@@ -49,21 +53,18 @@ def _dtype(evidence: Evidence) -> Iterator[Finding]:
         math.prod(each.shape) for each in parameters.parameters.values() if each.layer is not None
     )
     least_share = 0.5 * max(1, in_blocks - adapter) / (in_blocks + adapter)
-    for phase in (FORWARD, DECODE, FIRST_STEP):
-        for rank, work in enumerate(_work(evidence, phase)):
-            # A head in fp32 is common and harmless, so it counts only if it cannot be told from the blocks.
-            if counts := Counter(work.multiplications or work.like_head):
-                is_seen = True
-                usual = counts.most_common(1)[0][0]
-                if usual != dtype.torch_name and evidence.cell.autocasts and counts[dtype.torch_name]:
-                    # As transformers' grouped experts do.
-                    evidence.not_witnessed(
-                        f"{dtype.name} in most products", f"autocast leaves them in {usual}"
-                    )
-                elif usual != dtype.torch_name and counts[dtype.torch_name] <= least_share * counts.total():
-                    yield broken("", f"rank {rank} computes in {usual}, though the cell says {dtype.name}")
+    for who, work in works:
+        # A head in fp32 is common and harmless, so it counts only if it cannot be told from the blocks.
+        if counts := Counter(work.multiplications or work.like_head):
+            is_seen = True
+            usual = counts.most_common(1)[0][0]
+            if usual != dtype.torch_name and evidence.cell.autocasts and counts[dtype.torch_name]:
+                # As transformers' grouped experts do.
+                evidence.not_witnessed(f"{dtype.name} in most products", f"autocast leaves them in {usual}")
+            elif usual != dtype.torch_name and counts[dtype.torch_name] <= least_share * counts.total():
+                yield broken("", f"{who} computes in {usual}, though the cell says {dtype.name}")
     if not is_seen:
-        evidence.not_witnessed(dtype.name, "no linear layer was seen to run through torch")
+        evidence.not_witnessed(dtype.name + where, "no linear layer was seen to run through torch")
 
 
 def _weights(evidence: Evidence) -> Iterator[Finding]:

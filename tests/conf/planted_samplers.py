@@ -36,6 +36,10 @@ def report_after_temperature(model):
     model.generate = tempered
 
 
+def compute_in_fp32(model):
+    model.float()
+
+
 def keep_prefix_cache(model):
     """The keys and values of the prompts are kept from their first pass, as a prefix cache keeps them."""
     update, kept = DynamicLayer.update, {}

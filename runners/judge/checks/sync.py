@@ -7,9 +7,11 @@ from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, conclude, explained, failures
 from runners.judge.handover import trained_weights
 from runners.judge.rollouts import Scoring, note_what_was_not_crossed
+from runners.judge.witness import dtype_contradictions
 from runners.models.source import open_source
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
+from runners.observe.work import Work, work_file
 from runners.phases import DECODE, FORWARD, SYNCED, phase_file
 from runners.result import CheckResult, Status
 
@@ -31,6 +33,8 @@ def judge(evidence: Evidence) -> CheckResult:
         findings = explained(
             findings, "it still serves the old weights" if is_old else _cause(evidence, recording)
         )
+    work = Work.read(work_file(folders.sampler, DECODE, 0))
+    findings += dtype_contradictions(evidence, [("the sampler", work)], " in its sampler")
     result = conclude("sync", stale or findings, comparer.series, first=bool(stale))
     if result.status is Status.PASS and scoring.agree(before, scoring.truth):
         reason = "training changed the model so little that a stale sampler would pass; raise lr="

@@ -24,6 +24,8 @@ BACKENDS = {
     "wrong_log_probs": {"_target_": "planted_samplers.GivesWrongLogProbs"},
     "to_prefix_cache": {"extends": "hf", "sampler": "prefix_cache"},
     "to_stale_layer": {"extends": "hf", "sampler": "stale_layer"},
+    "wide": patched("compute_in_fp32"),
+    "to_wide": {"extends": "hf", "sampler": "wide"},
     "to_deaf": {"extends": "hf", "sampler": "only_generates"},
     "ungathered": {"extends": "hf", "sampler": "hf", "export": "planted_samplers.export_own_shards"},
 }
@@ -42,6 +44,7 @@ WRONG = {
     "backend=to_stale_layer checks=sync": ("model.layers.2.mlp.down_proj.weight", "stale"),
     "backend=to_prefix_cache checks=sync": ("generated token 1", "such as a prefix cache"),
     "backend=to_deaf checks=sync": ("generated token 1", "still serves the old weights"),
+    "backend=to_wide dtype=bf16 checks=sync": ("", "the sampler computes in float32"),
     "backend=ungathered layout=tp2 checks=sync": ("model.embed_tokens.weight", "not gathered"),
     "backend=wrong_log_probs checks=logits": ("lm_head", "times the floor"),
 }
