@@ -109,7 +109,7 @@ class MegatronSpec(BackendSpec):
         if cell.model.traits.recurrent_layers:
             return "Megatron's gated delta net raises when it is given an inference context"
         if part := next((part for part in ("vp", "sp", "cp") if part in cell.layout.parts), None):
-            return f"Megatron's static inference context takes no {part}"
+            return f"matrix's generation loop for Megatron takes no {part}"
         return None
 
     def obstacle_to_saving(self, cell: Cell) -> str | None:
