@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import settings
 
 ROOT = Path(__file__).parents[1]
@@ -87,6 +88,20 @@ def run_planted(run_matrix):
         return run_matrix("--config-dir", PLANTED, f"sweep.include=[{entries}]", *arguments, **options)
 
     return run
+
+
+@pytest.fixture(scope="session")
+def backend_folder(tmp_path_factory):
+    """Makes a config folder with these backend files."""
+
+    def make(backends):
+        folder = tmp_path_factory.mktemp("conf")
+        (folder / "backend").mkdir()
+        for name, fields in backends.items():
+            (folder / "backend" / f"{name}.yaml").write_text(yaml.safe_dump(fields))
+        return folder
+
+    return make
 
 
 @pytest.fixture

@@ -2,10 +2,10 @@
 
 import ast
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 
+from matrix.config.command_words import command_words
 from runners.errors import UsageError, unknown
 from runners.script import Script
 
@@ -23,14 +23,7 @@ _SLOW_IMPORTS = {"datasets": "datasets", "peft": "peft", "trl": "trl.trainer.sft
 
 def read_script(typed: Any, file: Path) -> dict[str, Any]:
     """The keys of the backend file that follow from it."""
-    try:
-        words = (
-            list(map(str, typed))
-            if isinstance(typed, list)
-            else shlex.split(re.sub(r"\\\s", " ", str(typed)))
-        )
-    except ValueError as error:
-        raise UsageError(f"{file}: script: {error}.") from None
+    words = command_words(typed, file, "script")
     if words and re.fullmatch(r"python[\d.]*", words[0]):
         words = words[2:] if words[1:2] == ["-u"] else words[1:]
     is_module = words[:1] == ["-m"]

@@ -1,11 +1,11 @@
 """Reads a backend file's `serve` and `url`. No message repeats either, since it may hold a secret."""
 
 import re
-import shlex
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
+from matrix.config.command_words import command_words
 from matrix.config.paths import CONF
 from matrix.config.yaml_file import load_yaml
 from runners.backends.server.command import unfilled_command
@@ -71,11 +71,7 @@ def check_server(backend: Backend, file: Path) -> None:
 
 
 def _read_serve(typed: Any, file: Path) -> Serve:
-    try:
-        words = map(str, typed) if isinstance(typed, list) else shlex.split(re.sub(r"\\\s", " ", str(typed)))
-    except ValueError as error:
-        raise UsageError(f"{file}: serve: {error}.") from None
-    serve = Serve(words=tuple(words), folder=file.parent.parent.absolute())
+    serve = Serve(words=tuple(command_words(typed, file, "serve")), folder=file.parent.parent.absolute())
     if not serve.words or re.match(r"\w+=", serve.words[0]):
         raise UsageError(f"{file}: serve: start it with the program. Variables go in `env`.")
     return serve

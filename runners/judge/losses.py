@@ -51,18 +51,22 @@ def _as_trained_on(evidence: Evidence, number: int, pieces: RankPieces) -> RankP
     off and its first gradient is not.
     """
     first, reference = evidence.ranks(FIRST_STEP), evidence.reference
-    ratios = []
-    for name in set(first.names(Kind.GRAD)).intersection(evidence.source.trained):
-        with suppress(Malformed):
-            if size := reference.tensor(FIRST_STEP, Kind.GRAD, name).norm().item():
-                ratios.append(evidence.parameter(first, Kind.GRAD, name).values.norm().item() / size)
     off_by = _mean(first.pieces(Kind.LOSS)) / (reference.tensor(FIRST_STEP, Kind.LOSS).item() or math.nan)
-    later = off_by / (statistics.median(ratios or [1.0]) or 1.0) if abs(off_by - 1) > _NEAR else 1.0
+    later = off_by / _first_gradient_scale(evidence) if abs(off_by - 1) > _NEAR else 1.0
     factors = usual_factors(evidence.cell, evidence.batch)
     name = min(factors, key=lambda each: abs(later / factors[each] - 1), default="")
     is_divided = name and abs(later / factors[name] - 1) < _NEAR
     divisor = usual_factors(evidence.cell, evidence.plan[number].batch).get(name, 1.0) if is_divided else 1.0
     return [(0, Piece("", torch.tensor([_mean(pieces) / divisor], dtype=torch.float64)))]
+
+
+def _first_gradient_scale(evidence: Evidence) -> float:
+    first, ratios = evidence.ranks(FIRST_STEP), []
+    for name in set(first.names(Kind.GRAD)).intersection(evidence.source.trained):
+        with suppress(Malformed):
+            if size := evidence.reference.tensor(FIRST_STEP, Kind.GRAD, name).norm().item():
+                ratios.append(evidence.parameter(first, Kind.GRAD, name).values.norm().item() / size)
+    return statistics.median(ratios or [1.0]) or 1.0
 
 
 def _mean(pieces: RankPieces) -> float:

@@ -8,6 +8,12 @@ from runners.cell import Cell
 _NUM_BYTES = 256
 
 
+def tokenizer_obstacles(cell: Cell) -> Iterator[str]:
+    """Why the cell has no folder to give as `{model}`."""
+    if cell.model.miniature and cell.model.traits.vocab_size < _NUM_BYTES:
+        yield f"a miniature's byte tokenizer needs a vocabulary of {_NUM_BYTES} or more"
+
+
 class ScriptSpec(BackendSpec):
     layout_parts = ("dp", "zero")
     reports_layers = True
@@ -15,8 +21,7 @@ class ScriptSpec(BackendSpec):
     runs_itself = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
-        if cell.model.miniature and cell.model.traits.vocab_size < _NUM_BYTES:
-            yield f"a miniature's byte tokenizer needs a vocabulary of {_NUM_BYTES} or more"
+        yield from tokenizer_obstacles(cell)
         if cell.model.adapter and not cell.model.adapter.file:
             yield "a miniature has no adapter's folder to give to a script; name the base model"
         if cell.input.name != "random":

@@ -4,11 +4,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from runners.backends.script.spec import tokenizer_obstacles
 from runners.backends.server.command import LLAMA_CPP, find_program, unfilled_command
 from runners.backends.spec import BackendSpec, undivided_heads
 from runners.cell import Backend, Cell
-
-_NUM_BYTES = 256
 
 
 class RunningServerSpec(BackendSpec):
@@ -32,8 +31,7 @@ class ServerSpec(BackendSpec):
     def obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.layout.tp > 1 and not _uses(cell.backend, "{ranks}"):
             yield f"the command of {cell.backend.name} has no {{ranks}}, so it cannot follow tp"
-        if cell.model.miniature and cell.model.traits.vocab_size < _NUM_BYTES:
-            yield f"a miniature's byte tokenizer needs a vocabulary of {_NUM_BYTES} or more"
+        yield from tokenizer_obstacles(cell)
         yield from undivided_heads(cell, "tp")
 
     def why_absent(self, backend: Backend) -> str | None:

@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-import yaml
 
 LORA = {"r": 4, "target_modules": ["q_proj", "down_proj"]}
 FROZEN = ["model.embed_tokens.*", "*.input_layernorm"]
@@ -35,15 +34,12 @@ for ids in torch.randint(256, (3, 4, 32)):
 
 
 @pytest.fixture(scope="module")
-def conf(tmp_path_factory):
+def conf(backend_folder):
     from peft import LoraConfig, get_peft_model
     from transformers import LlamaConfig, LlamaForCausalLM
 
-    folder = tmp_path_factory.mktemp("conf")
-    for group in ("backend", "model"):
-        (folder / group).mkdir()
-    for name, fields in BACKENDS.items():
-        (folder / "backend" / f"{name}.yaml").write_text(yaml.safe_dump(fields))
+    folder = backend_folder(BACKENDS)
+    (folder / "model").mkdir()
     (folder / "loads_adapter.py").write_text(LOADS_ADAPTER)
     (folder / "model" / "tuned.yaml").write_text(f"source: {folder / 'adapter'}")
     torch.manual_seed(0)

@@ -1,7 +1,6 @@
 """The truth follows the optimizer, clip, schedule and loss that a backend declares, and nothing else."""
 
 import pytest
-import yaml
 
 _ADAM = {"lr": 1e-3, "torch_adam": True}
 _WARMUP = {"type": "WarmupDecayLR", "params": {"warmup_num_steps": 2, "total_num_steps": 6}}
@@ -61,11 +60,8 @@ BACKENDS = {
 
 
 @pytest.fixture(scope="module")
-def run(run_planted, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("conf")
-    (folder / "backend").mkdir()
-    for name, fields in BACKENDS.items():
-        (folder / "backend" / f"{name}.yaml").write_text(yaml.safe_dump(fields))
+def run(run_planted, backend_folder):
+    folder = backend_folder(BACKENDS)
     cells = [
         "backend=[own_adam,own_sgd,scheduled,silent] checks=[step,reload]",
         "backend=silent_clips_high dtype=bf16 checks=[step]",

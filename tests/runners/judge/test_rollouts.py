@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-import yaml
 
 from runners.judge.rollouts import measure_mismatch
 
@@ -51,11 +50,8 @@ WRONG = {
 
 
 @pytest.fixture(scope="module")
-def run(run_planted, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("conf")
-    (folder / "backend").mkdir()
-    for name, fields in BACKENDS.items():
-        (folder / "backend" / f"{name}.yaml").write_text(yaml.safe_dump(fields))
+def run(run_planted, backend_folder):
+    folder = backend_folder(BACKENDS)
     return run_planted([*RIGHT, *WRONG], "--config-dir", folder, "new_tokens=100", "steps=1")
 
 
