@@ -11,6 +11,11 @@ axis: {}
 
 checks: null
 miniature: false
+depth: null
+against: null
+pip: null
+without: null
+known_faults: true
 checkpoint: null
 device: auto
 out: null

@@ -16,9 +16,14 @@ _MAX_ROWS, _MAX_FAILURES = 400, 20
 _STYLES = {Status.PASS: "green", Status.XFAIL: "yellow", Status.SKIP: "cyan", Status.UNSUPPORTED: "dim"}
 
 
+def printable(text: str) -> str:
+    """With control characters replaced, so that none acts."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
+
+
 def plain(text: str, style: str = "") -> Text:
-    """Text that rich does not read as markup, with control characters replaced so that none acts."""
-    return Text(re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text), style)
+    """Text that rich does not read as markup."""
+    return Text(printable(text), style)
 
 
 def styled(result: CellResult) -> Text:

@@ -2,30 +2,32 @@
 
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AliasChoices, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
+# Users import the names with `as` from here.
+from runners.backend import Backend as Backend
+from runners.backend import Declarations as Declarations
+from runners.backend import Device as Device
+from runners.backend import KnownFault as KnownFault
+from runners.backend import Patches as Patches
+from runners.backend import WayRound as WayRound
+from runners.backend import Workaround as Workaround
 from runners.check_specs import CHECK_SPECS, recorded_by
+from runners.check_specs import Check as Check
 from runners.layout import Layout
-from runners.options_file import OptionsFile
 from runners.phases import CONTINUED, EVERY_STEP, FIRST_STEP, TRAINED, Kind
-from runners.recipe import BalancingLoss, LossMean, Objective
-from runners.recipe import Recipe as Recipe  # users import it from here
+from runners.recipe import Objective
+from runners.recipe import Recipe as Recipe
 from runners.records import Record, digest
 from runners.result import Axes
-from runners.script import Script
-from runners.serving import Serve
 from runners.traits import Traits
 
 ALL_CHECKS = tuple(CHECK_SPECS)
 CHECKS = tuple(name for name, spec in CHECK_SPECS.items() if spec.is_usual)
 TRAINING_CHECKS = tuple(name for name, spec in CHECK_SPECS.items() if spec.trains)
-if TYPE_CHECKING:
-    Check = str
-else:
-    Check = Literal[ALL_CHECKS]  # so that pydantic refuses any other name
-Device = Literal["cpu", "cuda"]
+USUAL_MICROBATCHES = 4
 
 
 class Adapter(Record):
@@ -42,6 +44,7 @@ class Model(Record):
     full_size: Traits | None = None  # the traits of the model before it was shrunk to a miniature
     trust_remote_code: bool = False
     tower_of: str | None = None  # the multimodal type, if this is its text tower
+    whole_depth: int | None = None  # the number of its blocks, if `depth` has left some out
     obstacle: str | None = None  # why none of its cells can run
     adapter: Adapter | None = None  # `traits` then lists its parameters too
 
@@ -74,89 +77,6 @@ class Input(Record):
     def needs_mask(self) -> bool:
         """Whether attention needs more than a causal mask. Padding on the right reaches no real token."""
         return self.rows == "packed" or (self.rows == "padded" and self.side != "right")
-
-
-class Workaround(Record):
-    """A change that avoids a known fault. With it, the cell must pass."""
-
-    options: dict[str, Any] = {}
-    loss_scale: PositiveFloat | None = None
-    input: dict[str, Any] = {}
-    after_build: tuple[str, ...] = ()
-
-
-WayRound = Workaround  # the former name, kept for users' code that imports it
-
-
-class KnownFault(Record):
-    """An engine's confirmed bug. Every condition that is given must hold."""
-
-    reason: str
-    checks: tuple[Check, ...]
-    max_error: PositiveFloat
-    versions: dict[str, str] = {}  # package: specifier
-    without: tuple[str, ...] = ()  # packages that the ranks cannot import
-    devices: tuple[Device, ...] = ()
-    dtypes: tuple[str, ...] = ()
-    layout: tuple[str, ...] = ()  # parts such as `pp` or `pp2`; `!zero` is a part that is absent
-    reload_layout: tuple[str, ...] = ()
-    traits: tuple[str, ...] = ()
-    options: dict[str, Any] = {}  # dotted path: value; null matches an option that is not set
-    config: dict[str, Any] = {}  # the same, for the model's Hugging Face config
-    workaround: Workaround | None = Field(None, validation_alias=AliasChoices("workaround", "way_round"))
-
-
-class Patches(Record):
-    before_build: tuple[str, ...] = ()
-    after_build: tuple[str, ...] = ()
-
-
-class Declarations(Record):
-    """What a backend's class says of itself."""
-
-    spec: str | None
-    methods: tuple[str, ...]
-    layout_parts: tuple[str, ...]
-    reports_layers: bool
-    restores_optimizer: bool
-
-
-class Backend(Record):
-    name: str
-    target: str
-    spec: str | None = None  # the import path of its BackendSpec
-    declared: Declarations | None = None  # read from the class if the backend file names no spec
-    packages: tuple[str, ...] = ()
-    preload: tuple[str, ...] = ()
-    accumulate_in_fp32: bool = False
-    loss_mean: LossMean | None = None  # None: what the options imply, or else `tokens`
-    balancing_loss: BalancingLoss | None = None  # None: the engine's own definition
-    objective: str | None = None  # the import path of a loss other than the cross entropy
-    lora: dict[str, Any] | None = None
-    frozen: tuple[str, ...] = ()
-    autocast: bool = False
-    script: Script | None = None
-    serve: Serve | None = None
-    url: str | None = None  # of a server that is already running
-    server_timeout: PositiveFloat = 300.0  # seconds, to start and for each answer
-    sampler: str | None = None  # the name of the backend that gets this one's trained weights
-    options: dict[str, Any] = {}
-    options_file: OptionsFile | None = None
-    patches: Patches = Patches()
-    must_call: tuple[str, ...] = ()
-    build: str | None = None
-    export: str | None = None
-    taps: dict[str, str] = {}
-    checkpoint: Path | None = None
-    python: Path | None = None
-    env: dict[str, str] = {}
-    known_faults: tuple[KnownFault, ...] = ()
-    plugin_paths: tuple[Path, ...] = ()
-
-    @property
-    def hooks(self) -> tuple[str, ...]:
-        """The user's functions and taps that some rank must use, or the cell did not test what it claims."""
-        return (*self.must_call, *self.patches.after_build, *filter(None, [self.build]), *self.taps)
 
 
 class Limits(Record):
@@ -198,6 +118,7 @@ class Cell(Record):
     reloads: tuple[Reload, ...] = ()  # candidates in order of preference; only one of them runs
     new_tokens: int = 128
     sampler: Backend | None = None
+    twin: "Cell | None" = None  # the same cell on the backend that `identical` holds this one against
     variant: str = ""
     dump: bool = False
     trust_pickles: bool = False
@@ -255,6 +176,12 @@ class Cell(Record):
 
 def cell_id(axes: Axes) -> str:
     """A safe folder name. Names that had to be changed get a hash, so that two never share an id."""
-    names = [name for name in vars(axes).values() if name]
-    safe = [re.sub(r"[^a-z0-9_.]+", "_", name.lower())[-40:].strip("._") for name in names]
-    return "-".join(safe if safe == names else [*safe, digest(names)[:6]])
+    names = {axis: name for axis, name in vars(axes).items() if name}
+    typed, safe = list(names.values()), [_safe(axis, name) for axis, name in names.items()]
+    return "-".join(safe if safe == typed else [*safe, digest(typed)[:6]])
+
+
+def _safe(axis: str, name: str) -> str:
+    # A path says most at its end, and a row of `vary` at its start.
+    is_row = axis == "backend" and re.search(r"\+.+=", name)
+    return re.sub(r"[^a-z0-9_.]+", "_", name.lower())[slice(90) if is_row else slice(-40, None)].strip("._")

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 from runners.phases import CONTINUED, DECODE, EVERY_STEP, FIRST_STEP, FORWARD, INITIAL, TRAINED, Kind
 
@@ -63,9 +64,10 @@ class CheckSpec:
     @property
     def last_phase(self) -> str:
         """Once the ranks have ended it, the check can be judged even if they die later."""
-        return [phase for phase in _METHODS if phase in self.records][-1]
+        return next((phase for phase in reversed(_METHODS) if phase in self.records), "")
 
 
+IDENTICAL = "identical"
 _OF_AN_UPDATE = {Kind.GRAD, Kind.GRAD_NORM, Kind.MASTER}
 # In the order of the reports.
 _TABLE = (
@@ -83,8 +85,13 @@ _TABLE = (
     CheckSpec("reload", {EVERY_STEP: _OF_AN_UPDATE, TRAINED: {Kind.WEIGHT}, CONTINUED: _OF_AN_UPDATE}),
     CheckSpec("decode", {DECODE: set()}, is_usual=False),
     CheckSpec("sync", {TRAINED: {Kind.WEIGHT}}, needs_sampler=True, is_usual=False),
+    CheckSpec(IDENTICAL, {}, is_usual=False),  # it compares what the cell's other checks record
 )
 CHECK_SPECS = {spec.name: spec for spec in _TABLE}
+if TYPE_CHECKING:
+    Check = str
+else:
+    Check = Literal[tuple(CHECK_SPECS)]  # so that pydantic refuses any other name
 
 
 @functools.cache
@@ -94,4 +101,6 @@ def recorded_by(checks: tuple[str, ...]) -> dict[str, set[Kind]]:
     for check in checks:
         for phase, needed in CHECK_SPECS[check].records.items():
             kinds[phase] = kinds.get(phase, set()) | needed
+    if IDENTICAL in checks and FORWARD in kinds:
+        kinds[FORWARD].add(Kind.LAYER)  # to name the first module that differs
     return kinds

@@ -9,6 +9,10 @@ class UsageError(Exception):
     """Bad input. The message names the cause and the fix, and is shown without a traceback."""
 
 
+class TooOld(UsageError):
+    """A backend has a release that matrix cannot drive."""
+
+
 class Untestable(Exception):
     """A model cannot be described or shrunk. Its cells are `unsupported`, with this message as the reason."""
 

@@ -21,6 +21,7 @@ class DescribeJob(BaseJob):
     config: dict[str, Any]
     checkpoint: Path | None
     shrink: bool
+    depth: int | None = None
     trust_remote_code: bool
 
 
@@ -29,6 +30,7 @@ class Description(Record):
     traits: Traits
     full_size: Traits | None
     tower_of: str | None = None
+    whole_depth: int | None = None
     obstacle: str | None = None
 
     @classmethod
@@ -138,6 +140,13 @@ class RankReport(Record):
     tf32: bool
 
 
+class TwinFolders(Record):
+    ranks: Path
+    reloaded: Path
+    sampler: Path
+    reload: Reload | None
+
+
 class JudgeJob(CellJob):
     kind: Literal["judge"] = "judge"
     weights: Path
@@ -147,6 +156,7 @@ class JudgeJob(CellJob):
     reload: Reload | None
     dump: Path
     sync: SyncFolders | None = None
+    twin: TwinFolders | None = None
 
 
 class Verdicts(Record):

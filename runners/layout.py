@@ -7,7 +7,7 @@ from runners.records import Record
 
 # In the order of a canonical name.
 PARTS = ("tp", "pp", "vp", "dp", "ep", "cp", "sp", "zero")
-_NEEDS = {"vp": "pp", "sp": "tp", "ep": "dp"}
+NEEDS = {"vp": "pp", "sp": "tp", "ep": "dp"}
 _NEAR_MISSES = ("single", "sp", "zero1", *(f"{part}2" for part in PARTS[:6]))
 
 
@@ -67,7 +67,7 @@ def parse_layout(name: str) -> Layout:
 def _problem(layout: Layout) -> str | None:
     if min(getattr(layout, part) for part in PARTS[:6]) < 1:
         return "sizes start at 1"
-    for part, needed in _NEEDS.items():
+    for part, needed in NEEDS.items():
         if part in layout.parts and needed not in layout.parts:
             return f"{part} needs {needed}, as in {needed}2_{layout.name}"
     if layout.zero not in range(4):

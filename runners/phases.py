@@ -3,6 +3,8 @@
 from enum import StrEnum
 from pathlib import Path
 
+from runners.recipe import STEPS_AFTER_RELOAD
+
 # Each phase ends with one file for each rank.
 INITIAL = "initial"  # the weights as they were loaded
 EXPORTED = "exported"  # the same weights, as the backend file's `export` returns them
@@ -30,6 +32,13 @@ def continued_phase(step: int) -> str:
 def kink_phase(phase: str, number: int) -> str:
     """Not a rank's phase: in it the reference keeps what crossing one kink adds to the gradient."""
     return f"{phase}_kink{number}"
+
+
+def in_order(num_steps: int) -> list[str]:
+    """Every phase that a rank can go through."""
+    before = [INITIAL, EXPORTED, UNTRAINED, FORWARD, DECODE, RESCORED, SYNCED]
+    steps, continued = map(step_phase, range(num_steps)), map(continued_phase, range(STEPS_AFTER_RELOAD))
+    return [*before, *steps, TRAINED, EXPORTED_AGAIN, MERGED, *continued, WEIGHTS_ONLY]
 
 
 FIRST_STEP = step_phase(0)

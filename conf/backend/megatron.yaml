@@ -30,6 +30,19 @@ known_faults:
   - <<: *shared_step
     layout: ["!zero"]
     options: {use_distributed_optimizer: true}
+  - &shifted_state
+    reason: Megatron's distributed optimizer saves its state from shifted offsets after a bucket that needs padding
+    versions: {megatron-core: "==0.16.1"}
+    layout: [zero1]
+    options: {overlap_grad_reduce: true}
+    strict: false # it depends on where the buckets end
+    checks: [reload]
+    max_error: .inf # weights that differ have no ratio
+    workaround: {after_build: [runners.backends.megatron.workarounds.save_state_with_bucket_padding]}
+  - <<: *shifted_state
+    layout: [zero1, pp]
+    options: {}
+    traits: [tied] # the embedding then has a bucket of its own
   - &rotary_key
     reason: Megatron's latent attention does not sum the gradient of its shared rotary key over tp
     versions: {megatron-core: ">=0.16.1,<=0.21.0"}

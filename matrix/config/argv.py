@@ -15,6 +15,7 @@ from matrix.config.settings import AXES, Settings
 from runners.errors import UsageError, unknown
 
 _PATH_KEYS = ("out", "checkpoint", "baseline")
+_LIST_KEYS = ("checks", "pip", "without")
 _SECTIONS = ("sweep", "limits", "tolerances")
 _FLAGS = ("--multirun", "--config-dir", "--help", "--cfg")
 _SHORT_FLAGS = {"-m": "--multirun", "-cd": "--config-dir", "-h": "--help", "-c": "--cfg"}
@@ -87,9 +88,11 @@ def _rewrite(word: str, multirun: bool) -> tuple[str, str]:
         return "++sweep.name", _names(value, multirun)
     if key in AXES:
         return f"++axis.{key}", _names(value, multirun)
+    if key == "against":
+        return key, _names(value, multirun)
     if key in _PATH_KEYS:
         return key, value if value == "null" else quoted(_unquoted(value))
-    if key == "checks" or key.removeprefix("sweep.") in (*(f"{axis}s" for axis in AXES), "checks"):
+    if key in _LIST_KEYS or key.removeprefix("sweep.") in (*(f"{axis}s" for axis in AXES), "checks"):
         value = _names(value, multirun=False)
     return (f"++{key}" if is_nested else key), value
 

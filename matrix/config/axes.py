@@ -1,6 +1,7 @@
 """Turns the names on each axis, as people type them, into one spelling and then into values."""
 
 import functools
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -8,8 +9,10 @@ from typing import Any
 from matrix.config.backend_file import load_backend
 from matrix.config.catalog import Catalog, beside
 from matrix.config.prompts import read_prompts
+from matrix.config.server_keys import check_server
+from matrix.config.vary import JOINT, Rows, split_row
 from matrix.config.yaml_file import load_yaml
-from runners.cell import ALL_CHECKS, Check, Dtype, Input
+from runners.cell import ALL_CHECKS, Backend, Check, Dtype, Input
 from runners.errors import UsageError, unknown
 from runners.layout import Layout, parse_layout
 from runners.schema import validate
@@ -24,7 +27,8 @@ class Axes:
         self.layout = functools.cache(self._layout)
         self.dtype = functools.cache(self._dtype)
         self.input = functools.cache(self._input)
-        self.backend = functools.cache(functools.partial(load_backend, catalog))
+        self.backend = functools.cache(self._backend)
+        self._backend_file = functools.cache(functools.partial(load_backend, catalog))
 
     def _canonical(self, axis: str, typed: str) -> str:
         if axis == "layout":
@@ -33,11 +37,30 @@ class Axes:
             bare = typed.lower().removeprefix("torch.")
             typed = _DTYPE_ALIASES.get(bare, typed)
         if self.catalog.name_of(axis, typed) is None:
+            if axis == "backend" and JOINT in typed:
+                return self.rows(typed).spelling
             if axis == "model":
                 return typed.rstrip("/") or typed
             if axis == "input" and (os.path.isfile(typed) or Path(typed).suffix):
                 return typed
         return self.catalog.require(axis, typed)
+
+    def rows(self, typed: str) -> Rows:
+        """The rows that a backend's name stands for: all that its `vary` makes, or those that it picks."""
+        file, words = (typed, []) if self.catalog.name_of("backend", typed) else split_row(typed)
+        return Rows.pick(self._backend_file(self.catalog.require("backend", file)), words)
+
+    def one_row(self, typed: str) -> str:
+        first, *others = itertools.islice(self.rows(typed).names(), 2)
+        if others:
+            raise UsageError(f"{typed} has several rows. Name one, such as {first}.")
+        return first
+
+    def _backend(self, name: str) -> Backend:
+        rows = self.rows(name)
+        backend = rows.first()
+        check_server(backend, self.catalog.file("backend", rows.file.name))
+        return backend
 
     def _layout(self, typed: str) -> Layout:
         if not (name := self.catalog.name_of("layout", typed)):

@@ -13,8 +13,10 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from matrix.config.catalog import Catalog, beside
 from matrix.config.options_file import load_options_file, over_inherited_options
 from matrix.config.paths import CONF
+from matrix.config.requirements import over_requirements, read_requirements
 from matrix.config.script_line import read_script
 from matrix.config.server_keys import SERVER_KEYS, check_server, over_inherited_server, plain_server
+from matrix.config.vary import over_inherited_vary, read_vary
 from matrix.config.yaml_file import load_yaml
 from runners.cell import Backend, KnownFault
 from runners.errors import UsageError, unknown
@@ -28,10 +30,22 @@ _KEYS = {*Backend.model_fields, "extends", "_target_", "description", "python_if
     "target",
     "declared",
     "plugin_paths",
+    "varied",
+    "unset",
 }
 _LISTS = {"must_call", "known_faults", "packages", "preload", "frozen"}
 # A script does these things itself.
-_NOT_FOR_SCRIPTS = ("options", "options_file", "build", "export", "checkpoint", "lora", "taps", "sampler")
+_NOT_FOR_SCRIPTS = (
+    "options",
+    "vary",
+    "options_file",
+    "build",
+    "export",
+    "checkpoint",
+    "lora",
+    "taps",
+    "sampler",
+)
 _LISTS_OF_A_FAULT = {"checks", "without", "devices", "dtypes", "layout", "reload_layout", "traits"}
 
 
@@ -105,6 +119,10 @@ def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
         if isinstance(typed := data["env"].get("PYTHONPATH"), str):
             entries = (entry and str(beside(path, entry)) for entry in typed.split(os.pathsep))
             data["env"]["PYTHONPATH"] = os.pathsep.join(entries)
+    if "vary" in data:
+        data["vary"] = read_vary(data["vary"], path)
+    if "pip" in data:
+        data["pip"] = read_requirements(as_list(data["pip"]), f"{path}: pip", path)
     if "options_file" in data:
         data["options_file"] = load_options_file(path, data["options_file"])
     if "checkpoint" in data:
@@ -127,6 +145,8 @@ def _extend(base: dict[str, Any], own: dict[str, Any]) -> dict[str, Any]:
     merged = merge_options(base, own) | over_inherited_options(base, own)
     if own.get("target", base.get("target")) != base.get("target"):
         merged["spec"] = own.get("spec")  # the inherited spec describes another class
+    merged["vary"] = over_inherited_vary(base, own)
+    merged["pip"] = over_requirements(base.get("pip", ()), own.get("pip", ()))
     for key in _LISTS:
         if own.get(key):
             merged[key] = [*base.get(key, []), *own[key]]

@@ -35,6 +35,7 @@ class Request:
 
     settings: Settings
     variant: str
+    names_seed: bool = False  # `seed=` was typed, and so replaces the sweep's `seeds`
 
 
 def compose_requests(line: CommandLine) -> list[Request]:
@@ -51,6 +52,7 @@ def compose_requests(line: CommandLine) -> list[Request]:
         Request(
             compose_settings(line, list(job)),
             " ".join(word.lstrip("+") for word in itertools.compress(job, varies)),
+            any(word.startswith("seed=") for word in job),
         )
         for job in itertools.product(*choices)
     ]

@@ -10,6 +10,7 @@ from runners.records import Record
 from runners.schema import Names, as_list
 
 AXES = ("model", "dtype", "layout", "backend", "input")
+Seeds = Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(as_list)]
 
 
 class Selection(Record):
@@ -20,6 +21,7 @@ class Selection(Record):
     layout: Names = None
     backend: Names = None
     input: Names = None
+    seed: Seeds = None
 
     def given(self) -> dict[str, tuple[str, ...]]:
         return {axis: names for axis in AXES if (names := getattr(self, axis)) is not None}
@@ -44,6 +46,8 @@ class SweepFile(Record):
     layouts: Names = None
     backends: Names = None
     inputs: Names = None
+    seeds: Seeds = None
+    cover: Literal["all", "pairs"] | None = None
     checks: Names = None
     sweeps: Names = None  # other sweeps, whose cells are added to this one
     exclude: Selections = None
@@ -53,7 +57,7 @@ class SweepFile(Record):
 
     @property
     def axes(self) -> Selection:
-        return Selection(**{axis: getattr(self, f"{axis}s") for axis in AXES})
+        return Selection(**{axis: getattr(self, f"{axis}s") for axis in AXES}, seed=self.seeds)
 
 
 class SweepChoice(SweepFile):
@@ -65,6 +69,11 @@ class Settings(Record):
     axis: Selection
     checks: Names
     miniature: bool
+    depth: PositiveInt | None
+    against: str | None
+    pip: Names
+    without: Names
+    known_faults: bool
     checkpoint: Path | None
     device: Literal["auto", "cpu", "cuda"]
     out: Path | None

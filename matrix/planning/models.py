@@ -87,14 +87,14 @@ def _locate(name: str, spec: ModelFile, catalog: Catalog, settings: Settings) ->
     return Located(name, config, folder, has_weights=not shrink, shrink=shrink)
 
 
-def describe_models(located: Sequence[Located], trust_remote_code: bool, prober: Prober) -> dict[str, Model]:
+def describe_models(located: Sequence[Located], settings: Settings, prober: Prober) -> dict[str, Model]:
     """A model that is refused costs only its own cells. If all are refused, it raises."""
     refusals = []
 
     def describe(each: Located) -> Model:
-        runs_own_code = trust_remote_code and "auto_map" in each.config
+        runs_own_code = settings.trust_remote_code and "auto_map" in each.config
         try:
-            description = _describe(each, runs_own_code, prober)
+            description = _describe(each, runs_own_code, settings.depth, prober)
         except UsageError as error:
             refusals.append(f"Model {each.name}: {error}")
             description = Description.of_untestable(each.config, str(error).rstrip("."))
@@ -118,12 +118,13 @@ def describe_models(located: Sequence[Located], trust_remote_code: bool, prober:
     return models
 
 
-def _describe(located: Located, runs_own_code: bool, prober: Prober) -> Description:
+def _describe(located: Located, runs_own_code: bool, depth: int | None, prober: Prober) -> Description:
     job = DescribeJob(
         folder=Path(),
         config=located.config,
         checkpoint=located.folder if runs_own_code else None,
         shrink=located.shrink,
+        depth=depth,
         trust_remote_code=runs_own_code,
     )
     depends_on = metadata.version("transformers"), fingerprint(job.checkpoint) if job.checkpoint else None

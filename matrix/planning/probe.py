@@ -11,7 +11,8 @@ from runners.execute.cache import Cache
 from runners.execute.sites import clean_site
 from runners.jobs import BaseJob, CudaJob
 from runners.launch.devices import Gpu
-from runners.launch.launcher import JobFailed, Launcher, Site
+from runners.launch.launcher import JobFailed, Launcher
+from runners.launch.site import Site
 from runners.records import Record
 
 _Answer = TypeVar("_Answer", bound=Record)

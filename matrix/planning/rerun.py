@@ -6,10 +6,16 @@ from pathlib import Path
 
 from matrix.config.settings import Settings
 from runners.cell import CHECKS, Cell
+from runners.check_specs import IDENTICAL
 
 # The settings that can change a verdict, each with the default that need not be repeated.
 _CARRIED = {
     "miniature": False,
+    "depth": None,
+    "against": None,
+    "pip": None,
+    "without": None,
+    "known_faults": True,
     "checkpoint": None,
     "device": "auto",
     "seed": 0,
@@ -28,6 +34,12 @@ _CARRIED = {
 }
 
 
+def as_typed(value: object) -> str:
+    if isinstance(value, tuple):
+        return f"[{','.join(value)}]"
+    return str(value).lower() if isinstance(value, bool) else str(value)
+
+
 def rerun_command(cell: Cell, settings: Settings, config_dirs: Sequence[Path]) -> str:
     words = ["python", "-m", "matrix"]
     for folder in config_dirs:
@@ -43,11 +55,12 @@ def rerun_command(cell: Cell, settings: Settings, config_dirs: Sequence[Path]) -
     ]
     if cell.input.name != "random":
         words.append(f"input={cell.input.name}")
-    if cell.checks != CHECKS:
-        words.append(f"checks=[{','.join(cell.checks)}]")
+    if (checks := tuple(check for check in cell.checks if check != IDENTICAL)) != CHECKS:
+        words.append(f"checks={as_typed(checks)}")
+    settings = settings.but(seed=cell.seed)
     for key, default in _CARRIED.items():
         if (value := getattr(settings, key)) != default:
-            words.append(f"{key}={'true' if value is True else value}")
+            words.append(f"{key}={as_typed(value)}")
     for precision, limits in settings.limits.items():
         words += [f"limits.{precision}.{name}={value:g}" for name, value in limits.items()]
     for check, tolerance in cell.tolerances.items():

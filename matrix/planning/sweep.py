@@ -1,19 +1,18 @@
 """Expands a sweep into points of the matrix."""
 
-import itertools
-import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any
 
 from matrix.config.axes import Axes, canonical_checks
-from matrix.config.settings import AXES, Selection, Settings, SweepFile
+from matrix.config.compose import Request
+from matrix.config.settings import Selection, SweepFile
 from matrix.config.yaml_file import load_yaml
+from matrix.planning.points import Point, Values, WhyNot, covering, product, refuse_above_limit
 from runners.cell import ALL_CHECKS, CHECKS, Check, Tolerance
 from runners.errors import UsageError, unknown
 from runners.schema import validate
 
-MAX_CELLS = 100_000
 DEFAULTS = {
     "model": ("qwen2",),
     "dtype": ("fp32",),
@@ -21,18 +20,6 @@ DEFAULTS = {
     "backend": ("megatron",),
     "input": ("random",),
 }
-Values = Mapping[str, tuple[str, ...]]
-
-
-class Point(NamedTuple):
-    model: str
-    dtype: str
-    layout: str
-    backend: str
-    input: str
-
-    def matches(self, values: Values) -> bool:
-        return all(getattr(self, axis) in names for axis, names in values.items())
 
 
 @dataclass(frozen=True)
@@ -43,6 +30,8 @@ class Entry:
     names_checks: bool  # the checks were asked for by name, so each must be measured in some cell
     expected_failures: Mapping[Check, str]
     tolerances: Mapping[Check, Tolerance]
+    is_one_of_seeds: bool = False  # its seed then goes into its id
+    notes: tuple[str, ...] = ()
 
     def joined(self, other: "Entry") -> "Entry":
         checks = tuple(check for check in ALL_CHECKS if check in self.checks + other.checks)
@@ -51,40 +40,48 @@ class Entry:
         )
 
 
-def expand(settings: Settings, axes: Axes) -> dict[Point, Entry]:
+# For the names of some models and what is asked of their cells: why a cell is not supported.
+Support = Callable[[Sequence[str], Entry], WhyNot]
+
+
+def expand(request: Request, axes: Axes, support: Support) -> dict[Point, Entry]:
     entries: dict[Point, Entry] = {}
-    for name in settings.sweep.name or [None]:
-        _add(entries, _Expansion(settings, axes).of(name, ()))
+    for name in request.settings.sweep.name or [None]:
+        _add(entries, _Expansion(request, axes, support).of(name, (), SweepFile()))
     return entries
 
 
 def _add(entries: dict[Point, Entry], more: Iterator[tuple[Point, Entry]]) -> None:
     for point, entry in more:
         entries[point] = entries[point].joined(entry) if point in entries else entry
-        _refuse_above_limit(len(entries))
-
-
-def _refuse_above_limit(num_cells: int) -> None:
-    if num_cells > MAX_CELLS:
-        raise UsageError(f"The sweep has over {MAX_CELLS:,} cells. Split it into several.")
+        refuse_above_limit(len(entries))
 
 
 class _Expansion:
-    def __init__(self, settings: Settings, axes: Axes) -> None:
-        self.settings, self.axes = settings, axes
+    def __init__(self, request: Request, axes: Axes, support: Support) -> None:
+        settings = request.settings
+        self.settings, self.axes, self.support = settings, axes, support
         self.typed = self._canonical(settings.sweep.axes) | self._canonical(settings.axis)
+        if request.names_seed:
+            self.typed["seed"] = (settings.seed,)
         checks = settings.checks if settings.checks is not None else settings.sweep.checks
         self.checks = None if checks is None else canonical_checks(checks)
 
-    def _canonical(self, selection: Selection) -> dict[str, tuple[str, ...]]:
-        values = {}
+    def _canonical(self, selection: Selection) -> dict[str, tuple[Any, ...]]:
+        values: dict[str, tuple[Any, ...]] = {}
+        if selection.seed is not None:
+            if not selection.seed:
+                raise UsageError("The sweep is empty: its list of seeds has no entry.")
+            values["seed"] = tuple(dict.fromkeys(selection.seed))
         for axis, names in selection.given().items():
             if not names:
                 raise UsageError(f"The sweep is empty: its list of {axis}s has no entry.")
             values[axis] = tuple(dict.fromkeys(self.axes.canonical(axis, name) for name in names))
         return values
 
-    def of(self, name: str | None, parents: tuple[str, ...]) -> Iterator[tuple[Point, Entry]]:
+    def of(
+        self, name: str | None, parents: tuple[str, ...], outer: SweepFile
+    ) -> Iterator[tuple[Point, Entry]]:
         sweep, origin = SweepFile(), "The command line"
         if name is not None:
             name = self.axes.catalog.require("sweep", name)
@@ -105,7 +102,12 @@ class _Expansion:
                 "tolerances",
             }
             sweep = sweep.but(**{key: getattr(self.settings.sweep, key) for key in typed})
-        inner = [pair for other in sweep.sweeps or () for pair in self.of(other, (*parents, name or ""))]
+        sweep = sweep.but(
+            seeds=outer.seeds if sweep.seeds is None else sweep.seeds,
+            cover=self.settings.sweep.cover or sweep.cover or outer.cover,
+        )
+        within = (*parents, name or "")
+        inner = [pair for other in sweep.sweeps or () for pair in self.of(other, within, sweep)]
         try:
             return iter(self._entries(sweep, inner))
         except UsageError as error:
@@ -113,20 +115,20 @@ class _Expansion:
 
     def _entries(self, sweep: SweepFile, inner: list[tuple[Point, Entry]]) -> list[tuple[Point, Entry]]:
         own = self._canonical(sweep.axes)
-        values = DEFAULTS | own | self.typed
-        entry = self._entry(sweep, None)
+        values: dict[str, tuple[Any, ...]] = {**DEFAULTS, "seed": (self.settings.seed,), **own, **self.typed}
         includes = [self._canonical(each) for each in sweep.include or ()]
         listed = {name for each in (own, self.typed, *includes) for name in each.get("model", ())} | {
             point.model for point, _ in inner
         }
         excludes = [self._pattern(each, "exclude", listed) for each in sweep.exclude or ()]
-        has_grid = bool(own) or not (includes or sweep.sweeps)
-        pairs = [*inner, *((point, entry) for point in (_product(values) if has_grid else ()))]
+        has_grid = bool(sweep.axes.given()) or not (includes or sweep.sweeps)
+        pairs = [*inner, *(self._grid(sweep, values, excludes) if has_grid else ())]
         pairs = [(point, each) for point, each in pairs if not any(map(point.matches, excludes))]
         for include, written in zip(includes, sweep.include or (), strict=True):
-            entry = self._entry(sweep, written.checks)
-            pairs += [(point, entry) for point in _product(values | include) if point.matches(self.typed)]
-            _refuse_above_limit(len(pairs) // 2)
+            entry = self._entry(sweep, written.checks, len({*values["seed"], *include.get("seed", ())}))
+            points = product(values | include, self.axes)
+            pairs += [(point, entry) for point in points if point.matches(self.typed)]
+            refuse_above_limit(len(pairs) // 2)
         for expectation in sweep.expect or ():
             pattern = self._pattern(expectation, "expect", listed)
             failures = dict.fromkeys(canonical_checks(expectation.check or ()), expectation.reason)
@@ -141,10 +143,23 @@ class _Expansion:
             ]
         return pairs
 
-    def _entry(self, sweep: SweepFile, own_checks: tuple[str, ...] | None) -> Entry:
+    def _grid(self, sweep: SweepFile, values: Values, excludes: list[Values]) -> list[tuple[Point, Entry]]:
+        entry = self._entry(sweep, None, len(values["seed"]))
+        if sweep.cover != "pairs":
+            return [(point, entry) for point in product(values, self.axes)]
+        unsupported = self.support(values["model"], entry)
+
+        def why_not(point: Point) -> str | None:
+            excluding = (f"exclude {each}" for each in excludes if point.matches(each))
+            return next(excluding, None) or unsupported(point)
+
+        points, note = covering(values, self.axes, why_not)
+        return [(point, replace(entry, notes=(note,))) for point in points]
+
+    def _entry(self, sweep: SweepFile, own_checks: tuple[str, ...] | None, num_seeds: int) -> Entry:
         named = sweep.checks if own_checks is None else own_checks
         checks = self.checks or (None if named is None else canonical_checks(named))
-        return Entry(checks or CHECKS, checks is not None, {}, sweep.tolerances)
+        return Entry(checks or CHECKS, checks is not None, {}, sweep.tolerances, num_seeds > 1)
 
     def _pattern(self, selection: Selection, key: str, listed_models: set[str]) -> Values:
         try:
@@ -159,8 +174,3 @@ class _Expansion:
         if not values and key == "exclude":
             raise UsageError("exclude: an entry with no axis would match every cell.")
         return values
-
-
-def _product(values: Values) -> Iterator[Point]:
-    _refuse_above_limit(math.prod(map(len, values.values())))
-    return map(Point._make, itertools.product(*(values[axis] for axis in AXES)))

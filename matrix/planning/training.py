@@ -80,13 +80,13 @@ def training_notes(cell: Cell, typed_lr: float | None) -> Iterator[str]:
     objective, asked = cell.objective, cell.model.traits.balancing_coefficient
     if not cell.num_steps:
         return
-    on = f"{cell.model.name} on {cell.backend.name}"
+    on = f"{cell.model.name} on {cell.backend.in_notes}"
     if typed_lr and cell.backend.script:
-        yield f"{cell.backend.name} is a script, whose own rate was used in place of lr=."
+        yield f"{cell.backend.in_notes} is a script, whose own rate was used in place of lr=."
     elif typed_lr and cell.recipe.lr != typed_lr:
-        yield f"{cell.backend.name} declares the rate {cell.recipe.lr:g}, which was used in place of lr=."
+        yield f"{cell.backend.in_notes} declares the rate {cell.recipe.lr:g}, which was used in place of lr=."
     if objective.loss_mean == "microbatches":
-        yield f"{cell.backend.name} is judged as a mean of microbatch means, not as a mean over tokens."
+        yield f"{cell.backend.in_notes} is judged as a mean of microbatch means, not as a mean over tokens."
     if asked and not objective.balances:
         yield f"{on} trains without the balancing loss that the model's config asks for."
     if objective.balances and (objective.balancing_loss, objective.balancing_coefficient) != (

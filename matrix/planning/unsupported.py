@@ -24,7 +24,7 @@ class InstalledBackend:
         return next(self._obstacles(cell), None) or first_unmet(self.spec.needs(cell), self.versions)
 
     def decide(self, cell: Cell, reload_layout: Layout | None) -> Cell:
-        if reason := self.why_not(cell):
+        if reason := self.why_not(cell) or self._why_idle(cell):
             return cell.but(unsupported=dict.fromkeys(cell.checks, reason))
         reasons = {
             check: self._why_not_check(CHECK_SPECS[check], cell, reload_layout) for check in cell.checks
@@ -34,6 +34,13 @@ class InstalledBackend:
         return cell.but(
             unsupported=cell.unsupported | {check: reason for check, reason in reasons.items() if reason},
             reloads=tuple(Reload(layout=layout, restores_optimizer=restores) for layout in layouts),
+        )
+
+    def _why_idle(self, cell: Cell) -> str | None:
+        """`vary` meets every cell of a sweep, so an option that does nothing in one is no mistake."""
+        idle = self.spec.idle_options(cell) if cell.backend.varied else {}
+        return next(
+            (f"{path} has no effect: {idle[path]}" for path in cell.backend.varied if path in idle), None
         )
 
     def _obstacles(self, cell: Cell) -> Iterator[str]:
@@ -50,6 +57,9 @@ class InstalledBackend:
         yield from () if self.spec.runs_itself else _input_obstacles(cell)
         if cell.backend.checkpoint and not self.spec.loads_converted_checkpoints:
             yield f"{name} cannot load a Megatron checkpoint"
+        reads_folder = self.spec.reads_model_folder or cell.backend.build or cell.backend.checkpoint
+        if cell.model.whole_depth and not cell.model.miniature and reads_folder:
+            yield f"{name} loads the whole checkpoint itself, so it takes no depth="
         if cell.model.adapter and not self.spec.takes_adapters:
             yield f"{name} takes no adapter"
 

@@ -14,7 +14,7 @@ from matrix.planning.sweep import expand
 from runners.errors import UsageError
 from runners.jobs import InputJob
 from runners.launch.devices import choose_device, survey_machine
-from runners.launch.launcher import Site
+from runners.launch.site import Site
 from runners.models.files import fingerprint
 from runners.records import Record
 
@@ -55,9 +55,10 @@ def plan_workload(requests: Sequence[Request], axes: Axes, prober: Prober, runs_
 def _plan(request: Request, axes: Axes, prober: Prober, runs_here: bool) -> list[Task]:
     settings = request.settings
     ranks = range(settings.min_ranks, (settings.max_ranks or 1 << 62) + 1)
+    planner = Planner(request, axes, prober)
     entries = {
         point: entry
-        for point, entry in expand(settings, axes).items()
+        for point, entry in expand(request, axes, planner.support).items()
         if axes.layout(point.layout).num_ranks in ranks
     }
     if runs_here and not settings.dry_run:
@@ -69,9 +70,9 @@ def _plan(request: Request, axes: Axes, prober: Prober, runs_here: bool) -> list
                     "Raise max_cpu_ranks=, or leave it out with max_ranks=."
                 )
         # Start importing the engines now, so that this overlaps with describing the models.
-        for backend in map(axes.backend, dict.fromkeys(point.backend for point in entries)):
+        for backend in map(planner.backends.tested, dict.fromkeys(point.backend for point in entries)):
             prober.launcher.warm_up(Site(device, backend=backend, preload=backend.preload))
-    tasks = Planner(request, axes, prober).plan(entries)
+    tasks = planner.plan(entries)
     _check_prompts(tasks, prober, settings.dry_run)
     return tasks
 

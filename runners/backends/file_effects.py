@@ -5,7 +5,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from runners.backends.options import Rule, why_idle
+from runners.backends.idle import Rule, why_idle
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
 from runners.options_file import by_reason

@@ -1,50 +1,24 @@
 """What the checks of every engine's options share: the errors, and a watch on which options get read."""
 
 import sys
-from collections.abc import Iterable, Iterator, Mapping
-from fnmatch import fnmatchcase
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
 
+from runners.backends.idle import Rule, idle_among
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
 from runners.phases import DECODE, FORWARD
 
-# Shell patterns for options, whether the cell leaves those options idle, and why.
-Rule = tuple[str, object, str]
 # These read every field of a config, to copy, print or validate it.
 _BOOKKEEPING_MODULES = ("dataclasses", "copy", "huggingface_hub.", "transformers.generation.")
 _BOOKKEEPING_FUNCTIONS = ("__post_init__", "__repr__", "__eq__", "validate")
 
 
-def matches(name: str, patterns: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns.split())
-
-
-def is_off(value: Any) -> bool:
-    """Switching a feature off is true of a cell that lacks the feature, so such an option is never idle."""
-    return not value or value == "none"
-
-
-def flattened(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value at any depth, under its dotted path."""
-    for key, value in options.items():
-        if isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def why_idle(name: str, value: Any, rules: Iterable[Rule]) -> str | None:
-    reasons = (reason for patterns, holds, reason in rules if holds and matches(name, patterns))
-    return None if is_off(value) else next(reasons, None)
-
-
 def refuse_idle(options: Mapping[str, Any], rules: list[Rule]) -> None:
-    for name, value in options.items():
-        if reason := why_idle(name, value, rules):
-            raise no_effect(name, reason)
+    for name, reason in idle_among(options, rules).items():
+        raise no_effect(name, reason)
 
 
 def no_effect(name: str, reason: str) -> UsageError:
@@ -77,7 +51,7 @@ def require_type_of(usual: Any, name: str, value: Any) -> None:
 
 def note_unwitnessed(setup: Setup, names: Iterable[str], reason: str) -> None:
     if listed := ", ".join(sorted(names)):
-        setup.notes.note(f"Not witnessed on {setup.cell.backend.name}, since {reason}: {listed}.")
+        setup.notes.note(f"Not witnessed on {setup.cell.backend.in_notes}, since {reason}: {listed}.")
 
 
 def await_reads(setup: Setup, names: Iterable[str], reader: str) -> None:

@@ -12,6 +12,7 @@ from typing import Any
 from pydantic import NonNegativeFloat
 
 from runners.backends.file_options import as_it_is
+from runners.backends.idle import idle_among
 from runners.backends.releases import Need
 from runners.cell import Backend, Cell
 from runners.errors import UsageError
@@ -37,6 +38,7 @@ class BackendSpec:
     takes_adapters = False  # it honours `lora`, and a model that is an adapter's folder
     keeps_adapters_in_fp32 = True  # in a 16-bit cell, as peft does by default
     runs_itself = False  # it brings its own data and training loop, and the reference is made afterwards
+    reads_model_folder = False  # it takes the model from `setup.hf_folder`, and not from `setup.source`
     needs_gpu = False  # on a CPU its cells are a `skip`
     # The run is refused if the backend's interpreter has an older release of one of these.
     oldest_releases: dict[str, str] = {"transformers": "5.0"}
@@ -55,6 +57,13 @@ class BackendSpec:
         are read as on a CPU, where Transformer Engine and Apex count as absent.
         """
         return []
+
+    def idle_options(self, cell: Cell) -> dict[str, str]:
+        """The options, by dotted path, that are known to do nothing in this cell, each with the reason.
+
+        A row of `vary` that sets one is `unsupported`.
+        """
+        return {}
 
     def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
         """This cell's options from the backend's `options_file`. The cell has only the inline ones so far."""
@@ -124,6 +133,12 @@ def hugging_face_objective(cell: Cell, config_changes: Mapping[str, Any]) -> Obj
     if coefficient := traits.balancing_coefficient_with(changes) or traits.balancing_coefficient:
         return Objective(balancing_loss="pooled", balancing_coefficient=coefficient)
     return Objective()
+
+
+def idle_kernels(cell: Cell, options: Mapping[str, Any]) -> dict[str, str]:
+    """Among the options of Hugging Face's layers."""
+    rule = "experts_implementation", not cell.model.traits.moe_layers, "the model has no experts"
+    return idle_among(options, [rule])
 
 
 def undivided(count: int, things: str, part: str, layout: Layout) -> Iterator[str]:

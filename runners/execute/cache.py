@@ -19,6 +19,7 @@ from typing import IO, Any
 
 import runners
 from runners.launch.inventory import DEPENDENCIES, Dependencies, Inventory
+from runners.launch.overlays import cache_home
 from runners.launch.reads import collecting, joined, report
 from runners.records import digest, file_digest
 
@@ -27,7 +28,7 @@ log = logging.getLogger("matrix")
 
 
 def default_root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "matrix"
+    return cache_home() / "matrix"
 
 
 def open_cache(gib: float, inventory: Inventory | None = None) -> "Cache":

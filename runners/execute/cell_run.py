@@ -1,14 +1,14 @@
 """Runs a cell's jobs in order: reference, ranks, the ranks that reload, judge."""
 
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from runners.cell import Cell, Check
-from runners.check_specs import CHECK_SPECS
+from runners.check_specs import CHECK_SPECS, IDENTICAL
 from runners.execute.cache import Cache, contents_of
+from runners.execute.measurement import Measurement
 from runners.execute.reference_key import reference_arguments
 from runners.execute.sites import engine_site, reference_site
 from runners.execute.sync_jobs import run_sync, sync_folders
@@ -19,34 +19,22 @@ from runners.jobs import (
     JudgeJob,
     MiniatureJob,
     RankJob,
-    RankReport,
     ReferenceJob,
+    TwinFolders,
     Verdicts,
 )
-from runners.launch.launcher import JobFailed, Launcher, Site
+from runners.launch.launcher import JobFailed, Launcher
+from runners.launch.site import Site
 from runners.models.files import fingerprint
 from runners.phases import EVERY_STEP, phase_file, step_phase
-from runners.result import CheckResult, DtypeCost, Status, unmeasured
-
-
-@dataclass
-class Measurement:
-    results: dict[str, CheckResult] = field(default_factory=dict)
-    engine: dict[str, str] = field(default_factory=dict)
-    dtype_cost: DtypeCost | None = None
-    tf32: bool | None = None
-    failed_log: Path | None = None
-    notes: tuple[str, ...] = ()
-
-    def add(self, results: Iterable[CheckResult]) -> None:
-        for result in results:
-            self.results.setdefault(result.check, result)
+from runners.result import Status, unmeasured
 
 
 class CellRun:
     def __init__(
         self, cell: Cell, folder: Path, launcher: Launcher, cache: Cache, site: Site, timeout: float
     ) -> None:
+        self.twin: CellRun | None = None
         self.cell, self.folder, self.launcher, self.cache = cell, folder, launcher, cache
         self.work = folder / "work"
         self.site, self.clean, self.engine = site, reference_site(cell, site), engine_site(cell, site)
@@ -61,14 +49,34 @@ class CellRun:
         except JobFailed as failure:
             self._record(failure, self.cell.runnable)
         finally:
-            if not self.cell.dump:
-                shutil.rmtree(self.work, ignore_errors=True)
+            for run in filter(None, () if self.cell.dump else (self, self.twin)):
+                shutil.rmtree(run.work, ignore_errors=True)
         return self.measurement
 
     def _run_jobs(self, weights: Path) -> None:
         with self._reference(weights) as reference:
             self._run_ranks(weights, reference)
             self._judge(weights, reference)
+
+    def _record_tensors(self, weights: Path) -> None:
+        with self._reference(weights) as reference:
+            self._run_ranks(weights, reference)
+
+    def _run_twin(self, twin: "CellRun", weights: Path) -> TwinFolders:
+        twin.work.mkdir(parents=True)
+        try:
+            twin._record_tensors(weights)
+        except JobFailed as failure:
+            twin._record(failure, twin.cell.runnable)
+        for result in (each for each in twin.measurement.results.values() if not each.status.measured):
+            reason = f"{result.reason} (on {twin.cell.backend.name}, which the cell is held against)"
+            self._record(JobFailed(result.status, reason, twin.measurement.failed_log), (IDENTICAL,))
+        return TwinFolders(
+            ranks=twin.work / "ranks",
+            reloaded=twin.work / "reloaded",
+            sampler=sync_folders(twin.work).sampler,
+            reload=twin.cell.reloads[0] if twin.cell.saves_and_reloads else None,
+        )
 
     def _launch(self, name: str, job: BaseJob, site: Site, num_ranks: int | None = None) -> None:
         prefix = "" if name == "ranks" else f"{name}-"
@@ -79,6 +87,8 @@ class CellRun:
         )
 
     def _record(self, failure: JobFailed, checks: tuple[Check, ...]) -> None:
+        # What was never recorded cannot be shown to be identical.
+        checks = (*checks, *[IDENTICAL] * self.cell.wants(IDENTICAL))
         self.measurement.add(unmeasured(checks, failure.status, str(failure)))
         self.measurement.failed_log = self.measurement.failed_log or failure.log
 
@@ -137,19 +147,21 @@ class CellRun:
         except JobFailed as failure:
             self._record(failure, self._unfinished_checks(failure))
             return
-        self._read_reports(cell, job.folder, cell.runnable)
+        self.measurement.read_reports(cell, job.folder, cell.runnable)
         if cell.saves_and_reloads:
             self._run_reload(job)
         if checks := tuple(check for check in cell.runnable if CHECK_SPECS[check].needs_sampler):
             try:
                 if sampler := run_sync(job, self.site, self._launch):
-                    self._read_reports(sampler.cell, sampler.folder, checks)
+                    self.measurement.read_reports(sampler.cell, sampler.folder, checks)
             except JobFailed as failure:
                 self._record(failure, checks)
 
     def _unfinished_checks(self, failure: JobFailed) -> tuple[Check, ...]:
         cell = self.cell
-        unfinished = tuple(check for check in cell.runnable if not self._is_recorded(check))
+        unfinished = tuple(
+            check for check in cell.runnable if check != IDENTICAL and not self._is_recorded(check)
+        )
         # Hooks, an export or a checkpoint count as tested only if the ranks finish and write their reports.
         is_unproven = cell.backend.hooks or cell.backend.export or cell.backend.checkpoint
         return (
@@ -162,31 +174,6 @@ class CellRun:
         return not (spec.reloads or spec.needs_sampler) and all(
             phase_file(self.work / "ranks", phase, rank).exists() for rank in ranks
         )
-
-    def _read_reports(self, cell: Cell, folder: Path, checks: tuple[Check, ...]) -> None:
-        reports = [RankReport.read(folder / f"rank{rank}.json") for rank in range(cell.layout.num_ranks)]
-        for report in reports:
-            self.measurement.engine = report.engine | self.measurement.engine
-        self.measurement.notes += tuple(dict.fromkeys(note for report in reports for note in report.notes))
-        if any(report.tf32 != self.measurement.tf32 for report in reports):
-            raise JobFailed(Status.ERROR, _other_tf32(in_floor=bool(self.measurement.tf32)))
-        for name, error in reports[0].unread_options.items():
-            if all(name in report.unread_options for report in reports):
-                raise JobFailed(Status.ERROR, error)
-        if objections := {where: what for report in reports for where, what in report.objections.items()}:
-            where, reason = next(iter(objections)), "; ".join(list(dict.fromkeys(objections.values()))[:3])
-            failure = CheckResult(check=checks[0], status=Status.FAIL, where=where, reason=reason)
-            self.measurement.add([failure])
-        called = {name for report in reports for name in report.called}
-        if uncalled := [name for name in cell.backend.hooks if name not in called]:
-            fate = "names no module" if uncalled[0] in cell.backend.taps else "was never called"
-            raise JobFailed(Status.ERROR, f"{uncalled[0]} {fate} on any rank, so it was not tested")
-        # A stage may lack the module, so this is no error. But it may be a patch that missed some ranks.
-        for name in cell.backend.must_call:
-            if idle := [str(rank) for rank, report in enumerate(reports) if name not in report.called]:
-                where = f"{cell.backend.name} at {cell.layout.name}"
-                note = f"In {where}, {name} was not called on rank {', '.join(idle)}, so not tested there."
-                self.measurement.notes += (note,)
 
     def _run_reload(self, saved: RankJob) -> None:
         cell, reload = self.cell, self.cell.reloads[0]
@@ -207,9 +194,13 @@ class CellRun:
             checks = tuple(check for check in cell.runnable if CHECK_SPECS[check].reloads)
             self._record(JobFailed(failure.status, reason, failure.log), checks)
 
+    @property
+    def _unjudged(self) -> tuple[Check, ...]:
+        return tuple(check for check in self.cell.runnable if check not in self.measurement.results)
+
     def _judge(self, weights: Path, reference: Path) -> None:
-        checks = tuple(check for check in self.cell.runnable if check not in self.measurement.results)
-        if not checks:
+        twin = self._run_twin(self.twin, weights) if self.twin and IDENTICAL in self._unjudged else None
+        if not (checks := self._unjudged):
             return
         cell = self.cell.but(checks=checks)
         job = JudgeJob(
@@ -221,6 +212,7 @@ class CellRun:
             ranks=self.work / "ranks",
             reloaded=self.work / "reloaded",
             reload=cell.reloads[0] if cell.saves_and_reloads else None,
+            twin=twin,
             dump=self.folder / "dump",
             sync=sync_folders(self.work),
         )
@@ -229,11 +221,3 @@ class CellRun:
         self.measurement.add(verdicts.checks)
         self.measurement.dtype_cost = verdicts.dtype_cost
         self.measurement.notes += verdicts.notes
-
-
-def _other_tf32(in_floor: bool) -> str:
-    user, other = ("the floor", "the ranks") if in_floor else ("the ranks", "the floor")
-    return (
-        f"{user} used TF32 and {other} did not, so they cannot be compared. To set it for both, "
-        f"give the backend file env: {{TORCH_ALLOW_TF32_CUBLAS_OVERRIDE: {int(not in_floor)}}}"
-    )

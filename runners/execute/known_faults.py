@@ -101,8 +101,9 @@ def weigh(
     listing = {check: [fault for fault in faults if check in fault.checks] for check in results}
     covering: dict[Check, KnownFault] = {}
     for check, result in results.items():
-        if listing[check] and result.status is Status.PASS:
-            weighed[check] = foreseen(result, listing[check][-1].reason)
+        certain = [fault for fault in listing[check] if fault.strict]
+        if certain and result.status is Status.PASS:
+            weighed[check] = foreseen(result, certain[-1].reason)
         elif fault := next((fault for fault in listing[check] if _within_bound(result, fault)), None):
             covering[check] = fault
     controls = {check: _control(cell, listing[check]) for check in cell.checks if check in covering}

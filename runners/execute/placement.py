@@ -25,7 +25,7 @@ class Placement:
 
     def fit(self, cell: Cell, folder: Path) -> tuple[Cell, dict[Check, str]]:
         """The cell without the checks that this machine cannot run, and why it cannot."""
-        cell = self._with_one_reload(cell)
+        cell = self.with_one_reload(cell)
         skipped: dict[Check, str] = {}
         for costliest in (_RELOADING_CHECKS, TRAINING_CHECKS, cell.checks):
             if not cell.runnable or not (reason := self._shortage(cell, folder)):
@@ -35,7 +35,7 @@ class Placement:
         return cell, skipped
 
     def device_label(self, cell: Cell) -> str:
-        shares_gpus = self._ranks_on_a_gpu(_most_ranks(self._with_one_reload(cell))) > 1
+        shares_gpus = self._ranks_on_a_gpu(_most_ranks(self.with_one_reload(cell))) > 1
         return SHARED_GPU if shares_gpus else self.device
 
     def demand(self, cell: Cell) -> Demand:
@@ -52,7 +52,7 @@ class Placement:
         """One more thread for every 50 million parameters, since extra threads slow a miniature down."""
         return min(self.machine.num_cores, 1 + cell.model.traits.num_parameters // 50_000_000)
 
-    def _with_one_reload(self, cell: Cell) -> Cell:
+    def with_one_reload(self, cell: Cell) -> Cell:
         """Keeps the first reload layout that the machine can run.
 
         If each of the cell's ranks has its own GPU, a layout that also needs no sharing is preferred, so that

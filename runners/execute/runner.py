@@ -2,17 +2,19 @@
 
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 from runners.backends.spec import spec_of
 from runners.cell import Backend, Cell, Check, Device
-from runners.check_specs import CHECK_SPECS
+from runners.check_specs import CHECK_SPECS, IDENTICAL
 from runners.execute import sizing
 from runners.execute.cache import Cache, own_code_digest
-from runners.execute.cell_run import CellRun, Measurement
+from runners.execute.cell_run import CellRun
 from runners.execute.known_faults import applies, foreseen, weigh
+from runners.execute.measurement import Measurement
 from runners.execute.placement import Placement
 from runners.execute.redaction import redact
 from runners.execute.reference_key import reference_arguments
@@ -20,9 +22,10 @@ from runners.execute.script_run import ScriptRun
 from runners.execute.sites import clean_site, engine_site, reference_site
 from runners.launch.devices import Machine
 from runners.launch.inventory import DEPENDENCIES, Dependencies
-from runners.launch.launcher import JobFailed, Launcher, Site
+from runners.launch.launcher import JobFailed, Launcher
 from runners.launch.pool import Pool
 from runners.launch.reads import collecting, joined
+from runners.launch.site import Site
 from runners.models.files import fingerprint
 from runners.records import digest
 from runners.result import CellResult, Status, unmeasured
@@ -67,7 +70,10 @@ class Runner:
         sites = engine_site(cell, self._site), clean_site([], self._site)
         versions = [(self.launcher.versions(site), self.launcher.installation(site)) for site in sites]
         site = self.placement.device_label(cell), self._site.device_name
-        return digest(cell, reference_arguments(cell), checkpoint, versions, site, own_code_digest())
+        twin = None
+        with suppress(JobFailed):
+            twin = cell.twin and self.stamp(cell.twin)
+        return digest(cell, reference_arguments(cell), checkpoint, versions, site, twin, own_code_digest())
 
     def is_unchanged(self, cell: Cell, earlier: CellResult, folder: Path) -> bool:
         """Whether the cell, and all that its jobs read, are as they were for the result in `folder`."""
@@ -109,7 +115,8 @@ class Runner:
                 measurement.add(unmeasured(cell.runnable, failure.status, str(failure)))
                 measurement.failed_log = failure.log
         checks = [measurement.results[check] for check in cell.checks]
-        env = {**(cell.sampler.env if cell.sampler else {}), **cell.backend.env}
+        backends = filter(None, [cell.twin.backend if cell.twin else None, cell.sampler, cell.backend])
+        env = {name: value for backend in backends for name, value in backend.env.items()}
         return result.but(
             checks=tuple(check.but(reason=redact(check.reason, env)) for check in checks),
             engine=measurement.engine,
@@ -152,9 +159,21 @@ class Runner:
         return time.monotonic() - start
 
     def _measure(self, cell: Cell, folder: Path, site: Site) -> Measurement:
+        run = self._cell_run(cell, folder, site)
+        if cell.twin and cell.wants(IDENTICAL):
+            # With the cell's own reload first, so that what follows it can be compared too.
+            reloads = sorted(cell.twin.reloads, key=lambda each: each not in cell.reloads[:1])
+            twin = self.placement.with_one_reload(cell.twin.but(checks=cell.runnable, reloads=tuple(reloads)))
+            run.twin = self._cell_run(twin, folder / "against", site)
+            if twin.backend.name == cell.backend.name:
+                # Ranks that are forked from one parent share its hash seed, addresses and random state.
+                run.twin.engine = replace(run.twin.engine, env={"MATRIX_SECOND_RUN": "1"})
+        return run.measure()
+
+    def _cell_run(self, cell: Cell, folder: Path, site: Site) -> CellRun:
         timeout = self.timeout or sizing.default_timeout(cell)
         run = ScriptRun if spec_of(cell.backend).runs_itself else CellRun
-        return run(cell, folder, self.launcher, self.cache, site, timeout).measure()
+        return run(cell, folder, self.launcher, self.cache, site, timeout)
 
     def _fit(self, cell: Cell, folder: Path, versions: Mapping[str, str]) -> tuple[Cell, dict[Check, str]]:
         """The cell without the checks that this machine cannot run, and why it cannot."""
@@ -163,10 +182,23 @@ class Runner:
         skipped = {}
         if cell.sampler and (reason := self._why_absent(cell.sampler, self.versions(cell.sampler_cell))):
             skipped = {check: reason for check in cell.runnable if CHECK_SPECS[check].needs_sampler}
+        if cell.twin and (reason := self._why_twin_absent(cell.twin)):
+            skipped[IDENTICAL] = reason
         cell, more = self.placement.fit(
             cell.but(checks=tuple(c for c in cell.checks if c not in skipped)), folder
         )
-        return cell, skipped | more
+        skipped |= more
+        if skipped and cell.wants(IDENTICAL):
+            # A pass would speak for tensors that were never computed.
+            skipped[IDENTICAL] = next(iter(skipped.values()))
+            cell = cell.but(checks=tuple(check for check in cell.checks if check != IDENTICAL))
+        return cell, skipped
+
+    def _why_twin_absent(self, twin: Cell) -> str | None:
+        try:
+            return self._why_absent(twin.backend, self.versions(twin))
+        except JobFailed:
+            return None  # its run fails in the same way, which costs only `identical`
 
     def _why_absent(self, backend: Backend, versions: Mapping[str, str]) -> str | None:
         if (spec := spec_of(backend)).needs_gpu and self.device == "cpu":
@@ -189,7 +221,8 @@ def _as_data(cell: Cell) -> dict[str, Any]:
     cell = cell.but(
         backend=without_secrets(cell.backend), sampler=cell.sampler and without_secrets(cell.sampler)
     )
-    return cell.model_dump(mode="json", exclude=_BULKY)
+    twin = cell.twin and _as_data(cell.twin)
+    return cell.but(twin=None).model_dump(mode="json", exclude=_BULKY) | {"twin": twin}
 
 
 def _tail(log: Path) -> str:

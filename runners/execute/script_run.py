@@ -22,9 +22,12 @@ class ScriptRun(CellRun):
             return
         self.cell = replayed.cell
         self.measurement.tf32 = FloorSettings.read(reference / "settings.json").tf32
-        self._read_reports(self.cell, ranks, self.cell.runnable)
+        self.measurement.read_reports(self.cell, ranks, self.cell.runnable)
         self.measurement.notes += replayed.notes
         self._judge(weights, reference)
+
+    def _record_tensors(self, weights: Path) -> None:
+        self._run_script(weights, self.work / "ranks")
 
     def _run_script(self, weights: Path, folder: Path) -> None:
         num_ranks = self.cell.layout.num_ranks

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from runners.cell import Cell
 from runners.launch.environment import tf32_environment
-from runners.launch.launcher import Site
+from runners.launch.site import Site
 
 
 def clean_site(model_types: list[str], like: Site) -> Site:

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from runners.execute.sites import engine_site, reference_site
 from runners.jobs import BaseJob, HandoverJob, RankJob, SyncFolders
-from runners.launch.launcher import JobFailed, Site
+from runners.launch.launcher import JobFailed
+from runners.launch.site import Site
 
 Launch = Callable[[str, BaseJob, Site, int | None], None]
 

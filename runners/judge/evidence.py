@@ -34,7 +34,7 @@ class Evidence:
         self._recordings: dict[str, Recording] = {}
 
     def not_witnessed(self, what: str, why: str) -> None:
-        self.notes.append(f"Not witnessed on {self.cell.backend.name}: {what}, because {why}.")
+        self.notes.append(f"Not witnessed on {self.cell.backend.in_notes}: {what}, because {why}.")
 
     def has(self, phase: str) -> bool:
         """Whether every rank has ended this phase."""

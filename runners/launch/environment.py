@@ -7,6 +7,8 @@ from contextlib import suppress
 from importlib import metadata
 from typing import Any
 
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from runners.cell import Backend, Device
@@ -63,7 +65,8 @@ def _unusual_packages(backend: Backend) -> list[str]:
     Leaving the usual packages out keeps that variable empty for most backends.
     """
     in_faults = (name for fault in backend.known_faults for name in (*fault.versions, *fault.without))
-    return sorted({*backend.packages, *in_faults} - set(_USUAL_PACKAGES))
+    laid_over = (canonicalize_name(Requirement(each).name) for each in backend.pip)
+    return sorted({*backend.packages, *in_faults, *laid_over} - set(_USUAL_PACKAGES))
 
 
 def installed_versions() -> dict[str, str]:

@@ -2,21 +2,22 @@
 
 import os
 import signal
-import sys
 import tempfile
 import threading
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-from runners.cell import Backend, Device
 from runners.jobs import BaseJob, Crash
 from runners.launch.client import ParentClient, Process
 from runners.launch.cluster import SpanningJob, share_out
 from runners.launch.environment import job_environment
 from runners.launch.inventory import Inventory
+from runners.launch.overlays import PipFailed, overlay
 from runners.launch.reads import Reads, report
+from runners.launch.site import Site
 from runners.result import Status
 from runners.worker import crash_file, describe_exit, done_file
 
@@ -33,38 +34,14 @@ class Stopped(Exception):
     """The run is ending; the job has no verdict."""
 
 
-@dataclass(frozen=True)
-class Site:
-    """Where a job runs. A job with no backend gets this interpreter, and a process free of any engine."""
-
-    device: Device = "cpu"
-    device_name: str = ""
-    backend: Backend | None = None
-    preload: tuple[str, ...] = ()
-    env: Mapping[str, str] = field(default_factory=dict)  # beyond the device's and the backend's
-    gpus: tuple[str, ...] = ()  # on each node, as CUDA_VISIBLE_DEVICES names them
-    num_threads: int = 1
-    num_nodes: int = 1
-    ranks_on_a_node: int | None = None  # a job with more ranks than this runs on several nodes
-
-    @property
-    def python(self) -> Path:
-        return self.backend.python if self.backend and self.backend.python else Path(sys.executable)
-
-    @property
-    def starts_cold(self) -> bool:
-        return bool(self.backend and self.backend.patches.before_build)
-
-    def shares_gpus(self, num_ranks: int) -> bool:
-        return self.device == "cuda" and num_ranks > len(self.gpus) * self.num_nodes
-
-
 class Launcher:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._parents: dict[object, ParentClient] = {}
         self._logs = tempfile.TemporaryDirectory(prefix="matrix-")
         self._stopped = False
+        self._installing = threading.Lock()
+        self._overlays: dict[object, Path | str] = {}  # the folder, or why there is none
         self.inventory = Inventory()  # made before any parent, so that it knows what changed under one
 
     def __enter__(self) -> "Launcher":
@@ -82,8 +59,10 @@ class Launcher:
             parent.close()
 
     def warm_up(self, site: Site) -> None:
-        if not site.starts_cold:
-            self._parent(site).preload(site.preload)
+        # The cells report a failed `pip`.
+        with suppress(JobFailed):
+            if not site.starts_cold:
+                self._parent(site).preload(site.preload)
 
     def versions(self, site: Site) -> dict[str, str]:
         return self._started_parent(site).versions
@@ -158,7 +137,8 @@ class Launcher:
     def _run_across_nodes(
         self, spec: Path, site: Site, logs: Sequence[Path], timeout: float, shares: tuple[int, ...]
     ) -> float:
-        env, start = job_environment(site.device, site.backend, spans_nodes=True), time.monotonic()
+        env = job_environment(site.device, site.backend, spans_nodes=True) | self.overlay_environment(site)
+        start = time.monotonic()
         job = SpanningJob(spec, logs, shares, site.python, env)
         try:
             while job.exit_code is None:
@@ -178,9 +158,26 @@ class Launcher:
             raise _first_failure(spec, crashed, logs)
         raise JobFailed(Status.ERROR, f"{spec.stem}: a node failed; {job.log.name} says how", job.log)
 
+    def overlay_environment(self, site: Site) -> dict[str, str]:
+        """Puts the backend's `pip` first on the search path. A failed install is tried once in a run."""
+        if not (site.backend and (pip := site.backend.pip)):
+            return {}
+        env, bare = site.backend.env, replace(site, device="cpu", backend=site.backend.but(pip=()))
+        with self._installing:
+            if (key := (site.python, pip, tuple(env.items()))) not in self._overlays:
+                try:
+                    self._overlays[key] = overlay(site.python, pip, self.installation(bare), env)
+                except PipFailed as failure:
+                    self.raise_if_stopped()
+                    self._overlays[key] = f"pip could not install {', '.join(pip)}: {failure}"
+        if isinstance(found := self._overlays[key], str):
+            raise JobFailed(Status.ERROR, found)
+        under = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
+        return {"PYTHONPATH": os.pathsep.join(filter(None, [str(found), under]))}
+
     def _parent(self, site: Site) -> ParentClient:
         backend, python = site.backend, site.python
-        env = {**job_environment(site.device, backend), **site.env}
+        env = {**job_environment(site.device, backend), **site.env, **self.overlay_environment(site)}
         key = (python, tuple(sorted(env.items())), site.starts_cold, backend is None)
         with self._changed:
             self.raise_if_stopped()

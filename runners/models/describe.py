@@ -16,6 +16,7 @@ from runners.models import config_names as names
 from runners.models.anatomy import find_anatomy, has_experts
 from runners.models.config import build_empty, is_noise, parse_config, plain_fields
 from runners.models.miniature_config import require_faithful, shrunk_configs
+from runners.models.miniature_layers import keep_layers
 from runners.models.roles import list_parameters
 from runners.models.text_tower import text_tower
 from runners.models.trial import observe_behaviour
@@ -29,7 +30,10 @@ def run(job: DescribeJob) -> None:
     config = parse_config(job.config, job.checkpoint, job.trust_remote_code)
     tower = text_tower(config)
     try:
-        description = _Describer(job).describe(tower or job.config)
+        describer = _Describer(job)
+        description = describer.describe(tower or job.config)
+        if job.depth and job.depth < description.traits.num_layers:
+            description = describer.first_blocks(description, job.depth)
     except Untestable as reason:
         description = Description.of_untestable(job.config, str(reason))
     description.but(tower_of=config.model_type if tower else None).write(job.folder / "description.json")
@@ -55,6 +59,20 @@ class _Describer:
             # The model itself may still run. A plain mean is the loss that any code can give.
             behaviour = Behaviour(loss_call="mean" if self._has_own_code else "sum")
         return Description(config=fields, traits=full.but(behaviour=behaviour), full_size=None)
+
+    def first_blocks(self, whole: Description, depth: int) -> Description:
+        fields = plain_fields(self._parse(whole.config))
+        changes = keep_layers(fields, whole.traits, depth)
+        fields = whole.config | {name: value for name, value in changes.items() if value != fields.get(name)}
+        try:
+            traits = describe(self._parse(fields), self._has_own_code)
+        except (UsageError, ValueError) as error:
+            raise Untestable(f"it cannot be cut to depth={depth}: {summarize(error)}") from error
+        shapes = whole.traits.parameters.shapes
+        if traits.num_layers != depth or not traits.parameters.shapes.items() <= shapes.items():
+            raise Untestable(f"with depth={depth}, its config describes other blocks than its first ones")
+        traits = traits.but(behaviour=whole.traits.behaviour)
+        return whole.but(config=fields, traits=traits, whole_depth=whole.traits.num_layers)
 
     def _parse(self, fields: dict[str, Any]) -> PreTrainedConfig:
         return parse_config(fields, self._job.checkpoint, self._has_own_code)

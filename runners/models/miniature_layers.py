@@ -28,8 +28,8 @@ def layer_structures(traits: Traits) -> list[frozenset[str]]:
     return [frozenset(local_names[layer]) for layer in range(traits.num_layers)]
 
 
-def keep_layers(fields: dict[str, Any], traits: Traits) -> dict[str, Any]:
-    """The fields that change when only the chosen layers are left."""
+def keep_layers(fields: dict[str, Any], traits: Traits, depth: int | None = None) -> dict[str, Any]:
+    """The fields that change when only the first `depth` layers are left, or else a miniature's."""
     total = traits.num_layers
     by_layer = {
         name: value
@@ -38,7 +38,8 @@ def keep_layers(fields: dict[str, Any], traits: Traits) -> dict[str, Any]:
         and len(value) == total
         and not re.fullmatch(f"{_LISTS}|.*_multipliers", name)
     }
-    kept = _choose(traits, [value for name, value in by_layer.items() if name != "kv_source_layers"])
+    kinds = [value for name, value in by_layer.items() if name != "kv_source_layers"]
+    kept = list(range(depth)) if depth else _choose(traits, kinds)
     changes: dict[str, Any] = {name: [value[layer] for layer in kept] for name, value in by_layer.items()}
     for name, value in fields.items():
         if value is None:

@@ -6,17 +6,15 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from runners.cell import Cell
+from runners.cell import USUAL_MICROBATCHES, Cell
 from runners.models.batch import Batch
-
-_USUAL_MICROBATCHES = 4
 
 
 def count_microbatches(cell: Cell, batch: Batch) -> int:
     """The number of microbatches that each data-parallel rank runs for one batch."""
     if cell.input.microbatches:
         return cell.input.microbatches
-    count = min(_USUAL_MICROBATCHES, -(-len(batch.rows) // cell.layout.dp))
+    count = min(USUAL_MICROBATCHES, -(-len(batch.rows) // cell.layout.dp))
     # An interleaved schedule runs microbatches in groups of pp, so round up to a multiple of pp.
     return count + -count % cell.layout.pp if cell.layout.vp > 1 else count
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from typing import Any
+from unittest.mock import patch
 
 import deepspeed
 import deepspeed.runtime.engine
@@ -24,6 +25,18 @@ def allow_cpu(device_type: str) -> None:
         # DeepSpeed refuses fp16 unless `is_fp16_supported` finds oneDNN support for it on this CPU. fp16 is
         # still correct without that support, only slower.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def relink_round_robin(engine: Any) -> None:
+    """Make `safe_get_full_grad` and its kin follow the order of ZeRO's buffers under round robin.
+
+    `_link_all_hp_params` assumes the model's order, so they would return parts of other parameters. Training
+    does not use these links.
+    """
+    optimizer = engine.optimizer
+    if getattr(optimizer, "round_robin_gradients", False):
+        with patch.object(optimizer, "bit16_groups", optimizer.round_robin_bit16_groups):
+            optimizer._link_all_hp_params()
 
 
 def around_each_update(engine: Any, callback: Callable[[Callable[[], None]], None]) -> None:

@@ -6,8 +6,10 @@ from typing import Any
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
 from runners.backends import options as shared
+from runners.backends.deepspeed.idle import claims, idle_rules, offload_rules, unless_auto
 from runners.backends.file_effects import list_idle
-from runners.backends.options import Rule, contradiction, flattened, matches
+from runners.backends.idle import flattened, matches, without_paths
+from runners.backends.options import contradiction
 from runners.backends.protocol import Setup
 from runners.errors import unknown
 
@@ -17,17 +19,6 @@ RECIPE_SECTIONS = ("optimizer", "scheduler", "gradient_clipping")
 _PIPELINE_KEYS = (
     *("stages", "partition", "seed_layers", "activation_checkpoint_interval", "use_reentrant"),
     *("pipe_partitioned", "grad_partitioned"),
-)
-_STAGE_3 = """
-    stage3_* offload_param.* cpu_offload_param sub_group_size prefetch_bucket_size *_persistence_threshold
-    max_live_parameters max_reuse_distance gather_16bit_* module_granularity_threshold allgather_sequential
-    use_all_reduce_for_fetch_params zero_hpz_* zero_quantized_* memory_efficient_linear leaf_module.*
-"""
-_STAGES_1_AND_2 = "allgather_partitions allgather_bucket_size round_robin_gradients use_multi_rank_*"
-_DYNAMIC_SCALE = "fp16.initial_scale_power fp16.loss_scale_window fp16.*hysteresis fp16.min_loss_scale"
-_SWITCHED = (
-    *("torch_autocast", "hybrid_engine", "expert_parallel", "autotuning", "flops_profiler", "comms_logger"),
-    *("tensorboard", "wandb", "csv_monitor", "comet"),
 )
 # A forward pass does not reach these.
 _TRAINING = """
@@ -42,23 +33,17 @@ def checked_options(
     """The options to lay over `ours`, the config that the cell gives."""
     for name, value in options.items():
         if name not in RECIPE_SECTIONS:
-            shared.require_type_of({} if name == "pipeline" else ours.get(name), name, _unless_auto(value))
+            shared.require_type_of({} if name == "pipeline" else ours.get(name), name, unless_auto(value))
     _refuse_unknown_keys(options)
     fixed = _fixed_by_cell(setup, ours)
     values = dict(flattened({name: options[name] for name in options if name not in RECIPE_SECTIONS}))
     if not setup.is_reloading:
         _refuse_contradictions(setup, values, fixed)
-        # A section that is switched off, or left for the dtype to switch, makes no claim with its other keys.
-        asked = {
-            path: value
-            for path, value in values.items()
-            if path not in fixed and path != "zero_optimization.stage"
-            if values.get(f"{path.rpartition('.')[0]}.enabled", True) not in (False, "auto")
-        }
+        asked = {path: value for path, value in claims(values).items() if path not in fixed}
         given = {path: value for path, value in asked.items() if value != "auto"}
-        rules = _idle_rules(setup, values, is_pipeline)
+        rules = idle_rules(setup.cell, values, is_pipeline)
         # Those of an `options_file` still go to DeepSpeed, which refuses a misspelt key among them.
-        idle = list_idle(setup, given, [*rules, *_offload_rules(values)])
+        idle = list_idle(setup, given, [*rules, *offload_rules(values)])
         shared.refuse_idle({path: given[path] for path in given if path not in idle}, rules)
         shared.note_unwitnessed(setup, asked.keys() - given.keys(), "`auto` leaves the default")
         if not setup.trains:
@@ -66,19 +51,7 @@ def checked_options(
             shared.note_unwitnessed(setup, unreached, "no check of the cell trains")
     # The cell's value stands for `auto`, as the Trainer's arguments do, and under the layout of a reload.
     left_to_cell = {path for path, _ in flattened(ours) if values.get(path) == "auto"}
-    return _without(options, {*fixed, *left_to_cell})
-
-
-def _unless_auto(value: Any) -> Any:
-    return None if value == "auto" else value
-
-
-def _without(options: Mapping[str, Any], paths: set[str], prefix: str = "") -> dict[str, Any]:
-    return {
-        key: _without(value, paths, f"{prefix}{key}.") if isinstance(value, dict) else value
-        for key, value in options.items()
-        if f"{prefix}{key}" not in paths
-    }
+    return without_paths(options, {*fixed, *left_to_cell})
 
 
 def _refuse_unknown_keys(options: Mapping[str, Any]) -> None:
@@ -140,51 +113,3 @@ def _refuse_contradictions(
     for path, (setting, agreeing) in limited.items():
         if (value := values.get(path)) not in (*agreeing, None, "auto"):
             raise contradiction(path, value, setting, chosen[setting])
-
-
-def _offload_rules(values: Mapping[str, Any]) -> list[Rule]:
-    sections = "zero_optimization.offload_param", "zero_optimization.offload_optimizer"
-    return [
-        (f"{name}.*", values.get(f"{name}.device") in (None, "none", "auto"), "nothing is offloaded")
-        for name in sections
-    ]
-
-
-def _idle_rules(setup: Setup, values: Mapping[str, Any], is_pipeline: bool) -> list[Rule]:
-    layout, torch_name = setup.cell.layout, setup.cell.dtype.torch_name
-    stage = layout.zero or _unless_auto(values.get("zero_optimization.stage")) or 0
-    uses_nvme = "nvme" in (
-        values.get(f"zero_optimization.offload_{what}.device") for what in ("param", "optimizer")
-    )
-
-    def of_zero(patterns: str) -> str:
-        return " ".join(f"zero_optimization.{pattern}" for pattern in patterns.split())
-
-    return [
-        ("zero_optimization.*", stage == 0, "the layout has no ZeRO stage"),
-        (of_zero(_STAGE_3), stage != 3, "only ZeRO stage 3 uses it"),
-        (of_zero(_STAGES_1_AND_2), stage == 3, "ZeRO stage 3 does not use it"),
-        (of_zero("overlap_comm"), is_pipeline, "DeepSpeed's pipeline switches it off"),
-        ("fp16.*", torch_name != "float16", "the dtype is not fp16"),
-        ("bf16.*", torch_name != "bfloat16", "the dtype is not bf16"),
-        (
-            _DYNAMIC_SCALE,
-            values.get("fp16.loss_scale") != 0,
-            "the scale is fixed unless fp16.loss_scale is 0",
-        ),
-        *(
-            (f"{name}.*", not values.get(f"{name}.enabled"), f"{name}.enabled is not set")
-            for name in _SWITCHED
-        ),
-        ("vocabulary_size", True, "DeepSpeed uses it only for a warning"),
-        ("pipeline.*", not is_pipeline, "the layout has no pp"),
-        ("pipeline.partition pipeline.seed_layers", True, "DeepSpeed never looks it up"),
-        ("pipeline.*_partitioned", layout.tp == 1, "the layout has no tp"),
-        ("tensor_parallel.*", layout.tp == 1 or is_pipeline, "AutoTP does not run in it"),
-        ("seq_parallel_*", layout.cp == 1, "the layout has no cp"),
-        ("expert_parallel.*", not setup.traits.moe_layers, "the model has no experts"),
-        ("aio.*", not uses_nvme, "nothing is offloaded to NVMe"),
-        ("activation_checkpointing.*", True, "only `deepspeed.checkpointing.configure` applies it"),
-        ("compile.*", True, "the engine is not compiled"),
-        ("data_efficiency.* dataloader_drop_last", True, "the batch does not come from DeepSpeed's loader"),
-    ]

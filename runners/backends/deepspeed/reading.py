@@ -22,6 +22,7 @@ class EngineReader:
         self._engine = engine
         self.loss_scale = 1.0
         self._fp32_norm: Tensor | None = None
+        internals.relink_round_robin(engine)
         internals.watch_fp32_norm(lambda norm: setattr(self, "_fp32_norm", norm))
 
     def note_loss_scale(self) -> None:

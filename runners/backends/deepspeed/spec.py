@@ -4,11 +4,13 @@ from collections.abc import Iterator
 from typing import Any
 
 from runners.backends.deepspeed.config_file import read_config_file
+from runners.backends.deepspeed.idle import claims, idle_rules
 from runners.backends.deepspeed.recipe import declared_recipe
+from runners.backends.idle import flattened, idle_among
 from runners.backends.megatron import spec as megatron
 from runners.backends.megatron.recipe import declared_objective
 from runners.backends.releases import Need
-from runners.backends.spec import BackendSpec, hugging_face_objective, undivided_heads
+from runners.backends.spec import BackendSpec, hugging_face_objective, idle_kernels, undivided_heads
 from runners.cell import Cell
 from runners.errors import UsageError
 from runners.layout import Layout
@@ -20,19 +22,32 @@ _AUTOTP_STYLES = {"colwise", "rowwise", "replicated_with_grad_allreduce", "embed
 _TAKES_NO_BUILD = "DeepSpeed's pipeline builds its own stages, so it takes no `build`"
 
 
+def _layer_options(cell: Cell) -> dict[str, Any]:
+    # A section of the wrong type is refused where the layers are built.
+    options = cell.backend.options.get("model")
+    return options if isinstance(options, dict) else {}
+
+
 class _DeepSpeedRuntime(BackendSpec):
     reports_layers = True
 
     def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
         return read_config_file(cell, file)
 
+    def idle_options(self, cell: Cell) -> dict[str, str]:
+        values = dict(flattened(cell.backend.options))
+        given = {path: value for path, value in claims(values).items() if value != "auto"}
+        of_layers = {f"model.{name}": why for name, why in self._idle_in_layers(cell).items()}
+        return idle_among(given, idle_rules(cell, values, self._is_pipeline(cell))) | of_layers
+
+    def _idle_in_layers(self, cell: Cell) -> dict[str, str]:
+        return idle_kernels(cell, _layer_options(cell))
+
     def recipe(self, cell: Cell) -> Recipe:
         return declared_recipe(cell)
 
     def objective(self, cell: Cell) -> Objective:
-        # A section of the wrong type is refused where the layers are built.
-        options = cell.backend.options.get("model")
-        objective = self._objective_of_layers(cell, options if isinstance(options, dict) else {})
+        objective = self._objective_of_layers(cell, _layer_options(cell))
         if objective.balances and self._is_pipeline(cell) and cell.backend.balancing_loss != "none":
             raise CannotFollow("a balancing loss through DeepSpeed's pipeline, which has no way to add one")
         return objective
@@ -116,6 +131,9 @@ class MegatronDeepSpeedSpec(_DeepSpeedRuntime):
 
     def _is_pipeline(self, cell: Cell) -> bool:
         return True
+
+    def _idle_in_layers(self, cell: Cell) -> dict[str, str]:
+        return megatron.idle_layer_options(cell, _layer_options(cell))
 
     def needs(self, cell: Cell) -> list[Need]:
         return megatron.layer_needs(cell)

@@ -7,7 +7,9 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import RopeParameters
 
 from runners.backends import options as shared
+from runners.backends.idle import Rule
 from runners.backends.protocol import Setup
+from runners.backends.spec import idle_kernels
 from runners.errors import unknown
 
 KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
@@ -31,7 +33,7 @@ def apply_options(setup: Setup, config: PreTrainedConfig, options: Mapping[str, 
         else:
             setattr(config, name, _merged(setup, name, getattr(config, name), value, changed))
     # The model reads these, and they still do nothing.
-    rules: list[shared.Rule] = [
+    rules: list[Rule] = [
         ("use_cache", True, "only `decode` uses a cache, and it always does"),
         ("initializer_range", "initializer_range" in changed, "the weights are loaded, not initialised"),
         ("reorder_and_upcast_attn", options.get("attn_implementation") != "eager", "attention is not eager"),
@@ -45,8 +47,8 @@ def apply_options(setup: Setup, config: PreTrainedConfig, options: Mapping[str, 
 def _check_kernel(setup: Setup, name: str, value: Any) -> None:
     if not isinstance(value, str | dict | None):
         raise shared.wrong_type(name, value, "the name of a kernel")
-    if name == "experts_implementation" and value and not setup.traits.moe_layers:
-        raise shared.no_effect(name, "the model has no experts")
+    for reason in idle_kernels(setup.cell, {name: value}).values():
+        raise shared.no_effect(name, reason)
 
 
 def _check_dtype(setup: Setup, value: Any) -> None:

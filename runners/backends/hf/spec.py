@@ -8,6 +8,7 @@ from runners.backends.spec import (
     SAMPLER_METHODS,
     BackendSpec,
     hugging_face_objective,
+    idle_kernels,
     undivided,
 )
 from runners.cell import Cell
@@ -56,6 +57,9 @@ class HfSpec(BackendSpec):
         return [
             Need(f"on hf, {what}", "transformers", release) for what, release, is_used in firsts if is_used
         ]
+
+    def idle_options(self, cell: Cell) -> dict[str, str]:
+        return idle_kernels(cell, cell.backend.options)
 
     def objective(self, cell: Cell) -> Objective:
         return hugging_face_objective(cell, cell.backend.options)

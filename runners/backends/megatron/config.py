@@ -18,7 +18,11 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from runners.backends.megatron.cpu import redirect_cuda_to_cpu
 from runners.backends.megatron.gaps import ACTIVATIONS
-from runners.backends.megatron.internals import define_missing_router_gemm, has_delta_net_kernels
+from runners.backends.megatron.internals import (
+    define_missing_router_gemm,
+    has_delta_net_kernels,
+    recompute_norms_without_fp8,
+)
 from runners.backends.megatron.recipe import Schedule
 from runners.backends.megatron.rope import main_rope, yarn_settings
 from runners.backends.megatron.translate import expert_tp, is_latent, model_settings, transformer_settings
@@ -78,6 +82,7 @@ def start_megatron(setup: Setup, layout: Layout) -> None:
     if setup.device.type == "cpu":
         redirect_cuda_to_cpu()
     define_missing_router_gemm()
+    recompute_norms_without_fp8()
     parallel_state.initialize_model_parallel(
         tensor_model_parallel_size=layout.tp,
         pipeline_model_parallel_size=layout.pp,

@@ -5,10 +5,10 @@ from dataclasses import replace
 from typing import Any
 
 from runners.backends.file_effects import list_idle, spellings
+from runners.backends.idle import Rule
 from runners.backends.megatron import flag_names as names
 from runners.backends.megatron.config import option_names
-from runners.backends.megatron.option_effects import idle_rules
-from runners.backends.options import Rule
+from runners.backends.megatron.idle import idle_rules
 from runners.backends.protocol import Setup
 from runners.errors import unknown
 
@@ -56,7 +56,7 @@ def _rules(setup: Setup, options: Mapping[str, Any], use_transformer_engine: boo
     needs_engine, dispatcher = "only the layers of megatron_te use it", get("moe_token_dispatcher_type")
     layers = "local" if is_local else "transformer_engine"
     return [
-        *idle_rules(setup, options, use_transformer_engine),
+        *idle_rules(setup.cell, options, use_transformer_engine, on_cpu),
         ("transformer_impl", get("transformer_impl") != layers, f"the backend builds the {layers} layers"),
         ("attention_backend", is_local and get("attention_backend") not in ("auto", "local"), needs_engine),
         ("cross_entropy_fusion_impl", is_local and get("cross_entropy_fusion_impl") == "te", needs_engine),

@@ -4,10 +4,10 @@ import importlib.util
 from dataclasses import replace
 from typing import Any
 
+from runners.backends.idle import why_idle
 from runners.backends.megatron.config import activation_name
 from runners.backends.megatron.engine import MegatronEngine
-from runners.backends.megatron.option_effects import idle_rules
-from runners.backends.options import why_idle
+from runners.backends.megatron.idle import idle_rules
 from runners.backends.protocol import Setup
 from runners.models.families import FAMILIES
 
@@ -51,5 +51,5 @@ def _borrowed_options(setup: Setup) -> dict[str, Any]:
         setup.notes.note(
             f"{setup.cell.backend.name} ran without the kernels that are not installed: {', '.join(lacking)}."
         )
-    rules = idle_rules(setup, setup.options, use_transformer_engine=False)
+    rules = idle_rules(setup.cell, setup.options, use_transformer_engine=False, on_cpu=False)
     return {name: True for name in found if not why_idle(name, True, rules)}

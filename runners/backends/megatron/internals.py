@@ -4,12 +4,13 @@ import copy
 import importlib.util
 import multiprocessing
 import sys
-from functools import cache, partial
+from functools import cache, partial, partialmethod
 from typing import Any
 
 import torch
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import p2p_communication
+from megatron.core.tensor_parallel import random
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
 from torch import Tensor, nn
@@ -23,6 +24,17 @@ def define_missing_router_gemm() -> None:
     """
     if not hasattr(moe_utils, "te_general_gemm"):
         moe_utils.te_general_gemm = None
+
+
+@cache
+def recompute_norms_without_fp8() -> None:
+    """Let `recompute_modules: [layernorm]` run without Transformer Engine.
+
+    `CheckpointWithoutOutput` takes its default of `fp8=False` for true, and then calls that engine.
+    """
+    if not getattr(random, "HAVE_TE", True) and hasattr(random, "CheckpointWithoutOutput"):
+        checkpoint = random.CheckpointWithoutOutput
+        checkpoint.__init__ = partialmethod(checkpoint.__init__, fp8=None)
 
 
 def prepare_latent_attention() -> None:

@@ -1,9 +1,12 @@
 """What the backends on Megatron's own schedule can run."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
+from runners.backends.idle import idle_among
 from runners.backends.megatron.flags import read_flags
 from runners.backends.megatron.gaps import find_gaps
+from runners.backends.megatron.idle import claims, idle_rules
 from runners.backends.megatron.recipe import declared_objective, declared_recipe
 from runners.backends.megatron.rope import main_rope
 from runners.backends.megatron.translate import transformer_settings
@@ -71,6 +74,11 @@ def layer_needs(cell: Cell) -> list[Need]:
     )
 
 
+def idle_layer_options(cell: Cell, options: Mapping[str, Any], has_engine: bool = False) -> dict[str, str]:
+    """The device is not known yet, so an option that needs a GPU is left for the ranks to refuse."""
+    return idle_among(claims(cell, options), idle_rules(cell, options, has_engine, on_cpu=False))
+
+
 class MegatronSpec(BackendSpec):
     layout_parts = ("tp", "pp", "vp", "dp", "ep", "cp", "sp", "zero")
     reports_layers = True
@@ -90,6 +98,9 @@ class MegatronSpec(BackendSpec):
 
     def needs(self, cell: Cell) -> list[Need]:
         return layer_needs(cell)
+
+    def idle_options(self, cell: Cell) -> dict[str, str]:
+        return idle_layer_options(cell, cell.backend.options)
 
     def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
         return read_flags(cell, file)
@@ -136,6 +147,9 @@ class MegatronSpec(BackendSpec):
 
 class TransformerEngineSpec(MegatronSpec):
     needs_gpu = True
+
+    def idle_options(self, cell: Cell) -> dict[str, str]:
+        return idle_layer_options(cell, cell.backend.options, has_engine=True)
 
     def _attention_obstacles(self, cell: Cell) -> Iterator[str]:
         family = FAMILIES.get(cell.model.traits.model_type)

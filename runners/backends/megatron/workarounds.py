@@ -4,11 +4,14 @@ One runs only where a backend file or a fault's `workaround` names it.
 """
 
 import functools
+from contextlib import ExitStack
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from megatron.core.fusions import fused_cross_entropy
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
+from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from torch import Tensor, nn
 
@@ -99,3 +102,18 @@ def count_all_sinks(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if name.endswith("softmax_offset"):
             parameter.tensor_model_parallel = True
+
+
+@functools.cache
+def save_state_with_bucket_padding() -> None:
+    """Keep each bucket's padding in the gathered optimizer state, as the offsets that cut it up assume."""
+    gather = DistributedOptimizer.get_parameter_state_dp_zero
+
+    def gather_with_padding(optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        with ExitStack() as sizes:
+            for buffer in optimizer.buffers:
+                for part in (buffer, *buffer.buckets):
+                    sizes.enter_context(patch.object(part, "numel_unpadded", part.grad_data.numel()))
+            return gather(optimizer, *args, **kwargs)
+
+    DistributedOptimizer.get_parameter_state_dp_zero = gather_with_padding

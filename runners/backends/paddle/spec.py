@@ -10,6 +10,7 @@ class PaddleSpec(BackendSpec):
     layout_parts = ("tp", "pp")
     methods = ("forward", "weights")
     reports_layers = True
+    reads_model_folder = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         traits, layout = cell.model.traits, cell.layout

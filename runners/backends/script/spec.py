@@ -18,6 +18,7 @@ class ScriptSpec(BackendSpec):
     layout_parts = ("dp", "zero")
     reports_layers = True
     takes_adapters = True
+    reads_model_folder = True
     runs_itself = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:

@@ -15,6 +15,7 @@ class RunningServerSpec(BackendSpec):
 
     methods: tuple[str, ...] = ("generate",)
     reports_routing = False
+    reads_model_folder = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.model.miniature:
@@ -27,6 +28,7 @@ class ServerSpec(BackendSpec):
     layout_parts: tuple[str, ...] = ("tp",)
     methods: tuple[str, ...] = ("generate",)
     reports_routing = False
+    reads_model_folder = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.layout.tp > 1 and not _uses(cell.backend, "{ranks}"):

@@ -25,7 +25,7 @@ def cells(write, tmp_path):
         path = write(f"sweep/{file}", content)
         line = parse_command_line([f"+sweep={path.stem}", *arguments, "--config-dir", str(tmp_path)])
         (request,) = compose_requests(line)
-        return expand(request.settings, Axes(Catalog(line.config_dirs)))
+        return expand(request, Axes(Catalog(line.config_dirs)), lambda *_: lambda _: None)
 
     return expand_file
 

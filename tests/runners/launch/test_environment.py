@@ -3,7 +3,7 @@ import pytest
 from runners.cell import Backend
 from runners.execute.sites import reference_site
 from runners.launch.environment import job_environment
-from runners.launch.launcher import Site
+from runners.launch.site import Site
 
 TF32 = "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"
 

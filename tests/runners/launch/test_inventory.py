@@ -8,8 +8,9 @@ import pytest
 from runners.cell import Backend
 from runners.jobs import InspectJob
 from runners.launch.inventory import Inventory
-from runners.launch.launcher import JobFailed, Launcher, Site
+from runners.launch.launcher import JobFailed, Launcher
 from runners.launch.reads import collecting, joined
+from runners.launch.site import Site
 
 PLUGIN = """
 import os, pathlib, subprocess, safetensors, helper, installed, package

@@ -8,7 +8,8 @@ import pytest
 
 from runners.cell import Backend
 from runners.jobs import InspectJob
-from runners.launch.launcher import Launcher, Site
+from runners.launch.launcher import Launcher
+from runners.launch.site import Site
 
 INITIALISES = """
 import sys, types

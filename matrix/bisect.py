@@ -1,0 +1,118 @@
+"""`python -m matrix.bisect`: finds the first release of a package whose verdict differs."""
+
+import argparse
+import shlex
+import sys
+from collections.abc import Sequence
+
+from matrix.config.paths import hide_working_folder
+from matrix.running.interrupts import exit_code_of, interruptible
+
+if __name__ == "__main__":
+    hide_working_folder()
+
+from matrix.config.argv import parse_command_line
+from matrix.config.compose import compose_requests
+from matrix.hunting.releases import Bisection, bisect, releases_between
+from matrix.hunting.trials import Trials
+from matrix.planning.rerun import as_typed
+from matrix.running.out import new_folder
+from reports.grid import cell_name
+from reports.terminal import printable
+from runners.errors import TooOld, UsageError
+from runners.launch.launcher import Launcher
+from runners.result import CellResult, CheckResult, Status
+
+Verdict = dict[str, Status]  # by check, and by cell if there are several
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("python -m matrix.bisect", description=__doc__.partition(": ")[2])
+    parser.add_argument("package", help="as pip names it")
+    parser.add_argument("releases", nargs=2, metavar="RELEASE", help="from before and from after the change")
+    parser.add_argument("overrides", nargs=argparse.REMAINDER, help="after --, as for python -m matrix")
+    options = parser.parse_args(arguments)
+    search = _Search(options.package, [word for word in options.overrides if word != "--"])
+    with interruptible():
+        found = bisect(releases_between(options.package, *options.releases), search.verdict_of)
+    if search.out:
+        print(f"Results: {search.out}")
+    if not found:
+        print(f"No verdict: fewer than two of these releases of {options.package} would install and run.")
+        return 2
+    if found.verdicts[0] == found.verdicts[1]:
+        print(f"No change: {options.package} {found.before} and {found.after} have the same verdict.")
+        return 1
+    print(f"To see it: {shlex.join(['python', '-m', 'matrix', *search.arguments(found.after)])}")
+    print(printable(f"{options.package} {_conclusion(found)}"))
+    return 0
+
+
+class _Search:
+    def __init__(self, package: str, overrides: list[str]) -> None:
+        line = parse_command_line(overrides)
+        self.settings = compose_requests(line)[0].settings
+        if line.multirun or self.settings.dry_run or line.wants_help or line.wants_settings:
+            raise UsageError(
+                "bisect runs its cells here, so it takes no -m, dry_run, --help or --cfg after --."
+            )
+        if not (self.settings.sweep.model_fields_set or self.settings.axis.given()):
+            raise UsageError("Name the cell after --, as in: -- model=qwen2 layout=pp2 backend=deepspeed")
+        self.package, self.overrides = package, overrides
+        self.out = self.settings.out.expanduser() if self.settings.out else None
+        self._measured: set[str] = set()  # by the first release that ran
+
+    def arguments(self, release: str) -> list[str]:
+        pip = (*(self.settings.pip or ()), f"{self.package}=={release}")
+        return [*self.overrides, f"pip={as_typed(pip)}", "known_faults=false"]
+
+    def verdict_of(self, release: str) -> Verdict | None:
+        name = f"{self.package} {release}"
+        try:
+            rows = _rows(self._run(release))
+        except TooOld as error:
+            print(printable(f"{name}: passed over: {error}"), flush=True)
+            return None
+        measured = {key: check.status for key, check in rows.items() if check.status.measured}
+        # A release that cannot run a check has no verdict on it. One that none can run is no obstacle.
+        idle = [check for key, check in rows.items() if key not in measured]
+        lacking = [check for key, check in rows.items() if key in self._measured - measured.keys()]
+        lacking += [check for check in idle if check.status is not Status.UNSUPPORTED or not measured]
+        if lacking:
+            print(printable(f"{name}: passed over: {lacking[0].status}: {lacking[0].reason}"), flush=True)
+            return None
+        self._measured = self._measured or set(measured)
+        failed = [key for key, status in measured.items() if status is not Status.PASS]
+        print(printable(f"{name}: fail in {', '.join(failed)}" if failed else f"{name}: pass"), flush=True)
+        return {key: measured[key] for key in measured if key in self._measured}
+
+    def _run(self, release: str) -> list[CellResult]:
+        # Each release has warm processes of its own, which would pile up.
+        with Launcher() as launcher:
+            trials = Trials(launcher)
+            workload = trials.plan(self.arguments(release))
+            self.out = self.out or new_folder()
+            return trials.run(workload, self.out / release)
+
+
+def _rows(results: Sequence[CellResult]) -> dict[str, CheckResult]:
+    return {
+        f"{check.check} of {cell_name(result)}" if results[1:] else check.check: check
+        for result in results
+        for check in result.checks
+    }
+
+
+def _conclusion(found: Bisection[Verdict]) -> str:
+    before, after = found.verdicts
+    changes = [
+        f"{key} went from {before[key]} to {after[key]}" for key in before if before[key] != after[key]
+    ]
+    doubt = f" The change may lie in {', '.join(found.passed_over)}, which did not run." * bool(
+        found.passed_over
+    )
+    return f"{found.after} is the first release whose verdict differs: {'; '.join(changes)}.{doubt}"
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code_of(lambda: main(sys.argv[1:])))

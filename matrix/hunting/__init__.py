@@ -1,0 +1,1 @@
+"""Runs one command line after another, to narrow a failure down."""

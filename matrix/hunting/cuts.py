@@ -1,0 +1,102 @@
+"""The ways of making a cell smaller, each as a change to its command line."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from matrix.config.vary import DEFAULTS, JOINT, split_row
+from matrix.planning.rerun import as_typed
+from runners.backends.idle import flattened
+from runners.backends.spec import spec_of
+from runners.cell import USUAL_MICROBATCHES, Cell
+from runners.check_specs import CHECK_SPECS, IDENTICAL
+from runners.layout import NEEDS, Layout
+
+
+@dataclass(frozen=True)
+class Cut:
+    name: str
+    settings: Mapping[str, str] = field(default_factory=dict)
+    without: Sequence[str] = ()
+    need: str | None = None  # what the fault needs, if the check passes after this cut
+
+
+def cuts(cell: Cell) -> Iterator[Cut]:
+    """Those that save the most time come first."""
+    if not cell.model.miniature:
+        yield Cut("a miniature", {"miniature": "true"}, need="the real weights")
+    yield from _layout(cell.layout)
+    yield from _options(cell)
+    yield from _patches(cell)
+    if cell.dtype.name != "fp32":
+        yield Cut("in fp32", {"dtype": "fp32"}, need=cell.dtype.name)
+    if cell.wants(IDENTICAL) and cell.runnable[2:]:
+        for check in cell.runnable[:-1]:
+            yield Cut(f"only {check}", {"checks": as_typed((check,))})
+    yield from _fewer("depth", cell.model.traits.num_layers, "layers", is_need=True)
+    yield from _fewer("steps", cell.num_steps, "steps", is_need=True)
+    if any(CHECK_SPECS[check].generates for check in cell.runnable):
+        yield from _fewer("new_tokens", cell.new_tokens, "new tokens")
+    if not spec_of(cell.backend).runs_itself:
+        yield from _input(cell)
+
+
+def _layout(layout: Layout) -> Iterator[Cut]:
+    for part in layout.parts:
+        gone = [part, *(other for other, needed in NEEDS.items() if needed == part)]
+        smaller = layout.but(**{each: getattr(Layout(), each) for each in gone})
+        smaller = smaller if smaller.dp * smaller.cp > 1 else smaller.but(zero=0)
+        yield Cut(f"without {part}", {"layout": smaller.name}, need=part)
+    for part, word in zip(layout.parts, layout.words, strict=True):
+        for size in range(1 if part == "zero" else 2, min(getattr(layout, part), 5)):
+            yield Cut(f"at {part}{size}", {"layout": layout.but(**{part: size}).name}, need=word)
+
+
+def _options(cell: Cell) -> Iterator[Cut]:
+    file, words = split_row(cell.backend.name)
+    for word in words if cell.backend.varied else ():
+        others = [other for other in words if other != word]
+        yield Cut(f"without {word}", {"backend": JOINT.join([file, *(others or [DEFAULTS])])})
+    options = dict(flattened(cell.backend.options))
+    for group in _halves(list(options)):
+        need = None if group[1:] else f"the option {group[0]}"
+        yield Cut(f"without {', '.join(group)}", without=group, need=need)
+
+
+def _halves(names: list[str]) -> Iterator[list[str]]:
+    """All, then ever smaller groups, so that a team's file of 60 options takes a dozen runs."""
+    groups = [names] if names else []
+    for group in groups:
+        yield group
+        groups += [group[: len(group) // 2], group[len(group) // 2 :]] if group[1:] else []
+
+
+def _patches(cell: Cell) -> Iterator[Cut]:
+    backend = cell.backend
+    for patch in (*backend.patches.before_build, *backend.patches.after_build):
+        # What a patch installed is never called without it.
+        yield Cut(f"without {patch}", without=(patch, *backend.must_call), need=f"the patch {patch}")
+
+
+def _input(cell: Cell) -> Iterator[Cut]:
+    spec = cell.input
+    if spec.prompts:
+        yield Cut("on random tokens", {"input": "random"}, need="these prompts")
+    elif spec.rows != "full":
+        sizes = {"batch_size": str(spec.batch_size), "length": str(spec.length)}
+        need = {"padded": "padding", "packed": "packing"}[spec.rows]
+        yield Cut(f"without {need}", {"input": "random", **sizes}, need=need)
+    most = (spec.batch_size or USUAL_MICROBATCHES * cell.layout.dp) // cell.layout.dp
+    microbatches = spec.microbatches or min(USUAL_MICROBATCHES, most)
+    yield from _fewer("microbatches", microbatches, "microbatches", is_need=True)
+    yield from _fewer(
+        "batch_size", spec.batch_size or len(spec.prompts), "rows", cell.layout.dp * microbatches
+    )
+    yield from _fewer("length", spec.length or 0, "tokens a row", 4)
+
+
+def _fewer(key: str, count: int, things: str, lowest: int = 1, is_need: bool = False) -> Iterator[Cut]:
+    size = lowest
+    while size < count:
+        need = f"more than {size} {things if size > 1 else things.removesuffix('es').removesuffix('s')}"
+        yield Cut(f"{key}={size}", {key: str(size)}, need=need.replace(" 1 ", " one ") if is_need else None)
+        size *= 2

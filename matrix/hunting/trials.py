@@ -1,0 +1,41 @@
+"""Plans and runs command lines on one set of warm processes, and makes no reports."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from matrix.config.argv import parse_command_line
+from matrix.config.axes import Axes
+from matrix.config.catalog import Catalog
+from matrix.config.compose import compose_requests
+from matrix.planning.probe import Prober
+from matrix.planning.workload import Workload, plan_workload
+from matrix.running.out import claim, read_result
+from matrix.running.schedule import Schedule
+from matrix.running.work import make_plan, share_out_work
+from runners.execute.cache import open_cache
+from runners.launch.launcher import Launcher
+from runners.result import CellResult
+
+
+class Trials:
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher = launcher
+        self._axes: Axes | None = None  # all trials have the same config folders
+
+    def plan(self, arguments: Sequence[str]) -> Workload:
+        line = parse_command_line(arguments)
+        requests = compose_requests(line)
+        self._axes = self._axes or Axes(Catalog(line.config_dirs))
+        cache = open_cache(requests[0].settings.cache_gib, self.launcher.inventory)
+        return plan_workload(requests, self._axes, Prober(self.launcher, cache), runs_here=True)
+
+    def run(self, workload: Workload, out: Path) -> list[CellResult]:
+        """`out` becomes the folder of a run, from which `matrix.merge` can make the reports."""
+        plan = make_plan(workload)
+        with claim(out):
+            plan.write(out / "plan.json")
+            for work in share_out_work(workload, out, plan.run_id):
+                schedule = Schedule(work.but(fail_fast=False), self.launcher, lambda _: None)
+                schedule.run()
+                schedule.runner.cache.trim()
+        return [read_result(out, cell, plan.run_id) for cell in plan.cells if cell.selected]

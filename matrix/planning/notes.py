@@ -1,0 +1,37 @@
+"""What a reader must know of a cell's verdict, as far as planning can tell."""
+
+from matrix.planning.unsupported import InstalledBackend
+from runners.cell import Cell
+
+_USUAL_TOKENS = 256
+
+
+def cell_notes(cell: Cell, installed: InstalledBackend) -> tuple[str, ...]:
+    model, spec, notes = cell.model, cell.input, []
+    if (
+        model.full_size
+        and cell.runnable
+        and (reason := installed.why_not(cell.but(model=model.but(traits=model.full_size))))
+    ):
+        where = f"{cell.layout.name} on {cell.backend.name}"
+        notes.append(f"At full size, {model.name} would not run at {where}: {reason}.")
+    if model.whole_depth:
+        notes.append(
+            f"Of the {model.whole_depth} blocks of {model.name}, depth= left {model.traits.num_layers}."
+        )
+    if model.tower_of:
+        notes.append(
+            f"{model.name} is a multimodal model ({model.tower_of}). Only its text tower was tested."
+        )
+    if model.traits.recurrent_layers and spec.rows == "packed" and cell.runnable:
+        notes.append(
+            f"{model.name} has recurrent layers. Unless a kernel is told where documents end, "
+            "their state crosses from one packed document to the next."
+        )
+    if spec.batch_size and spec.length and spec.batch_size * spec.length < _USUAL_TOKENS:
+        notes.append(
+            f"The batch has fewer than {_USUAL_TOKENS} tokens, so its ratios are noisier than usual."
+        )
+    if cell.tolerances:
+        notes.append(f"{', '.join(cell.tolerances)}: judged by a fixed atol and rtol, not by the floor.")
+    return tuple(notes)

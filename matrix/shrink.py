@@ -1,0 +1,79 @@
+"""`python -m matrix.shrink`: cuts a failing cell down to the smallest one that fails the same check."""
+
+import argparse
+import shutil
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from matrix.config.paths import hide_working_folder
+from matrix.running.interrupts import exit_code_of, interruptible
+
+if __name__ == "__main__":
+    hide_working_folder()
+
+from matrix.hunting.shrinker import NotReproduced, Shrinker
+from matrix.hunting.trials import Trials
+from matrix.running.out import claim, read_plan, read_result
+from reports.shrunk import render_shrunk
+from reports.terminal import printable
+from runners.errors import UsageError, unknown
+from runners.launch.launcher import Launcher
+from runners.records import write_atomically
+from runners.result import CellResult, CheckResult, Status
+
+_SHRINKABLE = (Status.FAIL, Status.ERROR, Status.TIMEOUT, Status.XFAIL)
+
+
+def main(arguments: Sequence[str]) -> int:
+    parser = argparse.ArgumentParser("python -m matrix.shrink", description=__doc__.partition(": ")[2])
+    parser.add_argument("out", type=Path, metavar="OUT", help="the folder of a run")
+    parser.add_argument("cell", metavar="CELL", help="a cell's id, from parity.csv or OUT/cells")
+    parser.add_argument("--check", help="the check to keep failing (default: the first that fails)")
+    options = parser.parse_args(arguments)
+    out = options.out.expanduser()
+    original = _read_cell(out, Path(options.cell).name)
+    failure, folder = _failure(original, options.check), out / "shrunk" / original.id
+    with interruptible(), Launcher() as launcher, claim(folder):
+        (report := folder / f"{failure.check}.md").unlink(missing_ok=True)
+        shutil.rmtree(folder / failure.check, ignore_errors=True)
+        shrinker = Shrinker(failure, Trials(launcher), folder / failure.check, _show)
+        try:
+            shrunk = shrinker.shrink(original)
+        except NotReproduced as error:
+            print(printable(str(error)), file=sys.stderr)
+            return 1
+        write_atomically(report, render_shrunk(shrunk))
+    where = f" at {shrunk.check.where}" if shrunk.check.where else ""
+    print(printable(f"{failure.check}: {shrunk.check.status}{where}: {shrunk.check.reason}"))
+    print(printable(f"{shrunk.summary}\nReport: {report}\n{shrunk.result.rerun}"))
+    return 0
+
+
+def _show(tried: object) -> None:
+    print(printable(str(tried))[:200], file=sys.stderr, flush=True)
+
+
+def _read_cell(out: Path, cell_id: str) -> CellResult:
+    plan = read_plan(out)
+    cells = {cell.id: cell for cell in plan.cells}
+    if cell_id not in cells:
+        raise unknown("cell", cell_id, cells)
+    return read_result(out, cells[cell_id], plan.run_id)
+
+
+def _failure(result: CellResult, name: str | None) -> CheckResult:
+    checks = {check.check: check for check in result.checks}
+    if name and name not in checks:
+        raise unknown(f"check of {result.id}", name, checks)
+    failures = [each for each in checks.values() if each.status in _SHRINKABLE and name in (None, each.check)]
+    if not failures:
+        status = checks[name].status if name else result.status
+        raise UsageError(
+            f"{name or result.id} did not fail, so there is nothing to shrink. Its status: {status}."
+        )
+    return min(failures, key=lambda check: _SHRINKABLE.index(check.status))
+
+
+if __name__ == "__main__":
+    sys.exit(exit_code_of(lambda: main(sys.argv[1:])))

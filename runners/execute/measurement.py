@@ -1,0 +1,57 @@
+"""What the jobs of one cell have found so far."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from runners.cell import Cell, Check
+from runners.jobs import RankReport
+from runners.launch.launcher import JobFailed
+from runners.result import CheckResult, DtypeCost, Status
+
+
+@dataclass
+class Measurement:
+    results: dict[str, CheckResult] = field(default_factory=dict)
+    engine: dict[str, str] = field(default_factory=dict)
+    dtype_cost: DtypeCost | None = None
+    tf32: bool | None = None
+    failed_log: Path | None = None
+    notes: tuple[str, ...] = ()
+
+    def add(self, results: Iterable[CheckResult]) -> None:
+        for result in results:
+            self.results.setdefault(result.check, result)
+
+    def read_reports(self, cell: Cell, folder: Path, checks: tuple[Check, ...]) -> None:
+        reports = [RankReport.read(folder / f"rank{rank}.json") for rank in range(cell.layout.num_ranks)]
+        for report in reports:
+            self.engine = report.engine | self.engine
+        self.notes += tuple(dict.fromkeys(note for report in reports for note in report.notes))
+        if any(report.tf32 != self.tf32 for report in reports):
+            raise JobFailed(Status.ERROR, _other_tf32(in_floor=bool(self.tf32)))
+        for name, error in reports[0].unread_options.items():
+            if all(name in report.unread_options for report in reports):
+                raise JobFailed(Status.ERROR, error)
+        if objections := {where: what for report in reports for where, what in report.objections.items()}:
+            where, reason = next(iter(objections)), "; ".join(list(dict.fromkeys(objections.values()))[:3])
+            failure = CheckResult(check=checks[0], status=Status.FAIL, where=where, reason=reason)
+            self.add([failure])
+        called = {name for report in reports for name in report.called}
+        if uncalled := [name for name in cell.backend.hooks if name not in called]:
+            fate = "names no module" if uncalled[0] in cell.backend.taps else "was never called"
+            raise JobFailed(Status.ERROR, f"{uncalled[0]} {fate} on any rank, so it was not tested")
+        # A stage may lack the module, so this is no error. But it may be a patch that missed some ranks.
+        for name in cell.backend.must_call:
+            if idle := [str(rank) for rank, report in enumerate(reports) if name not in report.called]:
+                where = f"{cell.backend.name} at {cell.layout.name}"
+                note = f"In {where}, {name} was not called on rank {', '.join(idle)}, so not tested there."
+                self.notes += (note,)
+
+
+def _other_tf32(in_floor: bool) -> str:
+    user, other = ("the floor", "the ranks") if in_floor else ("the ranks", "the floor")
+    return (
+        f"{user} used TF32 and {other} did not, so they cannot be compared. To set it for both, "
+        f"give the backend file env: {{TORCH_ALLOW_TF32_CUBLAS_OVERRIDE: {int(not in_floor)}}}"
+    )

@@ -1,0 +1,94 @@
+"""Installs a backend's `pip` into a cached folder, which goes in front of its interpreter's packages."""
+
+import fcntl
+import json
+import logging
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from packaging.requirements import Requirement
+
+from runners.records import digest, write_atomically
+
+_MANIFEST = "manifest.json"
+_LONG_AGO = 315532800  # 1980
+log = logging.getLogger("matrix")
+
+
+class PipFailed(Exception):
+    pass
+
+
+def cache_home() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
+
+
+def run_pip(python: Path, arguments: Sequence[str], env: Mapping[str, str]) -> str:
+    done = subprocess.run(
+        [str(python), "-P", "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments],
+        env={**os.environ, **env},
+        capture_output=True,
+        text=True,
+        errors="replace",
+    )
+    if done.returncode:
+        lines = [line.strip() for line in done.stderr.splitlines() if line.strip()] or ["pip gave no reason"]
+        # A failed build ends with pip's advice, so its own exception says more.
+        raised = [line for line in lines if re.match(r"\w*(Error|Exception)\b", line)]
+        errors = [line for line in lines if line.lower().startswith("error")]
+        raise PipFailed((raised or errors or lines)[-1].removeprefix("ERROR: ")[:300])
+    return done.stdout
+
+
+def overlay(python: Path, requirements: Sequence[str], installation: str, env: Mapping[str, str]) -> Path:
+    """The folder, installed if need be. `installation` is a digest of what the interpreter has already."""
+    sources = {name: value for name, value in {**os.environ, **env}.items() if name.startswith("PIP_")}
+    # It is kept apart from the references, whose cap could evict it under another run.
+    folder = cache_home() / "matrix-pip" / digest(python, sorted(requirements), installation, sources, env)
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with folder.with_suffix(".lock").open("a+") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not _is_whole(folder):
+            log.warning("Installing %s into %s.", ", ".join(requirements), folder)
+            _install(python, requirements, env, folder)
+    return folder
+
+
+def _is_whole(folder: Path) -> bool:
+    """With a file gone, Python might import the installed release under this one's name."""
+    with suppress(OSError, ValueError):
+        sizes = json.loads((folder / _MANIFEST).read_bytes())
+        return all((folder / name).stat().st_size == size for name, size in sizes.items())
+    return False
+
+
+def _install(python: Path, requirements: Sequence[str], env: Mapping[str, str], folder: Path) -> None:
+    # The pip of a run that was killed may still be writing, so each try has a draft of its own.
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+        draft = Path(scratch, "packages")
+        draft.mkdir()
+        if needed := _lacking(python, requirements, env):
+            run_pip(python, ["install", "--no-deps", "--no-compile", f"--target={draft}", *needed], env)
+        files = [path for path in draft.rglob("*") if path.is_file()]
+        for path in files:
+            # `resume` distrusts a package that is newer than the run that used it.
+            os.utime(path, (_LONG_AGO, _LONG_AGO))
+        sizes = {str(path.relative_to(draft)): path.stat().st_size for path in files}
+        write_atomically(draft / _MANIFEST, json.dumps(sizes))
+        shutil.rmtree(folder, ignore_errors=True)
+        draft.rename(folder)
+
+
+def _lacking(python: Path, requirements: Sequence[str], env: Mapping[str, str]) -> list[str]:
+    """What pip would add to the interpreter. `--target` alone would fetch every need again, torch too."""
+    by_url = [each for each in requirements if Requirement(each).url]
+    report = run_pip(python, ["install", "--dry-run", "--quiet", "--report=-", *requirements], env)
+    found = json.loads(report)["install"]
+    by_name = [each["metadata"] for each in found if not (each["is_direct"] and each["requested"])]
+    return [*by_url, *(f"{each['name']}=={each['version']}" for each in by_name)]
