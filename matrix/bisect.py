@@ -32,8 +32,9 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("releases", nargs=2, metavar="RELEASE", help="from before and from after the change")
     parser.add_argument("overrides", nargs=argparse.REMAINDER, help="after --, as for python -m matrix")
     options = parser.parse_args(arguments)
-    search = _Search(options.package, [word for word in options.overrides if word != "--"])
-    with interruptible():
+    overrides = [word for word in options.overrides if word != "--"]
+    with interruptible(), Launcher() as launcher:
+        search = _Search(options.package, overrides, Trials(launcher))
         found = bisect(releases_between(options.package, *options.releases), search.verdict_of)
     if search.out:
         print(f"Results: {search.out}")
@@ -49,7 +50,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 class _Search:
-    def __init__(self, package: str, overrides: list[str]) -> None:
+    def __init__(self, package: str, overrides: list[str], trials: Trials) -> None:
         line = parse_command_line(overrides)
         self.settings = compose_requests(line)[0].settings
         if line.multirun or self.settings.dry_run or line.wants_help or line.wants_settings:
@@ -58,7 +59,7 @@ class _Search:
             )
         if not (self.settings.sweep.model_fields_set or self.settings.axis.given()):
             raise UsageError("Name the cell after --, as in: -- model=qwen2 layout=pp2 backend=deepspeed")
-        self.package, self.overrides = package, overrides
+        self.package, self.overrides, self.trials = package, overrides, trials
         self.out = self.settings.out.expanduser() if self.settings.out else None
         self._measured: set[str] = set()  # by the first release that ran
 
@@ -87,12 +88,10 @@ class _Search:
         return {key: measured[key] for key in measured if key in self._measured}
 
     def _run(self, release: str) -> list[CellResult]:
-        # Each release has warm processes of its own, which would pile up.
-        with Launcher() as launcher:
-            trials = Trials(launcher)
-            workload = trials.plan(self.arguments(release))
-            self.out = self.out or new_folder()
-            return trials.run(workload, self.out / release)
+        self.trials.launcher.close_engines()  # each release has a warm process of its own
+        workload = self.trials.plan(self.arguments(release))
+        self.out = self.out or new_folder()
+        return self.trials.run(workload, self.out / release)
 
 
 def _rows(results: Sequence[CellResult]) -> dict[str, CheckResult]:

@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -65,7 +66,7 @@ def own_environment(tmp_path_factory):
 def run_matrix(tmp_path_factory):
     def run(*arguments, out=None, cwd=ROOT, env=None, module="matrix"):
         out = out or tmp_path_factory.mktemp("out")
-        where = ["--out", str(out)] if module == "matrix.merge" else [f"out={out}"]
+        where = {"matrix.merge": ["--out", str(out)], "matrix.shrink": []}.get(module, [f"out={out}"])
         done = subprocess.run(
             [sys.executable, "-m", module, *map(str, arguments), *where],
             cwd=cwd,
@@ -100,6 +101,28 @@ def backend_folder(tmp_path_factory):
         for name, fields in backends.items():
             (folder / "backend" / f"{name}.yaml").write_text(yaml.safe_dump(fields))
         return folder
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def wheel_index(tmp_path_factory):
+    """Makes wheels of `knob` from each release's source, and returns the variables that find them."""
+
+    def make(sources):
+        folder = tmp_path_factory.mktemp("wheels")
+        for release, source in sources.items():
+            info = f"knob-{release}.dist-info"
+            with zipfile.ZipFile(folder / f"knob-{release}-py3-none-any.whl", "w") as wheel:
+                wheel.writestr("knob.py", source or "")
+                # With no source, it does not install.
+                head = "Metadata-Version: 2.1\n" + ("" if source else "Requires-Dist: absent-package\n")
+                wheel.writestr(f"{info}/METADATA", f"{head}Name: knob\nVersion: {release}\n")
+                wheel.writestr(
+                    f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+                )
+                wheel.writestr(f"{info}/RECORD", "")
+        return {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(folder)}
 
     return make
 

@@ -1,4 +1,4 @@
-description: Random lengths, padded on the left and on the right in turn
+description: Random lengths, some padded on the left and some on the right
 rows: padded
 side: both
 batch_size: 16

@@ -13,9 +13,12 @@ matrix: is it still the same model on another engine, dtype or layout, and if no
   python -m matrix model=OWNER/NAME layout=pp2              run one cell: a Hub id, a folder or a name below
   python -m matrix --config-dir my_conf +sweep=ours         use your own sweeps and backends
   python -m matrix -m +sweep=full shards=8 'shard=range(8)' hydra/launcher=submitit_slurm
+  python -m matrix.shrink OUT CELL                          cut a failing cell down
+  python -m matrix.bisect PACKAGE OLD NEW -- model=NAME     find the release that changed a verdict
 
 Settings (--cfg job prints them all, with their defaults)
   checks=[...]      {", ".join(ALL_CHECKS)}
+  against=BACKEND   also check that no bit differs from that backend's
   miniature=true    shrink every model, reading only its config.json
   dry_run=true      list the cells, and why any will not run
   device=cpu|cuda   by default, cuda on a machine with a GPU

@@ -22,7 +22,7 @@ _SCALARS = {
     "merge": r"<<",
 }
 # The values under these keys go to an engine or a model unchecked, and there the text "no" would be true.
-_UNTYPED_SECTIONS = ("options", "config")
+_UNTYPED_SECTIONS = ("options", "vary", "config")
 _OLD_BOOLEANS = re.compile(r"yes|Yes|YES|no|No|NO|on|On|ON|off|Off|OFF")
 _ENVIRONMENT = re.compile(r"\$\{oc\.env:[^{}$]*\}")
 

@@ -37,7 +37,7 @@ class Stopped(Exception):
 class Launcher:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._parents: dict[object, ParentClient] = {}
+        self._parents: dict[tuple[object, ...], ParentClient] = {}
         self._logs = tempfile.TemporaryDirectory(prefix="matrix-")
         self._stopped = False
         self._installing = threading.Lock()
@@ -57,6 +57,11 @@ class Launcher:
             self._changed.notify_all()
         for parent in list(self._parents.values()):
             parent.close()
+
+    def close_engines(self) -> None:
+        """Frees the memory of the parents that hold an engine. Call it while no job runs."""
+        for key in [key for key in self._parents if key[-1]]:
+            self._parents.pop(key).close()
 
     def warm_up(self, site: Site) -> None:
         # The cells report a failed `pip`.
@@ -178,7 +183,7 @@ class Launcher:
     def _parent(self, site: Site) -> ParentClient:
         backend, python = site.backend, site.python
         env = {**job_environment(site.device, backend), **site.env, **self.overlay_environment(site)}
-        key = (python, tuple(sorted(env.items())), site.starts_cold, backend is None)
+        key = (python, tuple(sorted(env.items())), site.starts_cold, backend is not None)
         with self._changed:
             self.raise_if_stopped()
             if key not in self._parents or not self._parents[key].alive:

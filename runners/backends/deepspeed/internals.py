@@ -34,9 +34,16 @@ def relink_round_robin(engine: Any) -> None:
     does not use these links.
     """
     optimizer = engine.optimizer
-    if getattr(optimizer, "round_robin_gradients", False):
+    if not getattr(optimizer, "round_robin_gradients", False):
+        return
+    link = optimizer._link_all_hp_params
+
+    def link_in_order() -> None:
         with patch.object(optimizer, "bit16_groups", optimizer.round_robin_bit16_groups):
-            optimizer._link_all_hp_params()
+            link()
+
+    optimizer._link_all_hp_params = link_in_order  # a load calls it again
+    link_in_order()
 
 
 def around_each_update(engine: Any, callback: Callable[[Callable[[], None]], None]) -> None:

@@ -104,3 +104,33 @@ def test_the_command_line_replaces_lists(cells):
 @pytest.mark.parametrize("name", ["owner/Model-1.5B", "/data/lr=1e-4/modèle (old)", "/a/it's"])
 def test_a_hub_id_or_any_path_passes_through_hydra(cells, name):
     assert {point.model for point in cells(CLEAN, f"model={name}")} == {name}
+
+
+@pytest.mark.parametrize(
+    ("text", "arguments", "seeds", "is_in_id"),
+    [
+        ("seeds: [0, 1, 1]", [], [0, 1], True),
+        ("seeds: 5", [], [5], False),
+        ("seeds: [1, 2]", ["seed=0"], [0], False),
+        ("seeds: [1, 2]\nexclude: {seed: 1}", [], [2], True),
+        ("", ["seed=7"], [7], False),
+    ],
+)
+def test_seeds_are_an_axis(cells, text, arguments, seeds, is_in_id):
+    found = cells(f"models: [qwen2]\n{text}", *arguments)
+    assert [point.seed for point in found] == seeds
+    assert {entry.is_one_of_seeds for entry in found.values()} == {is_in_id}
+
+
+def test_a_cover_holds_every_pair_that_exclude_leaves(cells):
+    def pairs(points):
+        return {pair for point in points for pair in itertools.combinations(point._asdict().items(), 2)}
+
+    text = yaml.safe_dump({f"{axis}s": values for axis, values in VALUES.items()})
+    text += (
+        "seeds: [0, 1, 2]\nexclude: [{backend: hf, layout: pp2}, {dtype: fp16, layout: tp2, seed: [0, 1]}]\n"
+    )
+    whole, few = cells(text), cells(text, "sweep.cover=pairs")
+    assert few.keys() < whole.keys()
+    assert pairs(few) == pairs(whole)
+    assert len(few) <= 15

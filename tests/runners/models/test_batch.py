@@ -44,6 +44,12 @@ def test_a_token_sees_only_the_past_of_its_own_document():
     assert visible == [[1, 0, 0, 0], [1, 1, 0, 0], [0, 0, 1, 0], [0, 0, 1, 1]]
 
 
+@pytest.mark.parametrize("dp", [2, 3, 4])
+def test_every_rank_gets_padding_on_both_sides(dp):
+    rows = make_batch(Input(name="padded", side="both", batch_size=16, length=24), MODEL, 0).rows
+    assert all({row.pad_left for row in rows[rank::dp]} == {True, False} for rank in range(dp))
+
+
 def test_one_prompt_is_filled_up_and_is_its_bytes():
     batch = make_batch(Input(name="chat", prompts=((Message(role="user", content="é?"),),)), MODEL, seed=0)
     assert batch.documents[0].ids == (0xC3, 0xA9, 0x3F)
