@@ -20,3 +20,5 @@ exclude:
   # Under tp, the alltoall dispatcher gathers tensors of unequal sizes, which gloo cannot do.
   - backend: megatron_options+dispatcher=overlap
     layout: [tp2_sp, tp2_pp2_sp, tp2_dp2_sp_zero1, tp2_dp2_ep2_sp]
+  # With a bias, its backward pass never ends. docs/engine-faults.md has this fault.
+  - {backend: megatron_options+recompute=mlp, model: gpt2}

@@ -10,7 +10,7 @@ from megatron_small import build_chunks
 def saved_against_live(overlap):
     (chunk,) = build_chunks()
     options = DistributedDataParallelConfig(
-        use_distributed_optimizer=True, overlap_grad_reduce=overlap, bucket_size=5000
+        use_distributed_optimizer=True, overlap_grad_reduce=overlap, bucket_size=1000
     )
     model = DistributedDataParallel(chunk.config, options, chunk)
     optimizer = get_megatron_optimizer(OptimizerConfig(lr=0.0, use_distributed_optimizer=True), [model])

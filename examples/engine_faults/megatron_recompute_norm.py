@@ -16,5 +16,5 @@ def outcome(modules):
     return "runs"
 
 
-norms, mlp = (run_ranks(outcome, 1, [name]) for name in ("layernorm", "mlp"))
-print(f"right: runs  layernorm: {norms}  mlp: {mlp}")
+norms, attention = (run_ranks(outcome, 1, [name]) for name in ("layernorm", "core_attn"))
+print(f"right: runs  layernorm: {norms}  attention: {attention}")
