@@ -35,14 +35,16 @@ def main(arguments: Sequence[str]) -> int:
     overrides = [word for word in options.overrides if word != "--"]
     with interruptible(), Launcher() as launcher:
         search = _Search(options.package, overrides, Trials(launcher))
-        found = bisect(releases_between(options.package, *options.releases), search.verdict_of)
+        found = search.search(releases := releases_between(options.package, *options.releases))
     if search.out:
         print(f"Results: {search.out}")
     if not found:
         print(f"No verdict: fewer than two of these releases of {options.package} would install and run.")
         return 2
     if found.verdicts[0] == found.verdicts[1]:
-        print(f"No change: {options.package} {found.before} and {found.after} have the same verdict.")
+        outside = [*releases[: releases.index(found.before)], *releases[releases.index(found.after) + 1 :]]
+        ends = f"{options.package} {found.before} and {found.after}"
+        print(f"No change: {ends} have the same verdict.{_doubt(outside)}")
         return 1
     print(f"To see it: {shlex.join(['python', '-m', 'matrix', *search.arguments(found.after)])}")
     print(printable(f"{options.package} {_conclusion(found)}"))
@@ -61,31 +63,47 @@ class _Search:
             raise UsageError("Name the cell after --, as in: -- model=qwen2 layout=pp2 backend=deepspeed")
         self.package, self.overrides, self.trials = package, overrides, trials
         self.out = self.settings.out.expanduser() if self.settings.out else None
-        self._measured: set[str] = set()  # by the first release that ran
+        self._wanted: set[str] = set()  # the checks that some release has measured
+        self._rows: dict[str, dict[str, CheckResult]] = {}
+        self._said: dict[str, str] = {}
 
     def arguments(self, release: str) -> list[str]:
         pip = (*(self.settings.pip or ()), f"{self.package}=={release}")
         return [*self.overrides, f"pip={as_typed(pip)}", "known_faults=false"]
 
-    def verdict_of(self, release: str) -> Verdict | None:
-        name = f"{self.package} {release}"
+    def search(self, releases: Sequence[str]) -> Bisection[Verdict] | None:
+        """Starts again whenever a release has a check that the earlier ones could not run."""
+        while True:
+            wanted, found = set(self._wanted), bisect(releases, self._verdict_of)
+            if wanted == self._wanted:
+                return found
+
+    def _verdict_of(self, release: str) -> Verdict | None:
         try:
-            rows = _rows(self._run(release))
+            rows = self._rows[release] = self._rows.get(release) or _rows(self._run(release))
         except TooOld as error:
-            print(printable(f"{name}: passed over: {error}"), flush=True)
+            self._say(release, f"passed over: {error}")
             return None
         measured = {key: check.status for key, check in rows.items() if check.status.measured}
-        # A release that cannot run a check has no verdict on it. One that none can run is no obstacle.
-        idle = [check for key, check in rows.items() if key not in measured]
-        lacking = [check for key, check in rows.items() if key in self._measured - measured.keys()]
-        lacking += [check for check in idle if check.status is not Status.UNSUPPORTED or not measured]
+        # A check that no release supports is no obstacle.
+        lacking = [
+            check
+            for key, check in rows.items()
+            if key not in measured
+            if key in self._wanted or check.status is not Status.UNSUPPORTED or not measured
+        ]
         if lacking:
-            print(printable(f"{name}: passed over: {lacking[0].status}: {lacking[0].reason}"), flush=True)
+            self._say(release, f"passed over: {lacking[0].status}: {lacking[0].reason}")
             return None
-        self._measured = self._measured or set(measured)
+        self._wanted |= measured.keys()
         failed = [key for key, status in measured.items() if status is not Status.PASS]
-        print(printable(f"{name}: fail in {', '.join(failed)}" if failed else f"{name}: pass"), flush=True)
-        return {key: measured[key] for key in measured if key in self._measured}
+        self._say(release, f"fail in {', '.join(failed)}" if failed else "pass")
+        return measured
+
+    def _say(self, release: str, outcome: str) -> None:
+        if self._said.get(release) != outcome:
+            self._said[release] = outcome
+            print(printable(f"{self.package} {release}: {outcome}"), flush=True)
 
     def _run(self, release: str) -> list[CellResult]:
         self.trials.launcher.close_engines()  # each release has a warm process of its own
@@ -107,10 +125,12 @@ def _conclusion(found: Bisection[Verdict]) -> str:
     changes = [
         f"{key} went from {before[key]} to {after[key]}" for key in before if before[key] != after[key]
     ]
-    doubt = f" The change may lie in {', '.join(found.passed_over)}, which did not run." * bool(
-        found.passed_over
-    )
-    return f"{found.after} is the first release whose verdict differs: {'; '.join(changes)}.{doubt}"
+    said = f"{found.after} is the first release whose verdict differs: {'; '.join(changes)}."
+    return said + _doubt(found.passed_over)
+
+
+def _doubt(passed_over: Sequence[str]) -> str:
+    return f" The change may lie in {', '.join(passed_over)}, which did not run." if passed_over else ""
 
 
 if __name__ == "__main__":

@@ -143,7 +143,7 @@ class RankReport(Record):
 class TwinFolders(Record):
     ranks: Path
     reloaded: Path
-    sampler: Path
+    sync: SyncFolders
     reload: Reload | None
 
 

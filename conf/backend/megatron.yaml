@@ -11,7 +11,7 @@ known_faults:
     layout: [pp2, vp]
     options: {batch_p2p_comm: null, overlap_p2p_comm: null}
     checks: [loss, grads, step]
-    max_error: 1.0e+4 # what is swapped in has no relation to the truth
+    max_error: .inf # what is swapped in has no relation to the truth, and may overflow
     workaround: {after_build: [runners.backends.megatron.internals.send_activations_first]}
   - reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}

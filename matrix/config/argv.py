@@ -16,6 +16,7 @@ from runners.errors import UsageError, unknown
 
 _PATH_KEYS = ("out", "checkpoint", "baseline")
 _LIST_KEYS = ("checks", "pip", "without")
+_ITEM = re.compile(r"""\s*(?:"[^"]*"|'[^']*')\s*(?=,|$)|[^,]+""")  # quotes keep a comma
 _SECTIONS = ("sweep", "limits", "tolerances")
 _FLAGS = ("--multirun", "--config-dir", "--help", "--cfg")
 _SHORT_FLAGS = {"-m": "--multirun", "-cd": "--config-dir", "-h": "--help", "-c": "--cfg"}
@@ -106,7 +107,7 @@ def _names(value: str, multirun: bool) -> str:
     is_list = value.startswith("[") and value.endswith("]")
     names = [
         quoted(_unquoted(name.strip()))
-        for name in (value[1:-1] if is_list else value).split(",")
+        for name in _ITEM.findall(value[1:-1] if is_list else value)
         if name.strip()
     ]
     return ",".join(names) if not is_list and (multirun or len(names) == 1) else f"[{','.join(names)}]"

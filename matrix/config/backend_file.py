@@ -16,7 +16,7 @@ from matrix.config.paths import CONF
 from matrix.config.requirements import over_requirements, read_requirements
 from matrix.config.script_line import read_script
 from matrix.config.server_keys import SERVER_KEYS, check_server, over_inherited_server, plain_server
-from matrix.config.vary import over_inherited_vary, read_vary
+from matrix.config.vary import over_inherited_vary, read_vary, refuse_clashes
 from matrix.config.yaml_file import load_yaml
 from runners.cell import Backend, KnownFault
 from runners.errors import UsageError, unknown
@@ -55,6 +55,7 @@ def load_backend(catalog: Catalog, name: str) -> Backend:
     script = fields.get("script")
     folders = tuple(dict.fromkeys([Path.cwd(), *catalog.config_dirs, *([script.folder] if script else [])]))
     backend = validate(Backend, {**fields, "name": name, "plugin_paths": folders}, path)
+    refuse_clashes(backend.vary, path)
     _check_script(backend, path)
     check_server(backend, path)
     for fault in backend.known_faults:

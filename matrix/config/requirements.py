@@ -39,6 +39,10 @@ def _read(typed: str, file: Path) -> str:
             f"{typed!r} is not a requirement. Write it as deepspeed==0.19.2, or name a wheel. "
             "A checkout goes in env.PYTHONPATH."
         ) from None
+    if requirement.marker:
+        raise UsageError(
+            f"pip would skip {requirement.name} in silence where its marker is false. Remove it."
+        )
     url = urlsplit(requirement.url or "")
     if url.scheme == "file":
         return _archive(Path(url2pathname(url.path)))

@@ -66,6 +66,8 @@ def check_server(backend: Backend, file: Path) -> None:
         )
     if backend.serve:
         _check_command(unfilled_command(backend), backend, file)
+    elif backend.pip:
+        raise UsageError(f"{file}: `pip` cannot change a server that is running. Remove it, or use `serve`.")
     elif backend.options:
         raise UsageError(f"{file}: `options` are a server's flags, so they have no effect beside `url`.")
 

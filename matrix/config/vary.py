@@ -20,7 +20,31 @@ Choices = dict[str, dict[str, Any]]  # label: the options that it sets, by dotte
 def read_vary(typed: Any, file: Path) -> dict[str, Choices]:
     if not isinstance(typed, dict):
         raise UsageError(f"{file}: vary takes options with their values, as in {{option: [null, true]}}.")
-    return {str(axis): _choices(str(axis), values, file) for axis, values in flattened(typed)}
+    return {axis: _choices(axis, values, file) for axis, values in _axes(typed)}
+
+
+def _axes(typed: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in typed.items():
+        is_section = isinstance(value, dict) and value
+        yield from _axes(value, f"{prefix}{key}.") if is_section else [(f"{prefix}{key}", value)]
+
+
+def refuse_clashes(vary: Mapping[str, Choices], file: Path) -> None:
+    """One value would replace the other, and the row's name would still claim both."""
+    settings = [
+        (axis, path, value)
+        for axis, choices in vary.items()
+        for options in choices.values()
+        for path, value in options.items()
+        if value is not None
+    ]
+    for (axis, path, value), (other, other_path, other_value) in itertools.permutations(settings, 2):
+        if axis != other and _holds(path, other_path) and value != other_value:
+            raise UsageError(f"{file}: vary: {axis} and {other} both set {path}. Make them one list.")
+
+
+def _holds(section: str, path: str) -> bool:
+    return f"{path}.".startswith(f"{section}.")
 
 
 def _choices(axis: str, values: Any, file: Path) -> Choices:
@@ -117,18 +141,21 @@ class Rows:
         words = [f"{axis}={label}" for axis, label in zip(self.labels, labels, strict=True) if label != UNSET]
         return JOINT.join([self.file.name, *(words or [DEFAULTS] * bool(self.labels))])
 
+    @property
+    def _paths(self) -> dict[str, None]:
+        return {
+            path: None for choices in self.file.vary.values() for each in choices.values() for path in each
+        }
+
     def first(self) -> Backend:
         chosen = {axis: labels[0] for axis, labels in self.labels.items()}
-        changes = {
-            path: value
-            for axis, label in chosen.items()
-            for path, value in self.file.vary[axis][label].items()
-        }
-        varied = tuple(path for path, value in changes.items() if value is not None)
-        options = self.file.options
-        for path in varied:
-            options = merge_options(options, _nested(path, changes[path]))
-        unset = tuple(path for path in changes if path not in varied)
+        given = (item for axis, label in chosen.items() for item in self.file.vary[axis][label].items())
+        changes = {path: value for path, value in given if value is not None}
+        varied, options = tuple(changes), self.file.options
+        for path, value in changes.items():
+            options = merge_options(options, _nested(path, value))
+        # Else an inherited value would make a row the same as its neighbour.
+        unset = tuple(path for path in self._paths if not any(_holds(path, each) for each in varied))
         name = self.name(list(chosen.values()))
         return self.file.but(name=name, options=options, vary={}, varied=varied, unset=unset)
 

@@ -53,7 +53,9 @@ def _layout(layout: Layout) -> Iterator[Cut]:
 
 def _options(cell: Cell) -> Iterator[Cut]:
     file, words = split_row(cell.backend.name)
-    for word in words if cell.backend.varied else ():
+    # Taking from one side what both have would make a difference of its own. `without` acts on both.
+    shared = split_row(cell.twin.backend.name)[1] if cell.twin else []
+    for word in (word for word in words if cell.backend.varied and word not in shared):
         others = [other for other in words if other != word]
         yield Cut(f"without {word}", {"backend": JOINT.join([file, *(others or [DEFAULTS])])})
     options = dict(flattened(cell.backend.options))

@@ -117,12 +117,11 @@ class Shrinker:
 
     def _outcome(self, check: CheckResult) -> Outcome:
         failure = self.failure
+        if check.status in (Status.PASS, Status.XPASS):
+            return Outcome.PASSES
         if not failure.status.measured:
             is_same = check.status is failure.status and _wording(check) == _wording(failure)
-            return Outcome.FAILS if is_same else Outcome.PASSES if check.status.measured else Outcome.UNCLEAR
-        # An `xfail` passed once its known fault was avoided, so this fault is gone.
-        if check.status in (Status.PASS, Status.XFAIL, Status.XPASS):
-            return Outcome.PASSES
+            return Outcome.FAILS if is_same else Outcome.UNCLEAR
         is_clear = check.status is Status.FAIL and _excess(check) >= min(MARGIN, _excess(failure))
         return Outcome.FAILS if is_clear else Outcome.UNCLEAR
 

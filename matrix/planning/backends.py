@@ -13,11 +13,21 @@ from matrix.planning.probe import Prober
 from matrix.planning.unsupported import InstalledBackend
 from runners.backends.idle import flattened, without_paths
 from runners.backends.releases import Need, first_unmet
-from runners.backends.spec import BackendSpec, spec_of
+from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec, spec_of
 from runners.cell import Backend, Cell, Declarations, Patches
 from runners.errors import TooOld, UsageError, unknown
 from runners.jobs import InspectJob
 from runners.launch.site import Site
+from runners.layout import PARTS
+
+# For a class that does not load under its `pip`. No cell is then `unsupported`, so each shows that error.
+_ANYTHING = Declarations(
+    spec=None,
+    methods=ENGINE_METHODS + SAMPLER_METHODS,
+    layout_parts=PARTS,
+    reports_layers=True,
+    restores_optimizer=False,
+)
 
 
 class Backends:
@@ -39,6 +49,8 @@ class Backends:
 
     def tested(self, name: str) -> Backend:
         backend, settings = self.axes.backend(name), self.settings
+        if backend.url and self._pip:
+            raise UsageError(f"pip= cannot change {name}, which is a running server.")
         return backend.but(
             checkpoint=settings.checkpoint or backend.checkpoint,
             pip=over_requirements(backend.pip, self._pip),
@@ -50,22 +62,27 @@ class Backends:
             backend = backend.but(checkpoint=locate_checkpoint(backend.checkpoint))
         installed = backend.but(pip=()) if self.settings.dry_run else backend
         versions = self.prober.versions(installed) | (_pins(backend) if self.settings.dry_run else {})
-        # Where `pip` failed there is no class to inspect, and the cells report that failure.
-        if not backend.spec and (versions or not backend.pip):
+        if not backend.spec:
             # This comes first because, with too old a transformers, inspecting the class fails at import.
             _require_usable_releases(BackendSpec(), versions)
-            backend = self._with_declarations(backend)
+            try:
+                declared = self._declarations(installed)
+            except UsageError:
+                if not backend.pip:
+                    raise
+                declared = _ANYTHING
+            backend = backend.but(spec=declared.spec, declared=declared)
         _require_usable_releases(spec := spec_of(backend), versions)
         return backend, InstalledBackend(spec, versions)
 
-    def _with_declarations(self, backend: Backend) -> Backend:
+    def _declarations(self, backend: Backend) -> Declarations:
         # The rows of one file have one class.
         key = backend.but(name="", options={}, varied=(), unset=()).model_dump_json()
         if key not in self._declared:
             site = Site(backend=backend, preload=("runners.backends.rank", *backend.preload))
             job = InspectJob(folder=Path(), backend=backend)
             self._declared[key] = self.prober.fresh(job, site, Declarations, "declarations.json")
-        return backend.but(spec=self._declared[key].spec, declared=self._declared[key])
+        return self._declared[key]
 
 
 def _pins(backend: Backend) -> dict[str, str]:
@@ -89,12 +106,12 @@ def removable(backend: Backend) -> list[str]:
     return [*options, *backend.patches.before_build, *backend.patches.after_build, *backend.must_call]
 
 
-def leave_out(cell: Cell, names: tuple[str, ...]) -> Cell:
+def leave_out(cell: Cell, names: tuple[str, ...], must_have_them: bool = False) -> Cell:
     """The cell without these options and patches, nor the options that its row unsets."""
     backend = cell.backend
     if not (names or (backend.unset and backend.options)):
         return cell
-    for name in names:
+    for name in names if must_have_them else ():
         if name not in removable(backend):
             raise UsageError(
                 f"without: {unknown(f'option or patch of {backend.name}', name, removable(backend))}"

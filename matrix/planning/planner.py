@@ -1,6 +1,7 @@
 """Resolves and validates every cell before one starts."""
 
 import functools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
@@ -73,14 +74,16 @@ class Planner:
         for point in entries:
             self.backends.get(point.backend)
         self._describe([point.model for point in entries])
-        return [self._task(point, entry) for point, entry in entries.items()]
+        covers = Counter(entry.coverage for entry in entries.values())
+        return [self._task(point, entry, covers[entry.coverage]) for point, entry in entries.items()]
 
     def support(self, models: Sequence[str], entry: Entry) -> WhyNot:
         self._describe(models)
 
         def why_not(point: Point) -> str | None:
             cell = self._cell(point, entry)
-            return None if cell.runnable else next(iter(cell.unsupported.values()))
+            # Without the row's name, so that one obstacle reads the same in all rows.
+            return None if cell.runnable else next(iter(cell.unsupported.values())).replace(point.backend, "")
 
         return why_not
 
@@ -122,16 +125,17 @@ class Planner:
                 raise UsageError(f"Backend {backend.name} on {model.name}: {error}") from None
         return self._adapted[key]
 
-    def _task(self, point: Point, entry: Entry) -> Task:
+    def _task(self, point: Point, entry: Entry, num_in_cover: int) -> Task:
         settings, installed = self.settings, self.backends.get(point.backend)[1]
         cell = self._with_twin(self._cell(point, entry), point, entry)
         notes = (*cell_notes(cell, installed), *file_notes(cell), *training_notes(cell, settings.lr))
         if settings.without:
-            notes += (f"{cell.backend.name} ran without {', '.join(settings.without)}.",)
+            which = " and ".join(each.backend.name for each in (cell, cell.twin) if each)
+            notes += (f"{which} ran without {', '.join(settings.without)}.",)
         return Task(
             cell=cell,
             rerun=rerun_command(cell, settings, self.axes.catalog.config_dirs),
-            notes=(*notes, *entry.notes),
+            notes=(*notes, *([entry.coverage.note(num_in_cover)] if entry.coverage else [])),
             named_checks=(*entry.checks * entry.names_checks, *[IDENTICAL] * bool(settings.against)),
             calibrated_on=self.limits.calibrated_on,
         )
@@ -165,7 +169,7 @@ class Planner:
                 cell = as_declared(cell, installed.spec.keeps_adapters_in_fp32)
             except UsageError as error:
                 raise UsageError(f"Backend {backend.name} on {model.name}: {error}") from None
-        cell = leave_out(adopt_options_file(cell, installed.spec), (settings.without or ()) * is_tested)
+        cell = leave_out(adopt_options_file(cell, installed.spec), settings.without or (), is_tested)
         cell = follow_declarations(cell, installed.spec, self._recipe(model.miniature, small_eps=True))
         return self._with_sampler(installed.decide(cell, self.reload_layout))
 

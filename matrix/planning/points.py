@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from matrix.config.axes import Axes
 from matrix.config.vary import UNSET, Rows, row_matches
-from matrix.planning.pairs import Row, Space, cover
+from matrix.planning.pairs import Cover, Row, Space, cover
 from runners.errors import UsageError
 
 MAX_CELLS = 100_000
@@ -35,6 +35,18 @@ class Point(NamedTuple):
 WhyNot = Callable[[Point], str | None]
 
 
+class Coverage(NamedTuple):
+    num_cells: int
+    num_pairs: int
+    num_unsupported: int
+
+    def note(self, num_left: int) -> str:
+        held = f"{self.num_cells:,} cells cover {self.num_pairs:,} pairs of values, not the whole product"
+        lost = f" Only {num_left:,} of those cells are left in this run, so it lacks some of the pairs."
+        others = f"; no supported cell has the other {self.num_unsupported:,}" * bool(self.num_unsupported)
+        return f"{held}{others}.{lost * (num_left < self.num_cells)}"
+
+
 def refuse_above_limit(num_cells: int) -> None:
     if num_cells > MAX_CELLS:
         raise UsageError(
@@ -50,8 +62,8 @@ def product(values: Values, axes: Axes) -> Iterator[Point]:
     return map(Point._make, itertools.product(*(values[axis] for axis in Point._fields)))
 
 
-def covering(values: Values, axes: Axes, why_not: WhyNot) -> tuple[list[Point], str]:
-    """Few points that hold every pair that `why_not` admits, and a note that counts the pairs."""
+def covering(values: Values, axes: Axes, why_not: WhyNot) -> tuple[list[Point], Cover]:
+    """Few points that hold every pair that `why_not` admits."""
     why_not = functools.cache(why_not)
     plain = {axis: values[axis] for axis in Point._fields}
     refuse_above_limit(math.prod(map(len, plain.values())))
@@ -69,11 +81,7 @@ def covering(values: Values, axes: Axes, why_not: WhyNot) -> tuple[list[Point], 
     found = cover(spaces)
     rows = [*found.rows, *_for_values_left_out(spaces, found.rows)]
     rows.sort(key=lambda row: [plain[axis].index(row[axis]) for axis in plain])
-    note = (
-        f"Only pairs of values were covered, not the whole product: {found.num_held:,} pairs, "
-        f"without {found.num_unsupported:,} that no supported cell has."
-    )
-    return list(map(point, rows)), note
+    return list(map(point, rows)), found
 
 
 def _options(rows: Rows) -> dict[str, list[str]]:

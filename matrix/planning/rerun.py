@@ -36,7 +36,7 @@ _CARRIED = {
 
 def as_typed(value: object) -> str:
     if isinstance(value, tuple):
-        return f"[{','.join(value)}]"
+        return f"[{','.join(repr(each) if ',' in each else each for each in value)}]"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 

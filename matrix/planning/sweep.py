@@ -1,5 +1,6 @@
 """Expands a sweep into points of the matrix."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,7 @@ from matrix.config.axes import Axes, canonical_checks
 from matrix.config.compose import Request
 from matrix.config.settings import Selection, SweepFile
 from matrix.config.yaml_file import load_yaml
-from matrix.planning.points import Point, Values, WhyNot, covering, product, refuse_above_limit
+from matrix.planning.points import Coverage, Point, Values, WhyNot, covering, product, refuse_above_limit
 from runners.cell import ALL_CHECKS, CHECKS, Check, Tolerance
 from runners.errors import UsageError, unknown
 from runners.schema import validate
@@ -31,12 +32,15 @@ class Entry:
     expected_failures: Mapping[Check, str]
     tolerances: Mapping[Check, Tolerance]
     is_one_of_seeds: bool = False  # its seed then goes into its id
-    notes: tuple[str, ...] = ()
+    coverage: Coverage | None = None  # of the cover that picked it
 
     def joined(self, other: "Entry") -> "Entry":
         checks = tuple(check for check in ALL_CHECKS if check in self.checks + other.checks)
         return replace(
-            self, checks=checks, expected_failures={**other.expected_failures, **self.expected_failures}
+            self,
+            checks=checks,
+            expected_failures={**other.expected_failures, **self.expected_failures},
+            coverage=self.coverage or other.coverage,
         )
 
 
@@ -48,7 +52,12 @@ def expand(request: Request, axes: Axes, support: Support) -> dict[Point, Entry]
     entries: dict[Point, Entry] = {}
     for name in request.settings.sweep.name or [None]:
         _add(entries, _Expansion(request, axes, support).of(name, (), SweepFile()))
-    return entries
+    # Two sweeps may each give one cell another seed.
+    num_seeds = Counter(point._replace(seed=0) for point in entries)
+    return {
+        point: replace(entry, is_one_of_seeds=True) if num_seeds[point._replace(seed=0)] > 1 else entry
+        for point, entry in entries.items()
+    }
 
 
 def _add(entries: dict[Point, Entry], more: Iterator[tuple[Point, Entry]]) -> None:
@@ -153,8 +162,10 @@ class _Expansion:
             excluding = (f"exclude {each}" for each in excludes if point.matches(each))
             return next(excluding, None) or unsupported(point)
 
-        points, note = covering(values, self.axes, why_not)
-        return [(point, replace(entry, notes=(note,))) for point in points]
+        points, found = covering(values, self.axes, why_not)
+        kept = [point for point in points if not any(map(point.matches, excludes))]
+        entry = replace(entry, coverage=Coverage(len(kept), found.num_held, found.num_unsupported))
+        return [(point, entry) for point in kept]
 
     def _entry(self, sweep: SweepFile, own_checks: tuple[str, ...] | None, num_seeds: int) -> Entry:
         named = sweep.checks if own_checks is None else own_checks

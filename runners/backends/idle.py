@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
+from runners.layout import Layout
+
 # Shell patterns for options, whether the cell leaves those options idle, and why.
 Rule = tuple[str, object, str]
 
@@ -39,6 +41,11 @@ def without_paths(options: Mapping[str, Any], paths: set[str], prefix: str = "")
 def why_idle(name: str, value: Any, rules: Iterable[Rule]) -> str | None:
     reasons = (reason for patterns, holds, reason in rules if holds and matches(name, patterns))
     return None if is_off(value) else next(reasons, None)
+
+
+def without_peers(patterns: str, layout: Layout) -> Rule:
+    """For rows of `vary` alone. A file's own `options` may serve many layouts, and are not refused for it."""
+    return patterns, layout.dp * layout.cp == 1, "no other rank has the same weights to reduce with"
 
 
 def idle_among(options: Mapping[str, Any], rules: list[Rule]) -> dict[str, str]:

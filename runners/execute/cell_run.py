@@ -64,6 +64,7 @@ class CellRun:
 
     def _run_twin(self, twin: "CellRun", weights: Path) -> TwinFolders:
         twin.work.mkdir(parents=True)
+        twin.measurement.tf32 = self.measurement.tf32  # a script gets no reference of its own here
         try:
             twin._record_tensors(weights)
         except JobFailed as failure:
@@ -74,7 +75,7 @@ class CellRun:
         return TwinFolders(
             ranks=twin.work / "ranks",
             reloaded=twin.work / "reloaded",
-            sampler=sync_folders(twin.work).sampler,
+            sync=sync_folders(twin.work),
             reload=twin.cell.reloads[0] if twin.cell.saves_and_reloads else None,
         )
 

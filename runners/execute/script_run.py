@@ -28,6 +28,7 @@ class ScriptRun(CellRun):
 
     def _record_tensors(self, weights: Path) -> None:
         self._run_script(weights, self.work / "ranks")
+        self.measurement.read_reports(self.cell, self.work / "ranks", self.cell.runnable)
 
     def _run_script(self, weights: Path, folder: Path) -> None:
         num_ranks = self.cell.layout.num_ranks

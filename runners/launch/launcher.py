@@ -15,7 +15,7 @@ from runners.launch.client import ParentClient, Process
 from runners.launch.cluster import SpanningJob, share_out
 from runners.launch.environment import job_environment
 from runners.launch.inventory import Inventory
-from runners.launch.overlays import PipFailed, overlay
+from runners.launch.overlays import PROGRAMS, PipFailed, overlay
 from runners.launch.reads import Reads, report
 from runners.launch.site import Site
 from runners.result import Status
@@ -178,7 +178,10 @@ class Launcher:
         if isinstance(found := self._overlays[key], str):
             raise JobFailed(Status.ERROR, found)
         under = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-        return {"PYTHONPATH": os.pathsep.join(filter(None, [str(found), under]))}
+        return {
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(found), under])),
+            PROGRAMS: str(found / "bin"),
+        }
 
     def _parent(self, site: Site) -> ParentClient:
         backend, python = site.backend, site.python

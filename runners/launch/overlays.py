@@ -16,7 +16,9 @@ from packaging.requirements import Requirement
 
 from runners.records import digest, write_atomically
 
+PROGRAMS = "MATRIX_PIP_PROGRAMS"  # the variable that tells a job where the folder has its commands
 _MANIFEST = "manifest.json"
+_SOURCES = ("PIP_", "PYTHONPATH")  # the variables that can change what pip installs
 _LONG_AGO = 315532800  # 1980
 log = logging.getLogger("matrix")
 
@@ -48,7 +50,7 @@ def run_pip(python: Path, arguments: Sequence[str], env: Mapping[str, str]) -> s
 
 def overlay(python: Path, requirements: Sequence[str], installation: str, env: Mapping[str, str]) -> Path:
     """The folder, installed if need be. `installation` is a digest of what the interpreter has already."""
-    sources = {name: value for name, value in {**os.environ, **env}.items() if name.startswith("PIP_")}
+    sources = {name: value for name, value in {**os.environ, **env}.items() if name.startswith(_SOURCES)}
     # It is kept apart from the references, whose cap could evict it under another run.
     folder = cache_home() / "matrix-pip" / digest(python, sorted(requirements), installation, sources, env)
     folder.parent.mkdir(parents=True, exist_ok=True)
@@ -87,8 +89,10 @@ def _install(python: Path, requirements: Sequence[str], env: Mapping[str, str], 
 
 def _lacking(python: Path, requirements: Sequence[str], env: Mapping[str, str]) -> list[str]:
     """What pip would add to the interpreter. `--target` alone would fetch every need again, torch too."""
-    by_url = [each for each in requirements if Requirement(each).url]
+    # What the interpreter has already is copied too, if a checkout on the search path could hide it.
+    may_be_hidden = {**os.environ, **env}.get("PYTHONPATH")
+    as_typed = [each for each in requirements if Requirement(each).url or may_be_hidden]
     report = run_pip(python, ["install", "--dry-run", "--quiet", "--report=-", *requirements], env)
     found = json.loads(report)["install"]
     by_name = [each["metadata"] for each in found if not (each["is_direct"] and each["requested"])]
-    return [*by_url, *(f"{each['name']}=={each['version']}" for each in by_name)]
+    return [*as_typed, *(f"{each['name']}=={each['version']}" for each in by_name)]

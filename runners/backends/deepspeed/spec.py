@@ -6,7 +6,7 @@ from typing import Any
 from runners.backends.deepspeed.config_file import read_config_file
 from runners.backends.deepspeed.idle import claims, idle_rules
 from runners.backends.deepspeed.recipe import declared_recipe
-from runners.backends.idle import flattened, idle_among
+from runners.backends.idle import flattened, idle_among, without_peers
 from runners.backends.megatron import spec as megatron
 from runners.backends.megatron.recipe import declared_objective
 from runners.backends.releases import Need
@@ -38,7 +38,8 @@ class _DeepSpeedRuntime(BackendSpec):
         values = dict(flattened(cell.backend.options))
         given = {path: value for path, value in claims(values).items() if value != "auto"}
         of_layers = {f"model.{name}": why for name, why in self._idle_in_layers(cell).items()}
-        return idle_among(given, idle_rules(cell, values, self._is_pipeline(cell))) | of_layers
+        reducing = without_peers("communication_data_type gradient_predivide_factor prescale_*", cell.layout)
+        return idle_among(given, [*idle_rules(cell, values, self._is_pipeline(cell)), reducing]) | of_layers
 
     def _idle_in_layers(self, cell: Cell) -> dict[str, str]:
         return idle_kernels(cell, _layer_options(cell))

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from runners.backends.idle import idle_among
+from runners.backends.idle import idle_among, without_peers
 from runners.backends.megatron.flags import read_flags
 from runners.backends.megatron.gaps import find_gaps
 from runners.backends.megatron.idle import claims, idle_rules
@@ -76,7 +76,8 @@ def layer_needs(cell: Cell) -> list[Need]:
 
 def idle_layer_options(cell: Cell, options: Mapping[str, Any], has_engine: bool = False) -> dict[str, str]:
     """The device is not known yet, so an option that needs a GPU is left for the ranks to refuse."""
-    return idle_among(claims(cell, options), idle_rules(cell, options, has_engine, on_cpu=False))
+    reducing = without_peers("overlap_grad_reduce bucket_size average_in_collective", cell.layout)
+    return idle_among(claims(cell, options), [*idle_rules(cell, options, has_engine, on_cpu=False), reducing])
 
 
 class MegatronSpec(BackendSpec):

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runners.cell import Backend
+from runners.launch.overlays import PROGRAMS
 from runners.serving import LOOPBACK, PLACEHOLDER
 
 # `make llama-cpp` installs into this folder.
@@ -40,7 +41,8 @@ def find_program(backend: Backend) -> str | None:
         return str(python)
     installed = [LLAMA_CPP / "server" / "bin"] * (program == "llama-server")
     # A PATH in the backend file is there to choose the program.
-    folders = [backend.env.get("PATH"), python.parent, *installed, os.environ.get("PATH")]
+    chosen = os.environ.get(PROGRAMS), backend.env.get("PATH")
+    folders = [*chosen, python.parent, *installed, os.environ.get("PATH")]
     return shutil.which(program, path=os.pathsep.join(map(str, filter(None, folders))))
 
 

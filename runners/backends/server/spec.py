@@ -38,7 +38,7 @@ class ServerSpec(BackendSpec):
 
     def why_absent(self, backend: Backend) -> str | None:
         assert backend.serve
-        return None if find_program(backend) else f"{backend.serve.words[0]} is not installed"
+        return None if backend.pip or find_program(backend) else f"{backend.serve.words[0]} is not installed"
 
 
 class GpuServerSpec(ServerSpec):

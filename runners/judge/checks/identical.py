@@ -35,6 +35,8 @@ _OPTIONAL = {Kind.LAYER, Kind.ROUTING, Kind.TOKEN_LOSS, Kind.GRAD_NORM}
 
 
 def judge(evidence: Evidence) -> CheckResult:
+    if gap := _unrecorded(evidence.job):
+        return CheckResult(check=IDENTICAL, status=Status.ERROR, reason=gap)
     comparison = _Comparison(evidence)
     findings = []
     for finding in comparison.findings():
@@ -47,6 +49,17 @@ def judge(evidence: Evidence) -> CheckResult:
     return conclude(IDENTICAL, findings)
 
 
+def _unrecorded(job: JudgeJob) -> str | None:
+    """A script may end early and without an error."""
+    assert job.cell.twin and job.twin
+    asked = job.cell.twin  # the cell itself has only the checks that are still to be judged
+    needed = [*map(phases.step_phase, range(asked.num_steps)), *asked.recorded.keys() & {phases.TRAINED}]
+    for cell, folder in ((job.cell, job.ranks), (asked, job.twin.ranks)):
+        for phase in (phase for phase in needed if not phases.phase_file(folder, phase, 0).exists()):
+            return f"{cell.backend.name} ended before the phase {phase}, so that cannot be compared"
+    return None
+
+
 def _jobs(job: JudgeJob) -> Iterator[tuple[str, Path, Path, int]]:
     """Each set of ranks that both cells ran: when, the two folders, and the number of ranks."""
     assert job.twin
@@ -54,7 +67,8 @@ def _jobs(job: JudgeJob) -> Iterator[tuple[str, Path, Path, int]]:
     if job.reload and job.reload == job.twin.reload:
         yield "after the reload, ", job.reloaded, job.twin.reloaded, job.reload.layout.num_ranks
     if job.sync:
-        yield "in the sampler, ", job.sync.sampler, job.twin.sampler, 1
+        yield "in the sampler, ", job.sync.sampler, job.twin.sync.sampler, 1
+        yield "on the sampled tokens, ", job.sync.rescored, job.twin.sync.rescored, job.cell.layout.num_ranks
 
 
 class _Comparison:
