@@ -43,6 +43,7 @@ class KnownFault(Record):
     options: dict[str, Any] = {}  # dotted path: value; null matches an option that is not set
     config: dict[str, Any] = {}  # the same, for the model's Hugging Face config
     strict: bool = True  # false: it shows only in some of these cells, so a pass is no `xpass`
+    crashes: bool = False  # it may also end in an `error`, which only a run by the workaround excuses
     workaround: Workaround | None = Field(None, validation_alias=AliasChoices("workaround", "way_round"))
 
 

@@ -29,6 +29,7 @@ SHOWN = {
     "megatron_recompute_norm": "layernorm: NameError.*  attention: runs",
     "megatron_recompute_bias": "mlp: False  attention: True",
     "megatron_sinks_norm": "tp1: 2.000  tp2: 1.414",
+    "megatron_stale_gate": r"overlap: (?!0\.00)\S+  default: 0.000",
     "megatron_tied_save": r"tied: [1-9]\S*  untied: 0.000",
     "megatron_whole_experts": r"found: (?!0\.0)\S+\n.*second bias: (?!0\.0)\S+  first bias: 0.000\n.*5.657",
     "megatron_window_mask": r"window: [1-9]\S*  no window: 0.000",

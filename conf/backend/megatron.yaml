@@ -6,13 +6,19 @@ preload: [runners.backends.megatron.engine]
 accumulate_in_fp32: true
 # docs/engine-faults.md describes each, with the script that confirms it.
 known_faults:
-  - reason: Megatron's interleaved training at pp2 swaps activations and gradients when it batches its sends
+  - &swapped
+    reason: Megatron's interleaved training at pp2 swaps activations and gradients when it batches its sends
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     layout: [pp2, vp]
     options: {batch_p2p_comm: null, overlap_p2p_comm: null}
     checks: [loss, grads, step]
     max_error: .inf # what is swapped in has no relation to the truth, and may overflow
     workaround: {after_build: [runners.backends.megatron.internals.send_activations_first]}
+  - <<: *swapped
+    dtypes: [fp16] # if every step overflows, the checkpoint has no optimizer state to load
+    strict: false
+    crashes: true
+    checks: [reload]
   - reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]
@@ -43,6 +49,15 @@ known_faults:
     layout: [zero1, pp]
     options: {}
     traits: [tied] # the embedding then has a bucket of its own
+  - reason: With its shared expert overlapped, Megatron reads that expert's gate before the gather has updated it
+    versions: {megatron-core: "==0.16.1"}
+    traits: [shared_gate]
+    options: {overlap_param_gather: true, moe_shared_expert_overlap: true}
+    strict: false # the gate may lie in a bucket that was gathered for another weight
+    crashes: true # alone in its bucket, its gather is never awaited, and the next one asserts
+    checks: [step, reload]
+    max_error: 3
+    workaround: {after_build: [runners.backends.megatron.workarounds.gather_shared_expert_gate]}
   - &rotary_key
     reason: Megatron's latent attention does not sum the gradient of its shared rotary key over tp
     versions: {megatron-core: ">=0.16.1,<=0.21.0"}

@@ -27,7 +27,7 @@ def build_chunks(pp=1, vp=None, tied=False, **options):
     return [
         GPTModel(
             config,
-            get_gpt_layer_local_spec(),
+            get_gpt_layer_local_spec(num_experts=config.num_moe_experts),
             vocab_size=50,
             max_sequence_length=8,
             share_embeddings_and_output_weights=tied,

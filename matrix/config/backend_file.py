@@ -180,6 +180,10 @@ def _check_python_path(typed: str, path: Path) -> None:
 
 def _check_fault(fault: KnownFault, catalog: Catalog, path: Path) -> None:
     """Refuses a misspelt condition, which would silently never hold, or always hold if it starts with `!`."""
+    if fault.crashes and not fault.workaround:
+        raise UsageError(
+            f"{path}: known_faults: `crashes` needs a `workaround`, or it would excuse any crash."
+        )
     conditions = [
         *(
             ("layout part", re.sub(r"^!|\d+$", "", word), PARTS)

@@ -21,6 +21,7 @@ FAULT_TRAITS = {
     "latent": lambda cell: "kv_lora_rank" in cell.model.traits.config.values,
     "recurrent": lambda cell: bool(cell.model.traits.recurrent_layers),
     "sinks": lambda cell: _has_parameter(cell, ".sinks"),
+    "shared_gate": lambda cell: _has_parameter(cell, ".shared_expert_gate.weight"),
     "expert_biases": lambda cell: _has_parameter(cell, ".experts.down_proj_bias"),
     "accumulates": lambda cell: (
         (cell.input.microbatches or (cell.input.batch_size or math.inf) / cell.layout.dp) > 1
@@ -117,7 +118,7 @@ def weigh(
         unavoided = [other for other in listing[check] if check not in measured or not other.workaround]
         if again.status is Status.PASS:
             reason = _name_all(fault, listing[check]) + _caveat(cell, controls[check])
-            weighed[check] = foreseen(results[check], reason)
+            weighed[check] = foreseen(results[check].but(status=Status.FAIL), reason)
         elif left := next((other for other in unavoided if _within_bound(again, other)), None):
             doubt = f"a second fault with an error up to {left.max_error:g} is not ruled out"
             weighed[check] = foreseen(results[check], f"{left.reason}; no workaround avoids it, so {doubt}")
@@ -158,6 +159,8 @@ def _differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]
 
 
 def _within_bound(result: CheckResult, fault: KnownFault) -> bool:
+    if result.status is Status.ERROR:
+        return fault.crashes
     return result.status is Status.FAIL and (result.largest_error or math.inf) <= fault.max_error
 
 

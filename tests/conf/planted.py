@@ -43,6 +43,10 @@ def inflate_first_gradient(model):
     next(p for p in model.parameters() if p.ndim == 2).register_hook(lambda gradient: gradient * 1.05)
 
 
+def overflow_gradient(model):
+    next(model.parameters()).register_hook(lambda gradient: gradient * torch.inf)
+
+
 def freeze_norm(model):
     model.model.layers[1].input_layernorm.weight.requires_grad_(False)
 

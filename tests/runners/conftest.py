@@ -15,9 +15,10 @@ def plan_cell():
     with Launcher() as launcher:
 
         def plan(*arguments):
-            requests = compose_requests(parse_command_line([*arguments, "dry_run=true"]))
+            line = parse_command_line([*arguments, "dry_run=true"])
+            requests = compose_requests(line)
             (task,) = plan_workload(
-                requests, Axes(Catalog()), Prober(launcher, open_cache(1)), False
+                requests, Axes(Catalog(line.config_dirs)), Prober(launcher, open_cache(1)), False
             ).selected
             return task.cell
 

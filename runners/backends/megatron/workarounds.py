@@ -13,6 +13,7 @@ from megatron.core.fusions import fused_cross_entropy
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
+from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
 
 
@@ -117,3 +118,17 @@ def save_state_with_bucket_padding() -> None:
             return gather(optimizer, *args, **kwargs)
 
     DistributedOptimizer.get_parameter_state_dp_zero = gather_with_padding
+
+
+def gather_shared_expert_gate(model: nn.Module) -> None:
+    """Run the hooks that wait for a shared expert's gate, which its overlapped path never calls."""
+    for module in model.modules():
+        if isinstance(module, SharedExpertMLP):
+            module.pre_forward_comm = functools.partial(_after_hooks, module, module.pre_forward_comm)
+
+
+def _after_hooks(module: nn.Module, function: Any, *args: Any, **kwargs: Any) -> Any:
+    # torch has no public list of them.
+    for hook in module._forward_pre_hooks.values():
+        hook(module, args)
+    return function(*args, **kwargs)

@@ -73,8 +73,10 @@ def _judge_step(step: Step, number: int, comparer: Comparer, replay: Replay) -> 
             comparer, phase, evidence.gradient_reader(recording), f"gradient of {phase}"
         )
     measured = [*gradients, *(missing_masters(step, phase) if plan.needs_masters else ())]
-    # Of a script, the update says no more about a gradient that is already wrong.
-    if not (plan.obstacle or (plan.batch.is_recorded and failures(measured))):
+    # Of a script, the update says no more about a gradient that is already wrong. Nor does one that follows
+    # from a NaN, whose floor would be NaN too and read as an overflow of the reference.
+    is_finite = not failures(gradients) or all(each.isfinite().all() for each in step.gradients.values())
+    if is_finite and not (plan.obstacle or (plan.batch.is_recorded and failures(measured))):
         updates = compare_updates(
             comparer, step, step.predictions(replay, stand_in), f"update of {phase}", stand_in
         )

@@ -111,3 +111,5 @@ while group := list(itertools.islice(batches, ACCUMULATION)):
         model.zero_grad()
     for parameter, master in zip(trained.values(), masters, strict=True):
         parameter.data.copy_(master)
+    if "one_step" in on:
+        break

@@ -113,3 +113,19 @@ def test_a_cover_spends_no_cell_on_what_is_unsupported_but_shows_what_it_leaves_
     assert with_option == {("fp32", "pp2"), ("bf16", "pp2")}
     assert {row[2] for row in rows if row[3] == "hf"} == {"single", "tp2"}
     assert len(rows) < 16
+
+
+def test_a_row_unsets_what_only_its_neighbours_set_and_never_what_it_names(axes):
+    found = axes("vary: {group: [null, {name: on, options: {a: 1, b.c: 2}}], a: [null, 1], b: [null]}")
+    assert {"a", "b.c"} <= set(found.backend("ours+defaults").unset)
+    assert found.backend("ours+group=true").unset == ("group",)
+
+
+def test_two_lists_may_not_disagree_on_an_option(axes):
+    with pytest.raises(UsageError, match="group and a both set a"):
+        axes("vary: {group: [{name: one, options: {a: 1}}], a: [null, 2]}").rows("ours")
+
+
+def test_a_cover_says_when_some_of_its_cells_are_left_out(run_matrix):
+    axes = "backend=hf", "layout=single,tp2", "dtype=fp32,bf16", "sweep.cover=pairs", "dry_run=true"
+    assert "Only 2 of those cells are left in this run" in run_matrix(*axes, "max_ranks=1").stdout

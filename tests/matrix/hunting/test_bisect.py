@@ -1,8 +1,12 @@
+from types import SimpleNamespace
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from matrix.bisect import _Search
 from matrix.hunting.releases import bisect
+from runners.result import CheckResult
 
 
 @given(st.integers(2, 30), st.integers(0, 30), st.sets(st.integers(0, 30), max_size=12), st.booleans())
@@ -56,7 +60,12 @@ def test_it_sees_through_a_known_fault_and_says_what_it_passed_over(run_matrix, 
 
 
 def test_a_failed_install_costs_only_its_row(run_planted, index, folder):
-    run = run_planted(["backend=[at_0,at_1,unseen] checks=[logits]"], "--config-dir", folder, env=index)
+    run = run_planted(
+        ["backend=[at_0,at_1] checks=[logits]", "backend=unseen layout=tp2 checks=[logits]"],
+        "--config-dir",
+        folder,
+        env=index,
+    )
     assert [row["status"] for row in run.rows] == ["pass", "error", "error"]
     assert run.result(backend="at_0")["versions"]["knob"] == "1.0"
     assert "absent-package" in run.row("logits", backend="at_1")["reason"]
@@ -74,3 +83,15 @@ def test_a_wrong_request_is_refused(run_matrix, index, arguments, message):
     run = run_matrix(*arguments, module="matrix.bisect", env=index)
     assert run.code == 2
     assert message in run.stderr
+
+
+def test_a_release_that_lacks_a_check_of_the_later_ones_is_passed_over(capsys):
+    class Search(_Search):
+        def _run(self, release):
+            statuses = {"logits": "pass", "reload": {"1": "unsupported", "2": "pass", "3": "fail"}[release]}
+            checks = [CheckResult(check=check, status=status) for check, status in statuses.items()]
+            return [SimpleNamespace(checks=checks)]
+
+    found = Search("knob", ["backend=hf"], None).search(["1", "2", "3"])
+    assert (found.before, found.after, found.verdicts[1]["reload"]) == ("2", "3", "fail")
+    assert "knob 1: passed over: unsupported" in capsys.readouterr().out

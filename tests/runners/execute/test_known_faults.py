@@ -3,8 +3,9 @@ import pytest
 from matrix.config.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from matrix.config.paths import ROOT
-from runners.cell import Workaround
-from runners.execute.known_faults import applies
+from runners.cell import KnownFault, Workaround
+from runners.execute.known_faults import applies, weigh
+from runners.result import CheckResult
 
 PINNED = {"megatron-core": "0.16.1"}
 
@@ -37,3 +38,28 @@ def test_a_shipped_workaround_changes_no_setting_of_the_cell(file):
 def test_the_qk_norm_fault_needs_a_gradient_that_fsdp_does_not_take_away(plan_cell, layout, holds):
     cell = plan_cell("backend=hf", "model=qwen3", f"layout={layout}", "checks=[grads]")
     assert applies(cell.backend.known_faults[0], cell, "cpu", {"transformers": "5.27.1"}) == holds
+
+
+@pytest.mark.parametrize(
+    ("keys", "first", "control", "verdict"),
+    [
+        ({}, "pass", None, "xpass"),
+        ({"strict": False}, "pass", None, "pass"),
+        ({"strict": False}, "fail", "fail", "fail"),
+        ({}, "error", None, "error"),
+        ({"crashes": True}, "error", "pass", "xfail"),
+        ({"crashes": True}, "error", "error", "error"),
+        ({"crashes": True}, "error", "fail", "fail"),
+    ],
+)
+def test_only_a_passing_control_excuses_a_fault_that_is_rare_or_crashes(
+    plan_cell, keys, first, control, verdict
+):
+    def results(status):
+        return {"grads": CheckResult(check="grads", status=status, largest_error=1)}
+
+    fault = KnownFault(
+        reason="Known", checks=["grads"], max_error=2, workaround={"after_build": ["undo"]}, **keys
+    )
+    weighed = weigh(plan_cell("checks=[grads]"), [fault], results(first), lambda _: results(control))
+    assert weighed["grads"].status == verdict

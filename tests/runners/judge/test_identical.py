@@ -76,3 +76,12 @@ def test_a_wrong_request_is_refused(run_matrix, arguments, message):
     done = run_matrix("backend=hf", "dry_run=true", *arguments)
     assert done.code == 2
     assert message in done.stderr
+
+
+def test_without_makes_no_difference_of_its_own(plan_cell, backend_folder):
+    base = {"extends": "hf", "options": {"attn_implementation": "eager"}}
+    folder = backend_folder({"base": base, "ours": {"extends": "base"}})
+    cell = plan_cell(
+        "--config-dir", str(folder), "backend=ours", "against=base", "without=attn_implementation"
+    )
+    assert cell.backend.options == cell.twin.backend.options == {}

@@ -11,6 +11,7 @@ def run(run_planted):
         "backend=[drifts,not_finite] layout=dp2",
         "backend=deepspeed_clips_high layout=pp2",
         "backend=deepspeed_inflated dtype=fp16",
+        "backend=overflows dtype=fp16 checks=[step]",
     ]
     return run_planted(cells, "reload_layout=single")
 
@@ -28,6 +29,11 @@ def test_a_gradient_five_percent_too_large_fails_in_bf16(run):
     row = run.row("grads", backend="inflated")
     assert (row["status"], row["where"]) == ("fail", "model.layers.3.mlp.up_proj.weight")
     assert "1.05 × expected, in 1 of 51 parameters" in row["reason"]
+
+
+def test_the_cells_own_overflow_is_not_blamed_on_the_reference(run):
+    row = run.row("step", backend="overflows")
+    assert (row["status"], row["reason"]) == ("fail", "NaN or infinity in its gradient of step1")
 
 
 def test_a_missing_gradient_fails(run):

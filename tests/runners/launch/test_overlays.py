@@ -4,7 +4,10 @@ from pathlib import Path
 
 import pytest
 
+from matrix.config.argv import parse_command_line
+from matrix.config.compose import compose_requests
 from matrix.config.requirements import over_requirements, read_requirements
+from matrix.planning.rerun import as_typed
 from runners.errors import UsageError
 from runners.launch.overlays import overlay
 
@@ -29,6 +32,12 @@ def test_a_rebuilt_wheel_gets_a_new_folder(wheel_index, tmp_path):
         assert (folder / "knob.py").read_text() == source
 
 
+def test_a_range_keeps_its_comma_on_the_command_line():
+    wanted = ("a>=1,<2", "b")
+    (request,) = compose_requests(parse_command_line([f"pip={as_typed(wanted)}"]))
+    assert request.settings.pip == wanted
+
+
 def test_a_later_requirement_replaces_that_of_the_same_package():
     assert over_requirements(["megatron_core==0.15.0", "a"], ["Megatron-Core==0.16"]) == (
         "Megatron-Core==0.16",
@@ -40,6 +49,7 @@ def test_a_later_requirement_replaces_that_of_the_same_package():
     ("typed", "message"),
     [
         ("deepspeed=0.19.2", "Write it as deepspeed==0.19.2"),
+        ("knob; python_version < '3'", "pip would skip knob in silence"),
         ("--upgrade", "is not a requirement"),
         ("./checkout", "A checkout goes in env.PYTHONPATH"),
         ("absent-1.0-py3-none-any.whl", "is not a file"),

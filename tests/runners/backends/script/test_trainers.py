@@ -103,3 +103,13 @@ def test_nothing_is_uploaded(run_scripts):
     assert run.code == 0, run.stdout
     assert "GET" in methods  # reading still reaches the Hub
     assert set(methods) <= {"GET", "HEAD"}
+
+
+def test_a_script_is_identical_to_another_only_if_both_take_every_step(run_scripts):
+    loop = "loop.py {model} {torch_dtype} "
+    cases = {"whole": (loop, "checks=[step]"), "short": (loop + "one_step", "checks=[step]")}
+    run = run_scripts(cases, "against=whole")
+    assert run.statuses(backend="whole") == {"step": "pass", "identical": "pass"}
+    run = run_scripts(cases, "against=short")
+    assert run.statuses(backend="whole") == {"step": "pass", "identical": "error"}
+    assert "short ended before the phase step2" in run.row("identical", backend="whole")["reason"]

@@ -1,0 +1,2 @@
+extends: megatron
+patches: {after_build: [planted.overflow_gradient]}
