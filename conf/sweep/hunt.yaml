@@ -20,5 +20,6 @@ exclude:
   # Under tp, the alltoall dispatcher gathers tensors of unequal sizes, which gloo cannot do.
   - backend: megatron_options+dispatcher=overlap
     layout: [tp2_sp, tp2_pp2_sp, tp2_dp2_sp_zero1, tp2_dp2_ep2_sp]
-  # With a bias, its backward pass never ends. docs/engine-faults.md has this fault.
+  # Two faults in docs/engine-faults.md that no patch undoes, so these cells could show nothing else.
   - {backend: megatron_options+recompute=mlp, model: gpt2}
+  - {model: [qwen3_next, qwen3_5, qwen3_5_moe], input: packed}

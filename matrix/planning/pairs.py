@@ -69,13 +69,14 @@ class Cover:
 
 
 def cover(spaces: Sequence[Space]) -> Cover:
-    rng = random.Random(0)
     homes: dict[Pair, list[Space]] = {}
     for space in spaces:
         for pair in space.pairs():
             homes.setdefault(pair, []).append(space)
     left, rows = set(homes), []
     for pair in (pair for pair in homes if pair in left):
+        # Each pair has its own draws, so that an edit to the sweep leaves most other rows as they were.
+        rng = random.Random(str(sorted(pair)))
         for space in _shuffled(homes[pair], rng):
             if row := _supported_row(space, dict(pair), rng):
                 rows.append(row := _improved(space, row, pair, left, rng))

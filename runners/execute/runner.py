@@ -14,6 +14,7 @@ from runners.execute import sizing
 from runners.execute.cache import Cache, own_code_digest
 from runners.execute.cell_run import CellRun
 from runners.execute.known_faults import applies, foreseen, weigh
+from runners.execute.loss_scale import backed_off
 from runners.execute.measurement import Measurement
 from runners.execute.placement import Placement
 from runners.execute.redaction import redact
@@ -159,6 +160,10 @@ class Runner:
         return time.monotonic() - start
 
     def _measure(self, cell: Cell, folder: Path, site: Site) -> Measurement:
+        first = self._measure_once(cell, folder, site)
+        return backed_off(cell, first, lambda lower: self._measure_once(lower, folder / "lower_scale", site))
+
+    def _measure_once(self, cell: Cell, folder: Path, site: Site) -> Measurement:
         run = self._cell_run(cell, folder, site)
         if cell.twin and cell.wants(IDENTICAL):
             # With the cell's own reload first, so that what follows it can be compared too.

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from runners.result import CheckResult, Series, Status
+from runners.result import NO_FLOOR, CheckResult, Series, Status
 
 
 @dataclass(frozen=True)
@@ -57,11 +57,7 @@ def conclude(
     if not findings:
         return CheckResult(check=check, status=Status.FAIL, reason="the backend reported nothing to compare")
     if overflowed := [each for each in findings if each.floor is not None and not math.isfinite(each.floor)]:
-        reason = (
-            "Hugging Face's own model overflows in this dtype, so there is no floor to judge by; "
-            "use bf16, or a dtype file with a lower loss_scale"
-        )
-        return CheckResult(check=check, status=Status.ERROR, where=overflowed[0].where, reason=reason)
+        return CheckResult(check=check, status=Status.ERROR, where=overflowed[0].where, reason=NO_FLOOR)
     failed = failures(findings)
     if not failed and (noise := noise_that_hides_everything(findings)):
         floor, subject = noise

@@ -47,6 +47,11 @@ def overflow_gradient(model):
     next(model.parameters()).register_hook(lambda gradient: gradient * torch.inf)
 
 
+def leave_little_room(model):
+    """Right at any scale, but 8,192 times the gradient overflows fp16 at the usual one."""
+    model.decoder.final_layernorm.weight.register_hook(lambda gradient: gradient * 8192 / 8192)
+
+
 def freeze_norm(model):
     model.model.layers[1].input_layernorm.weight.requires_grad_(False)
 

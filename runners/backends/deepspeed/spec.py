@@ -100,6 +100,8 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
                 yield f"Ulysses runs on sdpa here, which cannot express the attention of {traits.model_type}"
             if traits.model_type == "gpt2":
                 yield "Ulysses reads num_key_value_heads, which the config of gpt2 does not have"
+            if "kv_lora_rank" in traits.config.values:
+                yield "Ulysses takes one head size for queries, keys and values, unlike a latent attention"
             if traits.recurrent_layers:
                 yield "under Ulysses, a recurrent layer would see only its own rank's tokens"
             if traits.behaviour.loss_call in ("mean", "mean_of_shifted"):

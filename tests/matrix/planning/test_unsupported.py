@@ -50,3 +50,8 @@ def test_an_older_megatron_loses_only_the_reload_that_it_cannot_do(plan_beside):
 def test_transformer_engines_context_parallelism(capsys, cell, said):
     assert main(["backend=megatron_te", "layout=cp2", "dry_run=true", *cell.split()]) == 0
     assert said in capsys.readouterr().out
+
+
+def test_ulysses_takes_no_latent_attention(capsys):
+    assert main(["model=deepseek_v2", "backend=deepspeed", "layout=cp2", "dry_run=true"]) == 0
+    assert "unsupported: Ulysses takes one head size" in capsys.readouterr().out

@@ -11,7 +11,7 @@ def run(run_planted):
         "backend=[drifts,not_finite] layout=dp2",
         "backend=deepspeed_clips_high layout=pp2",
         "backend=deepspeed_inflated dtype=fp16",
-        "backend=overflows dtype=fp16 checks=[step]",
+        "backend=[overflows,little_room] dtype=fp16 checks=[step]",
     ]
     return run_planted(cells, "reload_layout=single")
 
@@ -34,6 +34,11 @@ def test_a_gradient_five_percent_too_large_fails_in_bf16(run):
 def test_the_cells_own_overflow_is_not_blamed_on_the_reference(run):
     row = run.row("step", backend="overflows")
     assert (row["status"], row["reason"]) == ("fail", "NaN or infinity in its gradient of step1")
+
+
+def test_an_overflow_that_a_lower_scale_avoids_is_no_alarm(run):
+    assert run.statuses(backend="little_room") == {"step": "pass"}
+    assert any("was judged at 64" in note for note in run.result(backend="little_room")["notes"])
 
 
 def test_a_missing_gradient_fails(run):

@@ -1,0 +1,2 @@
+extends: megatron
+patches: {after_build: [planted.leave_little_room]}
