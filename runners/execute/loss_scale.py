@@ -24,7 +24,7 @@ def backed_off(cell: Cell, first: Measurement, measure: Callable[[Cell], Measure
     if any(map(_overflowed, second.results.values())):
         return first
     second.notes += (
-        f"On {cell.backend.in_notes}, gradients of {cell.model.name} overflowed at a loss scale of {scale:g}. "
+        f"On {cell.backend.in_notes}, {cell.model.name} overflowed at a loss scale of {scale:g}. "
         f"Such a cell was judged at {lower.loss_scale:g}.",
     )
     return second
