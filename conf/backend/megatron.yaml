@@ -14,8 +14,8 @@ known_faults:
     checks: [loss, grads, step]
     max_error: .inf # what is swapped in has no relation to the truth, and may overflow
     workaround: {after_build: [runners.backends.megatron.internals.send_activations_first]}
+  # It can wreck the weights that are saved. If every step overflows, there is no optimizer state to load.
   - <<: *swapped
-    dtypes: [fp16] # if every step overflows, the checkpoint has no optimizer state to load
     strict: false
     crashes: true
     checks: [reload]

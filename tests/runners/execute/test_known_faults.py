@@ -13,7 +13,7 @@ PINNED = {"megatron-core": "0.16.1"}
 @pytest.mark.parametrize(
     ("layout", "beside", "num_faults"),
     [
-        ("pp2_vp2", {}, 1),
+        ("pp2_vp2", {}, 2),
         ("dp2_zero1", {}, 1),
         ("dp2_zero1", {"transformer-engine": "2.9.0"}, 0),
         ("dp2_zero1", {"apex": "0.1"}, 0),
