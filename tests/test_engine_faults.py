@@ -18,6 +18,7 @@ SHOWN = {
     "deepspeed_16_bit_norm": r"ZeRO-0: 1.333  ZeRO-1: 0.800\n.*ZeRO-0: 0.707  ZeRO-1: 1.000",
     "deepspeed_pipeline_clip": "ZeRO-0: 1.333  ZeRO-1: 0.800",
     "deepspeed_round_robin": r"round robin: \[0, 2, 1, 3]  default: \[0, 1, 2, 3]",
+    "deepspeed_tied_accumulation": "in fp32: 1.000  in fp16: 2.000",
     "deepspeed_ulysses_mask": "found: [1-9]",
     "megatron_adam_step": "no load: 2.000  after a load: 54.000",
     "megatron_balancing_tp": "per-token loss: 0.500  default: 1.000",

@@ -56,3 +56,16 @@ known_faults:
     dtypes: [fp16]
     layout: [pp, "!zero"]
     traits: [tied, clips]
+  - &tied_accumulation
+    reason: DeepSpeed's pipeline does not sum a tied weight's gradient over its stages if ZeRO accumulates it in fp32
+    versions: {deepspeed: "==0.20.3"}
+    dtypes: [fp16]
+    layout: [pp, zero1]
+    options: {data_types.grad_accum_dtype: fp32}
+    traits: [tied]
+    checks: [grads, replicas, step, reload]
+    max_error: .inf # replicas that differ have no ratio
+    workaround: {after_build: [runners.backends.deepspeed.workarounds.sum_tied_accumulated_gradients]}
+  - <<: *tied_accumulation
+    dtypes: [bf16] # without offload, it has an optimizer of its own
+    options: {data_types.grad_accum_dtype: fp32, zero_optimization.offload_optimizer.device: cpu}

@@ -14,7 +14,7 @@ known_faults:
     checks: [loss, grads, step]
     max_error: .inf # what is swapped in has no relation to the truth, and may overflow
     workaround: {after_build: [runners.backends.megatron.internals.send_activations_first]}
-  # It can wreck the weights that are saved. If every step overflows, there is no optimizer state to load.
+  # `reload` also uses the next steps of the run that saved. If all overflow, there is no state to load.
   - <<: *swapped
     strict: false
     crashes: true

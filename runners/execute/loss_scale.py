@@ -23,6 +23,7 @@ def backed_off(cell: Cell, first: Measurement, measure: Callable[[Cell], Measure
     second = measure(cell.but(dtype=lower, twin=cell.twin and cell.twin.but(dtype=lower)))
     if any(map(_overflowed, second.results.values())):
         return first
+    second.lowered = lower
     second.notes += (
         f"On {cell.backend.in_notes}, {cell.model.name} overflowed at a loss scale of {scale:g}. "
         f"Such a cell was judged at {lower.loss_scale:g}.",

@@ -144,7 +144,7 @@ class Runner:
                 fault for fault in cell.backend.known_faults if applies(fault, cell, self.device, versions)
             ]
             measured.results = weigh(
-                cell,
+                cell.but(dtype=measured.lowered or cell.dtype),
                 faults,
                 measured.results,
                 lambda control: (

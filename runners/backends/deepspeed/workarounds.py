@@ -1,6 +1,6 @@
-"""Patches that each undo one known fault of DeepSpeed without ZeRO, and leave the rest of that path running.
+"""Patches that each undo one known fault of DeepSpeed, and leave the rest of that path running.
 
-ZeRO stage 1 avoids these faults too, but by another optimizer, clip and reduction. A run with it says nothing
+ZeRO stage 1 avoids most of them too, but by another optimizer, clip and reduction. A run with it says nothing
 of a second fault in the ones that the cell used.
 
 One runs only where a backend file or a fault's `workaround` names it.
@@ -11,10 +11,12 @@ from contextlib import ExitStack
 from typing import Any
 from unittest.mock import patch
 
-from deepspeed import DeepSpeedEngine
+import torch.distributed as dist
+from deepspeed import DeepSpeedEngine, PipelineEngine
 from deepspeed.runtime.fp16 import unfused_optimizer
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from deepspeed.runtime.pipe.schedule import ReduceTiedGrads
 from deepspeed.runtime.utils import is_model_parallel_parameter
 from torch import Tensor, nn
 
@@ -77,3 +79,18 @@ def mark_gradients_for_norm() -> None:
         return take_gradients(parameters)
 
     unfused_optimizer.split_params_grads_into_shared_and_expert_params = take_marked_gradients
+
+
+@functools.cache
+def sum_tied_accumulated_gradients() -> None:
+    """Sum a tied weight's `grad_accum` over its stages. The pipeline looks only at `grad`, which is None."""
+    instructions = PipelineEngine._INSTRUCTION_MAP  # it holds the functions, so a new method would not run
+    reduce_tied = instructions[ReduceTiedGrads]
+
+    def reduce_accumulated_too(engine: Any) -> None:
+        reduce_tied(engine)
+        for weight, group in engine.module.get_tied_weights_and_groups():
+            if weight.grad is None and getattr(weight, "grad_accum", None) is not None:
+                dist.all_reduce(weight.grad_accum, group=group)
+
+    instructions[ReduceTiedGrads] = reduce_accumulated_too
