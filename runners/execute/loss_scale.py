@@ -23,12 +23,15 @@ def backed_off(cell: Cell, first: Measurement, measure: Callable[[Cell], Measure
     second = measure(cell.but(dtype=lower, twin=cell.twin and cell.twin.but(dtype=lower)))
     if any(map(_overflowed, second.results.values())):
         return first
-    second.lowered = lower
-    second.notes += (
-        f"On {cell.backend.in_notes}, {cell.model.name} overflowed at a loss scale of {scale:g}. "
-        f"Such a cell was judged at {lower.loss_scale:g}.",
-    )
+    second.lowered_scale = lower.loss_scale
     return second
+
+
+def scale_notes(cell: Cell, measured: Measurement) -> tuple[str, ...]:
+    if not measured.lowered_scale:
+        return ()
+    overflow = f"{cell.model.name} overflowed at a loss scale of {cell.dtype.loss_scale:g}"
+    return (f"On {cell.backend.in_notes}, {overflow}. Such a cell was judged at {measured.lowered_scale:g}.",)
 
 
 def _overflowed(result: CheckResult) -> bool:

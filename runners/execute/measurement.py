@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from runners.cell import Cell, Check, Dtype
+from runners.cell import Cell, Check
 from runners.jobs import RankReport
 from runners.launch.launcher import JobFailed
 from runners.result import CheckResult, DtypeCost, Status
@@ -16,7 +16,7 @@ class Measurement:
     engine: dict[str, str] = field(default_factory=dict)
     dtype_cost: DtypeCost | None = None
     tf32: bool | None = None
-    lowered: Dtype | None = None  # the cell's, if it ran at a lower loss scale
+    lowered_scale: float | None = None  # the loss scale that a run fell back on
     failed_log: Path | None = None
     notes: tuple[str, ...] = ()
 

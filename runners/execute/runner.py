@@ -1,5 +1,6 @@
 """Takes a cell to its result on this machine: what fits, where it runs, and which failures were foreseen."""
 
+import math
 import time
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,8 +14,8 @@ from runners.check_specs import CHECK_SPECS, IDENTICAL
 from runners.execute import sizing
 from runners.execute.cache import Cache, own_code_digest
 from runners.execute.cell_run import CellRun
-from runners.execute.known_faults import applies, foreseen, weigh
-from runners.execute.loss_scale import backed_off
+from runners.execute.known_faults import Results, applies, foreseen, weigh
+from runners.execute.loss_scale import backed_off, scale_notes
 from runners.execute.measurement import Measurement
 from runners.execute.placement import Placement
 from runners.execute.redaction import redact
@@ -144,20 +145,26 @@ class Runner:
                 fault for fault in cell.backend.known_faults if applies(fault, cell, self.device, versions)
             ]
             measured.results = weigh(
-                cell.but(dtype=measured.lowered or cell.dtype),
+                cell,
                 faults,
                 measured.results,
-                lambda control: (
-                    self._measure(control, folder / f"workaround_{control.checks[0]}", site).results
-                ),
+                lambda control: self._measure_control(control, measured, folder, site),
             )
         for check, reason in cell.expected_failures.items():
             if check in measured.results:
                 measured.results[check] = foreseen(measured.results[check], reason)
-        measured.notes += self._cold_start_notes(cell, site)
+        measured.notes += scale_notes(cell, measured) + self._cold_start_notes(cell, site)
         measured.add(measurement.results.values())
         vars(measurement).update(vars(measured))
         return time.monotonic() - start
+
+    def _measure_control(self, control: Cell, measured: Measurement, folder: Path, site: Site) -> Results:
+        """A scale that was lowered stays so. `reload` alone shows no overflow: it has no state to save."""
+        scale = min(control.dtype.loss_scale, measured.lowered_scale or math.inf)
+        control = control.but(dtype=control.dtype.but(loss_scale=scale))
+        again = self._measure(control, folder / f"workaround_{control.checks[0]}", site)
+        measured.lowered_scale = again.lowered_scale or measured.lowered_scale
+        return again.results
 
     def _measure(self, cell: Cell, folder: Path, site: Site) -> Measurement:
         first = self._measure_once(cell, folder, site)
