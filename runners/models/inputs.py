@@ -44,8 +44,9 @@ def make_batch(spec: Input, model: Model, seed: int) -> Batch:
         vocab_size = model.traits.vocab_size
         groups = [[_random_document(n, vocab_size, rng) for n in row] for row in _random_lengths(spec, rng)]
     # Rows are dealt out to the ranks in turn, so plain alternation would give each rank of dp2 one side only.
-    mixed = (number.bit_count() % 2 == 0 for number in itertools.count())
-    sides = mixed if spec.side == "both" else itertools.repeat(spec.side == "left")
+    # A cycle of a prime length mixes them.
+    mixed = [True, False, False, True, False, True, True]
+    sides = itertools.cycle({"left": [True], "right": [False], "both": mixed}[spec.side])
     is_packed = spec.rows == "packed"
     rows = [Row(documents=tuple(group), pad_left=next(sides) and not is_packed) for group in groups]
     return Batch(rows=tuple(rows), packed=is_packed)

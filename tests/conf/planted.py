@@ -49,7 +49,7 @@ def overflow_gradient(model):
 
 def leave_little_room(model):
     """Right at any scale, but 8,192 times the gradient overflows fp16 at the usual one."""
-    model.decoder.final_layernorm.weight.register_hook(lambda gradient: gradient * 8192 / 8192)
+    model.model.norm.weight.register_hook(lambda gradient: gradient * 8192 / 8192)
 
 
 def freeze_norm(model):

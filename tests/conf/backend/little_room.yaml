@@ -1,2 +1,2 @@
-extends: megatron
+extends: hf
 patches: {after_build: [planted.leave_little_room]}
