@@ -59,7 +59,7 @@ class _Search:
             raise UsageError(
                 "bisect runs its cells here, so it takes no -m, dry_run, --help or --cfg after --."
             )
-        if not (self.settings.sweep.model_fields_set or self.settings.axis.given()):
+        if not self.settings.names_cells:
             raise UsageError("Name the cell after --, as in: -- model=qwen2 layout=pp2 backend=deepspeed")
         self.package, self.overrides, self.trials = package, overrides, trials
         self.out = self.settings.out.expanduser() if self.settings.out else None

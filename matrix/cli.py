@@ -115,7 +115,7 @@ def _run_jobs(line: CommandLine, jobs: list[Work], launcher: Launcher, out: Path
 
 
 def _require_something_to_run(settings: Settings, catalog: Catalog) -> None:
-    if not (settings.sweep.model_fields_set or settings.axis.given()):
+    if not settings.names_cells:
         raise UsageError(
             f"Choose a sweep with +sweep=NAME, or a cell with model=NAME. --help says more.\n\n"
             f"{listing(catalog, 'sweep')}"

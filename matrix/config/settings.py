@@ -104,3 +104,7 @@ class Settings(Record):
     max_cpu_ranks: PositiveInt
     ranks_per_gpu: PositiveInt | None
     cache_gib: NonNegativeFloat
+
+    @property
+    def names_cells(self) -> bool:
+        return bool(self.sweep.model_fields_set or self.axis.given())

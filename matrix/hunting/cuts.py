@@ -32,10 +32,10 @@ def cuts(cell: Cell) -> Iterator[Cut]:
     if cell.wants(IDENTICAL) and cell.runnable[2:]:
         for check in cell.runnable[:-1]:
             yield Cut(f"only {check}", {"checks": as_typed((check,))})
-    yield from _fewer("depth", cell.model.traits.num_layers, "layers", is_need=True)
-    yield from _fewer("steps", cell.num_steps, "steps", is_need=True)
+    yield from _fewer("depth", cell.model.traits.num_layers, nouns=("layer", "layers"))
+    yield from _fewer("steps", cell.num_steps, nouns=("step", "steps"))
     if any(CHECK_SPECS[check].generates for check in cell.runnable):
-        yield from _fewer("new_tokens", cell.new_tokens, "new tokens")
+        yield from _fewer("new_tokens", cell.new_tokens)
     if not spec_of(cell.backend).runs_itself:
         yield from _input(cell)
 
@@ -65,7 +65,7 @@ def _options(cell: Cell) -> Iterator[Cut]:
 
 
 def _halves(names: list[str]) -> Iterator[list[str]]:
-    """All, then ever smaller groups, so that a team's file of 60 options takes a dozen runs."""
+    """All, then ever smaller groups, so that a long file of options does not take a run for each."""
     groups = [names] if names else []
     for group in groups:
         yield group
@@ -89,16 +89,15 @@ def _input(cell: Cell) -> Iterator[Cut]:
         yield Cut(f"without {need}", {"input": "random", **sizes}, need=need)
     most = (spec.batch_size or USUAL_MICROBATCHES * cell.layout.dp) // cell.layout.dp
     microbatches = spec.microbatches or min(USUAL_MICROBATCHES, most)
-    yield from _fewer("microbatches", microbatches, "microbatches", is_need=True)
-    yield from _fewer(
-        "batch_size", spec.batch_size or len(spec.prompts), "rows", cell.layout.dp * microbatches
-    )
-    yield from _fewer("length", spec.length or 0, "tokens a row", 4)
+    yield from _fewer("microbatches", microbatches, nouns=("microbatch", "microbatches"))
+    yield from _fewer("batch_size", spec.batch_size or len(spec.prompts), cell.layout.dp * microbatches)
+    yield from _fewer("length", spec.length or 0, 4)
 
 
-def _fewer(key: str, count: int, things: str, lowest: int = 1, is_need: bool = False) -> Iterator[Cut]:
+def _fewer(key: str, count: int, lowest: int = 1, nouns: tuple[str, str] | None = None) -> Iterator[Cut]:
+    """`nouns`, singular and plural, are given for a count that the summary names."""
     size = lowest
     while size < count:
-        need = f"more than {size} {things if size > 1 else things.removesuffix('es').removesuffix('s')}"
-        yield Cut(f"{key}={size}", {key: str(size)}, need=need.replace(" 1 ", " one ") if is_need else None)
+        need = nouns and (f"more than {size} {nouns[1]}" if size > 1 else f"more than one {nouns[0]}")
+        yield Cut(f"{key}={size}", {key: str(size)}, need=need)
         size *= 2

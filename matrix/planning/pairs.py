@@ -75,7 +75,7 @@ def cover(spaces: Sequence[Space]) -> Cover:
             homes.setdefault(pair, []).append(space)
     left, rows = set(homes), []
     for pair in (pair for pair in homes if pair in left):
-        # Each pair has its own draws, so that an edit to the sweep leaves most other rows as they were.
+        # Each pair has its own draws, so that an edit to the sweep does not shift those of the others.
         rng = random.Random(str(sorted(pair)))
         for space in _shuffled(homes[pair], rng):
             if row := _supported_row(space, dict(pair), rng):

@@ -142,7 +142,7 @@ class Launcher:
     def _run_across_nodes(
         self, spec: Path, site: Site, logs: Sequence[Path], timeout: float, shares: tuple[int, ...]
     ) -> float:
-        env = job_environment(site.device, site.backend, spans_nodes=True) | self.overlay_environment(site)
+        env = job_environment(site.device, site.backend, spans_nodes=True) | self._overlay_environment(site)
         start = time.monotonic()
         job = SpanningJob(spec, logs, shares, site.python, env)
         try:
@@ -163,7 +163,7 @@ class Launcher:
             raise _first_failure(spec, crashed, logs)
         raise JobFailed(Status.ERROR, f"{spec.stem}: a node failed; {job.log.name} says how", job.log)
 
-    def overlay_environment(self, site: Site) -> dict[str, str]:
+    def _overlay_environment(self, site: Site) -> dict[str, str]:
         """Puts the backend's `pip` first on the search path. A failed install is tried once in a run."""
         if not (site.backend and (pip := site.backend.pip)):
             return {}
@@ -185,7 +185,7 @@ class Launcher:
 
     def _parent(self, site: Site) -> ParentClient:
         backend, python = site.backend, site.python
-        env = {**job_environment(site.device, backend), **site.env, **self.overlay_environment(site)}
+        env = {**job_environment(site.device, backend), **site.env, **self._overlay_environment(site)}
         key = (python, tuple(sorted(env.items())), site.starts_cold, backend is not None)
         with self._changed:
             self.raise_if_stopped()

@@ -24,6 +24,12 @@ class Piece:
         return self.offset + (0,) * (self.tensor.ndim - len(self.offset))
 
     @property
+    def end(self) -> list[int]:
+        """The smallest shape that it fits."""
+        ends = [start + size for start, size in zip(self.start, self.tensor.shape, strict=True)]
+        return ends if self.tokens is None else [int(self.tokens.max()) + 1, *ends[1:]]
+
+    @property
     def index(self) -> tuple[slice | Tensor, ...]:
         slices = box(self.start, self.tensor.shape)
         return slices if self.tokens is None else (self.tokens, *slices[1:])
@@ -31,10 +37,7 @@ class Piece:
     def fits(self, shape: Sequence[int]) -> bool:
         if self.tensor.ndim != len(shape) or len(self.offset) > len(shape) or min(self.start, default=0) < 0:
             return False
-        ends = [start + size for start, size in zip(self.start, self.tensor.shape, strict=True)]
-        if self.tokens is not None:
-            ends[0] = int(self.tokens.max()) + 1
-        return all(end <= size for end, size in zip(ends, shape, strict=True))
+        return all(end <= size for end, size in zip(self.end, shape, strict=True))
 
 
 def box(start: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:

@@ -157,9 +157,7 @@ def _comparable(ours: RankPieces, theirs: RankPieces) -> tuple[Tensor, Tensor]:
     if len(ours) == len(theirs) and all(map(_lie_alike, ours, theirs)):
         one, other = (torch.cat([_held(piece) for _, piece in pieces]) for pieces in (ours, theirs))
         return one, other
-    shapes = {
-        tuple(map(max, zip(*(_end(piece) for _, piece in side), strict=True))) for side in (ours, theirs)
-    }
+    shapes = {tuple(map(max, zip(*(piece.end for _, piece in side), strict=True))) for side in (ours, theirs)}
     if len(shapes) > 1:
         raise Malformed("their shapes are {} and {}".format(*shapes))
     (shape,) = shapes
@@ -181,8 +179,3 @@ def _lie_alike(one: tuple[int, Piece], other: tuple[int, Piece]) -> bool:
 
 def _held(piece: Piece) -> Tensor:
     return (piece.tensor if piece.held is None else piece.tensor[piece.held]).double().flatten()
-
-
-def _end(piece: Piece) -> list[int]:
-    ends = [start + size for start, size in zip(piece.start, piece.tensor.shape, strict=True)]
-    return ends if piece.tokens is None else [int(piece.tokens.max()) + 1, *ends[1:]]
