@@ -19,7 +19,7 @@ from matrix.planning.dry_run import describe_workload
 from matrix.planning.probe import Prober
 from matrix.planning.workload import Workload, plan_workload
 from matrix.running.earlier_run import read_baseline
-from matrix.running.interrupts import exit_code_of, interruptible
+from matrix.running.interrupts import exit_code_of, ignore_interrupts, interruptible
 from matrix.running.multirun import run_multirun
 from matrix.running.out import Plan, claim, new_folder
 from matrix.running.publish import publish
@@ -99,11 +99,14 @@ def _plan(line: CommandLine, requests: Sequence[Request], catalog: Catalog, prob
 def _run_jobs(line: CommandLine, jobs: list[Work], launcher: Launcher, out: Path, plan: Plan) -> bool:
     """Runs the jobs, and returns whether they were interrupted."""
     try:
-        if line.multirun:
-            run_multirun(line, jobs, launcher)
-        else:
-            with live_progress(len(jobs[0].tasks)) as on_result:
-                Schedule(jobs[0], launcher, on_result).run()
+        try:
+            if line.multirun:
+                run_multirun(line, jobs, launcher)
+            else:
+                with live_progress(len(jobs[0].tasks)) as on_result:
+                    Schedule(jobs[0], launcher, on_result).run()
+        finally:
+            ignore_interrupts()  # only the reports are left
     except KeyboardInterrupt:
         return True
     except Exception:

@@ -35,9 +35,9 @@ def test_the_census_passes_models_with_odd_arithmetic():
 @pytest.mark.proofs
 def test_a_kill_loses_nothing():
     done = subprocess.run(
-        [sys.executable, "-m", "proofs.kills", "--trials=3"], capture_output=True, text=True
+        [sys.executable, "-m", "proofs.kills", "--trials=5"], capture_output=True, text=True
     )
-    assert "3 of 3 trials lost nothing" in done.stdout, done.stdout + done.stderr
+    assert "5 of 5 trials lost nothing" in done.stdout, done.stdout + done.stderr
 
 
 def test_calibration_raises_a_limit_that_correct_cells_come_near(run_matrix):

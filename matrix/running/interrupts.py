@@ -7,29 +7,47 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any, TextIO
 
 from runners.errors import UsageError
+
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+class HungUp(KeyboardInterrupt):
+    """The terminal has gone, as when an ssh session drops."""
 
 
 @contextmanager
 def interruptible() -> Iterator[None]:
-    """Makes SIGTERM act as Ctrl-C. Later signals are ignored, so that they cannot cut the reports short."""
-    if threading.current_thread() is not threading.main_thread():
+    """Makes SIGTERM and SIGHUP act as Ctrl-C. Later signals cannot cut the reports short."""
+    if not _takes_signals():
         yield
         return
-    signals = (signal.SIGINT, signal.SIGTERM)
 
-    def interrupt(*_: object) -> None:
-        for number in signals:
-            signal.signal(number, signal.SIG_IGN)
-        raise KeyboardInterrupt
+    def interrupt(number: int, _frame: object) -> None:
+        ignore_interrupts()
+        raise HungUp if number == signal.SIGHUP else KeyboardInterrupt
 
-    before = [signal.signal(number, interrupt) for number in signals]
+    before = {number: signal.getsignal(number) for number in _INTERRUPTS}
+    for number, handler in before.items():
+        if (number, handler) != (signal.SIGHUP, signal.SIG_IGN):  # nohup asks the run to go on
+            signal.signal(number, interrupt)
     try:
         yield
     finally:
-        for number, handler in zip(signals, before, strict=True):
+        for number, handler in before.items():
             signal.signal(number, handler)
+
+
+def ignore_interrupts() -> None:
+    """Until the `interruptible` block ends."""
+    for number in _INTERRUPTS if _takes_signals() else ():
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _takes_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()
 
 
 @contextmanager
@@ -62,11 +80,28 @@ def stopping_first(*signals: int) -> Iterator[list[int]]:
         signal.raise_signal(number)
 
 
+class _Output(io.FileIO):
+    """Drops what nobody can read. A terminal that has hung up, or a closed pipe, must not end a run."""
+
+    def write(self, data: Any) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            return len(data)
+
+
+def _forgiving(stream: TextIO) -> TextIO:
+    if not stream or stream not in (sys.__stdout__, sys.__stderr__):
+        return stream
+    raw = io.BufferedWriter(_Output(stream.fileno(), "w", closefd=False))
+    # A character that the terminal cannot encode is escaped, so that the report is still printed.
+    return io.TextIOWrapper(raw, stream.encoding, "backslashreplace", line_buffering=True)
+
+
 def exit_code_of(command: Callable[[], int]) -> int:
-    for stream in (sys.stdout, sys.stderr):
-        # A character that the terminal cannot encode is escaped, so that the report is still printed.
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(errors="backslashreplace")
+    sys.stdout, sys.stderr = _forgiving(sys.stdout), _forgiving(sys.stderr)
     try:
         return command()
     except UsageError as error:
@@ -75,8 +110,6 @@ def exit_code_of(command: Callable[[], int]) -> int:
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # piped into `head`
-        return 1
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
             print(

@@ -18,7 +18,7 @@ from matrix.config.argv import CommandLine, quoted
 from matrix.config.compose import own_hydra, search_path
 from matrix.config.paths import CONF
 from matrix.running import slurm
-from matrix.running.interrupts import interruptible, stopping_first
+from matrix.running.interrupts import HungUp, interruptible, stopping_first
 from matrix.running.out import has_verdicts, stop_jobs, wait_for_jobs, work_in
 from matrix.running.schedule import Schedule
 from matrix.running.work import Work
@@ -51,7 +51,10 @@ def run_multirun(line: CommandLine, jobs: Sequence[Work], launcher: Launcher) ->
         # submitit gives up at the first job that is lost, while others still run or wait in the queue.
         slurm.wait_until_gone(slurm.submitted_from(folder))
         wait_for_jobs(out)
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
+        # Nobody asked to stop if the login shell is merely gone, so jobs keep their place in Slurm's queue.
+        if isinstance(interrupt, HungUp) and slurm.queued(slurm.submitted_from(folder)):
+            raise
         stop_jobs(out, run_id)
         slurm.cancel(slurm.submitted_from(folder))
         raise

@@ -21,17 +21,21 @@ def wait_until_gone(ids: Collection[str]) -> None:
     """Waits until squeue no longer lists the jobs. submitit may give up on one that Slurm has requeued."""
     num_unanswered = 0
     while ids and shutil.which("squeue") and num_unanswered < _MAX_UNANSWERED:
-        queued = _ask("--me", "--format=%F")
-        if queued is not None and not set(ids) & set(queued):
+        listed = _ask("--me", "--format=%F")
+        if listed is not None and not set(ids) & set(listed):
             return
         # squeue can fail when the controller is busy, which does not mean that the jobs have ended.
-        num_unanswered = num_unanswered + 1 if queued is None else 0
+        num_unanswered = num_unanswered + 1 if listed is None else 0
         time.sleep(_POLL_SECONDS)
 
 
+def queued(ids: Collection[str]) -> list[str]:
+    return sorted(set(ids) & set(_ask("--me", "--format=%F") or ())) if ids else []
+
+
 def cancel(ids: Collection[str]) -> None:
-    if ids and (queued := set(ids) & set(_ask("--me", "--format=%F") or ())):
-        subprocess.run(["scancel", *sorted(queued)], check=False)
+    if waiting := queued(ids):
+        subprocess.run(["scancel", *waiting], check=False)
 
 
 def was_only_warned() -> bool:

@@ -1,5 +1,7 @@
 """What a cell needs of this machine, and which of its checks cannot be given that."""
 
+import errno
+import os
 import shutil
 from dataclasses import dataclass
 from fractions import Fraction
@@ -13,6 +15,7 @@ from runners.launch.pool import Demand
 from runners.result import SHARED_GPU
 
 _GIB = 1 << 30
+_FULL_DISK_BYTES = 64 << 20
 _RELOADING_CHECKS = tuple(name for name, spec in CHECK_SPECS.items() if spec.reloads)
 
 
@@ -87,7 +90,7 @@ class Placement:
             return reason
         needs = {
             "memory": (self.demand(cell).memory, self.machine.memory),
-            "disk": (sizing.disk_bytes(cell), shutil.disk_usage(folder).free),
+            "disk": (sizing.disk_bytes(cell), _free_disk(folder)),
         }
         if self.device == "cuda":
             needs["memory on a GPU"] = self._gpu_bytes(cell), self._smallest_gpu
@@ -119,6 +122,13 @@ class Placement:
             return Fraction(1)
         by_ranks = Fraction(self._ranks_on_a_gpu(_most_ranks(cell)), self.ranks_per_gpu or 1 << 30)
         return max(by_ranks, Fraction(self._gpu_bytes(cell), self._smallest_gpu))
+
+
+def _free_disk(folder: Path) -> int:
+    """A full disk ends the run. As a `skip` of each cell that is left, it would let the run pass."""
+    if (free := shutil.disk_usage(folder).free) < _FULL_DISK_BYTES:
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
+    return free
 
 
 def _ranks_of_jobs(cell: Cell) -> list[int]:

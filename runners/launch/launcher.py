@@ -128,7 +128,7 @@ class Launcher:
             for process in processes:
                 process.kill()
             self._changed.wait_for(lambda: not any(each.running for each in processes))
-            if any(each.lost or each.exit_code == -signal.SIGTERM for each in processes):
+            if any(each.lost or each.exit_code in (-signal.SIGTERM, -signal.SIGHUP) for each in processes):
                 # A scheduler that ends the whole job may signal the ranks before the driver. Wait for the
                 # driver's own signal, so that their deaths are not recorded as errors of the cell.
                 self._changed.wait_for(lambda: self._stopped, _SIGNAL_SECONDS)
