@@ -114,10 +114,14 @@ $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	touch $@
 else
 # --system-site-packages would miss the packages of a PYTHON that is itself in a virtual environment.
+# pyarrow is left out: only Parquet needs it, and it is larger than all the other wheels together.
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv --without-pip $(VENV)
 	$(PYTHON) -c 'import site; print("import site", *(f"site.addsitedir({p!r})" for p in site.getsitepackages()), sep="; ")' \
 	  > "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/stack.pth"
-	$(BIN)/python -m pip install -q --no-index --find-links $(WHEELS) -e .
+	$(BIN)/python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' \
+	  | grep -v ^pyarrow > $(VENV)/needs.txt
+	$(BIN)/python -m pip install -q --no-index --find-links $(WHEELS) -r $(VENV)/needs.txt
+	$(BIN)/python -m pip install -q --no-index --find-links $(WHEELS) --no-deps -e .
 	touch $@
 endif

@@ -28,6 +28,7 @@ new_tokens: 128
 batch_size: null
 length: null
 microbatches: null
+column: null
 reload_layout: null
 limits: {}
 tolerances: {}

@@ -86,7 +86,7 @@ def same_failures(checks: Sequence[CheckResult]) -> list[tuple[str, CheckResult]
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def count_of(pairs: Sequence[tuple[CellResult, CheckResult]]) -> str:

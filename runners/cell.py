@@ -18,6 +18,9 @@ from runners.check_specs import CHECK_SPECS, recorded_by
 from runners.check_specs import Check as Check
 from runners.layout import Layout
 from runners.phases import CONTINUED, EVERY_STEP, FIRST_STEP, TRAINED, Kind
+from runners.prompts import BatchSize, Origin
+from runners.prompts import Message as Message
+from runners.prompts import Prompt as Prompt
 from runners.recipe import Objective
 from runners.recipe import Recipe as Recipe
 from runners.records import Record, digest
@@ -45,6 +48,8 @@ class Model(Record):
     trust_remote_code: bool = False
     tower_of: str | None = None  # the multimodal type, if this is its text tower
     whole_depth: int | None = None  # the number of its blocks, if `depth` has left some out
+    has_wrapped_names: bool = False  # its stored tensors are named as under torch.compile or DDP
+    remarks: tuple[str, ...] = ()  # on how its checkpoint was read
     obstacle: str | None = None  # why none of its cells can run
     adapter: Adapter | None = None  # `traits` then lists its parameters too
 
@@ -56,14 +61,6 @@ class Dtype(Record):
     loss_scale: PositiveFloat = 1.0
 
 
-class Message(Record):
-    role: str
-    content: str
-
-
-Prompt = str | tuple[Message, ...]
-
-
 class Input(Record):
     name: str
     rows: Literal["full", "padded", "packed"] = "padded"
@@ -72,6 +69,9 @@ class Input(Record):
     length: PositiveInt | None = None
     microbatches: PositiveInt | None = None  # on each data-parallel rank
     prompts: tuple[Prompt, ...] = ()  # if empty, the tokens are random
+    # Planning finds these out.
+    origin: Origin | None = None
+    size: BatchSize | None = None
 
     @property
     def needs_mask(self) -> bool:

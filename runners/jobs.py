@@ -41,11 +41,12 @@ class Description(Record):
 
 
 class InputJob(BaseJob):
-    """Fails if the model cannot be tested on these prompts."""
+    """Measures the batch. Fails if the model cannot be tested on these prompts."""
 
     kind: Literal["input"] = "input"
     input: Input
     model: Model
+    seed: int
 
 
 class AdapterJob(BaseJob):
@@ -72,6 +73,11 @@ class MiniatureJob(BaseJob):
     kind: Literal["miniature"] = "miniature"
     model: Model
     seed: int
+
+
+class RestateJob(BaseJob):
+    kind: Literal["restate"] = "restate"
+    model: Model
 
 
 class CellJob(BaseJob):
@@ -188,6 +194,7 @@ Job = Annotated[
     | InspectJob
     | CudaJob
     | MiniatureJob
+    | RestateJob
     | ReferenceJob
     | RankJob
     | HandoverJob

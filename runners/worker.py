@@ -25,6 +25,7 @@ _MODULES = {
     "inspect": "runners.backends.inspect_class",
     "cuda": "runners.launch.cuda",
     "miniature": "runners.models.miniature",
+    "restate": "runners.models.restate",
     "reference": "runners.judge.reference",
     "rank": "runners.backends.rank",
     "handover": "runners.judge.handover",

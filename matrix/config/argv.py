@@ -15,7 +15,7 @@ from matrix.config.settings import AXES, Settings
 from runners.errors import UsageError, unknown
 
 _PATH_KEYS = ("out", "checkpoint", "baseline")
-_LIST_KEYS = ("checks", "pip", "without")
+_LIST_KEYS = ("checks", "pip", "without", "column")
 _ITEM = re.compile(r"""\s*(?:"[^"]*"|'[^']*')\s*(?=,|$)|[^,]+""")  # quotes keep a comma
 _SECTIONS = ("sweep", "limits", "tolerances")
 _FLAGS = ("--multirun", "--config-dir", "--help", "--cfg")

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from matrix.config.backend_file import load_backend
-from matrix.config.catalog import Catalog, beside
-from matrix.config.prompts import read_prompts
+from matrix.config.catalog import Catalog
+from matrix.config.input_file import InputFile, from_config, from_path
 from matrix.config.server_keys import check_server
 from matrix.config.vary import JOINT, Rows, split_row
 from matrix.config.yaml_file import load_yaml
-from runners.cell import ALL_CHECKS, Backend, Check, Dtype, Input
+from runners.cell import ALL_CHECKS, Backend, Check, Dtype
 from runners.errors import UsageError, unknown
 from runners.layout import Layout, parse_layout
 from runners.schema import validate
@@ -33,6 +33,8 @@ class Axes:
     def _canonical(self, axis: str, typed: str) -> str:
         if axis == "layout":
             return self.layout(typed).name
+        if axis == "input" and self._is_input_file(typed):
+            return typed
         if axis == "dtype" and not self.catalog.name_of(axis, typed):
             bare = typed.lower().removeprefix("torch.")
             typed = _DTYPE_ALIASES.get(bare, typed)
@@ -41,7 +43,7 @@ class Axes:
                 return self.rows(typed).spelling
             if axis == "model":
                 return typed.rstrip("/") or typed
-            if axis == "input" and (os.path.isfile(typed) or Path(typed).suffix):
+            if axis == "input" and (os.path.exists(typed) or Path(typed).suffix):
                 return typed
         return self.catalog.require(axis, typed)
 
@@ -76,19 +78,17 @@ class Axes:
         path = self.catalog.file("dtype", name)
         return validate(Dtype, {**_fields(path), "name": name}, path)
 
-    def _input(self, name: str) -> Input:
-        if not self.catalog.name_of("input", name):
-            return Input(name=name, prompts=read_prompts(Path(name).expanduser()))
-        path = self.catalog.file("input", name)
-        fields = _fields(path)
-        if isinstance(fields.get("prompts"), str):
-            fields["prompts"] = [fields["prompts"]]
-        if file := fields.pop("file", None):
-            fields["prompts"] = [*fields.get("prompts", []), *read_prompts(beside(path, str(file)))]
-        spec = validate(Input, {**fields, "name": name}, path)
-        if not spec.prompts and not (spec.batch_size and spec.length):
-            raise UsageError(f"{path}: give `prompts` or a `file` of them; or `batch_size` and `length`.")
-        return spec
+    def _input(self, name: str) -> InputFile:
+        if self._is_input_file(name) or not self.catalog.name_of("input", name):
+            return from_path(name)
+        return from_config(name, self.catalog.file("input", name))
+
+    def _is_input_file(self, typed: str) -> bool:
+        """A file at hand wins over a config of the same name, such as `chat.yaml` over the shipped `chat`."""
+        path, name = Path(typed).expanduser(), self.catalog.name_of("input", typed)
+        return bool(
+            name and path.suffix and path.is_file() and not path.samefile(self.catalog.file("input", name))
+        )
 
 
 def _fields(path: Path) -> dict[str, Any]:

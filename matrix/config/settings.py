@@ -85,6 +85,7 @@ class Settings(Record):
     new_tokens: PositiveInt
     batch_size: PositiveInt | None
     length: PositiveInt | None
+    column: Names
     microbatches: PositiveInt | None
     reload_layout: str | None
     limits: dict[Literal["half", "fp32"], dict[str, PositiveFloat]]

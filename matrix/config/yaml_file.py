@@ -42,6 +42,11 @@ def load_yaml(path: Path) -> dict[str, Any]:
 
 
 def load_yaml_value(path: Path, is_untyped: bool = False) -> Any:
+    return _with_environment(load_yaml_data(path, is_untyped), path)
+
+
+def load_yaml_data(path: Path, is_untyped: bool = False) -> Any:
+    """With no variable filled in."""
     text = read_text(path, MAX_MEGABYTES)
     try:
         loader = _Loader(text)
@@ -49,7 +54,7 @@ def load_yaml_value(path: Path, is_untyped: bool = False) -> Any:
         if root is not None and _count_values(root, {}, path) > MAX_VALUES:
             raise UsageError(f"{path}: its aliases expand to over {MAX_VALUES:,} values.")
         _tag_old_booleans(root, is_untyped)
-        data = {} if root is None else loader.construct_document(root)
+        return {} if root is None else loader.construct_document(root)
     except yaml.MarkedYAMLError as error:
         hint = " Indent with spaces, not tabs." if "'\\t'" in str(error.problem) else ""
         if "\xa0" in text:
@@ -59,7 +64,6 @@ def load_yaml_value(path: Path, is_untyped: bool = False) -> Any:
         raise UsageError(f"{path}: {str(error).splitlines()[0]}.") from None
     except RecursionError:
         raise UsageError(f"{path}: it nests without bound. Does an alias refer to itself?") from None
-    return _with_environment(data, path)
 
 
 def _count_values(node: yaml.Node, counted: dict[int, int], path: Path) -> int:

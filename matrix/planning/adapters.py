@@ -9,6 +9,7 @@ from matrix.planning.probe import Prober
 from runners.cell import Adapter, Model
 from runners.errors import UsageError
 from runners.jobs import AdapterJob, AdapterParameters
+from runners.models.files import refuse_pointer
 
 CONFIG_FILE, WEIGHTS_FILE = "adapter_config.json", "adapter_model.safetensors"
 
@@ -27,6 +28,7 @@ def read_adapter(folder: Path) -> tuple[Adapter, str] | None:
         )
     if not (folder / WEIGHTS_FILE).is_file():
         raise UsageError(f"{folder} has no {WEIGHTS_FILE}. Save the adapter again with save_pretrained.")
+    refuse_pointer(folder / WEIGHTS_FILE)
     return Adapter(config=config, file=folder.absolute() / WEIGHTS_FILE), str(base)
 
 

@@ -1,12 +1,11 @@
 """Downloads from the Hugging Face Hub, before any cell starts."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from runners.errors import UsageError
-from runners.models.files import INDEX, SINGLE_FILE
+from runners.models.files import INDEX, SINGLE_FILE, shard_names
 
 _TOKENIZER_FILES = [
     "tokenizer*",
@@ -27,7 +26,9 @@ def fetch_config(repo: str, revision: str | None) -> Path:
         return Path(hf_hub_download(repo, "config.json", revision=revision)).parent
 
 
-def fetch(repo: str, revision: str | None, with_weights: bool, with_code: bool) -> Path:
+def fetch(
+    repo: str, revision: str | None, with_weights: bool, with_code: bool, depth: int | None = None
+) -> Path:
     """The snapshot's folder, which is named after its commit."""
     from huggingface_hub import snapshot_download
 
@@ -37,8 +38,7 @@ def fetch(repo: str, revision: str | None, with_weights: bool, with_code: bool) 
         if wanted:
             snapshot_download(repo, revision=folder.name, allow_patterns=["config.json", *wanted])
         if with_weights and (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists():
-            shards = sorted(set(json.loads((folder / INDEX).read_bytes())["weight_map"].values()))
-            snapshot_download(repo, revision=folder.name, allow_patterns=shards)
+            snapshot_download(repo, revision=folder.name, allow_patterns=shard_names(folder, depth))
     return folder
 
 

@@ -1,6 +1,5 @@
 """Finds each model of a sweep, and has it described."""
 
-import json
 import os
 import re
 from collections.abc import Sequence
@@ -13,15 +12,16 @@ from typing import Any
 from matrix.config.catalog import Catalog, beside
 from matrix.config.paths import CONF
 from matrix.config.settings import Settings
-from matrix.config.text import read_text
 from matrix.config.yaml_file import load_yaml
 from matrix.planning import hub
 from matrix.planning.adapters import CONFIG_FILE, read_adapter, with_adapter
+from matrix.planning.model_folder import checkpoint_inside, read_config, stored_keys
 from matrix.planning.probe import Prober
 from runners.cell import Adapter, Model
 from runners.errors import UsageError, unknown
 from runners.jobs import DescribeJob, Description
-from runners.models.files import fingerprint, weight_files
+from runners.models.files import fingerprint, without_kernels
+from runners.models.wrapped_names import unwrapped_key
 from runners.records import Record
 from runners.schema import validate
 
@@ -42,10 +42,26 @@ class Located:
     has_weights: bool
     shrink: bool
     adapter: Adapter | None = None
+    has_wrapped_names: bool = False
+    remarks: tuple[str, ...] = ()
 
 
 def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
-    spec = _model_file(name, catalog)
+    spec, remarks = _model_file(name, catalog), []
+    if spec.source and (inner := checkpoint_inside(Path(spec.source))):
+        spec = spec.but(source=str(inner))
+        remarks.append(f"{name} holds one checkpoint, {inner}, which was taken.")
+    located = _locate_with_adapter(name, spec, catalog, settings)
+    if (config := without_kernels(located.config)) != located.config:
+        remarks.append(f"The config of {name} names a kernel, which was left out. A backend chooses its own.")
+    if located.has_wrapped_names:
+        remarks.append(
+            f"The tensors of {name} have names with `_orig_mod.` or `module.`, and were read without."
+        )
+    return replace(located, config=config, remarks=tuple(remarks))
+
+
+def _locate_with_adapter(name: str, spec: ModelFile, catalog: Catalog, settings: Settings) -> Located:
     if not (spec.source and (found := read_adapter(Path(spec.source)))):
         return _locate(name, spec, catalog, settings)
     adapter, base = found
@@ -77,14 +93,14 @@ def _locate(name: str, spec: ModelFile, catalog: Catalog, settings: Settings) ->
     elif _is_hub_id(spec.source):
         folder = hub.fetch_config(spec.source, spec.revision)
         # Describing refuses quantized weights, so they are not downloaded.
-        needs_weights = needs_weights and not _read_config(folder).get("quantization_config")
-        hub.fetch(spec.source, folder.name, needs_weights, settings.trust_remote_code)
+        needs_weights = needs_weights and not read_config(folder).get("quantization_config")
+        hub.fetch(spec.source, folder.name, needs_weights, settings.trust_remote_code, settings.depth)
     else:
         raise _not_found(spec.source, catalog)
-    config = _read_config(folder)
-    if needs_weights or (not shrink and os.path.isdir(spec.source)):
-        weight_files(folder)
-    return Located(name, config, folder, has_weights=not shrink, shrink=shrink)
+    config = read_config(folder)
+    is_read = needs_weights or (not shrink and os.path.isdir(spec.source))
+    is_wrapped = is_read and any(key != unwrapped_key(key) for key in stored_keys(folder, settings.depth))
+    return Located(name, config, folder, not shrink, shrink, has_wrapped_names=is_wrapped)
 
 
 def describe_models(located: Sequence[Located], settings: Settings, prober: Prober) -> dict[str, Model]:
@@ -103,6 +119,8 @@ def describe_models(located: Sequence[Located], settings: Settings, prober: Prob
             miniature=not each.has_weights,
             folder=each.folder,
             trust_remote_code=runs_own_code,
+            has_wrapped_names=each.has_wrapped_names,
+            remarks=each.remarks,
             **dict(description),
         )
         try:
@@ -165,19 +183,3 @@ def _not_found(source: str, catalog: Catalog) -> UsageError:
         else []
     )
     return unknown("checkpoint folder", source, nearby or catalog.names("model"))
-
-
-def _read_config(folder: Path) -> dict[str, Any]:
-    path = folder / "config.json"
-    if not path.is_file():
-        raise UsageError(
-            f"{folder} has no config.json, so it is not a Hugging Face checkpoint. "
-            "A Megatron one goes in checkpoint=."
-        )
-    try:
-        config = json.loads(read_text(path, 1))
-    except ValueError as error:
-        raise UsageError(f"{path} is not JSON: {error}.") from None
-    if not isinstance(config, dict) or "model_type" not in config:
-        raise UsageError(f"{path} has no model_type.")
-    return config

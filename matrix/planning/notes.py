@@ -1,13 +1,13 @@
 """What a reader must know of a cell's verdict, as far as planning can tell."""
 
+from matrix.planning.batches import batch_notes
 from matrix.planning.unsupported import InstalledBackend
 from runners.cell import Cell
-
-_USUAL_TOKENS = 256
+from runners.prompts import MIN_TOKENS
 
 
 def cell_notes(cell: Cell, installed: InstalledBackend) -> tuple[str, ...]:
-    model, spec, notes = cell.model, cell.input, []
+    model, spec, notes = cell.model, cell.input, list(cell.model.remarks)
     if (
         model.full_size
         and cell.runnable
@@ -28,10 +28,9 @@ def cell_notes(cell: Cell, installed: InstalledBackend) -> tuple[str, ...]:
             f"{model.name} has recurrent layers. Unless a kernel is told where documents end, "
             "their state crosses from one packed document to the next."
         )
-    if spec.batch_size and spec.length and spec.batch_size * spec.length < _USUAL_TOKENS:
-        notes.append(
-            f"The batch has fewer than {_USUAL_TOKENS} tokens, so its ratios are noisier than usual."
-        )
+    notes += batch_notes(cell)
+    if 0 < (spec.size.num_tokens if spec.size else (spec.batch_size or 0) * (spec.length or 0)) < MIN_TOKENS:
+        notes.append(f"The batch has fewer than {MIN_TOKENS} tokens, so its ratios are noisier than usual.")
     if cell.tolerances:
         notes.append(f"{', '.join(cell.tolerances)}: judged by a fixed atol and rtol, not by the floor.")
     return tuple(notes)

@@ -12,6 +12,7 @@ from matrix.config.vary import JOINT, row_matches
 from matrix.config.yaml_file import load_yaml
 from matrix.planning.adapters import with_adapter
 from matrix.planning.backends import Backends, leave_out
+from matrix.planning.batches import with_batch_size
 from matrix.planning.file_options import adopt_options_file, file_notes
 from matrix.planning.models import describe_models, locate_model
 from matrix.planning.notes import cell_notes
@@ -70,7 +71,7 @@ class Planner:
     def plan(self, entries: Mapping[Point, Entry]) -> list[Task]:
         # Dtypes and inputs are validated first, so that a mistake in them is reported before any download.
         for point in entries:
-            self.axes.dtype(point.dtype), self._input(point.input)
+            self.axes.dtype(point.dtype), self._input(point.input, point.seed)
         for point in entries:
             self.backends.get(point.backend)
         self._describe([point.model for point in entries])
@@ -92,12 +93,9 @@ class Planner:
         located = [locate_model(name, self.axes.catalog, self.settings) for name in names]
         self._models |= describe_models(located, self.settings, self.prober)
 
-    def _resolve_input(self, name: str) -> Input:
-        typed = {key: getattr(self.settings, key) for key in ("batch_size", "length", "microbatches")}
-        spec = self.axes.input(name).but(**{key: value for key, value in typed.items() if value})
-        if spec.length == 1:
-            raise UsageError("A row of one token has nothing to predict. Set length to 2 or more.")
-        return spec
+    def _resolve_input(self, name: str, seed: int) -> Input:
+        sizes = {key: getattr(self.settings, key) for key in ("batch_size", "length", "microbatches")}
+        return self.axes.input(name).drawn(seed, self.settings.column, **sizes)
 
     def _with_sampler(self, cell: Cell) -> Cell:
         checks = [check for check in cell.runnable if CHECK_SPECS[check].needs_sampler]
@@ -127,7 +125,8 @@ class Planner:
 
     def _task(self, point: Point, entry: Entry, num_in_cover: int) -> Task:
         settings, installed = self.settings, self.backends.get(point.backend)[1]
-        cell = self._with_twin(self._cell(point, entry), point, entry)
+        cell = with_batch_size(self._cell(point, entry), self.prober, settings.dry_run)
+        cell = self._with_twin(cell, point, entry)
         notes = (*cell_notes(cell, installed), *file_notes(cell), *training_notes(cell, settings.lr))
         if settings.without:
             which = " and ".join(each.backend.name for each in (cell, cell.twin) if each)
@@ -149,7 +148,7 @@ class Planner:
             dtype=dtype,
             layout=self.axes.layout(point.layout),
             backend=backend,
-            input=self._input(point.input),
+            input=self._input(point.input, point.seed),
             checks=checks
             if entry.names_checks and checks
             else _usual_checks(checks, backend, installed.spec),

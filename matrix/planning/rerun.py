@@ -25,6 +25,7 @@ _CARRIED = {
     "batch_size": None,
     "length": None,
     "microbatches": None,
+    "column": None,
     "reload_layout": None,
     "timeout": None,
     "trust_remote_code": False,

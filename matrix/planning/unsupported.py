@@ -57,8 +57,9 @@ class InstalledBackend:
         yield from () if self.spec.runs_itself else _input_obstacles(cell)
         if cell.backend.checkpoint and not self.spec.loads_converted_checkpoints:
             yield f"{name} cannot load a Megatron checkpoint"
-        reads_folder = self.spec.reads_model_folder or cell.backend.build or cell.backend.checkpoint
-        if cell.model.whole_depth and not cell.model.miniature and reads_folder:
+        # A text tower is cut under the names of the whole multimodal model, which only our loader finds.
+        reads_tower = cell.model.tower_of and (self.spec.reads_model_folder or cell.backend.build)
+        if cell.model.whole_depth and not cell.model.miniature and (reads_tower or cell.backend.checkpoint):
             yield f"{name} loads the whole checkpoint itself, so it takes no depth="
         if cell.model.adapter and not self.spec.takes_adapters:
             yield f"{name} takes no adapter"

@@ -2,8 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
-from pathlib import Path
 
 from matrix.config.axes import Axes
 from matrix.config.compose import Request
@@ -12,11 +10,8 @@ from matrix.planning.probe import Prober
 from matrix.planning.shards import select
 from matrix.planning.sweep import expand
 from runners.errors import UsageError
-from runners.jobs import InputJob
 from runners.launch.devices import choose_device, survey_machine
 from runners.launch.site import Site
-from runners.models.files import fingerprint
-from runners.records import Record
 
 
 @dataclass(frozen=True)
@@ -72,20 +67,4 @@ def _plan(request: Request, axes: Axes, prober: Prober, runs_here: bool) -> list
         # Start importing the engines now, so that this overlaps with describing the models.
         for backend in map(planner.backends.tested, dict.fromkeys(point.backend for point in entries)):
             prober.launcher.warm_up(Site(device, backend=backend, preload=backend.preload))
-    tasks = planner.plan(entries)
-    _check_prompts(tasks, prober, settings.dry_run)
-    return tasks
-
-
-def _check_prompts(tasks: Sequence[Task], prober: Prober, is_dry_run: bool) -> None:
-    """Refuses prompts that cannot test a model, where `batch_size` leaves no room for built-in ones.
-
-    That depends on the model's tokenizer, so a job has to find out.
-    """
-    cells = [task.cell for task in tasks if task.cell.input.prompts and task.cell.input.batch_size]
-    for cell in {(cell.model.name, cell.input.name): cell for cell in cells if cell.runnable}.values():
-        model = cell.model
-        if model.miniature or not is_dry_run:  # a dry run need not have fetched the tokenizer
-            files = fingerprint(model.folder) if model.folder and not model.miniature else None
-            job = InputJob(folder=Path(), input=cell.input, model=model)
-            prober.cached(job, (files, metadata.version("transformers")), Record, "accepted.json")
+    return planner.plan(entries)

@@ -20,6 +20,7 @@ from runners.jobs import (
     MiniatureJob,
     RankJob,
     ReferenceJob,
+    RestateJob,
     TwinFolders,
     Verdicts,
 )
@@ -96,17 +97,23 @@ class CellRun:
     @contextmanager
     def _weights(self) -> Iterator[Path]:
         model, seed = self.cell.model, self.cell.seed
-        if not model.miniature:
+        if not (model.miniature or model.has_wrapped_names or model.whole_depth):
             assert model.folder
             yield model.folder
             return
+        job = (
+            MiniatureJob(folder=Path(), model=model, seed=seed)
+            if model.miniature
+            else RestateJob(folder=Path(), model=model)
+        )
 
         def build(folder: Path) -> None:
-            self._launch("miniature", MiniatureJob(folder=folder, model=model, seed=seed), self.clean)
+            self._launch(job.kind, job.but(folder=folder), self.clean)
 
-        own_code = fingerprint(model.folder) if model.folder and model.trust_remote_code else None
-        arguments = model.config, own_code, seed, self._clean_versions()
-        with self.cache.entry("miniature", arguments, build) as folder:
+        reads_folder = model.trust_remote_code or not model.miniature
+        files = fingerprint(model.folder) if model.folder and reads_folder else None
+        arguments = model.config, files, model.miniature and seed, self._clean_versions()
+        with self.cache.entry(job.kind, arguments, build) as folder:
             yield folder
 
     def _clean_versions(self) -> list[str | None]:

@@ -30,6 +30,7 @@ def reference_arguments(cell: Cell) -> tuple[object, ...]:
         (held, adapter, cell.autocasts),
         (model.config, model.miniature, model.trust_remote_code, weights, cell.seed),
         (cell.dtype, accumulates_wider),
-        cell.input.but(name="", microbatches=None),
+        cell.input.but(name="", microbatches=None, size=None, origin=None),
+        bool(cell.input.origin),  # the rows of a file have a budget of tokens
         (trains or FORWARD in cell.recorded, sorted(cell.backend.taps.values())),
     )

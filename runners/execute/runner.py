@@ -33,6 +33,7 @@ from runners.records import digest
 from runners.result import CellResult, Status, unmeasured
 
 _LOG_TAIL_LINES = 30
+_MAX_STORED_PROMPTS = 100_000  # characters
 # These fields are left out of result.json. They follow from the model's config, and would make up most of the
 # file.
 _BULKY = {"model": {"traits": {"parameters", "config"}, "full_size": {"parameters", "config"}}}
@@ -233,6 +234,8 @@ def _as_data(cell: Cell) -> dict[str, Any]:
     cell = cell.but(
         backend=without_secrets(cell.backend), sampler=cell.sampler and without_secrets(cell.sampler)
     )
+    if len(str(cell.input.prompts)) > _MAX_STORED_PROMPTS:
+        cell = cell.but(input=cell.input.but(prompts=()))
     twin = cell.twin and _as_data(cell.twin)
     return cell.but(twin=None).model_dump(mode="json", exclude=_BULKY) | {"twin": twin}
 

@@ -17,6 +17,8 @@ def num_tokens(cell: Cell) -> int:
 
 def _input_tokens(cell: Cell) -> int:
     spec = cell.input
+    if spec.size:
+        return spec.size.num_tokens
     if spec.prompts:
         # About three characters to a token, and the chat template around each.
         return max(400, sum(40 + len(str(prompt)) // 3 for prompt in spec.prompts[: spec.batch_size]))
@@ -30,7 +32,8 @@ def _recorded_activations(cell: Cell) -> int:
 
 def _attention_scores(cell: Cell) -> int:
     """How many scores eager attention holds at once: those of every layer in training, else of one."""
-    traits, length = cell.model.traits, cell.input.length or 128
+    traits, size = cell.model.traits, cell.input.size
+    length = size.longest_row if size else cell.input.length or 128
     return (
         3
         * traits.num_heads

@@ -12,11 +12,11 @@ from runners.judge.assemble import whole
 from runners.judge.plan import PLAN_FILE, Plan, StepPlan
 from runners.judge.reference import write_reference
 from runners.models.batch import Batch
-from runners.models.inputs import MIN_TOKENS
 from runners.models.transcript import HeldModel, RecordedStep, Transcript, transcript_file
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.phases import EVERY_STEP, TRAINED, UNTRAINED
+from runners.prompts import MIN_TOKENS
 from runners.recipe import NO_CLIP
 from runners.result import CheckResult, Status, unmeasured
 

@@ -30,11 +30,7 @@ def run(job: JudgeJob) -> None:
         _dump(evidence)
     floor = evidence.shared.floors.get(floor_key(FORWARD, Kind.LOGITS))
     cost = DtypeCost(max_abs=floor.max_abs, mean_abs=floor.mean_abs) if floor else None
-    model = job.cell.model
-    notes = (
-        *evidence.notes,
-        *(() if model.whole_depth else unused_tensor_notes(model.name, evidence.source)),
-    )
+    notes = (*evidence.notes, *unused_tensor_notes(job.cell.model.name, evidence.source))
     Verdicts(checks=results, dtype_cost=cost, notes=notes).write(job.folder / "verdicts.json")
 
 

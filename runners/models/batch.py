@@ -16,7 +16,7 @@ IGNORED = -100
 class Document(Record):
     ids: tuple[int, ...]
     first_labelled: int  # the first position whose prediction enters the loss
-    targets: tuple[int, ...] | None = None  # a script's own label for each position, in place of those
+    targets: tuple[int, ...] | None = None  # a label for each position, in place of those
 
     @property
     def labels(self) -> list[int]:

@@ -2,47 +2,45 @@
 
 import itertools
 import random
-from collections.abc import Callable
 
-from transformers import AutoTokenizer
-
-from runners.cell import Input, Message, Model, Prompt
-from runners.errors import UsageError
+from runners.cell import Input, Model
 from runners.jobs import InputJob
 from runners.models.batch import Batch, Document, Row
-from runners.models.files import has_tokenizer
-from runners.records import Record
-
-MIN_TOKENS = 256  # with fewer, the ratio of a correct run is too noisy
-MIN_PROMPTS = 8
-_FILLER_PROMPTS = (
-    "Name three rivers in Europe.",
-    "Why does ice float on water, and why does it matter?",
-    "Translate 'good morning' into French.",
-    "What is 17 times 23?",
-    "Write a line of Python that reverses a list.",
-    "Describe the moon in one short sentence.",
-    "How long should an egg boil?",
-    "Explain what a gradient is to a child of ten.",
-    "List two uses of copper.",
-    "Which planet has the most moons, and how do we know?",
-)
+from runners.models.prompt_documents import PromptDocuments
+from runners.prompts import MIN_PROMPTS, BatchSize
 
 
 def run(job: InputJob) -> None:
-    _prompt_documents(job.input, job.model)
-    Record().write(job.folder / "accepted.json")
+    made = PromptDocuments(job.input, job.model, job.seed)
+    batch = _arranged(job.input, _grouped(job.input, made.documents))
+    size = BatchSize(
+        num_prompts=made.num_prompts,
+        num_fillers=len(made.documents) - made.num_prompts,
+        num_tokens=batch.num_tokens,
+        num_labels=batch.num_labels,
+        longest_row=max(sum(len(document.ids) for document in row.documents) for row in batch.rows),
+        num_cut=made.num_cut,
+        cut_to=made.length,
+        remarks=tuple(made.encoder.remarks),
+    )
+    size.write(job.folder / "size.json")
 
 
 def make_batch(spec: Input, model: Model, seed: int) -> Batch:
-    rng = random.Random(seed)
     if spec.prompts:
-        documents = _prompt_documents(spec, model)
-        size = -(-len(documents) // (spec.batch_size or MIN_PROMPTS)) if spec.rows == "packed" else 1
-        groups = [documents[first : first + size] for first in range(0, len(documents), size)]
-    else:
-        vocab_size = model.traits.vocab_size
-        groups = [[_random_document(n, vocab_size, rng) for n in row] for row in _random_lengths(spec, rng)]
+        return _arranged(spec, _grouped(spec, PromptDocuments(spec, model, seed).documents))
+    rng, vocab_size = random.Random(seed), model.traits.vocab_size
+    return _arranged(
+        spec, [[_random_document(n, vocab_size, rng) for n in row] for row in _random_lengths(spec, rng)]
+    )
+
+
+def _grouped(spec: Input, documents: list[Document]) -> list[list[Document]]:
+    size = -(-len(documents) // (spec.batch_size or MIN_PROMPTS)) if spec.rows == "packed" else 1
+    return [documents[first : first + size] for first in range(0, len(documents), size)]
+
+
+def _arranged(spec: Input, groups: list[list[Document]]) -> Batch:
     # Rows are dealt out to the ranks in turn, so plain alternation would give each rank of dp2 one side only.
     # A cycle of a prime length mixes them.
     mixed = [True, False, False, True, False, True, True]
@@ -75,67 +73,3 @@ def _random_document(length: int, vocab_size: int, rng: random.Random) -> Docume
     """
     ids = tuple(rng.randrange(vocab_size) for _ in range(length))
     return Document(ids=ids, first_labelled=rng.randrange(max(1, 2 * (length - 1) // 3)))
-
-
-def _prompt_documents(spec: Input, model: Model) -> list[Document]:
-    encode = _encoder(model)
-    length = min(spec.length or model.traits.max_positions, model.traits.max_positions)
-    is_chat = any(not isinstance(prompt, str) for prompt in spec.prompts)
-    fillers = [(Message(role="user", content=text),) if is_chat else text for text in _FILLER_PROMPTS]
-    num_rows = None if spec.rows == "packed" else spec.batch_size
-    encoded = [encode(prompt)[:length] for prompt in spec.prompts[:num_rows]]
-    num_tokens = sum(len(ids) for ids in encoded if _needs_attention(ids))
-    for filler in itertools.cycle(fillers):
-        if len(encoded) >= (spec.batch_size or MIN_PROMPTS) and (num_rows or num_tokens >= MIN_TOKENS):
-            break
-        encoded.append(encode(filler)[:length])
-        num_tokens += len(encoded[-1])
-    for number, ids in enumerate(encoded, 1):
-        if not ids:
-            raise UsageError(f"Prompt {number} of {spec.name} has no tokens. Remove it.")
-        if max(ids) >= model.traits.vocab_size:
-            raise UsageError(
-                f"Prompt {number} has the token {max(ids)}, which {model.name} has no embedding for."
-            )
-    if not any(map(_needs_attention, encoded)):
-        raise UsageError(_why_untestable(encoded, spec, model))
-    return [Document(ids=tuple(ids), first_labelled=0) for ids in encoded]
-
-
-def _needs_attention(ids: list[int]) -> bool:
-    """Attention over one token, or over copies of it, returns that token's value whatever its weights are."""
-    return len(set(ids)) > 1
-
-
-def _why_untestable(encoded: list[list[int]], spec: Input, model: Model) -> str:
-    if max(map(len, encoded)) == 1:
-        cause = "is one token, so no token attends to another and none has a label"
-    else:
-        cause = "is one token or repeats one, so attention changes nothing"
-    which = f"each of the {len(encoded)} prompts in the batch"
-    fix = "Put a longer prompt first"
-    if spec.length and any(len(ids) == spec.length for ids in encoded):
-        which, fix = f"{which}, cut to length={spec.length},", "Raise length"
-    return (
-        f"Input {spec.name}: for {model.name}, {which} {cause}. "
-        f"{fix}, or leave batch_size unset, so that built-in prompts are added."
-    )
-
-
-def _encoder(model: Model) -> Callable[[Prompt], list[int]]:
-    if model.miniature or not model.folder or not has_tokenizer(model.folder):
-        return lambda prompt: [byte % model.traits.vocab_size for byte in _plain_text(prompt).encode()]
-    tokenizer = AutoTokenizer.from_pretrained(model.folder, trust_remote_code=model.trust_remote_code)
-
-    def encode(prompt: Prompt) -> list[int]:
-        if isinstance(prompt, str) or not tokenizer.chat_template:
-            return tokenizer.encode(_plain_text(prompt))
-        messages = [message.model_dump() for message in prompt]
-        asks = prompt[-1].role != "assistant"
-        return tokenizer.apply_chat_template(messages, add_generation_prompt=asks, return_dict=False)
-
-    return encode
-
-
-def _plain_text(prompt: Prompt) -> str:
-    return prompt if isinstance(prompt, str) else "\n".join(message.content for message in prompt)

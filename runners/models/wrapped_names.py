@@ -1,9 +1,13 @@
 """The names of a model's tensors and modules, without what peft and torch's wrappers add to them."""
 
+from __future__ import annotations
+
 import re
 from collections.abc import Iterator, Mapping
+from typing import TYPE_CHECKING
 
-from torch import nn
+if TYPE_CHECKING:
+    from torch import nn
 
 _WRAPPER = re.compile(r"(^|\.)(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)(?=\.|$)")
 _AROUND_BASE = re.compile(r"\.(base_layer|original_module)(?=\.)")
@@ -11,6 +15,11 @@ _AROUND_BASE = re.compile(r"\.(base_layer|original_module)(?=\.)")
 
 def unwrapped(name: str) -> str:
     return _WRAPPER.sub("", name).lstrip(".")
+
+
+def unwrapped_key(key: str) -> str:
+    """A stored tensor's name. DDP and DeepSpeed put `module.` in front."""
+    return re.sub(r"^(module\.)+", "", unwrapped(key))
 
 
 def plain_modules(model: nn.Module) -> dict[str, nn.Module]:

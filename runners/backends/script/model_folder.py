@@ -10,7 +10,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from runners.cell import Model
 from runners.models.config import parse_config, plain_fields
-from runners.models.files import has_tokenizer
+from runners.models.files import has_tokenizer, without_kernels
 
 # These bytes occur in no UTF-8 text, so their ids are free, and the vocabulary needs no more than 256.
 _SPECIAL_TOKENS = {0xFC: "<|pad|>", 0xFD: "<|endoftext|>", 0xFE: "<|im_start|>", 0xFF: "<|im_end|>"}
@@ -26,8 +26,7 @@ _CHAT_TEMPLATE = (
 def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
     """`weights` may be the user's checkpoint or a cache entry, so the script gets copies and links."""
     base = _mirror(weights, folder / "model")
-    if model.miniature:
-        _restore_config(model, base / "config.json")
+    _restore_config(model, base / "config.json")
     if not has_tokenizer(base):
         _byte_tokenizer(model.traits.vocab_size).save_pretrained(base)
     if not (model.adapter and model.adapter.file):
@@ -61,7 +60,8 @@ def _restore_config(model: Model, path: Path) -> None:
     """A miniature is saved with `use_cache` off, which would hide what the real config does to packing."""
     own = plain_fields(parse_config(model.config, model.folder, model.trust_remote_code))
     kept = {key: own[key] for key in ("use_cache", "dtype") if own.get(key) is not None}
-    path.write_text(json.dumps({**json.loads(path.read_bytes()), **kept}))
+    saved = json.loads(path.read_bytes())
+    path.write_text(json.dumps(saved | kept if model.miniature else without_kernels(saved)))
 
 
 def _byte_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:

@@ -68,7 +68,7 @@ def test_prompts_that_need_no_attention_are_kept_but_do_not_fill_the_batch(promp
 @pytest.mark.parametrize(
     ("prompts", "settings", "message"),
     [
-        ("a\nb\nlonger", [], "each of the 2 prompts in the batch is one token, .* Put a longer prompt first"),
+        ("a\nb\nc", [], "each of the 2 prompts in the batch is one token, .* Use longer prompts"),
         ("aab\nbbc", ["length=2"], "cut to length=2, is one token or repeats one, .* Raise length"),
     ],
 )

@@ -1,0 +1,1 @@
+"""A user's data set → the prompts of a batch."""

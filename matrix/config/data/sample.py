@@ -1,0 +1,54 @@
+"""Draws a seeded sample from a data set of any size."""
+
+import heapq
+import random
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from pydantic_core import PydanticSerializationError, to_json
+
+from matrix.config.data.columns import Columns
+from matrix.config.data.messages import BadRow
+from matrix.config.data.tables import open_table
+from runners.errors import UsageError
+from runners.prompts import Origin, Prompt
+
+MAX_ROWS_READ = 10_000
+
+
+def read_sample(
+    path: Path, size: int, seed: int = 0, column: Sequence[str] = ()
+) -> tuple[tuple[Prompt, ...], Origin]:
+    """At most `size` prompts, in the file's order. The same rows give the same sample in every format."""
+    if column[2:]:
+        raise UsageError("column= takes the name of the text, or those of a prompt and its answer.")
+    columns, rng = Columns(column), random.Random(seed)
+    table = open_table(path, columns)
+    num_read, num_filled = min(table.num_rows, max(MAX_ROWS_READ, 2 * size)), 0
+    wanted = set(random.Random(seed).sample(range(table.num_rows), num_read))
+
+    def lots() -> Iterator[tuple[float, int, str, Prompt]]:
+        nonlocal num_filled
+        for place, row in table.fetch(wanted):
+            try:
+                to_json(prompt := columns.prompt(row))
+            except BadRow as error:
+                raise UsageError(f"{path}, {place}: {error}") from None
+            except (PydanticSerializationError, ValueError, RecursionError):
+                raise UsageError(f"{path}, {place}: it has half a character, or nests too deeply.") from None
+            if prompt:
+                num_filled += 1
+                yield rng.random(), num_filled, place, prompt
+
+    drawn = sorted(heapq.nsmallest(size, lots()), key=lambda lot: lot[1])
+    if not drawn:
+        raise UsageError(f"{path} has no prompts{': all rows that were read are empty' * bool(num_read)}.")
+    origin = Origin(
+        num_rows=table.num_rows,
+        num_read=num_read,
+        num_empty=num_read - num_filled,
+        columns=tuple(columns.used),
+        unread_columns=tuple(name for name in columns.seen if name not in columns.used),
+        places=tuple(place for _, _, place, _ in drawn),
+    )
+    return tuple(prompt for *_, prompt in drawn), origin

@@ -1,0 +1,53 @@
+"""What a document is made from, and what is known of a batch of them."""
+
+from typing import Any
+
+from runners.records import Record
+
+# Unless `batch_size` says otherwise, a batch has at least 8 documents. It takes more, up to 32 from a file,
+# while they fit in this many tokens.
+MIN_PROMPTS, USUAL_PROMPTS, USUAL_TOKENS = 8, 32, 8192
+MIN_TOKENS = 256  # with fewer, the ratio of a correct run is too noisy
+
+
+class Message(Record):
+    role: str
+    content: str
+    extra: dict[str, Any] = {}  # for the chat template, such as tool_calls
+
+
+class ToolChat(Record):
+    messages: tuple[Message, ...]
+    tools: tuple[dict[str, Any], ...]
+
+
+class Tokens(Record):
+    ids: tuple[int, ...]
+    labels: tuple[int, ...] | None = None  # as Hugging Face takes them: not shifted, and -100 for none
+
+
+Prompt = str | tuple[Message, ...] | ToolChat | Tokens
+
+
+class Origin(Record):
+    """The file that prompts were drawn from."""
+
+    num_rows: int
+    num_read: int
+    num_empty: int  # among those that were read
+    columns: tuple[str, ...]
+    unread_columns: tuple[str, ...]
+    places: tuple[str, ...]  # of each prompt that was drawn
+
+
+class BatchSize(Record):
+    """What a model's tokenizer makes of the prompts."""
+
+    num_prompts: int  # the user's
+    num_fillers: int
+    num_tokens: int
+    num_labels: int
+    longest_row: int
+    num_cut: int
+    cut_to: int
+    remarks: tuple[str, ...]
