@@ -5,7 +5,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import large, scale, speed
+from benchmarks import data, large, scale, speed
 from runners.launch.devices import survey_machine
 
 BENCHMARKS = {
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "wide": speed.wide_sweep,
     "growth": scale.growth,
     "paperwork": scale.paperwork,
+    "data": data.large_files,
     "large": large.shards_of_7b,
     "large-defaults": large.defaults_of_7b,
 }

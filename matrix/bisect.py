@@ -17,8 +17,7 @@ from matrix.hunting.releases import Bisection, bisect, releases_between
 from matrix.hunting.trials import Trials
 from matrix.planning.rerun import as_typed
 from matrix.running.out import new_folder
-from reports.grid import cell_name
-from reports.terminal import printable
+from reports.grid import cell_name, printable
 from runners.errors import TooOld, UsageError
 from runners.launch.launcher import Launcher
 from runners.result import CellResult, CheckResult, Status

@@ -15,8 +15,8 @@ if __name__ == "__main__":
 from matrix.hunting.shrinker import NotReproduced, Shrinker
 from matrix.hunting.trials import Trials
 from matrix.running.out import claim, read_plan, read_result
+from reports.grid import printable
 from reports.shrunk import render_shrunk
-from reports.terminal import printable
 from runners.errors import UsageError, unknown
 from runners.launch.launcher import Launcher
 from runners.records import write_atomically

@@ -1,11 +1,26 @@
 """The parity table of one model, and the wording that the terminal and the Markdown share."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from runners.result import SHARED_GPU, CellResult, CheckResult, Status
 
 LEGEND = "A pass shows its largest ratio of error to the measured floor, over the limit."
+
+
+_COLOUR = re.compile(r"\x1b\[[0-9;]*m")
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_BREAKS = re.compile(r"[\t\n\r\x85\u2028\u2029]+")
+
+
+def printable(text: str) -> str:
+    """Without colour codes, and with other control characters replaced, so that none acts."""
+    return _CONTROL.sub("?", _COLOUR.sub("", text))
+
+
+def one_line(text: str) -> str:
+    return text if text.isprintable() else printable(_BREAKS.sub(" ", text))
 
 
 @dataclass(frozen=True)
@@ -86,7 +101,7 @@ def same_failures(checks: Sequence[CheckResult]) -> list[tuple[str, CheckResult]
 
 
 def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+    return f"{number} {noun}{'' if number == 1 else 's'}"
 
 
 def count_of(pairs: Sequence[tuple[CellResult, CheckResult]]) -> str:

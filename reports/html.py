@@ -8,7 +8,9 @@ from typing import Any
 from jinja2 import Environment
 from pydantic_core import to_json
 
-from reports.grid import LEGEND, cell_name, cell_text, figures, grids
+from reports import glance
+from reports.baseline import Earlier, by_cell
+from reports.grid import LEGEND, cell_name, cell_text, figures, grids, printable
 from reports.report import Report
 from runners.result import CellResult, Status
 
@@ -19,8 +21,15 @@ _QUIET_LOG_LINES = 4  # the lines of log that are kept for a cell that did not f
 def render_html(report: Report) -> str:
     failing = {result.id for result, _ in report.failing}
     numbers = {result.id: number for number, result in enumerate(report.results)}
+    before = {(row.cell, row.check): row for row in (report.baseline.rows if report.baseline else ())}
+    changes = _changes_by_cell(report)
+    causes = {cell.id: number + 1 for number, cause in enumerate(report.causes) for cell in cause.cells}
     overview = {
-        "cells": [_overview(result, result.id in failing) for result in report.results],
+        "cells": [
+            _overview(each, each.id in failing)
+            | {"changes": changes.get(each.id, []), "cause": str(causes.get(each.id, ""))}
+            for each in report.results
+        ],
         "grids": [
             {
                 "title": grid.title,
@@ -34,17 +43,41 @@ def render_html(report: Report) -> str:
         ],
     }
     script = "\n".join((_PAGE / name).read_text(encoding="utf-8") for name in ("plots.js", "page.js"))
-    template = Environment(autoescape=True).from_string((_PAGE / "page.html").read_text(encoding="utf-8"))
+    template = Environment(autoescape=True, finalize=_harmless).from_string(
+        (_PAGE / "page.html").read_text(encoding="utf-8")
+    )
     return template.render(
         report=report,
+        glance=glance,
+        numbers=numbers,
+        by_cell=by_cell,
         legend=LEGEND,
         style=(_PAGE / "page.css").read_text(encoding="utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
         overview=_embed(overview),
         # A line for each cell, parsed only when that cell is opened.
-        details="\n".join(_embed(_details(report, each, each.id in failing)) for each in report.results),
+        details="\n".join(
+            _embed(_details(report, each, each.id in failing, before)) for each in report.results
+        ),
     )
+
+
+def _harmless(value: object) -> object:
+    return printable(value) if type(value) is str else value  # what is marked as safe is left alone
+
+
+def _changes_by_cell(report: Report) -> dict[str, list[str]]:
+    """The headings that each cell is listed under, the gravest first."""
+    found: dict[str, list[str]] = {}
+    for heading, changes in report.comparison.changes.items() if report.comparison else ():
+        for cell in dict.fromkeys(change.cell for change in changes):
+            found.setdefault(cell, []).append(heading)
+    return found
+
+
+def _as_it_was(row: Earlier | None) -> str:
+    return f"{row.status}{'' if row.ratio is None else f', ratio {row.ratio:.3g}'}" if row else "not run"
 
 
 def _overview(result: CellResult, fails: bool) -> dict[str, Any]:
@@ -58,7 +91,9 @@ def _overview(result: CellResult, fails: bool) -> dict[str, Any]:
     }
 
 
-def _details(report: Report, result: CellResult, fails: bool) -> dict[str, Any]:
+def _details(
+    report: Report, result: CellResult, fails: bool, before: dict[tuple[str, str], Earlier]
+) -> dict[str, Any]:
     log = result.log_tail if fails else "\n".join(result.log_tail.splitlines()[-_QUIET_LOG_LINES:])
     return {
         "name": cell_name(result),
@@ -67,6 +102,9 @@ def _details(report: Report, result: CellResult, fails: bool) -> dict[str, Any]:
         "checks": [
             [check.check, check.status, check.where, report.reason(result, check), figures(check)]
             for check in result.checks
+        ],
+        "before": [
+            _as_it_was(before.get((result.id, check.check))) for check in result.checks if report.baseline
         ],
         "plots": [
             [check.check, title, series.labels, series.values, series.reference]

@@ -1,43 +1,48 @@
 """`parity.md`."""
 
-import itertools
 import re
 from collections.abc import Iterator, Sequence
 
 import pandas
 
-from reports import mismatches
+from reports import glance, mismatches
 from reports.baseline import by_cell
-from reports.grid import LEGEND, Grid, cell_name, cell_text, count_of, figures, grids, same_failures
+from reports.grid import LEGEND, Grid, cell_name, cell_text, count_of, figures, grids, one_line, same_failures
 from reports.report import Report
 from runners.result import Status
 
-_CONTROLS = re.compile(r"[\x00-\x1f\x7f\x85\u2028\u2029]+")
+_CAUSES_AT_A_GLANCE = 6
 _HEADINGS = {Status.XFAIL: "Known faults", Status.SKIP: "Skipped", Status.UNSUPPORTED: "Unsupported"}
 
 
 def text(value: str) -> str:
     """Escapes Markdown. An underscore inside a word is not markup, so it is left as it is."""
-    escaped = re.sub(r"[\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"\\{match[0]}", value)
-    return _CONTROLS.sub(" ", escaped)
+    escaped = re.sub(
+        r"[\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"\\{match[0]}", one_line(value)
+    )
+    return escaped
 
 
 def code(value: str) -> str:
     fence = "`" * (1 + max(map(len, re.findall("`+", value)), default=0))
     padding = " " if "`" in value else ""
-    return f"{fence}{padding}{_CONTROLS.sub(' ', value)}{padding}{fence}"
+    return f"{fence}{padding}{one_line(value)}{padding}{fence}"
 
 
 def render_markdown(report: Report) -> str:
-    return "\n\n".join(blocks(report, failures_first=False)) + "\n"
+    return "\n\n".join(blocks(report)) + "\n"
 
 
-def blocks(report: Report, failures_first: bool) -> Iterator[str]:
+def blocks(report: Report) -> Iterator[str]:
     yield f"# Parity{f' of {text(report.title)}' if report.title else ''}: {text(report.verdict)}"
     yield report.counts
-    changes = itertools.chain(_failures(report), _baseline(report))
-    for part in (changes, _grids(report)) if failures_first else (_grids(report), changes):
-        yield from part
+    yield from _glance(report)
+    yield from _failures(report)
+    yield from _baseline(report)
+    if report.notes:
+        yield "## Notes"
+        yield bullets([text(note) for note in report.notes])
+    yield from _grids(report)
     for status, heading in _HEADINGS.items():
         if reasons := report.reasons(status):
             yield f"## {heading}"
@@ -59,11 +64,17 @@ def table(rows: Sequence[Sequence[str]], columns: Sequence[str]) -> str:
     return pandas.DataFrame(rows, columns=columns).to_markdown(index=False, disable_numparse=True)
 
 
+def _glance(report: Report) -> Iterator[str]:
+    yield f"**{glance.QUESTION}** {glance.answer(report)}"
+    if report.causes[1:]:
+        lines = [f"{text(cause.title)}: {text(cause.gist)}" for cause in report.causes[:_CAUSES_AT_A_GLANCE]]
+        yield bullets(lines + ["and more, below"] * (len(lines) < len(report.causes)))
+    if gaps := [line.partition("Run: ") for line in glance.gaps(report)]:
+        yield f"**{glance.GAPS}**"
+        yield bullets([text(before + run) + (code(command) if run else "") for before, run, command in gaps])
+
+
 def _grids(report: Report) -> Iterator[str]:
-    if caveats := [line.partition("Run: ") for line in report.caveats()]:
-        yield bullets(
-            [text(before + run) + (code(command) if run else "") for before, run, command in caveats]
-        )
     for grid in grids(report.results):
         yield f"## {text(grid.title)}"
         yield _grid(grid)
@@ -79,15 +90,18 @@ def _grid(grid: Grid) -> str:
 
 
 def _failures(report: Report) -> Iterator[str]:
-    if report.failing:
+    if report.causes:
         yield "## Failures"
-    for result, checks in report.failing:
-        lines = []
-        for names, check in same_failures(checks):
+    for cause in report.causes:
+        lines = [f"Such as {text(cell_name(cause.example))}:"] if cause.cells[1:] else []
+        for names, check in same_failures(cause.checks):
             where = f" at {code(check.where)}" if check.where else ""
             numbers = f" ({figures(check)})" if figures(check) else ""
             lines.append(f"**{names}** {check.status}{where}: {text(check.reason)}{numbers}")
-        yield f"### {text(cell_name(result))}\n\n" + bullets([*lines, f"Rerun: {code(result.rerun)}"])
+        yield f"### {text(cause.title)}\n\n" + bullets([*lines, f"Rerun: {code(cause.example.rerun)}"])
+        if cause.cells[1:]:
+            names = bullets([text(cell_name(cell)) for cell in cause.cells])
+            yield f"<details><summary>All {len(cause.cells)} cells</summary>\n\n{names}\n\n</details>"
 
 
 def _baseline(report: Report) -> Iterator[str]:

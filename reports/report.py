@@ -1,22 +1,14 @@
 """A run's results, with the verdict that follows from them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 from reports.baseline import Baseline, Comparison, compare
+from reports.causes import Cause, group_failures
 from reports.grid import counted
-from runners.result import SEVERITY, SHARED_GPU, CellResult, CheckResult, Status
-
-_HOW_CELLS_RAN: list[tuple[Callable[[CellResult], bool], str]] = [
-    (lambda result: result.device == "cpu", "ran on the CPU, so GPU kernels and NCCL were not tested there"),
-    (
-        lambda result: result.device == SHARED_GPU,
-        "had ranks that shared a GPU and sent their messages through the host, so NCCL was not tested there",
-    ),
-    (lambda result: bool(result.tf32), "used TF32, and so did their floor: small fp32 faults hide there"),
-]
+from runners.result import ALSO, SEVERITY, SHARED_GPU, CellResult, CheckResult, Status
 
 
 @dataclass(frozen=True)
@@ -112,23 +104,13 @@ class Report:
     def ran(self) -> list[CellResult]:
         return [result for result in self.results if any(check.status.measured for check in result.checks)]
 
-    def caveats(self) -> list[str]:
-        """What a reader must know before trusting the table."""
-        lines = []
-        if miniatures := list(dict.fromkeys(result.axes.model for result in self.ran if result.miniature)):
-            verb = "is a miniature" if len(miniatures) == 1 else "are miniatures"
-            lines.append(f"{', '.join(miniatures)} {verb} with random weights, not the pretrained model.")
-        for is_meant, remark in _HOW_CELLS_RAN:
-            if count := sum(map(is_meant, self.ran)):
-                which = "All cells" if count == len(self.ran) else f"{count} of {len(self.ran)} cells"
-                lines.append(f"{which} {remark}.")
-        if self.ran and not self.is_shard and all(result.axes.dtype != "fp32" for result in self.ran):
-            first = self.ran[0]
-            command = first.rerun.replace(f" dtype={first.axes.dtype} ", " dtype=fp32 ")
-            lines.append(
-                f"No cell ran in fp32, and 16 bits hide small faults such as a wrong epsilon. Run: {command}"
-            )
-        return [*lines, *dict.fromkeys(note for result in self.results for note in result.notes)]
+    @cached_property
+    def causes(self) -> list[Cause]:
+        return group_failures(self.failing, self.results)
+
+    @cached_property
+    def notes(self) -> list[str]:
+        return list(dict.fromkeys(note for result in self.results for note in result.notes))
 
     def environments(self) -> list[str]:
         """Each device and set of versions, with the backends that ran on it where there are several."""
@@ -149,7 +131,8 @@ class Report:
         grouped: dict[str, list[tuple[CellResult, CheckResult]]] = {}
         for result, check in self._not_passed:
             if check.status in statuses:
-                grouped.setdefault(check.foreseen or check.reason, []).append((result, check))
+                for reason in (check.foreseen or check.reason).split(ALSO):
+                    grouped.setdefault(reason, []).append((result, check))
         return grouped
 
 

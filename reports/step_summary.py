@@ -15,7 +15,7 @@ def append_step_summary(report: Report, path: Path) -> None:
         if room <= 0:
             return
         file.write(b"\n\n" if file.tell() else b"")
-        for block in blocks(report, failures_first=True):
+        for block in blocks(report):
             data = f"{block}\n\n".encode(errors="backslashreplace")
             if len(data) > room:
                 file.write(data[:room].rpartition(b"\n")[0] + _CUT)

@@ -6,12 +6,13 @@ from typing import Any
 
 import pandas
 
+from reports.grid import one_line
 from runners.result import CellResult
 
 _AXES = ("model", "dtype", "layout", "backend", "input")
 _FIGURES = ("ratio", "limit", "error", "floor", "max_abs", "mean_abs")
 COLUMNS = ("cell", *_AXES, "device", "check", "status", *_FIGURES, "where", "reason", "seconds")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_FORMULA_STARTS = ("=", "+", "-", "@")
 
 
 def _rows(
@@ -27,7 +28,7 @@ def _rows(
 
 
 def to_frame(results: Sequence[CellResult]) -> pandas.DataFrame:
-    frame = pandas.DataFrame(_rows(results, str, lambda value: value), columns=COLUMNS)
+    frame = pandas.DataFrame(_rows(results, one_line, lambda value: value), columns=COLUMNS)
     return frame.astype(dict.fromkeys((*_FIGURES, "seconds"), float))
 
 
@@ -39,6 +40,7 @@ def render_csv(results: Sequence[CellResult]) -> str:
 @functools.lru_cache(1024)
 def _as_text(value: str) -> str:
     """Puts an apostrophe before text that a spreadsheet would otherwise run as a formula."""
+    value = one_line(value)
     return f"'{value}" if value.lstrip(" ").startswith(_FORMULA_STARTS) else value
 
 

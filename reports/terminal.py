@@ -1,24 +1,28 @@
 """The final table in the terminal."""
 
-import re
-
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from reports import mismatches
-from reports.grid import LEGEND, Grid, cell_name, cell_text, count_of, figures, grids, same_failures
+from reports import glance, mismatches
+from reports.causes import Cause
+from reports.grid import (
+    LEGEND,
+    Grid,
+    cell_name,
+    cell_text,
+    count_of,
+    figures,
+    grids,
+    printable,
+    same_failures,
+)
 from reports.report import Report
 from runners.result import CellResult, Status
 
 _MAX_ROWS, _MAX_FAILURES = 400, 20
 _STYLES = {Status.PASS: "green", Status.XFAIL: "yellow", Status.SKIP: "cyan", Status.UNSUPPORTED: "dim"}
-
-
-def printable(text: str) -> str:
-    """With control characters replaced, so that none acts."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -35,7 +39,7 @@ def print_report(report: Report) -> None:
     if not console.is_terminal:
         console.width = 200
     tables = grids(report.results)
-    if sum(len(grid.rows) for grid in tables) <= _MAX_ROWS:
+    if sum(len(grid.rows) + 4 for grid in tables) <= _MAX_ROWS:
         for grid in tables:
             console.print(plain(f"\n{grid.title}", "bold"))
             console.print(_table(grid))
@@ -48,33 +52,39 @@ def print_report(report: Report) -> None:
     for status in (Status.XFAIL, Status.SKIP, Status.UNSUPPORTED):
         for reason, pairs in report.reasons(status).items():
             console.print(plain(f"{status} ({count_of(pairs)}): {reason}", _STYLES[status]))
-    for result, checks in report.failing[:_MAX_FAILURES]:
-        console.print(plain(f"\n{cell_name(result)}", "bold red"))
-        for names, check in same_failures(checks):
-            console.print(
-                plain(
-                    f"  {names}: {check.status}{f' at {check.where}' if check.where else ''}: {check.reason}"
-                )
-            )
-            if numbers := figures(check):
-                console.print(plain(f"    {numbers}", "dim"))
-        if result.status in (Status.ERROR, Status.TIMEOUT):
-            console.print(
-                plain("\n".join(f"    | {line}" for line in result.log_tail.splitlines()[-6:]), "dim")
-            )
-        console.print(plain(f"  rerun: {result.rerun}"))
-    if report.failing[_MAX_FAILURES:]:
-        console.print(
-            plain(f"\n... and {len(report.failing) - _MAX_FAILURES} more cells, which the reports list.")
-        )
+    for cause in report.causes[:_MAX_FAILURES]:
+        _print_cause(console, cause)
+    if more := len(report.causes[_MAX_FAILURES:]):
+        console.print(plain(f"\n... and {more} more causes, which the reports list."))
     if comparison := report.comparison:
         counts = ", ".join(f"{len(changes)} {name.lower()}" for name, changes in comparison.changes.items())
         console.print(
             plain(f"\nAgainst the baseline: {counts or 'nothing changed'}. {'; '.join(comparison.versions)}")
         )
-    console.print(plain("\n".join(["", *report.caveats()])))
+    # The last screen is the one that a terminal shows.
+    if report.notes:
+        console.print(plain("\n".join(["", *report.notes])))
+    if gaps := glance.gaps(report):
+        console.print(plain("\n  ".join([f"\n{glance.GAPS}:", *gaps])))
+    console.print(plain(f"\n{glance.QUESTION} {glance.answer(report)}"))
     color = "green" if report.has_passed else "red" if report.exit_code else "yellow"
     console.print(plain(f"{report.verdict}. {report.counts}", f"bold {color}"))
+
+
+def _print_cause(console: Console, cause: Cause) -> None:
+    console.print(plain(f"\n{cause.title}", "bold red"))
+    if cause.cells[1:]:
+        console.print(plain(f"  such as {cell_name(cause.example)}:"))
+    for names, check in same_failures(cause.checks):
+        console.print(
+            plain(f"  {names}: {check.status}{f' at {check.where}' if check.where else ''}: {check.reason}")
+        )
+        if numbers := figures(check):
+            console.print(plain(f"    {numbers}", "dim"))
+    if cause.example.status in (Status.ERROR, Status.TIMEOUT):
+        tail = cause.example.log_tail.splitlines()[-6:]
+        console.print(plain("\n".join(f"    | {line}" for line in tail), "dim"))
+    console.print(plain(f"  rerun: {cause.example.rerun}"))
 
 
 def _table(grid: Grid) -> Table:

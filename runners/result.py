@@ -8,6 +8,7 @@ from runners.records import Record
 
 FORMAT_VERSION = 1
 SHARED_GPU = "cuda-shared"  # the device of a cell whose ranks shared a GPU, so that NCCL did not run
+ALSO = "; also: "  # between the known faults that one check has met
 NO_FLOOR = (
     "Hugging Face's own model overflows in this dtype, so there is no floor to judge by; "
     "use bf16, or a dtype file with a lower loss_scale"

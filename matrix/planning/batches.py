@@ -34,7 +34,10 @@ def batch_notes(cell: Cell) -> Iterator[str]:
         return
     total = len(spec.prompts) + (spec.origin.num_rows - len(spec.origin.places) if spec.origin else 0)
     is_sample = size.num_prompts < total - (spec.origin.num_empty if spec.origin else 0)
-    rows = f"{size.num_prompts:,} of {counted(total, 'row')}" + f", drawn with seed={cell.seed}," * is_sample
+    rows = (
+        f"{size.num_prompts:,} of {total:,} row{'s' * (total != 1)}"
+        + f", drawn with seed={cell.seed}," * is_sample
+    )
     fillers = f" and {counted(size.num_fillers, 'built-in prompt')}" * bool(size.num_fillers)
     sentences = [f"{rows}{fillers} gave {size.num_tokens:,} tokens, {size.num_labels:,} of them labelled."]
     if size.num_cut:

@@ -1,6 +1,7 @@
 const { cells, grids } = JSON.parse(document.getElementById("overview-data").textContent);
 const SIGNS = { pass: "✓", xfail: "≈", skip: "○", unsupported: "–" };
 const QUIET_STATUSES = ["pass", "unsupported"];
+const CHANGE_SIGNS = { "Newly failing": "▼", "No longer measured": "▼", Fixed: "▲" };
 const filters = document.getElementById("filters");
 let detailLines;
 let chosen;
@@ -14,7 +15,7 @@ function make(tag, properties, ...children) {
 
 function addFilter(name, values) {
   const options = [...new Set(values)].map((value) => make("option", { value }, value));
-  if (options.length < 2 && name !== "status") return;
+  if (options.length < (["status", "change", "cause"].includes(name) ? 1 : 2)) return;
   filters.append(make("label", {}, name, make("select", { name }, make("option", { value: "" }, "all"), options)));
 }
 
@@ -23,16 +24,23 @@ function cellButton(number) {
   const [status] = cell.statuses;
   const button = make("button", { className: cell.fails ? "fails" : status, value: number }, `${cell.fails ? "✗" : SIGNS[status]} ${cell.text}`);
   if (cell.heat !== null) button.style.setProperty("--heat", cell.heat);
+  if (cell.changes.length) {
+    button.classList.add("changed");
+    button.append(make("small", {}, `${CHANGE_SIGNS[cell.changes[0]] ?? "◆"} ${cell.changes[0].toLowerCase()}`));
+  }
   if (number === chosen) button.ariaPressed = "true";
   return button;
 }
 
+function has(cell, name, value) {
+  if (name === "change") return value === "any" ? cell.changes.length > 0 : cell.changes.includes(value);
+  if (name !== "status") return cell[name] === value;
+  return QUIET_STATUSES.includes(value) ? cell.statuses[0] === value : cell.statuses.includes(value);
+}
+
 function showGrids() {
   const wanted = [...new FormData(filters)].filter(([, value]) => value);
-  const matches = (cell) =>
-    wanted.every(([name, value]) =>
-      name !== "status" ? cell[name] === value : QUIET_STATUSES.includes(value) ? cell.statuses[0] === value : cell.statuses.includes(value),
-    );
+  const matches = (cell) => wanted.every(([name, value]) => has(cell, name, value));
   const isShown = (number) => number !== null && matches(cells[number]);
   const sections = grids.flatMap((grid) => {
     const rows = grid.rows
@@ -55,18 +63,19 @@ function plotOf([check, title, labels, values, reference], checks) {
   return [make("h2", {}, `${check}: ${title}`, caption), (title === "worst parameters" ? rankPlot : linePlot)(data)];
 }
 
-function checkRow([check, status, where, reason, figures]) {
+function checkRow([check, status, where, reason, figures], before) {
   const style = status in SIGNS ? "" : "bad";
   const said = [where, reason].filter(Boolean).join(": ");
-  return make("tr", {}, make("td", {}, check), make("td", { className: style }, status), make("td", {}, said, make("div", { className: "quiet" }, figures)));
+  const was = before ? [make("td", { className: "quiet" }, `${before} →`)] : [];
+  return make("tr", {}, make("td", {}, check), was, make("td", { className: style }, status), make("td", {}, said, make("div", { className: "quiet" }, figures)));
 }
 
 function showCell(number) {
   chosen = number;
   document.querySelector('[aria-pressed="true"]')?.removeAttribute("aria-pressed");
-  document.querySelector(`button[value="${number}"]`).ariaPressed = "true";
+  document.querySelector(`button[value="${number}"]`)?.setAttribute("aria-pressed", "true");
   detailLines ??= document.getElementById("details-data").textContent.split("\n");
-  const { name, rerun, log, checks, plots } = JSON.parse(detailLines[number]);
+  const { name, rerun, log, checks, before, plots } = JSON.parse(detailLines[number]);
   // The first check that fails is the one that explains the rest, so its plot comes first.
   const firstFailed = checks.find(([, status]) => status.endsWith("fail"))?.[0];
   const lead = plots.find(([check]) => check === firstFailed) ?? plots[0];
@@ -74,7 +83,7 @@ function showCell(number) {
     make("h2", {}, name),
     make("pre", {}, rerun),
     ...(lead ? plotOf(lead, checks) : []),
-    make("table", {}, checks.map(checkRow)),
+    make("table", {}, checks.map((check, i) => checkRow(check, before[i]))),
     ...plots.filter((plot) => plot !== lead).flatMap((plot) => plotOf(plot, checks)),
     ...(log ? [make("h2", {}, "The log's tail"), make("pre", {}, log)] : []),
   );
@@ -82,11 +91,27 @@ function showCell(number) {
 
 for (const axis of ["model", "dtype", "layout", "backend", "input", "variant"]) addFilter(axis, cells.map((cell) => cell[axis]));
 addFilter("status", cells.flatMap((cell) => cell.statuses));
+const changes = cells.flatMap((cell) => cell.changes);
+addFilter("change", changes.length ? ["any", ...changes] : []);
+addFilter("cause", cells.map((cell) => cell.cause).filter(Boolean).sort((one, other) => one - other));
 filters.addEventListener("change", showGrids);
+document.getElementById("overview").addEventListener("click", (event) => {
+  const { cell, cause } = event.target.dataset;
+  if (cell === undefined) return;
+  event.preventDefault();
+  if (cause) {
+    filters.reset();
+    filters.elements.cause.value = cause;
+    showGrids();
+  }
+  showCell(Number(cell));
+  document.getElementById("cell").scrollIntoView({ block: "nearest" });
+});
 document.getElementById("grids").addEventListener("click", (event) => {
   if (!event.target.matches("button")) return;
   showCell(Number(event.target.value));
   document.getElementById("cell").scrollIntoView({ block: "nearest" });
 });
 showGrids();
-if (cells.some((cell) => cell.fails)) showCell(cells.findIndex((cell) => cell.fails));
+const first = document.querySelector("a[data-cell]");
+if (first) showCell(Number(first.dataset.cell));

@@ -8,7 +8,7 @@ from typing import Any
 from packaging.specifiers import SpecifierSet
 
 from runners.cell import Cell, Check, Device, KnownFault, Workaround
-from runners.result import CheckResult, Status
+from runners.result import ALSO, CheckResult, Status
 
 Results = Mapping[str, CheckResult]
 
@@ -136,7 +136,7 @@ def _control(cell: Cell, faults: Sequence[KnownFault]) -> Cell:
 def _name_all(covering: KnownFault, listed: Sequence[KnownFault]) -> str:
     """The control avoided the other faults too, so any of them may have had a part in the failure."""
     avoided = (fault.reason for fault in listed if fault.workaround)
-    return "; also: ".join(dict.fromkeys([covering.reason, *avoided]))
+    return ALSO.join(dict.fromkeys([covering.reason, *avoided]))
 
 
 def _caveat(cell: Cell, control: Cell) -> str:

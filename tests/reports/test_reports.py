@@ -73,8 +73,9 @@ def test_junit_has_a_case_for_each_cell_and_check(run):
 def test_the_step_summary_leads_with_the_fault(run):
     blocks = (run.out / "summary.md").read_text().split("\n\n")
     assert blocks[0] == "# Parity: FAIL"
-    assert blocks[2:4] == ["## Failures", "### qwen2 fp32 single ours random"]
-    assert blocks[4].startswith("- **layers** fail at `model.layers.2.mlp`")
+    assert blocks[2].startswith("**Can I train on this?** No. 1 cell did not pass, from 1 cause.")
+    assert blocks[5:7] == ["## Failures", "### qwen2 fp32 single ours random"]
+    assert blocks[7].startswith("- **layers** fail at `model.layers.2.mlp`")
 
 
 def test_the_baseline_section_has_exactly_that_change(run):
@@ -102,12 +103,41 @@ def test_the_page_plots_the_layer_and_filters(run, open_page):
     assert page.locator("#shown").text_content() == "0 of 3 cells."
 
 
+def test_the_page_shows_what_changed_since_the_baseline(run, open_page):
+    page = open_page(run.out)
+    assert page.locator("button.changed").all_text_contents() == ["✗ FAIL layers▼ newly failing"]
+    assert page.locator("#baseline").bounding_box()["y"] < page.locator("#grids").bounding_box()["y"]
+    page.get_by_role("button", name="✓ pass").click()
+    page.select_option("[name=change]", "any")
+    assert page.locator("#shown").text_content() == "1 of 3 cells."
+    page.locator("#baseline a").click()
+    was, now = page.locator("#cell tr", has_text="layers").locator("td").all_text_contents()[1:3]
+    assert (was[:11], now) == ("pass, ratio", "fail")
+
+
+def test_a_cause_on_the_page_leads_to_its_cells(tmp_path, open_page):
+    failing = [made_up(name).but(checks=made_up("norm").checks) for name in "ab"]
+    write_reports(Report("", [made_up("c"), *failing, made_up("d", Status.PASS)]), tmp_path)
+    page = open_page(tmp_path)
+    page.locator("#causes a").first.click()
+    assert page.locator("#shown").text_content() == "2 of 4 cells."
+    assert page.locator("#cell pre").first.text_content() == "a"
+
+
+def test_no_control_byte_reaches_a_file(tmp_path):
+    write_reports(Report("", [made_up("\r=a\x00\x07\x1b]0;x\x9b\nb\u202e")]), tmp_path)
+    (row,) = csv.DictReader(io.StringIO((tmp_path / "parity.csv").read_text()))
+    assert row["model"] == row["where"] == row["reason"] == "' =a???]0;x? b?"
+    for name in ("parity.csv", "parity.md"):
+        assert (tmp_path / name).read_bytes().decode().replace("\n", "").isprintable()
+
+
 def test_hostile_text_stays_text(tmp_path, open_page):
     result = made_up(HOSTILE)
     assert os.path.basename(result.id) == result.id
     write_reports(Report(HOSTILE, [result]), tmp_path)
     (row,) = csv.DictReader(io.StringIO((tmp_path / "parity.csv").read_text()))
-    assert row["model"] == row["reason"] == f"'{HOSTILE}"
+    assert row["model"] == row["reason"] == "'" + HOSTILE.replace("\x1b[31m", "")
     (case,) = next(iter(JUnitXml.fromfile(str(tmp_path / "junit.xml"))))
     assert "<img src=x" in case.result[0].message
     markdown = (tmp_path / "parity.md").read_text()
@@ -124,5 +154,5 @@ def test_the_step_summary_keeps_within_the_limit_with_failures_first(tmp_path):
     summary.write_text("An earlier step's text")
     append_step_summary(replace(report, results=[*report.results, made_up("culprit")]), summary)
     assert 0.9 * MAX_BYTES < summary.stat().st_size <= MAX_BYTES
-    assert "### culprit" in summary.read_text()[:400]
+    assert "### culprit" in summary.read_text()[:2000]
     assert "Cut short" in summary.read_text()[-100:]

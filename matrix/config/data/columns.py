@@ -81,7 +81,7 @@ class Columns:
         elif main:
             answer = None
         asked, answered = take(main), take(answer)
-        if main == "input_ids" or (isinstance(asked, list) and isinstance(asked[0], int)):
+        if main == "input_ids" or (isinstance(asked, list) and _is_whole(asked[0])):
             return _tokens(asked, take("labels"), take("attention_mask"))
         if main in _CHATS and asked and not is_conversation(asked):
             raise BadRow(f'{main} is not a list of messages such as {{"role": "user", "content": "text"}}.')
@@ -102,8 +102,8 @@ def rows_in(value: Any, columns: Columns) -> list[Any]:
     """The rows of a file that holds one value."""
     if isinstance(value, list):
         return [value] if is_conversation(value) or (value and isinstance(value[0], int)) else value
-    if not isinstance(value, dict):
-        return [value]
+    if not (value and isinstance(value, dict)):
+        return [value] if value else []
     if not (names := list(filter(columns.holds_text, value))):
         lists = [each for each in value.values() if isinstance(each, list)]
         return rows_in(lists[0], columns) if len(lists) == 1 else [value]  # as in {"data": [...]}
@@ -113,6 +113,10 @@ def rows_in(value: Any, columns: Columns) -> list[Any]:
         by_column = {name: each for name, each in value.items() if isinstance(each, list)}
         return [{name: each[i] for name, each in by_column.items() if each[i:]} for i in range(len(main))]
     return [value]
+
+
+def _is_whole(value: Any) -> bool:
+    return type(value) is int or (type(value) is float and value.is_integer())
 
 
 def _is_empty(value: Any) -> bool:
@@ -161,7 +165,7 @@ def _chat(messages: tuple[Message, ...], tools: Any) -> Prompt | None:
 def _tokens(ids: Any, labels: Any = None, mask: Any = None) -> Tokens | None:
     for name, each, least in zip(_TOKEN_COLUMNS, (ids, labels, mask), (0, -100, 0), strict=True):
         if each is not None:
-            if not isinstance(each, list) or not all(type(n) is int and (n >= 0 or n == least) for n in each):
+            if not isinstance(each, list) or not all(_is_whole(n) and (n >= 0 or n == least) for n in each):
                 raise BadRow(f"{name} is not a list of whole numbers from 0{', or -100' * (least < 0)}.")
             if len(each) != len(ids):
                 raise BadRow(f"it has {len(ids)} input_ids, but {len(each)} {name}.")

@@ -34,6 +34,7 @@ _NOT_READ = (
     ".npy",
 )
 _NAME = re.compile(r"[\w.-]*|Unnamed: \d+")
+_FENCE = re.compile(r"```\w*\s*")  # left around data that was copied from a chat
 _SPACE = re.compile(r"\s*")
 
 Row = tuple[str, Any]  # its place in the file, and its value
@@ -68,13 +69,21 @@ def _listed(values: Sequence[Any]) -> Table:
 
 
 def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
-    return ((number, line) for number, line in enumerate(read_lines(path), 1) if line and not line.isspace())
+    return (
+        (number, line)
+        for number, line in enumerate(read_lines(path), 1)
+        if line.strip() and not _FENCE.fullmatch(line)
+    )
 
 
 def _text(path: Path, columns: Columns) -> Table:
     first = next(_filled_lines(path), (0, ""))[1].strip()
     if first.startswith(('{"', '[{"')) or first in ("[", "{"):
         return _json(path, columns)
+    # A spreadsheet saves its tab-separated text as .txt.
+    names = [name.strip('" ') for name in re.split("[\t,;]", first)]
+    if names[1:] and all(map(_NAME.fullmatch, names)) and any(map(columns.holds_text, names)):
+        return _FORMATS[".tsv"](path, columns)
     return _streamed(lambda: _filled_lines(path), lambda _, line: line.strip())
 
 
@@ -130,7 +139,7 @@ def _csv_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     line = 1
     try:
         for fields in reader:
-            if any(fields := [field.strip() for field in fields]):
+            if any(fields := [field.strip() for field in fields]) and not _FENCE.fullmatch("".join(fields)):
                 yield line, fields
             line = reader.line_num + 1
     except csv.Error as error:

@@ -94,6 +94,8 @@ def test_json_lines_as_people_save_them(write, content):
         ("p.csv", 'id,Prompt \r\n1,"Say ""hi"", you."\r\n,\r\n2,{x}\r\n3,\r\n'),
         ("p.csv", 'sep=;\nExported today\n\ntext;n\n"Say ""hi"", you.";1\ntext;n\n{x}\n'),
         ("p.csv", '"Say ""hi"", you."\n{x}\n'),
+        ("p.csv", '```csv\ntext\n"Say ""hi"", you."\n{x}\n```\n'),
+        ("p.txt", 'id\tprompt\n1\tSay "hi", you.\n2\t{x}\n'),
         ("p.tsv", 'text\nSay "hi", you.\n{x}\n'),
         ("p.yml", '- Say "hi", you.\n- ""\n- "{x}"\n'),
         ("p.json", json.dumps({"prompt": ['Say "hi", you.', "{x}"]})),
