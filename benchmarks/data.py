@@ -50,7 +50,7 @@ def _start(path: Path, scratch: Path) -> Figure:
     sweep = time_sweep(scratch, f"input={path}", "backend=hf", "checks=[loss]", watch=watch)
     seconds = (sweep.out / "plan.json").stat().st_mtime - start
     return Figure(
-        f"{path.name}, {path.stat().st_size / _BYTES:.2f} GB: the first cell starts after {seconds:.0f} s (30), "
-        f"and the driver peaks at {peak >> 20} MiB (1,024)",
+        f"{path.name}, {path.stat().st_size / _BYTES:.2f} GB: its cell starts after {seconds:.0f} s (30), "
+        f"the driver peaks at {peak >> 20} MiB (1,024)",
         seconds < 30 and peak < 1 << 30,
     )

@@ -1,6 +1,8 @@
 import signal
 
-from matrix.running.interrupts import stopping_first
+import pytest
+
+from matrix.running.interrupts import interruptible, stopping_first
 
 
 def test_signals_reach_their_handlers_after_the_block_has_cleaned_up():
@@ -19,3 +21,21 @@ def test_signals_reach_their_handlers_after_the_block_has_cleaned_up():
         for number, handler in zip(signals, before, strict=True):
             signal.signal(number, handler)
     assert events == ["cleaned up", *signals]
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
+def test_a_signal_interrupts_once(number):
+    before = signal.signal(number, signal.SIG_DFL)
+    with interruptible():
+        with pytest.raises(KeyboardInterrupt):
+            signal.raise_signal(number)
+        assert signal.getsignal(number) is signal.SIG_IGN
+    assert signal.signal(number, before) is signal.SIG_DFL
+
+
+def test_under_nohup_a_hang_up_is_ignored():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    with interruptible():
+        during = signal.getsignal(signal.SIGHUP)
+    signal.signal(signal.SIGHUP, before)
+    assert during is signal.SIG_IGN

@@ -198,7 +198,7 @@ def test_a_busy_folder_is_refused_nothing_listens_outside_and_sigterm_writes_rep
         }
         second = run_matrix(*arguments, out=out)
     finally:
-        driver.send_signal(signal.SIGTERM)
+        driver.send_signal(signal.SIGHUP)
     assert driver.wait() == 130
     assert listening
     assert listening <= {"127.0.0.1", "::1"}

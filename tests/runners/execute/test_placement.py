@@ -1,6 +1,7 @@
 """Where a cell runs on a made-up machine, and what is skipped there."""
 
 from fractions import Fraction
+from pathlib import Path
 
 import pytest
 
@@ -65,3 +66,8 @@ def test_only_miniatures_without_nccl_between_them_run_side_by_side(plan_cell):
     reloads_over_nccl = plan_cell("backend=deepspeed", "layout=pp2_dp2")
     assert with_gpus(2).demand(reloads_over_nccl).gpu_share == 1
     assert with_gpus(2).demand(miniature).gpu_share == with_gpus(1).demand(real).gpu_share == 1
+
+
+def test_a_full_disk_is_no_skip(plan_cell):
+    with pytest.raises(OSError, match="No space left"):
+        with_gpus(1).fit(plan_cell("layout=single"), Path("/proc"))  # it has no free block
