@@ -167,11 +167,13 @@ class Cell(Record):
         return CONTINUED in self.recorded
 
     @property
+    def needs_update(self) -> bool:
+        return not self.recorded.keys().isdisjoint({EVERY_STEP, TRAINED, CONTINUED})
+
+    @property
     def num_steps(self) -> int:
         """The optimizer steps that the checks need."""
-        if self.recorded.keys() & {EVERY_STEP, TRAINED, CONTINUED}:
-            return self.steps
-        return int(FIRST_STEP in self.recorded)
+        return self.steps if self.needs_update else int(FIRST_STEP in self.recorded)
 
 
 def cell_id(axes: Axes) -> str:

@@ -47,6 +47,8 @@ def main(spec: Path) -> int:
         module = importlib.import_module(_MODULES[job.kind])
         if threads := os.environ.get("MATRIX_THREADS"):
             importlib.import_module("torch").set_num_threads(int(threads))
+        if spill := sys.modules.get("runners.observe.spill"):  # not imported here, since it needs torch
+            spill.spill_into(job.folder)
         module.run(job)
         # This file proves that the job finished. Exit code 0 could also come from a library's `os._exit`.
         watch.seen().outside(job.folder, spec.parent).write(done_file(spec, rank))

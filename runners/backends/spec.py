@@ -119,6 +119,14 @@ class BackendSpec:
         """How many whole models all the ranks together hold at their peak, for the estimate of memory."""
         return layout.dp * layout.cp
 
+    def training_bytes(self, cell: Cell) -> int:
+        """What training adds to each parameter: gradients, a master and the optimizer's moments."""
+        return 2 * cell.dtype.num_bytes + 16
+
+    def holds_attention_scores(self, cell: Cell) -> bool:
+        """Whether its attention keeps a score for each pair of tokens, as fused kernels do not."""
+        return True
+
 
 class _Balancing(Record):
     output_router_logits: bool | None = None
@@ -133,6 +141,12 @@ def hugging_face_objective(cell: Cell, config_changes: Mapping[str, Any]) -> Obj
     if coefficient := traits.balancing_coefficient_with(changes) or traits.balancing_coefficient:
         return Objective(balancing_loss="pooled", balancing_coefficient=coefficient)
     return Objective()
+
+
+def has_eager_attention(cell: Cell) -> bool:
+    """For Hugging Face's layers."""
+    usual = "sdpa" if cell.model.traits.has_sdpa else "eager"
+    return cell.backend.options.get("attn_implementation", usual) == "eager"
 
 
 def idle_kernels(cell: Cell, options: Mapping[str, Any]) -> dict[str, str]:

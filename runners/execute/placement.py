@@ -12,11 +12,13 @@ from runners.check_specs import CHECK_SPECS
 from runners.execute import sizing
 from runners.launch.devices import Machine
 from runners.launch.pool import Demand
+from runners.phases import TRAINED
 from runners.result import SHARED_GPU
 
 _GIB = 1 << 30
 _FULL_DISK_BYTES = 64 << 20
 _RELOADING_CHECKS = tuple(name for name, spec in CHECK_SPECS.items() if spec.reloads)
+_UPDATING_CHECKS = tuple(name for name, spec in CHECK_SPECS.items() if TRAINED in spec.records)
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,11 @@ class Placement:
         """The cell without the checks that this machine cannot run, and why it cannot."""
         cell = self.with_one_reload(cell)
         skipped: dict[Check, str] = {}
-        for costliest in (_RELOADING_CHECKS, TRAINING_CHECKS, cell.checks):
+        for costliest in (_RELOADING_CHECKS, _UPDATING_CHECKS, TRAINING_CHECKS, cell.checks):
             if not cell.runnable or not (reason := self._shortage(cell, folder)):
                 break
-            skipped |= {check: reason for check in cell.runnable if check in costliest}
+            if lost := [check for check in cell.runnable if check in costliest]:
+                skipped |= dict.fromkeys(lost, reason + self._depth_that_fits(cell, folder))
             cell = cell.but(checks=tuple(check for check in cell.checks if check not in skipped))
         return cell, skipped
 
@@ -96,8 +99,17 @@ class Placement:
             needs["memory on a GPU"] = self._gpu_bytes(cell), self._smallest_gpu
         for what, (needed, free) in needs.items():
             if needed > free:
-                return f"needs about {needed / _GIB:.1f} GiB of {what}, and {free / _GIB:.1f} GiB is free"
+                is_engines = sizing.all_ranks_bytes(cell) > sizing.reference_bytes(cell)
+                who = "" if what == "disk" else "the engine " if is_engines else "the reference "
+                return (
+                    f"{who}needs about {needed / _GIB:.1f} GiB of {what}, and {free / _GIB:.1f} GiB is free"
+                )
         return None
+
+    def _depth_that_fits(self, cell: Cell, folder: Path) -> str:
+        depths = range(cell.model.traits.num_layers - 1, cell.layout.pp * cell.layout.vp - 1, -1)
+        fitting = (depth for depth in depths if not self._shortage(sizing.at_depth(cell, depth), folder))
+        return f"; depth={depth} would fit" if (depth := next(fitting, None)) else ""
 
     @property
     def _smallest_gpu(self) -> int:

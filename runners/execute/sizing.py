@@ -1,12 +1,15 @@
 """Estimates of what a cell needs, made from its traits before it is launched."""
 
+import math
+from collections import Counter
+
 from runners.backends.spec import spec_of
-from runners.cell import Cell
+from runners.cell import USUAL_MICROBATCHES, Cell
 from runners.check_specs import CHECK_SPECS
-from runners.judge.streaming import streams_reference
+from runners.footprint import FOOTPRINT, is_large
 
 _GIB = 1 << 30
-_PROCESS_BYTES = _GIB // 4  # the memory that a forked job does not share with its parent
+_PROCESS_BYTES = _GIB // 8  # the memory that a forked job does not share with its parent
 CUDA_PROCESS_BYTES = _GIB  # a process's CUDA context and libraries, on the GPU and again on the host
 
 
@@ -30,51 +33,97 @@ def _recorded_activations(cell: Cell) -> int:
     return num_tokens(cell) * (traits.vocab_size + 2 * traits.num_layers * traits.hidden_size)
 
 
+def _longest_row(cell: Cell) -> int:
+    return cell.input.size.longest_row if cell.input.size else cell.input.length or 128
+
+
 def _attention_scores(cell: Cell) -> int:
-    """How many scores eager attention holds at once: those of every layer in training, else of one."""
-    traits, size = cell.model.traits, cell.input.size
-    length = size.longest_row if size else cell.input.length or 128
+    """Of one layer, for the whole batch."""
+    return cell.model.traits.num_heads * _longest_row(cell) * num_tokens(cell)
+
+
+def _sizes(cell: Cell) -> dict[str, int]:
+    return {name: math.prod(each.shape) for name, each in cell.model.traits.parameters.parameters.items()}
+
+
+def _num_trained(cell: Cell) -> int:
+    parameters = cell.model.traits.parameters
     return (
-        3
-        * traits.num_heads
-        * length
-        * min(num_tokens(cell), max(length, 2048))
-        * (traits.num_layers if cell.num_steps else 1)
+        sum(size for name, size in _sizes(cell).items() if parameters[name].trains) if cell.num_steps else 0
     )
 
 
-def reference_bytes(cell: Cell) -> int:
+def _activations_of_a_layer(cell: Cell) -> int:
+    """How many numbers autograd saves for each token."""
     traits = cell.model.traits
-    if streams_reference(cell):
-        weights = 12 * traits.vocab_size * traits.hidden_size
-    else:
-        # The bytes for each parameter cover the fp64 model and the floor's. Training adds gradients, Adam's
-        # two moments and the results of the truth that are kept.
-        weights = traits.num_parameters * (76 if cell.num_steps else 16)
-    return _PROCESS_BYTES + weights + 40 * _recorded_activations(cell) + 8 * _attention_scores(cell)
+    return 10 * traits.hidden_size + 4 * max(
+        traits.mlp_sizes[0], traits.mlp_sizes[-1] * traits.experts_per_token
+    )
+
+
+def _kept_bytes(cell: Cell, number_bytes: int) -> int:
+    """What a job records or assembles goes to disk beyond a budget."""
+    return min(FOOTPRINT.kept_bytes, number_bytes * (_recorded_activations(cell) + 2 * _num_trained(cell)))
+
+
+def reference_bytes(cell: Cell) -> int:
+    """The peak of the job that makes the reference, or of the judge if that makes one too."""
+    traits, length, trains = cell.model.traits, _longest_row(cell), bool(cell.num_steps)
+    tokens = min(num_tokens(cell), max(length, min(4 * length if trains else 2048, 2048)))
+    is_long = length > FOOTPRINT.whole_attention_length
+    scores = FOOTPRINT.scores_at_once if is_long else traits.num_heads * length * tokens
+    of_a_layer = tokens * _activations_of_a_layer(cell) + scores * (not is_long)
+    logits = min(tokens * traits.vocab_size, FOOTPRINT.logits_at_once)
+    num_saved = traits.num_layers if trains and not is_large(cell) else 1
+    activations = 8 * (num_saved * of_a_layer + 3 * scores + (4 if trains else 2) * logits)
+    return _PROCESS_BYTES + _reference_weights(cell) + activations + _kept_bytes(cell, 16)
+
+
+def _reference_weights(cell: Cell) -> int:
+    size, sizes = cell.dtype.num_bytes, _sizes(cell)
+    if not is_large(cell):
+        # The truth's and the floor's. Each has gradients in its own dtype, and their sum.
+        return (8 + size) * sum(sizes.values()) + (16 + size) * _num_trained(cell)
+    blocks, parameters = Counter[object](), cell.model.traits.parameters
+    for name, count in sizes.items():
+        blocks[name if parameters[name].layer is None else parameters[name].layer] += count
+    # Going forward, one block is loaded. Going back, one weight is, with its gradient.
+    largest = max(sizes.values())
+    return max(8 * max(blocks.values()) + size * largest, 16 * largest * bool(cell.num_steps))
 
 
 def all_ranks_bytes(cell: Cell) -> int:
-    layout, size = cell.layout, cell.dtype.num_bytes
-    # Training adds gradients, masters, two moments and the copies that are recorded.
-    each_parameter = 3 * size + 24 if cell.num_steps else size
-    copies = spec_of(cell.backend).copies_of_model(layout)
-    activations = 8 * _recorded_activations(cell) * layout.tp + 4 * _attention_scores(cell) * layout.dp
+    traits, layout, size, spec = cell.model.traits, cell.layout, cell.dtype.num_bytes, spec_of(cell.backend)
+    # The first and the last stage each hold a tied embedding.
+    tied = traits.vocab_size * traits.hidden_size * (traits.tied and layout.pp > 1)
+    trained = _num_trained(cell) and _num_trained(cell) + tied * (not cell.model.adapter)
+    model = size * (sum(_sizes(cell).values()) + tied) + spec.training_bytes(cell) * trained
+    # A gradient is copied while it is read, and an optimizer has a temporary of the same size.
+    passing = 4 * max(_sizes(cell).values()) * layout.pp * bool(trained)
+    share = layout.dp * (cell.input.microbatches or USUAL_MICROBATCHES)
+    tokens = max(_longest_row(cell), num_tokens(cell) // share)
+    scores = traits.num_heads * _longest_row(cell) * tokens * spec.holds_attention_scores(cell)
+    of_a_layer = size * tokens * _activations_of_a_layer(cell) + 4 * scores
+    activations = (
+        (traits.num_layers if trained else 1) * of_a_layer + 8 * scores + 12 * tokens * traits.vocab_size
+    )
+    each_rank = _PROCESS_BYTES + _kept_bytes(cell, 4)
     return (
-        layout.num_ranks * _PROCESS_BYTES
-        + copies * each_parameter * cell.model.traits.num_parameters
-        + activations
+        layout.num_ranks * each_rank
+        + spec.copies_of_model(layout) * (model + passing)
+        + layout.dp * activations
     )
 
 
 def disk_bytes(cell: Cell) -> int:
-    copies = cell.layout.dp * cell.layout.cp
+    copies, trained = cell.layout.dp * cell.layout.cp, _num_trained(cell)
     # Each step records a gradient and a master, and under ZeRO a mask for each.
     steps = cell.num_steps + 2 * cell.recipe.num_continued_steps * cell.saves_and_reloads
-    each_parameter = (8 + (8 + 10 * steps) * copies if steps else 0) + (
-        20 + 8 * copies if cell.saves_and_reloads else 0
-    )
-    return each_parameter * cell.model.traits.num_parameters + 16 * _recorded_activations(cell)
+    recorded = (8 + 10 * steps) * copies if cell.needs_update else 4 * copies
+    # The truth's gradient, twice while it is saved; and the judge's masters, gradients and moments.
+    spilled = 16 + 48 * cell.needs_update + 40 * cell.saves_and_reloads
+    saved = (20 + 8 * copies) * cell.model.traits.num_parameters * cell.saves_and_reloads
+    return max(spilled, 8 + recorded + (spilled - 16)) * trained + saved + 24 * _recorded_activations(cell)
 
 
 def default_timeout(cell: Cell) -> float:
@@ -84,7 +133,12 @@ def default_timeout(cell: Cell) -> float:
     """
     passes = 3 * (cell.num_steps + 2) if cell.num_steps else 1
     operations = (
-        2 * passes * (cell.model.traits.num_parameters * num_tokens(cell) + 64 * _attention_scores(cell))
+        2
+        * passes
+        * (
+            cell.model.traits.num_parameters * num_tokens(cell)
+            + 64 * cell.model.traits.num_layers * _attention_scores(cell)
+        )
     )
     return 300 + 30 * cell.layout.num_ranks + operations / 3e8
 
@@ -97,3 +151,14 @@ def relative_cost(cell: Cell) -> float:
     return passes * (
         0.05 * (1 + cell.layout.num_ranks) + cell.model.traits.num_parameters * num_tokens(cell) / 1e10
     )
+
+
+def at_depth(cell: Cell, depth: int) -> Cell:
+    """The cell with only its first blocks, as far as these estimates look."""
+    traits = cell.model.traits
+    kept = {name: each for name, each in traits.parameters.parameters.items() if (each.layer or 0) < depth}
+    count = sum(math.prod(each.shape) for each in kept.values())
+    traits = traits.but(
+        num_layers=depth, num_parameters=count, parameters=traits.parameters.but(parameters=kept)
+    )
+    return cell.but(model=cell.model.but(traits=traits))

@@ -1,14 +1,16 @@
 """Puts the ranks' pieces of a tensor together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from runners.observe import spill
 from runners.observe.pieces import Piece
 
 RankPieces = Sequence[tuple[int, Piece]]
+_ONE = torch.ones((), dtype=torch.uint8)
 
 
 class Malformed(Exception):
@@ -29,18 +31,21 @@ class Assembly:
 
 
 def count_copies(pieces: RankPieces, shape: Sequence[int]) -> Tensor:
-    copies = torch.zeros(shape, dtype=torch.uint8)
+    copies = spill.zeros(shape, torch.uint8)
     for rank, piece in pieces:
         if not piece.fits(shape):
             place = f"{tuple(piece.tensor.shape)} at {piece.start}"
             raise Malformed(f"rank {rank} has the shape {place}, which does not fit {tuple(shape)}")
         if piece.tokens is not None and len(piece.tokens.unique()) < len(piece.tokens):
             raise Malformed(f"rank {rank} gives one token twice")
-        copies[piece.index] += 1 if piece.held is None else piece.held
+        for part in _in_parts(piece):
+            copies[part.index] += 1 if part.held is None else part.held
     return copies
 
 
 def require_coverage(copies: Tensor, needed: Tensor | None = None) -> None:
+    if not any(copies.stride()) and copies.numel() and copies[(0,) * copies.ndim]:
+        return
     counted = copies if needed is None else copies[needed]
     if num_missing := counted.numel() - int(counted.count_nonzero()):
         if num_missing == counted.numel():
@@ -50,17 +55,26 @@ def require_coverage(copies: Tensor, needed: Tensor | None = None) -> None:
 
 def assemble(pieces: RankPieces, shape: Sequence[int], truth: Tensor | None = None) -> Assembly:
     """Where ranks disagree, keep the value that is farthest from `truth`: one wrong copy must fail."""
+    if len(pieces) == 1 and _is_all_of_it(piece := pieces[0][1], shape):
+        return Assembly(spill.keep(piece.tensor, torch.float64), _ONE.expand(shape), None)
     copies = count_copies(pieces, shape)
-    values = torch.zeros(shape, dtype=torch.float64)
+    values = spill.zeros(shape, torch.float64)
+    parts = [(rank, part) for rank, piece in pieces for part in _in_parts(piece)]
     if copies.max() <= 1 and all(piece.held is None for _, piece in pieces):
-        for _, piece in pieces:
+        for _, piece in parts:
             values[piece.index] = piece.tensor.double()
         return Assembly(values, copies, None)
-    owners = torch.full(tuple(shape), -1, dtype=torch.int16)
+    owners = spill.zeros(shape, torch.int16).sub_(1)
     conflict = None
-    for rank, piece in pieces:
+    for rank, piece in parts:
         index, new = piece.index, piece.tensor.double()
         old, earlier = values[index], owners[index]
+        # Most pieces are the first in their place, or equal to the one before.
+        if piece.held is None and earlier.max() < 0:
+            values[index], owners[index] = new, rank
+            continue
+        if piece.held is None and earlier.min() >= 0 and new.equal(old):
+            continue
         held = torch.ones_like(new, dtype=torch.bool) if piece.held is None else piece.held
         take = held & (earlier < 0)
         differs = held & ~take & (new != old) & ~(new.isnan() & old.isnan())
@@ -72,6 +86,21 @@ def assemble(pieces: RankPieces, shape: Sequence[int], truth: Tensor | None = No
                 take |= differs & (new.isnan() | ((new - truth[index]).abs() > (old - truth[index]).abs()))
         values[index], owners[index] = new.where(take, old), earlier.masked_fill(take, rank)
     return Assembly(values, copies, conflict)
+
+
+def _is_all_of_it(piece: Piece, shape: Sequence[int]) -> bool:
+    is_plain = piece.held is None and piece.tokens is None and not any(piece.offset)
+    return is_plain and piece.tensor.shape == tuple(shape) and len(piece.offset) <= len(shape)
+
+
+def _in_parts(piece: Piece) -> Iterator[Piece]:
+    for rows in spill.parts(piece.tensor.shape):
+        if not isinstance(rows, slice):
+            yield piece
+            continue
+        held, tokens = (None if each is None else each[rows] for each in (piece.held, piece.tokens))
+        first = piece.start[0] + rows.start * (tokens is None)
+        yield Piece(piece.name, piece.tensor[rows], (first, *piece.start[1:]), held, tokens)
 
 
 def whole(pieces: RankPieces, shape: Sequence[int], truth: Tensor | None = None) -> Assembly:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from runners.judge.factors import name_factor
 from runners.judge.reference import floor_key
 from runners.models.batch import Batch
 from runners.models.objective import OtherMean, last_microbatches, other_means
+from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
 from runners.phases import FIRST_STEP, FORWARD, step_phase
@@ -35,7 +37,10 @@ class _Fit:
             return sum(torch.dot(left[name].flatten(), right[name].flatten().cpu()).item() for name in left)
 
         scale = dot(own, candidate) / (dot(candidate, candidate) or math.inf)
-        rest = {name: each - scale * candidate[name] for name, each in own.items()}
+        rest = {
+            name: spill.elementwise(partial(torch.sub, alpha=scale), each, candidate[name])
+            for name, each in own.items()
+        }
         return cls(scale, math.sqrt(dot(rest, rest) / (dot(own, own) or math.nan)))
 
 
@@ -58,7 +63,9 @@ def gradient_cause(
     floor = max(reference.floors[floor_key(phase, Kind.GRAD_NORM)].typical, comparer.least_floor)
     noise, plain = floor * comparer.limits.parameter, _Fit.of(own, truth)
     if earlier and earlier.keys() == own.keys():
-        added = _Fit.of({name: each - truth[name] for name, each in own.items()}, earlier)
+        added = _Fit.of(
+            {name: spill.elementwise(torch.sub, each, truth[name]) for name, each in own.items()}, earlier
+        )
         if added.scale > 0 and added.rest < 0.3:
             return "it still holds the gradient of the step before, as when zero_grad is missing"
     if not plain.rest > 1.5 * floor:
@@ -94,7 +101,7 @@ def _gradient_under(
     evidence: Evidence, mean: OtherMean, batch: Batch, masters: Gradient, routing: Gradient
 ) -> Gradient:
     truth = evidence.comparison.truth
-    truth.set_weights(masters or evidence.initial_masters())
+    truth.weights.set(masters or evidence.initial_masters())
     truth.backward(batch, Sink({Kind.ROUTING}), routing, weights=mean.weights)
     return {name: each.cpu() for name, each in truth.gradients.items()}
 

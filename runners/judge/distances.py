@@ -5,6 +5,7 @@ import math
 import torch
 from torch import Tensor
 
+from runners.observe import spill
 from runners.records import Record
 
 _TINY = 1e-300
@@ -39,60 +40,94 @@ def activation_errors(values: Tensor, truth: Tensor) -> Errors:
     """
     sizes = truth.norm(dim=-1, keepdim=True)
     sizes = sizes.clamp(min=max(sizes.median().item(), _TINY))
-    difference = values - truth
-    errors = _over_positions(difference.norm(dim=-1) / sizes[:, 0], difference)
-    # One wrong column among 50,000 hardly changes a position's norm, so columns are measured too.
-    columns, element = _columns_and_peak(difference.div_(sizes))
-    truth_columns, peak_element = _columns_and_peak(torch.div(truth, sizes, out=difference))
-    return errors.but(
-        column=columns.max().item(),
-        worst_index=int(columns.argmax()),
-        element=element,
-        peak=truth_columns.max().item(),
-        peak_element=peak_element,
+    rows, magnitudes, own, true = [], _Magnitudes(), _Columns(), _Columns()
+    for part in spill.parts(truth.shape):
+        difference = magnitudes.add(values[part] - truth[part])
+        rows.append(difference.norm(dim=-1))
+        own.add(difference.div_(sizes[part]))
+        true.add(torch.div(truth[part], sizes[part], out=difference))
+    return _over_positions(torch.cat(rows) / sizes[:, 0], magnitudes).but(
+        # One wrong column among 50,000 hardly changes a position's norm, so columns are measured too.
+        column=own.rms.max().item(),
+        worst_index=int(own.rms.argmax()),
+        element=own.peak,
+        peak=true.rms.max().item(),
+        peak_element=true.peak,
     )
 
 
-def _columns_and_peak(values: Tensor) -> tuple[Tensor, float]:
-    """Each column's RMS, and the largest magnitude. This overwrites `values`."""
-    return values.square_().mean(0).sqrt(), math.sqrt(values.max().item())
+class _Magnitudes:
+    """The largest and the mean, over the parts of a tensor. A NaN in any part stays."""
+
+    def __init__(self) -> None:
+        self._largest: list[Tensor] = []
+        self._total, self._count = 0.0, 0
+
+    def add(self, difference: Tensor) -> Tensor:
+        """Returns the part's magnitudes, which overwrite it."""
+        self._largest.append(difference.abs_().max())
+        self._total, self._count = self._total + difference.sum().item(), self._count + difference.numel()
+        return difference
+
+    @property
+    def figures(self) -> dict[str, float]:
+        return {"max_abs": torch.stack(self._largest).max().item(), "mean_abs": self._total / self._count}
+
+
+class _Columns:
+    def __init__(self) -> None:
+        self._squares, self._largest, self._num_rows = torch.zeros(()), torch.zeros(()), 0
+
+    def add(self, rows: Tensor) -> None:
+        """This overwrites `rows`."""
+        self._squares = self._squares + rows.square_().sum(0)
+        self._largest, self._num_rows = torch.maximum(self._largest, rows.max()), self._num_rows + len(rows)
+
+    @property
+    def rms(self) -> Tensor:
+        return (self._squares / self._num_rows).sqrt()
+
+    @property
+    def peak(self) -> float:
+        return self._largest.sqrt().item()
 
 
 def absolute_errors(values: Tensor, truth: Tensor) -> Errors:
-    difference = values - truth
-    return _over_positions(difference.abs().amax(-1), difference)
+    magnitudes = _Magnitudes()
+    return _over_positions(magnitudes.add(values - truth).amax(-1), magnitudes)
 
 
-def _over_positions(errors: Tensor, difference: Tensor) -> Errors:
-    size = difference.abs()
+def _over_positions(errors: Tensor, magnitudes: _Magnitudes) -> Errors:
+    # The ranges are those of `tensor_split`: the first ones are a position longer.
+    size, num_longer = divmod(len(errors), min(len(errors), _PLOTTED_POSITIONS))
+    longer, shorter = errors.tensor_split([num_longer * (size + 1)])
     return Errors(
         typical=errors.square().mean().sqrt().item(),
         worst=errors.max().item(),
-        max_abs=size.max().item(),
-        mean_abs=size.mean().item(),
-        by_position=tuple(
-            part.max().item() for part in errors.tensor_split(min(len(errors), _PLOTTED_POSITIONS))
-        ),
+        by_position=(*longer.view(-1, size + 1).amax(1).tolist(), *shorter.view(-1, size).amax(1).tolist()),
+        **magnitudes.figures,
     )
 
 
 def parameter_errors(values: Tensor, truth: Tensor, size: float) -> Errors:
-    difference = values - truth
-    along = torch.dot(difference.flatten(), truth.flatten()).item() / max(truth.norm().item(), _TINY)
-    typical = difference.norm().item() / size
-    rows = _row_norms(difference)
-    difference.abs_()
+    """`values` may have any dtype."""
+    along, own, true, magnitudes = 0.0, [], [], _Magnitudes()
+    for part in spill.parts(truth.shape):
+        difference = values[part].double() - (expected := truth[part].double())
+        along += torch.dot(difference.flatten(), expected.flatten()).item()
+        own.append(_row_norms(magnitudes.add(difference)))
+        true.append(_row_norms(expected))
+    rows, true_rows = torch.cat(own), torch.cat(true)
     return Errors(
-        typical=typical,
+        typical=torch.linalg.vector_norm(rows).item() / size,
         worst=rows.max().item() / size,
         worst_index=int(rows.argmax()),
-        peak=_row_norms(truth).max().item() / size,
-        bias=along / size,
+        peak=true_rows.max().item() / size,
+        bias=along / max(torch.linalg.vector_norm(true_rows).item(), _TINY) / size,
         shape=tuple(truth.shape),
-        max_abs=difference.max().item(),
-        mean_abs=difference.mean().item(),
+        **magnitudes.figures,
     )
 
 
 def _row_norms(values: Tensor) -> Tensor:
-    return torch.atleast_2d(values).norm(dim=-1).flatten()
+    return torch.linalg.vector_norm(values, dim=-1 if values.ndim else None).flatten()

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from runners.cell import Check
@@ -16,6 +17,7 @@ from runners.judge.plan import read_plan
 from runners.judge.reference import Comparison, Reference
 from runners.judge.routing import read_routing, regrets, same_routing
 from runners.models.source import open_source
+from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.phases import FIRST_STEP, FORWARD, UNTRAINED, phase_file, step_phase
@@ -62,6 +64,9 @@ class Evidence:
     def parameter(self, recording: Recording, kind: Kind, name: str, truth: Tensor | None = None) -> Assembly:
         return whole(recording.pieces(kind, name), self.source.tensors[name], truth)
 
+    def in_fp32(self, recording: Recording, kind: Kind, name: str) -> Tensor:
+        return spill.keep(self.parameter(recording, kind, name).values, torch.float32)
+
     def gradient_reader(self, recording: Recording) -> Callable[[str, Tensor], Tensor]:
         def read(name: str, truth: Tensor) -> Tensor:
             # torch gives a parameter that the loss does not reach no gradient, and not one of zeros.
@@ -80,11 +85,11 @@ class Evidence:
 
     def initial_masters(self) -> dict[str, Tensor]:
         """A script's may be finer than its weights, as when FSDP2 casts an fp32 checkpoint for each pass."""
-        masters = {name: self.source.read(name).float() for name in self.source.trained}
+        masters = {name: spill.keep(self.source.read(name), torch.float32) for name in self.source.trained}
         recorded = self.ranks(UNTRAINED).names(Kind.MASTER) if self.has(UNTRAINED) else []
         for name in masters.keys() & recorded:
             with suppress(Malformed):
-                own = self.parameter(self.ranks(UNTRAINED), Kind.MASTER, name).values.float()
+                own = self.in_fp32(self.ranks(UNTRAINED), Kind.MASTER, name)
                 if own.to(self.source.dtype_of(name)).equal(self.source.read(name)):
                     masters[name] = own
         return masters
@@ -95,10 +100,12 @@ class Evidence:
         dtypes = {self.source.dtype_of(name), *([self.source.dtype] if name in self.source.shapes else [])}
         distances = []
         for dtype in dtypes:
-            expected = master.to(dtype).double()
+            expected = spill.keep(master, dtype)
             values = self.parameter(recording, kind, name, expected).values
             distances.append(
-                ((values.to(dtype) if kind is Kind.MASTER else values) - expected).abs().max().item()
+                spill.largest_difference(
+                    spill.keep(values, dtype) if kind is Kind.MASTER else values, expected
+                )
             )
         return min(distances)
 

@@ -11,6 +11,7 @@ from runners.judge.assemble import Malformed, whole
 from runners.judge.findings import Finding, broken
 from runners.models.save import save_checkpoint
 from runners.models.source import Source, open_source
+from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.phases import EXPORTED_AGAIN, TRAINED
@@ -37,7 +38,7 @@ def trained_weights(cell: Cell, source: Source, ranks: Path) -> tuple[dict[str, 
             return {}, [
                 broken(name, "after training, ranks {} and {} differ".format(*assembly.conflict.ranks))
             ]
-        weights[name] = assembly.values.to(source.dtype_of(name))
+        weights[name] = spill.keep(assembly.values, source.dtype_of(name))
     if not cell.backend.export:
         return weights, []
     return weights, list(
@@ -48,7 +49,7 @@ def trained_weights(cell: Cell, source: Source, ranks: Path) -> tuple[dict[str, 
 def _export_faults(exported: Recording, weights: dict[str, Tensor], source: Source) -> Iterator[Finding]:
     for name, trained in weights.items():
         try:
-            values = whole(exported.pieces(Kind.WEIGHT, name), trained.shape, trained.double()).values
+            values = whole(exported.pieces(Kind.WEIGHT, name), trained.shape, trained).values
         except Malformed as problem:
             yield broken(name, f"in the export, {problem}, as when a shard is not gathered")
             continue

@@ -1,32 +1,33 @@
 """The Hugging Face model as the reference: in fp64 for the truth, in the cell's dtype for the floor."""
 
+import inspect
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from transformers import PreTrainedModel
 
+from runners import footprint
 from runners.cell import Cell
 from runners.errors import unknown
+from runners.footprint import is_large
 from runners.judge.assemble import assemble
+from runners.judge.held_weights import HeldWeights
 from runners.judge.kinks import AtKinks
+from runners.judge.long_inputs import HeadInParts, attention_in_parts
 from runners.judge.precise import StayInFloat64
-from runners.judge.streamed_model import build_streamed
-from runners.judge.streaming import streams_reference
+from runners.judge.streamed_weights import StreamedWeights
 from runners.judge.user_objective import linearise
-from runners.models.adapters import add_adapter, merged_parameters
 from runners.models.batch import Batch, Microbatch
 from runners.models.calls import autocast, divided_loss, loss_inputs, reference_inputs
-from runners.models.config import EAGER_KERNELS, load_config
-from runners.models.load import load_pretrained
 from runners.models.objective import balancing_weights, loss_weights
 from runners.models.routers import FollowRouting, logits_and_counts
 from runners.models.source import Source
-from runners.models.wrapped_names import plain_parameters
+from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.observe.sink import Sink
@@ -43,12 +44,10 @@ class ReferenceModel:
     def __init__(self, cell: Cell, source: Source, device: torch.device, exact: bool) -> None:
         self.cell, self.device, self.exact = cell, device, exact
         self._source = source
-        self._wrapper: Any = None  # peft's
-        self.model = (
-            build_streamed(cell.model, source, device, self._dtype_of)
-            if streams_reference(cell)
-            else self._load(source)
+        self.weights = (StreamedWeights if is_large(cell) else HeldWeights)(
+            cell, source, device, self._dtype_of
         )
+        self.model = self.weights.model
         self.model.eval()
         self.model.config.output_router_logits = False  # `backward` adds the balancing loss itself
         if exact:
@@ -65,7 +64,6 @@ class ReferenceModel:
         self._router_logits: dict[str, Tensor] = {}  # of the last pass, still in autograd's graph
         for name in traits.routers:
             self._taps.on_output(modules[name], Kind.ROUTING, self._watch_router(name))
-        self.parameters = dict(plain_parameters(self.model, source.canonical))
         self.gradients: dict[str, Tensor] = {}
         self.loss_gain = 1.0  # how far the loss can move if every token's cross entropy moves by 1
 
@@ -85,32 +83,10 @@ class ReferenceModel:
     def _dtype_of(self, name: str) -> torch.dtype:
         return torch.float64 if self.exact else self._source.dtype_of(name)
 
-    @torch.no_grad()
-    def set_weights(self, masters: Mapping[str, Tensor]) -> None:
-        for name, master in masters.items():
-            self.parameters[name].copy_(master.to(self._source.dtype_of(name)))
-
     def merge(self, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The model's weights, with the adapter merged in at these values. It cannot run afterwards."""
-        self.set_weights(masters)
-        merged = merged_parameters(self._wrapper, self._source.canonical)
-        return {name: each.detach().to("cpu", torch.float64) for name, each in merged.items()}
-
-    def _load(self, source: Source) -> PreTrainedModel:
-        described = self.cell.model
-        model = load_pretrained(
-            described, source, load_config(described), dtype=source.dtype, **EAGER_KERNELS
-        )
-        if described.adapter:
-            self._wrapper = add_adapter(model, described.adapter.config)
-        model.to(self.device)
-        # Only the parameters are cast, because `model.to(dtype)` would also round RoPE's frequency buffers.
-        for name, parameter in plain_parameters(model, source.canonical):
-            is_loaded = name not in source.adapter and parameter.dtype == source.dtype_of(name)
-            values = parameter.data if is_loaded else source.read(name)
-            parameter.data = values.to(self.device, self._dtype_of(name), copy=True)
-            parameter.requires_grad_(described.traits.parameters[name].trains)
-        return model
+        self.weights.set(masters)
+        return self.weights.merged()
 
     def _passes(
         self,
@@ -120,6 +96,7 @@ class ReferenceModel:
         kinks: AtKinks | None = None,
         with_loss: bool = False,
     ) -> Iterator[tuple[Microbatch, Any]]:
+        """Each microbatch with the model's output; or each part of one, if its logits are too many."""
         max_rows = _MAX_ROWS if self.cell.num_steps else len(batch.documents)
         for microbatch in batch.alone(max_rows, _MAX_TOKENS):
             for name, router in self._routers.items():
@@ -128,13 +105,36 @@ class ReferenceModel:
             inputs = reference_inputs(self.model, moved)
             if with_loss:
                 inputs |= loss_inputs(self.cell.model.traits.behaviour.loss_call, moved, batch.num_labels)
-            with (
-                self._taps.watching(sink, microbatch.tokens),
-                StayInFloat64() if self.exact else autocast(self.cell, self.device),
-                kinks or nullcontext(),
-            ):
-                output = self.model(**inputs)
-            yield microbatch, output
+            if with_loss or len(parts := self._parts_for_head(microbatch)) == 1:
+                with self._running(sink, microbatch, kinks):
+                    output = self.model(**inputs)
+                yield microbatch, output
+                continue
+            head = HeadInParts(self.model, self.model.get_decoder(), inputs)
+            for positions in parts:
+                with self._running(sink, microbatch, kinks):
+                    logits = head.logits(positions.to(self.device))
+                yield microbatch.at(positions), SimpleNamespace(logits=logits)
+            head.finish_backward()
+
+    def _parts_for_head(self, microbatch: Microbatch) -> tuple[Tensor, ...]:
+        num_rows, length = microbatch.tokens.shape
+        size = max(1, footprint.FOOTPRINT.logits_at_once // (num_rows * self.cell.model.traits.vocab_size))
+        # A balancing loss goes back through the blocks together with each loss.
+        is_whole = size >= length or (self.cell.objective.balances and torch.is_grad_enabled())
+        is_whole = is_whole or "logits_to_keep" not in inspect.signature(self.model.forward).parameters
+        return torch.arange(length).split(length if is_whole else size)
+
+    @contextmanager
+    def _running(self, sink: Sink, microbatch: Microbatch, kinks: AtKinks | None) -> Iterator[None]:
+        with (
+            self.weights.running(),
+            attention_in_parts(self.model, microbatch.tokens.shape[1]),
+            self._taps.watching(sink, microbatch.tokens),
+            StayInFloat64() if self.exact else autocast(self.cell, self.device),
+            kinks or nullcontext(),
+        ):
+            yield
 
     @torch.no_grad()
     def forward(self, batch: Batch, sink: Sink, routing: Routing) -> None:
@@ -173,9 +173,8 @@ class ReferenceModel:
         self.loss_gain = weights.abs().sum().item() if own else 1.0
         if cell.objective.balances:
             balancing = balancing_weights(cell, batch, routing)
-        self.gradients = {
-            name: torch.zeros_like(self.parameters[name], dtype=wide) for name in self._source.trained
-        }
+        self.gradients = {}
+        self.weights.start_gradients(wide, loss_scale, cell.backend.accumulate_in_fp32)
         total = own.loss if own else 0.0
         for microbatch, output in self._passes(batch, sink, routing, kinks, cell.objective.is_models_own):
             losses, tokens = self._losses(output.logits, microbatch), microbatch.tokens.flatten()
@@ -193,11 +192,11 @@ class ReferenceModel:
             # Megatron only adds the balancing loss's gradient, and leaves it out of the loss that it reports.
             reported = imbalance if cell.objective.balancing_loss == "pooled" else 0
             total += ((0 if own else 1) * loss + reported).item()
-            if cell.backend.accumulate_in_fp32:
-                self._move_gradients(loss_scale)
-        self._move_gradients(loss_scale)
+            self.weights.end_pass()
+        self.gradients = self.weights.take_gradients()
         sink.loss(total)
-        norm = torch.nn.utils.get_total_norm(self.gradients.values()).item()
+        # On the device, since a floor's norm has the rounding of the sum there.
+        norm = torch.stack([each.to(self.device).norm() for each in self.gradients.values()]).norm().item()
         sink.grad_norm(norm)
         return norm
 
@@ -209,22 +208,17 @@ class ReferenceModel:
         return losses
 
     def _initial_losses(self, batch: Batch) -> Tensor:
-        now = {name: self.parameters[name].detach().clone() for name in self._source.trained}
-        self.set_weights({name: self._source.read(name) for name in now})
+        initial = {name: spill.keep(self._source.read(name)) for name in self.weights.masters}
+        now = dict(self.weights.masters)
+        self.weights.set(initial)
         losses = self.token_losses(batch, {})
-        self.set_weights(now)
+        self.weights.set(now)
         return losses
 
     def _own_routing(self, batch: Batch) -> Routing:
         self.forward(batch, sink := Sink({Kind.ROUTING}), {})
         recording, shape = Recording.of(sink), (batch.num_tokens, self.cell.model.traits.num_experts)
         return {name: assemble(recording.pieces(Kind.ROUTING, name), shape).values for name in self._routers}
-
-    def _move_gradients(self, loss_scale: float) -> None:
-        for name, parameter in self.parameters.items():
-            if parameter.grad is not None:
-                self.gradients[name].add_(parameter.grad, alpha=1 / loss_scale)
-            parameter.grad = None
 
 
 def extra_taps(cell: Cell, names: Mapping[str, object]) -> list[str]:

@@ -95,8 +95,11 @@ def write_reference(job: ReferenceJob | ReplayJob, batch: Batch) -> None:
     source = open_source(job.cell, job.weights)
     source.require_equal_ties()
     comparison = Comparison(job.cell, source, job.device, batch)
-    reference = comparison.run()
-    for phase, sink in comparison.sinks.items():
+    reference, sinks = comparison.run(), comparison.sinks
+    # The floor's gradients may be on the disk that the truth is now saved to.
+    del comparison
+    reference.rounded_gradients = {}
+    for phase, sink in sinks.items():
         sink.save(phase_file(job.folder, phase, 0))
     Floors(errors=reference.floors).write(job.folder / "floors.json")
     Clip(threshold=reference.clip).write(job.folder / "clip.json")
@@ -130,7 +133,7 @@ class Comparison:
         """The reference for a step that starts from these weights, and may have a batch of its own."""
         self.sinks, self.reference, self.batch = {}, Reference(), batch or self.batch
         for model in filter(None, (self.truth, self.floor)):
-            model.set_weights(masters)
+            model.weights.set(masters)
         self._backward(phase, routing)
         return self.reference
 
@@ -175,6 +178,7 @@ class Comparison:
                 typical=by_token * self.truth.loss_gain
             )
             distance = self._compare_gradients(phase, self.floor.gradients, gradients)
+            self.floor.gradients = {}
             # The floor's norm is off for two reasons: its gradients are, and their squares are summed in
             # fp32. The larger error is used, which on large matrices is that of the sum.
             norm_error = Errors(typical=max(distance, abs(floor_norm - norm)) / norm)
@@ -187,7 +191,8 @@ class Comparison:
         for number, (place, passes) in enumerate(sides.items()):
             self.truth.backward(self.batch, Sink({Kind.ROUTING}), routing, Kinks({place: not passes}))
             effects = (
-                Piece(name, self.truth.gradients.pop(name).cpu() - each) for name, each in gradients.items()
+                Piece(name, self.truth.gradients.pop(name).cpu().sub_(each))
+                for name, each in gradients.items()
             )
             self.sinks[kink_phase(phase, number)] = sink = Sink({Kind.GRAD})
             sink.gradients(effects)
@@ -208,6 +213,7 @@ class Comparison:
                 first.tensor.shape if first.tokens is None else (self.batch.num_tokens, first.tensor.shape[1])
             )
             joined.pieces.append((kind, Piece(name, assemble(pieces, shape).values)))
+        sink.pieces.clear()
         return joined
 
     def _compare_activations(self, phase: str, rounded: Sink) -> None:
@@ -226,7 +232,7 @@ class Comparison:
         norms = {name: gradient.norm().item() for name, gradient in truth.items()}
         squares = 0.0
         for name, size in gradient_sizes(self.cell.model.traits.parameters, norms).items():
-            errors = parameter_errors(rounded[name].to("cpu", torch.float64), truth[name], size)
+            errors = parameter_errors(rounded[name].cpu(), truth[name], size)
             self.reference.floors[floor_key(phase, Kind.GRAD, name)] = errors
             squares += (errors.typical * size) ** 2
         self.reference.rounded_gradients = rounded

@@ -1,6 +1,5 @@
 """Judges the optimizer steps that follow a load."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping
 
 import torch
@@ -15,6 +14,7 @@ from runners.judge.parameter_floors import ParameterFloors
 from runners.judge.reference import Reference, floor_key
 from runners.judge.steps import StandIn, Step, compare_updates
 from runners.judge.updates import Prediction, Replay, total_norm
+from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.phases import FIRST_STEP, continued_phase, step_phase
@@ -26,7 +26,7 @@ def fresh_step(
 ) -> Iterator[Finding]:
     """After a load of the weights alone, the step is a new optimizer's first."""
     cell = evidence.cell
-    before = {name: saved[name].float() for name in evidence.source.trained}
+    before = {name: spill.keep(saved[name], torch.float32) for name in evidence.source.trained}
     step = Step(evidence, recording, before, cell.recipe.rate(0), cell.recipe.fresh_clip)
     stand_in = None if step.reports_gradients else StandIn.of(comparer, FIRST_STEP)
     if step.reports_gradients:
@@ -43,7 +43,7 @@ def resumed_steps(
     """After a load with the optimizer's state, the steps are those of the run that was not interrupted."""
     cell, clip = evidence.cell, evidence.shared.clip
     replay, masters = _replay_training(evidence)
-    replays, befores = (replay, copy.deepcopy(replay)), [masters, masters]
+    replays, befores = (replay, replay.copy()), [masters, masters]
     findings: list[Finding] = []
     for number in range(cell.recipe.num_continued_steps):
         phase, rate = continued_phase(number), cell.recipe.rate(cell.num_steps + number)
@@ -96,7 +96,9 @@ def _gradients(comparer: Comparer, resumed: Step, unbroken: Step) -> list[Findin
     comparer.suspects.clear()
 
     def unbroken_gradient(name: str) -> Tensor:
-        return unbroken.gradients.get(name, torch.zeros_like(unbroken.before[name])).double()
+        return spill.keep(
+            unbroken.gradients.get(name, torch.zeros(()).expand_as(unbroken.before[name])), torch.float64
+        )
 
     return compare_gradients(comparer, FIRST_STEP, read, expected=unbroken_gradient)
 
@@ -128,15 +130,21 @@ def _corrected(
             yield name, own
             continue
         other = next(prediction for each, prediction in others if each == name)
-        shift = unbroken.after[name].double() - unbroken.before[name] - other.update
-        yield name, Prediction(own.update + shift, own.rounded + shift)
+        shift = _update_of(unbroken, name).sub_(other.update)
+        yield name, Prediction(own.update.add_(shift), own.rounded.add_(shift))
+
+
+def _update_of(step: Step, name: str) -> Tensor:
+    return spill.elementwise(
+        lambda after, before: after.double() - before, step.after[name], step.before[name]
+    )
 
 
 def _updates_alone(comparer: Comparer, resumed: Step, unbroken: Step, noun: str) -> list[Finding]:
     """With no gradients to correct by, the updates may differ by the floor of a gradient."""
     errors = comparer.reference.gradient_floors(FIRST_STEP)
     stand_in = StandIn({}, {}, ParameterFloors(comparer.parameters, errors, comparer.least_floor))
-    updates = ((name, after.double() - unbroken.before[name]) for name, after in unbroken.after.items())
+    updates = ((name, _update_of(unbroken, name)) for name in unbroken.after)
     return compare_updates(
         comparer, resumed, ((name, Prediction(u, u)) for name, u in updates), noun, stand_in
     )

@@ -19,6 +19,7 @@ from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, failures
 from runners.judge.parameter_floors import ParameterFloor, ParameterFloors
 from runners.judge.updates import Prediction, Replay, clip_factor, total_norm, update_floor, update_size
+from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.recipe import NO_CLIP, Recipe
@@ -56,7 +57,7 @@ class Step:
         tensors = {}
         for name in self.before:
             try:
-                tensors[name] = self.evidence.parameter(self.recording, kind, name).values.float()
+                tensors[name] = self.evidence.in_fp32(self.recording, kind, name)
             except Malformed:
                 continue
         return tensors
@@ -73,9 +74,9 @@ class Step:
         gradients = stand_in.truth if stand_in else self.gradients
         factor = clip_factor(self.clip, self.reported_norm or total_norm(gradients))
         for name, gradient in gradients.items():
-            noisy = stand_in.floor[name].cpu().double() if stand_in else None
+            noisy = stand_in.floor[name].cpu() if stand_in else None
             if recipe := self.recipe(name):
-                yield name, replay.predict(name, self.before[name], gradient.double(), factor, recipe, noisy)
+                yield name, replay.predict(name, self.before[name], gradient, factor, recipe, noisy)
 
     def recipe(self, name: str) -> Recipe | None:
         """With this step's rate as its `lr`. None if no optimizer holds the parameter."""
@@ -83,7 +84,11 @@ class Step:
 
     def update(self, name: str, expected: Tensor) -> Tensor:
         before = self.before[name]
-        return self.evidence.parameter(self.recording, Kind.MASTER, name, before + expected).values - before
+        wanted = spill.elementwise(torch.add, before, expected)
+        values = self.evidence.parameter(self.recording, Kind.MASTER, name, wanted).values
+        for rows in spill.parts(values.shape):
+            values[rows].sub_(before[rows])
+        return values
 
 
 @dataclass(frozen=True)
@@ -152,8 +157,14 @@ def _has_lost_precision(before: Tensor, update: Tensor, expected: Tensor, dtype:
     """Whether the master moved only to values of the 16-bit dtype, where it should lie between them."""
     if dtype == torch.float32 or not update.any():
         return False
-    master, wanted = before + update, (before + expected).float()
-    return bool((master.to(dtype) == master).all() and (wanted.to(dtype) != wanted).sum() >= _FEW_ELEMENTS)
+
+    def num_between(values: Tensor) -> Tensor:
+        return (values.to(dtype) != values).sum()
+
+    if spill.each_part(lambda old, change: num_between(old + change), before, update).any():
+        return False
+    wanted = spill.each_part(lambda old, change: num_between((old + change).float()), before, expected)
+    return bool(wanted.sum() >= _FEW_ELEMENTS)
 
 
 def compare_clip(comparer: Comparer, step: Step, phase: str, kept: Sequence[float]) -> Iterator[Finding]:

@@ -1,43 +1,89 @@
 """Works out what the declared optimizer makes of a run's own gradients, one step after another."""
 
 import math
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
 
 from runners.cell import Cell
 from runners.judge.distances import LEAST_SIZE, at_least
-from runners.models.optimizer import make_optimizer
+from runners.observe import spill
 from runners.recipe import NO_CLIP, Recipe
 
 _FP32_ROUNDING = torch.finfo(torch.float32).eps / 4
 
 
 class _Optimizers:
-    """One optimizer for each parameter. Between steps they hold their moments, and no weights."""
+    """torch's own update rules, a few rows at a time. Between steps they hold only their moments."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
-        self._by_name: dict[str, torch.optim.Optimizer] = {}
+        self._moments: dict[str, list[Tensor]] = {}
+        self._num_steps = Counter[str]()
 
-    def update(self, name: str, before: Tensor, gradient: Tensor, recipe: Recipe) -> Tensor:
-        if name not in self._by_name:
-            self._by_name[name] = make_optimizer([before.to(self._dtype, copy=True)], recipe)
-        (group,) = (optimizer := self._by_name[name]).param_groups
-        (master,) = group["params"]
-        master.data, master.grad = before.to(self._dtype, copy=True), gradient.to(self._dtype)
+    def copy(self) -> "_Optimizers":
+        other = _Optimizers(self._dtype)
+        other._moments = {name: list(map(spill.keep, each)) for name, each in self._moments.items()}
+        other._num_steps = self._num_steps.copy()
+        return other
+
+    def update(self, name: str, before: Tensor, gradient: Callable[[Any], Tensor], recipe: Recipe) -> Tensor:
+        """`gradient` gives the rows that it is asked for."""
+        if name not in self._moments:
+            self._moments[name] = [
+                spill.zeros(before.shape, self._dtype) for _ in range(1 + (recipe.optimizer != "sgd"))
+            ]
         is_vector = before.ndim <= 1 or (name.endswith("bias") and not recipe.decays_stacked_biases)
         decay = 0.0 if is_vector and not recipe.decays_vectors else recipe.weight_decay
-        # A schedule may change more than the rate, as `OneCycleLR` does the momentum.
-        group.update(
-            lr=recipe.lr, weight_decay=decay, betas=recipe.betas, eps=recipe.eps, momentum=recipe.momentum
-        )
-        optimizer.step()
-        update = master.double() - before
-        master.grad, master.data = None, master.new_empty(0)
+        update = spill.zeros(before.shape, torch.float64)
+        for rows in spill.parts(before.shape):
+            master = before[rows].to(self._dtype, copy=True)
+            moments = [[each[rows]] for each in self._moments[name]]
+            _step(master, gradient(rows).to(self._dtype), moments, self._num_steps[name], recipe, decay)
+            torch.sub(master.double(), before[rows], out=update[rows])
+        self._num_steps[name] += 1
         return update
+
+
+def _step(
+    master: Tensor,
+    gradient: Tensor,
+    moments: list[list[Tensor]],
+    num_earlier: int,
+    recipe: Recipe,
+    decay: float,
+) -> None:
+    shared = {"lr": recipe.lr, "weight_decay": decay, "foreach": False, "maximize": False}
+    if recipe.optimizer == "sgd":
+        sgd(
+            [master],
+            [gradient],
+            *moments,
+            momentum=recipe.momentum,
+            dampening=0,
+            nesterov=recipe.nesterov,
+            **shared,
+        )
+        return
+    adam(
+        [master],
+        [gradient],
+        *moments,
+        [],
+        [torch.tensor(float(num_earlier))],
+        decoupled_weight_decay=recipe.optimizer == "adamw",
+        amsgrad=False,
+        beta1=recipe.betas[0],
+        beta2=recipe.betas[1],
+        eps=recipe.eps,
+        **shared,
+    )
 
 
 @dataclass(frozen=True)
@@ -61,12 +107,19 @@ class Replay:
         noisy: Tensor | None = None,
     ) -> Prediction:
         """`factor` is what the clip multiplies by. By default, `noisy` is the gradient cast to the dtype."""
-        if noisy is None:
-            noisy = self._round(gradient)
+
+        def with_noise(rows: Any) -> Tensor:
+            return self._round(gradient[rows].double()) if noisy is None else noisy[rows].double()
+
         return Prediction(
-            self._exact.update(name, before, gradient * factor, recipe),
-            self._rounded.update(name, before, noisy * factor, recipe),
+            self._exact.update(name, before, lambda rows: gradient[rows].double() * factor, recipe),
+            self._rounded.update(name, before, lambda rows: with_noise(rows) * factor, recipe),
         )
+
+    def copy(self) -> "Replay":
+        other = Replay(self._cell)
+        other._exact, other._rounded = self._exact.copy(), self._rounded.copy()
+        return other
 
     def _round(self, gradient: Tensor) -> Tensor:
         scale, largest = self._cell.dtype.loss_scale, torch.finfo(self._dtype).max
@@ -88,7 +141,7 @@ def update_floor(recipe: Recipe, before: Tensor, prediction: Prediction, least: 
     of_master = _FP32_ROUNDING * before.norm().item() / size
     # A kernel that is given the betas in fp32 gets 1 - beta only this accurately.
     of_betas = 0.0 if recipe.optimizer == "sgd" else _FP32_ROUNDING / (1 - max(recipe.betas))
-    measured = (prediction.rounded - prediction.update).norm().item() / size
+    measured = spill.each_part(torch.dist, prediction.rounded, prediction.update).norm().item() / size
     return at_least(measured, max(least, of_master, of_betas))
 
 
@@ -98,6 +151,4 @@ def clip_factor(clip: float, norm: float) -> float:
 
 
 def total_norm(gradients: Mapping[str, Tensor]) -> float:
-    return math.hypot(
-        *(torch.linalg.vector_norm(each, dtype=torch.float64).item() for each in gradients.values())
-    )
+    return math.hypot(*map(spill.exact_norm, gradients.values()))

@@ -51,6 +51,9 @@ class Microbatch:
     def to(self, device: torch.device) -> "Microbatch":
         return self._map(lambda tensor: tensor.to(device))
 
+    def at(self, positions: Tensor) -> "Microbatch":
+        return self._map(lambda tensor: tensor[:, positions])
+
     def shard(self, rank: int, num_ranks: int) -> "Microbatch":
         """A contiguous part of each row."""
         return self._map(lambda tensor: tensor.chunk(num_ranks, dim=1)[rank].contiguous())

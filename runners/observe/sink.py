@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from runners.observe import spill
 from runners.observe.pieces import Kind, Piece
 
 
@@ -65,8 +66,11 @@ class Sink:
             return
         for piece in pieces:
             if piece.tensor.numel():
+                # A copy, because the engine may overwrite its buffer before the sink is saved.
                 kept = (
-                    _copy(piece.tensor) if kind in self._kinds else torch.zeros(()).expand(piece.tensor.shape)
+                    spill.keep(piece.tensor)
+                    if kind in self._kinds
+                    else torch.zeros(()).expand(piece.tensor.shape)
                 )
                 self.pieces.append((kind, replace(piece, tensor=kept)))
 
@@ -93,13 +97,8 @@ class Sink:
             tensors[f"{number}"] = piece.tensor[(0,) * piece.tensor.ndim] if is_constant else piece.tensor
             for field in ("held", "tokens"):
                 if getattr(piece, field) is not None:
-                    tensors[f"{number}.{field}"] = _copy(getattr(piece, field))
+                    tensors[f"{number}.{field}"] = spill.keep(getattr(piece, field))
             entries.append([kind, piece.name, [int(start) for start in piece.offset], piece.tensor.shape])
         draft = path.with_suffix(".draft")
         save_file(tensors, draft, metadata={"pieces": json.dumps(entries)})
         os.replace(draft, path)
-
-
-def _copy(tensor: Tensor) -> Tensor:
-    """Copy the tensor to the CPU, because the engine may overwrite its buffer before the sink is saved."""
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)

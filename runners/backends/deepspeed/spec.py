@@ -10,7 +10,13 @@ from runners.backends.idle import flattened, idle_among, without_peers
 from runners.backends.megatron import spec as megatron
 from runners.backends.megatron.recipe import declared_objective
 from runners.backends.releases import Need
-from runners.backends.spec import BackendSpec, hugging_face_objective, idle_kernels, undivided_heads
+from runners.backends.spec import (
+    BackendSpec,
+    has_eager_attention,
+    hugging_face_objective,
+    idle_kernels,
+    undivided_heads,
+)
 from runners.cell import Cell
 from runners.errors import UsageError
 from runners.layout import Layout
@@ -116,6 +122,9 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
 
     def restores_optimizer(self, layout: Layout) -> bool:
         return layout.pp == 1
+
+    def holds_attention_scores(self, cell: Cell) -> bool:
+        return has_eager_attention(cell)
 
     def copies_of_model(self, layout: Layout) -> int:
         # Under AutoTP every rank loads the whole model before it is split.

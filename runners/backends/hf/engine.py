@@ -28,6 +28,7 @@ from runners.backends.hf.model import (
 from runners.backends.hf.options import CACHE_OPTION
 from runners.backends.hf.spec import HfSpec
 from runners.backends.protocol import Setup
+from runners.footprint import makes_update
 from runners.generation import Generation, Request
 from runners.models.adapters import merged_parameters
 from runners.models.batch import Batch, Microbatch
@@ -140,6 +141,8 @@ class HfEngine:
             parameter.grad = None
         gradients = {name: master.grad for name, master in self.masters.items() if master.grad is not None}
         sink.gradients(self._pieces(gradients))
+        if not makes_update(self.setup.cell):
+            return
         norm = _total_norm(list(gradients.values()))
         sink.grad_norm(norm)
         for gradient in gradients.values():

@@ -7,11 +7,13 @@ from runners.backends.spec import (
     ENGINE_METHODS,
     SAMPLER_METHODS,
     BackendSpec,
+    has_eager_attention,
     hugging_face_objective,
     idle_kernels,
     undivided,
 )
 from runners.cell import Cell
+from runners.footprint import makes_update
 from runners.layout import Layout
 from runners.recipe import Objective
 
@@ -66,6 +68,12 @@ class HfSpec(BackendSpec):
 
     def reload_layouts(self, saved: Layout) -> list[Layout]:
         return [Layout(), Layout(tp=2), Layout(dp=2, ep=2), Layout(dp=2)]
+
+    def training_bytes(self, cell: Cell) -> int:
+        return 8 + 8 * makes_update(cell)
+
+    def holds_attention_scores(self, cell: Cell) -> bool:
+        return has_eager_attention(cell)
 
     def shards_everything(self, layout: Layout) -> bool:
         # transformers runs its expert parallelism under FSDP2.

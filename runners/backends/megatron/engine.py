@@ -40,6 +40,7 @@ from runners.backends.megatron.spec import MegatronSpec
 from runners.backends.megatron.training import Training
 from runners.backends.plugins import refuse_options_with_build
 from runners.backends.protocol import Setup
+from runners.footprint import makes_update
 from runners.generation import Generation, Request
 from runners.models.batch import IGNORED, Batch, Microbatch
 from runners.models.families import FAMILIES
@@ -189,7 +190,7 @@ class MegatronEngine:
             dist.all_reduce(total, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
             sink.loss(total)
         sink.gradients(self.parameter_map.pieces(self.training.read_gradient))
-        if (norm := self.training.step()) is not None:
+        if makes_update(self.setup.cell) and (norm := self.training.step()) is not None:
             sink.grad_norm(norm)
 
     def weights(self, master: bool = False) -> Iterator[Piece]:

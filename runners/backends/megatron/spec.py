@@ -13,6 +13,7 @@ from runners.backends.megatron.translate import transformer_settings
 from runners.backends.releases import Need
 from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec, undivided, undivided_heads
 from runners.cell import Cell
+from runners.footprint import makes_update
 from runners.layout import Layout
 from runners.models.families import FAMILIES
 from runners.options_file import FileOptions, OptionsFile
@@ -141,6 +142,9 @@ class MegatronSpec(BackendSpec):
     def reload_obstacle(self, saved: Layout, loaded: Layout) -> str | None:
         differing = [part for part in ("zero", "ep") if (part in saved.parts) != (part in loaded.parts)]
         return f"Megatron cannot move optimizer state into or out of {differing[0]}" if differing else None
+
+    def training_bytes(self, cell: Cell) -> int:
+        return 4 + 4 * (cell.dtype.num_bytes < 4) + 8 * makes_update(cell)  # an fp32 weight is its own master
 
     def restores_optimizer(self, layout: Layout) -> bool:
         return True

@@ -19,6 +19,7 @@ from runners.judge.split import SplitCheck
 from runners.judge.steps import Step
 from runners.models.save import save_checkpoint
 from runners.models.source import open_source
+from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.phases import FIRST_STEP, FORWARD, INITIAL, TRAINED, WEIGHTS_ONLY, continued_phase, phase_file
@@ -59,12 +60,12 @@ class _Reload:
             except Malformed as problem:
                 yield broken(name, problem)
                 continue
-            self.saved[name] = saved.values.to(source.dtype_of(name))
-            if not saved.values.isfinite().all():
+            self.saved[name] = spill.keep(saved.values, source.dtype_of(name))
+            if not spill.is_finite(saved.values):
                 yield broken(name, "training had already made the weight NaN or infinite")
             elif saved.conflict:
                 yield broken(name, "ranks {} and {} saved different values".format(*saved.conflict.ranks))
-            largest = (restored.values - saved.values).abs().max().item()
+            largest = spill.largest_difference(restored.values, saved.values)
             what = (
                 "is still NaN"
                 if restored.values.isnan().any()
@@ -86,8 +87,8 @@ class _Reload:
         evidence.release_comparison()
         source = open_source(self.cell, self.export)
         comparison = Comparison(self.cell, source, evidence.job.device, evidence.batch)
-        for name, opened in comparison.truth.parameters.items():
-            largest = (opened.detach().cpu() - self.saved[name]).abs().max().item()
+        for name in source.shapes:
+            largest = spill.largest_difference(comparison.truth.weights.weight(name), self.saved[name])
             yield Finding(name, "the weight changed in the exported checkpoint", largest, max_abs=largest)
         reference = comparison.run(follow)
         del comparison

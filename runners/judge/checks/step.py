@@ -16,6 +16,7 @@ from runners.judge.routing import read_routing, regrets
 from runners.judge.split import unexpected_names
 from runners.judge.steps import StandIn, Step, compare_clip, compare_updates, missing_masters
 from runners.judge.updates import Replay
+from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.phases import EXPORTED_AGAIN, FIRST_STEP, TRAINED, step_phase
 from runners.recipe import NO_CLIP
@@ -75,7 +76,7 @@ def _judge_step(step: Step, number: int, comparer: Comparer, replay: Replay) -> 
     measured = [*gradients, *(missing_masters(step, phase) if plan.needs_masters else ())]
     # Of a script, the update says no more about a gradient that is already wrong. Nor does one that follows
     # from a NaN, whose floor would be NaN too and read as an overflow of the reference.
-    is_finite = not failures(gradients) or all(each.isfinite().all() for each in step.gradients.values())
+    is_finite = not failures(gradients) or all(map(spill.is_finite, step.gradients.values()))
     if is_finite and not (plan.obstacle or (plan.batch.is_recorded and failures(measured))):
         updates = compare_updates(
             comparer, step, step.predictions(replay, stand_in), f"update of {phase}", stand_in

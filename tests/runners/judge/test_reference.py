@@ -1,30 +1,68 @@
+import itertools
+import statistics
+
 import pytest
 import torch
+from transformers.masking_utils import eager_mask
 
+from runners import footprint
+from runners.footprint import Footprint
 from runners.jobs import MiniatureJob
-from runners.judge import kinks, streaming
+from runners.judge import kinks, long_inputs
 from runners.judge.blurred_kinks import TrueKinks
 from runners.judge.reference import Comparison, open_source
 from runners.models import miniature
 from runners.models.inputs import make_batch
 from runners.observe.pieces import Kind
-from runners.phases import FIRST_STEP, FORWARD
+from runners.phases import FIRST_STEP
 
 
-@pytest.mark.parametrize(("model", "dtype"), [("qwen2", "fp32"), ("gpt2", "fp16"), ("mixtral", "bf16")])
-def test_a_reference_that_streams_its_weights_is_the_one_that_holds_them(
-    plan_cell, model, dtype, tmp_path, monkeypatch
-):
-    cell = plan_cell(f"model={model}", f"dtype={dtype}", "checks=[layers,logits]")
-    miniature.run(MiniatureJob(folder=tmp_path, model=cell.model, seed=0))
-    arguments = cell, open_source(cell, tmp_path), "cpu", make_batch(cell.input, cell.model, 0)
+def both_references(plan_cell, folder, monkeypatch, limits, *arguments):
+    cell = plan_cell(*arguments, "checks=[layers,logits,grads]")
+    miniature.run(MiniatureJob(folder=folder, model=cell.model, seed=0))
+    arguments = cell, open_source(cell, folder), "cpu", make_batch(cell.input, cell.model, 0)
     held = Comparison(*arguments).run()
-    monkeypatch.setattr(streaming, "_STREAM_ABOVE", 0)
+    monkeypatch.setattr(footprint, "FOOTPRINT", limits)
     comparison = Comparison(*arguments)
     streamed = comparison.run()
     assert all(parameter.is_meta for parameter in comparison.truth.model.parameters())
-    assert torch.equal(streamed.tensor(FORWARD, Kind.LOGITS), held.tensor(FORWARD, Kind.LOGITS))
-    assert streamed.floors == held.floors
+    for phase, kind in itertools.product(held.truth, (Kind.LAYER, Kind.LOGITS, Kind.LOSS, Kind.GRAD)):
+        assert streamed.truth[phase].names(kind) == held.truth[phase].names(kind)
+        for name in held.truth[phase].names(kind):
+            ours, theirs = (each.tensor(phase, kind, name) for each in (streamed, held))
+            assert (ours - theirs).norm() <= 1e-12 * theirs.norm() + 1e-16, (phase, kind, name)
+    assert held.truth[FIRST_STEP].names(Kind.GRAD) == list(cell.model.traits.parameters.trained)
+    return [[each.typical for each in reference.floors.values()] for reference in (held, streamed)]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "model=qwen2 dtype=fp32",
+        "model=gpt2 dtype=fp16 backend=hf",  # tied
+        "model=mixtral dtype=bf16",
+        "model=qwen3_next dtype=bf16 backend=hf",  # its blocks use weights without calling their modules
+        "model=gpt2 dtype=bf16 backend=lora --config-dir tests/conf",
+    ],
+)
+def test_a_reference_that_streams_is_the_one_that_is_held(plan_cell, cell, tmp_path, monkeypatch):
+    spills = Footprint(
+        held_model_bytes=0, kept_bytes=0, least_spilled_bytes=1 << 15, elements_at_once=1 << 12
+    )
+    held, streamed = both_references(plan_cell, tmp_path, monkeypatch, spills, *cell.split())
+    assert streamed == pytest.approx(held, rel=1e-3)
+
+
+@pytest.mark.parametrize("model", ["llama", "gemma3_text", "gpt_oss"])  # tied; with a window; with sinks
+def test_attention_and_logits_in_parts_are_the_same(plan_cell, model, tmp_path, monkeypatch):
+    calls = []
+    monkeypatch.setattr(long_inputs, "eager_mask", lambda **kept: calls.append(kept) or eager_mask(**kept))
+    cell = f"model={model}", "dtype=bf16", "backend=hf", "batch_size=4", "length=40"
+    held, streamed = both_references(plan_cell, tmp_path, monkeypatch, footprint.TINY, *cell)
+    assert 0 < max(call["q_length"] for call in calls) < 20
+    assert (
+        0.8 < statistics.median(one / other for one, other in zip(streamed, held, strict=True) if other) < 1.2
+    )
 
 
 def test_an_fp32_floor_takes_the_truths_side_at_kinks_in_experts(plan_cell, tmp_path, monkeypatch):

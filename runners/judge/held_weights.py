@@ -1,0 +1,75 @@
+"""The reference's weights and gradients, all on the device at once."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runners.cell import Cell
+from runners.models.adapters import add_adapter, merged_parameters
+from runners.models.config import EAGER_KERNELS, load_config
+from runners.models.load import load_pretrained
+from runners.models.source import Source
+from runners.models.wrapped_names import plain_parameters
+
+
+class HeldWeights:
+    def __init__(
+        self, cell: Cell, source: Source, device: torch.device, dtype_of: Callable[[str], torch.dtype]
+    ) -> None:
+        described, self._source = cell.model, source
+        self.model = load_pretrained(
+            described, source, load_config(described), dtype=source.dtype, **EAGER_KERNELS
+        )
+        self._wrapper: Any = described.adapter and add_adapter(self.model, described.adapter.config)
+        self.model.to(device)
+        self._parameters = dict(plain_parameters(self.model, source.canonical))
+        # Only the parameters are cast, because `model.to(dtype)` would also round RoPE's frequency buffers.
+        for name, parameter in self._parameters.items():
+            is_loaded = name not in source.adapter and parameter.dtype == source.dtype_of(name)
+            values = parameter.data if is_loaded else source.read(name)
+            parameter.data = values.to(device, dtype_of(name), copy=True)
+            parameter.requires_grad_(described.traits.parameters[name].trains)
+        self.masters: dict[str, Tensor] = {}  # those that were set
+        self._gradients: dict[str, Tensor] = {}
+        self._loss_scale, self._adds_wide = 1.0, False
+
+    def weight(self, name: str) -> Tensor:
+        return self._parameters[name].detach().cpu()
+
+    @torch.no_grad()
+    def set(self, masters: Mapping[str, Tensor]) -> None:
+        self.masters |= masters
+        for name, master in masters.items():
+            self._parameters[name].copy_(master.to(self._source.dtype_of(name)))
+
+    def merged(self) -> dict[str, Tensor]:
+        merged = merged_parameters(self._wrapper, self._source.canonical)
+        return {name: each.detach().cpu() for name, each in merged.items()}
+
+    def running(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def start_gradients(self, wide: torch.dtype, loss_scale: float, adds_wide: bool) -> None:
+        """With `adds_wide`, the passes' gradients are summed in `wide`, and not in their own dtype."""
+        self._gradients = {
+            name: torch.zeros_like(self._parameters[name], dtype=wide) for name in self._source.trained
+        }
+        self._loss_scale, self._adds_wide = loss_scale, adds_wide
+
+    def end_pass(self) -> None:
+        if self._adds_wide:
+            self._move_gradients()
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        self._move_gradients()
+        gradients, self._gradients = self._gradients, {}
+        return gradients
+
+    def _move_gradients(self) -> None:
+        for name, parameter in self._parameters.items():
+            if parameter.grad is not None:
+                self._gradients[name].add_(parameter.grad, alpha=1 / self._loss_scale)
+            parameter.grad = None

@@ -1,0 +1,121 @@
+"""Runs the model's own attention and head on a few positions at a time, so that neither is held whole."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+from unittest.mock import patch
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+from transformers.masking_utils import eager_mask
+
+from runners import footprint
+from runners.judge.precise import StayInFloat64
+
+_IN_PARTS = "matrix_in_parts"
+
+
+@dataclass(frozen=True)
+class _Mask:
+    """What the model asked of its mask. For 32,768 tokens, the mask itself takes 8 GiB."""
+
+    arguments: dict[str, Any]
+
+    def rows(self, first: int, count: int) -> Tensor:
+        offset = self.arguments.get("q_offset", 0) + first
+        return eager_mask(**self.arguments | {"q_length": count, "q_offset": offset})
+
+
+def _attend(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Mask, **options: Any
+) -> Any:
+    eager, dtypes = sys.modules[type(module).__module__].eager_attention_forward, (key.dtype, value.dtype)
+    own_weights = dict(
+        module._parameters
+    )  # such as sinks, which a streamed block unloads before its backward pass
+    if needs_gradient := torch.is_grad_enabled():
+        # So that the parts' gradients are summed in fp32, as within one matrix product.
+        key, value = (each.to(torch.promote_types(each.dtype, torch.float32)) for each in (key, value))
+
+    def attend(first: int, rows: Tensor) -> Tensor:
+        # The backward pass runs this again, outside the modes of the forward one.
+        with (
+            StayInFloat64() if rows.dtype == torch.float64 else nullcontext(),
+            patch.dict(module._parameters, own_weights),
+        ):
+            mask = attention_mask.rows(first, rows.shape[2])
+            seen = (mask.amax(-2) == 0).flatten(0, -2).any(0).nonzero()
+            keys = slice(int(seen[0]), int(seen[-1]) + 1)
+            return eager(
+                module,
+                rows,
+                key[:, :, keys].to(dtypes[0]),
+                value[:, :, keys].to(dtypes[1]),
+                mask[..., keys],
+                **options,
+            )[0]
+
+    run: Callable[..., Tensor] = (
+        partial(checkpoint, attend, use_reentrant=False) if needs_gradient else attend
+    )
+    count = max(1, footprint.FOOTPRINT.scores_at_once // (query.shape[:2].numel() * key.shape[2]))
+    return torch.cat(
+        [run(part * count, rows) for part, rows in enumerate(query.split(count, 2))], dim=1
+    ), None
+
+
+AttentionInterface.register(_IN_PARTS, _attend)
+AttentionMaskInterface.register(_IN_PARTS, lambda **arguments: _Mask(arguments))
+
+
+@contextmanager
+def attention_in_parts(model: PreTrainedModel, length: int) -> Iterator[None]:
+    """A model that does not take its attention from transformers' table runs it whole."""
+    is_long = length > footprint.FOOTPRINT.whole_attention_length
+    has_own = hasattr(sys.modules[type(model).__module__], "eager_attention_forward")
+    if not (is_long and has_own and model._supports_attention_backend):
+        yield
+        return
+    model.config._attn_implementation = _IN_PARTS
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = "eager"
+
+
+class HeadInParts:
+    """Runs the blocks once. Each later call of the model gets their output again, and runs only the head.
+
+    The head is called through the model, since that may also scale or cap the logits.
+    """
+
+    def __init__(self, model: PreTrainedModel, body: nn.Module, inputs: dict[str, Any]) -> None:
+        self._model, self._body, self._inputs = model, body, inputs
+        self._output: Any = None
+        self._hidden = torch.empty(0)
+
+    def logits(self, positions: Tensor) -> Tensor:
+        with self._replaying():
+            return self._model(**self._inputs, logits_to_keep=positions).logits
+
+    def finish_backward(self) -> None:
+        """Each part's backward pass has stopped at the blocks' output. This goes on from there."""
+        if (gradient := self._output.last_hidden_state.grad) is not None:
+            self._hidden.backward(gradient)
+
+    def _replaying(self) -> AbstractContextManager[Any]:
+        forward = self._body.forward
+
+        def once(*arguments: Any, **options: Any) -> Any:
+            if self._output is None:
+                self._output = forward(*arguments, **options)
+                self._hidden = hidden = self._output.last_hidden_state
+                self._output.last_hidden_state = hidden.detach().requires_grad_(hidden.requires_grad)
+            return self._output
+
+        return patch.object(self._body, "forward", once)

@@ -1,0 +1,2 @@
+extends: hf
+lora: {r: 4, target_modules: all-linear}
