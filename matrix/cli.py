@@ -28,6 +28,7 @@ from matrix.running.withdrawal import withdraw_reports, withdrawing
 from matrix.running.work import Work, make_plan, share_out_work
 from reports.progress import live_progress
 from reports.report import Report
+from reports.table import to_frame
 from runners.errors import UsageError
 from runners.execute.cache import open_cache
 from runners.launch.devices import survey_machine
@@ -128,8 +129,6 @@ def _require_something_to_run(settings: Settings, catalog: Catalog) -> None:
 
 
 def run_to_frame(overrides: str | Sequence[str]) -> "pandas.DataFrame":
-    from reports.table import to_frame  # pandas is slow to load
-
     outcome = execute(shlex.split(overrides) if isinstance(overrides, str) else overrides)
     frame = to_frame(outcome.report.results if outcome else [])
     if outcome:

@@ -3,20 +3,18 @@
 import os
 from pathlib import Path
 
+from reports.html import render_html
+from reports.junit import render_junit
+from reports.markdown import render_markdown
 from reports.report import Report
+from reports.step_summary import append_step_summary
+from reports.table import render_csv
 from runners.records import write_atomically
 
 REPORT_FILES = ("parity.md", "junit.xml", "parity.html", "parity.csv")
 
 
 def write_reports(report: Report, out: Path) -> None:
-    # Imported here: pandas takes longer to load than `--help` or a dry run takes in all.
-    from reports.html import render_html
-    from reports.junit import render_junit
-    from reports.markdown import render_markdown
-    from reports.step_summary import append_step_summary
-    from reports.table import render_csv
-
     write_atomically(out / "parity.csv", render_csv(report.results))
     write_atomically(out / "parity.md", render_markdown(report))
     write_atomically(out / "junit.xml", render_junit(report))

@@ -1,5 +1,6 @@
 """The first screen of every report: can I train on this, and what was not measured?"""
 
+import functools
 from collections import Counter
 from collections.abc import Callable
 
@@ -26,6 +27,7 @@ _WITHOUT_VERDICT = {
 }
 
 
+@functools.lru_cache(1)  # each of the reports asks
 def answer(report: Report) -> str:
     failing = {result.id for result, _ in report.failing}
     others = [result for result in report.ran if result.id not in failing]
@@ -53,6 +55,7 @@ def answer(report: Report) -> str:
     return " ".join([word, *(f"{counted(count, 'cell')} {what}." for what, count in parts.items() if count)])
 
 
+@functools.lru_cache(1)
 def gaps(report: Report) -> list[str]:
     ran, lines = report.ran, _without_verdict(report)
     if (

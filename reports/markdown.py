@@ -1,9 +1,8 @@
 """`parity.md`."""
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
-
-import pandas
 
 from reports import glance, mismatches
 from reports.baseline import by_cell
@@ -15,6 +14,7 @@ _CAUSES_AT_A_GLANCE = 6
 _HEADINGS = {Status.XFAIL: "Known faults", Status.SKIP: "Skipped", Status.UNSUPPORTED: "Unsupported"}
 
 
+@functools.lru_cache(1024)
 def text(value: str) -> str:
     """Escapes Markdown. An underscore inside a word is not markup, so it is left as it is."""
     escaped = re.sub(
@@ -61,7 +61,9 @@ def bullets(lines: Sequence[str]) -> str:
 
 
 def table(rows: Sequence[Sequence[str]], columns: Sequence[str]) -> str:
-    return pandas.DataFrame(rows, columns=columns).to_markdown(index=False, disable_numparse=True)
+    widths = [max(3, *map(len, column)) for column in zip(columns, *rows, strict=True)]
+    lines = columns, [":".ljust(width, "-") for width in widths], *rows
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
 
 
 def _glance(report: Report) -> Iterator[str]:

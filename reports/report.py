@@ -11,7 +11,7 @@ from reports.grid import counted
 from runners.result import ALSO, SEVERITY, SHARED_GPU, CellResult, CheckResult, Status
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Report:
     title: str
     results: Sequence[CellResult]

@@ -1,13 +1,16 @@
 """One row for each cell and check."""
 
+import csv
 import functools
+import io
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
-
-import pandas
+from typing import TYPE_CHECKING, Any
 
 from reports.grid import one_line
 from runners.result import CellResult
+
+if TYPE_CHECKING:
+    import pandas
 
 _AXES = ("model", "dtype", "layout", "backend", "input")
 _FIGURES = ("ratio", "limit", "error", "floor", "max_abs", "mean_abs")
@@ -27,14 +30,17 @@ def _rows(
             yield *head, check.check, str(check.status), *map(figure, numbers), *tail
 
 
-def to_frame(results: Sequence[CellResult]) -> pandas.DataFrame:
+def to_frame(results: Sequence[CellResult]) -> "pandas.DataFrame":
+    import pandas  # only here: it takes longer to load than most reports take to write
+
     frame = pandas.DataFrame(_rows(results, one_line, lambda value: value), columns=COLUMNS)
     return frame.astype(dict.fromkeys((*_FIGURES, "seconds"), float))
 
 
 def render_csv(results: Sequence[CellResult]) -> str:
-    frame = pandas.DataFrame(_rows(results, _as_text, _as_figure), columns=COLUMNS, dtype=object)
-    return frame.to_csv(index=False, lineterminator="\n")
+    text = io.StringIO()
+    csv.writer(text, lineterminator="\n").writerows([COLUMNS, *_rows(results, _as_text, _as_figure)])
+    return text.getvalue()
 
 
 @functools.lru_cache(1024)

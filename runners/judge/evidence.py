@@ -1,6 +1,6 @@
 """The inputs of a cell's checks: what its ranks recorded, the source weights and the reference."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import cached_property
 
@@ -16,11 +16,14 @@ from runners.judge.model import Routing
 from runners.judge.plan import read_plan
 from runners.judge.reference import Comparison, Reference
 from runners.judge.routing import read_routing, regrets, same_routing
+from runners.judge.updates import Replay
 from runners.models.source import open_source
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.phases import FIRST_STEP, FORWARD, UNTRAINED, phase_file, step_phase
+
+_FEW_PARAMETERS = 2_000_000  # several checks read the same tensors, which for such a model are kept
 
 
 class Evidence:
@@ -34,6 +37,9 @@ class Evidence:
         self.comparers: dict[Check, Comparer] = {}
         self.notes: list[str] = []
         self._recordings: dict[str, Recording] = {}
+        self._assembled: dict[tuple[Recording, Kind, str], Assembly] = {}
+        # The optimizer's state and the masters after the last step, once a check has followed all steps.
+        self.replayed: tuple[Replay, Mapping[str, Tensor]] | None = None
 
     def not_witnessed(self, what: str, why: str) -> None:
         self.notes.append(f"Not witnessed on {self.cell.backend.in_notes}: {what}, because {why}.")
@@ -62,7 +68,14 @@ class Evidence:
         return [sum(len(tokens) for (own, _), tokens in found if own < rank) for rank in ranks]
 
     def parameter(self, recording: Recording, kind: Kind, name: str, truth: Tensor | None = None) -> Assembly:
-        return whole(recording.pieces(kind, name), self.source.tensors[name], truth)
+        """The values may be shared, so they must not be changed."""
+        if assembly := self._assembled.get((recording, kind, name)):
+            return assembly
+        assembly = whole(recording.pieces(kind, name), self.source.tensors[name], truth)
+        # Where the ranks disagree, the values depend on `truth`.
+        if not assembly.conflict and self.traits.num_parameters < _FEW_PARAMETERS:
+            self._assembled[recording, kind, name] = assembly
+        return assembly
 
     def in_fp32(self, recording: Recording, kind: Kind, name: str) -> Tensor:
         return spill.keep(self.parameter(recording, kind, name).values, torch.float32)

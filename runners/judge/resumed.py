@@ -42,7 +42,7 @@ def resumed_steps(
 ) -> list[Finding]:
     """After a load with the optimizer's state, the steps are those of the run that was not interrupted."""
     cell, clip = evidence.cell, evidence.shared.clip
-    replay, masters = _replay_training(evidence)
+    replay, masters = evidence.replayed or _replay_training(evidence)
     replays, befores = (replay, replay.copy()), [masters, masters]
     findings: list[Finding] = []
     for number in range(cell.recipe.num_continued_steps):

@@ -86,9 +86,7 @@ class Step:
         before = self.before[name]
         wanted = spill.elementwise(torch.add, before, expected)
         values = self.evidence.parameter(self.recording, Kind.MASTER, name, wanted).values
-        for rows in spill.parts(values.shape):
-            values[rows].sub_(before[rows])
-        return values
+        return spill.elementwise(torch.sub, values, before)
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,14 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from safetensors import safe_open
+from torch import Tensor
 
+from runners.observe.packing import unpack
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 from runners.phases import phase_file
@@ -20,6 +22,7 @@ class Recording:
     def __init__(self) -> None:
         self._loaders: dict[Kind, dict[str, list[tuple[int, Callable[[], Piece]]]]]
         self._loaders = defaultdict(lambda: defaultdict(list))
+        self._loaded: dict[tuple[Kind, str], list[tuple[int, Piece]]] = {}
 
     @classmethod
     def open(
@@ -29,9 +32,10 @@ class Recording:
         recording = cls()
         for rank in range(num_ranks):
             file = safe_open(phase_file(folder, phase, rank), "pt")
-            keys, first = set(file.keys()), first_tokens[rank] if first_tokens else 0
-            for number, (kind, name, offset, shape) in enumerate(json.loads(file.metadata()["pieces"])):
-                load = partial(_load, file, keys, str(number), name, tuple(offset), shape, first)
+            # An entry is a view of the mapped file, so keeping it costs no memory.
+            entry, first = cache(file.get_tensor), first_tokens[rank] if first_tokens else 0
+            for kind, name, offset, places in json.loads(file.metadata()["pieces"]):
+                load = partial(_load, entry, name, tuple(offset), places, first)
                 recording._loaders[Kind(kind)][name].append((rank, load))
         return recording
 
@@ -47,21 +51,15 @@ class Recording:
 
     def pieces(self, kind: Kind, name: str = "") -> list[tuple[int, Piece]]:
         """Each piece, with the rank that it came from."""
-        return [(rank, load()) for rank, load in self._loaders[kind].get(name, [])]
+        if (kind, name) not in self._loaded:
+            self._loaded[kind, name] = [(rank, load()) for rank, load in self._loaders[kind].get(name, [])]
+        return self._loaded[kind, name]
 
 
 def _load(
-    file: Any,
-    keys: set[str],
-    key: str,
-    name: str,
-    offset: tuple[int, ...],
-    shape: list[int],
-    first_token: int,
+    entry: Callable[[str], Tensor], name: str, offset: tuple[int, ...], places: list[Any], first_token: int
 ) -> Piece:
-    extras = {
-        field: file.get_tensor(f"{key}.{field}") for field in ("held", "tokens") if f"{key}.{field}" in keys
-    }
-    if first_token and "tokens" in extras:
-        extras["tokens"] = extras["tokens"] + first_token
-    return Piece(name, file.get_tensor(key).expand(shape), offset, **extras)
+    held, tokens = (place and unpack(entry, place) for place in places[1:])
+    if first_token and tokens is not None:
+        tokens = tokens + first_token
+    return Piece(name, unpack(entry, places[0]), offset, held, tokens)

@@ -11,6 +11,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from runners.observe import spill
+from runners.observe.packing import Packer
 from runners.observe.pieces import Kind, Piece
 
 
@@ -89,16 +90,13 @@ class Sink:
         self.extend(kind, [Piece("", torch.tensor([number], dtype=torch.float64))])
 
     def save(self, path: Path) -> None:
-        tensors, entries = {}, []
-        for number, (kind, piece) in enumerate(self.pieces):
-            # A tensor that was expanded from one number has only zero strides. Only that number is saved, and
-            # `Recording` expands it to the recorded shape again.
-            is_constant = not any(piece.tensor.stride())
-            tensors[f"{number}"] = piece.tensor[(0,) * piece.tensor.ndim] if is_constant else piece.tensor
-            for field in ("held", "tokens"):
-                if getattr(piece, field) is not None:
-                    tensors[f"{number}.{field}"] = spill.keep(getattr(piece, field))
-            entries.append([kind, piece.name, [int(start) for start in piece.offset], piece.tensor.shape])
+        packer, entries = Packer(), []
+        for kind, piece in self.pieces:
+            fields = [
+                None if each is None else packer.add(each)
+                for each in (piece.tensor, piece.held, piece.tokens)
+            ]
+            entries.append([kind, piece.name, [int(start) for start in piece.offset], fields])
         draft = path.with_suffix(".draft")
-        save_file(tensors, draft, metadata={"pieces": json.dumps(entries)})
+        save_file(packer.tensors(), draft, metadata={"pieces": json.dumps(entries)})
         os.replace(draft, path)

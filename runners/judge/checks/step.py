@@ -38,6 +38,8 @@ def judge(evidence: Evidence) -> CheckResult:
         masters = step.after
         has_clipped |= (step.reported_norm or 0.0) > plan.clip
     obstacle = next(filter(None, (plan.obstacle for plan in evidence.plan)), None)
+    if step.reports_gradients and not obstacle and cell.saves_and_reloads:
+        evidence.replayed = replay, masters
     if not obstacle and not any(map(cell.recipe.rate, range(cell.num_steps))):
         reason = (
             f"the rate is 0 in all {cell.num_steps} steps, so no update was tested; raise steps= or the rate"
