@@ -11,9 +11,14 @@ from runners.launch.devices import survey_machine
 BENCHMARKS = {
     "first": speed.first_sweep,
     "wide": speed.wide_sweep,
+    "again": speed.after_an_edit,
     "growth": scale.growth,
     "paperwork": scale.paperwork,
     "data": data.large_files,
+    "gradients": large.gradients_of_1_5b,
+    "depth": large.two_blocks_of_7b,
+    "steps": large.steps_of_a_pretrained_model,
+    "long": large.long_input,
     "large": large.shards_of_7b,
     "large-defaults": large.defaults_of_7b,
 }

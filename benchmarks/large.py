@@ -1,59 +1,79 @@
-"""A checkpoint of Qwen2-7B's true shape. It takes 15 GB of disk, under TMPDIR."""
+"""Models of real size, and long inputs. They take up to 45 GB of disk, under TMPDIR."""
 
-import functools
 import json
-import re
-from collections import Counter, defaultdict
-from collections.abc import Iterator
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
-import psutil
-
+from benchmarks.peaks import GIB, Peaks
 from benchmarks.timing import Figure, time_python, time_sweep
 
-_GIB = 1 << 30
-_FORWARD = "weights", "layers", "logits"
-_CELL = "dtype=bf16", "backend=megatron"
+_MEGATRON = "dtype=bf16", "backend=megatron"
 
 
-@functools.cache
-def _checkpoint(scratch: Path) -> Path:
-    time_python(["-m", "benchmarks.random_checkpoint", scratch / "qwen2-7b"])
-    return scratch / "qwen2-7b"
+@contextmanager
+def _checkpoint(scratch: Path, shape: str, *depth: int) -> Iterator[Path]:
+    time_python(["-m", "benchmarks.random_checkpoint", shape, scratch / shape, *depth])
+    yield scratch / shape
+    shutil.rmtree(scratch / shape)
 
 
-def shards_of_7b(scratch: Path) -> Iterator[Figure]:
-    model = _checkpoint(scratch)
-    index = json.loads((model / "model.safetensors.index.json").read_text())
-    shard = index["metadata"]["total_size"] / 2  # under either layout, but for the norms
-    allowed = 1.25 * shard + _GIB
-    for layout in ("tp2", "pp2"):
-        peaks: defaultdict[str, int] = defaultdict(int)
-        arguments = f"model={model}", f"layout={layout}", f"checks=[{','.join(_FORWARD)}]"
-        watch = functools.partial(_watch_jobs, peaks)
-        sweep = time_sweep(scratch, *_CELL, *arguments, "batch_size=2", "length=16", watch=watch, cache="7b")
-        memory = ", ".join(f"{job} {peak / _GIB:.1f}" for job, peak in peaks.items())
-        yield Figure(
-            f"{layout} in {sweep.seconds:.0f} s; peak anonymous GiB: {memory} (a rank: {allowed / _GIB:.1f})",
-            all(row["status"] == "pass" for row in sweep.rows)
-            and 0 < max(peaks["rank0"], peaks["rank1"]) <= allowed,
-        )
-
-
-def defaults_of_7b(scratch: Path) -> Iterator[Figure]:
-    sweep = time_sweep(scratch, *_CELL, f"model={_checkpoint(scratch)}")
-    statuses = ", ".join(f"{n} {status}" for status, n in Counter(r["status"] for r in sweep.rows).items())
-    reason = next((row["reason"] for row in sweep.rows if row["status"] == "skip"), "")
+def _run(scratch: Path, arguments: Sequence[str], most_gib: int) -> Iterator[Figure]:
+    """Every check that the engine has room for must pass."""
+    sweep = time_sweep(scratch, *arguments, watch=(peaks := Peaks()).watch)
+    passed = [row["check"] for row in sweep.rows if row["status"] == "pass"]
+    skipped = {row["check"]: row["reason"] for row in sweep.rows if row["status"] == "skip"}
+    why = f"; {', '.join(skipped)} skipped: {min(skipped.values())}" if skipped else ""
     yield Figure(
-        f"the default input and checks in {sweep.seconds:.0f} s: {statuses}; {reason}",
-        all(row["status"] == "pass" for row in sweep.rows if row["check"] in _FORWARD),
+        f"{', '.join(passed)} pass in {sweep.seconds:.0f} s and {peaks.total / GIB:.1f} GiB ({most_gib}){why}",
+        peaks.total <= most_gib * GIB and all(reason.startswith("the engine") for reason in skipped.values()),
+    )
+    shutil.rmtree(sweep.out)
+    yield peaks.against_estimates([*arguments, f"checks=[{','.join(passed)}]"])
+
+
+def gradients_of_1_5b(scratch: Path) -> Iterator[Figure]:
+    with _checkpoint(scratch, "qwen2.5-1.5b") as model:
+        yield from _run(scratch, [f"model={model}", *_MEGATRON, "layout=pp2", "checks=[loss,grads]"], 24)
+
+
+def two_blocks_of_7b(scratch: Path) -> Iterator[Figure]:
+    with _checkpoint(scratch, "qwen2-7b", 2) as model:
+        yield from _run(scratch, [f"model={model}", *_MEGATRON, "depth=2"], 24)
+
+
+def steps_of_a_pretrained_model(scratch: Path) -> Iterator[Figure]:
+    yield from _run(scratch, ["model=HuggingFaceTB/SmolLM2-135M-Instruct", *_MEGATRON], 24)
+
+
+def long_input(scratch: Path) -> Iterator[Figure]:
+    yield from _run(
+        scratch, ["backend=hf", "input=long", "batch_size=1", "length=32768", "checks=[logits]"], 8
     )
 
 
-def _watch_jobs(peaks: defaultdict[str, int], driver: psutil.Process) -> None:
-    """A job goes by the name of its log."""
-    for job in (job for parent in driver.children() for job in parent.children()):
-        log = Path(f"/proc/{job.pid}/fd/1").resolve()
-        anonymous = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{job.pid}/status").read_text())
-        if anonymous and "cells" in log.parts:
-            peaks[log.stem] = max(peaks[log.stem], int(anonymous[1]) << 10)
+def shards_of_7b(scratch: Path) -> Iterator[Figure]:
+    with _checkpoint(scratch, "qwen2-7b") as model:
+        index = json.loads((model / "model.safetensors.index.json").read_text())
+        allowed = 1.25 * index["metadata"]["total_size"] / 2 + GIB  # under either layout, but for the norms
+        for layout in ("tp2", "pp2"):
+            arguments = (
+                f"model={model}",
+                f"layout={layout}",
+                "checks=[weights,layers,logits]",
+                "batch_size=2",
+                "length=16",
+            )
+            sweep = time_sweep(scratch, *_MEGATRON, *arguments, watch=(peaks := Peaks()).watch, cache="7b")
+            memory = ", ".join(f"{job} {peak / GIB:.1f}" for job, peak in peaks.by_job.items())
+            yield Figure(
+                f"{layout} in {sweep.seconds:.0f} s; peak GiB: {memory} (a rank: {allowed / GIB:.1f})",
+                all(row["status"] == "pass" for row in sweep.rows)
+                and 0 < max(peaks.by_job["rank0"], peaks.by_job["rank1"]) <= allowed,
+            )
+
+
+def defaults_of_7b(scratch: Path) -> Iterator[Figure]:
+    with _checkpoint(scratch, "qwen2-7b") as model:
+        yield from _run(scratch, [f"model={model}", *_MEGATRON], 24)

@@ -1,4 +1,7 @@
-"""`python -m benchmarks.random_checkpoint DIR`: writes Qwen2-7B with random weights, a file at a time."""
+"""`python -m benchmarks.random_checkpoint SHAPE DIR [DEPTH]`: writes random weights, a file for each tensor.
+
+With a depth, the later blocks' files are listed in the index and left out, as after a partial download.
+"""
 
 import json
 import sys
@@ -13,17 +16,32 @@ from runners.models.config import build_empty, parse_config
 from runners.models.files import INDEX
 from runners.models.miniature import revealing_weights
 
+# How each differs from Qwen2-7B.
+SHAPES = {
+    "qwen2-7b": {},
+    "qwen2.5-1.5b": {
+        "hidden_size": 1536,
+        "intermediate_size": 8960,
+        "num_attention_heads": 12,
+        "num_key_value_heads": 2,
+        "vocab_size": 151936,
+        "tie_word_embeddings": True,
+    },
+}
 
-def main(folder: Path) -> None:
-    config = parse_config(load_yaml(CONF / "model" / "qwen2-7b.yaml")["config"], None, False)
+
+def main(shape: str, folder: Path, depth: int | None) -> None:
+    fields = load_yaml(CONF / "model" / "qwen2-7b.yaml")["config"] | SHAPES[shape]
+    config = parse_config(fields, None, False)
     config.save_pretrained(folder)
-    files, total_size = {}, 0
-    for number, (name, weight) in enumerate(revealing_weights(build_empty(config), seed=0)):
-        files[name] = f"model-{number:05}.safetensors"
+    sizes = {name: each.numel() for name, each in build_empty(config).named_parameters()}
+    files = {name: f"model-{number:05}.safetensors" for number, name in enumerate(sizes)}
+    written = parse_config(fields | ({"num_hidden_layers": depth} if depth else {}), None, False)
+    for name, weight in revealing_weights(build_empty(written), seed=0):
         save_file({name: weight}, folder / files[name], metadata={"format": "pt"})
-        total_size += weight.numel() * torch.bfloat16.itemsize
+    total_size = sum(sizes.values()) * torch.bfloat16.itemsize
     (folder / INDEX).write_text(json.dumps({"metadata": {"total_size": total_size}, "weight_map": files}))
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    main(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else None)

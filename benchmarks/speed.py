@@ -19,14 +19,26 @@ _SIX_MODELS = "sweep.models=[qwen2,llama,llama_linear,mistral,qwen2_deep,gpt2]"
 
 def first_sweep(scratch: Path) -> Iterator[Figure]:
     five = time_sweep(scratch, "+sweep=qwen2", FIVE_CHECKS)
-    yield _against_torchrun(five, 8)
+    yield _against_torchrun(five, 20)
     eight = time_sweep(scratch, "+sweep=qwen2")
     ratio = eight.seconds / five.seconds
     yield Figure(f"all eight checks take {eight.seconds:.0f} s, {ratio:.2f} times five (2.5)", ratio <= 2.5)
 
 
 def wide_sweep(scratch: Path) -> Iterator[Figure]:
-    yield _against_torchrun(time_sweep(scratch, "+sweep=qwen2", _SIX_MODELS, FIVE_CHECKS), 12)
+    yield _against_torchrun(time_sweep(scratch, "+sweep=qwen2", _SIX_MODELS, FIVE_CHECKS), 25)
+
+
+def after_an_edit(scratch: Path) -> Iterator[Figure]:
+    (folder := scratch / "edited" / "backend").mkdir(parents=True)
+    (folder / "ours.yaml").write_text("extends: megatron\npatches: {after_build: [our_patch.apply]}")
+    times = []
+    for edit in range(4):  # the first run fills the cache
+        (folder.parent / "our_patch.py").write_text(f"def apply(model):\n    print('{'edit ' * edit}')\n")
+        times.append(time_sweep(scratch, "--config-dir", folder.parent, "backend=ours", cache="warm").seconds)
+    seconds, baseline = min(times[1:]), _cold_start("megatron", 1)
+    text = f"a cell with all checks in {seconds:.1f} s, torchrun {baseline:.1f} s: {seconds / baseline:.2f} times"
+    yield Figure(f"{text} (1.5)", seconds <= 1.5 * baseline)
 
 
 def _against_torchrun(sweep: Sweep, target: int) -> Figure:

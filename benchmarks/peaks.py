@@ -1,0 +1,66 @@
+"""The memory that a cell's jobs take, beside what was estimated for them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from benchmarks.timing import Figure
+from matrix.config.argv import parse_command_line
+from matrix.config.axes import Axes
+from matrix.config.catalog import Catalog
+from matrix.config.compose import compose_requests
+from matrix.planning.probe import Prober
+from matrix.planning.workload import plan_workload
+from runners.execute import sizing
+from runners.execute.cache import open_cache
+from runners.launch.launcher import Launcher
+
+GIB = 1 << 30
+
+
+class Peaks:
+    """Of anonymous memory: the kernel can drop a mapped file's pages, and not these."""
+
+    def __init__(self) -> None:
+        self.by_job: dict[str, int] = defaultdict(int)  # beyond what the job shares with its parent
+        self.total = 0
+
+    def watch(self, driver: psutil.Process) -> None:
+        total = _anonymous(driver)
+        for parent in driver.children():
+            total += (shared := _anonymous(parent))
+            for job in parent.children():
+                total += (own := _anonymous(job) - shared)
+                if "cells" in (log := Path(f"/proc/{job.pid}/fd/1").resolve()).parts:
+                    self.by_job[log.stem] = max(self.by_job[log.stem], own)
+        self.total = max(self.total, total)
+
+    def against_estimates(self, arguments: Sequence[str]) -> Figure:
+        with Launcher() as launcher:
+            requests = compose_requests(parse_command_line([*arguments, "dry_run=true"]))
+            (task,) = plan_workload(
+                requests, Axes(Catalog()), Prober(launcher, open_cache(1)), False
+            ).selected
+        ranks = sum(peak for job, peak in self.by_job.items() if job.startswith("rank"))
+        pairs = {
+            "the reference and judge": (
+                max(self.by_job["reference"], self.by_job["judge"]),
+                sizing.reference_bytes(task.cell),
+            ),
+            "the ranks": (ranks, sizing.all_ranks_bytes(task.cell)),
+        }
+        texts = (
+            f"{who} {peak / GIB:.1f} GiB, estimated {guess / GIB:.1f}" for who, (peak, guess) in pairs.items()
+        )
+        return Figure(
+            f"{'; '.join(texts)} (within 30%)",
+            all(abs(guess / peak - 1) <= 0.3 for peak, guess in pairs.values()),
+        )
+
+
+def _anonymous(process: psutil.Process) -> int:
+    found = re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+    return int(found[1]) << 10 if found else 0
