@@ -26,7 +26,8 @@ def _run(scratch: Path, arguments: Sequence[str], most_gib: int) -> Iterator[Fig
     skipped = {row["check"]: row["reason"] for row in sweep.rows if row["status"] == "skip"}
     why = f"; {', '.join(skipped)} skipped: {min(skipped.values())}" if skipped else ""
     yield Figure(
-        f"{', '.join(passed)} pass in {sweep.seconds:.0f} s and {peaks.total / GIB:.1f} GiB ({most_gib}){why}",
+        f"{', '.join(passed)} pass in {sweep.seconds:.0f} s and {peaks.total / GIB:.1f} GiB "
+        f"({most_gib}){why}",
         peaks.total <= most_gib * GIB and all(reason.startswith("the engine") for reason in skipped.values()),
     )
     shutil.rmtree(sweep.out)

@@ -37,7 +37,7 @@ def after_an_edit(scratch: Path) -> Iterator[Figure]:
         (folder.parent / "our_patch.py").write_text(f"def apply(model):\n    print('{'edit ' * edit}')\n")
         times.append(time_sweep(scratch, "--config-dir", folder.parent, "backend=ours", cache="warm").seconds)
     seconds, baseline = min(times[1:]), _cold_start("megatron", 1)
-    text = f"a cell with all checks in {seconds:.1f} s, torchrun {baseline:.1f} s: {seconds / baseline:.2f} times"
+    text = f"a cell in {seconds:.1f} s, torchrun {baseline:.1f} s: {seconds / baseline:.2f} times"
     yield Figure(f"{text} (1.5)", seconds <= 1.5 * baseline)
 
 

@@ -1,6 +1,7 @@
 """The first screen of every report: can I train on this, and what was not measured?"""
 
 import functools
+import re
 from collections import Counter
 from collections.abc import Callable
 
@@ -9,6 +10,9 @@ from reports.report import Report
 from runners.result import SHARED_GPU, CellResult, Status
 
 QUESTION, GAPS = "Can I train on this?", "Not measured"
+_WRONG, _KNOWN, _UNFINISHED, _UNTRAINED, _TRAINED, _UNSUPPORTED = range(6)
+# The notes that narrow what a pass says.
+_NARROWING = re.compile(r"depth= left|Only its text tower|judged by a fixed atol|not the whole product")
 _SHOW_TRAINING = {"grads", "step"}
 _HOW_CELLS_RAN: list[tuple[Callable[[CellResult], bool], str]] = [
     (lambda result: result.device == "cpu", "ran on the CPU, so GPU kernels and NCCL were not tested there"),
@@ -29,30 +33,35 @@ _WITHOUT_VERDICT = {
 
 @functools.lru_cache(1)  # each of the reports asks
 def answer(report: Report) -> str:
-    failing = {result.id for result, _ in report.failing}
-    others = [result for result in report.ran if result.id not in failing]
-    passing = [result for result in others if result.status is Status.PASS]
-    num_known = len(others) - len(passing)
-    num_trained = sum(
-        {check.check for check in result.checks if check.status is Status.PASS} >= _SHOW_TRAINING
-        for result in passing
-    )
-    parts = {
-        f"did not pass, from {counted(len(report.causes), 'cause')}": len(failing),
-        "showed a known fault of the engine, which training would meet too": num_known,
-        "passed without both grads and step, which does not show that training is right": len(passing)
-        - num_trained,
-        "passed with grads and step": num_trained,
+    kinds = Counter(map(_kind, report.results))
+    words = {
+        _WRONG: "failed",
+        _KNOWN: "showed a known fault of the engine, which training would meet too",
+        _UNFINISHED: "ended without all verdicts",
+        _UNTRAINED: "did not measure both grads and step",
+        _TRAINED: "passed with grads and step",
     }
-    if report.interrupted or report.unmeasured or report.is_shard:
-        word = "This run does not say."
-    elif not num_trained:
-        word = "No." if failing or num_known else "This run does not say."
-    elif num_trained < sum(result.status is not Status.UNSUPPORTED for result in report.results) or failing:
+    if not kinds[_TRAINED] or report.interrupted or report.is_shard:
+        is_all_wrong = kinds[_WRONG] + kinds[_KNOWN] and not (report.interrupted or report.is_shard)
+        word = "No." if is_all_wrong else "This run does not say."
+    elif kinds.keys() - {_TRAINED, _UNSUPPORTED}:
         word = "Only on some cells."
     else:
-        word = "Yes, as far as it was measured."
-    return " ".join([word, *(f"{counted(count, 'cell')} {what}." for what, count in parts.items() if count)])
+        word = "Yes, as far as it was measured." if report.has_passed else "This run does not say."
+    return " ".join(
+        [word, *(f"{counted(kinds[kind], 'cell')} {what}." for kind, what in words.items() if kinds[kind])]
+    )
+
+
+def _kind(result: CellResult) -> int:
+    statuses = {check.status for check in result.checks}
+    if statuses & {Status.FAIL, Status.XFAIL}:
+        return _WRONG if Status.FAIL in statuses else _KNOWN
+    if statuses & {Status.ERROR, Status.TIMEOUT, Status.MISSING}:
+        return _UNFINISHED
+    if {check.check for check in result.checks if check.status.measured} >= _SHOW_TRAINING:
+        return _TRAINED
+    return _UNSUPPORTED if statuses == {Status.UNSUPPORTED} else _UNTRAINED
 
 
 @functools.lru_cache(1)
@@ -79,6 +88,7 @@ def gaps(report: Report) -> list[str]:
         lines.append(
             f"In {counted(count, 'cell')}, a setting was not seen to take effect. The notes say which."
         )
+    lines += filter(_NARROWING.search, report.notes)
     if report.is_shard:
         lines.append(f"{counted(len(report.planned_elsewhere), 'cell')} of the sweep belong to other shards.")
     return lines

@@ -105,7 +105,11 @@ def _facts(result: CellResult) -> dict[str, Any]:
         "layers": cell["model"]["traits"]["num_layers"],
         "dtype": result.axes.dtype,
         "device": f"{result.device} ({result.device_name})",
-        "input": None if cell["backend"]["script"] else batch["name"] if batch["prompts"] else rows,
+        "input": None
+        if cell["backend"]["script"]
+        else batch["name"]
+        if batch["prompts"] or batch.get("size")
+        else rows,
         "microbatches on each data-parallel rank": batch["microbatches"],
         "patches": ", ".join([*patches["before_build"], *patches["after_build"]]),
     }

@@ -62,8 +62,8 @@ def print_report(report: Report) -> None:
             plain(f"\nAgainst the baseline: {counts or 'nothing changed'}. {'; '.join(comparison.versions)}")
         )
     # The last screen is the one that a terminal shows.
-    if report.notes:
-        console.print(plain("\n".join(["", *report.notes])))
+    if notes := [note for note in report.notes if note not in glance.gaps(report)]:
+        console.print(plain("\n".join(["", *notes])))
     if gaps := glance.gaps(report):
         console.print(plain("\n  ".join([f"\n{glance.GAPS}:", *gaps])))
     console.print(plain(f"\n{glance.QUESTION} {glance.answer(report)}"))

@@ -14,13 +14,14 @@ class Footprint:
     held_model_bytes: int = 2 << 30  # of fp64 weights; a larger reference loads one block at a time
     kept_bytes: int = 1 << 29  # of a job's recorded tensors; the rest go to disk
     least_spilled_bytes: int = 1 << 20
-    elements_at_once: int = 1 << 21  # in the judge's arithmetic
+    elements_at_once: int = 1 << 18  # in the judge's arithmetic
     whole_attention_length: int = 2048
     scores_at_once: int = 1 << 24
     logits_at_once: int = 1 << 26
+    streamed_rows: int = 2048  # in one pass, which reads all weights twice and adds to all gradients
 
 
-TINY = Footprint(0, 0, 1 << 15, 1 << 12, 8, 1 << 11, 1 << 13)
+TINY = Footprint(0, 0, 1 << 15, 1 << 12, 8, 1 << 13, 1 << 13, 4)
 FOOTPRINT = TINY if os.environ.get("MATRIX_STREAM") == "1" else Footprint()
 
 

@@ -31,6 +31,8 @@ def cell_notes(cell: Cell, installed: InstalledBackend) -> tuple[str, ...]:
     notes += batch_notes(cell)
     if 0 < (spec.size.num_tokens if spec.size else (spec.batch_size or 0) * (spec.length or 0)) < MIN_TOKENS:
         notes.append(f"The batch has fewer than {MIN_TOKENS} tokens, so its ratios are noisier than usual.")
+    elif spec.size and cell.num_steps and spec.size.num_labels < MIN_TOKENS // 2:
+        notes.append(f"The batch has only {spec.size.num_labels} labels, so its loss is noisier than usual.")
     if cell.tolerances:
         notes.append(f"{', '.join(cell.tolerances)}: judged by a fixed atol and rtol, not by the floor.")
     return tuple(notes)

@@ -69,13 +69,17 @@ def _kept_bytes(cell: Cell, number_bytes: int) -> int:
 def reference_bytes(cell: Cell) -> int:
     """The peak of the job that makes the reference, or of the judge if that makes one too."""
     traits, length, trains = cell.model.traits, _longest_row(cell), bool(cell.num_steps)
-    tokens = min(num_tokens(cell), max(length, min(4 * length if trains else 2048, 2048)))
+    tokens = min(
+        num_tokens(cell), max(length, min(4 * length if trains and not is_large(cell) else 2048, 2048))
+    )
     is_long = length > FOOTPRINT.whole_attention_length
     scores = FOOTPRINT.scores_at_once if is_long else traits.num_heads * length * tokens
     of_a_layer = tokens * _activations_of_a_layer(cell) + scores * (not is_long)
     logits = min(tokens * traits.vocab_size, FOOTPRINT.logits_at_once)
     num_saved = traits.num_layers if trains and not is_large(cell) else 1
-    activations = 8 * (num_saved * of_a_layer + 3 * scores + (4 if trains else 2) * logits)
+    # Attention in parts keeps every layer's keys and values for the backward pass.
+    keys = 2 * tokens * traits.num_layers * traits.num_kv_heads * traits.head_size * (is_long and trains)
+    activations = 8 * (keys + num_saved * of_a_layer + 3 * scores + (4 if trains else 2) * logits)
     return _PROCESS_BYTES + _reference_weights(cell) + activations + _kept_bytes(cell, 16)
 
 

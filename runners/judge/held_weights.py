@@ -1,6 +1,6 @@
 """The reference's weights and gradients, all on the device at once."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -34,7 +34,8 @@ class HeldWeights:
             parameter.requires_grad_(described.traits.parameters[name].trains)
         self.masters: dict[str, Tensor] = {}  # those that were set
         self._gradients: dict[str, Tensor] = {}
-        self._loss_scale, self._adds_wide = 1.0, False
+        self._loss_scale = 1.0
+        self._summed_wide: Collection[str] = ()
 
     def weight(self, name: str) -> Tensor:
         return self._parameters[name].detach().cpu()
@@ -52,24 +53,23 @@ class HeldWeights:
     def running(self) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def start_gradients(self, wide: torch.dtype, loss_scale: float, adds_wide: bool) -> None:
-        """With `adds_wide`, the passes' gradients are summed in `wide`, and not in their own dtype."""
+    def start_gradients(self, wide: torch.dtype, loss_scale: float, summed_wide: Collection[str]) -> None:
+        """The passes' gradients are summed in their own dtype, but for those in `summed_wide`."""
         self._gradients = {
             name: torch.zeros_like(self._parameters[name], dtype=wide) for name in self._source.trained
         }
-        self._loss_scale, self._adds_wide = loss_scale, adds_wide
+        self._loss_scale, self._summed_wide = loss_scale, summed_wide
 
     def end_pass(self) -> None:
-        if self._adds_wide:
-            self._move_gradients()
+        self._move_gradients(self._summed_wide)
 
     def take_gradients(self) -> dict[str, Tensor]:
-        self._move_gradients()
+        self._move_gradients(self._parameters)
         gradients, self._gradients = self._gradients, {}
         return gradients
 
-    def _move_gradients(self) -> None:
-        for name, parameter in self._parameters.items():
-            if parameter.grad is not None:
+    def _move_gradients(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (parameter := self._parameters[name]).grad is not None:
                 self._gradients[name].add_(parameter.grad, alpha=1 / self._loss_scale)
             parameter.grad = None

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -16,6 +16,9 @@ from transformers.masking_utils import eager_mask
 
 from runners import footprint
 from runners.judge.precise import StayInFloat64
+from runners.models.batch import Microbatch
+from runners.models.calls import accepted
+from runners.traits import Traits
 
 _IN_PARTS = "matrix_in_parts"
 
@@ -25,6 +28,7 @@ class _Mask:
     """What the model asked of its mask. For 32,768 tokens, the mask itself takes 8 GiB."""
 
     arguments: dict[str, Any]
+    scores_at_once: int
 
     def rows(self, first: int, count: int) -> Tensor:
         offset = self.arguments.get("q_offset", 0) + first
@@ -35,9 +39,8 @@ def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Mask, **options: Any
 ) -> Any:
     eager, dtypes = sys.modules[type(module).__module__].eager_attention_forward, (key.dtype, value.dtype)
-    own_weights = dict(
-        module._parameters
-    )  # such as sinks, which a streamed block unloads before its backward pass
+    # Such as sinks, which a streamed block unloads before its backward pass.
+    own_weights = dict(module._parameters)
     if needs_gradient := torch.is_grad_enabled():
         # So that the parts' gradients are summed in fp32, as within one matrix product.
         key, value = (each.to(torch.promote_types(each.dtype, torch.float32)) for each in (key, value))
@@ -63,24 +66,18 @@ def _attend(
     run: Callable[..., Tensor] = (
         partial(checkpoint, attend, use_reentrant=False) if needs_gradient else attend
     )
-    count = max(1, footprint.FOOTPRINT.scores_at_once // (query.shape[:2].numel() * key.shape[2]))
+    count = max(1, attention_mask.scores_at_once // (query.shape[:2].numel() * key.shape[2]))
     return torch.cat(
         [run(part * count, rows) for part, rows in enumerate(query.split(count, 2))], dim=1
     ), None
 
 
 AttentionInterface.register(_IN_PARTS, _attend)
-AttentionMaskInterface.register(_IN_PARTS, lambda **arguments: _Mask(arguments))
 
 
 @contextmanager
-def attention_in_parts(model: PreTrainedModel, length: int) -> Iterator[None]:
-    """A model that does not take its attention from transformers' table runs it whole."""
-    is_long = length > footprint.FOOTPRINT.whole_attention_length
-    has_own = hasattr(sys.modules[type(model).__module__], "eager_attention_forward")
-    if not (is_long and has_own and model._supports_attention_backend):
-        yield
-        return
+def attention_in_parts(model: PreTrainedModel, scores_at_once: int) -> Iterator[None]:
+    AttentionMaskInterface.register(_IN_PARTS, lambda **arguments: _Mask(arguments, scores_at_once))
     model.config._attn_implementation = _IN_PARTS
     try:
         yield
@@ -119,3 +116,60 @@ class HeadInParts:
             return self._output
 
         return patch.object(self._body, "forward", once)
+
+
+class Parts:
+    """What of a model runs in parts. Each way is tried once on a few tokens, when an input first needs it.
+
+    Some models edit the mask themselves, or have no head of the usual kind. Those run whole.
+    """
+
+    def __init__(
+        self, model: PreTrainedModel, traits: Traits, device: torch.device, truths: "Parts | None"
+    ) -> None:
+        """The floor does as the truth does, since only fp64 can tell whether both ways are the same."""
+        self._model, self._traits, self._tried = model, traits, truths or self
+        self._inputs = accepted(
+            model, {"input_ids": torch.arange(1, 7, device=device)[None], "use_cache": False}
+        )
+
+    def attention(self, length: int) -> AbstractContextManager[Any]:
+        if length > footprint.FOOTPRINT.whole_attention_length and self._tried._splits_attention:
+            return attention_in_parts(self._model, footprint.FOOTPRINT.scores_at_once)
+        return nullcontext()
+
+    def positions(self, microbatch: Microbatch) -> tuple[Tensor, ...]:
+        """Those that the head takes at once."""
+        num_rows, length = microbatch.tokens.shape
+        size = max(1, footprint.FOOTPRINT.logits_at_once // (num_rows * self._traits.vocab_size))
+        return torch.arange(length).split(size if size < length and self._tried._splits_head else length)
+
+    def head(self, inputs: dict[str, Any]) -> HeadInParts:
+        body = self._model.get_submodule(self._traits.anatomy.blocks.rpartition(".")[0])
+        return HeadInParts(self._model, body, inputs)
+
+    @cached_property
+    def _splits_attention(self) -> bool:
+        def logits() -> Tensor:
+            with attention_in_parts(self._model, 1):
+                return self._model(**self._inputs).logits
+
+        return self._model._supports_attention_backend and self._gives_the_same(logits)
+
+    @cached_property
+    def _splits_head(self) -> bool:
+        def logits() -> Tensor:
+            head, positions = self.head(self._inputs), self._inputs["input_ids"][0] - 1
+            return torch.cat([head.logits(part) for part in positions.split(4)], dim=1)
+
+        return self._gives_the_same(logits)
+
+    @torch.no_grad()
+    def _gives_the_same(self, logits_in_parts: Callable[[], Tensor]) -> bool:
+        with StayInFloat64():
+            whole = self._model(**self._inputs).logits
+            try:
+                return bool((logits_in_parts() - whole).norm() <= 1e-9 * whole.norm())
+            except Exception as error:  # each model fails in its own way
+                print(f"matrix: this model does not run in parts: {error!r}")
+                return False

@@ -1,6 +1,5 @@
 """The Hugging Face model as the reference: in fp64 for the truth, in the cell's dtype for the floor."""
 
-import inspect
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
@@ -18,7 +17,7 @@ from runners.footprint import is_large
 from runners.judge.assemble import assemble
 from runners.judge.held_weights import HeldWeights
 from runners.judge.kinks import AtKinks
-from runners.judge.long_inputs import HeadInParts, attention_in_parts
+from runners.judge.long_inputs import Parts
 from runners.judge.precise import StayInFloat64
 from runners.judge.streamed_weights import StreamedWeights
 from runners.judge.user_objective import linearise
@@ -41,8 +40,11 @@ _MAX_ROWS, _MAX_TOKENS = 4, 2048
 
 
 class ReferenceModel:
-    def __init__(self, cell: Cell, source: Source, device: torch.device, exact: bool) -> None:
-        self.cell, self.device, self.exact = cell, device, exact
+    def __init__(
+        self, cell: Cell, source: Source, device: torch.device, truth: "ReferenceModel | None" = None
+    ) -> None:
+        """Given the truth, this is its floor."""
+        self.cell, self.device, self.exact = cell, device, truth is None
         self._source = source
         self.weights = (StreamedWeights if is_large(cell) else HeldWeights)(
             cell, source, device, self._dtype_of
@@ -50,7 +52,7 @@ class ReferenceModel:
         self.model = self.weights.model
         self.model.eval()
         self.model.config.output_router_logits = False  # `backward` adds the balancing loss itself
-        if exact:
+        if self.exact:
             for buffer in self.model.buffers():
                 if buffer.is_floating_point():
                     buffer.data = buffer.data.double()
@@ -61,6 +63,7 @@ class ReferenceModel:
             self._taps.on_output(modules[name], Kind.LAYER, emit_hf_layer(name))
         traits = cell.model.traits
         self._routers = {name: FollowRouting(modules[name], traits.num_experts) for name in traits.routers}
+        self.parts: Parts = Parts(self.model, traits, device, truth.parts if truth else None)
         self._router_logits: dict[str, Tensor] = {}  # of the last pass, still in autograd's graph
         for name in traits.routers:
             self._taps.on_output(modules[name], Kind.ROUTING, self._watch_router(name))
@@ -97,44 +100,60 @@ class ReferenceModel:
         with_loss: bool = False,
     ) -> Iterator[tuple[Microbatch, Any]]:
         """Each microbatch with the model's output; or each part of one, if its logits are too many."""
-        max_rows = _MAX_ROWS if self.cell.num_steps else len(batch.documents)
-        for microbatch in batch.alone(max_rows, _MAX_TOKENS):
+        for microbatch, parts in self._microbatches(batch):
+            attention = self.parts.attention(microbatch.tokens.shape[1])
             for name, router in self._routers.items():
                 router.counts = routing[name][microbatch.tokens.flatten()] if routing else None
             moved = microbatch.to(self.device)
             inputs = reference_inputs(self.model, moved)
             if with_loss:
                 inputs |= loss_inputs(self.cell.model.traits.behaviour.loss_call, moved, batch.num_labels)
-            if with_loss or len(parts := self._parts_for_head(microbatch)) == 1:
-                with self._running(sink, microbatch, kinks):
-                    output = self.model(**inputs)
-                yield microbatch, output
-                continue
-            head = HeadInParts(self.model, self.model.get_decoder(), inputs)
-            for positions in parts:
-                with self._running(sink, microbatch, kinks):
-                    logits = head.logits(positions.to(self.device))
-                yield microbatch.at(positions), SimpleNamespace(logits=logits)
-            head.finish_backward()
+            with attention:
+                if len(parts) == 1:
+                    with self._running(sink, microbatch, kinks):
+                        output = self.model(**inputs)
+                    yield microbatch, output
+                    continue
+                head = self.parts.head(inputs)
+                for positions in parts:
+                    with self._running(sink, microbatch, kinks):
+                        logits = head.logits(positions.to(self.device))
+                    yield microbatch.at(positions), SimpleNamespace(logits=logits)
+                head.finish_backward()
+                self.weights.end_pass()
 
-    def _parts_for_head(self, microbatch: Microbatch) -> tuple[Tensor, ...]:
-        num_rows, length = microbatch.tokens.shape
-        size = max(1, footprint.FOOTPRINT.logits_at_once // (num_rows * self.cell.model.traits.vocab_size))
-        # A balancing loss goes back through the blocks together with each loss.
-        is_whole = size >= length or (self.cell.objective.balances and torch.is_grad_enabled())
-        is_whole = is_whole or "logits_to_keep" not in inspect.signature(self.model.forward).parameters
-        return torch.arange(length).split(length if is_whole else size)
+    def _microbatches(self, batch: Batch) -> list[tuple[Microbatch, tuple[Tensor, ...]]]:
+        """Each with the positions that its head takes at once."""
+        cell, objective = self.cell, self.cell.objective
+        max_rows = _MAX_ROWS if cell.num_steps else len(batch.documents)
+        if is_large(cell) and (cell.backend.accumulate_in_fp32 or cell.dtype.num_bytes == 4):
+            max_rows = footprint.FOOTPRINT.streamed_rows  # a sum in fp32 adds no rounding to speak of
+        # The model's own loss needs all logits, and a balancing loss goes back together with the other one.
+        is_whole = torch.is_grad_enabled() and (objective.is_models_own or objective.balances)
+        return [
+            (each, (each.tokens[0],) if is_whole else self.parts.positions(each))
+            for each in batch.alone(max_rows, _MAX_TOKENS)
+        ]
+
+    def _summed_wide(self, batch: Batch) -> list[str]:
+        """The gradients not summed in their own dtype. An engine rounds the head's once for all parts."""
+        if self.cell.backend.accumulate_in_fp32:
+            return list(self._source.trained)
+        is_split = any(len(parts) > 1 for _, parts in self._microbatches(batch))
+        head = f"{self.cell.model.traits.anatomy.head}."
+        return [first for name, first in self._source.canonical.items() if is_split and name.startswith(head)]
 
     @contextmanager
     def _running(self, sink: Sink, microbatch: Microbatch, kinks: AtKinks | None) -> Iterator[None]:
         with (
             self.weights.running(),
-            attention_in_parts(self.model, microbatch.tokens.shape[1]),
             self._taps.watching(sink, microbatch.tokens),
             StayInFloat64() if self.exact else autocast(self.cell, self.device),
             kinks or nullcontext(),
         ):
             yield
+        for router in self._routers.values():
+            router.counts = None
 
     @torch.no_grad()
     def forward(self, batch: Batch, sink: Sink, routing: Routing) -> None:
@@ -174,7 +193,7 @@ class ReferenceModel:
         if cell.objective.balances:
             balancing = balancing_weights(cell, batch, routing)
         self.gradients = {}
-        self.weights.start_gradients(wide, loss_scale, cell.backend.accumulate_in_fp32)
+        self.weights.start_gradients(wide, loss_scale, self._summed_wide(batch))
         total = own.loss if own else 0.0
         for microbatch, output in self._passes(batch, sink, routing, kinks, cell.objective.is_models_own):
             losses, tokens = self._losses(output.logits, microbatch), microbatch.tokens.flatten()

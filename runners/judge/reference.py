@@ -113,8 +113,8 @@ class Comparison:
         self, cell: Cell, source: Source, device: Device, batch: Batch, with_floor: bool = True
     ) -> None:
         self.cell, self.source, self.batch = cell, source, batch
-        self.truth = ReferenceModel(cell, source, torch.device(device), exact=True)
-        self.floor = ReferenceModel(cell, source, torch.device(device), exact=False) if with_floor else None
+        self.truth = ReferenceModel(cell, source, torch.device(device))
+        self.floor = ReferenceModel(cell, source, torch.device(device), self.truth) if with_floor else None
         self.sinks: dict[str, Sink] = {}
         self.reference = Reference()
 

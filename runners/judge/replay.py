@@ -124,10 +124,6 @@ def _notes(planned: Cell, cell: Cell, held: HeldModel, batch: Batch) -> Iterator
     yield "A script brings its own data, so the cell's input does not apply to it."
     if batch.num_tokens < MIN_TOKENS:
         yield f"A step of {name} has fewer than {MIN_TOKENS} tokens, so its ratios are noisier than usual."
-    labelled = batch.labelled
-    counts = [int(labelled[tokens].sum()) for tokens in batch.recorded_microbatches().values()]
-    if cell.num_steps and len(counts) > 1 and len(set(counts)) == 1:
-        yield f"Not witnessed on {name}: how the loss is averaged, because all label counts are equal."
     if held.zero_stage and not layout.zero and layout.dp > 1:
         yield f"At {layout.name}, {name} really runs {layout.but(zero=held.zero_stage).name}."
     frozen = [each for each in parameters.parameters if not parameters[each].trains]

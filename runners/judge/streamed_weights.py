@@ -6,7 +6,7 @@ Other saved tensors and each finished gradient go to the host, and to disk beyon
 
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -76,7 +76,7 @@ class StreamedWeights:
             self._unload(slots)
             if slots:
                 unit.register_forward_pre_hook(lambda unit, _inputs: self._load(self._units[unit]))
-                unit.register_forward_hook(lambda unit, *_: self._unload(self._units[unit]))
+                unit.register_forward_hook(lambda unit, *_: self._unload(self._units[unit]), always_call=True)
         self.masters: dict[str, Tensor] = {}  # those that were set
         self._trained, self._anchor = set(source.trained), torch.zeros((), requires_grad=True)
         self._loaded: dict[int, str] = {}  # by the address of its storage
@@ -84,7 +84,7 @@ class StreamedWeights:
         self._of_this_pass: dict[str, Tensor] = {}
         self._sums: dict[str, Tensor] = {}
         self._last_read: tuple[str, Tensor] | None = None
-        self._wide, self._loss_scale, self._adds_wide = torch.float64, 1.0, False
+        self._wide, self._loss_scale, self._summed_wide = torch.float64, 1.0, set[str]()
 
     def weight(self, name: str) -> Tensor:
         return (
@@ -112,8 +112,8 @@ class StreamedWeights:
         with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()):
             yield
 
-    def start_gradients(self, wide: torch.dtype, loss_scale: float, adds_wide: bool) -> None:
-        self._wide, self._loss_scale, self._adds_wide, self._sums = wide, loss_scale, adds_wide, {}
+    def start_gradients(self, wide: torch.dtype, loss_scale: float, summed_wide: Collection[str]) -> None:
+        self._wide, self._loss_scale, self._summed_wide, self._sums = wide, loss_scale, set(summed_wide), {}
 
     def end_pass(self) -> None:
         self._last_read = None
@@ -188,7 +188,7 @@ class StreamedWeights:
     def _add(self, name: str) -> None:
         gradient = self._of_this_pass.pop(name)
         if name not in self._sums:
-            self._sums[name] = spill.keep(gradient, self._wide if self._adds_wide else None)
+            self._sums[name] = spill.keep(gradient, self._wide if name in self._summed_wide else None)
             return
         for rows in spill.parts(gradient.shape):
             self._sums[name][rows].add_(gradient[rows].cpu())

@@ -14,6 +14,7 @@ from runners.judge.data_faults import data_faults
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken
 from runners.judge.split import SplitCheck, optimizer_is_split, too_many_copies
+from runners.models.objective import microbatch_tokens
 from runners.observe.pieces import Kind
 from runners.observe.work import Work, work_file
 from runners.parameters import Role
@@ -26,6 +27,7 @@ _WHOLE = 0.95
 def contradictions(evidence: Evidence) -> list[Finding]:
     phases = (FORWARD, DECODE, FIRST_STEP)
     works = [(f"rank {rank}", work) for phase in phases for rank, work in enumerate(_work(evidence, phase))]
+    _note_equal_counts(evidence)
     try:
         return [
             *dtype_contradictions(evidence, works),
@@ -36,6 +38,15 @@ def contradictions(evidence: Evidence) -> list[Finding]:
         ]
     except Malformed as problem:
         return [broken("", problem)]
+
+
+def _note_equal_counts(evidence: Evidence) -> None:
+    """A mean of the microbatches' means is then the mean over the tokens."""
+    if evidence.cell.num_steps:
+        labelled = evidence.batch.labelled
+        counts = [int(labelled[tokens].sum()) for tokens in microbatch_tokens(evidence.cell, evidence.batch)]
+        if len(counts) > 1 and len(set(counts)) == 1:
+            evidence.not_witnessed("how the loss is averaged", "all label counts are equal")
 
 
 def _work(evidence: Evidence, phase: str) -> list[Work]:

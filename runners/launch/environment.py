@@ -22,6 +22,11 @@ _COMMON = {
     "HF_HUB_DISABLE_PROGRESS_BARS": "1",
     # With this, `torch.cuda.is_available` asks NVML and leaves CUDA uninitialised, so a parent can fork.
     "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+    # Page faults are half of the time on a large model, and huge pages have fewer.
+    "THP_MEM_ALLOC_ENABLE": "1",
+    # glibc would put tensors of up to 32 MiB on its heap, where small ones between them pin gigabytes.
+    "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
+    "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 _BY_DEVICE = {
     # Transformer Engine and Apex need CUDA, so they are hidden. Whenever they can be imported, Megatron takes

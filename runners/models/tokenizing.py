@@ -117,15 +117,20 @@ class _Chat:
             if message["role"] != "assistant":
                 continue
             words = message["content"].strip()
-            if index and self.text.startswith(self._render(index, False)):
-                start = _num_shared(self.text, self._render(index, True))
-            elif not words or (start := self.text.find(words[:_ANCHOR], stop)) < 0:
-                continue
+            start = _num_shared(self.text, asking := self._render(index, True)) if index else 0
+            if not (index and (start == len(asking) or self.text.startswith(self._render(index, False)))):
+                # The question may have the answer's words in it.
+                question = self._messages[index - 1]["content"].strip() if index else ""
+                asked = self.text.find(question, stop)
+                start = self.text.find(words[:_ANCHOR], stop if asked < 0 else asked + len(question))
+                if start < 0 or not words:
+                    continue
             if self.text.startswith(through := self._render(index + 1, False).rstrip()):
                 stop = len(through)
             else:
                 stop = self._closed(max(start, self.text.find(words[-_ANCHOR:], start)))
-            yield start, stop
+            if message.get("weight") != 0:  # as OpenAI marks a turn that is not to be learnt
+                yield start, stop
 
     def _closed(self, position: int) -> int:
         special = [token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special]
@@ -139,7 +144,7 @@ def _plain_text(messages: Sequence[Message]) -> tuple[str, list[_Span]]:
         calls = message.extra.get("tool_calls")
         start = len(text := text + "\n" * bool(number))
         text += message.content + (json.dumps(calls, sort_keys=True) if calls else "")
-        spans += [(start, len(text))] * (message.role == "assistant")
+        spans += [(start, len(text))] * (message.role == "assistant" and message.extra.get("weight") != 0)
     return text, spans
 
 

@@ -1,14 +1,21 @@
-"""Stores small tensors end to end, since safetensors takes longer for an entry than for its bytes."""
+"""The tensors of one phase on disk. Small ones lie end to end, and each large one has a file of its own.
+
+safetensors takes longer for an entry than for a small tensor's bytes, and before 0.8 it copies all that goes
+into one file.
+"""
 
 import math
+import os
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
 from runners import footprint
-from runners.observe import spill
 
 Place = tuple[
     str, int, bool, Sequence[int]
@@ -31,20 +38,31 @@ class Packer:
         self._sizes[key] += len(values)
         return place
 
-    def tensors(self) -> dict[str, Tensor]:
-        entries = {
-            key: parts[0] if len(parts) == 1 else torch.cat(parts) for key, parts in self._parts.items()
-        }
-        # Pieces may share a mask, and safetensors refuses entries that share memory.
-        seen = Counter(each.untyped_storage().data_ptr() for each in entries.values())
-        return {
-            key: spill.keep(each) if seen[each.untyped_storage().data_ptr()] > 1 else each
-            for key, each in entries.items()
-        }
+    def save(self, path: Path, metadata: dict[str, str]) -> None:
+        """`path` appears last, and whole."""
+        for key in filter(str.isdigit, list(self._parts)):
+            save_file({key: self._parts.pop(key)[0]}, _own_file(path, key))
+        draft = path.with_suffix(".draft")
+        save_file({key: torch.cat(parts) for key, parts in self._parts.items()}, draft, metadata)
+        os.replace(draft, path)
 
 
-def unpack(entry: Callable[[str], Tensor], place: Place) -> Tensor:
-    key, first, is_constant, shape = place
-    if is_constant:
-        return entry(key)[first].expand(shape)
-    return entry(key)[first : first + math.prod(shape)].view(shape)
+class Unpacker:
+    def __init__(self, path: Path) -> None:
+        self._path, self._file = path, safe_open(path, "pt")
+        self.metadata: dict[str, str] = self._file.metadata()
+        self._entries: dict[str, Tensor] = {}  # views of mapped files, which cost no memory
+
+    def get(self, place: Place) -> Tensor:
+        key, first, is_constant, shape = place
+        if key not in self._entries:
+            file = safe_open(_own_file(self._path, key), "pt") if key.isdigit() else self._file
+            self._entries[key] = file.get_tensor(key)
+        entry = self._entries[key]
+        return (
+            entry[first].expand(shape) if is_constant else entry[first : first + math.prod(shape)].view(shape)
+        )
+
+
+def _own_file(path: Path, key: str) -> Path:
+    return path.with_name(f"{path.name}.{key}")

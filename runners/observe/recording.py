@@ -3,14 +3,11 @@
 import json
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-from torch import Tensor
-
-from runners.observe.packing import unpack
+from runners.observe.packing import Unpacker
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 from runners.phases import phase_file
@@ -31,11 +28,9 @@ class Recording:
         """`first_tokens` is for ranks that each number their own tokens from 0."""
         recording = cls()
         for rank in range(num_ranks):
-            file = safe_open(phase_file(folder, phase, rank), "pt")
-            # An entry is a view of the mapped file, so keeping it costs no memory.
-            entry, first = cache(file.get_tensor), first_tokens[rank] if first_tokens else 0
-            for kind, name, offset, places in json.loads(file.metadata()["pieces"]):
-                load = partial(_load, entry, name, tuple(offset), places, first)
+            file, first = Unpacker(phase_file(folder, phase, rank)), first_tokens[rank] if first_tokens else 0
+            for kind, name, offset, places in json.loads(file.metadata["pieces"]):
+                load = partial(_load, file, name, tuple(offset), places, first)
                 recording._loaders[Kind(kind)][name].append((rank, load))
         return recording
 
@@ -56,10 +51,8 @@ class Recording:
         return self._loaded[kind, name]
 
 
-def _load(
-    entry: Callable[[str], Tensor], name: str, offset: tuple[int, ...], places: list[Any], first_token: int
-) -> Piece:
-    held, tokens = (place and unpack(entry, place) for place in places[1:])
+def _load(file: Unpacker, name: str, offset: tuple[int, ...], places: list[Any], first_token: int) -> Piece:
+    held, tokens = (place and file.get(place) for place in places[1:])
     if first_token and tokens is not None:
         tokens = tokens + first_token
-    return Piece(name, unpack(entry, places[0]), offset, held, tokens)
+    return Piece(name, file.get(places[0]), offset, held, tokens)

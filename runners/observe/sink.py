@@ -1,13 +1,11 @@
 """The sink, to which a backend reports the tensors that it observes."""
 
 import json
-import os
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
 from runners.observe import spill
@@ -97,6 +95,4 @@ class Sink:
                 for each in (piece.tensor, piece.held, piece.tokens)
             ]
             entries.append([kind, piece.name, [int(start) for start in piece.offset], fields])
-        draft = path.with_suffix(".draft")
-        save_file(packer.tensors(), draft, metadata={"pieces": json.dumps(entries)})
-        os.replace(draft, path)
+        packer.save(path, {"pieces": json.dumps(entries)})

@@ -66,10 +66,12 @@ def test_another_place_check_or_diagnosis_is_another_cause():
     [
         ([{}, dict.fromkeys(PASSING, "unsupported")], "Yes, as far as it was measured. 1 cell passed with"),
         ([{}, {"step": "xfail"}], "Only on some cells. 1 cell showed a known fault"),
-        ([{}, {"step": "skip"}], "Only on some cells. 1 cell passed without"),
+        ([{}, {"step": "skip"}], "Only on some cells. 1 cell did not measure"),
         ([{}, dict.fromkeys(PASSING, "skip")], "Only on some cells."),
-        ([{}, dict.fromkeys(PASSING, "missing")], "Only on some cells. 1 cell did not pass"),
+        ([{}, dict.fromkeys(PASSING, "missing")], "Only on some cells. 1 cell ended without"),
         ([{"step": "xfail"}], "No."),
+        ([{"step": "timeout"}], "This run does not say."),
+        ([{"step": "xpass"}], "This run does not say."),
         ([{"layers": "fail"}], "No."),
         ([{"grads": "skip", "step": "skip"}], "This run does not say."),
     ],
@@ -90,3 +92,9 @@ def test_it_lists_what_has_no_verdict():
         "Skipped on this machine: grads in 1 cell.",
         "Unsupported: 1 cell, step in 1 cell.",
     ]
+
+
+def test_a_model_that_was_cut_is_a_gap(run_matrix):
+    run = run_matrix("backend=hf", "depth=2", "checks=[loss]", "input=chat", "batch_size=4", "length=3")
+    assert "depth= left 2" in run.stdout.partition("Not measured:")[2]
+    assert "how the loss is averaged, because all label counts are equal" in run.stdout

@@ -66,6 +66,10 @@ class Columns:
             self.used[name] = None
             if name in _LISTS or (isinstance(row[name], str) and row[name].startswith("[{")):
                 decoded = _decoded(row[name])
+                if isinstance(decoded, str) and decoded.startswith("[{'"):
+                    raise BadRow(
+                        f"{name} is a list as numpy prints it, which loses its commas. Save it as JSON."
+                    )
                 return decoded if name in _LISTS or is_conversation(decoded) else row[name]
             return row[name]
 
@@ -81,17 +85,19 @@ class Columns:
         elif main:
             answer = None
         asked, answered = take(main), take(answer)
+        if _is_empty(asked):
+            return self.prompt(answered)
         if main == "input_ids" or (isinstance(asked, list) and _is_whole(asked[0])):
             return _tokens(asked, take("labels"), take("attention_mask"))
-        if main in _CHATS and asked and not is_conversation(asked):
+        if main in _CHATS and not is_conversation(asked):
             raise BadRow(f'{main} is not a list of messages such as {{"role": "user", "content": "text"}}.')
         if context:
             asked = f"{as_text(asked)}\n\n{as_text(take(context))}"
-        if asked is None or (answered is None and not is_conversation(asked)):
-            return self.prompt(answered if asked is None else as_text(asked))
+        if answered is None and not is_conversation(asked):
+            return self.prompt(as_text(asked))
         messages, ending = _turns(asked, "user"), _turns(answered, "assistant")
         # A chosen answer often repeats its prompt.
-        messages = ending if ending[: len(messages)] == messages else messages + ending
+        messages = ending if messages[-1] in ending else messages + ending
         messages = _history(take("history")) + messages
         if messages[0].role != "system":
             messages = _turns(take(first(("system", "system_prompt"))), "system") + messages

@@ -25,7 +25,7 @@ def is_conversation(value: Any) -> bool:
 
 def _is_message(value: Any) -> bool:
     names = _lowered(value).keys() if isinstance(value, dict) else set()
-    return bool(names & {"role", "from"} and names & {"content", "value", "tool_calls"})
+    return bool(names & {"role", "from"} and names & {"content", "value", "tool_calls", "function_call"})
 
 
 def _lowered(fields: dict[Any, Any]) -> dict[str, Any]:
@@ -40,7 +40,9 @@ def _message(fields: dict[str, Any]) -> Message:
     if not (role := as_text(fields.get("role", fields.get("from"))).strip().lower()):
         raise BadRow("a message has no role.")
     extra = {name: fields[name] for name in _EXTRA if fields.get(name)}
-    if calls := extra.get("tool_calls"):
+    if fields.get("weight") == 0:
+        extra["weight"] = 0
+    if calls := extra.get("tool_calls") or ([fields["function_call"]] if "function_call" in fields else None):
         extra["tool_calls"] = _tool_calls(_from_json(calls))
     content = as_text(fields.get("content", fields.get("value")))
     return Message(role=_ROLES.get(role, role), content=content, extra=extra)

@@ -133,7 +133,6 @@ def _yaml(path: Path, columns: Columns) -> Table:
 
 
 def _csv_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
-    csv.field_size_limit(MAX_LINE_MEGABYTES * 10**6)
     # Where it is not strict, a stray quote swallows the rows after it.
     reader = csv.reader(read_lines(path), delimiter=delimiter, skipinitialspace=True, strict=True)
     line = 1
@@ -149,6 +148,7 @@ def _csv_rows(path: Path, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 
 def _csv(path: Path, columns: Columns, delimiters: str) -> Table:
+    csv.field_size_limit(MAX_LINE_MEGABYTES * 10**6)
     start = list(itertools.islice(_filled_lines(path), _MAX_TITLE_ROWS))
     # Of the first line that names a column, the reading with the most fields.
     for number, line in start:
@@ -157,7 +157,13 @@ def _csv(path: Path, columns: Columns, delimiters: str) -> Table:
         ]
         if found := [(names, each) for names, each in readings if any(map(columns.holds_text, names))]:
             names, delimiter = max(found, key=lambda reading: len(reading[0]))
-            return _under_header(path, delimiter, number, [name.strip() for name in names])
+            above = csv.reader((line for at, line in start if at < number), delimiter=delimiter)
+            # A title is narrower. Under a line as wide, this is a row that only says "question".
+            if all(
+                sum(map(bool, fields)) < max(2, len(names)) or fields[0].startswith("#") for fields in above
+            ):
+                return _under_header(path, delimiter, number, [name.strip() for name in names])
+            break
     _, first = next(_csv_rows(path, delimiters[0]), (0, []))
     if any(len(fields) > 1 for _, fields in _csv_rows(path, delimiters[0])) or (
         first and _NAME.fullmatch(first[0])

@@ -12,6 +12,7 @@ from runners.judge import kinks, long_inputs
 from runners.judge.blurred_kinks import TrueKinks
 from runners.judge.reference import Comparison, open_source
 from runners.models import miniature
+from runners.models.batch import Microbatch
 from runners.models.inputs import make_batch
 from runners.observe.pieces import Kind
 from runners.phases import FIRST_STEP
@@ -47,7 +48,11 @@ def both_references(plan_cell, folder, monkeypatch, limits, *arguments):
 )
 def test_a_reference_that_streams_is_the_one_that_is_held(plan_cell, cell, tmp_path, monkeypatch):
     spills = Footprint(
-        held_model_bytes=0, kept_bytes=0, least_spilled_bytes=1 << 15, elements_at_once=1 << 12
+        held_model_bytes=0,
+        kept_bytes=0,
+        least_spilled_bytes=1 << 15,
+        elements_at_once=1 << 12,
+        streamed_rows=4,
     )
     held, streamed = both_references(plan_cell, tmp_path, monkeypatch, spills, *cell.split())
     assert streamed == pytest.approx(held, rel=1e-3)
@@ -55,11 +60,13 @@ def test_a_reference_that_streams_is_the_one_that_is_held(plan_cell, cell, tmp_p
 
 @pytest.mark.parametrize("model", ["llama", "gemma3_text", "gpt_oss"])  # tied; with a window; with sinks
 def test_attention_and_logits_in_parts_are_the_same(plan_cell, model, tmp_path, monkeypatch):
-    calls = []
+    calls, head_parts, at = [], [], Microbatch.at
+    monkeypatch.setattr(Microbatch, "at", lambda self, part: head_parts.append(part) or at(self, part))
     monkeypatch.setattr(long_inputs, "eager_mask", lambda **kept: calls.append(kept) or eager_mask(**kept))
     cell = f"model={model}", "dtype=bf16", "backend=hf", "batch_size=4", "length=40"
     held, streamed = both_references(plan_cell, tmp_path, monkeypatch, footprint.TINY, *cell)
-    assert 0 < max(call["q_length"] for call in calls) < 20
+    assert 1 < max(call["q_length"] for call in calls) < 20
+    assert len(head_parts) > 2
     assert (
         0.8 < statistics.median(one / other for one, other in zip(streamed, held, strict=True) if other) < 1.2
     )

@@ -19,7 +19,7 @@ TURNS = [
     ("system", "Be brief."),
     ("user", "2+2?"),
     ("assistant", "<think>hm</think>Four, é."),
-    ("user", "Sure?"),
+    ("user", "Yes. Sure?"),
 ]
 CHAT = tuple(Message(role=role, content=text) for role, text in [*TURNS, ("assistant", "Yes.")])
 FRAME = (
@@ -28,6 +28,8 @@ FRAME = (
 )
 # Like Qwen3's, it keeps the reasoning of the last turn only.
 REWRITING = FRAME % "{{ m.content if loop.last else m.content.split('</think>')[-1] }}<|im_end|>"
+# Like Phi-3's, it ends with a token of its own unless it asks for an answer.
+CLOSING = FRAME % "{{ m.content }}<|im_end|>" + "{{ '<|endoftext|>' * (not add_generation_prompt) }}"
 MARKING = (
     FRAME
     % "{% if m.role == 'assistant' %}{% generation %}{{ m.content }}{% endgeneration %}{% endif %}<|im_end|>"
@@ -54,9 +56,10 @@ def model_with(tmp_path):
     [
         ("", "<think>hm</think>Four, é.<|im_end|>Yes.<|im_end|>"),
         (REWRITING, "Four, é.<|im_end|>Yes.<|im_end|>"),
+        (CLOSING, "<think>hm</think>Four, é.<|im_end|>Yes.<|im_end|>\n<|endoftext|>"),
         (MARKING, "<think>hm</think>Four, é.Yes."),
     ],
-    ids=["own", "rewriting", "marking"],
+    ids=["own", "rewriting", "closing", "marking"],
 )
 def test_the_assistants_turns_are_labelled(model_with, template, said):
     encoder = Encoder(model_with(template))
