@@ -79,6 +79,15 @@ def test_a_planted_mistake_is_an_error(run, cell):
     assert said in row["reason"]
 
 
+def test_a_streamed_reference_keeps_to_the_device_and_finds_faults(run_planted):
+    env = {**LISTS_A_GPU, "PYTHONPATH": str(PRETEND), "MATRIX_STREAM": "1"}
+    cells = "backend=megatron model=llama dtype=bf16", "backend=nudged", "backend=mean_of_means"
+    run = run_planted(cells, "steps=2", "batch_size=8", "reload_layout=single", env=env)
+    assert set(run.statuses(backend="megatron").values()) == {"pass", "unsupported"}, run.stdout
+    assert run.row("layers", backend="nudged")["where"] == "model.layers.2.mlp"
+    assert "mean of microbatch means" in run.row("grads", backend="mean_of_means")["reason"]
+
+
 @pytest.mark.skipif(torch.cuda.is_available(), reason="torch can use a GPU here")
 def test_a_gpu_that_torch_cannot_use_ends_the_run_with_one_message(run_matrix):
     run = run_matrix("backend=hf", env=LISTS_A_GPU)

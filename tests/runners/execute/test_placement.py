@@ -1,11 +1,13 @@
 """Where a cell runs on a made-up machine, and what is skipped there."""
 
+import re
 from fractions import Fraction
 from pathlib import Path
 
 import pytest
 
 from runners.cell import CHECKS
+from runners.execute import sizing
 from runners.execute.placement import Placement
 from runners.launch.devices import Gpu, Machine
 
@@ -22,6 +24,21 @@ def test_a_7b_model_in_23_gib(plan_cell, tmp_path, dtype, kept):
     assert fitted.runnable == kept
     assert set(skipped) == set(CHECKS) - set(kept)
     assert all("GiB of memory, and 23.0 GiB is free" in reason for reason in skipped.values())
+    assert all(reason.startswith("the engine needs") for reason in skipped.values())
+
+
+def test_a_skip_names_the_largest_depth_that_fits(plan_cell, tmp_path, monkeypatch):
+    monkeypatch.setattr(sizing, "disk_bytes", lambda cell: 0)
+    placement = Placement(Machine(num_cores=2, memory=23 << 30, cpu_name="", gpus=()), "cpu", 16, None)
+
+    def skipped(*depth):
+        return placement.fit(
+            plan_cell("model=qwen2-7b", "dtype=bf16", "checks=[grads,step]", *depth), tmp_path
+        )[1]
+
+    depth = int(re.search(r"depth=(\d+) would fit", skipped()["grads"])[1])
+    assert list(skipped(f"depth={depth}")) == ["step"]
+    assert "grads" in skipped(f"depth={depth + 1}")
 
 
 @pytest.mark.parametrize(
