@@ -41,13 +41,18 @@ def answer(report: Report) -> str:
         _UNTRAINED: "did not measure both grads and step",
         _TRAINED: "passed with grads and step",
     }
-    if not kinds[_TRAINED] or report.interrupted or report.is_shard:
-        is_all_wrong = kinds[_WRONG] + kinds[_KNOWN] and not (report.interrupted or report.is_shard)
-        word = "No." if is_all_wrong else "This run does not say."
-    elif kinds.keys() - {_TRAINED, _UNSUPPORTED}:
+    word, found = "This run does not say.", kinds.keys() - {_UNSUPPORTED}
+    found = set() if report.interrupted or report.is_shard else found
+    if found == {_TRAINED}:
+        word = "Yes, as far as it was measured." if report.has_passed else word
+    elif _TRAINED in found:
         word = "Only on some cells."
-    else:
-        word = "Yes, as far as it was measured." if report.has_passed else "This run does not say."
+    elif found & {_WRONG, _KNOWN}:
+        word = (
+            "No."
+            if found <= {_WRONG, _KNOWN}
+            else "Not on some cells, and for the rest this run does not say."
+        )
     return " ".join(
         [word, *(f"{counted(kinds[kind], 'cell')} {what}." for kind, what in words.items() if kinds[kind])]
     )

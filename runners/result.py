@@ -127,7 +127,7 @@ class CellResult(Record):
 
     @property
     def status(self) -> Status:
-        return worst([check.status for check in self.checks])
+        return worst({check.status for check in self.checks})
 
 
 def unmeasured(checks: Iterable[str], status: Status, reason: str) -> list[CheckResult]:

@@ -4,7 +4,11 @@ spec: runners.backends.deepspeed.spec.DeepSpeedSpec
 packages: [deepspeed]
 preload:
   - runners.backends.deepspeed.engine
-  - deepspeed.runtime.zero.muon.muon_optimizer # ZeRO imports it late, at a second for each rank
+  # The engine imports these late, which would cost each rank up to a second. Older releases lack some.
+  - deepspeed.runtime.zero.muon.muon_optimizer
+  - deepspeed.module_inject.auto_ep_config
+  - deepspeed.module_inject.auto_ep_layer
+  - deepspeed.runtime.quantization.config
 # docs/engine-faults.md describes each, with the script that confirms it.
 known_faults:
   - reason: DeepSpeed's fp32 pipeline without ZeRO clips by the first stage's norm alone

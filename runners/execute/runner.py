@@ -34,9 +34,12 @@ from runners.result import CellResult, Status, unmeasured
 
 _LOG_TAIL_LINES = 30
 _MAX_STORED_PROMPTS = 100_000  # characters
-# These fields are left out of result.json. They follow from the model's config, and would make up most of the
-# file.
-_BULKY = {"model": {"traits": {"parameters", "config"}, "full_size": {"parameters", "config"}}}
+# These would make up most of result.json. They follow from the model's config and the backend's file, and a
+# check names the known fault that it met.
+_BULKY: dict[str, Any] = {
+    "model": {"traits": {"parameters", "config"}, "full_size": {"parameters", "config"}},
+    "backend": {"known_faults"},
+}
 
 
 @dataclass(frozen=True)

@@ -73,7 +73,7 @@ def test_junit_has_a_case_for_each_cell_and_check(run):
 def test_the_step_summary_leads_with_the_fault(run):
     blocks = (run.out / "summary.md").read_text().split("\n\n")
     assert blocks[0] == "# Parity: FAIL"
-    assert blocks[2].startswith("**Can I train on this?** No. 1 cell failed.")
+    assert blocks[2].startswith("**Can I train on this?** Not on some cells, and for the rest")
     assert blocks[5:7] == ["## Failures", "### qwen2 fp32 single ours random"]
     assert blocks[7].startswith("- **layers** fail at `model.layers.2.mlp`")
 
