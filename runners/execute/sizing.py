@@ -7,6 +7,7 @@ from runners.backends.spec import spec_of
 from runners.cell import USUAL_MICROBATCHES, Cell
 from runners.check_specs import CHECK_SPECS
 from runners.footprint import FOOTPRINT, is_large
+from runners.phases import FORWARD, Kind
 
 _GIB = 1 << 30
 _PROCESS_BYTES = _GIB // 8  # the memory that a forked job does not share with its parent
@@ -61,9 +62,11 @@ def _activations_of_a_layer(cell: Cell) -> int:
     )
 
 
-def _kept_bytes(cell: Cell, number_bytes: int) -> int:
+def _kept_bytes(cell: Cell, number_bytes: int, records_layers: bool = True) -> int:
     """What a job records or assembles goes to disk beyond a budget."""
-    return min(FOOTPRINT.kept_bytes, number_bytes * (_recorded_activations(cell) + 2 * _num_trained(cell)))
+    traits = cell.model.traits
+    activations = _recorded_activations(cell) if records_layers else num_tokens(cell) * traits.vocab_size
+    return min(FOOTPRINT.kept_bytes, number_bytes * (activations + 2 * _num_trained(cell)))
 
 
 def reference_bytes(cell: Cell) -> int:
@@ -74,12 +77,14 @@ def reference_bytes(cell: Cell) -> int:
     )
     is_long = length > FOOTPRINT.whole_attention_length
     scores = FOOTPRINT.scores_at_once if is_long else traits.num_heads * length * tokens
-    of_a_layer = tokens * _activations_of_a_layer(cell) + scores * (not is_long)
+    of_a_layer = tokens * _activations_of_a_layer(cell) + scores * (trains and not is_long)
     logits = min(tokens * traits.vocab_size, FOOTPRINT.logits_at_once)
     num_saved = traits.num_layers if trains and not is_large(cell) else 1
     # Attention in parts keeps every layer's keys and values for the backward pass.
     keys = 2 * tokens * traits.num_layers * traits.num_kv_heads * traits.head_size * (is_long and trains)
-    activations = 8 * (keys + num_saved * of_a_layer + 3 * scores + (4 if trains else 2) * logits)
+    activations = 8 * (
+        keys + num_saved * of_a_layer + (3 if trains else 2) * scores + (4 if trains else 2) * logits
+    )
     return _PROCESS_BYTES + _reference_weights(cell) + activations + _kept_bytes(cell, 16)
 
 
@@ -111,7 +116,7 @@ def all_ranks_bytes(cell: Cell) -> int:
     activations = (
         (traits.num_layers if trained else 1) * of_a_layer + 8 * scores + 12 * tokens * traits.vocab_size
     )
-    each_rank = _PROCESS_BYTES + _kept_bytes(cell, 4)
+    each_rank = _PROCESS_BYTES + _kept_bytes(cell, 4, Kind.LAYER in cell.recorded.get(FORWARD, ()))
     return (
         layout.num_ranks * each_rank
         + spec.copies_of_model(layout) * (model + passing)

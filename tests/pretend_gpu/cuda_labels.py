@@ -138,7 +138,7 @@ def _numpy(tensor, _real=Tensor.numpy, *, force=False):
 @functools.cache
 def install():
     factories = {make.__name__ for make in _device_constructors()} & set(vars(torch))
-    for name in (*factories, *_LIKES):
+    for name in (*factories, "from_file", *_LIKES):
         setattr(torch, name, _making_labelled(getattr(torch, name), name in _LIKES))
     for name in _NEWS:
         setattr(Tensor, name, _making_labelled(getattr(Tensor, name), True))
