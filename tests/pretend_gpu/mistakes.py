@@ -1,6 +1,7 @@
 """Device mistakes in matrix's own code, each harmless on a CPU. A backend of the same name plants one."""
 
 import json
+from types import SimpleNamespace
 
 import torch
 
@@ -28,7 +29,9 @@ def messages_not_staged():
 def pieces_left_on_gpu():
     from runners.observe import sink
 
-    sink._copy = lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format)
+    sink.spill = SimpleNamespace(
+        keep=lambda tensor: tensor.detach().clone(memory_format=torch.contiguous_format)
+    )
 
 
 def tf32_in_ranks_alone():

@@ -58,10 +58,11 @@ def _mirror(source: Path, folder: Path) -> Path:
 
 def _restore_config(model: Model, path: Path) -> None:
     """A miniature is saved with `use_cache` off, which would hide what the real config does to packing."""
-    own = plain_fields(parse_config(model.config, model.folder, model.trust_remote_code))
-    kept = {key: own[key] for key in ("use_cache", "dtype") if own.get(key) is not None}
-    saved = json.loads(path.read_bytes())
-    path.write_text(json.dumps(saved | kept if model.miniature else without_kernels(saved)))
+    saved = without_kernels(json.loads(path.read_bytes()))
+    if model.miniature:
+        own = plain_fields(parse_config(model.config, model.folder, model.trust_remote_code))
+        saved |= {key: own[key] for key in ("use_cache", "dtype") if own.get(key) is not None}
+    path.write_text(json.dumps(saved))
 
 
 def _byte_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:

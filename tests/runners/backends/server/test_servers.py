@@ -18,7 +18,7 @@ KEY = "sk-planted-0123456789"
 REASONS = {
     "dies_at_start": "the server died before it was ready: exited with code 1. Its last line: no such flag",
     "dies": "the server died while it generated: exited with code 3. Its last line: the kernel crashed",
-    "never_ready": "the server stalled: it was not ready on its port after 1 s",
+    "never_ready": "the server stalled: it was not ready on its port after 3 s",
     "stalls": "the server stalled: no answer to /v1/completions in 2 s",
     "truncates": "2 of 4 tokens, with the finish reason length",
     "no_log_probs": "the server answered prompt 1 without log-probabilities",
@@ -36,7 +36,7 @@ def pids(tmp_path_factory):
 def run(run_matrix, tmp_path_factory, tiny_checkpoint, pids):
     (folder := tmp_path_factory.mktemp("conf") / "backend").mkdir()
     files = {habit: f"serve: python {STAND_IN} {habit} {{port}} {pids}" for habit in [*REASONS, "guesses"]}
-    files["never_ready"] += "\nserver_timeout: 1"
+    files["never_ready"] += "\nserver_timeout: 3"
     files["stalls"] += "\nserver_timeout: 2"
     files["absent"] = "serve: no-such-server --port {port}"
     port, own_pids = free_port(), tmp_path_factory.mktemp("running")
