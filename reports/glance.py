@@ -103,9 +103,8 @@ def _without_verdict(report: Report) -> list[str]:
     lines = []
     for status, words in _WITHOUT_VERDICT.items():
         pairs = [pair for pairs in report.reasons(status).values() for pair in pairs]
-        whole = {
-            result.id for result, _ in pairs if not any(check.status.measured for check in result.checks)
-        }
+        alike = {status, Status.UNSUPPORTED}
+        whole = {result.id for result, _ in pairs if all(check.status in alike for check in result.checks)}
         names = Counter(check.check for result, check in pairs if result.id not in whole)
         parts = [counted(len(whole), "cell")] * bool(whole)
         parts += [f"{name} in {counted(count, 'cell')}" for name, count in names.items()]

@@ -98,3 +98,8 @@ def test_a_model_that_was_cut_is_a_gap(run_matrix):
     run = run_matrix("backend=hf", "depth=2", "checks=[loss]", "input=chat", "batch_size=4", "length=3")
     assert "depth= left 2" in run.stdout.partition("Not measured:")[2]
     assert "how the loss is averaged, because all label counts are equal" in run.stdout
+
+
+def test_a_cell_that_crashed_is_not_also_counted_as_unsupported():
+    report = Report("", [cell(layers="unsupported", grads="error", step="error")])
+    assert glance.gaps(report) == ["Ended in an error: 1 cell.", "Unsupported: layers in 1 cell."]
