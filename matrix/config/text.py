@@ -43,9 +43,12 @@ def read_lines(path: Path) -> Iterator[str]:
                 number += 1
                 if len(line) == limit:
                     raise UsageError(f"{path}, line {number}: over the limit of {MAX_LINE_MEGABYTES} MB.")
-                if not line.isascii() and _UNDECODED.search(line):
+                if line.isascii() and line[-1] == "\n":  # the quick way, for most lines
+                    yield line
+                elif _UNDECODED.search(line):
                     raise _not_utf8(path, number)
-                yield _without_marks(line)
+                else:
+                    yield _without_marks(line)
     except UnicodeDecodeError:
         raise _not_utf8(path, number + 1) from None
     except (OSError, EOFError, zlib.error) as error:

@@ -69,11 +69,9 @@ def _listed(values: Sequence[Any]) -> Table:
 
 
 def _filled_lines(path: Path) -> Iterator[tuple[int, str]]:
-    return (
-        (number, line)
-        for number, line in enumerate(read_lines(path), 1)
-        if line.strip() and not _FENCE.fullmatch(line)
-    )
+    for row in enumerate(read_lines(path), 1):
+        if (line := row[1]) and not line.isspace() and not (line[0] == "`" and _FENCE.fullmatch(line)):
+            yield row
 
 
 def _text(path: Path, columns: Columns) -> Table:
