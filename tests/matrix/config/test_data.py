@@ -170,7 +170,7 @@ def test_column_picks_the_text(write):
         ("p.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "2 input_ids, but 1 labels"),
         ("p.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "part of type image"),
         ("p.jsonl", "\n", "has no prompts"),
-        ("p.jsonl.gz", gzip.compress(LINES.encode())[:-9], "Cannot read"),
+        ("p.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Cannot read"),
         ("p.csv", "sentence,label\na,1\n", "columns are: sentence, label. Pick the text with column="),
         ("p.csv", "sentence,label\nHow?,question\nGo,command\n", "columns are: sentence, label"),
         pytest.param("p.csv", f"article,summary\n{'a' * 200_000},b\n", "columns are: article", id="long"),
