@@ -17,10 +17,9 @@ _HEADINGS = {Status.XFAIL: "Known faults", Status.SKIP: "Skipped", Status.UNSUPP
 @functools.lru_cache(1024)
 def text(value: str) -> str:
     """Escapes Markdown. An underscore inside a word is not markup, so it is left as it is."""
-    escaped = re.sub(
+    return re.sub(
         r"[\\`*\[\]<>|&~#$!]|(?<![^\W_])_|_(?![^\W_])", lambda match: f"\\{match[0]}", one_line(value)
     )
-    return escaped
 
 
 def code(value: str) -> str:

@@ -25,7 +25,6 @@ _MAX_OPTIONS = 40  # characters of a row's options in a title
 
 class Sharing:
     def __init__(self, results: Sequence[CellResult]) -> None:
-        self._results = results
         self._having: dict[_Trait, set[str]] = defaultdict(set)
         for result in results:
             for trait in _traits(result):

@@ -100,16 +100,13 @@ def _facts(result: CellResult) -> dict[str, Any]:
     cell = result.cell
     batch, patches = cell["input"], cell["backend"]["patches"]
     rows = f"{batch['batch_size']} {batch['rows']} rows of up to {batch['length']} random tokens"
+    source = batch["name"] if batch["prompts"] or batch.get("size") else rows
     return {
         "model": f"{result.axes.model}{', with random weights' * result.miniature}",
         "layers": cell["model"]["traits"]["num_layers"],
         "dtype": result.axes.dtype,
         "device": f"{result.device} ({result.device_name})",
-        "input": None
-        if cell["backend"]["script"]
-        else batch["name"]
-        if batch["prompts"] or batch.get("size")
-        else rows,
+        "input": None if cell["backend"]["script"] else source,
         "microbatches on each data-parallel rank": batch["microbatches"],
         "patches": ", ".join([*patches["before_build"], *patches["after_build"]]),
     }

@@ -4,14 +4,13 @@ import functools
 import itertools
 import os
 from pathlib import Path
-from typing import Any
 
 from matrix.config.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from matrix.config.input_file import InputFile, from_config, from_path
 from matrix.config.server_keys import check_server
 from matrix.config.vary import JOINT, Rows, split_row
-from matrix.config.yaml_file import load_yaml
+from matrix.config.yaml_file import load_fields
 from runners.cell import ALL_CHECKS, Backend, Check, Dtype
 from runners.errors import UsageError, unknown
 from runners.layout import Layout, parse_layout
@@ -68,7 +67,7 @@ class Axes:
         if not (name := self.catalog.name_of("layout", typed)):
             return parse_layout(typed)
         path = self.catalog.file("layout", name)
-        layout = validate(Layout, _fields(path), path)
+        layout = validate(Layout, load_fields(path), path)
         try:
             return layout.checked(name)
         except UsageError as error:
@@ -76,7 +75,7 @@ class Axes:
 
     def _dtype(self, name: str) -> Dtype:
         path = self.catalog.file("dtype", name)
-        return validate(Dtype, {**_fields(path), "name": name}, path)
+        return validate(Dtype, {**load_fields(path), "name": name}, path)
 
     def _input(self, name: str) -> InputFile:
         if self._is_input_file(name) or not self.catalog.name_of("input", name):
@@ -89,10 +88,6 @@ class Axes:
         return bool(
             name and path.suffix and path.is_file() and not path.samefile(self.catalog.file("input", name))
         )
-
-
-def _fields(path: Path) -> dict[str, Any]:
-    return {key: value for key, value in load_yaml(path).items() if key != "description"}
 
 
 def canonical_checks(typed: tuple[str, ...]) -> tuple[Check, ...]:

@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from matrix.config.catalog import beside
 from matrix.config.data.sample import read_sample
-from matrix.config.yaml_file import load_yaml, load_yaml_data
+from matrix.config.yaml_file import load_fields, load_yaml_data
 from runners.cell import Input
 from runners.errors import UsageError
 from runners.prompts import USUAL_PROMPTS
@@ -61,7 +60,7 @@ def from_path(name: str) -> InputFile:
 
 
 def from_config(name: str, path: Path) -> InputFile:
-    fields: dict[str, Any] = {key: value for key, value in load_yaml(path).items() if key != "description"}
+    fields = load_fields(path)
     if isinstance(fields.get("prompts"), str):
         fields["prompts"] = [fields["prompts"]]
     keys = validate(

@@ -41,6 +41,10 @@ def load_yaml(path: Path) -> dict[str, Any]:
     return data or {}
 
 
+def load_fields(path: Path) -> dict[str, Any]:
+    return {key: value for key, value in load_yaml(path).items() if key != "description"}
+
+
 def load_yaml_value(path: Path, is_untyped: bool = False) -> Any:
     return _with_environment(load_yaml_data(path, is_untyped), path)
 

@@ -14,16 +14,24 @@ from runners.prompts import BatchSize, Origin
 _NAMED_COLUMNS = 8
 
 
-def with_batch_size(cell: Cell, prober: Prober, is_dry_run: bool) -> Cell:
-    """Also refuses prompts that cannot test the model."""
-    model = cell.model
-    # A dry run need not have fetched the tokenizer.
-    if not (cell.input.prompts and cell.runnable) or (is_dry_run and not model.miniature):
-        return cell
-    files = fingerprint(model.folder) if model.folder and not model.miniature else None
-    job = InputJob(folder=Path(), input=cell.input, model=model, seed=cell.seed)
-    size = prober.cached(job, (files, metadata.version("transformers")), BatchSize, "size.json")
-    return cell.but(input=cell.input.but(size=size))
+class Batches:
+    """Asks once for each model, input and seed. It also refuses prompts that cannot test the model."""
+
+    def __init__(self, prober: Prober, is_dry_run: bool) -> None:
+        self._prober, self._is_dry_run = prober, is_dry_run
+        self._sizes: dict[tuple[str, str, int], BatchSize] = {}
+
+    def with_size(self, cell: Cell) -> Cell:
+        model = cell.model
+        # A dry run need not have fetched the tokenizer.
+        if not (cell.input.prompts and cell.runnable) or (self._is_dry_run and not model.miniature):
+            return cell
+        if (key := (model.name, cell.input.name, cell.seed)) not in self._sizes:
+            files = fingerprint(model.folder) if model.folder and not model.miniature else None
+            job = InputJob(folder=Path(), input=cell.input, model=model, seed=cell.seed)
+            depends_on = files, metadata.version("transformers")
+            self._sizes[key] = self._prober.cached(job, depends_on, BatchSize, "size.json")
+        return cell.but(input=cell.input.but(size=self._sizes[key]))
 
 
 def batch_notes(cell: Cell) -> Iterator[str]:

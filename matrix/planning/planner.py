@@ -12,7 +12,7 @@ from matrix.config.vary import JOINT, row_matches
 from matrix.config.yaml_file import load_yaml
 from matrix.planning.adapters import with_adapter
 from matrix.planning.backends import Backends, leave_out
-from matrix.planning.batches import with_batch_size
+from matrix.planning.batches import Batches
 from matrix.planning.file_options import adopt_options_file, file_notes
 from matrix.planning.models import describe_models, locate_model
 from matrix.planning.notes import cell_notes
@@ -57,6 +57,7 @@ class Planner:
         self.recipe_file = validate(RecipeFile, self._layered("recipe"), "recipe")
         self.reload_layout = axes.layout(self.settings.reload_layout) if self.settings.reload_layout else None
         self.backends = Backends(self.settings, axes, prober)
+        self._batches = Batches(prober, self.settings.dry_run)
         self._models: dict[str, Model] = {}
         self._adapted: dict[tuple[str, str], Model] = {}
         self._input = functools.cache(self._resolve_input)
@@ -125,7 +126,7 @@ class Planner:
 
     def _task(self, point: Point, entry: Entry, num_in_cover: int) -> Task:
         settings, installed = self.settings, self.backends.get(point.backend)[1]
-        cell = with_batch_size(self._cell(point, entry), self.prober, settings.dry_run)
+        cell = self._batches.with_size(self._cell(point, entry))
         cell = self._with_twin(cell, point, entry)
         notes = (*cell_notes(cell, installed), *file_notes(cell), *training_notes(cell, settings.lr))
         if settings.without:

@@ -132,7 +132,7 @@ def disk_bytes(cell: Cell) -> int:
     # The truth's gradient, twice while it is saved; and the judge's masters, gradients and moments.
     spilled = 16 + 48 * cell.needs_update + 40 * cell.saves_and_reloads
     saved = (20 + 8 * copies) * cell.model.traits.num_parameters * cell.saves_and_reloads
-    return max(spilled, 8 + recorded + (spilled - 16)) * trained + saved + 24 * _recorded_activations(cell)
+    return (spilled + max(0, recorded - 8)) * trained + saved + 24 * _recorded_activations(cell)
 
 
 def default_timeout(cell: Cell) -> float:

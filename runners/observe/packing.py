@@ -17,9 +17,8 @@ from torch import Tensor
 
 from runners import footprint
 
-Place = tuple[
-    str, int, bool, Sequence[int]
-]  # the entry, the first element, whether it is one number, the shape
+# The entry, the first element, whether it is one number, and the shape.
+Place = tuple[str, int, bool, Sequence[int]]
 
 
 class Packer:
