@@ -1,4 +1,4 @@
-"""Models of real size, and long inputs. They take up to 45 GB of disk, under TMPDIR."""
+"""Models of real size, and long inputs. They take tens of GB of disk, under TMPDIR."""
 
 import json
 import shutil
