@@ -12,7 +12,9 @@ from runners.result import SHARED_GPU, CellResult, Status
 QUESTION, GAPS = "Can I train on this?", "Not measured"
 _WRONG, _KNOWN, _UNFINISHED, _UNTRAINED, _TRAINED, _UNSUPPORTED = range(6)
 # The notes that narrow what a pass says.
-_NARROWING = re.compile(r"depth= left|Only its text tower|judged by a fixed atol|not the whole product")
+_NARROWING = re.compile(
+    r"depth= left|Only its text tower|judged by a fixed atol|not the whole product|floor of \w+ is unsteady"
+)
 _SHOW_TRAINING = {"grads", "step"}
 _HOW_CELLS_RAN: list[tuple[Callable[[CellResult], bool], str]] = [
     (lambda result: result.device == "cpu", "ran on the CPU, so GPU kernels and NCCL were not tested there"),

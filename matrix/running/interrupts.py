@@ -1,6 +1,8 @@
 """How a command ends: signals, errors and exit codes."""
 
+import atexit
 import errno
+import gc
 import io
 import signal
 import sys
@@ -102,6 +104,7 @@ def _forgiving(stream: TextIO) -> TextIO:
 
 def exit_code_of(command: Callable[[], int]) -> int:
     sys.stdout, sys.stderr = _forgiving(sys.stdout), _forgiving(sys.stderr)
+    atexit.register(gc.freeze)  # else Python scans every result on its way out, for seconds in a large sweep
     try:
         return command()
     except UsageError as error:

@@ -41,7 +41,7 @@ class TrueKinks(AtKinks):
 
     def blur(self) -> "BlurredKinks | None":
         """A clamp that never binds is only a guard, such as one that holds a softplus above zero."""
-        calls = {key: each for key, each in self._calls.items() if key[0] in self._binding}
+        calls = {key: each.copy() for key, each in self._calls.items() if key[0] in self._binding}
         return BlurredKinks(calls) if calls else None
 
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from runners.cell import Check
+from runners.cell import Cell, Check
 from runners.jobs import JudgeJob
 from runners.judge.assemble import Assembly, Malformed, whole
 from runners.judge.compare import Comparer
@@ -17,7 +18,8 @@ from runners.judge.plan import read_plan
 from runners.judge.reference import Comparison, Reference
 from runners.judge.routing import read_routing, regrets, same_routing
 from runners.judge.updates import Replay
-from runners.models.source import open_source
+from runners.models.batch import Batch
+from runners.models.source import Source, open_source
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
@@ -27,8 +29,8 @@ _FEW_PARAMETERS = 2_000_000  # several checks read the same tensors, which for s
 
 
 class Evidence:
-    def __init__(self, job: JudgeJob) -> None:
-        self.job, self.cell = job, job.cell
+    def __init__(self, job: JudgeJob, num_redraws: int = 0) -> None:
+        self.job, self.cell, self.num_redraws = job, job.cell, num_redraws
         self.traits = job.cell.model.traits
         self.source = open_source(job.cell, job.weights)
         self.shared = Reference.open(job.reference)
@@ -125,7 +127,10 @@ class Evidence:
     @cached_property
     def comparison(self) -> Comparison:
         """The truth and the floor, for steps that start from the cell's own weights."""
-        return Comparison(self.cell, self.source, self.job.device, self.batch)
+        return self.compare(self.cell, self.source, self.batch)
+
+    def compare(self, cell: Cell, source: Source, batch: Batch) -> Comparison:
+        return Comparison(cell, source, self.job.device, batch, num_redraws=self.num_redraws)
 
     def comparer(self, check: Check, reference: Reference | None = None) -> Comparer:
         self.comparers[check] = Comparer(
@@ -152,6 +157,10 @@ class Evidence:
         shared floors are kept.
         """
         follow = {phase: routing for phase, (routing, _) in self._routing.items()}
+        if self.num_redraws:
+            return replace(
+                self.compare(self.cell, self.source, self.batch).run(follow), clip=self.shared.clip
+            )
         if all(same_routing(routing, self.shared.routing(phase)) for phase, routing in follow.items()):
             return self.shared
         comparison = Comparison(self.cell, self.source, self.job.device, self.batch, with_floor=False)

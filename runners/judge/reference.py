@@ -1,7 +1,7 @@
 """The job that computes the truth and measures the floor beside it, up to the first gradient."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,6 +16,7 @@ from runners.judge.distances import Errors, absolute_errors, activation_errors, 
 from runners.judge.kinks import Kinks
 from runners.judge.model import ReferenceModel, Routing
 from runners.judge.parameter_floors import gradient_sizes
+from runners.judge.redraws import raised, rounding_anew
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.models.batch import Batch
 from runners.models.inputs import make_batch
@@ -110,9 +111,15 @@ class Comparison:
     """Runs the truth and the floor side by side."""
 
     def __init__(
-        self, cell: Cell, source: Source, device: Device, batch: Batch, with_floor: bool = True
+        self,
+        cell: Cell,
+        source: Source,
+        device: Device,
+        batch: Batch,
+        with_floor: bool = True,
+        num_redraws: int = 0,
     ) -> None:
-        self.cell, self.source, self.batch = cell, source, batch
+        self.cell, self.source, self.batch, self.num_redraws = cell, source, batch, num_redraws
         self.truth = ReferenceModel(cell, source, torch.device(device))
         self.floor = ReferenceModel(cell, source, torch.device(device), self.truth) if with_floor else None
         self.sinks: dict[str, Sink] = {}
@@ -150,40 +157,55 @@ class Comparison:
         return torch.tensor(recipe.clip_fraction * norm).bfloat16().item()
 
     def _forward(self, phase: str, kinds: set[Kind], routing: Routing) -> None:
-        exact, rounded = (Sink({Kind.TOKEN_LOSS, *kinds, *_ROUTER_KINDS}) for _ in range(2))
-        self.truth.forward(self.batch, exact, routing)
+        kinds = {Kind.TOKEN_LOSS, *kinds, *_ROUTER_KINDS}
+        self.truth.forward(self.batch, exact := Sink(kinds), routing)
         self._keep(phase, exact)
-        if self.floor:
-            self.floor.forward(self.batch, rounded, self.reference.routing(phase))
+        for floor in self._floor_runs():
+            floor.forward(self.batch, rounded := Sink(kinds), self.reference.routing(phase))
             self._compare_activations(phase, rounded)
 
     def _backward(self, phase: str, routing: Routing) -> float:
         """Returns the norm of the truth's gradient."""
-        exact, rounded = (
-            Sink({Kind.TOKEN_LOSS, Kind.LOSS, Kind.GRAD_NORM, *_ROUTER_KINDS}) for _ in range(2)
-        )
+        kinds = {Kind.TOKEN_LOSS, Kind.LOSS, Kind.GRAD_NORM, *_ROUTER_KINDS}
         finder = Kinks() if self.cell.dtype.num_bytes == 4 else TrueKinks()
-        norm = self.truth.backward(self.batch, exact, routing, finder)
+        norm = self.truth.backward(self.batch, exact := Sink(kinds), routing, finder)
         self._keep(phase, exact)
         gradients = {name: self.truth.gradients.pop(name).cpu() for name in self.source.trained}
         self.sinks[phase].pieces += [(Kind.GRAD, Piece(name, each)) for name, each in gradients.items()]
         self.reference.truth[phase] = Recording.of(self.sinks[phase])
         routing = self.reference.routing(phase)
-        in_floor = self._cross_each(finder, phase, gradients) if isinstance(finder, Kinks) else finder.blur()
-        if self.floor:
-            floor_norm = self.floor.backward(self.batch, rounded, routing, in_floor)
+        sides = self._cross_each(finder, phase, gradients) if isinstance(finder, Kinks) else None
+        self.reference.rounded_gradients = {}
+        for floor in self._floor_runs():
+            kinks = finder.blur() if isinstance(finder, TrueKinks) else sides
+            floor_norm = floor.backward(self.batch, rounded := Sink(kinds), routing, kinks)
             self._compare_activations(phase, rounded)
             by_token = self.reference.floors[floor_key(phase, Kind.TOKEN_LOSS)].typical
             self.reference.floors[floor_key(phase, Kind.LOSS)] = Errors(
                 typical=by_token * self.truth.loss_gain
             )
-            distance = self._compare_gradients(phase, self.floor.gradients, gradients)
-            self.floor.gradients = {}
+            distance = self._compare_gradients(phase, floor.gradients, gradients)
+            self.reference.rounded_gradients = self.reference.rounded_gradients or floor.gradients
+            floor.gradients = {}
             # The floor's norm is off for two reasons: its gradients are, and their squares are summed in
             # fp32. The larger error is used, which on large matrices is that of the sum.
             norm_error = Errors(typical=max(distance, abs(floor_norm - norm)) / norm)
-            self.reference.floors[floor_key(phase, Kind.GRAD_NORM)] = norm_error
+            self._note_floor(floor_key(phase, Kind.GRAD_NORM), norm_error)
         return norm
+
+    def _floor_runs(self) -> Iterator[ReferenceModel]:
+        """The floor's model as it is, and then rounding in other ways."""
+        if not self.floor:
+            return
+        yield self.floor
+        modules = [self.floor.model.get_submodule(name) for name in self.cell.model.traits.tapped_modules]
+        for seed in range(self.num_redraws):
+            with rounding_anew(modules, self.source.dtype, seed):
+                yield self.floor
+
+    def _note_floor(self, key: str, errors: Errors) -> None:
+        floors = self.reference.floors
+        floors[key] = raised(floors[key], errors) if key in floors else errors
 
     def _cross_each(self, finder: Kinks, phase: str, gradients: Mapping[str, Tensor]) -> Kinks | None:
         """Keep the effect of crossing each doubtful kink. Returns the sides for the floor to take."""
@@ -223,7 +245,7 @@ class Comparison:
                 errors = _MEASURES[kind](
                     piece.tensor[rows], self.reference.tensor(phase, kind, piece.name)[rows]
                 )
-                self.reference.floors[floor_key(phase, kind, piece.name)] = errors
+                self._note_floor(floor_key(phase, kind, piece.name), errors)
 
     def _compare_gradients(
         self, phase: str, rounded: Mapping[str, Tensor], truth: Mapping[str, Tensor]
@@ -233,7 +255,6 @@ class Comparison:
         squares = 0.0
         for name, size in gradient_sizes(self.cell.model.traits.parameters, norms).items():
             errors = parameter_errors(rounded[name].cpu(), truth[name], size)
-            self.reference.floors[floor_key(phase, Kind.GRAD, name)] = errors
+            self._note_floor(floor_key(phase, Kind.GRAD, name), errors)
             squares += (errors.typical * size) ** 2
-        self.reference.rounded_gradients = rounded
         return squares**0.5

@@ -35,7 +35,7 @@ class Scoring:
         self.batch = scored_batch(rollout)
         self.sampled = torch.tensor([each.log_probs for each in rollout.generations], dtype=torch.float64)
         self._routing, self._problems = read_routing(cell, recording, self.batch.num_tokens)
-        self._comparison = Comparison(cell, source, evidence.job.device, self.batch)
+        self._comparison = evidence.compare(cell, source, self.batch)
         self._reference = self._comparison.score(DECODE, self._routing)
         self.truth = self._by_prompt(-self._reference.tensor(*_KEY)[:, 0])
         self._floor, least = self._reference.floors[floor_key(*_KEY)], torch.finfo(torch.float32).eps

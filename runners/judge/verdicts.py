@@ -10,6 +10,7 @@ from runners.jobs import JudgeJob, Verdicts
 from runners.judge.causes import input_causes
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, conclude
+from runners.judge.redraws import NUM_REDRAWS, cleared_note, is_near_miss
 from runners.judge.reference import floor_key
 from runners.judge.witness import contradictions
 from runners.models.unused import unused_tensor_notes
@@ -25,6 +26,7 @@ _JUDGES = {name: importlib.import_module(spec.judge_module).judge for name, spec
 def run(job: JudgeJob) -> None:
     evidence = Evidence(job)
     results = tuple(_JUDGES[check](evidence) for check in job.cell.runnable)
+    results = _with_redraws(results, evidence)
     results = _contradicted(_with_input_causes(results, evidence), contradictions(evidence))
     if job.cell.dump:
         _dump(evidence)
@@ -32,6 +34,21 @@ def run(job: JudgeJob) -> None:
     cost = DtypeCost(max_abs=floor.max_abs, mean_abs=floor.mean_abs) if floor else None
     notes = (*evidence.notes, *unused_tensor_notes(job.cell.model.name, evidence.source))
     Verdicts(checks=results, dtype_cost=cost, notes=notes).write(job.folder / "verdicts.json")
+
+
+def _with_redraws(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
+    """A near miss is judged again, with floors from several runs."""
+    if not (near := [each for each in results if is_near_miss(evidence.cell, each)]):
+        return results
+    evidence.release_comparison()
+    again = Evidence(evidence.job, NUM_REDRAWS)
+    second = {each.check: _JUDGES[each.check](again) for each in near}
+    evidence.comparers |= again.comparers
+    evidence.notes += [note for note in again.notes if note not in evidence.notes]
+    evidence.notes += [
+        cleared_note(evidence.cell, each) for each in near if second[each.check].status is Status.PASS
+    ]
+    return tuple(second.get(each.check, each) for each in results)
 
 
 def _with_input_causes(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:

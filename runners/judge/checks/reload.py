@@ -12,7 +12,7 @@ from torch import Tensor
 from runners.judge.assemble import Malformed
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, failures
-from runners.judge.reference import Comparison, Reference
+from runners.judge.reference import Reference
 from runners.judge.resumed import fresh_step, resumed_steps
 from runners.judge.routing import read_routing, regrets
 from runners.judge.split import SplitCheck
@@ -86,7 +86,7 @@ class _Reload:
             yield from problems
         evidence.release_comparison()
         source = open_source(self.cell, self.export)
-        comparison = Comparison(self.cell, source, evidence.job.device, evidence.batch)
+        comparison = evidence.compare(self.cell, source, evidence.batch)
         for name in source.shapes:
             largest = spill.largest_difference(comparison.truth.weights.weight(name), self.saved[name])
             yield Finding(name, "the weight changed in the exported checkpoint", largest, max_abs=largest)
@@ -107,7 +107,7 @@ class _Reload:
     def _reference_for(self, step: Step) -> Reference:
         evidence = self.evidence
         routing, _ = read_routing(self.cell, step.recording, evidence.batch.num_tokens)
-        comparison = Comparison(self.cell, evidence.source, evidence.job.device, evidence.batch)
+        comparison = evidence.compare(self.cell, evidence.source, evidence.batch)
         return comparison.at(step.before, FIRST_STEP, routing)
 
     def _compare_weights_only(self) -> Iterator[Finding]:

@@ -3,6 +3,7 @@ import statistics
 
 import pytest
 import torch
+from transformers import DogeConfig
 from transformers.masking_utils import eager_mask
 
 from runners import footprint
@@ -70,6 +71,13 @@ def test_attention_and_logits_in_parts_are_the_same(plan_cell, model, tmp_path, 
     assert (
         0.8 < statistics.median(one / other for one, other in zip(streamed, held, strict=True) if other) < 1.2
     )
+
+
+def test_a_model_that_edits_its_mask_runs_its_attention_whole(plan_cell, tmp_path, monkeypatch, capsys):
+    DogeConfig(num_hidden_layers=2).save_pretrained(folder := tmp_path / "doge")
+    cell = f"model={folder}", "miniature=true", "backend=hf", "batch_size=2", "length=24"
+    both_references(plan_cell, tmp_path, monkeypatch, footprint.TINY, *cell)
+    assert "does not run in parts" in capsys.readouterr().out
 
 
 def test_an_fp32_floor_takes_the_truths_side_at_kinks_in_experts(plan_cell, tmp_path, monkeypatch):
