@@ -45,9 +45,7 @@ def two_blocks_of_7b(scratch: Path) -> Iterator[Figure]:
 
 
 def steps_of_a_pretrained_model(scratch: Path) -> Iterator[Figure]:
-    yield from _run(
-        scratch, ["model=HuggingFaceTB/SmolLM2-135M-Instruct", "backend=megatron", "dtype=fp32"], 24
-    )
+    yield from _run(scratch, ["model=HuggingFaceTB/SmolLM2-135M-Instruct", *_MEGATRON], 24)
 
 
 def long_input(scratch: Path) -> Iterator[Figure]:

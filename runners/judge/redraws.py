@@ -17,7 +17,7 @@ from runners.judge.distances import Errors
 from runners.result import CheckResult, Status
 
 NUM_REDRAWS = 8
-# The worst of several runs is always above the first. At half, it raises no floor that is steady.
+# The worst of several runs is always above the first. At half, it seldom raises a steady floor.
 _SHARE = 0.5
 _NEAR = 4  # times the limit; beyond that a failure stands without the cost
 _MAGNITUDES = ("typical", "worst", "column", "element", "bias", "max_abs")
@@ -42,9 +42,10 @@ def cleared_note(cell: Cell, first: CheckResult) -> str:
 def raised(floor: Errors, redrawn: Errors) -> Errors:
     """A run that overflows says nothing of rounding, and is left out."""
     shares = {name: _SHARE * abs(getattr(redrawn, name)) for name in _MAGNITUDES}
-    return floor.but(
-        **{name: each for name, each in shares.items() if abs(getattr(floor, name)) < each < math.inf}
-    )
+    higher = {name: each for name, each in shares.items() if abs(getattr(floor, name)) < each < math.inf}
+    if "typical" not in higher:
+        higher.pop("bias", None)  # one number varies by luck, and would raise every parameter's floor
+    return floor.but(**higher)
 
 
 @contextmanager

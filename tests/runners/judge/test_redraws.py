@@ -2,11 +2,12 @@ import math
 import shutil
 
 import pytest
+import torch
 
 from runners.jobs import JudgeJob, MiniatureJob, Verdicts
 from runners.judge import verdicts
 from runners.judge.distances import Errors
-from runners.judge.redraws import NUM_REDRAWS, raised
+from runners.judge.redraws import NUM_REDRAWS, raised, rounding_anew
 from runners.judge.reference import Comparison, Floors, open_source
 from runners.models import miniature
 from runners.models.inputs import make_batch
@@ -27,8 +28,18 @@ def test_redraws_leave_a_steady_floor_as_it_is(plan_cell, tmp_path):
         for number in (0, NUM_REDRAWS)
     )
     assert all(redrawn[name].typical == once[name].typical for name in once)
-    # The scale's error is one number, which varies by luck. So this shows that the runs did differ.
-    assert any(redrawn[name].bias != once[name].bias for name in once)
+    assert all(redrawn[name].bias == once[name].bias for name in once)
+
+
+def test_each_redraw_rounds_in_its_own_way_and_by_one_step_at_most():
+    module, values = torch.nn.Identity(), torch.linspace(1, 1.99, 999).bfloat16()
+    moves = []
+    for seed in (0, 1):
+        with rounding_anew([module], torch.bfloat16, seed):
+            moves.append((module(values) - values) / torch.finfo(torch.bfloat16).eps)
+    assert set(moves[0].tolist()) == {-1, 0, 1}
+    assert not moves[0].equal(moves[1])
+    assert module(values) is values
 
 
 def test_a_redraw_counts_by_half_unless_it_overflows():
