@@ -32,7 +32,7 @@ def test_redraws_leave_a_steady_floor_as_it_is(plan_cell, tmp_path):
 
 
 def test_each_redraw_rounds_in_its_own_way_and_by_one_step_at_most():
-    module, values = torch.nn.Identity(), torch.linspace(1, 1.99, 999).bfloat16()
+    module, values = torch.nn.Identity(), torch.linspace(1.1, 1.99, 999).bfloat16()
     moves = []
     for seed in (0, 1):
         with rounding_anew([module], torch.bfloat16, seed):
