@@ -51,6 +51,8 @@ def main(arguments: Sequence[str]) -> int:
     ratios.columns = ["cell", "check", "dtype", "precision", "rule", "ratio", "limit"]
     print(f"\n{spread(ratios).to_markdown(index=False, floatfmt='.2f')}\n")
     print(f"Alarms: {len(report.failing)} in {len(report.ran)} cells.")
+    if cleared := sum(bool(check.first_ratio) for _, check in report.rows()):
+        print(f"Near misses that more runs of the floor cleared: {cleared}. Their first ratios count here.")
     if not (ratios.ratio <= FAULT_ABOVE * ratios.limit).all():
         print(
             f"No limits were written: a ratio is over {FAULT_ABOVE} times its limit. Find that fault first."

@@ -90,8 +90,9 @@ def _change(before: Earlier | None, now: CheckResult) -> tuple[str, str] | None:
         return "Fixed", what
     if now.status is not before.status:
         return "Other", what
-    if before.ratio is not None and now.ratio and now.ratio > max(2 * before.ratio, _LEAST_NOTABLE_RATIO):
-        return "Ratio more than doubled", f"{before.ratio:.3g} → {now.ratio:.3g}"
+    ratio = now.first_ratio or now.ratio
+    if before.ratio is not None and ratio and ratio > max(2 * before.ratio, _LEAST_NOTABLE_RATIO):
+        return "Ratio more than doubled", f"{before.ratio:.3g} → {ratio:.3g}"
     return None
 
 

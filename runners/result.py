@@ -92,6 +92,8 @@ class CheckResult(Record):
     # The largest error among the comparisons that failed. A known fault excuses it up to its `max_error`.
     largest_error: float | None = None
     ratios: dict[str, float] = {}  # the largest ratio held against each limit, by the limit's name
+    # Of a near miss that several runs of the floor cleared. `ratios` are against the first run too.
+    first_ratio: float | None = None
     series: dict[str, Series] = {}
     mismatches: dict[str, Mismatch] = {}  # the sampler's, by what it is held against
 

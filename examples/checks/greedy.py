@@ -22,5 +22,5 @@ def judge(evidence: Evidence) -> CheckResult:
     gaps = truth.amax(-1) - truth.gather(-1, logits.argmax(-1, keepdim=True))[:, 0]
     floor = evidence.reference.floors[floor_key(FORWARD, Kind.LOGITS)].max_abs
     what = f"at token {int(gaps.argmax())}, the pick scores {gaps.max():.3g} below the best"
-    finding = Finding(head, what, gaps.max().item(), floor, evidence.cell.limits.regret)
+    finding = Finding(head, what, gaps.max().item(), floor, evidence.cell.limits.regret, rule="regret")
     return conclude("greedy", [finding, *failures(evidence.routing_findings(FORWARD))])

@@ -118,7 +118,7 @@ class Shrinker:
     def _outcome(self, check: CheckResult) -> Outcome:
         failure = self.failure
         if check.status in (Status.PASS, Status.XPASS):
-            return Outcome.PASSES
+            return Outcome.UNCLEAR if check.first_ratio else Outcome.PASSES
         if not failure.status.measured:
             is_same = check.status is failure.status and _wording(check) == _wording(failure)
             return Outcome.FAILS if is_same else Outcome.UNCLEAR

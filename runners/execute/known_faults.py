@@ -103,7 +103,8 @@ def weigh(
     covering: dict[Check, KnownFault] = {}
     for check, result in results.items():
         certain = [fault for fault in listing[check] if fault.strict]
-        if certain and result.status is Status.PASS:
+        # A near miss that was cleared may have been the fault.
+        if certain and result.status is Status.PASS and not result.first_ratio:
             weighed[check] = foreseen(result, certain[-1].reason)
         elif fault := next((fault for fault in listing[check] if _within_bound(result, fault)), None):
             covering[check] = fault

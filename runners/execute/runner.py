@@ -168,6 +168,8 @@ class Runner:
         control = control.but(dtype=control.dtype.but(loss_scale=scale))
         again = self._measure(control, folder / f"workaround_{control.checks[0]}", site)
         measured.lowered_scale = again.lowered_scale or measured.lowered_scale
+        if any(each.first_ratio for each in again.results.values()):
+            measured.notes += tuple(note for note in again.notes if note not in measured.notes)
         return again.results
 
     def _measure(self, cell: Cell, folder: Path, site: Site) -> Measurement:

@@ -141,6 +141,7 @@ def default_timeout(cell: Cell) -> float:
     It allows for CPUs with no 16-bit instructions, where such products run at about a gigaflop.
     """
     passes = 3 * (cell.num_steps + 2) if cell.num_steps else 1
+    passes *= 3 if cell.dtype.num_bytes < 4 else 1  # a near miss runs the floor several times
     operations = (
         2
         * passes

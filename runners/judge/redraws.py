@@ -5,7 +5,7 @@ floor's one run may be a lucky one. So it runs several times more, and each time
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -19,33 +19,50 @@ from runners.result import CheckResult, Status
 NUM_REDRAWS = 8
 # The worst of several runs is always above the first. At half, it seldom raises a steady floor.
 _SHARE = 0.5
-_NEAR = 4  # times the limit; beyond that a failure stands without the cost
-_MAGNITUDES = ("typical", "worst", "column", "element", "bias", "max_abs")
+_MOST_RAISED = 4  # times the first run's error
+# `bias` is one number, which varies by luck and would raise every parameter's floor.
+_WITH_THE_WHOLE = ("bias", "mean_abs")
+_MAGNITUDES = ("typical", "worst", "column", "element", "max_abs", *_WITH_THE_WHOLE)
 
 
 def is_near_miss(cell: Cell, result: CheckResult) -> bool:
-    """Whether the check fails only against floors, and by so little that a higher one could pass it."""
+    """Whether the check fails only against floors, and by so little that higher ones could pass it."""
     if cell.dtype.num_bytes == 4 or result.status is not Status.FAIL:
         return False
-    excesses = [ratio / getattr(cell.limits, rule) for rule, ratio in result.ratios.items()]
-    return math.isfinite(result.largest_error or 0) and 1 < max(excesses, default=0) <= _NEAR
+    ratio, limit = _worst(cell, result)
+    return math.isfinite(result.largest_error or 0) and 1 < ratio / limit <= _MOST_RAISED
 
 
-def cleared_note(cell: Cell, first: CheckResult) -> str:
-    return (
-        f"In {cell.id}, the floor of {first.check} is unsteady, so a small fault could hide there; run fp32. "
-        f"The check passes against {NUM_REDRAWS + 1} runs of the floor, and is at {first.ratio:.3g} of "
-        f"{first.limit:g} against the first alone."
+def _worst(cell: Cell, result: CheckResult) -> tuple[float, float]:
+    pairs = [(ratio, getattr(cell.limits, rule)) for rule, ratio in result.ratios.items()]
+    return max(pairs, key=lambda pair: pair[0] / pair[1], default=(0, 1))
+
+
+def second_verdict(cell: Cell, first: CheckResult, second: CheckResult) -> CheckResult:
+    if second.status is Status.FAIL:
+        return second
+    if second.status is Status.ERROR:  # a floor that has become too noisy to judge by undoes no failure
+        return first
+    ratio, limit = _worst(cell, first)
+    remark = (
+        f"the floor of {first.check} is unsteady, so a small fault could hide there; run fp32. Against its "
+        f"first run alone, and not all {NUM_REDRAWS + 1}, the ratio is {ratio:.3g} of {limit:g}"
+    )
+    return second.but(
+        reason="; ".join(filter(None, [second.reason, remark])),
+        first_ratio=ratio,
+        ratios=second.ratios | first.ratios,
     )
 
 
-def raised(floor: Errors, redrawn: Errors) -> Errors:
-    """A run that overflows says nothing of rounding, and is left out."""
-    shares = {name: _SHARE * abs(getattr(redrawn, name)) for name in _MAGNITUDES}
-    higher = {name: each for name, each in shares.items() if abs(getattr(floor, name)) < each < math.inf}
-    if "typical" not in higher:
-        higher.pop("bias", None)  # one number varies by luck, and would raise every parameter's floor
-    return floor.but(**higher)
+def pooled(runs: Sequence[Errors]) -> Errors:
+    """The floor of all runs so far. A later one that overflows says nothing of rounding, and is left out."""
+    first, higher = runs[0], {}
+    for name in _MAGNITUDES if runs[1:] else ():
+        own, others = abs(getattr(first, name)), (abs(getattr(each, name)) for each in runs[1:])
+        if (share := _SHARE * max(filter(math.isfinite, others), default=0)) > own:
+            higher[name] = min(share, _MOST_RAISED * own)
+    return first.but(**{n: v for n, v in higher.items() if "typical" in higher or n not in _WITH_THE_WHOLE})
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from runners.judge.distances import Errors, absolute_errors, activation_errors, 
 from runners.judge.kinks import Kinks
 from runners.judge.model import ReferenceModel, Routing
 from runners.judge.parameter_floors import gradient_sizes
-from runners.judge.redraws import raised, rounding_anew
+from runners.judge.redraws import pooled, rounding_anew
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.models.batch import Batch
 from runners.models.inputs import make_batch
@@ -124,6 +124,7 @@ class Comparison:
         self.floor = ReferenceModel(cell, source, torch.device(device), self.truth) if with_floor else None
         self.sinks: dict[str, Sink] = {}
         self.reference = Reference()
+        self._runs: dict[str, list[Errors]] = {}  # the error of each of the floor's runs, by `floor_key`
 
     def run(self, follow: Mapping[str, Routing] | None = None) -> Reference:
         """Compute the reference. `follow` gives, for each phase, the routing that the truth must copy."""
@@ -204,8 +205,8 @@ class Comparison:
                 yield self.floor
 
     def _note_floor(self, key: str, errors: Errors) -> None:
-        floors = self.reference.floors
-        floors[key] = raised(floors[key], errors) if key in floors else errors
+        self._runs[key] = [*(self._runs[key] if key in self.reference.floors else ()), errors]
+        self.reference.floors[key] = pooled(self._runs[key])
 
     def _cross_each(self, finder: Kinks, phase: str, gradients: Mapping[str, Tensor]) -> Kinks | None:
         """Keep the effect of crossing each doubtful kink. Returns the sides for the floor to take."""

@@ -10,7 +10,7 @@ from runners.jobs import JudgeJob, Verdicts
 from runners.judge.causes import input_causes
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, conclude
-from runners.judge.redraws import NUM_REDRAWS, cleared_note, is_near_miss
+from runners.judge.redraws import NUM_REDRAWS, is_near_miss, second_verdict
 from runners.judge.reference import floor_key
 from runners.judge.witness import contradictions
 from runners.models.unused import unused_tensor_notes
@@ -42,12 +42,10 @@ def _with_redraws(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple
         return results
     evidence.release_comparison()
     again = Evidence(evidence.job, NUM_REDRAWS)
-    second = {each.check: _JUDGES[each.check](again) for each in near}
+    second = {each.check: second_verdict(again.cell, each, _JUDGES[each.check](again)) for each in near}
     evidence.comparers |= again.comparers
     evidence.notes += [note for note in again.notes if note not in evidence.notes]
-    evidence.notes += [
-        cleared_note(evidence.cell, each) for each in near if second[each.check].status is Status.PASS
-    ]
+    evidence.notes += [f"In {again.cell.id}, {each.reason}." for each in second.values() if each.first_ratio]
     return tuple(second.get(each.check, each) for each in results)
 
 

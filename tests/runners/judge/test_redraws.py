@@ -1,5 +1,6 @@
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -7,11 +8,12 @@ import torch
 from runners.jobs import JudgeJob, MiniatureJob, Verdicts
 from runners.judge import verdicts
 from runners.judge.distances import Errors
-from runners.judge.redraws import NUM_REDRAWS, raised, rounding_anew
+from runners.judge.redraws import NUM_REDRAWS, pooled, rounding_anew, second_verdict
 from runners.judge.reference import Comparison, Floors, open_source
 from runners.models import miniature
 from runners.models.inputs import make_batch
 from runners.phases import FIRST_STEP
+from runners.result import CheckResult
 
 PATCH = """
 def larger(model):
@@ -42,10 +44,23 @@ def test_each_redraw_rounds_in_its_own_way_and_by_one_step_at_most():
     assert module(values) is values
 
 
-def test_a_redraw_counts_by_half_unless_it_overflows():
+def test_a_redraw_counts_by_half_and_up_to_four_times_unless_it_overflows():
     floor = Errors(typical=0.04, worst=0.5, bias=-0.01, max_abs=1, shape=(2, 3))
     redrawn = Errors(typical=0.4, worst=0.9, bias=-0.04, max_abs=math.inf, column=math.nan)
-    assert raised(floor, redrawn) == floor.but(typical=0.2, bias=0.02)
+    assert pooled([floor, redrawn, floor]) == floor.but(typical=0.16, bias=0.02)
+    assert pooled([floor, redrawn.but(typical=0.05)]) == floor
+
+
+@pytest.mark.parametrize(
+    ("second", "status", "first_ratio"),
+    [("error", "fail", None), ("fail", "fail", None), ("unsupported", "unsupported", 9), ("pass", "pass", 9)],
+)
+def test_a_near_miss_never_goes_without_a_trace(second, status, first_ratio):
+    cell = SimpleNamespace(limits=SimpleNamespace(rms=3, parameter=5))
+    first = CheckResult(check="step", status="fail", ratios={"rms": 4, "parameter": 9})
+    result = second_verdict(cell, first, CheckResult(check="step", status=second, ratios={"parameter": 2}))
+    assert (result.status, result.first_ratio) == (status, first_ratio)
+    assert ("9 of 5" in result.reason and result.ratios["parameter"] == 9) == bool(first_ratio)
 
 
 @pytest.fixture(scope="module")
