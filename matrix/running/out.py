@@ -109,12 +109,14 @@ def read_plan(out: Path) -> Plan:
     return plan
 
 
-def read_result(out: Path, planned: PlannedCell, run_id: str) -> CellResult:
+def read_result(
+    out: Path, planned: PlannedCell, run_id: str, record: type[CellResult] = CellResult
+) -> CellResult:
     """The cell's result of that run, or `missing` rows that say why there is none."""
     path = cell_folder(out, planned.id) / "result.json"
     reason = "no result came back; resume=true runs what is missing"
     try:
-        result = CellResult.read(path)
+        result = record.read(path)
         if result.run_id == run_id:
             if result.id != planned.id or tuple(check.check for check in result.checks) != planned.checks:
                 raise ValueError("it is another cell's")

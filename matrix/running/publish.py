@@ -4,12 +4,25 @@ import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import GetPydanticSchema
+from pydantic_core import core_schema
 
 from matrix.running.out import Plan, PlannedCell, read_result
 from matrix.running.withdrawal import forget_withdrawn
 from reports.files import write_reports
 from reports.report import Report
 from reports.terminal import print_report
+from runners.result import CellResult
+
+_LEFT_UNREAD = GetPydanticSchema(lambda *_: core_schema.typed_dict_schema({}, extra_behavior="ignore"))
+
+
+class _ReportedResult(CellResult):
+    """No report shows the resolved cell, which takes a fifth of the time to read a result."""
+
+    cell: Annotated[dict[str, Any], _LEFT_UNREAD] = {}
 
 
 @contextmanager
@@ -33,8 +46,7 @@ def publish(out: Path, plan: Plan, interrupted: bool = False) -> Report:
     selected: Sequence[PlannedCell] = [cell for cell in plan.cells if cell.selected]
     report = Report(
         title=plan.title,
-        # No report shows the resolved cell, which is a third of a result's memory.
-        results=[read_result(out, cell, plan.run_id).but(cell={}) for cell in selected],
+        results=[read_result(out, cell, plan.run_id, _ReportedResult) for cell in selected],
         named_checks=plan.named_checks,
         require_all=plan.require_all,
         interrupted=interrupted,
