@@ -13,6 +13,7 @@ from runners.models.config import EAGER_KERNELS, load_config
 from runners.models.load import load_pretrained
 from runners.models.source import Source
 from runners.models.wrapped_names import plain_parameters
+from runners.observe import spill
 
 
 class HeldWeights:
@@ -65,8 +66,8 @@ class HeldWeights:
 
     def take_gradients(self) -> dict[str, Tensor]:
         self._move_gradients(self._parameters)
-        gradients, self._gradients = self._gradients, {}
-        return gradients
+        # The judge holds those of several steps at once.
+        return {name: spill.keep(self._gradients.pop(name)) for name in self._source.trained}
 
     def _move_gradients(self, names: Iterable[str]) -> None:
         for name in names:
