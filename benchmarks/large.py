@@ -10,6 +10,7 @@ from benchmarks.peaks import GIB, Peaks
 from benchmarks.timing import Figure, time_python, time_sweep
 
 _MEGATRON = "dtype=bf16", "backend=megatron"
+_SMOLLM2 = "model=HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 @contextmanager
@@ -45,13 +46,14 @@ def two_blocks_of_7b(scratch: Path) -> Iterator[Figure]:
 
 
 def steps_of_a_pretrained_model(scratch: Path) -> Iterator[Figure]:
-    yield from _run(scratch, ["model=HuggingFaceTB/SmolLM2-135M-Instruct", *_MEGATRON], 24)
+    yield from _run(scratch, [_SMOLLM2, *_MEGATRON], 24)
 
 
 def long_input(scratch: Path) -> Iterator[Figure]:
-    yield from _run(
-        scratch, ["backend=hf", "input=long", "batch_size=1", "length=32768", "checks=[logits]"], 8
-    )
+    arguments = "backend=hf", "input=long", "batch_size=1", "checks=[logits]"
+    yield from _run(scratch, [*arguments, "length=32768"], 8)
+    # With a real vocabulary, the logits take more than the attention scores.
+    yield from _run(scratch, [*arguments, "length=8192", _SMOLLM2, "depth=2"], 8)
 
 
 def shards_of_7b(scratch: Path) -> Iterator[Figure]:

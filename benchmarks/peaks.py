@@ -44,16 +44,24 @@ class Peaks:
             (task,) = plan_workload(
                 requests, Axes(Catalog()), Prober(launcher, open_cache(1)), False
             ).selected
-        ranks = sum(peak for job, peak in self.by_job.items() if job.startswith("rank"))
+        ranks = max(
+            sum(peak for job, peak in self.by_job.items() if job.startswith(launch))
+            for launch in ("rank", "reload-rank")
+        )
+        largest = max(sizing.launches(task.cell), key=sizing.launch_bytes)
+        # A page that a job copies from its parent does not show in these peaks, so its allowance is left out.
         pairs = {
             "the reference and judge": (
                 max(self.by_job["reference"], self.by_job["judge"]),
-                sizing.reference_bytes(task.cell),
+                sizing.reference_bytes(task.cell) - sizing.PROCESS_BYTES,
             ),
-            "the ranks": (ranks, sizing.all_ranks_bytes(task.cell)),
+            "the ranks": (
+                ranks,
+                sizing.launch_bytes(largest) - largest.layout.num_ranks * sizing.PROCESS_BYTES,
+            ),
         }
         texts = (
-            f"{who} {peak / GIB:.1f} GiB, estimated {guess / GIB:.1f}" for who, (peak, guess) in pairs.items()
+            f"{who} {peak / GIB:.2f} GiB, estimated {guess / GIB:.2f}" for who, (peak, guess) in pairs.items()
         )
         return Figure(
             f"{'; '.join(texts)} (within 30%)",

@@ -117,8 +117,10 @@ class Placement:
 
     def _gpu_bytes(self, cell: Cell) -> int:
         """The peak on the fullest GPU. The reference ends before the ranks start, so the larger counts."""
-        num_ranks = cell.layout.num_ranks
-        ranks = sizing.all_ranks_bytes(cell) // num_ranks * self._ranks_on_a_gpu(num_ranks)
+        ranks = max(
+            sizing.launch_bytes(each) // each.layout.num_ranks * self._ranks_on_a_gpu(each.layout.num_ranks)
+            for each in sizing.launches(cell)
+        )
         contexts = self._ranks_on_a_gpu(_most_ranks(cell)) * sizing.CUDA_PROCESS_BYTES
         return max(sizing.reference_bytes(cell), ranks) + contexts
 
@@ -144,8 +146,7 @@ def _free_disk(folder: Path) -> int:
 
 
 def _ranks_of_jobs(cell: Cell) -> list[int]:
-    reloading = cell.reloads[:1] if cell.saves_and_reloads else ()
-    return [cell.layout.num_ranks, *(reload.layout.num_ranks for reload in reloading)]
+    return [each.layout.num_ranks for each in sizing.launches(cell)]
 
 
 def _most_ranks(cell: Cell) -> int:

@@ -10,7 +10,7 @@ from runners.footprint import FOOTPRINT, is_large
 from runners.phases import FORWARD, Kind
 
 _GIB = 1 << 30
-_PROCESS_BYTES = _GIB // 8  # the memory that a forked job does not share with its parent
+PROCESS_BYTES = _GIB // 8  # the memory that a forked job does not share with its parent
 CUDA_PROCESS_BYTES = _GIB  # a process's CUDA context and libraries, on the GPU and again on the host
 
 
@@ -54,19 +54,28 @@ def _num_trained(cell: Cell) -> int:
     )
 
 
+def _mlp_width(cell: Cell) -> int:
+    traits = cell.model.traits
+    return max(traits.mlp_sizes[0], traits.mlp_sizes[-1] * traits.experts_per_token)
+
+
 def _activations_of_a_layer(cell: Cell) -> int:
     """How many numbers autograd saves for each token."""
+    return 10 * cell.model.traits.hidden_size + 4 * _mlp_width(cell)
+
+
+def _forward_peak(cell: Cell, tokens: int, size: int, score_bytes: int, logit_bytes: int) -> int:
+    """Without gradients nothing is saved, so attention, the MLP and the head each have the memory in turn."""
     traits = cell.model.traits
-    return 10 * traits.hidden_size + 4 * max(
-        traits.mlp_sizes[0], traits.mlp_sizes[-1] * traits.experts_per_token
-    )
+    attention = size * tokens * 9 * traits.hidden_size + score_bytes
+    return max(attention, size * tokens * (4 * traits.hidden_size + 3 * _mlp_width(cell)), logit_bytes)
 
 
-def _kept_bytes(cell: Cell, number_bytes: int, records_layers: bool = True) -> int:
+def _kept_bytes(cell: Cell, number_bytes: int, layers: bool = True, logits: bool = True) -> int:
     """What a job records or assembles goes to disk beyond a budget."""
     traits = cell.model.traits
-    activations = _recorded_activations(cell) if records_layers else num_tokens(cell) * traits.vocab_size
-    return min(FOOTPRINT.kept_bytes, number_bytes * (activations + 2 * _num_trained(cell)))
+    of_a_token = logits * traits.vocab_size + layers * 2 * traits.num_layers * traits.hidden_size
+    return min(FOOTPRINT.kept_bytes, number_bytes * (num_tokens(cell) * of_a_token + 2 * _num_trained(cell)))
 
 
 def reference_bytes(cell: Cell) -> int:
@@ -77,15 +86,25 @@ def reference_bytes(cell: Cell) -> int:
     )
     is_long = length > FOOTPRINT.whole_attention_length
     scores = FOOTPRINT.scores_at_once if is_long else traits.num_heads * length * tokens
-    of_a_layer = tokens * _activations_of_a_layer(cell) + scores * (trains and not is_long)
     logits = min(tokens * traits.vocab_size, FOOTPRINT.logits_at_once)
-    num_saved = traits.num_layers if trains and not is_large(cell) else 1
+    if not trains:
+        # The truth's pass has only its own recordings beside it. The floor's are added afterwards.
+        passing = _kept_bytes(cell, 8) + _forward_peak(cell, tokens, 8, 16 * scores, 16 * logits)
+        return PROCESS_BYTES + _reference_weights(cell) + max(passing, _kept_bytes(cell, 16))
+    of_a_layer = tokens * _activations_of_a_layer(cell) + scores * (not is_long)
+    num_saved = 1 if is_large(cell) else traits.num_layers
     # Attention in parts keeps every layer's keys and values for the backward pass.
-    keys = 2 * tokens * traits.num_layers * traits.num_kv_heads * traits.head_size * (is_long and trains)
-    activations = 8 * (
-        keys + num_saved * of_a_layer + (3 if trains else 2) * scores + (4 if trains else 2) * logits
-    )
-    return _PROCESS_BYTES + _reference_weights(cell) + activations + _kept_bytes(cell, 16)
+    keys = 2 * tokens * traits.num_layers * traits.num_kv_heads * traits.head_size * is_long
+    activations = 8 * (keys + num_saved * of_a_layer + max(3 * scores, 4 * logits))
+    # A tensor too small to spill stays in memory, in each of its copies.
+    small = sum(size for size in _sizes(cell).values() if 4 * size < FOOTPRINT.least_spilled_bytes)
+    unspilled = _spilled_bytes_of_a_parameter(cell) * min(small, _num_trained(cell))
+    return PROCESS_BYTES + _reference_weights(cell) + activations + _kept_bytes(cell, 16) + unspilled
+
+
+def _spilled_bytes_of_a_parameter(cell: Cell) -> int:
+    """The truth's gradient, twice while it is saved; and the judge's masters, gradients and moments."""
+    return 16 + 48 * cell.needs_update + 40 * cell.saves_and_reloads
 
 
 def _reference_weights(cell: Cell) -> int:
@@ -101,7 +120,18 @@ def _reference_weights(cell: Cell) -> int:
     return max(8 * max(blocks.values()) + size * largest, 16 * largest * bool(cell.num_steps))
 
 
+def launches(cell: Cell) -> list[Cell]:
+    """The cell in each layout that its ranks start in, one after the other."""
+    reloading = cell.reloads[:1] if cell.saves_and_reloads else ()
+    return [cell, *(cell.but(layout=reload.layout) for reload in reloading)]
+
+
 def all_ranks_bytes(cell: Cell) -> int:
+    return max(map(launch_bytes, launches(cell)))
+
+
+def launch_bytes(cell: Cell) -> int:
+    """Of all ranks in the cell's own layout."""
     traits, layout, size, spec = cell.model.traits, cell.layout, cell.dtype.num_bytes, spec_of(cell.backend)
     # The first and the last stage each hold a tied embedding.
     tied = traits.vocab_size * traits.hidden_size * (traits.tied and layout.pp > 1)
@@ -112,11 +142,17 @@ def all_ranks_bytes(cell: Cell) -> int:
     share = layout.dp * (cell.input.microbatches or USUAL_MICROBATCHES)
     tokens = max(_longest_row(cell), num_tokens(cell) // share)
     scores = traits.num_heads * _longest_row(cell) * tokens * spec.holds_attention_scores(cell)
-    of_a_layer = size * tokens * _activations_of_a_layer(cell) + 4 * scores
-    activations = (
-        (traits.num_layers if trained else 1) * of_a_layer + 8 * scores + 12 * tokens * traits.vocab_size
-    )
-    each_rank = _PROCESS_BYTES + _kept_bytes(cell, 4, Kind.LAYER in cell.recorded.get(FORWARD, ()))
+    logits = tokens * traits.vocab_size
+    if trained:
+        of_a_layer = size * tokens * _activations_of_a_layer(cell) + 4 * scores
+        activations = traits.num_layers * of_a_layer + 8 * scores + 12 * logits
+    else:
+        # The loss takes 16-bit logits to fp32 first.
+        activations = _forward_peak(cell, tokens, size, 10 * scores, (8 + size * (size < 4)) * logits)
+    # Logits beyond the budget go straight to disk, and use none of it.
+    keeps_logits = size * logits <= FOOTPRINT.kept_bytes * layout.tp * layout.cp
+    keeps_layers = Kind.LAYER in cell.recorded.get(FORWARD, ())
+    each_rank = PROCESS_BYTES + _kept_bytes(cell, 4, keeps_layers, keeps_logits)
     return (
         layout.num_ranks * each_rank
         + spec.copies_of_model(layout) * (model + passing)
@@ -129,8 +165,7 @@ def disk_bytes(cell: Cell) -> int:
     # Each step records a gradient and a master, and under ZeRO a mask for each.
     steps = cell.num_steps + 2 * cell.recipe.num_continued_steps * cell.saves_and_reloads
     recorded = (8 + 10 * steps) * copies if cell.needs_update else 4 * copies
-    # The truth's gradient, twice while it is saved; and the judge's masters, gradients and moments.
-    spilled = 16 + 48 * cell.needs_update + 40 * cell.saves_and_reloads
+    spilled = _spilled_bytes_of_a_parameter(cell)
     saved = (20 + 8 * copies) * cell.model.traits.num_parameters * cell.saves_and_reloads
     return (spilled + max(0, recorded - 8)) * trained + saved + 24 * _recorded_activations(cell)
 

@@ -88,3 +88,15 @@ def test_only_miniatures_without_nccl_between_them_run_side_by_side(plan_cell):
 def test_a_full_disk_is_no_skip(plan_cell):
     with pytest.raises(OSError, match="No space left"):
         with_gpus(1).fit(plan_cell("layout=single"), Path("/proc"))  # it has no free block
+
+
+def test_the_ranks_that_reload_must_fit_too(plan_cell):
+    placement = Placement(Machine(num_cores=2, memory=23 << 30, cpu_name="", gpus=()), "cpu", 16, None)
+
+    def memory(layout):
+        cell = plan_cell(
+            "model=qwen2-7b", "dtype=bf16", "depth=2", "checks=[reload]", f"reload_layout={layout}"
+        )
+        return placement.demand(placement.with_one_reload(cell)).memory
+
+    assert memory("dp2") > 1.9 * memory("single")
