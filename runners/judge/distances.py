@@ -23,6 +23,7 @@ class Errors(Record):
     peak: float = 0.0
     peak_element: float = 0.0
     bias: float = 0.0  # a parameter's error along the truth: 0.05 if it is 5% too large
+    bias_spread: float = 0.0  # the RMS of `bias`, where the floor ran several times
     shape: tuple[int, ...] = ()  # of a parameter
     max_abs: float = 0.0
     mean_abs: float = 0.0

@@ -86,12 +86,13 @@ class ParameterFloors:
     def _scale(self, name: str) -> float:
         """The worst such error among all matrices (or all vectors).
 
-        If it is larger, the share of the overall error that would lie along the truth by chance is used.
+        If it is larger, the share of the overall error that would lie along the truth by chance is used, or
+        what did lie along it in the floor's several runs.
         """
         errors = self._errors[name]
         overall = at_least(errors.typical, self._by_its_weight(name))
         by_chance = overall * min(1.0, math.sqrt(_CORRELATED / math.prod(errors.shape)))
-        return at_least(by_chance, self._worst_bias[len(errors.shape) > 1])
+        return at_least(by_chance, max(errors.bias_spread, self._worst_bias[len(errors.shape) > 1]))
 
     def _row(self, name: str) -> float | None:
         """At least what the largest row would have, if it were as wrong as the whole."""

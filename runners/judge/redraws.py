@@ -62,7 +62,16 @@ def pooled(runs: Sequence[Errors]) -> Errors:
         own, others = abs(getattr(first, name)), (abs(getattr(each, name)) for each in runs[1:])
         if (share := _SHARE * max(filter(math.isfinite, others), default=0)) > own:
             higher[name] = min(share, _MOST_RAISED * own)
-    return first.but(**{n: v for n, v in higher.items() if "typical" in higher or n not in _WITH_THE_WHOLE})
+    kept = {name: each for name, each in higher.items() if "typical" in higher or name not in _WITH_THE_WHOLE}
+    return first.but(**kept, bias_spread=_bias_spread(runs))
+
+
+def _bias_spread(runs: Sequence[Errors]) -> float:
+    """A router's gradient follows a few tokens, so more of its error lies along it than its size suggests."""
+    biases = [each.bias for each in runs if math.isfinite(each.bias)]
+    if len(biases) < 2:
+        return 0.0
+    return min(math.hypot(*biases) / math.sqrt(len(biases)), runs[0].typical)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ import torch
 from runners.jobs import JudgeJob, MiniatureJob, Verdicts
 from runners.judge import verdicts
 from runners.judge.distances import Errors
+from runners.judge.parameter_floors import ParameterFloors
 from runners.judge.redraws import NUM_REDRAWS, pooled, rounding_anew, second_verdict
 from runners.judge.reference import Comparison, Floors, open_source
 from runners.models import miniature
@@ -47,8 +48,23 @@ def test_each_redraw_rounds_in_its_own_way_and_by_one_step_at_most():
 def test_a_redraw_counts_by_half_and_up_to_four_times_unless_it_overflows():
     floor = Errors(typical=0.04, worst=0.5, bias=-0.01, max_abs=1, shape=(2, 3))
     redrawn = Errors(typical=0.4, worst=0.9, bias=-0.04, max_abs=math.inf, column=math.nan)
-    assert pooled([floor, redrawn, floor]) == floor.but(typical=0.16, bias=0.02)
-    assert pooled([floor, redrawn.but(typical=0.05)]) == floor
+    assert pooled([floor, redrawn, floor]).but(bias_spread=0) == floor.but(typical=0.16, bias=0.02)
+    assert pooled([floor, redrawn.but(typical=0.05)]).but(bias_spread=0) == floor
+
+
+def test_the_spread_of_a_scale_raises_the_floor_of_its_own_parameter_alone():
+    steady = Errors(typical=15e-4, bias=1e-4, shape=(4, 64))
+    parameters = dict.fromkeys(("router", "other"), SimpleNamespace(local_name="gate"))
+
+    def scales(*biases):
+        router = pooled([steady, *(steady.but(bias=each) for each in biases)])
+        floors = ParameterFloors(parameters, {"router": router, "other": steady}, least=0)
+        return floors["router"].scale, floors["other"].scale
+
+    by_chance = 15e-4 / 4
+    assert scales() == scales(2e-4, -1e-4) == pytest.approx((by_chance, by_chance))
+    assert scales(-7e-4, math.nan) == pytest.approx((5e-4, by_chance))
+    assert scales(1.0) == pytest.approx((steady.typical, by_chance))
 
 
 @pytest.mark.parametrize(
