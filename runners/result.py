@@ -22,6 +22,7 @@ class Status(StrEnum):
     ERROR = "error"
     TIMEOUT = "timeout"
     MISSING = "missing"
+    UNJUDGED = "unjudged"  # the stack does it, or the user named it, and matrix cannot judge it
     XPASS = "xpass"
     XFAIL = "xfail"
     PASS = "pass"
@@ -114,6 +115,8 @@ class CellResult(Record):
     device: str = ""
     device_name: str = ""
     tf32: bool | None = None  # whether fp32 products used TF32, in the ranks and the floor alike
+    num_positions: int | None = None  # of the longest document that was judged
+    without_dropout: bool = False  # the model or the script asked for dropout, and it was turned off
     seconds: float = 0.0
     rerun: str = ""
     notes: tuple[str, ...] = ()

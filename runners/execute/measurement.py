@@ -16,6 +16,8 @@ class Measurement:
     engine: dict[str, str] = field(default_factory=dict)
     dtype_cost: DtypeCost | None = None
     tf32: bool | None = None
+    num_positions: int | None = None
+    without_dropout: bool = False
     lowered_scale: float | None = None  # the loss scale that a run fell back on
     failed_log: Path | None = None
     notes: tuple[str, ...] = ()

@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 from runners.backends.spec import spec_of
 from runners.cell import Backend, Cell, Check, Device
@@ -18,10 +17,10 @@ from runners.execute.known_faults import Results, applies, foreseen, weigh
 from runners.execute.loss_scale import backed_off, scale_notes
 from runners.execute.measurement import Measurement
 from runners.execute.placement import Placement
-from runners.execute.redaction import redact
 from runners.execute.reference_key import reference_arguments
 from runners.execute.script_run import ScriptRun
 from runners.execute.sites import clean_site, engine_site, reference_site
+from runners.execute.stored import ready_to_store
 from runners.launch.devices import Machine
 from runners.launch.inventory import DEPENDENCIES, Dependencies
 from runners.launch.launcher import JobFailed, Launcher
@@ -31,15 +30,6 @@ from runners.launch.site import Site
 from runners.models.files import fingerprint
 from runners.records import digest
 from runners.result import CellResult, Status, unmeasured
-
-_LOG_TAIL_LINES = 30
-_MAX_STORED_PROMPTS = 100_000  # characters
-# These would make up most of result.json. They follow from the model's config and the backend's file, and a
-# check names the known fault that it met.
-_BULKY: dict[str, Any] = {
-    "model": {"traits": {"parameters", "config"}, "full_size": {"parameters", "config"}},
-    "backend": {"known_faults"},
-}
 
 
 @dataclass(frozen=True)
@@ -102,9 +92,7 @@ class Runner:
         measurement = Measurement()
         for check, reason in cell.unsupported.items():
             measurement.add(unmeasured([check], Status.UNSUPPORTED, reason))
-        result = CellResult(
-            id=cell.id, axes=cell.axes, checks=(), miniature=cell.model.miniature, cell=_as_data(cell)
-        )
+        result = CellResult(id=cell.id, axes=cell.axes, checks=(), miniature=cell.model.miniature)
         if cell.runnable:
             result = result.but(device=self.device, device_name=self._site.device_name)
             try:
@@ -120,17 +108,16 @@ class Runner:
             except JobFailed as failure:
                 measurement.add(unmeasured(cell.runnable, failure.status, str(failure)))
                 measurement.failed_log = failure.log
-        checks = [measurement.results[check] for check in cell.checks]
-        backends = filter(None, [cell.twin.backend if cell.twin else None, cell.sampler, cell.backend])
-        env = {name: value for backend in backends for name, value in backend.env.items()}
-        return result.but(
-            checks=tuple(check.but(reason=redact(check.reason, env)) for check in checks),
+        result = result.but(
+            checks=tuple(measurement.results[check] for check in cell.checks),
             engine=measurement.engine,
             tf32=measurement.tf32,
+            num_positions=measurement.num_positions,
+            without_dropout=measurement.without_dropout,
             notes=measurement.notes,
             dtype_cost=measurement.dtype_cost,
-            log_tail=redact(_tail(measurement.failed_log or folder / "rank0.log"), env),
         )
+        return ready_to_store(result, cell, measurement.failed_log or folder / "rank0.log")
 
     def _run_fitted(
         self, cell: Cell, folder: Path, versions: Mapping[str, str], measurement: Measurement
@@ -230,25 +217,3 @@ class Runner:
             f"Importing {module} initialises CUDA, so the ranks of {cell.backend.name} start cold."
             for module in self.launcher.cold_modules(engine_site(cell, site))[:1]
         )
-
-
-def _as_data(cell: Cell) -> dict[str, Any]:
-    def without_secrets(backend: Backend) -> Backend:
-        return backend.but(env={name: redact(value, backend.env) for name, value in backend.env.items()})
-
-    cell = cell.but(
-        backend=without_secrets(cell.backend), sampler=cell.sampler and without_secrets(cell.sampler)
-    )
-    if len(str(cell.input.prompts)) > _MAX_STORED_PROMPTS:
-        cell = cell.but(input=cell.input.but(prompts=()))
-    twin = cell.twin and _as_data(cell.twin)
-    return cell.but(twin=None).model_dump(mode="json", exclude=_BULKY) | {"twin": twin}
-
-
-def _tail(log: Path) -> str:
-    try:
-        with log.open("rb") as file:
-            file.seek(max(0, log.stat().st_size - 6000))
-            return "\n".join(file.read().decode(errors="replace").splitlines()[-_LOG_TAIL_LINES:])
-    except OSError:
-        return ""
