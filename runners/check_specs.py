@@ -68,20 +68,20 @@ class CheckSpec:
 
 
 IDENTICAL = "identical"
-_OF_AN_UPDATE = {Kind.GRAD, Kind.GRAD_NORM, Kind.MASTER}
+_OF_AN_UPDATE = {Kind.LOSS, Kind.GRAD, Kind.GRAD_NORM, Kind.MASTER}
 # In the order of the reports.
 _TABLE = (
     CheckSpec("weights", {INITIAL: {Kind.MISMATCH}}),
     CheckSpec("layers", {FORWARD: {Kind.LAYER}}, needs_layers=True),
     CheckSpec("logits", {FORWARD: {Kind.LOGITS, Kind.TOKEN_LOSS}}),
     CheckSpec("loss", {FIRST_STEP: {Kind.TOKEN_LOSS, Kind.LOSS}}),
-    CheckSpec("grads", {FIRST_STEP: {Kind.GRAD}}),
+    CheckSpec("grads", {FIRST_STEP: {Kind.LOSS, Kind.GRAD}}),  # the loss tells a NaN from an overflow
     CheckSpec(
         "replicas",
         {FORWARD: {Kind.LAYER, Kind.LOGITS}, FIRST_STEP: {Kind.GRAD}, TRAINED: {Kind.WEIGHT, Kind.MASTER}},
         needs_replicas=True,
     ),
-    CheckSpec("step", {EVERY_STEP: {Kind.LOSS, *_OF_AN_UPDATE}, TRAINED: {Kind.WEIGHT}}),
+    CheckSpec("step", {EVERY_STEP: _OF_AN_UPDATE, TRAINED: {Kind.WEIGHT}}),
     CheckSpec("reload", {EVERY_STEP: _OF_AN_UPDATE, TRAINED: {Kind.WEIGHT}, CONTINUED: _OF_AN_UPDATE}),
     CheckSpec("decode", {DECODE: set()}, is_usual=False),
     CheckSpec("sync", {TRAINED: {Kind.WEIGHT}}, needs_sampler=True, is_usual=False),

@@ -165,10 +165,22 @@ class JudgeJob(CellJob):
     twin: TwinFolders | None = None
 
 
+class StrongerRun(Record):
+    """What `step` needs, where it would have passed a fault."""
+
+    rate_factor: float
+    steps: int
+    missed: str  # that fault
+
+
 class Verdicts(Record):
     checks: tuple[CheckResult, ...]
     dtype_cost: DtypeCost | None
     notes: tuple[str, ...]
+    num_positions: int | None = None
+    without_dropout: bool = False
+    has_nan_forward: bool = False  # a forward pass was not finite, and no overflow came before it
+    stronger_run: StrongerRun | None = None
 
 
 class Clip(Record):

@@ -57,6 +57,9 @@ class Kind(StrEnum):
     ROUTER_SCORES = "router_scores"  # what a router takes its top k of
     GROUP_SCORES = "group_scores"  # the same for its groups of experts
     LOSS = "loss"
+    # A script's gradient at its logits: as the factor of each token's cross entropy, or else as it is.
+    TOKEN_WEIGHT = "token_weight"
+    LOGIT_GRAD = "logit_grad"
     GRAD_NORM = "grad_norm"
     GRAD = "grad"
     WEIGHT = "weight"

@@ -1,5 +1,6 @@
 """How a cell trains: what it minimises, and with which optimizer. The truth follows both."""
 
+from pathlib import Path
 from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat
@@ -13,6 +14,7 @@ STEPS_AFTER_RELOAD = 2
 # A threshold that no gradient norm reaches. With 0 for `clip_grad` or `gradient_clipping`, Megatron and
 # DeepSpeed would skip their clipping code, which also computes the norm.
 NO_CLIP = 1e30
+RECORDED = "recorded"  # the `objective` that takes a script's word for its loss
 
 
 class CannotFollow(Exception):
@@ -26,6 +28,8 @@ class Objective(Record):
     balancing_coefficient: NonNegativeFloat = 0.0
     is_models_own: bool = False  # the loss is what the model's own code returns, and not the cross entropy
     function: str | None = None  # the user's own loss over the labelled tokens' log-probabilities
+    # The folder with each step's gradient at the logits. The truth runs backward from that, with no loss.
+    recorded_in: Path | None = None
 
     @property
     def balances(self) -> bool:
@@ -49,9 +53,11 @@ class Recipe(Record):
     decays_stacked_biases: bool = True  # the experts' biases, which Hugging Face holds as one matrix
     clip: NonNegativeFloat | None = None  # a declared threshold; 0 turns clipping off
     rates: tuple[NonNegativeFloat, ...] = ()  # of each step under a schedule; if empty, all use `lr`
+    # The engine does not read this one. Its rank multiplies the rate around each step of its optimizer.
+    rate_factor: PositiveFloat = 1.0
 
     def rate(self, step: int) -> float:
-        return self.rates[step] if self.rates else self.lr
+        return self.rate_factor * (self.rates[step] if self.rates else self.lr)
 
     @property
     def clips(self) -> bool:

@@ -12,6 +12,7 @@ from runners.backends.file_effects import hold_file_to_cell, note_idle
 from runners.backends.options import watch_options
 from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches
 from runners.backends.protocol import Engine, Setup
+from runners.backends.rates import RateFactor
 from runners.jobs import CellJob, RankJob, RankReport, ScriptJob
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.launch.staging import STAGED_BACKEND, stage_through_host
@@ -31,6 +32,7 @@ def run(job: RankJob) -> None:
     setup = _make_setup(job, device)
     hold_file_to_cell(setup)
     watch_options(setup)
+    rates = RateFactor(job.cell.recipe.rate_factor)
     engine: Engine = resolve(backend.target)(setup)
     # The watch starts after the build, because a call made while a patch is being installed does not show
     # that the model uses the function.
@@ -44,6 +46,7 @@ def run(job: RankJob) -> None:
     finally:
         if close := getattr(engine, "close", None):
             close()
+    rates.require_use()
     note_idle(setup)
     report = RankReport(
         engine=getattr(engine, "details", {}),

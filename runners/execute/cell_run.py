@@ -225,7 +225,4 @@ class CellRun:
             sync=sync_folders(self.work),
         )
         self._launch("judge", job, self.clean)
-        verdicts = Verdicts.read(self.work / "verdicts.json")
-        self.measurement.add(verdicts.checks)
-        self.measurement.dtype_cost = verdicts.dtype_cost
-        self.measurement.notes += verdicts.notes
+        self.measurement.add_verdicts(Verdicts.read(self.work / "verdicts.json"))

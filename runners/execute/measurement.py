@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runners.cell import Cell, Check
-from runners.jobs import RankReport
+from runners.jobs import RankReport, StrongerRun, Verdicts
 from runners.launch.launcher import JobFailed
 from runners.result import CheckResult, DtypeCost, Status
 
@@ -19,12 +19,21 @@ class Measurement:
     num_positions: int | None = None
     without_dropout: bool = False
     lowered_scale: float | None = None  # the loss scale that a run fell back on
+    has_nan_forward: bool = False
+    stronger_run: StrongerRun | None = None
     failed_log: Path | None = None
     notes: tuple[str, ...] = ()
 
     def add(self, results: Iterable[CheckResult]) -> None:
         for result in results:
             self.results.setdefault(result.check, result)
+
+    def add_verdicts(self, verdicts: Verdicts) -> None:
+        self.add(verdicts.checks)
+        self.notes += verdicts.notes
+        self.dtype_cost, self.num_positions = verdicts.dtype_cost, verdicts.num_positions
+        self.without_dropout, self.has_nan_forward = verdicts.without_dropout, verdicts.has_nan_forward
+        self.stronger_run = verdicts.stronger_run
 
     def read_reports(self, cell: Cell, folder: Path, checks: tuple[Check, ...]) -> None:
         reports = [RankReport.read(folder / f"rank{rank}.json") for rank in range(cell.layout.num_ranks)]

@@ -1,0 +1,73 @@
+"""Runs `step` again with larger rates or more steps, where it would have passed a fault."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from runners.backends.spec import spec_of
+from runners.cell import Cell
+from runners.execute.measurement import Measurement
+from runners.jobs import StrongerRun
+from runners.result import CheckResult, Status
+
+# The first factor can fall short, where rounding hid how far the weights were meant to move.
+_MAX_RUNS = 2
+
+
+def strengthened(cell: Cell, first: Measurement, measure: Callable[[Cell, int], Measurement]) -> Measurement:
+    """`measure` gets a cell and the number of the run. Only an `unjudged` result of `step` is replaced."""
+    last, factor = first, 1.0
+    for number in range(1, _MAX_RUNS + 1):
+        if not last.stronger_run or last.results["step"].status is not Status.UNJUDGED:
+            break
+        wanted = last.stronger_run.but(rate_factor=factor * last.stronger_run.rate_factor)
+        scale = last.lowered_scale or cell.dtype.loss_scale
+        last = measure(_stronger(cell.but(dtype=cell.dtype.but(loss_scale=scale)), wanted), number)
+        factor = wanted.rate_factor
+    if last is first:
+        return first
+    assert first.stronger_run
+    how = _describe(cell, wanted)
+    result = _joined(first.results["step"], last.results["step"], how)
+    note = f"On {cell.backend.in_notes}, `step` could have missed {first.stronger_run.missed}, so it ran again {how}."
+    near_misses = last.notes if result.first_ratio else ()
+    return replace(
+        first,
+        results=first.results | {"step": result},
+        notes=tuple(dict.fromkeys([*first.notes, note, *near_misses])),
+        failed_log=first.failed_log or last.failed_log,
+    )
+
+
+def _stronger(cell: Cell, wanted: StrongerRun) -> Cell:
+    spec, factor = spec_of(cell.backend), wanted.rate_factor
+    cell = cell.but(checks=("step",), twin=None, steps=wanted.steps)
+    if cell.recipe.rates:  # a schedule lists its rates for the cell's steps
+        return cell.but(recipe=cell.recipe.but(rates=spec.recipe(cell).rates, rate_factor=factor))
+    # An engine that takes its rate from the recipe needs no optimizer of torch's to have it multiplied.
+    faster = cell.but(recipe=cell.recipe.but(lr=factor * cell.recipe.lr))
+    if not spec.runs_itself and math.isclose(spec.recipe(faster).lr, faster.recipe.lr):
+        return faster
+    return cell.but(recipe=cell.recipe.but(rate_factor=factor))
+
+
+def _describe(cell: Cell, wanted: StrongerRun) -> str:
+    changes = []
+    if wanted.rate_factor > 1:
+        changes.append(f"every learning rate multiplied by {wanted.rate_factor:,.0f}")
+    if wanted.steps > cell.steps:
+        changes.append(f"{wanted.steps} steps")
+    return f"with {' and '.join(changes)}"
+
+
+def _joined(weak: CheckResult, strong: CheckResult, how: str) -> CheckResult:
+    if strong.status is Status.FAIL:
+        return strong.but(reason=f"{strong.reason}; {how}")
+    if strong.status is not Status.PASS:
+        return weak.but(reason=f"{weak.reason}, and a run {how} gave no verdict: {strong.reason}")
+    ratios = {rule: max(ratio, weak.ratios.get(rule, 0.0)) for rule, ratio in strong.ratios.items()}
+    return strong.but(
+        reason="; ".join(filter(None, [f"it also passed {how}", strong.reason])),
+        ratios=weak.ratios | ratios,
+        first_ratio=strong.first_ratio or weak.first_ratio,
+    )
