@@ -178,6 +178,7 @@ class Verdicts(Record):
     dtype_cost: DtypeCost | None
     notes: tuple[str, ...]
     num_positions: int | None = None
+    num_trained_positions: int | None = None
     without_dropout: bool = False
     has_nan_forward: bool = False  # a forward pass was not finite, and no overflow came before it
     stronger_run: StrongerRun | None = None

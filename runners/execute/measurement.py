@@ -17,6 +17,7 @@ class Measurement:
     dtype_cost: DtypeCost | None = None
     tf32: bool | None = None
     num_positions: int | None = None
+    num_trained_positions: int | None = None
     without_dropout: bool = False
     lowered_scale: float | None = None  # the loss scale that a run fell back on
     has_nan_forward: bool = False
@@ -33,7 +34,7 @@ class Measurement:
         self.notes += verdicts.notes
         self.dtype_cost, self.num_positions = verdicts.dtype_cost, verdicts.num_positions
         self.without_dropout, self.has_nan_forward = verdicts.without_dropout, verdicts.has_nan_forward
-        self.stronger_run = verdicts.stronger_run
+        self.num_trained_positions, self.stronger_run = verdicts.num_trained_positions, verdicts.stronger_run
 
     def read_reports(self, cell: Cell, folder: Path, checks: tuple[Check, ...]) -> None:
         reports = [RankReport.read(folder / f"rank{rank}.json") for rank in range(cell.layout.num_ranks)]
