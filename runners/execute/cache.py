@@ -18,8 +18,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import runners
+from runners.execute.eviction import evict
 from runners.launch.inventory import DEPENDENCIES, Dependencies, Inventory
-from runners.launch.overlays import cache_home
+from runners.launch.overlays import cache_home, overlays_root
 from runners.launch.reads import collecting, joined, report
 from runners.records import digest, file_digest
 
@@ -32,7 +33,7 @@ def default_root() -> Path:
 
 
 def open_cache(gib: float, inventory: Inventory | None = None) -> "Cache":
-    return Cache(default_root(), int(gib * (1 << 30)), inventory)
+    return Cache(default_root(), int(gib * (1 << 30)), inventory, overlays_root())
 
 
 @functools.cache
@@ -50,8 +51,11 @@ def contents_of(entry: Path) -> dict[str, int]:
 
 
 class Cache:
-    def __init__(self, root: Path, max_bytes: int, inventory: Inventory | None = None) -> None:
+    def __init__(
+        self, root: Path, max_bytes: int, inventory: Inventory | None = None, overlays: Path | None = None
+    ) -> None:
         self.root = root
+        self._overlays = overlays  # the folders of `pip`, which count towards the cap
         self._inventory = inventory or Inventory()
         self._max_bytes = max_bytes
         self._verified: set[Path] = set()
@@ -107,22 +111,7 @@ class Cache:
         self._verified.add(folder)
 
     def trim(self) -> None:
-        """Evict the least recently used entries that nobody holds, down to the cap."""
-        entries = []
-        for folder in self.root.glob("*/"):
-            with suppress(FileNotFoundError):  # another run evicted it
-                size = sum(file.stat().st_size for file in folder.iterdir())
-                entries.append((folder.stat().st_mtime, size, folder))
-        excess = sum(size for _, size, _ in entries) - self._max_bytes
-        for _, size, folder in sorted(entries):
-            if excess <= 0:
-                return
-            with (
-                suppress(BlockingIOError),
-                _locked(folder.with_suffix(".use"), fcntl.LOCK_EX | fcntl.LOCK_NB),
-            ):
-                shutil.rmtree(folder, ignore_errors=True)
-                excess -= size
+        evict(self.root, self._overlays, self._max_bytes)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -42,6 +42,7 @@ class Launcher:
         self._stopped = False
         self._installing = threading.Lock()
         self._overlays: dict[object, Path | str] = {}  # the folder, or why there is none
+        self._held_overlays = ExitStack()
         self.inventory = Inventory()  # made before any parent, so that it knows what changed under one
 
     def __enter__(self) -> "Launcher":
@@ -57,11 +58,14 @@ class Launcher:
             self._changed.notify_all()
         for parent in list(self._parents.values()):
             parent.close()
+        self._held_overlays.close()
 
     def close_engines(self) -> None:
-        """Frees the memory of the parents that hold an engine. Call it while no job runs."""
+        """Ends the parents that hold an engine, and lets go of their `pip`. Call it while no job runs."""
         for key in [key for key in self._parents if key[-1]]:
             self._parents.pop(key).close()
+        self._overlays.clear()
+        self._held_overlays.close()
 
     def warm_up(self, site: Site) -> None:
         # The cells report a failed `pip`.
@@ -171,7 +175,9 @@ class Launcher:
         with self._installing:
             if (key := (site.python, pip, tuple(env.items()))) not in self._overlays:
                 try:
-                    self._overlays[key] = overlay(site.python, pip, self.installation(bare), env)
+                    self._overlays[key] = overlay(
+                        site.python, pip, self.installation(bare), env, self._held_overlays
+                    )
                 except PipFailed as failure:
                     self.raise_if_stopped()
                     self._overlays[key] = f"pip could not install {', '.join(pip)}: {failure}"

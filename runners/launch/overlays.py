@@ -9,7 +9,7 @@ import shutil
 import subprocess
 import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -31,6 +31,10 @@ def cache_home() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
 
 
+def overlays_root() -> Path:
+    return cache_home() / "matrix-pip"
+
+
 def run_pip(python: Path, arguments: Sequence[str], env: Mapping[str, str]) -> str:
     done = subprocess.run(
         [str(python), "-P", "-m", "pip", "--disable-pip-version-check", "--no-input", *arguments],
@@ -48,17 +52,27 @@ def run_pip(python: Path, arguments: Sequence[str], env: Mapping[str, str]) -> s
     return done.stdout
 
 
-def overlay(python: Path, requirements: Sequence[str], installation: str, env: Mapping[str, str]) -> Path:
-    """The folder, installed if need be. `installation` is a digest of what the interpreter has already."""
+def overlay(
+    python: Path,
+    requirements: Sequence[str],
+    installation: str,
+    env: Mapping[str, str],
+    holds: ExitStack | None = None,
+) -> Path:
+    """The folder, installed if need be. No run evicts it until `holds` is closed.
+
+    `installation` is a digest of what the interpreter has already.
+    """
     sources = {name: value for name, value in {**os.environ, **env}.items() if name.startswith(_SOURCES)}
-    # It is kept apart from the references, whose cap could evict it under another run.
-    folder = cache_home() / "matrix-pip" / digest(python, sorted(requirements), installation, sources, env)
+    folder = overlays_root() / digest(python, sorted(requirements), installation, sources, env)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with folder.with_suffix(".lock").open("a+") as lock:
+    with ExitStack() as own, folder.with_suffix(".lock").open("a+") as lock:
+        fcntl.flock((holds or own).enter_context(folder.with_suffix(".use").open("a+")), fcntl.LOCK_SH)
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not _is_whole(folder):
             log.warning("Installing %s into %s.", ", ".join(requirements), folder)
             _install(python, requirements, env, folder)
+        os.utime(folder)
     return folder
 
 
@@ -72,7 +86,7 @@ def _is_whole(folder: Path) -> bool:
 
 def _install(python: Path, requirements: Sequence[str], env: Mapping[str, str], folder: Path) -> None:
     # The pip of a run that was killed may still be writing, so each try has a draft of its own.
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=".") as scratch:
+    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f".{folder.name}-") as scratch:
         draft = Path(scratch, "packages")
         draft.mkdir()
         if needed := _lacking(python, requirements, env):

@@ -1,9 +1,13 @@
 import os
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
 
 import pytest
 
-from runners.execute.cache import Cache
+from runners.execute.cache import Cache, open_cache
+from runners.launch.overlays import overlay
 
 
 @pytest.fixture
@@ -58,3 +62,26 @@ def test_trim_evicts_the_oldest_entry_that_is_not_in_use(tmp_path, read):
             os.utime(folder, (age, age))
         cache.trim()
     assert [folder.exists() for folder in folders] == [True, False, True]
+
+
+def test_trim_deletes_only_what_the_cache_made(tmp_path, read, write):
+    cache = Cache(tmp_path / "cache", 0, overlays=tmp_path / "pip")
+    entry = read(cache, "a")
+    names = ".git", "runners", f"notes-{'a' * 24}-0", "a" * 24
+    theirs = [write(f"{root}/{name}/file", "theirs") for root in ("cache", "pip") for name in names]
+    cache.trim()
+    assert not entry.exists()
+    assert [file.read_text() for file in theirs] == ["theirs"] * 8
+    assert {path.suffix for path in tmp_path.glob("*/*") if path.is_file()} == {".use", ".build"}
+
+
+def test_trim_evicts_a_folder_of_pip_once_no_run_holds_it(tmp_path, monkeypatch, wheel_index):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    with ExitStack() as holds:
+        folder = overlay(Path(sys.executable), ["knob==1.0"], "", wheel_index({"1.0": "A = 1"}), holds)
+        open_cache(0).trim()
+        assert (folder / "knob.py").exists()
+    open_cache(1).trim()
+    assert (folder / "knob.py").exists()
+    open_cache(0).trim()
+    assert not folder.exists()
