@@ -2,15 +2,30 @@
 
 import argparse
 import math
+import os
 import sys
 from collections.abc import Sequence
+from pathlib import Path
+
+from matrix.config.paths import hide_working_folder
+from matrix.running.interrupts import exit_code_of
+from matrix.running.ownership import holds_a_run, not_ours
+from matrix.running.withdrawal import withdraw_typed_out
+
+if __name__ == "__main__":
+    hide_working_folder()
+    withdraw_typed_out(sys.argv[1:])  # before the slow imports, during which it may be killed
 
 import pandas
 import yaml
 
-from matrix.config.paths import hide_working_folder
-from matrix.running.interrupts import exit_code_of
+from matrix.cli import execute
+from matrix.config.argv import parse_command_line
+from matrix.config.compose import compose_requests
+from matrix.running.out import read_plan, read_result
+from runners.records import write_atomically
 
+LIMITS = "limits.yaml"
 MARGIN = 1.5  # a new limit is this many times the largest ratio seen
 # A ratio of more than this many times its limit is a fault, not rounding, and must not set a new limit.
 FAULT_ABOVE = 3
@@ -19,16 +34,17 @@ ENOUGH_CELLS, ENOUGH_OF_A_PRECISION = 80, 20
 
 
 def main(arguments: Sequence[str]) -> int:
-    from matrix.cli import execute
-    from matrix.running.out import read_plan, read_result
-
     parser = argparse.ArgumentParser("python -m matrix.calibrate", description=__doc__.partition(": ")[2])
     parser.add_argument("--seeds", type=int, default=3, help="how many (default: 3)")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--sweep", default="calibration", help="a sweep of correct cells")
     options, overrides = parser.parse_known_args(arguments)
     seeds = f"seed=range({options.first_seed},{options.first_seed + options.seeds})"
-    if not (outcome := execute(["-m", f"+sweep={options.sweep}", seeds, *overrides])):
+    command = ["-m", f"+sweep={options.sweep}", seeds, *overrides]
+    settings = compose_requests(parse_command_line(command))[0].settings
+    if settings.out and not settings.dry_run:
+        _require_own_limits(settings.out.expanduser())
+    if not (outcome := execute(command)):
         return 0
     report, plan = outcome.report, read_plan(outcome.out)
     ratios = pandas.DataFrame(
@@ -58,7 +74,7 @@ def main(arguments: Sequence[str]) -> int:
             f"No limits were written: a ratio is over {FAULT_ABOVE} times its limit. Find that fault first."
         )
         return 1
-    path = outcome.out / "limits.yaml"
+    path = outcome.out / LIMITS
     limits: dict[str, object] = {**derive_limits(ratios)}
     if shortfall := find_shortfall(ratios):
         print(
@@ -67,9 +83,22 @@ def main(arguments: Sequence[str]) -> int:
     else:
         device = "cpu" if report.ran[0].device == "cpu" else report.ran[0].device_name
         limits = {"calibrated_on": device, **limits}
-    path.write_text(yaml.safe_dump(limits, sort_keys=False))
+    write_atomically(path, yaml.safe_dump(limits, sort_keys=False))
     print(f"Limits: {path}. To use them, put that file in the folder that --config-dir names.")
     return report.exit_code
+
+
+def _require_own_limits(out: Path) -> None:
+    """Limits are ours if a multirun left them, and nobody has laid them out otherwise or added a comment."""
+    if not os.path.lexists(path := out / LIMITS):
+        return
+    try:
+        text = path.read_text()
+        is_as_written = text == yaml.safe_dump(yaml.safe_load(text), sort_keys=False)
+    except (OSError, ValueError, yaml.YAMLError):
+        is_as_written = False
+    if not (is_as_written and holds_a_run(out) and (out / "hydra").is_dir()):
+        raise not_ours(path)
 
 
 def _precision(cell: dict) -> str:
@@ -112,5 +141,4 @@ def derive_limits(ratios: pandas.DataFrame) -> dict[str, dict[str, float]]:
 
 
 if __name__ == "__main__":
-    hide_working_folder()
     sys.exit(exit_code_of(lambda: main(sys.argv[1:])))

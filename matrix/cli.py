@@ -1,8 +1,7 @@
 """The command line. `execute` is the whole flow."""
 
-import shlex
 from collections.abc import Sequence
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -20,11 +19,13 @@ from matrix.planning.probe import Prober
 from matrix.planning.workload import Workload, plan_workload
 from matrix.running.earlier_run import read_baseline
 from matrix.running.interrupts import exit_code_of, ignore_interrupts, interruptible
+from matrix.running.locks import claim
 from matrix.running.multirun import run_multirun
-from matrix.running.out import Plan, claim, new_folder
+from matrix.running.out import Plan, begin_run, new_folder
+from matrix.running.ownership import require_ours
 from matrix.running.publish import publish
 from matrix.running.schedule import Schedule
-from matrix.running.withdrawal import withdraw_reports, withdrawing
+from matrix.running.withdrawal import withdraw
 from matrix.running.work import Work, make_plan, share_out_work
 from reports.progress import live_progress
 from reports.report import Report
@@ -64,25 +65,25 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
     if line.wants_settings:
         print(yaml.safe_dump(settings.model_dump(mode="json", exclude_unset=True), sort_keys=False), end="")
         return None
-    _require_something_to_run(settings, catalog)
-    baseline = read_baseline(settings.baseline) if settings.baseline else None
     out = settings.out.expanduser() if settings.out else None
-    used_out = out if out and out.is_dir() and not settings.dry_run else None
+    used_out = out if out and out.exists() and not settings.dry_run else None
     with interruptible(), Launcher() as launcher, ExitStack() as claims:
-        cache = open_cache(settings.cache_gib, launcher.inventory)
         if used_out:
+            require_ours(used_out)
             claims.enter_context(claim(used_out))
-        with withdrawing(used_out) if used_out else nullcontext():
-            workload = _plan(line, requests, catalog, Prober(launcher, cache))
+            withdraw(used_out)
+        _require_something_to_run(settings, catalog)
+        baseline = read_baseline(settings.baseline) if settings.baseline else None
+        cache = open_cache(settings.cache_gib, launcher.inventory)
+        workload = _plan(line, requests, catalog, Prober(launcher, cache))
         if settings.dry_run:
             print(describe_workload(workload))
             return None
         out = out or new_folder()
         if not used_out:  # a new folder is made only now, so that a refused command leaves none
             claims.enter_context(claim(out))
-            withdraw_reports(out)  # another run may have made it in the meantime
         plan = make_plan(workload).but(baseline=baseline)
-        plan.write(out / "plan.json")
+        begin_run(out, plan)
         interrupted = _run_jobs(line, share_out_work(workload, out, plan.run_id), launcher, out, plan)
         report = publish(out, plan, interrupted)
         cache.trim()
@@ -128,8 +129,8 @@ def _require_something_to_run(settings: Settings, catalog: Catalog) -> None:
         raise UsageError("resume=true needs the folder of the earlier run, as out=FOLDER.")
 
 
-def run_to_frame(overrides: str | Sequence[str]) -> "pandas.DataFrame":
-    outcome = execute(shlex.split(overrides) if isinstance(overrides, str) else overrides)
+def run_to_frame(arguments: Sequence[str]) -> "pandas.DataFrame":
+    outcome = execute(arguments)
     frame = to_frame(outcome.report.results if outcome else [])
     if outcome:
         if outcome.report.interrupted:

@@ -9,14 +9,17 @@ from pathlib import Path
 
 from matrix.config.paths import hide_working_folder
 from matrix.running.interrupts import exit_code_of
+from matrix.running.withdrawal import withdraw_merged_out, withdraw_reports
 
 if __name__ == "__main__":
     hide_working_folder()
+    withdraw_merged_out(sys.argv[1:])  # before the slow imports, during which it may be killed
 
 from matrix.running.earlier_run import read_baseline
-from matrix.running.out import Plan, PlannedCell, cell_folder, claim, read_plan, read_result
+from matrix.running.locks import claim
+from matrix.running.out import Plan, PlannedCell, begin_run, cell_folder, read_plan, read_result
+from matrix.running.ownership import PLAN, WITHDRAWN_PLAN, clear_cell, require_ours
 from matrix.running.publish import publish
-from matrix.running.withdrawal import withdraw_reports
 from runners.errors import UsageError
 from runners.launch.inventory import DEPENDENCIES
 from runners.result import SEVERITY, CellResult, Status
@@ -30,15 +33,19 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
     out = options.out.expanduser()
     plans = {folder.resolve(): read_plan(folder) for folder in options.folders}
-    if (out / "plan.json").exists() and out.resolve() not in plans and not read_plan(out).is_merged:
+    require_ours(out)
+    if (out / PLAN).exists() and out.resolve() not in plans and not read_plan(out).is_merged:
         raise UsageError(f"{out} holds another run. Name it among the folders too, or choose another --out.")
     plan = _joined(plans, out.resolve())
     if options.baseline:
         plan = plan.but(baseline=read_baseline(options.baseline))
     with claim(out):
-        withdraw_reports(out)
         # The plan goes first, so that a merge that is killed leaves `missing` rows and no older merge's.
-        plan.write(out / "plan.json")
+        if out.resolve() in plans:
+            withdraw_reports(out)
+            plan.write(out / PLAN)
+        else:
+            begin_run(out, plan)
         for cell in plan.cells if list(plans) != [out.resolve()] else ():
             _collect(cell, plans, out, plan.run_id)
         return publish(out, plan).exit_code
@@ -70,8 +77,9 @@ def _collect(cell: PlannedCell, plans: dict[Path, Plan], out: Path, run_id: str)
     source, target = cell_folder(folder, cell.id), cell_folder(out.resolve(), cell.id)
     if source == target:
         return
-    shutil.rmtree(target, ignore_errors=True)
-    target.mkdir(parents=True)
+    (out / WITHDRAWN_PLAN).unlink(missing_ok=True)
+    clear_cell(target)
+    target.mkdir(parents=True, exist_ok=True)
     for file in (*source.glob("*.log"), *source.glob(DEPENDENCIES)):
         shutil.copyfile(file, target / file.name)
     found[folder].but(run_id=run_id).write(target / "result.json")

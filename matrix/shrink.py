@@ -1,7 +1,7 @@
 """`python -m matrix.shrink`: cuts a failing cell down to the smallest one that fails the same check."""
 
 import argparse
-import shutil
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,9 @@ if __name__ == "__main__":
 
 from matrix.hunting.shrinker import NotReproduced, Shrinker
 from matrix.hunting.trials import Trials
-from matrix.running.out import claim, read_plan, read_result
+from matrix.running.locks import claim
+from matrix.running.out import read_last_plan, read_result
+from matrix.running.ownership import clear_run, not_ours, opens_with
 from reports.grid import printable
 from reports.shrunk import render_shrunk
 from runners.errors import UsageError, unknown
@@ -34,9 +36,13 @@ def main(arguments: Sequence[str]) -> int:
     out = options.out.expanduser()
     original = _read_cell(out, Path(options.cell).name)
     failure, folder = _failure(original, options.check), out / "shrunk" / original.id
+    report = folder / f"{failure.check}.md"
+    if os.path.lexists(report) and not opens_with(report, rf"# .+ at \S+: {failure.check} \w+\r?\n".encode()):
+        raise not_ours(report)
     with interruptible(), Launcher() as launcher, claim(folder):
-        (report := folder / f"{failure.check}.md").unlink(missing_ok=True)
-        shutil.rmtree(folder / failure.check, ignore_errors=True)
+        report.unlink(missing_ok=True)
+        for earlier_try in (folder / failure.check).glob("try*/"):
+            clear_run(earlier_try)
         shrinker = Shrinker(failure, Trials(launcher), folder / failure.check, _show)
         try:
             shrunk = shrinker.shrink(original)
@@ -55,7 +61,7 @@ def _show(tried: object) -> None:
 
 
 def _read_cell(out: Path, cell_id: str) -> CellResult:
-    plan = read_plan(out)
+    plan = read_last_plan(out)
     cells = {cell.id: cell for cell in plan.cells}
     if cell_id not in cells:
         raise unknown("cell", cell_id, cells)

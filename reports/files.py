@@ -11,8 +11,6 @@ from reports.step_summary import append_step_summary
 from reports.table import render_csv
 from runners.records import write_atomically
 
-REPORT_FILES = ("parity.md", "junit.xml", "parity.html", "parity.csv")
-
 
 def write_reports(report: Report, out: Path) -> None:
     write_atomically(out / "parity.csv", render_csv(report.results))

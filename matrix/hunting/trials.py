@@ -9,7 +9,9 @@ from matrix.config.catalog import Catalog
 from matrix.config.compose import compose_requests
 from matrix.planning.probe import Prober
 from matrix.planning.workload import Workload, plan_workload
-from matrix.running.out import claim, read_result
+from matrix.running.locks import claim
+from matrix.running.out import begin_run, read_result
+from matrix.running.ownership import require_ours
 from matrix.running.schedule import Schedule
 from matrix.running.work import make_plan, share_out_work
 from runners.execute.cache import open_cache
@@ -32,8 +34,9 @@ class Trials:
     def run(self, workload: Workload, out: Path) -> list[CellResult]:
         """`out` becomes the folder of a run, from which `matrix.merge` can make the reports."""
         plan = make_plan(workload)
+        require_ours(out)
         with claim(out):
-            plan.write(out / "plan.json")
+            begin_run(out, plan)
             for work in share_out_work(workload, out, plan.run_id):
                 schedule = Schedule(work.but(fail_fast=False), self.launcher, lambda _: None)
                 schedule.run()

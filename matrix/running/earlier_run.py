@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from matrix.config.text import read_text
-from matrix.running.out import read_plan, read_result
-from matrix.running.withdrawal import CSV, WITHDRAWN_CSV
+from matrix.running.out import read_last_plan, read_result
+from matrix.running.ownership import CSV, PLAN, WITHDRAWN_CSV, WITHDRAWN_PLAN
 from reports.baseline import Baseline, Earlier, versions_by_backend
 from runners.errors import UsageError, unknown
 from runners.result import Status
@@ -19,10 +19,14 @@ _NEEDED = ("cell", "check", "status")
 def read_baseline(path: Path) -> Baseline:
     path = path.expanduser()
     folder = path.parent if path.name == CSV else path
+    has_results = (folder / WITHDRAWN_PLAN).is_file()
     if (folder / WITHDRAWN_CSV).is_file() and not (folder / CSV).exists():
-        return read_baseline(folder / WITHDRAWN_CSV).but(name=f"{path}, before its unfinished run")
-    if (path / "plan.json").is_file():
-        plan = read_plan(path)
+        if not has_results:
+            return read_baseline(folder / WITHDRAWN_CSV).but(name=f"{path}, before its unfinished run")
+        if path != folder:
+            return read_baseline(folder / WITHDRAWN_CSV).but(name=str(path))
+    if (path / PLAN).is_file():
+        plan = read_last_plan(path)
         results = [read_result(path, cell, plan.run_id) for cell in plan.cells if cell.selected]
         rows = [
             Earlier(cell=result.id, check=check.check, status=check.status, ratio=check.ratio)

@@ -19,7 +19,8 @@ from matrix.config.compose import own_hydra, search_path
 from matrix.config.paths import CONF
 from matrix.running import slurm
 from matrix.running.interrupts import HungUp, interruptible, stopping_first
-from matrix.running.out import has_verdicts, stop_jobs, wait_for_jobs, work_in
+from matrix.running.locks import stop_jobs, wait_for_jobs, work_in
+from matrix.running.out import has_verdicts
 from matrix.running.schedule import Schedule
 from matrix.running.work import Work
 from reports.progress import live_progress

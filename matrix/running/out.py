@@ -1,19 +1,16 @@
-"""The results folder: its lock, its plan, and the results that reports are made from."""
+"""The results folder: its plan, and the results that reports are made from."""
 
-import fcntl
 import json
 import tempfile
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
+from matrix.running.ownership import PLAN, WITHDRAWN_PLAN, clear_multiruns, holds_a_run, require_ours
+from matrix.running.withdrawal import withdraw
 from reports.baseline import Baseline
 from runners.errors import UsageError
 from runners.records import Record
 from runners.result import FORMAT_VERSION, Axes, CellResult, Status, unmeasured
-
-_DRIVER_LOCK, _JOBS_LOCK = ".lock", ".jobs.lock"
 
 
 class PlannedCell(Record):
@@ -46,58 +43,27 @@ def new_folder() -> Path:
     return folder
 
 
-@contextmanager
-def claim(out: Path) -> Iterator[None]:
-    """Locks the folder for the driver. It is refused while jobs of a driver that died still run there."""
-    out.mkdir(parents=True, exist_ok=True)
-    with (out / _DRIVER_LOCK).open("a+") as driver:
-        try:
-            fcntl.flock(driver, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            with (out / _JOBS_LOCK).open("a+") as jobs:
-                fcntl.flock(jobs, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"Another run is writing to {out}. Wait for it, or choose another out=."
-            ) from None
-        yield
-
-
-@contextmanager
-def work_in(out: Path) -> Iterator[None]:
-    with (out / _JOBS_LOCK).open("a+") as jobs:
-        fcntl.flock(jobs, fcntl.LOCK_SH)
-        yield
-
-
-def wait_for_jobs(out: Path) -> None:
-    with (out / _JOBS_LOCK).open("a+") as jobs:
-        fcntl.flock(jobs, fcntl.LOCK_EX)
-
-
-def has_driver(out: Path) -> bool:
-    with (out / _DRIVER_LOCK).open("a+") as driver:
-        try:
-            fcntl.flock(driver, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return True
-    return False
-
-
-def stop_jobs(out: Path, run_id: str) -> None:
-    """Asks the run's jobs to stop. A file is used, since it reaches them on any machine."""
-    (out / f".stop-{run_id}").touch()
-
-
-def is_stopped(out: Path, run_id: str) -> bool:
-    return (out / f".stop-{run_id}").exists()
+def begin_run(out: Path, plan: Plan) -> None:
+    """Makes a folder that has been claimed that of this plan."""
+    require_ours(out, (cell.id for cell in plan.cells))
+    if holds_a_run(out):
+        withdraw(out)
+        clear_multiruns(out)
+    plan.write(out / PLAN)
+    (out / WITHDRAWN_PLAN).unlink(missing_ok=True)
 
 
 def cell_folder(out: Path, cell_id: str) -> Path:
     return out.joinpath("cells", cell_id)
 
 
-def read_plan(out: Path) -> Plan:
-    path = out / "plan.json"
+def read_last_plan(out: Path) -> Plan:
+    """The plan of the results that the folder holds, though a later command may have withdrawn them."""
+    return read_plan(out, WITHDRAWN_PLAN if (out / WITHDRAWN_PLAN).is_file() else PLAN)
+
+
+def read_plan(out: Path, name: str = PLAN) -> Plan:
+    path = out / name
     if not path.is_file():
         raise UsageError(f"{out} is not the folder of a run: it has no plan.json.")
     try:

@@ -1,12 +1,13 @@
 """Runs one job's cells on this machine, several at once, and writes each result."""
 
-import shutil
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from matrix.planning.planner import Task
-from matrix.running.out import cell_folder, has_driver, is_stopped, stop_jobs
+from matrix.running.locks import has_driver, is_stopped, stop_jobs
+from matrix.running.out import cell_folder
+from matrix.running.ownership import clear_cell
 from matrix.running.work import Work
 from runners.execute.cache import open_cache
 from runners.execute.placement import Placement
@@ -85,8 +86,8 @@ class Schedule:
 
     def _run_one(self, task: Task) -> None:
         folder = cell_folder(self.work.out, task.cell.id)
-        shutil.rmtree(folder, ignore_errors=True)
-        folder.mkdir(parents=True)
+        clear_cell(folder)
+        folder.mkdir(parents=True, exist_ok=True)
         result = self.runner.run(task.cell, folder)
         notes = [*task.notes, *result.notes]
         if result.device.startswith("cuda") and task.calibrated_on == "cpu":

@@ -1,46 +1,107 @@
-"""Takes an earlier run's verdict out of a folder before a new run starts: SIGKILL gives no chance later."""
+"""Takes an earlier run's verdict out of a folder, before a new command can be refused or killed.
 
+A command calls this before its slow imports, so only the standard library is imported here.
+"""
+
+import json
+import os
+import re
+import shutil
 import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from matrix.running.out import read_plan
-from reports.files import REPORT_FILES
+from matrix.running.locks import claim
+from matrix.running.ownership import CSV, PLAN, WITHDRAWN_CSV, WITHDRAWN_PLAN, holds_a_run, own_reports
 from runners.errors import UsageError
 
-CSV, WITHDRAWN_CSV = "parity.csv", ".withdrawn"
+_ONLY_PRINTS = re.compile(r"-h|--help|(-c|--cfg)(=.*)?|\+*dry_run\s*=\s*(?i:true)")
+_VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
+
+
+def withdraw_typed_out(arguments: Sequence[str]) -> None:
+    """For the `out` of a command line that nothing has checked yet."""
+    if any(_ONLY_PRINTS.fullmatch(word) for word in arguments) or not (out := _typed_out(arguments)):
+        return
+    # The command itself reports a folder that is busy or cannot be written.
+    with suppress(UsageError, OSError):
+        if holds_a_run(out):
+            with claim(out):
+                withdraw(out)
+
+
+def withdraw_merged_out(arguments: Sequence[str]) -> None:
+    """For a merge's command line. A run's own results stay valid, so only a merge's are withdrawn."""
+    if any(word in ("-h", "--help") for word in arguments) or not (out := _typed_out(arguments)):
+        return
+    with suppress(UsageError, OSError):
+        if holds_a_run(out):
+            if out in _merged_folders(arguments):
+                with claim(out):
+                    withdraw_reports(out)
+            elif _plan_data(out).get("is_merged"):
+                with claim(out):
+                    withdraw(out)
+
+
+def withdraw(out: Path) -> None:
+    """Gives the plan a new id, under which no earlier result counts, and removes the reports.
+
+    The results stay, for `resume`. Until a run starts to replace them, so does their plan, for `baseline`.
+    """
+    if not holds_a_run(out):
+        return
+    if plan := _plan_data(out):
+        if not ((out / WITHDRAWN_PLAN).exists() or (out / WITHDRAWN_CSV).exists()):
+            shutil.copyfile(out / PLAN, draft := _draft(out))
+            draft.replace(out / WITHDRAWN_PLAN)
+        (draft := _draft(out)).write_text(json.dumps({**plan, "run_id": uuid.uuid4().hex}, indent=1))
+        draft.replace(out / PLAN)
+    withdraw_reports(out)
 
 
 def withdraw_reports(out: Path) -> None:
     """The CSV stays under a hidden name, since it may be the baseline of the run after a killed one."""
-    with suppress(FileNotFoundError):
-        (out / CSV).replace(out / WITHDRAWN_CSV)
-    for name in REPORT_FILES:
-        (out / name).unlink(missing_ok=True)
-
-
-@contextmanager
-def withdrawing(out: Path) -> Iterator[None]:
-    """Withdraws the reports and the plan, and puts them back if the block refuses the command.
-
-    The results stay, for `resume`.
-    """
-    files = (out / name for name in ("plan.json", *REPORT_FILES))
-    earlier = {file: file.read_bytes() for file in files if file.is_file()}
-    withdraw_reports(out)
-    with suppress(UsageError):
-        # Under a new id the earlier results do not count, so a merge shows them as missing.
-        read_plan(out).but(run_id=uuid.uuid4().hex).write(out / "plan.json")
-    try:
-        yield
-    except UsageError:
-        for file, data in earlier.items():
-            file.write_bytes(data)
-        if out / CSV in earlier:
-            forget_withdrawn(out)
-        raise
+    for report in own_reports(out):
+        if report.name == CSV:
+            report.replace(out / WITHDRAWN_CSV)
+        else:
+            report.unlink()
 
 
 def forget_withdrawn(out: Path) -> None:
     (out / WITHDRAWN_CSV).unlink(missing_ok=True)
+
+
+def _typed_out(arguments: Sequence[str]) -> Path | None:
+    """The last one, also where it has dashes that it should not have."""
+    typed = None
+    for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
+        key, equals, value = (part.strip() for part in word.partition("="))
+        if key.lstrip("+-") == "out" and (equals or key.startswith("-")):
+            typed = value if equals else following
+    return _path(typed) if typed and typed != "null" else None
+
+
+def _merged_folders(arguments: Sequence[str]) -> list[Path]:
+    pairs = zip(["", *arguments], arguments, strict=False)
+    return [_path(word) for before, word in pairs if before not in ("--out", "--baseline")]
+
+
+def _path(typed: str) -> Path:
+    filled = _VARIABLE.sub(lambda match: os.environ.get(match[1], match[0]), typed.strip("'\""))
+    return Path(os.path.realpath(os.path.expanduser(filled)))
+
+
+def _plan_data(out: Path) -> dict[str, Any]:
+    """Empty if the plan is damaged. No merge can read it then."""
+    try:
+        return json.loads((out / PLAN).read_bytes())
+    except ValueError:
+        return {}
+
+
+def _draft(out: Path) -> Path:
+    return out / f".{PLAN}.{uuid.uuid4().hex[:8]}"

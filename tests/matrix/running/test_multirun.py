@@ -157,15 +157,6 @@ def test_a_killed_run_leaves_no_earlier_verdict_but_keeps_it_as_a_baseline(
     assert statuses(run_matrix(out, module="matrix.merge", out=out)) == ["missing"] * 4
 
 
-def test_a_refused_command_leaves_the_earlier_run_as_it_was(run_matrix, shards, tmp_path):
-    out = shutil.copytree(shards[0].out, tmp_path / "out")
-    assert run_matrix("model=no_such_model", out=out).code == 2
-    earlier, now = (
-        {file.name: file.read_bytes() for file in each.glob("*.*")} for each in (shards[0].out, out)
-    )
-    assert now == earlier
-
-
 def test_a_shard_that_measured_nothing_has_no_verdict_nor_has_their_merge(run_matrix):
     arguments = "device=cuda", "layout=single,dp2", LOGITS, "shards=2"
     runs = [run_matrix(*arguments, f"shard={shard}") for shard in range(2)]
