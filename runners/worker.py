@@ -7,12 +7,15 @@ import shlex
 import shutil
 import signal
 import sys
+import tempfile
 import time
 import traceback
 from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from runners.confinement import journal, process
+from runners.confinement.jobs import confine_job, is_confined
 from runners.errors import UsageError, summarize
 from runners.jobs import Crash, Job, RankJob, ScriptJob
 from runners.launch import watch
@@ -44,6 +47,8 @@ def main(spec: Path) -> int:
     watch.start()
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
+        if is_confined(job):
+            confine_job(job, spec)  # before its imports, which may start threads
         module = importlib.import_module(_MODULES[job.kind])
         if threads := os.environ.get("MATRIX_THREADS"):
             importlib.import_module("torch").set_num_threads(int(threads))
@@ -56,6 +61,8 @@ def main(spec: Path) -> int:
         crash = Crash(
             time=time.time(), message=summarize(error), is_usage_error=isinstance(error, UsageError)
         )
+        if confined := process.current():
+            crash = crash.but(message=journal.explain(error, crash.message, job.folder, confined.refusal))
         # Our own frames would push what the user's code printed out of the log's tail.
         if isinstance(error, UsageError) and not error.__cause__:
             print(crash.message, file=sys.stderr)
@@ -96,6 +103,13 @@ def run_in_foreground(spec: Path) -> int:
             shutil.rmtree(job.checkpoint, ignore_errors=True)
     os.environ.update(job_environment(getattr(job, "device", "cpu"), backend))
     hide_packages()
+    if is_confined(job):
+        os.environ[process.TEMPORARY] = tempfile.mkdtemp(prefix="matrix-")
+        # The job may write beside its spec, which the user may have copied elsewhere.
+        if spec.parent.resolve() not in (job.folder.resolve(), job.folder.parent.resolve()):
+            job.folder.mkdir(parents=True, exist_ok=True)
+            spec = job.folder / spec.name
+            job.write(spec)
     return main(spec)
 
 

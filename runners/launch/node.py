@@ -4,12 +4,14 @@ import os
 import signal
 import socket
 import sys
+import tempfile
 from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 from runners import worker
+from runners.confinement.process import TEMPORARY
 from runners.jobs import Crash
 from runners.launch.client import python_command
 from runners.launch.environment import hide_packages
@@ -26,7 +28,11 @@ class Span(Record):
 
 def main() -> None:
     span = Span.read(Path(sys.argv[1]))
-    sys.exit(_run_rank(span) if "TORCHELASTIC_RUN_ID" in os.environ else _run_torchrun(span))
+    if "TORCHELASTIC_RUN_ID" in os.environ:
+        sys.exit(_run_rank(span))
+    with tempfile.TemporaryDirectory(prefix="matrix-", ignore_cleanup_errors=True) as temporary:
+        os.environ[TEMPORARY] = temporary
+        sys.exit(_run_torchrun(span))
 
 
 def _run_torchrun(span: Span) -> int:

@@ -9,15 +9,19 @@ import gc
 import importlib
 import json
 import os
+import secrets
 import select
+import shutil
 import signal
 import sys
+import tempfile
 import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
 from runners import worker
+from runners.confinement.process import TEMPORARY
 from runners.launch import cuda, watch
 from runners.launch.environment import hide_packages, installed_versions
 from runners.launch.inventory import installation_digest
@@ -35,6 +39,8 @@ class Parent:
         os.dup2(2, 1)
         handover = json.loads(os.environ.pop(_HANDOVER, "{}"))
         self._children: dict[int, int] = dict(handover.get("children", ()))  # pid: request id
+        # By pid, the job's spec and the temporary folder that its ranks share, if they make one.
+        self._temporary: dict[int, tuple[str, str]] = dict(handover.get("temporary", ()))
         self._unhandled: bytes = handover.get("unhandled", "").encode()
         self._cold: list[str] = handover.get("cold", [])
         self._first_environment = dict(os.environ)
@@ -66,20 +72,22 @@ class Parent:
                 kill_group(pid)
             for pid in self._children:
                 os.waitpid(pid, 0)
+                self._release_temporary(pid)
 
     def _handle(self, request: dict[str, Any]) -> None:
         self._preload(request["preload"])
         if "spec" not in request:
             return
         sys.stdout.flush()
-        parent = os.getpid()
+        parent, spec = os.getpid(), request["spec"]
+        temporary = dict(self._temporary.values()).get(spec) or _name_temporary()
         pid = os.fork()
         if pid == 0:
-            self._become_job(request, parent)
+            self._become_job(request, parent, temporary)
         # The child also calls setpgid, so that its group exists whichever process runs first.
         with suppress(OSError):
             os.setpgid(pid, pid)
-        self._children[pid] = request["id"]
+        self._children[pid], self._temporary[pid] = request["id"], (spec, temporary)
         self._reply(id=request["id"], pid=pid)
 
     def _preload(self, modules: list[str]) -> None:
@@ -106,6 +114,7 @@ class Parent:
         """
         handover = {
             "children": list(self._children.items()),
+            "temporary": list(self._temporary.items()),
             "unhandled": self._unhandled.decode(),
             "cold": [*self._cold, module],
         }
@@ -114,7 +123,7 @@ class Parent:
         os.dup2(self._replies, 1)
         os.execve(sys.executable, sys.orig_argv, {**self._first_environment, _HANDOVER: json.dumps(handover)})
 
-    def _become_job(self, request: dict[str, Any], parent: int) -> NoReturn:
+    def _become_job(self, request: dict[str, Any], parent: int, temporary: str) -> NoReturn:
         code = 1
         try:
             os.setpgid(0, 0)
@@ -126,7 +135,7 @@ class Parent:
             log = os.open(request["log"], os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o644)
             os.dup2(log, 1)
             os.dup2(log, 2)
-            os.environ.update(request["env"])
+            os.environ.update({**request["env"], TEMPORARY: temporary})
             code = worker.main(Path(request["spec"]))
         except BaseException:
             traceback.print_exc()
@@ -141,10 +150,31 @@ class Parent:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 kill_group(pid)  # ends any process that the job left behind
+                self._release_temporary(pid)
                 self._reply(id=self._children.pop(pid), exit=os.waitstatus_to_exitcode(status))
+
+    def _release_temporary(self, pid: int) -> None:
+        _, folder = self._temporary.pop(pid)
+        if os.path.isdir(folder) and folder not in dict(self._temporary.values()).values():
+            _remove(folder)
 
     def _reply(self, **message: Any) -> None:
         os.write(self._replies, json.dumps(message).encode() + b"\n")
+
+
+def _name_temporary() -> str:
+    return os.path.join(tempfile.gettempdir(), f"matrix-{secrets.token_urlsafe(6)}")
+
+
+def _remove(folder: str) -> None:
+    """In a child, since every later job would inherit the watch's notes of what was listed."""
+    child = os.fork()
+    if child == 0:
+        try:
+            shutil.rmtree(folder, ignore_errors=True)
+        finally:
+            os._exit(0)
+    os.waitpid(child, 0)
 
 
 def kill_group(pid: int) -> None:

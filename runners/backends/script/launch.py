@@ -10,7 +10,10 @@ from pathlib import Path
 import numpy
 import torch
 
+from runners.backends.script.model_folder import store_in_dtype
+from runners.backends.script.outputs import Outputs
 from runners.cell import Cell
+from runners.confinement import process
 from runners.script import Script
 
 # A path after one of these flags is written to. It stays in the scratch folder, away from the user's own.
@@ -18,8 +21,9 @@ _OUTPUT_FLAG = re.compile(r"--?(.*[-_])?(out|output|save|log|logging|cache|ckpt|
 
 
 def run_script(cell: Cell, model: Path, scratch: Path) -> None:
-    script = cell.backend.script
-    assert script
+    script, confinement = cell.backend.script, process.current()
+    assert script and confinement
+    store_in_dtype(cell.model, cell.dtype, model)
     values = {
         "model": model,
         "scratch": scratch,
@@ -36,7 +40,9 @@ def run_script(cell: Cell, model: Path, scratch: Path) -> None:
         re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), word)
         for word in script.arguments
     ]
-    sys.argv = [script.program, *_with_found_paths(filled, script.folder)]
+    outputs = Outputs(scratch, confinement)
+    outputs.hook_libraries()
+    sys.argv = [script.program, *outputs.in_arguments(_with_found_paths(filled, script.folder))]
     sys.path.insert(0, str(script.folder if script.is_module else Path(script.program).parent))
     _set_environment(cell.seed)
     os.chdir(scratch)

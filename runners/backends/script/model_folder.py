@@ -1,16 +1,21 @@
 """The folder that a script gets as `{model}`: the cell's weights, with a tokenizer."""
 
+import fcntl
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
+import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from runners.cell import Model
+from runners.cell import Dtype, Model
+from runners.confinement import process
 from runners.models.config import parse_config, plain_fields
-from runners.models.files import has_tokenizer, without_kernels
+from runners.models.files import has_tokenizer, weight_files, without_kernels
 
 # These bytes occur in no UTF-8 text, so their ids are free, and the vocabulary needs no more than 256.
 _SPECIAL_TOKENS = {0xFC: "<|pad|>", 0xFD: "<|endoftext|>", 0xFE: "<|im_start|>", 0xFF: "<|im_end|>"}
@@ -40,6 +45,28 @@ def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
     return adapter
 
 
+def store_in_dtype(model: Model, dtype: Dtype, folder: Path) -> None:
+    """Stores a miniature as its config says, or else in the cell's dtype. A real checkpoint stays as it is.
+
+    `from_pretrained` keeps the checkpoint's dtype, which so decides whether a script has master weights.
+    """
+    if not model.miniature:
+        return
+    name = _own_fields(model).get("dtype") or dtype.torch_name
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | {"dtype": name}))
+    described = {**model.traits.parameters.parameters, **model.traits.parameters.buffers}
+    in_fp32 = {tensor.stored_as or key for key, tensor in described.items() if name in tensor.fp32_under}
+    for file in weight_files(folder):
+        tensors = load_file(file)
+        for key, values in tensors.items():
+            # A miniature's values are exact in bf16, apart from those that real checkpoints keep in fp32.
+            if values.is_floating_point() and key not in in_fp32 and values.equal(values.bfloat16().float()):
+                tensors[key] = values.to(getattr(torch, name))
+        file.unlink()  # a link into the cache
+        save_file(tensors, file, metadata={"format": "pt"})
+
+
 def likely_padding(model: Model, folder: Path) -> tuple[int, ...]:
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     return tuple({0, tokenizer.pad_token_id, tokenizer.eos_token_id} - {None})
@@ -52,17 +79,35 @@ def _mirror(source: Path, folder: Path) -> Path:
         if file.suffix in (".json", ".jinja", ".txt"):
             (folder / file.name).write_bytes(file.read_bytes())
         else:
-            (folder / file.name).symlink_to(file)
+            (folder / file.name).symlink_to(_safe_from_script(file, folder))
     return folder
+
+
+def _safe_from_script(file: Path, folder: Path) -> Path:
+    """The file, or a copy that the ranks share if the kernel would let native code write through a link."""
+    confinement = process.current()
+    if not (confinement and confinement.enforced.allows(file.resolve())):
+        return file
+    copy = folder.parents[1] / f"{folder.name}_copy" / file.name
+    copy.parent.mkdir(exist_ok=True)
+    with copy.parent.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not copy.exists():
+            shutil.copyfile(file, copy.with_name(".draft")).rename(copy)
+    return copy
 
 
 def _restore_config(model: Model, path: Path) -> None:
     """A miniature is saved with `use_cache` off, which would hide what the real config does to packing."""
     saved = without_kernels(json.loads(path.read_bytes()))
     if model.miniature:
-        own = plain_fields(parse_config(model.config, model.folder, model.trust_remote_code))
+        own = _own_fields(model)
         saved |= {key: own[key] for key in ("use_cache", "dtype") if own.get(key) is not None}
     path.write_text(json.dumps(saved))
+
+
+def _own_fields(model: Model) -> dict[str, Any]:
+    return plain_fields(parse_config(model.config, model.folder, model.trust_remote_code))
 
 
 def _byte_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:

@@ -1,5 +1,6 @@
 """Keeps a test run out of the team's experiment trackers and Hub repositories."""
 
+import os
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
@@ -26,6 +27,15 @@ def keep_to_this_machine() -> None:
         around(name, owner)(_skip)
     for name in _WRITES:
         around(name, huggingface_hub, huggingface_hub.HfApi)(_skip)
+
+    # It would store the token in place of the user's own.
+    @around("login", huggingface_hub)
+    def _(
+        _original: Callable[..., None], token: str | None = None, *_arguments: Any, **_options: Any
+    ) -> None:
+        if token:
+            os.environ["HF_TOKEN"] = token
+
     # A module may have imported one of those functions already. huggingface_hub has no public getter for its
     # way of making a client, to which a last guard is added.
     huggingface_hub.set_client_factory(lambda: _read_only(_http.default_client_factory()))

@@ -7,6 +7,8 @@ from matrix.config.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from runners.backends.script.launch import _with_found_paths
 from runners.backends.script.model_folder import make_model_folder
+from runners.backends.script.outputs import Outputs
+from runners.confinement.journal import Journal
 from runners.errors import UsageError
 
 
@@ -68,6 +70,31 @@ def test_inputs_are_found_in_the_config_folder_and_outputs_are_not(write, tmp_pa
     ]
     found = ["--data", f"{tmp_path}/data", f"--config={tmp_path}/data/train.jsonl", *words[3:]]
     assert _with_found_paths(words, tmp_path) == found
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("--output_dir /real/run --lr 1", "--output_dir MOVED/real/run --lr 1"),
+        ("--save=/real/run --log-file /real/log", "--save=MOVED/real/run --log-file MOVED/real/log"),
+        ("run.output_dir=/a ++job.dump_folder=/b", "run.output_dir=MOVED/a ++job.dump_folder=MOVED/b"),
+        ("--checkpoint-dir /real --cache_dir /real", "--checkpoint-dir MOVED/real --cache_dir MOVED/real"),
+        ("--out ~/run", "--out MOVED/home/run"),
+        ("--output_dir /cache/run --cache_dir /cache", "--output_dir MOVED/cache/run --cache_dir /cache"),
+        ("--output_dir out --save SCRATCH --log /dev/null --out /opened/file", None),
+        ("--data /real --checkpoint /real --load_checkpoint_dir /real --held_out_dir /real /real", None),
+        ("--overwrite_output_dir --data /real", None),
+    ],
+)
+def test_outputs_outside_the_scratch_folder_are_moved_into_it(tmp_path, monkeypatch, line, expected):
+    for name, value in {"HOME": "/home", "HF_HUB_CACHE": "/cache", "MATRIX_WRITABLE": "/opened"}.items():
+        monkeypatch.setenv(name, value)
+
+    def words(text):
+        return text.replace("MOVED", "SCRATCH/outside").replace("SCRATCH", str(tmp_path)).split()
+
+    outputs = Outputs(tmp_path, SimpleNamespace(journal=Journal(tmp_path, 0)))
+    assert list(outputs.in_arguments(words(line))) == words(expected or line)
 
 
 def test_the_byte_tokenizer_fits_the_embedding_and_keeps_any_text(tiny_checkpoint, tmp_path):

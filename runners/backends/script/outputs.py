@@ -1,0 +1,102 @@
+"""Points a script's outputs at its scratch folder, so that it runs although it may write nowhere else."""
+
+import importlib.util
+import os
+import re
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from transformers import TrainingArguments
+
+from runners.backends.script.wrapping import around
+from runners.confinement.journal import Moved
+from runners.confinement.places import caches, opened, real
+from runners.confinement.process import Confinement
+
+# The names of arguments that are surely outputs, with `_` between their words. `--checkpoint` may be either.
+_OUTPUT = re.compile(
+    r"(out|outputs?|save|log)(_?(path|file|to))?"
+    r"|(\w+_)?(out|output|save|log|logging|result|metric)s?_?(path|file)"
+    r"|(\w+_)?(out|output|save|log|logging|result|cache|ckpt|checkpoint|run|work|exp|experiment|project|dump"
+    r"|tensorboard|tb|wandb)s?_?(dir|directory|folder|root|root_dir)"
+)
+_INPUT_WORDS = {"load", "resume", "init", "from", "input", "pretrained", "base", "ref", "teacher", "held"}
+
+
+class Outputs:
+    def __init__(self, scratch: Path, confinement: Confinement) -> None:
+        self._scratch, self._confinement = real(scratch), confinement
+        self._allowed, self._caches = [self._scratch, *opened()], list(caches())
+
+    def in_arguments(self, words: list[str]) -> Iterator[str]:
+        """Takes `--name VALUE`, `--name=VALUE` and Hydra's `group.name=VALUE`."""
+        flag = ""
+        for word in words:
+            name, equals, value = word.partition("=")
+            if equals and _is_output(name):
+                yield f"{name}={self.moved(value, name)}"
+            elif _is_output(flag) and not word.startswith("-"):
+                yield self.moved(word, flag)
+            else:
+                yield word
+            flag = word if word.startswith("-") and not equals else ""
+
+    def moved(self, given: str, name: str) -> str:
+        """The new folder is empty, since a script would resume from the checkpoints in the real one."""
+        path = real(self._scratch / os.path.expanduser(given))
+        allowed = self._allowed + self._caches if "cache" in name.lower() else self._allowed
+        is_stream = given.startswith("/dev/std") or path.is_char_device()
+        if is_stream or any(map(path.is_relative_to, allowed)):
+            return given
+        self._confinement.journal.add(Moved(path=str(path)))
+        return self._stand_in(path)
+
+    def _stand_in(self, path: Path) -> str:
+        ours = self._scratch / "outside" / path.relative_to("/")
+        (ours if os.path.isdir(path) else ours.parent).mkdir(parents=True, exist_ok=True)
+        return str(ours)
+
+    def hook_libraries(self) -> None:
+        guard = self._confinement.guard
+
+        # The path may come from the script's code or from its config file.
+        @around("__post_init__", TrainingArguments)
+        def _(original: Callable[..., None], arguments: TrainingArguments) -> None:
+            for name in ("output_dir", "logging_dir"):
+                if folder := getattr(arguments, name, None):
+                    setattr(arguments, name, self.moved(os.fspath(folder), name))
+            original(arguments)
+
+        # These two write from native code, and name no path when they fail.
+        @around("save", torch)
+        def _(original: Callable[..., None], obj: Any, f: Any, *arguments: Any, **options: Any) -> None:
+            guard.check(f)
+            original(obj, f, *arguments, **options)
+
+        @around("serialize_file", safetensors.torch)
+        def _(
+            original: Callable[..., None], tensors: Any, file: Any, *arguments: Any, **options: Any
+        ) -> None:
+            guard.check(file)
+            original(tensors, file, *arguments, **options)
+
+        if importlib.util.find_spec("datasets"):
+            self._hook_datasets()
+
+    def _hook_datasets(self) -> None:
+        import datasets
+
+        # `map` caches its result beside a dataset from `load_from_disk`. No public setting moves that file.
+        @around("_get_cache_file_path", datasets.Dataset)
+        def _(original: Callable[..., str], *arguments: Any) -> str:
+            file = original(*arguments)
+            return file if self._confinement.guard.places.allows(real(file)) else self._stand_in(real(file))
+
+
+def _is_output(flag: str) -> bool:
+    words = re.findall(r"[a-z0-9]+", flag.lower())
+    last = flag.lower().rpartition(".")[2].strip("-+").replace("-", "_")
+    return _INPUT_WORDS.isdisjoint(words) and any(map(_OUTPUT.fullmatch, ("_".join(words), last)))

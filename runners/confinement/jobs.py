@@ -1,0 +1,29 @@
+"""Which jobs are confined, and what each may change."""
+
+from pathlib import Path
+
+from runners.confinement import process
+from runners.confinement.places import entries
+from runners.jobs import CellJob, Job, JudgeJob, ReplayJob, ScriptJob
+from runners.launch.overlays import cache_home
+
+
+def is_confined(job: Job) -> bool:
+    """Importing an `objective` may run the script that defines it.
+
+    An engine's ranks are not confined. Their patches and classes are written for matrix, and get no outputs.
+    """
+    has_objective = isinstance(job, CellJob) and bool(job.cell.objective.function)
+    return isinstance(job, ScriptJob) or (has_objective and isinstance(job, ReplayJob | JudgeJob))
+
+
+def confine_job(job: Job, spec: Path) -> None:
+    assert isinstance(job, ScriptJob | ReplayJob | JudgeJob) and job.cell.backend.script
+    own, given, adapter = [spec.parent], entries(job.weights), job.cell.model.adapter
+    if isinstance(job, JudgeJob):
+        own.append(job.dump.parent)
+    if adapter and adapter.file:
+        given += entries(adapter.file.parent)
+    # Any of these may lie in a cache that is writable, as the files of a Hub model do.
+    precious = [*given, job.cell.backend.script.folder, Path.cwd(), cache_home() / "matrix"]
+    process.confine(job.folder, own, precious)
