@@ -6,9 +6,9 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -46,25 +46,31 @@ def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
 
 
 def store_in_dtype(model: Model, dtype: Dtype, folder: Path) -> None:
-    """Stores a miniature as its config says, or else in the cell's dtype. A real checkpoint stays as it is.
+    """Makes a miniature a bf16 checkpoint in a 16-bit cell, unless its own config names a dtype.
 
     `from_pretrained` keeps the checkpoint's dtype, which so decides whether a script has master weights.
+    A real checkpoint stays as it is, since that is the one that the user will train.
     """
     if not model.miniature:
         return
-    name = _own_fields(model).get("dtype") or dtype.torch_name
+    name = _own_fields(model).get("dtype") or ("float32" if dtype.num_bytes == 4 else "bfloat16")
+    if name == "float32":
+        return
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_bytes()) | {"dtype": name}))
-    described = {**model.traits.parameters.parameters, **model.traits.parameters.buffers}
-    in_fp32 = {tensor.stored_as or key for key, tensor in described.items() if name in tensor.fp32_under}
     for file in weight_files(folder):
-        tensors = load_file(file)
-        for key, values in tensors.items():
-            # A miniature's values are exact in bf16, apart from those that real checkpoints keep in fp32.
-            if values.is_floating_point() and key not in in_fp32 and values.equal(values.bfloat16().float()):
-                tensors[key] = values.to(getattr(torch, name))
+        tensors = {key: _in_bf16_if_exact(values) for key, values in load_file(file).items()}
         file.unlink()  # a link into the cache
         save_file(tensors, file, metadata={"format": "pt"})
+
+
+def _in_bf16_if_exact(values: Tensor) -> Tensor:
+    """A router's bias is not, and real checkpoints keep it in fp32. Nor would all weights be in fp16."""
+    return (
+        values.bfloat16()
+        if values.is_floating_point() and values.bfloat16().float().equal(values)
+        else values
+    )
 
 
 def likely_padding(model: Model, folder: Path) -> tuple[int, ...]:
