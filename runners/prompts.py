@@ -16,28 +16,50 @@ class Message(Record):
     extra: dict[str, Any] = {}  # for the chat template, such as tool_calls
 
 
-class ToolChat(Record):
+class Chat(Record):
     messages: tuple[Message, ...]
-    tools: tuple[dict[str, Any], ...]
+    tools: tuple[dict[str, Any], ...] = ()
+    template_options: dict[str, Any] = {}  # TRL's chat_template_kwargs
+    # How many of the messages are the prompt, which has no labels if a completion follows it.
+    num_asked: int = 0
+    assistant_only: bool = False  # whether only the assistant's turns have labels
+
+    @property
+    def awaits_answer(self) -> bool:
+        return self.num_asked == len(self.messages)
+
+
+class Completion(Record):
+    """Two texts that are joined as they are. Only the second has labels."""
+
+    prompt: str
+    completion: str
 
 
 class Tokens(Record):
     ids: tuple[int, ...]
     labels: tuple[int, ...] | None = None  # as Hugging Face takes them: not shifted, and -100 for none
+    starts: tuple[int, ...] = ()  # in a packed row, where each document after the first begins
 
 
-Prompt = str | tuple[Message, ...] | ToolChat | Tokens
+Prompt = str | tuple[Message, ...] | Chat | Completion | Tokens
+
+
+def is_packed(prompt: Prompt | None) -> bool:
+    return isinstance(prompt, Tokens) and bool(prompt.starts)
 
 
 class Origin(Record):
     """The file that prompts were drawn from."""
 
+    file: str
     num_rows: int
     num_read: int
     num_empty: int  # among those that were read
     columns: tuple[str, ...]
     unread_columns: tuple[str, ...]
     places: tuple[str, ...]  # of each prompt that was drawn
+    split: str | None = None  # of a folder that has several
 
 
 class BatchSize(Record):

@@ -42,7 +42,7 @@ class Axes:
                 return self.rows(typed).spelling
             if axis == "model":
                 return typed.rstrip("/") or typed
-            if axis == "input" and (os.path.exists(typed) or Path(typed).suffix):
+            if axis == "input" and (_names_data(typed) or Path(typed).suffix):
                 return typed
         return self.catalog.require(axis, typed)
 
@@ -88,6 +88,11 @@ class Axes:
         return bool(
             name and path.suffix and path.is_file() and not path.samefile(self.catalog.file("input", name))
         )
+
+
+def _names_data(typed: str) -> bool:
+    """A file, a folder, or the prefix of a Megatron data set."""
+    return any(os.path.exists(os.path.expanduser(typed) + suffix) for suffix in ("", ".idx"))
 
 
 def canonical_checks(typed: tuple[str, ...]) -> tuple[Check, ...]:

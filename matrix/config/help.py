@@ -21,7 +21,7 @@ Settings (--cfg job prints them all, with their defaults)
   against=BACKEND   also check that no bit differs from that backend's
   miniature=true    shrink every model, reading only its config.json
   depth=N           run only a model's first blocks, at full width
-  input=FILE        your own data: JSON Lines, Parquet, CSV or text
+  input=FILE        your own data: JSON Lines, Parquet, CSV, text or a saved data set
   dry_run=true      list the cells, and why any will not run
   device=cpu|cuda   by default, cuda on a machine with a GPU
   out=DIR           the folder for results; with resume=true, keep what is unchanged

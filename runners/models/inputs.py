@@ -7,37 +7,32 @@ from runners.cell import Input, Model
 from runners.jobs import InputJob
 from runners.models.batch import Batch, Document, Row
 from runners.models.prompt_documents import PromptDocuments
-from runners.prompts import MIN_PROMPTS, BatchSize
+from runners.prompts import BatchSize
 
 
 def run(job: InputJob) -> None:
     made = PromptDocuments(job.input, job.model, job.seed)
-    batch = _arranged(job.input, _grouped(job.input, made.documents))
+    batch = _arranged(job.input, made.rows())
     size = BatchSize(
         num_prompts=made.num_prompts,
-        num_fillers=len(made.documents) - made.num_prompts,
+        num_fillers=made.num_fillers,
         num_tokens=batch.num_tokens,
         num_labels=batch.num_labels,
         longest_row=max(sum(len(document.ids) for document in row.documents) for row in batch.rows),
         num_cut=made.num_cut,
         cut_to=made.length,
-        remarks=tuple(made.encoder.remarks),
+        remarks=made.remarks(),
     )
     size.write(job.folder / "size.json")
 
 
 def make_batch(spec: Input, model: Model, seed: int) -> Batch:
     if spec.prompts:
-        return _arranged(spec, _grouped(spec, PromptDocuments(spec, model, seed).documents))
+        return _arranged(spec, PromptDocuments(spec, model, seed).rows())
     rng, vocab_size = random.Random(seed), model.traits.vocab_size
     return _arranged(
         spec, [[_random_document(n, vocab_size, rng) for n in row] for row in _random_lengths(spec, rng)]
     )
-
-
-def _grouped(spec: Input, documents: list[Document]) -> list[list[Document]]:
-    size = -(-len(documents) // (spec.batch_size or MIN_PROMPTS)) if spec.rows == "packed" else 1
-    return [documents[first : first + size] for first in range(0, len(documents), size)]
 
 
 def _arranged(spec: Input, groups: list[list[Document]]) -> Batch:

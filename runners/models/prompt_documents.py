@@ -7,8 +7,9 @@ from runners.cell import Input, Model
 from runners.errors import UsageError
 from runners.models.batch import IGNORED, Document
 from runners.models.tokenizing import Encoder
-from runners.prompts import MIN_PROMPTS, MIN_TOKENS, USUAL_TOKENS, Message, Tokens
+from runners.prompts import MIN_PROMPTS, MIN_TOKENS, USUAL_TOKENS, Chat, Message, Tokens, is_packed
 
+_LEAST_PACKED = 2  # documents in a row, without which none can leak into another
 _FILLER_PROMPTS = (
     "Name three rivers in Europe.",
     "Why does ice float on water, and why does it matter?",
@@ -27,10 +28,12 @@ class PromptDocuments:
     def __init__(self, spec: Input, model: Model, seed: int) -> None:
         self._spec, self._model, self.encoder = spec, model, Encoder(model)
         self.length = min(spec.length or model.traits.max_positions, model.traits.max_positions)
-        self._num_rows = None if spec.rows == "packed" else spec.batch_size
+        # Rows that come packed stay as they are. Other prompts are packed here, if the input says so.
+        self._packs = spec.rows == "packed" and not any(map(is_packed, spec.prompts))
+        self._num_rows = None if self._packs else spec.batch_size
         chosen = self._choose(seed)
-        self.num_prompts, self.num_cut = len(chosen), sum(len(each.ids) > self.length for each in chosen)
-        self.documents = [self._document(each) for each in chosen]
+        self.num_prompts, self.num_cut = len(chosen), sum(len(tokens.ids) > self.length for tokens in chosen)
+        self._of_prompts = [self._documents(tokens) for tokens in chosen]
         if not all(isinstance(prompt, Tokens) for prompt in spec.prompts):  # those are replayed as they are
             self._fill_up()
         if not any(map(_needs_attention, self.documents)):
@@ -39,12 +42,35 @@ class PromptDocuments:
             cause = f"within {self.length} tokens. Raise length" if self.num_cut else "at all. Add labels"
             raise UsageError(f"Input {spec.name}: for {model.name}, no row has a label {cause}.")
 
+    @property
+    def documents(self) -> list[Document]:
+        return list(itertools.chain(*self._of_prompts))
+
+    @property
+    def num_fillers(self) -> int:
+        return len(self._of_prompts) - self.num_prompts
+
+    def rows(self) -> list[list[Document]]:
+        if not self._packs:
+            return self._of_prompts
+        documents = self.documents
+        size = max(_LEAST_PACKED, -(-len(documents) // (self._spec.batch_size or MIN_PROMPTS)))
+        return [documents[first : first + size] for first in range(0, len(documents), size)]
+
+    def remarks(self) -> list[str]:
+        remarks = list(self.encoder.remarks)
+        if self._spec.origin and self._spec.origin.split:
+            remarks.append(f"They are from the split {self._spec.origin.split}.")
+        if any(map(is_packed, self._spec.prompts)):
+            remarks.append(f"The rows are packed, and hold {len(self.documents):,} documents.")
+        return remarks
+
     def _choose(self, seed: int) -> list[Tokens]:
         spec, chosen, num_tokens = self._spec, dict[int, Tokens](), 0
         has_budget = spec.origin and not spec.batch_size
-        for index in random.Random(seed).sample(range(len(spec.prompts)), len(spec.prompts))[
-            : self._num_rows
-        ]:
+        order = random.Random(seed).sample(range(len(spec.prompts)), len(spec.prompts))
+        order.sort(key=lambda index: not is_packed(spec.prompts[index]))
+        for index in order[: self._num_rows]:
             tokens = self._encode(index)
             num_tokens += min(len(tokens.ids), self.length)
             if has_budget and len(chosen) >= MIN_PROMPTS and num_tokens > USUAL_TOKENS:
@@ -58,7 +84,7 @@ class PromptDocuments:
             tokens = self.encoder.encode(spec.prompts[index])
             if not tokens.ids:
                 raise UsageError("it has no tokens. Remove it.")
-            used = tokens.ids[: self.length] + (tokens.labels or ())[: self.length]
+            used = [n for document in self._documents(tokens) for n in (*document.ids, *document.labels)]
             if max(used) >= model.traits.vocab_size:
                 raise UsageError(f"it has the token {max(used)}, which {model.name} has no embedding for.")
         except UsageError as error:
@@ -69,20 +95,36 @@ class PromptDocuments:
             raise UsageError(f"Input {spec.name}, {place}: {error}") from None
         return tokens
 
-    def _document(self, tokens: Tokens) -> Document:
-        targets = tokens.labels and (*tokens.labels[1 : self.length], IGNORED)
-        return Document(ids=tokens.ids[: self.length], first_labelled=0, targets=targets)
+    def _documents(self, tokens: Tokens) -> list[Document]:
+        """Those of one row, which is cut to the length. No label leads from one document to the next."""
+        spans = list(itertools.pairwise((0, *tokens.starts, len(tokens.ids))))
+        # The first document leaves half of a cut row to the others, so that the row is still packed.
+        first_stop = spans[0][1]
+        most = max(-(-self.length // 2), self.length - (len(tokens.ids) - first_stop))
+        spans[0] = 0, min(first_stop, most)
+        documents, room = [], self.length
+        for start, stop in spans:
+            stop = min(stop, start + room)
+            if stop <= start:
+                break
+            targets = tokens.labels and (*tokens.labels[start + 1 : stop], IGNORED)
+            documents.append(Document(ids=tokens.ids[start:stop], first_labelled=0, targets=targets))
+            room -= stop - start
+        return documents
 
     def _fill_up(self) -> None:
-        is_chat = any(not isinstance(prompt, str) for prompt in self._spec.prompts)
-        num_tokens = sum(len(each.ids) for each in self.documents if _needs_attention(each))
+        spec = self._spec
+        is_chat = any(isinstance(prompt, Chat | tuple) for prompt in spec.prompts)
+        num_wanted = (spec.batch_size or MIN_PROMPTS) * (
+            _LEAST_PACKED if self._packs and spec.batch_size else 1
+        )
+        num_tokens = sum(len(document.ids) for document in self.documents if _needs_attention(document))
         for text in itertools.cycle(_FILLER_PROMPTS):
-            has_rows = len(self.documents) >= (self._spec.batch_size or MIN_PROMPTS)
-            if has_rows and (self._num_rows or num_tokens >= MIN_TOKENS):
+            if len(self._of_prompts) >= num_wanted and (self._num_rows or num_tokens >= MIN_TOKENS):
                 return
             filler = (Message(role="user", content=text),) if is_chat else text
-            self.documents.append(self._document(self.encoder.encode(filler)))
-            num_tokens += len(self.documents[-1].ids)
+            self._of_prompts.append(self._documents(self.encoder.encode(filler)))
+            num_tokens += len(self._of_prompts[-1][0].ids)
 
     def _why_untestable(self) -> str:
         spec, lengths = self._spec, [len(document.ids) for document in self.documents]

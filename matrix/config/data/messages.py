@@ -4,6 +4,7 @@ import json
 from contextlib import suppress
 from typing import Any
 
+from matrix.config.data.table import BadRow
 from runners.prompts import Message
 
 _ROLES = {
@@ -11,12 +12,8 @@ _ROLES = {
     **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
     "observation": "tool",
 }
-# What chat templates read beside the role and the content.
-_EXTRA = ("tool_calls", "tool_call_id", "name", "reasoning_content", "thinking")
-
-
-class BadRow(Exception):
-    """The message names the cause. The reader adds the place."""
+_OWN_KEYS = ("role", "from", "content", "value", "function_call", "loss_weight")
+_MEDIA = ("image", "video", "audio", "file")
 
 
 def is_conversation(value: Any) -> bool:
@@ -33,31 +30,49 @@ def _lowered(fields: dict[Any, Any]) -> dict[str, Any]:
 
 
 def as_messages(conversation: list[dict[str, Any]]) -> tuple[Message, ...]:
-    return tuple(_message(without_nulls(_lowered(each))) for each in conversation)
+    return tuple(_message(_lowered(message)) for message in conversation)
 
 
 def _message(fields: dict[str, Any]) -> Message:
-    if not (role := as_text(fields.get("role", fields.get("from"))).strip().lower()):
+    fields = {name: value for name, value in fields.items() if value is not None and value != []}
+    role = as_text(fields.get("role", fields.get("from"))).strip().lower()
+    if not role:
         raise BadRow("a message has no role.")
-    extra = {name: fields[name] for name in _EXTRA if fields.get(name)}
-    if fields.get("weight") == 0:
-        extra["weight"] = 0
-    if calls := extra.get("tool_calls") or ([fields["function_call"]] if "function_call" in fields else None):
-        extra["tool_calls"] = _tool_calls(_from_json(calls))
-    content = as_text(fields.get("content", fields.get("value")))
-    return Message(role=_ROLES.get(role, role), content=content, extra=extra)
+    extra = {name: value for name, value in fields.items() if name not in _OWN_KEYS}
+    if "loss_weight" in fields:  # LLaMA-Factory's name for OpenAI's `weight`
+        extra["weight"] = fields["loss_weight"]
+    content, calls = fields.get("content", fields.get("value")), extra.pop("tool_calls", None)
+    if not calls and fields.get("function_call"):
+        calls = [fields["function_call"]]
+    if role == "function_call" and isinstance(_from_json(content), dict | list):
+        content, calls = None, content
+    if isinstance(content, list):
+        # LLaMA-Factory keeps these among the parts.
+        if reasoning := _parts(content, "reasoning"):
+            extra["reasoning_content"] = "".join(map(as_text, reasoning))
+        calls = calls or _parts(content, "tool_call")
+        content = [part for part in content if _kind(part) not in ("reasoning", "tool_call")]
+    if calls:
+        extra["tool_calls"] = _tool_calls(calls)
+    return Message(role=_ROLES.get(role, role), content=as_text(content), extra=extra)
 
 
 def _tool_calls(calls: Any) -> list[dict[str, Any]]:
-    """OpenAI stores a call's arguments as JSON text, and chat templates want them as a mapping."""
-    if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
+    calls = _from_json(calls)
+    calls = list(map(_from_json, calls if isinstance(calls, list) else [calls]))
+    if not all(isinstance(call, dict) for call in calls):
         raise BadRow("tool_calls is not a list of calls.")
-    parsed = []
+    calls = list(map(as_function, calls))
     for call in calls:
-        call = call if isinstance(call.get("function"), dict) else {"type": "function", "function": call}
-        arguments = _from_json(call["function"].get("arguments", {}))
-        parsed.append(call | {"function": call["function"] | {"arguments": without_nulls(arguments)}})
-    return parsed
+        call["function"].setdefault("arguments", {})
+    return calls
+
+
+def as_function(described: dict[str, Any]) -> dict[str, Any]:
+    """A call or a schema in the form that chat templates take."""
+    if isinstance(described.get("function"), dict):
+        return described
+    return {"type": "function", "function": described}
 
 
 def _from_json(value: Any) -> Any:
@@ -70,21 +85,23 @@ def as_text(value: Any) -> str:
     if isinstance(value, list):
         return "".join(map(_text_part, value))
     if isinstance(value, dict | bytes):
-        raise BadRow(f"{str(value)[:60]} is not text.")
+        raise BadRow(f"it has {'a mapping' if isinstance(value, dict) else 'bytes'} where text belongs.")
     return "" if value is None else str(value)
+
+
+def _kind(part: Any) -> str:
+    return str(part.get("type", "")) if isinstance(part, dict) else ""
+
+
+def _parts(content: list[Any], kind: str) -> list[Any]:
+    return [part.get("value", part.get("text")) for part in content if _kind(part) == kind]
 
 
 def _text_part(part: Any) -> str:
     if isinstance(part, dict) and isinstance(part.get("text"), str):
         return part["text"]
-    kind = part.get("type") if isinstance(part, dict) else None
-    raise BadRow(
-        f"it has {f'a part of type {kind}' if kind else 'a list'} where text belongs. Only text is tested."
-    )
-
-
-def without_nulls(value: Any) -> Any:
-    """Parquet gives each message every key that any message has."""
-    if isinstance(value, dict):
-        return {name: without_nulls(each) for name, each in value.items() if each is not None}
-    return [without_nulls(each) for each in value] if isinstance(value, list) else value
+    if _kind(part) == "text" and isinstance(part.get("value"), str):
+        return part["value"]
+    media = next((kind for kind in _MEDIA if kind in _kind(part)), None)
+    found = f"a part of type {media}" if media else "a list"
+    raise BadRow(f"it has {found} where text belongs. Only text is tested.")

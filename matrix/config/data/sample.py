@@ -8,10 +8,10 @@ from pathlib import Path
 from pydantic_core import PydanticSerializationError, to_json
 
 from matrix.config.data.columns import Columns
-from matrix.config.data.messages import BadRow
+from matrix.config.data.table import BadRow
 from matrix.config.data.tables import open_table
 from runners.errors import UsageError
-from runners.prompts import Origin, Prompt
+from runners.prompts import Origin, Prompt, is_packed
 
 MAX_ROWS_READ = 10_000
 
@@ -29,6 +29,7 @@ def read_sample(
 
     def lots() -> Iterator[tuple[float, int, str, Prompt]]:
         nonlocal num_filled
+        has_packed = False
         for place, row in table.fetch(wanted):
             try:
                 to_json(prompt := columns.prompt(row))
@@ -38,17 +39,23 @@ def read_sample(
                 raise UsageError(f"{path}, {place}: it has half a character, or nests too deeply.") from None
             if prompt:
                 num_filled += 1
-                yield rng.random(), num_filled, place, prompt
+                lot = rng.random()
+                # However few rows are packed, one is drawn: only they show a leak across documents.
+                if is_packed(prompt) and not has_packed:
+                    lot, has_packed = -1.0, True
+                yield lot, num_filled, place, prompt
 
     drawn = sorted(heapq.nsmallest(size, lots()), key=lambda lot: lot[1])
     if not drawn:
         raise UsageError(f"{path} has no prompts{': all rows that were read are empty' * bool(num_read)}.")
     origin = Origin(
+        file=str(path),
         num_rows=table.num_rows,
         num_read=num_read,
         num_empty=num_read - num_filled,
         columns=tuple(columns.used),
         unread_columns=tuple(name for name in columns.seen if name not in columns.used),
         places=tuple(place for _, _, place, _ in drawn),
+        split=table.split,
     )
     return tuple(prompt for *_, prompt in drawn), origin

@@ -7,19 +7,20 @@ import pandas
 import pytest
 import yaml
 
-from matrix.config.data import sample, tables
+from matrix.config.data import json_rows, sample
 from matrix.config.data.sample import read_sample
 from matrix.config.input_file import from_path
 from runners.errors import UsageError
-from runners.prompts import Message, Tokens, ToolChat
+from runners.prompts import Chat, Completion, Message, Tokens
 
 LINES = '"one"\n{"prompt": "café"}\n{"messages": [{"role": "user", "content": "three"}]}\n'
 PAIRS = [(f'Say "{n}, café".\n\nTwice; please', f"{n}\t{n} \N{GRINNING FACE}") for n in range(20)]
 
 
-def chat(*turns):
+def chat(*turns, **labelling):
     roles = ("user", "assistant") * len(turns)
-    return tuple(Message(role=role, content=text) for role, text in zip(roles, turns, strict=False))
+    said = [Message(role=role, content=text) for role, text in zip(roles, turns, strict=False)]
+    return Chat(messages=said, **labelling)
 
 
 def messages(question, answer, wrap=lambda text: text):
@@ -44,10 +45,26 @@ SHAPES = {
     },
     "trl": lambda q, a: {"prompt": messages(q, a)[:1], "completion": messages(q, a)[1:]},
     "preference": lambda q, a: {"prompt": q, "chosen": messages(q, a), "rejected": messages(q, "no")},
+    "sharegpt preference": lambda q, a: {
+        "conversations": [{"from": "human", "value": q}],
+        "chosen": {"from": "gpt", "value": a},
+        "rejected": {"from": "gpt", "value": "no"},
+    },
+    "valued parts": lambda q, a: {"messages": messages(q, a, lambda text: [{"type": "text", "value": text}])},
+}
+# What the shapes become, where that is not a chat with every token labelled.
+READINGS = {
+    "completion": lambda q, a: Completion(prompt=q, completion=a),
+    "alpaca": lambda q, a: chat(q.replace("\n\n", "\n"), a, assistant_only=True),
+    "alpaca without input": lambda q, a: chat(q, a, assistant_only=True),
+    **dict.fromkeys(["trl", "preference", "sharegpt preference"], lambda q, a: chat(q, a, num_asked=1)),
 }
 WRITERS = {
     "jsonl": lambda rows, path: pandas.DataFrame(rows).to_json(path, orient="records", lines=True),
     "jsonl.gz": lambda rows, path: pandas.DataFrame(rows).to_json(path, orient="records", lines=True),
+    "jsonl.bz2": lambda rows, path: pandas.DataFrame(rows).to_json(path, orient="records", lines=True),
+    "csv.xz": lambda rows, path: pandas.DataFrame(rows).to_csv(path),
+    "feather": lambda rows, path: pandas.DataFrame(rows).to_feather(path),
     "json": lambda rows, path: path.write_text(json.dumps(rows, indent=1)),
     "wrapped.json": lambda rows, path: path.write_text(json.dumps({"version": 1, "data": rows})),
     "jq.json": lambda rows, path: path.write_text("\n".join(json.dumps(row, indent=1) for row in rows)),
@@ -67,7 +84,7 @@ def test_every_shape_in_every_format_gives_the_same_conversations_and_the_same_s
     samples = set()
     for suffix, save in WRITERS.items():
         save([SHAPES[shape](*pair) for pair in PAIRS], path := tmp_path / f"data.{suffix}")
-        assert prompts(path) == tuple(chat(*pair) for pair in PAIRS), suffix
+        assert prompts(path) == tuple(READINGS.get(shape, chat)(*pair) for pair in PAIRS), suffix
         samples.add(str(read_sample(path, 5, seed=1)[0]))
     assert len(samples) == 1
     assert str(read_sample(path, 5, seed=2)[0]) not in samples
@@ -133,15 +150,55 @@ def test_tool_calls_are_the_same_from_parquet_which_gives_each_message_every_key
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "content": "1", "tool_call_id": "1"},
     ]
-    parsed = call | {"function": {"name": "add", "arguments": {"a": 1}}}
     expected = (
-        *chat("1?"),
-        Message(role="assistant", content="", extra={"tool_calls": [parsed]}),
+        *chat("1?").messages,
+        Message(role="assistant", content="", extra={"tool_calls": [call]}),
         Message(role="tool", content="1", extra={"tool_call_id": "1"}),
     )
     for suffix in ("jsonl", "parquet"):
         WRITERS[suffix]([{"messages": turns, "tools": '[{"name": "add"}]'}], path := tmp_path / f"p.{suffix}")
-        assert prompts(path) == (ToolChat(messages=expected, tools=[{"name": "add"}]),)
+        assert prompts(path) == (Chat(messages=expected, tools=[{"name": "add"}]),)
+
+
+def test_llama_factorys_calls_and_reasoning_are_those_that_a_template_reads(write):
+    call, schema = {"name": "add", "arguments": {"a": 1}}, {"name": "add"}
+    turns = [{"from": "human", "value": "1?"}, {"from": "function_call", "value": json.dumps(call)}]
+    parts = [{"type": "reasoning", "value": "hm"}, {"type": "tool_call", "value": json.dumps(call)}]
+    rows = [
+        {"conversations": turns, "tools": json.dumps([schema])},
+        {"messages": [{"role": "assistant", "content": parts, "loss_weight": 1.0}]},
+    ]
+    sharegpt, valued = prompts(write("p.json", json.dumps(rows)))
+    calls = {"tool_calls": [{"type": "function", "function": call}]}
+    assert sharegpt.messages[1] == Message(role="assistant", content="", extra=calls)
+    assert sharegpt.tools == ({"type": "function", "function": schema},)
+    assert valued.messages[0].extra == {**calls, "reasoning_content": "hm", "weight": 1}
+    assert valued.assistant_only
+
+
+@pytest.mark.parametrize(
+    ("content", "completion"),
+    [("prompt,completion\nIt is, blue.\n", " blue."), ("prompt, completion\nIt is, blue.\n", "blue.")],
+)
+def test_a_space_between_joined_texts_is_kept_unless_it_is_layout(write, content, completion):
+    assert prompts(write("p.csv", content)) == (Completion(prompt="It is", completion=completion),)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("p.csv", "My SECRET is this. Is it?,yes\nAnother one, too,no\n"),
+        ("p.txt", "My SECRET is this. Is it?\tyes\nAnother one\tno\n"),
+        ("p.json", '{"Is my SECRET safe?": "yes"}'),
+        ("p.jsonl", '{"text": {"a": "SECRET"}}'),
+        ("p.jsonl", '{"text": [{"type": "SECRET"}]}'),
+        ("p.yaml", "prompts: [{say: SECRET}]"),
+    ],
+)
+def test_an_error_quotes_no_data(write, name, content):
+    with pytest.raises(UsageError, match=name) as raised:
+        from_path(str(write(name, content))).drawn(0, None)
+    assert "SECRET" not in str(raised.value).partition(name)[2]
 
 
 def test_a_collated_batch_loses_only_its_padding(write):
@@ -154,7 +211,7 @@ def test_a_collated_batch_loses_only_its_padding(write):
 def test_column_picks_the_text(write):
     path = write("p.csv", "Title,Body Text,prompt\na,b,c\n")
     assert prompts(path, ["body text"]) == ("b",)
-    assert prompts(path, ["Title", "Body Text"]) == (chat("a", "b"),)
+    assert prompts(path, ["Title", "Body Text"]) == (chat("a", "b", assistant_only=True),)
     with pytest.raises(UsageError, match=r"lacks column=bdy. Its columns are: Title, Body Text, prompt"):
         prompts(path, ["bdy"])
 
@@ -190,7 +247,7 @@ def test_an_ambiguous_or_broken_file_is_refused(write, name, content, message):
 
 
 def test_only_a_json_file_that_must_be_read_whole_has_a_limit(write, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_JSON_MEGABYTES", 0)
+    monkeypatch.setattr(json_rows, "MAX_JSON_MEGABYTES", 0)
     assert len(prompts(write("lines.json", LINES))) == 3
     with pytest.raises(UsageError, match=r"over the limit of 0 MB. JSON Lines and Parquet have no limit"):
         prompts(write("list.json", '["one"]'))

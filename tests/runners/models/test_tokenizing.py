@@ -13,7 +13,7 @@ from runners.cell import Input
 from runners.errors import UsageError
 from runners.models.inputs import make_batch
 from runners.models.tokenizing import Encoder
-from runners.prompts import Message, Tokens
+from runners.prompts import Chat, Message, Tokens
 
 TURNS = [
     ("system", "Be brief."),
@@ -71,7 +71,7 @@ def test_the_assistants_turns_are_labelled(model_with, template, said):
 
 def test_tokens_that_were_saved_give_the_batch_of_their_conversations(model_with, write):
     model = model_with()
-    rows = [{"prompt": f"What follows {n}?", "completion": f"After {n} comes {n + 1}."} for n in range(20)]
+    rows = [{"question": f"What follows {n}?", "answer": f"After {n} comes {n + 1}."} for n in range(20)]
     spec = from_path(str(write("text.json", json.dumps(rows)))).drawn(0, None)
     encoded = map(Encoder(model).encode, spec.prompts)
     saved = write(
@@ -95,6 +95,20 @@ def test_a_template_that_refuses_a_row_or_drops_its_tool_calls_says_so(model_wit
     assert list(encoder.remarks) == ["Its chat template leaves out tool calls."]
 
 
+def test_a_templates_error_does_not_quote_the_row(model_with):
+    model = model_with("{{ raise_exception('Bad turn: ' + messages[0].content) }}")
+    with pytest.raises(UsageError, match=r"refuses it: TemplateError$"):
+        make_batch(Input(name="any", prompts=(CHAT,)), model, 0)
+
+
+def test_arguments_are_parsed_for_a_template_that_takes_only_a_mapping(model_with):
+    template = "{% for name, value in messages[0].tool_calls[0].function.arguments | items %}{{ name }}"
+    encoder = Encoder(model_with(template + "={{ value }}{% endfor %}"))
+    calls = {"tool_calls": [{"function": {"name": "add", "arguments": '{"a": 1}'}}]}
+    tokens = encoder.encode(Chat(messages=[Message(role="assistant", content="", extra=calls)]))
+    assert encoder._tokenizer.decode(tokens.ids) == "a=1"
+
+
 def test_a_token_beyond_the_vocabulary_is_refused(model_with):
     with pytest.raises(UsageError, match="the token 50000, which smol has no embedding for"):
         make_batch(Input(name="any", prompts=(Tokens(ids=(1, 2), labels=(1, 50000)),)), model_with(), 0)
@@ -106,7 +120,7 @@ def test_the_report_says_what_was_used_and_cut(plan_cell, write):
     reading, using = batch_notes(plan_cell(f"input={path}", "length=1000"))
     assert reading.endswith("Read prompt, completion; not id. Passed over 1 empty row.")
     assert using.endswith(
-        "8 of 101 rows, drawn with seed=0, gave 8,000 tokens, 7,832 of them labelled. "
+        "8 of 101 rows, drawn with seed=0, gave 8,000 tokens, 7,840 of them labelled. "
         "It cut 8 rows to 1,000 tokens, by length=."
     )
     with pytest.raises(UsageError, match="no row has a label within 16 tokens"):
