@@ -75,7 +75,7 @@ def _arrange(places: Places, covers: Path) -> Places:
         if path not in DEVICES:
             with suppress(FileNotFoundError):
                 _mount(path, path, _BIND | _RECURSIVE)
-    for point, kept in _writable_mounts().items():
+    for point, kept in _mount_points().items():
         if not places.allows(point):
             with _unless_out_of_reach():
                 _mount(None, point, _REMOUNT | _BIND | _READ_ONLY | kept)
@@ -110,18 +110,14 @@ def _show(original: Path, path: Path) -> None:
     _mount(original, path, _BIND | _RECURSIVE)
 
 
-def _writable_mounts() -> dict[Path, int]:
-    """Each mount point, with the options to keep. The last mount at a point hides the earlier ones."""
-    options = {}
+def _mount_points() -> dict[Path, int]:
+    """Each with the options to keep. The last mount at a point hides the earlier ones."""
+    kept = {}
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
-        fields = line.split(b" ")
-        point = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), fields[4])
-        options[Path(os.fsdecode(point))] = fields[5].split(b",")
-    return {
-        point: sum(_KEPT_OPTIONS.get(name, 0) for name in names)
-        for point, names in options.items()
-        if b"rw" in names
-    }
+        escaped, options = line.split(b" ")[4:6]
+        point = re.sub(rb"\\([0-7]{3})", lambda escape: bytes([int(escape[1], 8)]), escaped)
+        kept[Path(os.fsdecode(point))] = sum(_KEPT_OPTIONS.get(name, 0) for name in options.split(b","))
+    return kept
 
 
 @contextmanager

@@ -81,9 +81,10 @@ def usual_places(own: Iterable[Path], precious: Iterable[Path]) -> Places:
     """`precious` paths are protected even inside a cache, as are the folders in shared memory."""
     # GPU drivers, MPS and MPI talk through files in these.
     drivers = ("/dev/mqueue", "/dev/hugepages", os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
-    logs = [path for path in map(real, ("/dev/stdout", "/dev/stderr")) if path.is_file()]
+    logs = filter(os.path.isfile, map(real, ("/dev/stdout", "/dev/stderr")))
     existing = filter(os.path.exists, [*DEVICES, real(SHARED_MEMORY), *map(real, drivers), *logs])
-    precious = [*precious, *filter(Path.is_dir, entries(SHARED_MEMORY) if SHARED_MEMORY.is_dir() else ())]
+    shared = entries(SHARED_MEMORY) if os.access(SHARED_MEMORY, os.R_OK) else []
+    precious = [*precious, *filter(os.path.isdir, shared)]
     places = Places({}).opening([*existing, *map(real, own), *_made([*caches(), *opened()])])
     return places.protecting(map(real, precious))
 
@@ -97,13 +98,13 @@ def _made(folders: list[Path]) -> list[Path]:
     for folder in folders:
         with suppress(OSError):  # the script could not make it later
             folder.mkdir(parents=True, exist_ok=True)
-    return [folder for folder in folders if folder.exists()]
+    return list(filter(os.path.exists, folders))
 
 
 def shared_folders() -> list[Path]:
     """The folders in which any program may expect to make an entry of its own, outermost first."""
     folders = {real(folder) for folder in (*_TEMPORARY, "~/.cache", _cache_home(), _hf_home())}
-    return sorted(filter(Path.is_dir, folders))
+    return sorted(filter(os.path.isdir, folders))
 
 
 def keep_compiled_kernels() -> None:

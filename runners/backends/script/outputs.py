@@ -48,7 +48,7 @@ class Outputs:
         """The new folder is empty, since a script would resume from the checkpoints in the real one."""
         path = real(self._scratch / os.path.expanduser(given))
         allowed = self._allowed + self._caches if "cache" in name.lower() else self._allowed
-        is_stream = given.startswith("/dev/std") or path.is_char_device()
+        is_stream = given.startswith("/dev/std") or (os.path.exists(path) and path.is_char_device())
         if is_stream or any(map(path.is_relative_to, allowed)):
             return given
         self._confinement.journal.add(Moved(path=str(path)))

@@ -37,7 +37,7 @@ def confined(tmp_path_factory):
             pytest.skip("this kernel's Landlock is too old")
         if "namespaces" in kernel and not has_namespaces():
             pytest.skip("this machine gives no user namespaces")
-        home = tmp_path_factory.mktemp("matrix_confined")
+        home = tmp_path_factory.mktemp("matrix confined")
         names = [*SEEN, *NATIVE, *ONLY_BY_MOUNTS, "hard_link", "tree/inner/file"]
         files = [*(home / "real" / name for name in names), home / "cache/huggingface/hub/weights"]
         for file in [*files, home / "job/spec"]:

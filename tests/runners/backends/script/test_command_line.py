@@ -8,7 +8,9 @@ from matrix.config.catalog import Catalog
 from runners.backends.script.launch import _with_found_paths
 from runners.backends.script.model_folder import make_model_folder
 from runners.backends.script.outputs import Outputs
+from runners.confinement import process
 from runners.confinement.journal import Journal
+from runners.confinement.places import Places
 from runners.errors import UsageError
 
 
@@ -95,6 +97,20 @@ def test_outputs_outside_the_scratch_folder_are_moved_into_it(tmp_path, monkeypa
 
     outputs = Outputs(tmp_path, SimpleNamespace(journal=Journal(tmp_path, 0)))
     assert list(outputs.in_arguments(words(line))) == words(expected or line)
+
+
+@pytest.mark.parametrize("is_exposed", [False, True])
+def test_weights_that_the_kernel_cannot_protect_are_copied(
+    tiny_checkpoint, tmp_path, monkeypatch, is_exposed
+):
+    enforced = Places({tiny_checkpoint.resolve(): is_exposed})
+    monkeypatch.setattr(process, "_current", SimpleNamespace(enforced=enforced))
+    model = SimpleNamespace(miniature=False, adapter=None, traits=SimpleNamespace(vocab_size=257))
+    folders = [make_model_folder(model, tiny_checkpoint, tmp_path / f"given{rank}") for rank in range(2)]
+    (given,) = {(folder / "model.safetensors").resolve() for folder in folders}
+    original = tiny_checkpoint / "model.safetensors"
+    assert given.read_bytes() == original.read_bytes()
+    assert given.samefile(original) != is_exposed
 
 
 def test_the_byte_tokenizer_fits_the_embedding_and_keeps_any_text(tiny_checkpoint, tmp_path):
