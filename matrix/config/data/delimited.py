@@ -21,6 +21,7 @@ _MAX_TITLE_ROWS = 20
 _LINES_LOOKED_AT, _CHARACTERS_LOOKED_AT = 200, 500_000
 _WORD = re.compile(r"[\w.-]*|Unnamed: \d+")
 _NOT_DIVIDING = re.compile(r"<\||\|>|(?<=\d),(?=\d{3}\b)")  # in a special token, or between thousands
+_DIVIDED_WORDS = re.compile(r"\w+([^\w\s]\w+)+")
 _RULE = re.compile(r"[-:]{6,}")  # under the header of a Markdown table
 
 
@@ -39,7 +40,7 @@ def read_delimited(path: Path, columns: Columns, delimiters: str) -> Table:
     names = _first_row_of_table(path, is_expected=True)
     if not names:
         _, names = next(_rows(path, delimiters[0]), (0, []))
-        has_header = names and (_WORD.fullmatch(names[0]) or re.fullmatch(r"\w+(\S\w+)+", names[0]))
+        has_header = names and (_WORD.fullmatch(names[0]) or _DIVIDED_WORDS.fullmatch(names[0]))
         if not has_header and all(len(fields) == 1 for _, fields in _rows(path, delimiters[0])):
             return streamed(lambda: _rows(path, delimiters[0]), lambda _, fields: fields[0])
     raise UsageError(
@@ -107,8 +108,15 @@ def _first_row_of_table(path: Path, is_expected: bool) -> list[str]:
         if not may_be_spaced:
             wide = [fields for fields in wide if not any(field.startswith(" ") for field in fields[1:])]
         for width, count in Counter(map(len, wide)).most_common(1):
-            if count >= max(2, 0.6 * len(rows)):
-                return next([field.strip() for field in fields] for fields in wide if len(fields) == width)
+            if count < max(2, 0.6 * len(rows)):
+                continue
+            if needs_header:
+                divider = "spaces" if text is aligned else repr(delimiter)
+                raise UsageError(
+                    f"{path} looks like a table divided by {divider}, which is not read. Its columns are: "
+                    f"{', '.join(name[:40] for name in first[:20])}. Save it as CSV or JSON Lines."
+                )
+            return next([field.strip() for field in fields] for fields in wide if len(fields) == width)
     return []
 
 
