@@ -59,9 +59,7 @@ class Exercise:
             self._step(phase, {*self.recorded.get(EVERY_STEP, ()), *self.recorded.get(phase, ())})
         if TRAINED in self.recorded:
             self._record_weights(TRAINED, self.recorded[TRAINED])
-            if self.cell.model.adapter:
-                self._record_merged()
-            elif self.cell.backend.export:
+            if self.cell.backend.export and not self.cell.model.adapter:
                 with self._phase(EXPORTED_AGAIN, {Kind.WEIGHT}) as sink:
                     sink.extend(Kind.WEIGHT, self._export())
         if self.cell.saves_and_reloads:
@@ -69,6 +67,9 @@ class Exercise:
             self.engine.save(self.job.checkpoint)
             if self.cell.reloads[0].restores_optimizer:
                 self._continue(self.cell.recipe.num_continued_steps)
+        # A merged model cannot be saved with its adapter, or train any further.
+        if TRAINED in self.recorded and self.cell.model.adapter:
+            self._record_merged()
 
     def _initial_weights(self) -> None:
         if INITIAL in self.recorded:
@@ -107,16 +108,16 @@ class Exercise:
     def _export(self) -> Iterator[Piece]:
         assert self.cell.backend.export
         pairs = resolve(self.cell.backend.export)(self.engine.modules)  # type: ignore[attr-defined]
-        return (self.setup.source.piece(name, tensor) for name, tensor in pairs)
+        may_untie = self.cell.model.adapter is not None
+        return (self.setup.source.piece(name, tensor, may_untie) for name, tensor in pairs)
 
     def _record_merged(self) -> None:
-        if (
-            merged := self._export
-            if self.cell.backend.export
-            else getattr(self.engine, "merged_weights", None)
-        ):
-            with self._phase(MERGED, {Kind.WEIGHT}) as sink:
-                sink.extend(Kind.WEIGHT, merged())
+        merge = self._export if self.cell.backend.export else getattr(self.engine, "merged_weights", None)
+        if not merge:
+            return
+        with self._phase(MERGED, {Kind.WEIGHT, Kind.MASTER}) as sink:
+            sink.extend(Kind.MASTER, self.engine.weights(master=True))
+            sink.extend(Kind.WEIGHT, merge())
 
     def _forward(self, kinds: Collection[Kind]) -> None:
         with self._phase(FORWARD, kinds, self._outlined_by_token(Kind.LOGITS)) as sink, torch.no_grad():
@@ -173,9 +174,11 @@ class Exercise:
 
     def _reload(self) -> None:
         assert self.job.reload
+        source = self.setup.source
         for piece in self.engine.weights():
             values = piece.tensor if piece.held is None else piece.tensor[piece.held]
-            if piece.name not in self.setup.source.buffers and not values.isnan().all():
+            is_blank = piece.name in source.adapter if source.adapter else piece.name not in source.buffers
+            if is_blank and not values.isnan().all():
                 raise RuntimeError(
                     f"{piece.name} is not NaN before the load. Build the model from setup.source."
                 )

@@ -92,7 +92,7 @@ class Setup:
 
     @cached_property
     def hf_folder(self) -> Path:
-        """The model as a Hugging Face checkpoint. For ranks that reload, all its weights are NaN.
+        """The model as a Hugging Face checkpoint. For ranks that reload without an adapter, it is all NaN.
 
         Those ranks write it together, so either all of them ask for it or none does.
         """

@@ -100,6 +100,14 @@ def adapter_weights(cell: Cell) -> dict[str, Tensor]:
     return weights
 
 
+def blank_adapter(model: Model) -> dict[str, Tensor]:
+    """What ranks start from before a reload. They get the base model, which is not saved with it."""
+    parameters = model.traits.parameters
+    return {
+        name: torch.full(parameters[name].shape, torch.nan) for name in parameters.with_role(Role.ADAPTER)
+    }
+
+
 def revealing_adapter(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
     """peft starts B at 0. That hides the adapter from the forward pass, and leaves A with no gradient."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
@@ -123,5 +131,8 @@ def _is_second_factor(name: str) -> bool:
 
 
 def merged_parameters(wrapper: Any, first_names: Mapping[str, str]) -> dict[str, Tensor]:
-    """Merge the adapter into the model, which cannot train any further."""
-    return dict(plain_parameters(wrapper.merge_and_unload(), first_names))
+    """Merge the adapter into the model, which cannot train any further.
+
+    A weight that the merge has untied keeps its own name.
+    """
+    return dict(plain_parameters(wrapper.merge_and_unload(), {name: name for name in first_names}))

@@ -93,10 +93,13 @@ class Source:
                     "or remove the stored head."
                 )
 
-    def piece(self, key: str, tensor: Tensor) -> Piece:
-        """Wraps a whole tensor as a piece. `key` may be its name in memory or its name on disk."""
+    def piece(self, key: str, tensor: Tensor, untied: bool = False) -> Piece:
+        """Wraps a whole tensor as a piece. `key` may be its name in memory or its name on disk.
+
+        If `untied`, a tied weight's second name is not replaced by its first.
+        """
         name, start, shape = self._place(key, tuple(tensor.shape))
-        return Piece(self.canonical.get(name, key), tensor.reshape(shape), start)
+        return Piece(name if untied else self.canonical.get(name, key), tensor.reshape(shape), start)
 
     def read(self, name: str, start: Sequence[int] = (), shape: Sequence[int] | None = None) -> Tensor:
         """A rectangular slice of a parameter or buffer, by default all of it, cast to its dtype."""
@@ -165,6 +168,7 @@ class Source:
         return None
 
 
-def open_source(cell: Cell, folder: Path | None) -> Source:
+def open_source(cell: Cell, folder: Path | None, adapter: Mapping[str, Tensor] | None = None) -> Source:
+    """`adapter` replaces the values that the cell's adapter starts from."""
     dtype = getattr(torch, cell.dtype.torch_name)
-    return Source(folder, cell.model.traits.parameters, dtype, adapter_weights(cell))
+    return Source(folder, cell.model.traits.parameters, dtype, adapter or adapter_weights(cell))

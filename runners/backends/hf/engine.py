@@ -14,7 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
-from runners.backends.hf.adapt import adapt, named_parameters
+from runners.backends.hf.adapt import adapt, named_parameters, save_adapter
 from runners.backends.hf.dtensors import local_pieces, reshard
 from runners.backends.hf.generate import generate
 from runners.backends.hf.loss import share_of_loss, training_inputs
@@ -52,10 +52,12 @@ class HfEngine:
     def _build(self, folder: Path | None) -> None:
         setup = self.setup
         sharding = {} if setup.cell.model.adapter else self._sharding()
-        self.model = load_model(setup, setup.options, folder, **sharding)
+        # An adapter's checkpoint does not hold the base model.
+        weights = None if setup.cell.model.adapter else folder
+        self.model = load_model(setup, setup.options, weights, **sharding)
         if not sharding:
             self.model.to(setup.device)
-        self.wrapper = adapt(setup, self.model)
+        self.wrapper = adapt(setup, self.model, folder)
         self.modules = [self.wrapper or self.model]
         setup.after_build(self.model)
         # transformers shards a model while it loads, which would leave out an adapter that comes later.
@@ -176,7 +178,10 @@ class HfEngine:
         return self._pieces(merged_parameters(self.wrapper, self.setup.source.canonical))
 
     def save(self, folder: Path) -> None:
-        self.model.save_pretrained(folder)
+        if self.wrapper:
+            save_adapter(self.wrapper, folder)
+        else:
+            self.model.save_pretrained(folder)
 
     def load(self, folder: Path) -> None:
         self._build(folder)

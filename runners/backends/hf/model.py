@@ -34,7 +34,7 @@ def load_model(
 ) -> PreTrainedModel:
     """Load the model from `folder`, or from `setup.source` if there is no folder.
 
-    On ranks that are about to reload a checkpoint, every weight of `setup.source` is NaN.
+    On ranks that are about to reload a checkpoint, every weight that it stores is NaN in `setup.source`.
     """
     if setup.cell.backend.build:
         refuse_options_with_build(options)

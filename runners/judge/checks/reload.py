@@ -1,7 +1,8 @@
 """The `reload` check.
 
 Its reference starts from the cell's own trained weights, exported as a Hugging Face checkpoint. So the
-export is tested, and a fault in training does not count against the checkpoint.
+export is tested, and a fault in training does not count against the checkpoint. A trained adapter is laid
+over that export.
 """
 
 from collections.abc import Iterator
@@ -85,7 +86,8 @@ class _Reload:
             follow[phase], problems = read_routing(self.cell, recording, evidence.batch.num_tokens)
             yield from problems
         evidence.release_comparison()
-        source = open_source(self.cell, self.export)
+        adapter = {name: self.saved[name] for name in evidence.source.adapter}
+        source = open_source(self.cell, self.export, adapter)
         comparison = evidence.compare(self.cell, source, evidence.batch)
         for name in source.shapes:
             largest = spill.largest_difference(comparison.truth.weights.weight(name), self.saved[name])

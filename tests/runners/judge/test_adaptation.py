@@ -19,6 +19,9 @@ BACKENDS = {
     "thawed": {"extends": "hf_lora", "patches": {"after_build": "planted_adapters.thaw_embedding"}},
     "decayed": {"extends": "hf_lora", "patches": {"after_build": "planted_adapters.decay_frozen_norm"}},
     "unscaled": {"extends": "hf_lora", "export": "planted_adapters.export_without_scale"},
+    "saves_bf16": {"extends": "hf_lora", "patches": {"before_build": "planted_adapters.save_in_bf16"}},
+    "other_alpha": {"extends": "hf_lora", "patches": {"after_build": "planted_adapters.save_default_alpha"}},
+    "forgets": {"extends": "ds_lora", "patches": {"before_build": "planted_adapters.load_no_optimizer"}},
     "script": {"script": "loads_adapter.py {model}"},
 }
 LOADS_ADAPTER = """
@@ -30,6 +33,7 @@ for ids in torch.randint(256, (3, 4, 32)):
     model(ids, labels=ids).loss.backward()
     optimizer.step()
     optimizer.zero_grad()
+model.merge_and_unload()
 """
 
 
@@ -58,6 +62,7 @@ USUAL = [
     "backend=hf_lora layout=dp2 dtype=bf16",
     "backend=hf_frozen layout=single dtype=bf16",
     "backend=hf model=tuned dtype=bf16",
+    "backend=ds_lora layout=single dtype=fp32",
 ]
 RARER = [
     "backend=hf_lora layout=dp2_zero3",
@@ -72,6 +77,9 @@ WRONG = {
     "thawed": ("grads", "model.embed_tokens.weight", "it is frozen, and yet it has a gradient"),
     "decayed": ("step", "model.norm.weight", "training changed it, though it is frozen"),
     "unscaled": ("step", "_proj.weight", "its merged weight"),
+    "saves_bf16": ("reload", ".weight", "the weight differs from the saved one"),
+    "other_alpha": ("reload", "", "times the floor"),
+    "forgets": ("reload", ".weight", "its update of step"),
 }
 
 
@@ -96,7 +104,7 @@ def test_a_correct_cell_passes(request, fixture, cell):
     run = request.getfixturevalue(fixture)
     statuses = run.statuses(**dict(word.split("=") for word in cell.split()))
     assert statuses.pop("replicas") in ("pass", "unsupported")
-    assert statuses.pop("reload") == ("pass" if "frozen" in cell else "unsupported")
+    assert statuses.pop("reload") == ("unsupported" if "script" in cell else "pass")
     assert set(statuses.values()) == {"pass"}, run.stdout
     assert "merged export" not in run.stdout
 
