@@ -20,6 +20,8 @@ from matrix.running.out import new_folder
 from reports.grid import cell_name, printable
 from runners.errors import TooOld, UsageError
 from runners.launch.launcher import Launcher
+from runners.privacy.declared import as_setting
+from runners.privacy.redactor import redact_message
 from runners.result import CellResult, CheckResult, Status
 
 Verdict = dict[str, Status]  # by check, and by cell if there are several
@@ -36,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
         search = _Search(options.package, overrides, Trials(launcher))
         found = search.search(releases := releases_between(options.package, *options.releases))
     if search.out:
-        print(f"Results: {search.out}")
+        print(f"Results: {as_setting(str(search.out))}")
     if not found:
         print(f"No verdict: fewer than two of these releases of {options.package} would install and run.")
         return 2
@@ -45,7 +47,8 @@ def main(arguments: Sequence[str]) -> int:
         ends = f"{options.package} {found.before} and {found.after}"
         print(f"No change: {ends} have the same verdict.{_doubt(outside)}")
         return 1
-    print(f"To see it: {shlex.join(['python', '-m', 'matrix', *search.arguments(found.after)])}")
+    command = ["python", "-m", "matrix", *map(as_setting, search.arguments(found.after))]
+    print(f"To see it: {shlex.join(command)}")
     print(printable(f"{options.package} {_conclusion(found)}"))
     return 0
 
@@ -81,7 +84,7 @@ class _Search:
         try:
             rows = self._rows[release] = self._rows.get(release) or _rows(self._run(release))
         except TooOld as error:
-            self._say(release, f"passed over: {error}")
+            self._say(release, f"passed over: {redact_message(str(error))}")
             return None
         measured = {key: check.status for key, check in rows.items() if check.status.measured}
         # A check that no release supports is no obstacle.

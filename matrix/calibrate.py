@@ -23,6 +23,7 @@ from matrix.cli import execute
 from matrix.config.argv import parse_command_line
 from matrix.config.compose import compose_requests
 from matrix.running.out import read_plan, read_result
+from runners.privacy.declared import as_setting
 from runners.records import write_atomically
 
 LIMITS = "limits.yaml"
@@ -84,7 +85,9 @@ def main(arguments: Sequence[str]) -> int:
         device = "cpu" if report.ran[0].device == "cpu" else report.ran[0].device_name
         limits = {"calibrated_on": device, **limits}
     write_atomically(path, yaml.safe_dump(limits, sort_keys=False))
-    print(f"Limits: {path}. To use them, put that file in the folder that --config-dir names.")
+    print(
+        f"Limits: {as_setting(str(path))}. To use them, put that file in the folder that --config-dir names."
+    )
     return report.exit_code
 
 

@@ -34,6 +34,9 @@ from runners.errors import UsageError
 from runners.execute.cache import open_cache
 from runners.launch.devices import survey_machine
 from runners.launch.launcher import Launcher
+from runners.privacy.declared import Declared, as_setting, references, set_declared
+from runners.privacy.redactor import Redactor, redact_message
+from runners.privacy.results import shown_config
 
 if TYPE_CHECKING:
     import pandas
@@ -55,6 +58,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def execute(arguments: Sequence[str]) -> Outcome | None:
     """Runs a command line. Returns None if it only prints something, as `--help` and a dry run do."""
+    set_declared(Declared())
     line = parse_command_line(arguments)
     catalog = Catalog(line.config_dirs)
     if line.wants_help:
@@ -63,7 +67,8 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
     requests = compose_requests(line)
     settings = requests[0].settings  # read only for the settings that all jobs share
     if line.wants_settings:
-        print(yaml.safe_dump(settings.model_dump(mode="json", exclude_unset=True), sort_keys=False), end="")
+        given = settings.model_dump(mode="json", exclude_unset=True)
+        print(yaml.safe_dump(shown_config(given, Redactor(references())), sort_keys=False), end="")
         return None
     out = settings.out.expanduser() if settings.out else None
     used_out = out if out and out.exists() and not settings.dry_run else None
@@ -77,12 +82,12 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
         cache = open_cache(settings.cache_gib, launcher.inventory)
         workload = _plan(line, requests, catalog, Prober(launcher, cache))
         if settings.dry_run:
-            print(describe_workload(workload))
+            print(redact_message(describe_workload(workload)))
             return None
         out = out or new_folder()
         if not used_out:  # a new folder is made only now, so that a refused command leaves none
             claims.enter_context(claim(out))
-        plan = make_plan(workload).but(baseline=baseline)
+        plan = make_plan(workload).but(baseline=baseline and baseline.but(name=as_setting(baseline.name)))
         begin_run(out, plan)
         interrupted = _run_jobs(line, share_out_work(workload, out, plan.run_id), launcher, out, plan)
         report = publish(out, plan, interrupted)
@@ -130,7 +135,10 @@ def _require_something_to_run(settings: Settings, catalog: Catalog) -> None:
 
 
 def run_to_frame(arguments: Sequence[str]) -> "pandas.DataFrame":
-    outcome = execute(arguments)
+    try:
+        outcome = execute(arguments)
+    except UsageError as error:
+        raise type(error)(redact_message(str(error))) from None
     frame = to_frame(outcome.report.results if outcome else [])
     if outcome:
         if outcome.report.interrupted:

@@ -4,6 +4,7 @@ import argparse
 import os
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from matrix.config.paths import hide_working_folder
@@ -18,9 +19,10 @@ from matrix.running.locks import claim
 from matrix.running.out import read_last_plan, read_result
 from matrix.running.ownership import clear_run, not_ours, opens_with
 from reports.grid import printable
-from reports.shrunk import render_shrunk
+from reports.shrunk import Try, render_shrunk
 from runners.errors import UsageError, unknown
 from runners.launch.launcher import Launcher
+from runners.privacy.redactor import redact_message
 from runners.records import write_atomically
 from runners.result import CellResult, CheckResult, Status
 
@@ -47,8 +49,9 @@ def main(arguments: Sequence[str]) -> int:
         try:
             shrunk = shrinker.shrink(original)
         except NotReproduced as error:
-            print(printable(str(error)), file=sys.stderr)
+            print(printable(redact_message(str(error))), file=sys.stderr)
             return 1
+        shrunk = replace(shrunk, refused=[_without_secrets(tried) for tried in shrunk.refused])
         write_atomically(report, render_shrunk(shrunk))
     where = f" at {shrunk.check.where}" if shrunk.check.where else ""
     print(printable(f"{failure.check}: {shrunk.check.status}{where}: {shrunk.check.reason}"))
@@ -56,8 +59,17 @@ def main(arguments: Sequence[str]) -> int:
     return 0
 
 
+def _without_secrets(tried: Try) -> Try:
+    return replace(
+        tried,
+        name=redact_message(tried.name),
+        need=tried.need and redact_message(tried.need),
+        remark=redact_message(tried.remark),
+    )
+
+
 def _show(tried: object) -> None:
-    print(printable(str(tried))[:200], file=sys.stderr, flush=True)
+    print(printable(redact_message(str(tried)))[:200], file=sys.stderr, flush=True)
 
 
 def _read_cell(out: Path, cell_id: str) -> CellResult:

@@ -18,6 +18,7 @@ from matrix.config.argv import CommandLine, quoted
 from matrix.config.paths import CONF
 from matrix.config.settings import Settings
 from runners.errors import UsageError
+from runners.privacy.declared import note_references
 from runners.schema import validate
 
 MAX_JOBS = 10_000
@@ -40,6 +41,7 @@ class Request:
 
 def compose_requests(line: CommandLine) -> list[Request]:
     """One request for each job, in the order in which Hydra's sweeper numbers the jobs."""
+    note_references(" ".join(line.overrides))
     parsed = [_parse(text, line.multirun) for text in line.overrides]
     choices = [_choices(override) for override in parsed]
     if math.prod(map(len, choices)) > MAX_JOBS:

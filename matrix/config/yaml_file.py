@@ -10,6 +10,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from matrix.config.text import read_text
 from runners.errors import UsageError
+from runners.privacy.declared import note_given, note_references
+from runners.privacy.rows import strings_in
 
 MAX_MEGABYTES = 1
 MAX_VALUES = 1_000_000
@@ -38,6 +40,7 @@ for _kind, _pattern in _SCALARS.items():
 def load_yaml(path: Path) -> dict[str, Any]:
     if not isinstance(data := load_yaml_value(path), dict | None):
         raise UsageError(f"{path} should hold lines of the form `key: value`.")
+    note_given(strings_in(data.get("env") if data else None))
     return data or {}
 
 
@@ -106,6 +109,7 @@ def _with_environment(value: Any, path: Path) -> Any:
         return [_with_environment(child, path) for child in value]
     if not isinstance(value, str):
         return value
+    note_references(value)
     try:
         return _ENVIRONMENT.sub(lambda match: str(OmegaConf.create({"value": match[0]}).value), value)
     except OmegaConfBaseException as error:

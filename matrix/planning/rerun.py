@@ -7,6 +7,7 @@ from pathlib import Path
 from matrix.config.settings import Settings
 from runners.cell import CHECKS, Cell
 from runners.check_specs import IDENTICAL
+from runners.privacy.declared import as_setting
 
 # The settings that can change a verdict, each with the default that need not be repeated.
 _CARRIED = {
@@ -42,13 +43,13 @@ def as_typed(value: object) -> str:
 
 
 def rerun_command(cell: Cell, settings: Settings, config_dirs: Sequence[Path]) -> str:
-    words = ["python", "-m", "matrix"]
+    command = ["python", "-m", "matrix"]
     for folder in config_dirs:
-        words += [
+        command += [
             "--config-dir",
             str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder),
         ]
-    words += [
+    words = [
         f"model={cell.model.name}",
         f"dtype={cell.dtype.name}",
         f"layout={cell.layout.name}",
@@ -66,4 +67,5 @@ def rerun_command(cell: Cell, settings: Settings, config_dirs: Sequence[Path]) -
         words += [f"limits.{precision}.{name}={value:g}" for name, value in limits.items()]
     for check, tolerance in cell.tolerances.items():
         words += [f"tolerances.{check}.{name}={value:g}" for name, value in tolerance]
-    return shlex.join(words)
+    pairs = (word.partition("=") for word in words)
+    return shlex.join([*command, *(f"{key}={as_setting(value)}" for key, _, value in pairs)])

@@ -7,6 +7,7 @@ import io
 import signal
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, TextIO
@@ -108,20 +109,27 @@ def exit_code_of(command: Callable[[], int]) -> int:
     try:
         return command()
     except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _complain(f"error: {error}")
         return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
         return 130
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            print(
-                f"error: The disk is full{_at(error)}. Make room, then run again with resume=true.",
-                file=sys.stderr,
-            )
+            _complain(f"error: The disk is full{_at(error)}. Make room, then run again with resume=true.")
             return 1
-        print(f"error: {error.strerror or error}{_at(error)}.", file=sys.stderr)
+        _complain(f"error: {error.strerror or error}{_at(error)}.")
         return 2
+    except Exception:
+        _complain(traceback.format_exc().rstrip())
+        return 1
+
+
+def _complain(message: str) -> None:
+    # Imported here, since a command imports this module before it withdraws an earlier verdict.
+    from runners.privacy.redactor import redact_message
+
+    print(redact_message(message), file=sys.stderr)
 
 
 def _at(error: OSError) -> str:

@@ -1,6 +1,6 @@
 """Has one of Hydra's launchers run the planned jobs, and waits until all have ended.
 
-Hydra only carries each job's number to where it runs. The job's cells wait for it in a file.
+Hydra only carries each job's number to where it runs. The job's cells wait for it in a private file.
 """
 
 import os
@@ -25,6 +25,12 @@ from matrix.running.schedule import Schedule
 from matrix.running.work import Work
 from reports.progress import live_progress
 from runners.launch.launcher import Launcher
+from runners.privacy.declared import set_declared
+from runners.privacy.logs import copying_logs
+from runners.privacy.private import keep, private_folder, release
+from runners.privacy.redactor import Redactor, redact_message
+from runners.privacy.results import shown_id
+from runners.privacy.values import command_values
 
 # Hydra's basic launcher runs jobs in the driver's process, where they can reuse its warm parents. The key is
 # the process id, so that a job in any other process starts parents of its own.
@@ -32,9 +38,19 @@ _drivers_launcher: dict[int, Launcher] = {}
 
 
 def run_multirun(line: CommandLine, jobs: Sequence[Work], launcher: Launcher) -> None:
+    public = jobs[0].out / "hydra" / jobs[0].run_id
+    with private_folder() as folder:
+        keep(folder, public)  # jobs in Slurm's queue outlive a driver that is killed
+        try:
+            with copying_logs(folder, public, Redactor(command_values(public=""))):
+                _launch(line, jobs, launcher, folder)
+        finally:
+            if not slurm.queued(slurm.submitted_from(folder)):
+                release(folder)
+
+
+def _launch(line: CommandLine, jobs: Sequence[Work], launcher: Launcher, folder: Path) -> None:
     out, run_id = jobs[0].out, jobs[0].run_id
-    folder = out / "hydra" / run_id
-    folder.mkdir(parents=True)
     for number, work in enumerate(jobs):
         work.write(folder / f"job{number}.json")
 
@@ -47,7 +63,7 @@ def run_multirun(line: CommandLine, jobs: Sequence[Work], launcher: Launcher) ->
             with _as_hydra_application(arguments, launcher):
                 hydra.main(str(CONF), "config", version_base="1.3")(task)()
         except Exception as error:  # the lost job's cells are reported as missing
-            cause = " ".join(str(error).split())
+            cause = " ".join(redact_message(str(error)).split())
             print(f"error: The launcher lost a job: {type(error).__name__}: {cause[:400]}", file=sys.stderr)
         # submitit gives up at the first job that is lost, while others still run or wait in the queue.
         slurm.wait_until_gone(slurm.submitted_from(folder))
@@ -96,7 +112,9 @@ def _run_in_slurm(work: Work) -> None:
     # a preemption's grace time.
     requeue = getattr(signal, "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2"))
     while True:
-        left = tuple(task for task in work.tasks if not has_verdicts(work.out, task.cell.id, work.run_id))
+        left = tuple(
+            task for task in work.tasks if not has_verdicts(work.out, shown_id(task.cell), work.run_id)
+        )
         # Slurm signals the ranks too. The cells are stopped before submitit's handler runs, so that the
         # ranks' deaths are not recorded as errors in the meantime.
         with stopping_first(signal.SIGTERM, requeue) as received, Launcher() as launcher:
@@ -108,5 +126,6 @@ def _run_in_slurm(work: Work) -> None:
 
 
 def _run_cells(work: Work, launcher: Launcher, follows_driver: bool = False) -> None:
+    set_declared(work.declared)
     with work_in(work.out), live_progress(len(work.tasks)) as on_result:
         Schedule(work, launcher, on_result, follows_driver).run()

@@ -30,7 +30,7 @@ _CELL_FILE = re.compile(
     r"(result|dependencies)\.json|(\w+-)?rank\d+\.log|\w+-nodes\.log"
     r"|(miniature|restate|reference|handover|replay|judge)\.log"
 )
-_OTHER_TRY = re.compile(r"against|lower_scale|workaround_\w+")
+_OTHER_TRY = re.compile(r"against|lower_scale|stronger_step\d*|workaround_\w+")
 _OPENING_BYTES = 4096
 
 

@@ -14,6 +14,7 @@ from matrix.running.withdrawal import forget_withdrawn
 from reports.files import write_reports
 from reports.report import Report
 from reports.terminal import print_report
+from runners.privacy.declared import as_setting
 from runners.result import CellResult
 
 _LEFT_UNREAD = GetPydanticSchema(lambda *_: core_schema.typed_dict_schema({}, extra_behavior="ignore"))
@@ -58,5 +59,5 @@ def publish(out: Path, plan: Plan, interrupted: bool = False) -> Report:
         forget_withdrawn(out)
     finally:
         print_report(report)
-    print(f"Reports: {out / 'parity.md'}")
+    print(f"Reports: {as_setting(str(out / 'parity.md'))}")
     return report

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from matrix.planning.planner import Task
 from matrix.running.locks import has_driver, is_stopped, stop_jobs
 from matrix.running.out import cell_folder
-from matrix.running.ownership import clear_cell
+from matrix.running.private_run import is_unchanged, run_cell
 from matrix.running.work import Work
 from runners.execute.cache import open_cache
 from runners.execute.placement import Placement
@@ -15,6 +15,7 @@ from runners.execute.runner import Runner
 from runners.launch.devices import choose_device, survey_machine
 from runners.launch.launcher import JobFailed, Launcher, Stopped
 from runners.launch.pool import Pool
+from runners.privacy.results import shown_id
 from runners.result import CellResult
 
 _POLL_SECONDS = 0.3
@@ -85,16 +86,7 @@ class Schedule:
         return sorted(tasks, key=lambda task: -task.cell.layout.num_ranks)
 
     def _run_one(self, task: Task) -> None:
-        folder = cell_folder(self.work.out, task.cell.id)
-        clear_cell(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-        result = self.runner.run(task.cell, folder)
-        notes = [*task.notes, *result.notes]
-        if result.device.startswith("cuda") and task.calibrated_on == "cpu":
-            notes.append(
-                "The limits were calibrated on a CPU. `python -m matrix.calibrate` sets them for this GPU."
-            )
-        self._deliver(result.but(notes=tuple(notes)), task)
+        self._deliver(run_cell(self.runner, task, cell_folder(self.work.out, shown_id(task.cell))), task)
         if task.cell.runnable and not task.cell.model.miniature:
             self.runner.cache.trim()
 
@@ -108,18 +100,18 @@ class Schedule:
             stop_jobs(self.work.out, self.work.run_id)
 
     def _keep_earlier(self, task: Task) -> bool:
-        folder = cell_folder(self.work.out, task.cell.id)
+        folder = cell_folder(self.work.out, shown_id(task.cell))
         try:
             earlier = CellResult.read(folder / "result.json")
-            is_unchanged = (
+            is_kept = (
                 bool(task.cell.runnable)
                 and all(
                     check.status.measured for check in earlier.checks if check.check in task.cell.runnable
                 )
-                and self.runner.is_unchanged(task.cell, earlier, folder)
+                and is_unchanged(self.runner, task.cell, earlier, folder)
             )
         except (OSError, ValueError, JobFailed):
             return False
-        if is_unchanged:
+        if is_kept:
             self._deliver(earlier, task)
-        return is_unchanged
+        return is_kept

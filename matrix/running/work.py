@@ -7,15 +7,18 @@ from typing import Literal
 from matrix.planning.planner import Task
 from matrix.planning.workload import Workload
 from matrix.running.out import Plan, PlannedCell
+from runners.privacy.declared import Declared, as_setting, declared
+from runners.privacy.results import shown_axes, shown_id
 from runners.records import Record
 
 
 class Work(Record):
-    """All that a job needs, wherever it runs."""
+    """All that a job needs, wherever it runs. It holds secrets and data, so it is no file of `out`."""
 
     out: Path
     run_id: str
     tasks: tuple[Task, ...]
+    declared: Declared
     # The rest are the settings of the same names.
     device: Literal["auto", "cpu", "cuda"]
     jobs: int | None
@@ -32,8 +35,8 @@ def make_plan(workload: Workload) -> Plan:
     chosen = {task.cell.id for job in workload.jobs for task in job}
     cells = [
         PlannedCell(
-            id=cell_id,
-            axes=task.cell.axes,
+            id=shown_id(task.cell),
+            axes=shown_axes(task.cell),
             checks=task.cell.checks,
             miniature=task.cell.model.miniature,
             rerun=task.rerun,
@@ -47,7 +50,7 @@ def make_plan(workload: Workload) -> Plan:
     named_checks = dict.fromkeys(check for task in workload.tasks.values() for check in task.named_checks)
     return Plan(
         run_id=uuid.uuid4().hex,
-        title=", ".join(sweeps),
+        title=", ".join(map(as_setting, sweeps)),
         cells=tuple(cells),
         named_checks=tuple(named_checks),
         require_all=workload.requests[0].settings.require_all,
@@ -55,12 +58,13 @@ def make_plan(workload: Workload) -> Plan:
 
 
 def share_out_work(workload: Workload, out: Path, run_id: str) -> list[Work]:
-    settings = Work.model_fields.keys() - {"out", "run_id", "tasks"}
+    settings = Work.model_fields.keys() - {"out", "run_id", "tasks", "declared"}
     return [
         Work(
             out=out.absolute(),
             run_id=run_id,
             tasks=tuple(job),
+            declared=declared(),
             **{key: getattr(request.settings, key) for key in settings},
         )
         for request, job in zip(workload.requests, workload.jobs, strict=True)

@@ -20,8 +20,9 @@ from typing import IO, Any
 import runners
 from runners.execute.eviction import evict
 from runners.launch.inventory import DEPENDENCIES, Dependencies, Inventory
-from runners.launch.overlays import cache_home, overlays_root
+from runners.launch.overlays import overlays_root
 from runners.launch.reads import collecting, joined, report
+from runners.privacy.private import cache_home, delete_abandoned
 from runners.records import digest, file_digest
 
 _MANIFEST = "manifest.json"
@@ -33,6 +34,7 @@ def default_root() -> Path:
 
 
 def open_cache(gib: float, inventory: Inventory | None = None) -> "Cache":
+    delete_abandoned()
     return Cache(default_root(), int(gib * (1 << 30)), inventory, overlays_root())
 
 

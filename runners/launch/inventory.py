@@ -21,8 +21,7 @@ _MAX_HASHED_FILES = 20  # a package with more goes by sizes and times
 
 class Dependencies(Record):
     reads: Reads
-    # One digest of the packages, the modules within reach and the variables. A digest of a single variable
-    # would let a reader test guesses of a password.
+    # A digest of the packages, the modules within reach and the variables. `out` gets only a keyed one.
     state: str
 
 
@@ -44,16 +43,16 @@ class Inventory:
             # A temporary file that is gone again was the job's own.
             if mark == ABSENT or not path.startswith(temporary) or os.path.lexists(path)
         }
-        return Dependencies(reads=reads.but(files=files), state=self._state(reads))
+        return Dependencies(reads=reads.but(files=files), state=self.state(reads))
 
     def is_unchanged(self, earlier: Dependencies) -> bool:
         return (
             not earlier.reads.is_partial
             and all(signature(path) == mark for path, mark in earlier.reads.files.items())
-            and earlier.state == self._state(earlier.reads)
+            and earlier.state == self.state(earlier.reads)
         )
 
-    def _state(self, reads: Reads) -> str:
+    def state(self, reads: Reads) -> str:
         with self._lock:
             packages = {path: self._package(path) for path in reads.packages}
             folders = {path: self._folder(path) for path in reads.search_path}

@@ -14,7 +14,9 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from runners.records import digest, write_atomically
+from runners.privacy.private import cache_home, keyed_digest
+from runners.privacy.redactor import redact_message
+from runners.records import write_atomically
 
 PROGRAMS = "MATRIX_PIP_PROGRAMS"  # the variable that tells a job where the folder has its commands
 _MANIFEST = "manifest.json"
@@ -25,10 +27,6 @@ log = logging.getLogger("matrix")
 
 class PipFailed(Exception):
     pass
-
-
-def cache_home() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute()
 
 
 def overlays_root() -> Path:
@@ -64,13 +62,13 @@ def overlay(
     `installation` is a digest of what the interpreter has already.
     """
     sources = {name: value for name, value in {**os.environ, **env}.items() if name.startswith(_SOURCES)}
-    folder = overlays_root() / digest(python, sorted(requirements), installation, sources, env)
+    folder = overlays_root() / keyed_digest(python, sorted(requirements), installation, sources, env)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with ExitStack() as own, folder.with_suffix(".lock").open("a+") as lock:
         fcntl.flock((holds or own).enter_context(folder.with_suffix(".use").open("a+")), fcntl.LOCK_SH)
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not _is_whole(folder):
-            log.warning("Installing %s into %s.", ", ".join(requirements), folder)
+            log.warning("Installing %s into %s.", redact_message(", ".join(requirements)), folder)
             _install(python, requirements, env, folder)
         os.utime(folder)
     return folder

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from runners.errors import UsageError
-from runners.execute.redaction import redact
+from runners.privacy.shapes import BLANK
 from runners.serving import KEY_VARIABLE
 
 
@@ -70,9 +70,9 @@ class Client:
 
 
 def without_secrets(text: str) -> str:
-    """`redact` passes over a short value, and one with a line break that the header lacks."""
+    """The driver blanks every other secret, but passes over a key that is short."""
     key = os.environ.get(KEY_VARIABLE, "").strip()
-    return redact(text.replace(key, "[redacted]") if key else text)
+    return text.replace(key, BLANK) if key else text
 
 
 def excerpt(said: object) -> str:

@@ -36,7 +36,7 @@ def find_program(backend: Backend) -> str | None:
     python, folder = Path(backend.python or sys.executable), backend.serve.folder
     program = os.path.expanduser(backend.serve.words[0].replace("{config}", str(folder)))
     if os.sep in program:
-        return shutil.which(folder / program)
+        return shutil.which(str(folder / program))
     if program in ("python", "python3"):
         return str(python)
     installed = [LLAMA_CPP / "server" / "bin"] * (program == "llama-server")

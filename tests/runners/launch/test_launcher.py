@@ -64,7 +64,7 @@ def test_no_process_stays(run):
 
 
 def test_a_token_reaches_no_report(run):
-    assert TOKEN in logs(run, "crashes")[1]
-    reports = [*run.out.glob("*.*"), *run.out.glob("cells/*/result.json")]
+    assert "[redacted]" in logs(run, "crashes")[1]
+    reports = [*run.out.glob("*.*"), *run.out.glob("cells/*/*.*")]
     assert not [path for path in reports if TOKEN in path.read_text()]
     assert TOKEN not in run.stdout + run.stderr

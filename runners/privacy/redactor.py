@@ -1,0 +1,99 @@
+"""Blanks secrets and rows of data in a text."""
+
+import functools
+import json
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from urllib.parse import quote, unquote
+
+from pydantic_core import to_json
+
+from runners.cell import Cell
+from runners.privacy.declared import declared, reference_to, references
+from runners.privacy.harmless import SHORTEST_SECRET, is_own_text
+from runners.privacy.named_files import NamedFiles
+from runners.privacy.rows import Rows, rows_of, strings_in
+from runners.privacy.shapes import BLANK, blank, secret_spans
+from runners.privacy.values import Labels, backend_values, command_values, secrets_in
+
+_TELLING_START = 12  # characters. A message that is cut short may end in the start of a secret
+
+
+class Redactor:
+    def __init__(self, labels: Labels, rows: Sequence[Rows] = ()) -> None:
+        self.labels, self._rows = labels, rows
+        self._values = _compiled(tuple(labels.items()))
+        self._filled = {
+            value: reference_to(name) for name, value in declared().filled.items() if not is_own_text(value)
+        }
+
+    def secrets(self, text: str) -> str:
+        return self._values(text)
+
+    def whole(self, value: str) -> str:
+        """For one value of a config. If a variable gave all of it, it is not too short to be known."""
+        return self._filled.get(value) or self.secrets(value)
+
+    def output(self, text: str) -> str:
+        """For what a job said, which may also quote the data."""
+        text = self.secrets(text)
+        return blank(text, [span for rows in self._rows for span in rows.spans(text)])
+
+
+class _Values:
+    def __init__(self, labels: Sequence[tuple[str, str]]) -> None:
+        self._labels = {spelling: label for value, label in labels for spelling in _spellings(value)}
+        self._labels |= labels
+        whole = sorted(self._labels, key=len, reverse=True)
+        starts = {value[:_TELLING_START] for value, _ in labels if re.match(r"[\w+=-]{13}", value)}
+        cut = [rf"{re.escape(start)}[\w+/=-]*" for start in starts if not is_own_text(start)]
+        self._pattern = re.compile("|".join([*map(re.escape, whole), *cut]) or "(?!)")
+        # Most of a result is the same short strings as the last one's.
+        self._remembered = functools.lru_cache(4096)(self._replace)
+
+    def __call__(self, text: str) -> str:
+        return self._remembered(text) if len(text) < 1000 else self._replace(text)
+
+    def _replace(self, text: str) -> str:
+        text = self._pattern.sub(lambda match: self._labels.get(match[0], BLANK), text)
+        return blank(text, list(secret_spans(text)))
+
+
+_compiled = functools.lru_cache(64)(_Values)
+
+
+def _spellings(value: str) -> Iterator[str]:
+    """As Python, JSON, a URL and the name of a row of `vary` write it."""
+    escaped = repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe="", errors="replace")
+    for spelling in {*escaped, unquote(value), " ".join(value.split()), value.lower()} - {value}:
+        if len(spelling) >= SHORTEST_SECRET and not is_own_text(spelling):
+            yield spelling
+
+
+def redact_message(text: str) -> str:
+    """For what the driver prints of its own."""
+    return Redactor(command_values(public=" ".join(sys.argv))).secrets(text)
+
+
+def redactor_of(cell: Cell) -> Redactor:
+    cells = [cell, cell.twin] if cell.twin else [cell]
+    backends = [backend for one in cells for backend in (one.backend, one.sampler) if backend]
+    labels = command_values(public=" ".join(vars(cell.axes).values()))
+    rows: list[Rows] = []
+    for backend in backends:
+        labels |= backend_values(backend)
+        if cell.runnable:
+            files = NamedFiles(backend)
+            labels |= dict.fromkeys(secrets_in("\n".join(files.configs)), BLANK)
+            rows += map(rows_of, files.data)
+    # Also where `env` or a flag holds it, a value keeps the reference that gave it.
+    labels |= references()
+    if cell.input.prompts:
+        rows.append(_prompt_rows(to_json(cell.input.prompts)))
+    return Redactor(labels, rows)
+
+
+@functools.lru_cache(8)
+def _prompt_rows(prompts: bytes) -> Rows:
+    return Rows(strings_in(json.loads(prompts)))
