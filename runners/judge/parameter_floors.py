@@ -47,15 +47,16 @@ class ParameterFloors:
     def __init__(self, parameters: ParameterSet, errors: Mapping[str, Errors], least: float) -> None:
         self._parameters, self._errors, self._least = parameters, errors, least
         self._in_every_layer = defaultdict(list)
-        self._worst_bias = {True: least, False: least}  # keyed by whether the parameter is a matrix
+        shares = defaultdict(list)  # of the error that lies along the truth, by whether it is a matrix's
         self._to_weight: dict[str, float] = {}  # a tiny bias's absolute error, over that of its weight
-        for name, each in errors.items():
+        for name, own in errors.items():
             weight = errors.get(name.removesuffix("bias") + "weight")
-            if weight and weight.mean_abs and math.prod(each.shape) <= _CORRELATED:
-                self._to_weight[name] = each.mean_abs / weight.mean_abs
-            self._in_every_layer[parameters[name].local_name].append(each.typical)
-            is_matrix = len(each.shape) > 1
-            self._worst_bias[is_matrix] = max(self._worst_bias[is_matrix], abs(each.bias))
+            if weight and weight.mean_abs and math.prod(own.shape) <= _CORRELATED:
+                self._to_weight[name] = own.mean_abs / weight.mean_abs
+            self._in_every_layer[parameters[name].local_name].append(own.typical)
+            if 0 < own.typical < math.inf:
+                shares[len(own.shape) > 1].append(own.bias / own.typical)
+        self._usual_share = {key: _rms(found) for key, found in shares.items()}
 
     def __getitem__(self, name: str) -> ParameterFloor:
         return ParameterFloor(self._overall(name), self._scale(name), self._row(name))
@@ -81,18 +82,22 @@ class ParameterFloors:
         ratios = [
             ratio for each, ratio in self._to_weight.items() if self._parameters[each].local_name == kind
         ]
-        return self._errors[name].typical * math.hypot(*ratios) / math.sqrt(len(ratios)) / own
+        return self._errors[name].typical * _rms(ratios) / own
 
     def _scale(self, name: str) -> float:
-        """The worst such error among all matrices (or all vectors).
+        """What lay along the truth in the floor's runs, and at least the usual share of its error.
 
-        If it is larger, the share of the overall error that would lie along the truth by chance is used, or
-        what did lie along it in the floor's several runs.
+        That is the RMS share among all matrices (or all vectors), or what chance gives one of its size.
         """
         errors = self._errors[name]
         overall = at_least(errors.typical, self._by_its_weight(name))
-        by_chance = overall * min(1.0, math.sqrt(_CORRELATED / math.prod(errors.shape)))
-        return at_least(by_chance, max(errors.bias_spread, self._worst_bias[len(errors.shape) > 1]))
+        num_elements: float = math.prod(errors.shape)
+        if len(errors.shape) > 1 and errors.peak > _ZERO:
+            # Where a few rows hold most of the gradient, only their elements count.
+            num_elements = min(num_elements, errors.shape[-1] / errors.peak**2)
+        by_chance = min(1.0, math.sqrt(_CORRELATED / num_elements))
+        share = max(by_chance, self._usual_share.get(len(errors.shape) > 1, 0.0))
+        return at_least(overall * share, max(abs(errors.bias), errors.bias_spread, self._least))
 
     def _row(self, name: str) -> float | None:
         """At least what the largest row would have, if it were as wrong as the whole."""
@@ -100,3 +105,7 @@ class ParameterFloors:
         if len(errors.shape) < 2 or errors.peak < _ZERO:
             return None
         return at_least(errors.worst, errors.peak * self._overall(name))
+
+
+def _rms(values: list[float]) -> float:
+    return math.hypot(*values) / math.sqrt(len(values))

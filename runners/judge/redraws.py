@@ -20,7 +20,7 @@ NUM_REDRAWS = 8
 # The worst of several runs is always above the first. At half, it seldom raises a steady floor.
 _SHARE = 0.5
 _MOST_RAISED = 4  # times the first run's error
-# `bias` is one number, which varies by luck and would raise every parameter's floor.
+# These vary by luck, and count towards the floors of other parameters too.
 _WITH_THE_WHOLE = ("bias", "mean_abs")
 _MAGNITUDES = ("typical", "worst", "column", "element", "max_abs", *_WITH_THE_WHOLE)
 
