@@ -11,10 +11,7 @@ from pydantic import TypeAdapter
 from runners.confinement.places import WRITABLE
 from runners.records import Record
 
-_FIX = (
-    "Point it at {scratch}, or at a relative path. If it is a cache that tests may change, "
-    f"add its folder to the backend file's env: {{{WRITABLE}: FOLDER}}"
-)
+_FIX = f"Point it at {{scratch}}. If tests may change it, as a cache, set {WRITABLE} to its folder"
 _LOG_TAIL_BYTES = 1 << 14
 
 
