@@ -20,6 +20,7 @@ from runners.errors import UsageError, summarize
 from runners.jobs import Crash, Job, RankJob, ScriptJob
 from runners.launch import watch
 from runners.launch.environment import hide_packages, job_environment
+from runners.privacy.specs import whole_spec
 
 _MODULES = {
     "describe": "runners.models.describe",
@@ -116,4 +117,4 @@ def run_in_foreground(spec: Path) -> int:
 if __name__ == "__main__":
     if len(sys.argv) != 2 or not os.path.isfile(sys.argv[1]):
         sys.exit("usage: python -m runners.worker SPEC.json. dump=true keeps specs in cells/ID/work/.")
-    sys.exit(run_in_foreground(Path(sys.argv[1])))
+    sys.exit(run_in_foreground(whole_spec(Path(sys.argv[1]))))
