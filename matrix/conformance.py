@@ -21,7 +21,7 @@ class BackendConformance:
     layouts: Sequence[str] = ("single",)
     dtypes: Sequence[str] = ("fp32", "bf16")
     inputs: Sequence[str] = ("padded", "packed")  # tested in addition to `random`
-    # These checks must be measured in every cell. Any other check that is measured must pass too.
+    # These checks must be measured in every cell. No other check may fail or be `unjudged`.
     checks: Sequence[str] = ("logits",)
 
     @pytest.fixture(scope="class")
@@ -47,7 +47,8 @@ class BackendConformance:
 
     def test_the_promised_checks_are_measured_in_every_cell(self, rows: pandas.DataFrame) -> None:
         assert set(self.checks) <= set(rows.check), f"checks are among {', '.join(rows.check.unique())}"
-        _require_none(rows[rows.check.isin(self.checks) & rows.status.isin(["skip", "unsupported"])])
+        is_left_out = rows.check.isin(self.checks) & rows.status.isin(["skip", "unsupported"])
+        _require_none(rows[is_left_out | (rows.status == "unjudged")])
 
     def test_it_really_computes_in_16_bits(self, rows: pandas.DataFrame) -> None:
         """A backend that ignores the dtype is too exact, and its 16-bit cells would prove nothing."""

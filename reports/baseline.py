@@ -77,8 +77,11 @@ def _change(before: Earlier | None, now: CheckResult) -> tuple[str, str] | None:
     what = f"{before.status} → {now.status}" + (
         f" at {now.where}" if now.status is Status.FAIL and now.where else ""
     )
-    if before.status is Status.PASS and now.status in (Status.SKIP, Status.UNSUPPORTED):
+    if before.status.measured and now.status in (Status.UNJUDGED, Status.SKIP, Status.UNSUPPORTED):
         return "No longer measured", f"{what}: {now.reason}"
+    if before.status is Status.UNJUDGED and now.status is not Status.UNJUDGED:
+        # It was not known to be wrong, so a pass is no fix.
+        return "Newly failing" if now.status.fails_run() else "Other", what
     if (now.status.fails_run() and not before.status.fails_run()) or (before.status, now.status) == (
         Status.PASS,
         Status.XFAIL,

@@ -11,9 +11,10 @@ from runners.result import CellResult, CheckResult, Status
 Failure = tuple[CellResult, list[CheckResult]]
 _NUMBER = re.compile(r"\b\d+(\.\d+)?(e[-+]?\d+)?\b|(?<=step)\d+")
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
-# How far off a cell is, which rank said so first and what was tried next do not make another cause.
+# How far off a cell is, which rank said so first and what to try next do not make another cause.
 _NO_PART_OF_THE_CAUSE = re.compile(
     r"(^|(?<=; ))[^;]* times the floor(; |$)|, rank \d+|; with the known fault avoided.*"
+    r"|; [^;]* leaves it out$"
 )
 
 

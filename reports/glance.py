@@ -10,7 +10,7 @@ from reports.report import Report
 from runners.result import SHARED_GPU, CellResult, Status
 
 QUESTION, GAPS = "Can I train on this?", "Not measured"
-_WRONG, _KNOWN, _UNFINISHED, _UNTRAINED, _TRAINED, _UNSUPPORTED = range(6)
+_WRONG, _KNOWN, _UNFINISHED, _UNJUDGED, _UNTRAINED, _TRAINED, _UNSUPPORTED = range(7)
 # The notes that narrow what a pass says.
 _NARROWING = re.compile(
     r"depth= left|Only its text tower|judged by a fixed atol|not the whole product|floor of \w+ is unsteady"
@@ -23,11 +23,16 @@ _HOW_CELLS_RAN: list[tuple[Callable[[CellResult], bool], str]] = [
         "had ranks that shared a GPU and sent their messages through the host, so NCCL was not tested there",
     ),
     (lambda result: bool(result.tf32), "used TF32, and so did their floor: small fp32 faults hide there"),
+    (
+        lambda result: result.without_dropout,
+        "had dropout turned off, so training with it was not tested there",
+    ),
 ]
 _WITHOUT_VERDICT = {
     Status.ERROR: "ended in an error",
     Status.TIMEOUT: "ran out of time",
     Status.MISSING: "did not come back",
+    Status.UNJUDGED: "unjudged",
     Status.SKIP: "skipped on this machine",
     Status.UNSUPPORTED: "unsupported",
 }
@@ -40,6 +45,7 @@ def answer(report: Report) -> str:
         _WRONG: "failed",
         _KNOWN: "showed a known fault of the engine, which training would meet too",
         _UNFINISHED: "ended without all verdicts",
+        _UNJUDGED: "had checks that matrix could not judge",
         _UNTRAINED: "did not measure both grads and step",
         _TRAINED: "passed with grads and step",
     }
@@ -66,6 +72,8 @@ def _kind(result: CellResult) -> int:
         return _WRONG if Status.FAIL in statuses else _KNOWN
     if statuses & {Status.ERROR, Status.TIMEOUT, Status.MISSING}:
         return _UNFINISHED
+    if Status.UNJUDGED in statuses:
+        return _UNJUDGED
     if {check.check for check in result.checks if check.status.measured} >= _SHOW_TRAINING:
         return _TRAINED
     return _UNSUPPORTED if statuses == {Status.UNSUPPORTED} else _UNTRAINED
@@ -83,6 +91,7 @@ def gaps(report: Report) -> list[str]:
         names = ", ".join(miniatures) if len(miniatures) < 6 else f"{len(miniatures)} of the models"
         verb = "is a miniature" if len(miniatures) == 1 else "are miniatures"
         lines.append(f"{names} {verb} with random weights, not the pretrained model.")
+    lines += _positions(ran)
     for is_meant, remark in _HOW_CELLS_RAN:
         if count := sum(map(is_meant, ran)):
             lines.append(f"{'All cells' if count == len(ran) else f'{count} of {len(ran)} cells'} {remark}.")
@@ -99,6 +108,22 @@ def gaps(report: Report) -> list[str]:
     if report.is_shard:
         lines.append(f"{counted(len(report.planned_elsewhere), 'cell')} of the sweep belong to other shards.")
     return lines
+
+
+def _positions(ran: list[CellResult]) -> list[str]:
+    lengths = [result.num_positions for result in ran if result.num_positions]
+    if not lengths:
+        return []
+    line = f"Any position past the longest that was tested: {_longest(lengths)}."
+    trained = [result.num_trained_positions for result in ran if result.num_trained_positions]
+    if trained and _longest(trained) != _longest(lengths):
+        line += f" In training: {_longest(trained)}."
+    return [line]
+
+
+def _longest(lengths: list[int]) -> str:
+    in_some = f", and in some cells only {min(lengths):,}" if min(lengths) < max(lengths) else ""
+    return f"{max(lengths):,} tokens{in_some}"
 
 
 def _without_verdict(report: Report) -> list[str]:

@@ -10,6 +10,7 @@ from reports.report import Report
 from runners.result import CellResult, CheckResult, Status
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_WITHOUT_VERDICT = (Status.ERROR, Status.TIMEOUT, Status.MISSING, Status.UNJUDGED)
 _COUNTERS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
 
@@ -32,7 +33,7 @@ def _outcome(report: Report, result: CellResult, check: CheckResult) -> str | No
         return None
     if not report.fails_run(result, check):
         return "skipped"
-    return "error" if check.status in (Status.ERROR, Status.TIMEOUT, Status.MISSING) else "failure"
+    return "error" if check.status in _WITHOUT_VERDICT else "failure"
 
 
 def _case(report: Report, result: CellResult, check: CheckResult, outcome: str | None) -> str:

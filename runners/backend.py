@@ -27,12 +27,18 @@ class Workaround(Record):
 WayRound = Workaround  # the former name, kept for users' code that imports it
 
 
-class KnownFault(Record):
+class ExpectedFailure(Record):
+    reason: str
+    max_error: PositiveFloat
+    covers_nan: bool = False  # and infinite values, which have no error to hold against the bound
+
+
+class KnownFault(ExpectedFailure):
     """An engine's confirmed bug. Every condition that is given must hold."""
 
-    reason: str
     checks: tuple[Check, ...]
-    max_error: PositiveFloat
+    name: str | None = None  # for `accept_faults`
+    is_accepted: bool = True  # false once a user's file has inherited it from a shipped one
     versions: dict[str, str] = {}  # package: specifier
     without: tuple[str, ...] = ()  # packages that the ranks cannot import
     devices: tuple[Device, ...] = ()
@@ -96,6 +102,7 @@ class Backend(Record):
     pip: tuple[str, ...] = ()  # requirements that are laid over the interpreter's packages
     env: dict[str, str] = {}
     known_faults: tuple[KnownFault, ...] = ()
+    accept_faults: tuple[str, ...] = ()  # the names of inherited ones that are an `xfail`, and no `fail`
     plugin_paths: tuple[Path, ...] = ()
 
     @property

@@ -1,6 +1,7 @@
 """One point of the matrix, resolved down to plain values."""
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -10,6 +11,7 @@ from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 from runners.backend import Backend as Backend
 from runners.backend import Declarations as Declarations
 from runners.backend import Device as Device
+from runners.backend import ExpectedFailure as ExpectedFailure
 from runners.backend import KnownFault as KnownFault
 from runners.backend import Patches as Patches
 from runners.backend import WayRound as WayRound
@@ -17,6 +19,7 @@ from runners.backend import Workaround as Workaround
 from runners.check_specs import CHECK_SPECS, recorded_by
 from runners.check_specs import Check as Check
 from runners.layout import Layout
+from runners.obstacles import Unjudged
 from runners.phases import CONTINUED, EVERY_STEP, FIRST_STEP, TRAINED, Kind
 from runners.prompts import BatchSize, Origin
 from runners.prompts import Message as Message
@@ -67,6 +70,7 @@ class Input(Record):
     side: Literal["left", "right", "both"] = "right"
     batch_size: PositiveInt | None = None
     length: PositiveInt | None = None
+    long_row: PositiveInt | None = None  # the length of one more row of random tokens, in the forward pass
     microbatches: PositiveInt | None = None  # on each data-parallel rank
     prompts: tuple[Prompt, ...] = ()  # if empty, the tokens are random
     # Planning finds these out.
@@ -114,7 +118,8 @@ class Cell(Record):
     objective: Objective = Objective()
     tolerances: dict[Check, Tolerance] = {}
     unsupported: dict[Check, str] = {}  # check: reason
-    expected_failures: dict[Check, str] = {}  # check: reason
+    unjudged: dict[Check, str] = {}  # the same
+    expected_failures: dict[Check, ExpectedFailure] = {}
     reloads: tuple[Reload, ...] = ()  # candidates in order of preference; only one of them runs
     new_tokens: int = 128
     sampler: Backend | None = None
@@ -146,13 +151,24 @@ class Cell(Record):
     def sampler_cell(self) -> "Cell":
         """What the sampler of `sync` runs, on one rank."""
         assert self.sampler
-        return self.but(
-            backend=self.sampler, sampler=None, layout=Layout(), checks=("decode",), unsupported={}
-        )
+        cell = self.but(backend=self.sampler, sampler=None, layout=Layout())
+        return cell.but(checks=("decode",), unsupported={}, unjudged={})
+
+    @property
+    def obstacles(self) -> dict[Check, str]:
+        """Why each check that does not run cannot, with the reason's kind."""
+        return self.unsupported | {check: Unjudged(reason) for check, reason in self.unjudged.items()}
+
+    def with_obstacles(self, more: Mapping[Check, str]) -> "Cell":
+        reasons = self.obstacles | dict(more)
+        unjudged = {check: str(why) for check, why in reasons.items() if isinstance(why, Unjudged)}
+        unsupported = {check: str(why) for check, why in reasons.items() if check not in unjudged}
+        return self.but(unsupported=unsupported, unjudged=unjudged)
 
     @property
     def runnable(self) -> tuple[Check, ...]:
-        return tuple(check for check in self.checks if check not in self.unsupported)
+        left_out = self.unsupported.keys() | self.unjudged.keys()
+        return tuple(check for check in self.checks if check not in left_out)
 
     def wants(self, *checks: Check) -> bool:
         return any(check in self.runnable for check in checks)

@@ -14,7 +14,7 @@ class TooOld(UsageError):
 
 
 class Untestable(Exception):
-    """A model cannot be described or shrunk. Its cells are `unsupported`, with this message as the reason."""
+    """A model cannot be described or shrunk. Its cells are `unjudged`, with this message as the reason."""
 
 
 def summarize(error: BaseException) -> str:

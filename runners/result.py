@@ -89,9 +89,10 @@ class CheckResult(Record):
     mean_abs: float | None = None
     where: str = ""
     reason: str = ""
-    foreseen: str = ""  # the known fault or expectation behind an xfail or xpass
+    foreseen: str = ""  # the known fault or expectation that the check met, or should have
     # The largest error among the comparisons that failed. A known fault excuses it up to its `max_error`.
     largest_error: float | None = None
+    has_nan: bool = False  # a comparison failed on values that are NaN or infinite
     ratios: dict[str, float] = {}  # the largest ratio held against each limit, by the limit's name
     # Of a near miss that several runs of the floor cleared. `ratios` are against the first run too.
     first_ratio: float | None = None
@@ -116,6 +117,7 @@ class CellResult(Record):
     device_name: str = ""
     tf32: bool | None = None  # whether fp32 products used TF32, in the ranks and the floor alike
     num_positions: int | None = None  # of the longest document that was judged
+    num_trained_positions: int | None = None  # the same, of those that it trained on
     without_dropout: bool = False  # the model or the script asked for dropout, and it was turned off
     seconds: float = 0.0
     rerun: str = ""

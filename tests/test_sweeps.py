@@ -8,7 +8,6 @@ from matrix.cli import main
 from matrix.config.paths import ROOT
 from matrix.support_table import support_table
 from reports.table import COLUMNS
-from tests.engine_versions import HAS_OLD_MEGATRON
 
 FORWARD = "checks=[weights,layers,logits]"
 
@@ -66,7 +65,9 @@ def test_measuring_less_than_was_asked_exits_2_with_reports(run_matrix, argument
 
 def test_the_unsupported_cells_of_the_full_sweep_cannot_grow_unseen(capsys):
     assert main(["+sweep=full", "dry_run=true"]) == 0
-    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    listing = capsys.readouterr().out
+    assert "unjudged" not in listing
+    lines = [line.split() for line in listing.splitlines()]
     assert {tuple(words[:4]) for words in lines if "unsupported:" in words} == {
         *(
             ("qwen2", dtype, *cell)
@@ -90,7 +91,7 @@ SAMPLE = {
     "model=llama backend=megatron layout=pp3 input=padded": "",
     "model=qwen3_moe backend=megatron layout=dp2_ep2 dtype=bf16": "",
     "model=qwen2 backend=megatron layout=dp2_zero1": "reload",
-    "model=qwen2 backend=megatron layout=pp2_vp2": "loss grads step" if HAS_OLD_MEGATRON else "",
+    "model=qwen2 backend=megatron layout=pp2_vp2": "",
     "model=mixtral backend=hf layout=dp2_ep2 dtype=bf16": "",
     "model=mistral backend=hf layout=dp2_zero3 input=packed": "",
     "model=mixtral backend=deepspeed layout=cp2_zero3 input=packed": "",

@@ -11,7 +11,8 @@ preload:
   - deepspeed.runtime.quantization.config
 # docs/engine-faults.md describes each, with the script that confirms it.
 known_faults:
-  - reason: DeepSpeed's fp32 pipeline without ZeRO clips by the first stage's norm alone
+  - name: pipeline_clip
+    reason: DeepSpeed's fp32 pipeline without ZeRO clips by the first stage's norm alone
     versions: {deepspeed: ">=0.19.2,<=0.20.4"}
     dtypes: [fp32]
     layout: [pp, "!zero"]
@@ -21,6 +22,7 @@ known_faults:
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.clip_by_all_stages]}
   - &unscaled
+    name: unapplied_loss_scale
     reason: DeepSpeed's fp16 without ZeRO divides by a loss scale that it never applied
     versions: {deepspeed: ">=0.19.2,<=0.20.4"}
     dtypes: [fp16]
@@ -36,7 +38,8 @@ known_faults:
   - <<: *unscaled
     layout: [pp, "!zero"]
     checks: [reload]
-  - reason: DeepSpeed's 16-bit optimizer without ZeRO takes a step of its own while it is built
+  - name: step_while_built
+    reason: DeepSpeed's 16-bit optimizer without ZeRO takes a step of its own while it is built
     versions: {deepspeed: ">=0.19.2,<=0.20.4"}
     dtypes: [bf16]
     layout: ["!pp", "!zero"]
@@ -46,6 +49,7 @@ known_faults:
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.skip_step_while_built]}
   - &unmarked
+    name: tp_clip
     reason: DeepSpeed's 16-bit optimizer without ZeRO clips by the norm of the first tp rank's shards alone
     versions: {deepspeed: ">=0.19.2,<=0.20.3"}
     dtypes: [bf16, fp16]
@@ -56,11 +60,13 @@ known_faults:
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.mark_gradients_for_norm]}
   - <<: *unmarked
+    name: tied_clip
     reason: DeepSpeed's fp16 pipeline without ZeRO counts a tied weight twice in the norm that it clips by
     dtypes: [fp16]
     layout: [pp, "!zero"]
     traits: [tied, clips]
   - &tied_accumulation
+    name: tied_accumulation
     reason: DeepSpeed's pipeline does not sum a tied weight's gradient over its stages if ZeRO accumulates it in fp32
     versions: {deepspeed: "==0.20.3"}
     dtypes: [fp16]

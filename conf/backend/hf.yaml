@@ -5,6 +5,7 @@ preload: [runners.backends.hf.engine]
 # docs/engine-faults.md describes each, with the script that confirms it.
 known_faults:
   - &qk_norm
+    name: qk_norm_accumulation
     reason: transformers' tensor parallelism sums the accumulated gradient of a QK-norm again at each backward pass
     versions: {transformers: "==5.27.1"}
     layout: [tp, "!dp"] # with dp, FSDP2 takes the gradient away after each backward pass
@@ -17,6 +18,7 @@ known_faults:
     reload_layout: [tp, "!dp"]
     checks: [reload]
   - &unplanned_norm
+    name: unplanned_qk_norm
     reason: transformers' tensor-parallel plan for GLM-4.5 leaves out the QK-norms, so their gradients are not summed
     versions: {transformers: "==5.27.1"}
     config: {model_type: glm4_moe, use_qk_norm: true}
@@ -29,7 +31,8 @@ known_faults:
     reload_layout: [tp]
     checks: [reload]
     max_error: 3
-  - reason: In fp16, torch's FSDP2 divides the gradients of experts that lie whole on one rank twice
+  - name: expert_divide
+    reason: In fp16, torch's FSDP2 divides the gradients of experts that lie whole on one rank twice
     versions: {torch: ">=2.13,<=2.14.1"}
     dtypes: [fp16]
     traits: [whole_experts]

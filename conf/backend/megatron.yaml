@@ -7,26 +7,39 @@ accumulate_in_fp32: true
 # docs/engine-faults.md describes each, with the script that confirms it.
 known_faults:
   - &swapped
-    reason: Megatron's interleaved training at pp2 swaps activations and gradients when it batches its sends
+    name: swapped_sends
+    reason: >-
+      With batched sends, Megatron's interleaved training at pp2 swaps activations and gradients
+      (only these options batch them, and Megatron-LM refuses that)
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     layout: [pp2, vp]
-    options: {batch_p2p_comm: null, overlap_p2p_comm: null}
+    options: {batch_p2p_comm: true}
     checks: [loss, grads, step]
-    max_error: .inf # what is swapped in has no relation to the truth, and may overflow
+    max_error: .inf # what is swapped in has no relation to the truth
+    covers_nan: true # and may overflow
     workaround: {after_build: [runners.backends.megatron.internals.send_activations_first]}
   # `reload` also uses the next steps of the run that saved. If all overflow, there is no state to load.
-  - <<: *swapped
+  - &swapped_reload
+    <<: *swapped
     strict: false
     crashes: true
     checks: [reload]
-  - reason: Megatron's sliding window discards the attention mask
+  - <<: *swapped
+    options: &not_overlapped {batch_p2p_comm: null, overlap_p2p_comm: false}
+  - <<: *swapped_reload
+    options: *not_overlapped
+  - name: window_mask
+    reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]
     checks: [layers, logits, loss, grads, step, reload]
     max_error: 10
     workaround: {after_build: [runners.backends.megatron.workarounds.keep_mask_under_window]}
   - &shared_step
-    reason: Megatron's distributed optimizer restores one step counter that all parameters of torch's Adam then share
+    name: shared_adam_step
+    reason: >-
+      Megatron's distributed optimizer restores one step counter that all parameters of torch's Adam then share
+      (seen only past matrix's patch, without which that load raises)
     versions: {megatron-core: ">=0.15.0,<=0.21.0"}
     without: [transformer-engine, apex] # with either, it uses their Adam
     layout: [zero1]
@@ -37,6 +50,7 @@ known_faults:
     layout: ["!zero"]
     options: {use_distributed_optimizer: true}
   - &shifted_state
+    name: shifted_state
     reason: Megatron's distributed optimizer saves its state from shifted offsets after a bucket that needs padding
     versions: {megatron-core: "==0.16.1"}
     layout: [zero1]
@@ -49,7 +63,10 @@ known_faults:
     layout: [zero1, pp]
     options: {}
     traits: [tied] # the embedding then has a bucket of its own
-  - reason: With its shared expert overlapped, Megatron reads that expert's gate before the gather has updated it
+  - name: stale_gate
+    reason: >-
+      With its shared expert overlapped, Megatron reads that expert's gate before the gather has updated it
+      (seen only past matrix's patch, without which the router needs Transformer Engine)
     versions: {megatron-core: "==0.16.1"}
     traits: [shared_gate]
     options: {overlap_param_gather: true, moe_shared_expert_overlap: true}
@@ -59,7 +76,10 @@ known_faults:
     max_error: 3
     workaround: {after_build: [runners.backends.megatron.workarounds.gather_shared_expert_gate]}
   - &rotary_key
-    reason: Megatron's latent attention does not sum the gradient of its shared rotary key over tp
+    name: rotary_key
+    reason: >-
+      Megatron's latent attention does not sum the gradient of its shared rotary key over tp
+      (seen only on matrix's own layer spec, not on Transformer Engine's)
     versions: {megatron-core: ">=0.16.1,<=0.21.0"}
     layout: [tp]
     traits: [latent]
@@ -71,7 +91,10 @@ known_faults:
     reload_layout: [tp]
     checks: [reload]
   - &delta_net_norm
-    reason: Megatron's gated delta net does not sum the gradient of its output norm over tp without sp
+    name: delta_net_norm
+    reason: >-
+      Megatron's gated delta net does not sum the gradient of its output norm over tp without sp
+      (seen only on matrix's own layer spec and norm, not on Transformer Engine's)
     versions: {megatron-core: "==0.16.1"}
     layout: [tp, "!sp"]
     traits: [recurrent]
@@ -83,7 +106,10 @@ known_faults:
     reload_layout: [tp, "!sp"]
     checks: [reload]
   - &whole_experts
-    reason: Without ep, Megatron does not sum the gradients of experts that tp leaves whole over the tp ranks
+    name: whole_experts
+    reason: >-
+      Without ep, Megatron does not sum the gradients of experts that tp leaves whole over the tp ranks
+      (seen only on matrix's own layer spec, past its patch to the experts' biases)
     versions: {megatron-core: "==0.16.1"}
     layout: [tp, "!ep"]
     traits: [expert_biases]
@@ -91,12 +117,16 @@ known_faults:
     max_error: .inf
     workaround: {after_build: [runners.backends.megatron.workarounds.reduce_whole_experts_once]}
   - <<: *whole_experts
-    reason: Megatron takes the second biases of different experts on its tp ranks for copies, and adds their gradients
+    name: expert_biases
+    reason: >-
+      Megatron takes the second biases of different experts on its tp ranks for copies, and adds their gradients
+      (seen only on matrix's own layer spec, past its patch to the experts' biases)
     versions: {megatron-core: ">=0.16.1,<=0.21.0"}
     layout: [sp, ep]
     checks: [grads, step]
     max_error: 100 # an expert with few tokens gets the gradient of one with many
-  - reason: Megatron's gradient norm counts the attention sinks of the first tp rank alone
+  - name: sinks_norm
+    reason: Megatron's gradient norm counts the attention sinks of the first tp rank alone
     versions: {megatron-core: "==0.16.1"}
     layout: [tp]
     traits: [sinks]

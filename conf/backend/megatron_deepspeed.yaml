@@ -5,7 +5,8 @@ packages: [megatron-core, deepspeed]
 preload: [runners.backends.megatron_deepspeed, deepspeed.runtime.zero.muon.muon_optimizer]
 # Those of its two engines. docs/engine-faults.md describes each.
 known_faults:
-  - reason: DeepSpeed's fp32 pipeline without ZeRO clips by the first stage's norm alone
+  - name: pipeline_clip
+    reason: DeepSpeed's fp32 pipeline without ZeRO clips by the first stage's norm alone
     versions: {deepspeed: ">=0.19.2,<=0.20.4"}
     dtypes: [fp32]
     layout: [pp]
@@ -14,7 +15,8 @@ known_faults:
     checks: [step]
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.clip_by_all_stages]}
-  - reason: DeepSpeed's fp16 without ZeRO divides by a loss scale that it never applied
+  - name: unapplied_loss_scale
+    reason: DeepSpeed's fp16 without ZeRO divides by a loss scale that it never applied
     versions: {deepspeed: ">=0.19.2,<=0.20.4"}
     dtypes: [fp16]
     options: {zero_optimization.stage: null, fp16.loss_scale: null}
@@ -25,6 +27,7 @@ known_faults:
         - runners.backends.deepspeed.workarounds.apply_loss_scale
         - runners.backends.deepspeed.workarounds.skip_step_while_built # fp16 has that fault too
   - &unmarked
+    name: tp_clip
     reason: DeepSpeed's 16-bit optimizer without ZeRO clips by the norm of the first tp rank's shards alone
     versions: {deepspeed: ">=0.19.2,<=0.20.3"}
     dtypes: [fp16]
@@ -35,10 +38,12 @@ known_faults:
     max_error: 1.5
     workaround: {after_build: [runners.backends.deepspeed.workarounds.mark_gradients_for_norm]}
   - <<: *unmarked
+    name: tied_clip
     reason: DeepSpeed's fp16 pipeline without ZeRO counts a tied weight twice in the norm that it clips by
     layout: [pp]
     traits: [tied, clips]
-  - reason: Megatron's sliding window discards the attention mask
+  - name: window_mask
+    reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     traits: [window, masked]
     checks: [layers, logits, loss, grads, step, reload]

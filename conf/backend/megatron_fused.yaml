@@ -5,7 +5,8 @@ spec: runners.backends.megatron.spec.MegatronSpec
 preload: [runners.backends.megatron.fused]
 # docs/engine-faults.md describes it, with the script that confirms it.
 known_faults:
-  - reason: Megatron's fused cross entropy rounds its gradient to bf16
+  - name: fused_loss
+    reason: Megatron's fused cross entropy rounds its gradient to bf16
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}
     dtypes: [fp32]
     options: {cross_entropy_loss_fusion: null}

@@ -7,6 +7,7 @@ preload: [runners.backends.paddle.engine]
 # docs/engine-faults.md describes it, with the script that confirms it.
 known_faults:
   - &generic_rope
+    name: pipeline_rope
     reason: PaddleFormers' pipeline ignores Llama's rope_parameters
     versions: {paddleformers: "==1.2.0"}
     layout: [pp]

@@ -2,15 +2,13 @@
 
 import functools
 import os
-import re
 import shutil
 import zipfile
 from pathlib import Path
 from typing import Any
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-
 from matrix.config.catalog import Catalog, beside
+from matrix.config.known_faults import with_checked_faults
 from matrix.config.options_file import load_options_file, over_inherited_options
 from matrix.config.paths import CONF
 from matrix.config.requirements import over_requirements, read_requirements
@@ -18,10 +16,9 @@ from matrix.config.script_line import read_script
 from matrix.config.server_keys import SERVER_KEYS, check_server, over_inherited_server, plain_server
 from matrix.config.vary import over_inherited_vary, read_vary, refuse_clashes
 from matrix.config.yaml_file import load_yaml
-from runners.cell import Backend, KnownFault
+from runners.cell import Backend
 from runners.errors import UsageError, unknown
-from runners.execute.known_faults import FAULT_TRAITS, merge_options
-from runners.layout import PARTS
+from runners.execute.known_faults import merge_options
 from runners.schema import as_list, validate
 
 DEFAULT_BACKEND = "megatron"
@@ -33,7 +30,7 @@ _KEYS = {*Backend.model_fields, "extends", "_target_", "description", "python_if
     "varied",
     "unset",
 }
-_LISTS = {"must_call", "known_faults", "packages", "preload", "frozen"}
+_LISTS = {"must_call", "known_faults", "accept_faults", "packages", "preload", "frozen"}
 # A script does these things itself.
 _NOT_FOR_SCRIPTS = (
     "options",
@@ -58,8 +55,7 @@ def load_backend(catalog: Catalog, name: str) -> Backend:
     refuse_clashes(backend.vary, path)
     _check_script(backend, path)
     check_server(backend, path)
-    for fault in backend.known_faults:
-        _check_fault(fault, catalog, path)
+    backend = with_checked_faults(backend, catalog, path)
     for theirs, hf_name in backend.taps.items():
         if theirs.count("*") != hf_name.count("*"):
             raise UsageError(f"{path}: the tap {theirs} needs as many * on each side.")
@@ -96,7 +92,11 @@ def _resolve(catalog: Catalog, path: Path, children: tuple[Path, ...]) -> dict[s
         except UsageError as error:
             raise UsageError(f"{path}: extends: {error}") from None
         # A file may extend the shipped backend of its own name.
-        base = _resolve(catalog, files[-1] if files[0] == path else files[0], (*children, path))
+        base_path = files[-1] if files[0] == path else files[0]
+        base = _resolve(catalog, base_path, (*children, path))
+        if CONF in base_path.parents and CONF not in path.parents:
+            # This file describes someone's own training, which such a fault would spoil.
+            base["known_faults"] = [fault | {"is_accepted": False} for fault in base.get("known_faults", [])]
     own = _normalise(data, path)
     return _extend(base, own) | over_inherited_server(base, own, path)
 
@@ -176,27 +176,3 @@ def _check_python_path(typed: str, path: Path) -> None:
             raise UsageError(
                 f"{path}: env.PYTHONPATH names {entry!r}, which is not a folder. Correct it or remove it."
             )
-
-
-def _check_fault(fault: KnownFault, catalog: Catalog, path: Path) -> None:
-    """Refuses a misspelt condition, which would silently never hold, or always hold if it starts with `!`."""
-    if fault.crashes and not fault.workaround:
-        raise UsageError(
-            f"{path}: known_faults: `crashes` needs a `workaround`, or it would excuse any crash."
-        )
-    conditions = [
-        *(
-            ("layout part", re.sub(r"^!|\d+$", "", word), PARTS)
-            for word in fault.layout + fault.reload_layout
-        ),
-        *(("trait", word.removeprefix("!"), FAULT_TRAITS) for word in fault.traits),
-        *(("dtype", word, catalog.names("dtype")) for word in fault.dtypes),
-    ]
-    for what, word, choices in conditions:
-        if word not in choices:
-            raise UsageError(f"{path}: known_faults: {unknown(what, word, choices)}")
-    try:
-        for specifier in fault.versions.values():
-            SpecifierSet(specifier)
-    except InvalidSpecifier as error:
-        raise UsageError(f"{path}: known_faults: {error}. Write versions as '==0.20.3' or '<0.17'.") from None

@@ -34,6 +34,8 @@ class Inclusion(Selection):
 class Expectation(Selection):
     check: Names
     reason: str
+    max_error: PositiveFloat | None = None  # it is required; planning says so, with what to write
+    covers_nan: bool = False
 
 
 Selections = Annotated[tuple[Selection, ...] | None, BeforeValidator(as_list)]

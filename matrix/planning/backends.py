@@ -9,8 +9,8 @@ from matrix.config.axes import Axes
 from matrix.config.requirements import over_requirements, read_requirements
 from matrix.config.settings import Settings
 from matrix.planning.checkpoint_folder import locate_checkpoint
+from matrix.planning.obstacles import InstalledBackend
 from matrix.planning.probe import Prober
-from matrix.planning.unsupported import InstalledBackend
 from runners.backends.idle import flattened, without_paths
 from runners.backends.releases import Need, first_unmet
 from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec, spec_of

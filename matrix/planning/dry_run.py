@@ -5,6 +5,8 @@ from collections import Counter
 from matrix.planning.planner import Task
 from matrix.planning.workload import Workload
 from reports.grid import counted
+from runners.cell import Cell
+from runners.obstacles import with_way_out
 
 _GPUS_ON_A_NODE = 8
 
@@ -16,20 +18,38 @@ def describe_workload(workload: Workload) -> str:
     lines = ["  ".join(map(str.ljust, row, [*widths[:-1], 0])) for row in rows]
     notes = dict.fromkeys(note for task in tasks for note in task.notes)
     sizes = Counter(task.cell.layout.num_ranks for task in tasks if task.cell.runnable)
-    summary = (
-        f"{counted(len(tasks), 'cell')}: {sizes.total()} to run, {len(tasks) - sizes.total()} unsupported."
-    )
+    summary = _summary([task.cell for task in tasks])
     return "\n".join([*lines, "", *notes, *(_part(size, sizes[size]) for size in sorted(sizes)), summary])
+
+
+def _summary(cells: list[Cell]) -> str:
+    num_to_run = sum(bool(cell.runnable) for cell in cells)
+    num_unsupported = sum(not (cell.runnable or cell.unjudged) for cell in cells)
+    summary = f"{counted(len(cells), 'cell')}: {num_to_run} to run, {num_unsupported} unsupported."
+    if num_unjudged := sum(bool(cell.unjudged) for cell in cells):
+        summary += f" The run would fail, with unjudged checks in {counted(num_unjudged, 'cell')}."
+    return summary
+
+
+def _checks(cell: Cell) -> str:
+    unsupported = "; ".join(dict.fromkeys(cell.unsupported.values()))
+    unjudged = "; ".join(
+        dict.fromkeys(
+            with_way_out(reason, check, cell.runnable, cell.axes) for check, reason in cell.unjudged.items()
+        )
+    )
+    if not cell.runnable:
+        return f"unjudged: {unjudged}" if unjudged else f"unsupported: {unsupported}"
+    words = list(cell.runnable)
+    if unsupported:
+        words.append(f"(not {' '.join(cell.unsupported)}: {unsupported})")
+    if unjudged:
+        words.append(f"(unjudged {' '.join(cell.unjudged)}: {unjudged})")
+    return " ".join(words)
 
 
 def _row(task: Task) -> tuple[str, ...]:
     cell = task.cell
-    reasons = "; ".join(dict.fromkeys(cell.unsupported.values()))
-    checks = f"unsupported: {reasons}"
-    if cell.runnable:
-        checks = " ".join(cell.runnable) + (
-            f" (not {' '.join(cell.unsupported)}: {reasons})" if reasons else ""
-        )
     source = f"{cell.input.name} {cell.variant}".strip()
     return (
         cell.model.name,
@@ -38,7 +58,7 @@ def _row(task: Task) -> tuple[str, ...]:
         cell.backend.name,
         source,
         str(cell.layout.num_ranks),
-        checks,
+        _checks(cell),
     )
 
 

@@ -1,18 +1,14 @@
 """What a reader must know of a cell's verdict, as far as planning can tell."""
 
 from matrix.planning.batches import batch_notes
-from matrix.planning.unsupported import InstalledBackend
+from matrix.planning.obstacles import InstalledBackend
 from runners.cell import Cell
 from runners.prompts import MIN_TOKENS
 
 
 def cell_notes(cell: Cell, installed: InstalledBackend) -> tuple[str, ...]:
     model, spec, notes = cell.model, cell.input, list(cell.model.remarks)
-    if (
-        model.full_size
-        and cell.runnable
-        and (reason := installed.why_not(cell.but(model=model.but(traits=model.full_size))))
-    ):
+    if model.full_size and cell.runnable and (reason := installed.why_not_at_full_size(cell)):
         where = f"{cell.layout.name} on {cell.backend.name}"
         notes.append(f"At full size, {model.name} would not run at {where}: {reason}.")
     if model.whole_depth:

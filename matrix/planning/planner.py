@@ -28,6 +28,7 @@ from runners.cell import CHECKS, Adapter, Backend, Cell, Check, Input, Limits, M
 from runners.check_specs import CHECK_SPECS, IDENTICAL
 from runners.errors import UsageError
 from runners.execute.known_faults import merge_options
+from runners.obstacles import Unjudged
 from runners.records import Record
 from runners.schema import validate
 
@@ -85,7 +86,7 @@ class Planner:
         def why_not(point: Point) -> str | None:
             cell = self._cell(point, entry)
             # Without the row's name, so that one obstacle reads the same in all rows.
-            return None if cell.runnable else next(iter(cell.unsupported.values())).replace(point.backend, "")
+            return None if cell.runnable else next(iter(cell.obstacles.values())).replace(point.backend, "")
 
         return why_not
 
@@ -96,7 +97,8 @@ class Planner:
 
     def _resolve_input(self, name: str, seed: int) -> Input:
         sizes = {key: getattr(self.settings, key) for key in ("batch_size", "length", "microbatches")}
-        return self.axes.input(name).drawn(seed, self.settings.column, **sizes)
+        spec = self.axes.input(name).drawn(seed, self.settings.column, **sizes)
+        return spec.but(long_row=None) if self.settings.length else spec
 
     def _with_sampler(self, cell: Cell) -> Cell:
         checks = [check for check in cell.runnable if CHECK_SPECS[check].needs_sampler]
@@ -107,12 +109,14 @@ class Planner:
         except UsageError as error:
             raise UsageError(f"Backend {cell.backend.name}: sampler: {error}") from None
         cell = cell.but(sampler=leave_out(cell.but(backend=sampler), ()).backend.but(checkpoint=None))
-        reason = installed.decide(cell.sampler_cell, None).unsupported.get("decode")
+        reason = installed.decide(cell.sampler_cell, None).obstacles.get("decode")
         if sampler.lora is not None or cell.sampler_cell.autocasts != cell.autocasts:
-            reason = "a sampler must hold its weights as the trainer does, with no `lora` or other `autocast`"
+            reason = Unjudged(
+                "a sampler must hold its weights as the trainer does, with no `lora` or other `autocast`"
+            )
         if "update_weights" not in installed.spec.methods:
-            reason = f"{sampler.name} has no update_weights method"
-        return cell.but(unsupported=cell.unsupported | dict.fromkeys(checks, reason)) if reason else cell
+            reason = Unjudged(f"{sampler.name} has no update_weights method")
+        return cell.with_obstacles(dict.fromkeys(checks, reason)) if reason else cell
 
     def _with_lora(self, model: Model, backend: Backend) -> Model:
         if backend.lora is None:
@@ -144,15 +148,14 @@ class Planner:
         settings, dtype, model = self.settings, self.axes.dtype(point.dtype), self._models[point.model]
         backend, installed = self.backends.get(point.backend, is_tested)
         checks = tuple(check for check in entry.checks if check != IDENTICAL)
+        named = checks if entry.names_checks else ()
         cell = Cell(
             model=self._with_lora(model, backend),
             dtype=dtype,
             layout=self.axes.layout(point.layout),
             backend=backend,
             input=self._input(point.input, point.seed),
-            checks=checks
-            if entry.names_checks and checks
-            else _usual_checks(checks, backend, installed.spec),
+            checks=named or _usual_checks(checks, backend, installed.spec),
             new_tokens=settings.new_tokens,
             seed=point.seed,
             steps=settings.steps,
@@ -171,7 +174,7 @@ class Planner:
                 raise UsageError(f"Backend {backend.name} on {model.name}: {error}") from None
         cell = leave_out(adopt_options_file(cell, installed.spec), settings.without or (), is_tested)
         cell = follow_declarations(cell, installed.spec, self._recipe(model.miniature, small_eps=True))
-        return self._with_sampler(installed.decide(cell, self.reload_layout))
+        return self._with_sampler(installed.decide(cell, self.reload_layout, named))
 
     def _with_twin(self, cell: Cell, point: Point, entry: Entry) -> Cell:
         if not (typed := self.settings.against):

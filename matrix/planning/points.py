@@ -43,7 +43,11 @@ class Coverage(NamedTuple):
     def note(self, num_left: int) -> str:
         held = f"{self.num_cells:,} cells cover {self.num_pairs:,} pairs of values, not the whole product"
         lost = f" Only {num_left:,} of those cells are left in this run, so it lacks some of the pairs."
-        others = f"; no supported cell has the other {self.num_unsupported:,}" * bool(self.num_unsupported)
+        others = ""
+        if self.num_unsupported:
+            others = (
+                f"; the other {self.num_unsupported:,} are in no cell that is supported and can be judged"
+            )
         return f"{held}{others}.{lost * (num_left < self.num_cells)}"
 
 

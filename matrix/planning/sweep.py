@@ -7,10 +7,11 @@ from typing import Any
 
 from matrix.config.axes import Axes, canonical_checks
 from matrix.config.compose import Request
-from matrix.config.settings import Selection, SweepFile
+from matrix.config.known_faults import require_bound
+from matrix.config.settings import Expectation, Selection, SweepFile
 from matrix.config.yaml_file import load_yaml
 from matrix.planning.points import Coverage, Point, Values, WhyNot, covering, product, refuse_above_limit
-from runners.cell import ALL_CHECKS, CHECKS, Check, Tolerance
+from runners.cell import ALL_CHECKS, CHECKS, Check, ExpectedFailure, Tolerance
 from runners.errors import UsageError, unknown
 from runners.schema import validate
 
@@ -29,7 +30,7 @@ class Entry:
 
     checks: tuple[Check, ...]
     names_checks: bool  # the checks were asked for by name, so each must be measured in some cell
-    expected_failures: Mapping[Check, str]
+    expected_failures: Mapping[Check, ExpectedFailure]
     tolerances: Mapping[Check, Tolerance]
     is_one_of_seeds: bool = False  # its seed then goes into its id
     coverage: Coverage | None = None  # of the cover that picked it
@@ -64,6 +65,13 @@ def _add(entries: dict[Point, Entry], more: Iterator[tuple[Point, Entry]]) -> No
     for point, entry in more:
         entries[point] = entries[point].joined(entry) if point in entries else entry
         refuse_above_limit(len(entries))
+
+
+def _expected_failures(entry: Expectation) -> dict[Check, ExpectedFailure]:
+    checks = canonical_checks(entry.check or ())
+    max_error = require_bound(entry.max_error, checks, "expect")
+    expected = ExpectedFailure(reason=entry.reason, max_error=max_error, covers_nan=entry.covers_nan)
+    return dict.fromkeys(checks, expected)
 
 
 class _Expansion:
@@ -140,7 +148,7 @@ class _Expansion:
             refuse_above_limit(len(pairs) // 2)
         for expectation in sweep.expect or ():
             pattern = self._pattern(expectation, "expect", listed)
-            failures = dict.fromkeys(canonical_checks(expectation.check or ()), expectation.reason)
+            failures = _expected_failures(expectation)
             pairs = [
                 (
                     point,

@@ -8,6 +8,7 @@ from runners.backends.spec import BackendSpec
 from runners.cell import Cell
 from runners.check_specs import CHECK_SPECS
 from runners.errors import UsageError
+from runners.obstacles import Unjudged
 from runners.recipe import CannotFollow, Objective, Recipe
 from runners.records import Record
 
@@ -37,7 +38,7 @@ class RecipeFile(Record):
 def follow_declarations(cell: Cell, spec: BackendSpec, gentle: Recipe) -> Cell:
     """The cell with its backend's objective and recipe. `gentle` replaces its own under a small Adam eps.
 
-    The checks that need something which the truth cannot follow become `unsupported`.
+    The checks that need something which the truth cannot follow become `unjudged`.
     """
     gaps: dict[str, str] = {}
     try:
@@ -54,8 +55,8 @@ def follow_declarations(cell: Cell, spec: BackendSpec, gentle: Recipe) -> Cell:
             gaps |= {name: str(what) for name, check in CHECK_SPECS.items() if check.judges_training}
     except UsageError as error:
         raise UsageError(f"Backend {cell.backend.name}: {error}") from None
-    reasons = {check: f"the truth cannot follow {gaps[check]}" for check in cell.checks if check in gaps}
-    return cell.but(unsupported=reasons)
+    lost = [check for check in cell.checks if check in gaps]
+    return cell.with_obstacles({check: Unjudged(f"the truth cannot follow {gaps[check]}") for check in lost})
 
 
 def _objective(cell: Cell, spec: BackendSpec) -> Objective:

@@ -22,7 +22,7 @@ function addFilter(name, values) {
 function cellButton(number) {
   const cell = cells[number];
   const [status] = cell.statuses;
-  const button = make("button", { className: cell.fails ? "fails" : status, value: number }, `${cell.fails ? "✗" : SIGNS[status]} ${cell.text}`);
+  const button = make("button", { className: cell.fails ? "fails" : status, value: number }, `${status === "unjudged" ? "?" : cell.fails ? "✗" : SIGNS[status]} ${cell.text}`);
   if (cell.heat !== null) button.style.setProperty("--heat", cell.heat);
   if (cell.changes.length) {
     button.classList.add("changed");

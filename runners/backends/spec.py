@@ -44,8 +44,10 @@ class BackendSpec:
     oldest_releases: dict[str, str] = {"transformers": "5.0"}
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
-        """Yield each reason why the backend cannot run the cell.
+        """Yield each reason why the backend cannot run the cell. The first one counts.
 
+        A plain string makes the cell `unsupported`: the engine has no such thing. If it has, and only the
+        backend's class falls short, yield `Unjudged(reason)`. The other obstacles take both kinds too.
         This is also called with each candidate reload layout in place of the cell's own.
         """
         yield from undivided(cell.model.traits.num_heads, "heads", "tp", cell.layout)
@@ -88,7 +90,7 @@ class BackendSpec:
         return []
 
     def obstacle_to_generating(self, cell: Cell) -> str | None:
-        """Why the cell's `decode` is `unsupported`, though its other checks may run."""
+        """Why the cell's `decode` cannot run, though its other checks may run."""
         return None
 
     def why_absent(self, backend: Backend) -> str | None:
@@ -97,7 +99,7 @@ class BackendSpec:
 
     def obstacle_to_saving(self, cell: Cell) -> str | None:
         """Why the cell has no checkpoint to reload."""
-        return "matrix cannot reload a model with an adapter" if cell.model.adapter else None
+        return None
 
     def reload_layouts(self, saved: Layout) -> list[Layout]:
         """Other layouts to load into, best first. If none of them can run, the one that saved is used."""

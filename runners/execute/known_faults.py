@@ -7,10 +7,11 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
-from runners.cell import Cell, Check, Device, KnownFault, Workaround
+from runners.cell import Cell, Check, Device, ExpectedFailure, KnownFault, Workaround
 from runners.result import ALSO, CheckResult, Status
 
 Results = Mapping[str, CheckResult]
+Measure = Callable[[Cell], Results]
 
 # The conditions on a cell's model, input and recipe that a known fault can list under `traits`.
 FAULT_TRAITS = {
@@ -56,6 +57,7 @@ def applies(fault: KnownFault, cell: Cell, device: Device, versions: Mapping[str
         and all(_holds(word, traits) for word in fault.traits)
         and all(_option(cell.backend.options, path) == value for path, value in fault.options.items())
         and all(_option(config, path) == value for path, value in fault.config.items())
+        and not (fault.workaround and _take_workaround(cell, fault.workaround) == cell)
     )
 
 
@@ -90,13 +92,31 @@ def merge_options(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[s
 
 
 def weigh(
-    cell: Cell, faults: Sequence[KnownFault], results: Results, measure: Callable[[Cell], Results]
+    cell: Cell, faults: Sequence[KnownFault], results: Results, measure: Measure
 ) -> dict[str, CheckResult]:
-    """Marks the results that known faults cover as `xfail` or `xpass`.
+    """Marks the results that accepted faults cover as `xfail` or `xpass`. Any other fault is only named."""
+    weighed = _excuse(cell, [fault for fault in faults if fault.is_accepted], results, measure)
+    suspects = {}
+    for check, result in results.items():
+        listed = [fault for fault in faults if check in fault.checks]
+        unaccepted = [fault for fault in listed if not fault.is_accepted]
+        if weighed[check].status.fails_run() and any(_could_cause(result, fault) for fault in unaccepted):
+            suspects[check] = listed
+    for check, again in _run_controls(cell, suspects, measure).items():
+        unaccepted = [fault for fault in suspects[check] if not fault.is_accepted]
+        if again.status is Status.PASS:
+            weighed[check] = _blamed(results[check], unaccepted)
+        else:
+            weighed[check] = _still_wrong(results[check], again, unaccepted[0])
+    return weighed
 
-    A known fault could hide a new one in the same check. So if it has a workaround, the cell runs again with
-    that, and the check must then pass. A check's control takes the workarounds of the faults that list that
-    check and no others, since each change could avoid a second fault too.
+
+def _excuse(
+    cell: Cell, faults: Sequence[KnownFault], results: Results, measure: Measure
+) -> dict[str, CheckResult]:
+    """A known fault could hide a new one in the same check.
+
+    So if it has a workaround, the cell runs again with that, and the check must then pass.
     """
     weighed = dict(results)
     listing = {check: [fault for fault in faults if check in fault.checks] for check in results}
@@ -105,29 +125,56 @@ def weigh(
         certain = [fault for fault in listing[check] if fault.strict]
         # A near miss that was cleared may have been the fault.
         if certain and result.status is Status.PASS and not result.first_ratio:
-            weighed[check] = foreseen(result, certain[-1].reason)
-        elif fault := next((fault for fault in listing[check] if _within_bound(result, fault)), None):
+            weighed[check] = _foreseen(result, certain[-1].reason)
+        elif fault := next((fault for fault in listing[check] if _covers(fault, result)), None):
             covering[check] = fault
-    controls = {check: _control(cell, listing[check]) for check in cell.checks if check in covering}
+        elif listing[check] and result.status is Status.FAIL:
+            weighed[check] = _past_bound(result, max(listing[check], key=lambda fault: fault.max_error))
+    measured = _run_controls(cell, {check: listing[check] for check in covering}, measure)
+    for check, fault in covering.items():
+        again = measured.get(check, results[check])
+        unavoided = [other for other in listing[check] if check not in measured or not other.workaround]
+        if again.status is Status.PASS:
+            reason = _name_all(fault, listing[check]) + _caveat(cell, _control(cell, listing[check]))
+            weighed[check] = _foreseen(results[check].but(status=Status.FAIL), reason)
+        elif left := next((other for other in unavoided if _covers(other, again)), None):
+            doubt = f"a second fault with an error up to {left.max_error:g} is not ruled out"
+            weighed[check] = _foreseen(results[check], f"{left.reason}; no workaround avoids it, so {doubt}")
+        else:
+            weighed[check] = _still_wrong(results[check], again, fault)
+    return weighed
+
+
+def _run_controls(cell: Cell, faults: Mapping[Check, Sequence[KnownFault]], measure: Measure) -> Results:
+    """A check takes the workarounds of its own faults alone, since each could avoid a second fault too."""
+    controls = {check: _control(cell, faults[check]) for check in cell.checks if check in faults}
     measured: dict[str, CheckResult] = {}
     for check, control in controls.items():
         if control != cell and check not in measured:
             sharing = tuple(other for other in controls if controls[other] == control)
             measured |= measure(control.but(checks=sharing))
-    for check, fault in covering.items():
-        again = measured.get(check, results[check])
-        unavoided = [other for other in listing[check] if check not in measured or not other.workaround]
-        if again.status is Status.PASS:
-            reason = _name_all(fault, listing[check]) + _caveat(cell, controls[check])
-            weighed[check] = foreseen(results[check].but(status=Status.FAIL), reason)
-        elif left := next((other for other in unavoided if _within_bound(again, other)), None):
-            doubt = f"a second fault with an error up to {left.max_error:g} is not ruled out"
-            weighed[check] = foreseen(results[check], f"{left.reason}; no workaround avoids it, so {doubt}")
-        else:
-            weighed[check] = again.but(
-                reason=f"{again.reason}; with the known fault avoided ({fault.reason})"
-            )
-    return weighed
+    return measured
+
+
+def _still_wrong(first: CheckResult, again: CheckResult, fault: KnownFault) -> CheckResult:
+    avoided = f"with the known fault avoided ({fault.reason})"
+    if first.status is Status.FAIL and not again.status.measured:
+        return first.but(reason=f"{first.reason}; {avoided}, it is {again.status}: {again.reason}")
+    return again.but(reason=f"{again.reason}; {avoided}")
+
+
+def _blamed(result: CheckResult, faults: Sequence[KnownFault]) -> CheckResult:
+    """The check passed with these faults avoided, so any of them may have had a part in its failure."""
+    named = _name_all(faults[0], faults)
+    ways = [fault.workaround for fault in faults if fault.workaround]
+    patches = ", ".join(dict.fromkeys(patch for way in ways for patch in way.after_build))
+    names = ", ".join(dict.fromkeys(fault.name for fault in faults if fault.name))
+    reason = (
+        f"{named} ({result.reason}). Training would meet this known fault too. The check passes with "
+        f"its workaround, patches: {{after_build: [{patches}]}}, which your training must then call as well. "
+        f"To accept the fault instead, give the backend file accept_faults: [{names}]"
+    )
+    return result.but(status=Status.FAIL, foreseen=named, reason=reason)
 
 
 def _control(cell: Cell, faults: Sequence[KnownFault]) -> Cell:
@@ -159,13 +206,35 @@ def _differing(before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]
     return [key for key, value in after.items() if key not in before or before[key] != value]
 
 
-def _within_bound(result: CheckResult, fault: KnownFault) -> bool:
-    if result.status is Status.ERROR:
-        return fault.crashes
-    return result.status is Status.FAIL and (result.largest_error or math.inf) <= fault.max_error
+def _could_cause(result: CheckResult, fault: KnownFault) -> bool:
+    return result.status is Status.FAIL or (result.status is Status.ERROR and fault.crashes)
 
 
-def foreseen(result: CheckResult, reason: str) -> CheckResult:
+def _covers(fault: KnownFault, result: CheckResult) -> bool:
+    return _could_cause(result, fault) and (result.status is Status.ERROR or _within_bound(result, fault))
+
+
+def _within_bound(result: CheckResult, expected: ExpectedFailure) -> bool:
+    if result.has_nan:
+        return expected.covers_nan
+    return (result.largest_error or math.inf) <= expected.max_error
+
+
+def _past_bound(result: CheckResult, expected: ExpectedFailure) -> CheckResult:
+    if result.has_nan:
+        why = "it has no `covers_nan: true`"
+    else:
+        why = f"the error {result.largest_error or math.inf:.3g} is above its max_error"
+    return result.but(reason=f"{result.reason}; not covered by the entry ({expected.reason}), since {why}")
+
+
+def weigh_expected(result: CheckResult, expected: ExpectedFailure) -> CheckResult:
+    if result.status is Status.FAIL and not _within_bound(result, expected):
+        return _past_bound(result, expected)
+    return _foreseen(result, expected.reason)
+
+
+def _foreseen(result: CheckResult, reason: str) -> CheckResult:
     """Like pytest's strict xfail: a check that should fail but passes is an `xpass`, and fails the run."""
     if result.status is Status.FAIL:
         return result.but(status=Status.XFAIL, foreseen=reason, reason=f"{reason} ({result.reason})")

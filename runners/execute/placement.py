@@ -12,6 +12,7 @@ from runners.check_specs import CHECK_SPECS
 from runners.execute import sizing
 from runners.launch.devices import Machine
 from runners.launch.pool import Demand
+from runners.obstacles import Unjudged, reworded
 from runners.phases import TRAINED
 from runners.result import SHARED_GPU
 
@@ -29,14 +30,17 @@ class Placement:
     ranks_per_gpu: int | None  # None: as many as fit
 
     def fit(self, cell: Cell, folder: Path) -> tuple[Cell, dict[Check, str]]:
-        """The cell without the checks that this machine cannot run, and why it cannot."""
+        """The cell without the checks that this machine cannot run, and why it cannot.
+
+        A lack of memory or disk is `Unjudged`, since the cell was meant for a machine of this kind.
+        """
         cell = self.with_one_reload(cell)
         skipped: dict[Check, str] = {}
         for costliest in (_RELOADING_CHECKS, _UPDATING_CHECKS, TRAINING_CHECKS, cell.checks):
             if not cell.runnable or not (reason := self._shortage(cell, folder)):
                 break
             if lost := [check for check in cell.runnable if check in costliest]:
-                skipped |= dict.fromkeys(lost, reason + self._depth_that_fits(cell, folder))
+                skipped |= dict.fromkeys(lost, reworded(reason, reason + self._depth_that_fits(cell, folder)))
             cell = cell.but(checks=tuple(check for check in cell.checks if check not in skipped))
         return cell, skipped
 
@@ -101,7 +105,7 @@ class Placement:
             if needed > free:
                 is_engines = sizing.all_ranks_bytes(cell) > sizing.reference_bytes(cell)
                 who = "" if what == "disk" else "the engine " if is_engines else "the reference "
-                return (
+                return Unjudged(
                     f"{who}needs about {needed / _GIB:.1f} GiB of {what}, and {free / _GIB:.1f} GiB is free"
                 )
         return None
@@ -139,7 +143,7 @@ class Placement:
 
 
 def _free_disk(folder: Path) -> int:
-    """A full disk ends the run. As a `skip` of each cell that is left, it would let the run pass."""
+    """A full disk ends the run, since no cell that is left could even write its result."""
     if (free := shutil.disk_usage(folder).free) < _FULL_DISK_BYTES:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
     return free

@@ -13,12 +13,13 @@ from runners.check_specs import CHECK_SPECS, IDENTICAL
 from runners.execute import sizing
 from runners.execute.cache import Cache, own_code_digest
 from runners.execute.cell_run import CellRun
-from runners.execute.known_faults import Results, applies, foreseen, weigh
-from runners.execute.loss_scale import backed_off, scale_notes
+from runners.execute.known_faults import Results, applies, weigh, weigh_expected
+from runners.execute.loss_scale import scale_notes
 from runners.execute.measurement import Measurement
 from runners.execute.placement import Placement
 from runners.execute.reference_key import reference_arguments
 from runners.execute.script_run import ScriptRun
+from runners.execute.second_tries import with_second_tries
 from runners.execute.sites import clean_site, engine_site, reference_site
 from runners.execute.stored import ready_to_store
 from runners.launch.devices import Machine
@@ -28,8 +29,9 @@ from runners.launch.pool import Pool
 from runners.launch.reads import collecting, joined
 from runners.launch.site import Site
 from runners.models.files import fingerprint
+from runners.obstacles import Unjudged, with_way_out
 from runners.records import digest
-from runners.result import CellResult, Status, unmeasured
+from runners.result import CellResult, CheckResult, Status, unmeasured
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,8 @@ class Runner:
         measurement = Measurement()
         for check, reason in cell.unsupported.items():
             measurement.add(unmeasured([check], Status.UNSUPPORTED, reason))
+        for check, reason in cell.unjudged.items():
+            measurement.add(unmeasured([check], Status.UNJUDGED, reason))
         result = CellResult(id=cell.id, axes=cell.axes, checks=(), miniature=cell.model.miniature)
         if cell.runnable:
             result = result.but(device=self.device, device_name=self._site.device_name)
@@ -99,7 +103,10 @@ class Runner:
                 result = result.but(versions=self.versions(cell), stamp=self.stamp(cell))
                 fitted, skipped = self._fit(cell, folder, result.versions)
                 for check, reason in skipped.items():
-                    measurement.add(unmeasured([check], Status.SKIP, reason))
+                    # A cell that lost some of its checks must not pass on the others.
+                    is_unjudged = fitted.runnable or isinstance(reason, Unjudged)
+                    status = Status.UNJUDGED if is_unjudged else Status.SKIP
+                    measurement.add(unmeasured([check], status, str(reason)))
                 if fitted.runnable:
                     result = result.but(device=self.placement.device_label(fitted))
                     result = result.but(
@@ -109,10 +116,11 @@ class Runner:
                 measurement.add(unmeasured(cell.runnable, failure.status, str(failure)))
                 measurement.failed_log = failure.log
         result = result.but(
-            checks=tuple(measurement.results[check] for check in cell.checks),
+            checks=_with_ways_out(cell, [measurement.results[check] for check in cell.checks]),
             engine=measurement.engine,
             tf32=measurement.tf32,
             num_positions=measurement.num_positions,
+            num_trained_positions=measurement.num_trained_positions,
             without_dropout=measurement.without_dropout,
             notes=measurement.notes,
             dtype_cost=measurement.dtype_cost,
@@ -141,9 +149,9 @@ class Runner:
                 measured.results,
                 lambda control: self._measure_control(control, measured, folder, site),
             )
-        for check, reason in cell.expected_failures.items():
+        for check, expected in cell.expected_failures.items():
             if check in measured.results:
-                measured.results[check] = foreseen(measured.results[check], reason)
+                measured.results[check] = weigh_expected(measured.results[check], expected)
         measured.notes += scale_notes(cell, measured) + self._cold_start_notes(cell, site)
         measured.add(measurement.results.values())
         vars(measurement).update(vars(measured))
@@ -153,15 +161,17 @@ class Runner:
         """A scale that was lowered stays so. `reload` alone shows no overflow: it has no state to save."""
         scale = min(control.dtype.loss_scale, measured.lowered_scale or math.inf)
         control = control.but(dtype=control.dtype.but(loss_scale=scale))
-        again = self._measure(control, folder / f"workaround_{control.checks[0]}", site)
+        logs = folder / f"workaround_{control.checks[0]}"
+        # A check may run twice: without the faults that its file accepts, and then without any.
+        again = self._measure(control, logs / "all" if logs.exists() else logs, site)
         measured.lowered_scale = again.lowered_scale or measured.lowered_scale
-        if any(each.first_ratio for each in again.results.values()):
+        # A pass has a reason only if it took a second try, which a note then explains.
+        if any(result.status is Status.PASS and result.reason for result in again.results.values()):
             measured.notes += tuple(note for note in again.notes if note not in measured.notes)
         return again.results
 
     def _measure(self, cell: Cell, folder: Path, site: Site) -> Measurement:
-        first = self._measure_once(cell, folder, site)
-        return backed_off(cell, first, lambda lower: self._measure_once(lower, folder / "lower_scale", site))
+        return with_second_tries(cell, folder, lambda one, place: self._measure_once(one, place, site))
 
     def _measure_once(self, cell: Cell, folder: Path, site: Site) -> Measurement:
         run = self._cell_run(cell, folder, site)
@@ -217,3 +227,14 @@ class Runner:
             f"Importing {module} initialises CUDA, so the ranks of {cell.backend.name} start cold."
             for module in self.launcher.cold_modules(engine_site(cell, site))[:1]
         )
+
+
+def _with_ways_out(cell: Cell, results: list[CheckResult]) -> tuple[CheckResult, ...]:
+    left_out = Status.UNJUDGED, Status.SKIP, Status.UNSUPPORTED
+    judged = [result.check for result in results if result.status not in left_out]
+    return tuple(
+        result.but(reason=with_way_out(result.reason, result.check, judged, cell.axes))
+        if result.status is Status.UNJUDGED
+        else result
+        for result in results
+    )

@@ -69,6 +69,8 @@ def test_another_place_check_or_diagnosis_is_another_cause():
         ([{}, {"step": "skip"}], "Only on some cells. 1 cell did not measure"),
         ([{}, dict.fromkeys(PASSING, "skip")], "Only on some cells."),
         ([{}, dict.fromkeys(PASSING, "missing")], "Only on some cells. 1 cell ended without"),
+        ([{}, dict.fromkeys(PASSING, "unjudged")], "Only on some cells. 1 cell had checks that matrix could"),
+        ([{"layers": "unjudged"}], "This run does not say."),
         ([{"step": "xfail"}], "No."),
         ([{"step": "timeout"}], "This run does not say."),
         ([{"step": "xpass"}], "This run does not say."),
@@ -103,3 +105,21 @@ def test_a_model_that_was_cut_is_a_gap(run_matrix):
 def test_a_cell_that_crashed_is_not_also_counted_as_unsupported():
     report = Report("", [cell(layers="unsupported", grads="error", step="error")])
     assert glance.gaps(report) == ["Ended in an error: 1 cell.", "Unsupported: layers in 1 cell."]
+
+
+def test_an_unjudged_check_fails_the_run_and_is_named():
+    report = Report("", [cell("a"), cell("b", step="unjudged")])
+    assert report.exit_code == 1
+    assert glance.gaps(report) == ["Unjudged: step in 1 cell."]
+
+
+def test_it_names_the_longest_position_and_dropout():
+    cells = [
+        cell("a").but(num_positions=2048, without_dropout=True),
+        cell("b").but(num_positions=272, num_trained_positions=17),
+    ]
+    assert glance.gaps(Report("", cells)) == [
+        "Any position past the longest that was tested: 2,048 tokens, and in some cells only 272. "
+        "In training: 17 tokens.",
+        "1 of 2 cells had dropout turned off, so training with it was not tested there.",
+    ]

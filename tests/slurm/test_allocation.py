@@ -37,10 +37,10 @@ def test_free_memory_is_what_is_left_of_the_request(memory, tmp_path):
     assert 400 < int(log) < 500
 
 
-def test_a_cell_beyond_the_request_is_a_skip(tmp_path):
+def test_a_cell_beyond_the_request_is_unjudged(tmp_path):
     log = run_as_job(tmp_path / "log", ["--mem=700M"], [*MATRIX, "layout=dp4", f"out={tmp_path}"])
     (row,) = read_rows(tmp_path)
-    assert row["status"] == "skip", log
+    assert row["status"] == "unjudged", log
     assert "GiB of memory" in row["reason"]
 
 

@@ -20,6 +20,7 @@ from runners.backends.spec import (
 from runners.cell import Cell
 from runners.errors import UsageError
 from runners.layout import Layout
+from runners.obstacles import Unjudged
 from runners.options_file import FileOptions, OptionsFile
 from runners.recipe import CannotFollow, Objective, Recipe
 
@@ -56,7 +57,10 @@ class _DeepSpeedRuntime(BackendSpec):
     def objective(self, cell: Cell) -> Objective:
         objective = self._objective_of_layers(cell, _layer_options(cell))
         if objective.balances and self._is_pipeline(cell) and cell.backend.balancing_loss != "none":
-            raise CannotFollow("a balancing loss through DeepSpeed's pipeline, which has no way to add one")
+            raise CannotFollow(
+                "a balancing loss through DeepSpeed's pipeline, which has no way to add one; "
+                "`balancing_loss: none` in a backend file declares that it trains without"
+            )
         return objective
 
     def _objective_of_layers(self, cell: Cell, options: dict[str, Any]) -> Objective:
@@ -85,25 +89,23 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
     keeps_adapters_in_fp32 = False  # the engine casts all that it is given
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
+        yield from self._what_deepspeed_lacks(cell)
+        yield from map(Unjudged, self._what_matrix_lacks(cell))
+
+    def _what_deepspeed_lacks(self, cell: Cell) -> Iterator[str]:
         traits, layout = cell.model.traits, cell.layout
-        if (cell.model.adapter or cell.autocasts) and layout.tp * layout.pp * layout.cp > 1:
-            yield "on deepspeed, an adapter or autocast runs only with dp and zero"
-        if cell.autocasts and cell.dtype.name == "fp16":
-            yield "under autocast, DeepSpeed chooses its own loss scale for fp16"
         if layout.tp > 1 and layout.pp > 1:
             yield "DeepSpeed's AutoTP does not work inside its pipeline"
         if layout.cp > 1 and layout.tp * layout.pp > 1:
             yield "DeepSpeed's Ulysses does not combine with its AutoTP or pipeline"
         if layout.pp > 1 and layout.zero > 1:
             yield "DeepSpeed's pipeline takes no ZeRO stage above 1"
-        if layout.tp > 1 and not (traits.tp_styles and set(traits.tp_styles) <= _AUTOTP_STYLES):
-            yield f"AutoTP has no plain row and column plan for the fused projections of {traits.model_type}"
+        if layout.tp > 1 and not traits.tp_styles:
+            yield f"AutoTP has no plan for {traits.model_type}"
         if layout.tp > 1 and traits.num_kv_heads == 1:
             yield "AutoTP cannot split a single KV head"
         if layout.cp > 1:
             yield from undivided_heads(cell, "cp")
-            if not traits.has_sdpa:
-                yield f"Ulysses runs on sdpa here, which cannot express the attention of {traits.model_type}"
             if traits.model_type == "gpt2":
                 yield "Ulysses reads num_key_value_heads, which the config of gpt2 does not have"
             if "kv_lora_rank" in traits.config.values:
@@ -114,6 +116,17 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
                 yield f"Ulysses needs shift_labels, which the loss of {traits.model_type} does not take"
         if layout.pp > 1 and not traits.behaviour.is_chain:
             yield f"a pipeline needs a plain chain of embedding, blocks and head, unlike {traits.model_type}"
+
+    def _what_matrix_lacks(self, cell: Cell) -> Iterator[str]:
+        traits, layout = cell.model.traits, cell.layout
+        if (cell.model.adapter or cell.autocasts) and layout.tp * layout.pp * layout.cp > 1:
+            yield "on deepspeed, matrix runs an adapter or autocast only with dp and zero"
+        if cell.autocasts and cell.dtype.name == "fp16":
+            yield "under autocast, DeepSpeed chooses its own loss scale for fp16; use bf16"
+        if layout.tp > 1 and not set(traits.tp_styles) <= _AUTOTP_STYLES:
+            yield f"matrix reads only AutoTP's plain rows and columns, and {traits.model_type} needs more"
+        if layout.cp > 1 and not traits.has_sdpa:
+            yield f"Ulysses runs on sdpa here, which cannot express the attention of {traits.model_type}"
         if layout.pp > 1 and cell.backend.build:
             yield _TAKES_NO_BUILD
 
@@ -154,6 +167,6 @@ class MegatronDeepSpeedSpec(_DeepSpeedRuntime):
         yield from megatron.layer_obstacles(cell)
         traits = cell.model.traits
         if what := megatron.beyond_plain_layers(traits) or (traits.parameters.buffers and "a router's bias"):
-            yield f"megatron_deepspeed builds only Megatron's plain layers, without {what}"
+            yield Unjudged(f"megatron_deepspeed builds only Megatron's plain layers, without {what}")
         if cell.backend.build:
-            yield _TAKES_NO_BUILD
+            yield Unjudged(_TAKES_NO_BUILD)

@@ -15,6 +15,7 @@ from runners.backends.spec import (
 from runners.cell import Cell
 from runners.footprint import makes_update
 from runners.layout import Layout
+from runners.obstacles import Unjudged
 from runners.recipe import Objective
 
 
@@ -28,10 +29,6 @@ class HfSpec(BackendSpec):
         traits, layout = cell.model.traits, cell.layout
         if layout.zero in (1, 2):
             yield "hf has only zero3, which is FSDP2"
-        if cell.model.adapter and layout.tp * layout.ep > 1:
-            yield "on hf, an adapter runs only with dp and zero3"
-        if cell.autocasts and layout.tp * layout.ep > 1:
-            yield "on hf, autocast runs only with dp and zero3"
         if layout.tp > 1 and not traits.tp_styles:
             yield f"transformers has no tensor-parallel plan for {traits.model_type}"
         yield from undivided(traits.num_heads, "heads", "tp", layout)
@@ -40,6 +37,8 @@ class HfSpec(BackendSpec):
             yield f"transformers has no expert-parallel plan for {traits.model_type}"
         if layout.ep > 1 and layout.ep % layout.tp:
             yield "transformers needs ep to be a multiple of tp"
+        if (cell.model.adapter or cell.autocasts) and layout.tp * layout.ep > 1:
+            yield Unjudged("on hf, matrix runs an adapter or autocast only with dp and zero3")
 
     def needs(self, cell: Cell) -> list[Need]:
         """The transformers releases that added what this layout needs from `DistributedConfig`.

@@ -113,6 +113,14 @@ def parallel_settings(setup: Setup, layout: Layout) -> dict[str, Any]:
     }
 
 
+def send_settings(layout: Layout, given: Mapping[str, Any]) -> dict[str, bool]:
+    """As Megatron-LM sends under vp. megatron-core's default batches the sends, which is wrong at pp2."""
+    if layout.vp == 1 or "batch_p2p_comm" in given:
+        return {}
+    overlaps = given.get("overlap_p2p_comm", True)
+    return {"overlap_p2p_comm": overlaps, "batch_p2p_comm": not overlaps}
+
+
 def activation_name(setup: Setup) -> str:
     family = FAMILIES[setup.traits.model_type]
     return family.constants.get("activation_func") or ACTIVATIONS[getattr(setup.config, family.activation)]
@@ -123,6 +131,7 @@ def transformer_config(setup: Setup, layout: Layout, options: Options) -> Transf
     settings = {
         **transformer_settings(setup.traits),
         **parallel_settings(setup, layout),
+        **send_settings(layout, given),
         "activation_func": ACTIVATION_FUNCTIONS[activation_name(setup)],
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,

@@ -18,6 +18,7 @@ from runners.backends.megatron.balancing import without_padding
 from runners.backends.megatron.config import (
     model_arguments,
     parallel_settings,
+    send_settings,
     sort_options,
     start_megatron,
     transformer_config,
@@ -106,7 +107,8 @@ class MegatronEngine:
         for_training = {*self.options.ddp, *self.options.optimizer, *Schedule.model_fields}
         for_training.add("calculate_per_token_loss")
         refuse_options_with_build(name for name in self.setup.options if name not in for_training)
-        parallel = ModelParallelConfig(**parallel_settings(self.setup, self.setup.layout))
+        layout = self.setup.layout
+        parallel = ModelParallelConfig(**parallel_settings(self.setup, layout), **send_settings(layout, {}))
         chunks = self.setup.build(self.setup.hf_folder, parallel)
         return [chunk.module if isinstance(chunk, Float16Module) else chunk for chunk in chunks]
 

@@ -130,7 +130,7 @@ SWITCHES: dict[str, dict[str, object]] = {
     "recompute_activations": {"recompute_granularity": "selective"},
 }
 # These say nothing that the model or the backend does not: they are off here, or go with another flag.
-IMPLIED = ("no_position_embedding", "no_scatter_gather_tensors_in_pipeline", "no_overlap_p2p_communication")
+IMPLIED = ("no_position_embedding", "no_scatter_gather_tensors_in_pipeline")
 LISTS = ("recompute_modules", "offload_modules", "hierarchical_context_parallel_sizes", "mrope_section")
 # Planning reads these itself. They are here to be suggested for a misspelt flag.
 READ = (

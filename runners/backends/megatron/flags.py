@@ -36,7 +36,7 @@ def read_flags(cell: Cell, file: OptionsFile) -> FileOptions:
     _count_virtual_stages(sheet, cell)
     sheet.give_way_to_inline()
     refusals = [_layout_refusal(sheet, cell), _dtype_refusal(sheet, cell)]
-    if not any(find_gaps(cell.model.traits)):  # otherwise the cell is `unsupported`
+    if not any(find_gaps(cell.model.traits)):  # otherwise the cell does not run
         sheet.notes += left_out_notes(sheet, cell, file.name)
         refusals += [_expert_tp_refusal(sheet, cell), hold_to_model(sheet, cell)]
     for entry in sheet.entries.values():

@@ -6,6 +6,7 @@ from runners.backends.megatron.rope import rope_gaps
 from runners.backends.megatron.translate import OUTPUTS, biases, is_latent
 from runners.models.families import FAMILIES
 from runners.models.families.family import Family
+from runners.obstacles import Unjudged
 from runners.traits import ConfigFields, Traits
 
 # Maps Hugging Face's activation names to the keys of `ACTIVATION_FUNCTIONS` in config.py.
@@ -29,12 +30,11 @@ _COVERED = """
 
 
 def find_gaps(traits: Traits) -> Iterator[str]:
+    """What Megatron lacks comes first. The rest, which only matrix's tables lack, is `Unjudged`."""
     if not (family := FAMILIES.get(traits.model_type)):
-        yield f"the family {traits.model_type} (docs/models.md lists those that have a table)"
+        yield Unjudged(f"the family {traits.model_type} (docs/models.md lists those that have a table)")
         return
     values = traits.config.values
-    if "activation_func" not in family.constants and values.get(family.activation) not in ACTIVATIONS:
-        yield f"{family.activation}={values.get(family.activation)}"
     yield from rope_gaps(traits, is_latent(traits))
     biased = biases(family, traits)
     if len({biased[module] for module in OUTPUTS if module in biased}) > 1:
@@ -44,7 +44,9 @@ def find_gaps(traits: Traits) -> Iterator[str]:
     if is_latent(traits) and traits.num_kv_heads != traits.num_heads:
         yield "a latent attention with fewer KV heads than heads"
     yield from family.gaps(values)
-    yield from _unmapped_fields(traits.config, family)
+    if "activation_func" not in family.constants and values.get(family.activation) not in ACTIVATIONS:
+        yield Unjudged(f"{family.activation}={values.get(family.activation)}")
+    yield from map(Unjudged, _unmapped_fields(traits.config, family))
 
 
 def _unmapped_fields(config: ConfigFields, family: Family) -> Iterator[str]:

@@ -6,6 +6,7 @@ from typing import Any
 from runners.backends.idle import Rule, is_off, matches
 from runners.backends.megatron.translate import model_settings, transformer_settings
 from runners.cell import Cell
+from runners.obstacles import Unjudged
 
 # These say what the loss and the update are. The truth follows them, and the training checks judge them.
 _RECIPE = "calculate_per_token_loss moe_router_load_balancing_type moe_aux_loss_coeff"
@@ -97,7 +98,11 @@ def idle_rules(
         ("bucket_size", not get("overlap_grad_reduce"), "without overlap_grad_reduce there is one bucket"),
         ("align_param_gather", not get("overlap_param_gather"), "overlap_param_gather is off"),
         ("pad_buckets_* reduce_scatter_* overlap_param_gather", not is_sharded, "the layout has no zero1"),
-        ("*fsdp* *_sharding_strategy", True, "the model is wrapped in Megatron's DDP, not its FSDP"),
+        (
+            "*fsdp* *_sharding_strategy",
+            True,
+            Unjudged("the model is wrapped in Megatron's DDP, not its FSDP"),
+        ),
         ("*init_method* init_model_*", True, "the weights are loaded, not initialised"),
         ("*inference* flash_decode mlp_chunks_for_prefill", True, "no check generates text"),
         ("fp16_lm_cross_entropy", True, "GPTModel stores it and never uses it"),

@@ -16,6 +16,7 @@ from runners.cell import Cell
 from runners.footprint import makes_update
 from runners.layout import Layout
 from runners.models.families import FAMILIES
+from runners.obstacles import Unjudged
 from runners.options_file import FileOptions, OptionsFile
 from runners.recipe import Objective, Recipe
 from runners.traits import Traits
@@ -27,8 +28,8 @@ OLDEST_RELEASES = {**BackendSpec.oldest_releases, "megatron-core": "0.13"}
 def layer_obstacles(cell: Cell) -> Iterator[str]:
     """Yield the reasons why Megatron's layers cannot run the cell, whichever engine schedules them."""
     traits, layout = cell.model.traits, cell.layout
-    if gaps := [f"megatron cannot express {gap}" for gap in find_gaps(traits)]:
-        yield from gaps
+    if gaps := list(find_gaps(traits)):
+        yield from map(_gap_as_obstacle, gaps)
         return
     if cell.autocasts:
         yield "Megatron holds its weights in the cell's dtype, so it has no autocast"
@@ -52,7 +53,13 @@ def layer_obstacles(cell: Cell) -> Iterator[str]:
     if traits.recurrent_layers and cell.input.needs_mask:
         yield "Megatron's gated delta net takes no packing or left padding"
     if cell.backend.checkpoint and (what := beyond_plain_layers(traits)):
-        yield f"a Megatron checkpoint cannot be checked against a model with {what}"
+        yield Unjudged(f"a Megatron checkpoint cannot be checked against a model with {what}")
+
+
+def _gap_as_obstacle(gap: str) -> str:
+    if isinstance(gap, Unjudged):
+        return Unjudged(f"matrix cannot translate to Megatron {gap}")
+    return f"megatron cannot express {gap}"
 
 
 def beyond_plain_layers(traits: Traits) -> str | None:
@@ -89,10 +96,11 @@ class MegatronSpec(BackendSpec):
     oldest_releases = OLDEST_RELEASES
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
-        yield from self._attention_obstacles(cell)
-        yield from layer_obstacles(cell)
         if cell.layout.zero > 1:
             yield "megatron has only zero1, which is its distributed optimizer"
+        reasons = [*self._attention_obstacles(cell), *layer_obstacles(cell)]
+        # Where Megatron has no such thing, there is nothing left to judge.
+        yield from sorted(reasons, key=lambda reason: isinstance(reason, Unjudged))
 
     def _attention_obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.layout.cp > 1:
@@ -122,7 +130,7 @@ class MegatronSpec(BackendSpec):
         if cell.model.traits.recurrent_layers:
             return "Megatron's gated delta net raises when it is given an inference context"
         if part := next((part for part in ("vp", "sp", "cp") if part in cell.layout.parts), None):
-            return f"matrix's generation loop for Megatron takes no {part}"
+            return Unjudged(f"matrix's generation loop for Megatron takes no {part}")
         return None
 
     def obstacle_to_saving(self, cell: Cell) -> str | None:
@@ -159,9 +167,11 @@ class TransformerEngineSpec(MegatronSpec):
     def _attention_obstacles(self, cell: Cell) -> Iterator[str]:
         family = FAMILIES.get(cell.model.traits.model_type)
         if family and family.edits:
-            yield f"the layers of {cell.model.traits.model_type} are built only from Megatron's local spec"
+            yield Unjudged(
+                f"the layers of {cell.model.traits.model_type} are built only from Megatron's local spec"
+            )
         if cell.input.needs_mask:
-            yield "Transformer Engine's causal attention takes no packing or left padding"
+            yield Unjudged("matrix gives Transformer Engine's attention no packing or left padding")
         if cell.layout.cp > 1 and cell.dtype.num_bytes == 4:
             yield "Transformer Engine's cp needs flash or fused attention, and those take only bf16 and fp16"
         passes_in_a_ring = cell.backend.options.get("cp_comm_type") in (None, "p2p")

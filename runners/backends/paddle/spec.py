@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from runners.backends.spec import BackendSpec, undivided
 from runners.cell import Cell
+from runners.obstacles import Unjudged
 
 
 class PaddleSpec(BackendSpec):
@@ -14,8 +15,6 @@ class PaddleSpec(BackendSpec):
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         traits, layout = cell.model.traits, cell.layout
-        if traits.model_type != "llama":
-            yield f"paddle runs only Llama, not {traits.model_type}"
         if cell.dtype.num_bytes != 4:
             yield f"Paddle's CPU build has no matrix product in {cell.dtype.name}"
         if layout.pp > 2:
@@ -25,3 +24,5 @@ class PaddleSpec(BackendSpec):
         yield from undivided(traits.num_kv_heads, "KV heads", "tp", layout)
         for size in traits.mlp_sizes:
             yield from undivided(size, "MLP channels", "tp", layout)
+        if traits.model_type != "llama":
+            yield Unjudged(f"on paddle, matrix runs only Llama, not {traits.model_type}")

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from runners.backends.spec import BackendSpec
 from runners.cell import Cell
+from runners.obstacles import Unjudged, UnjudgedIfNamed
 
 _NUM_BYTES = 256
 
@@ -11,7 +12,7 @@ _NUM_BYTES = 256
 def tokenizer_obstacles(cell: Cell) -> Iterator[str]:
     """Why the cell has no folder to give as `{model}`."""
     if cell.model.miniature and cell.model.traits.vocab_size < _NUM_BYTES:
-        yield f"a miniature's byte tokenizer needs a vocabulary of {_NUM_BYTES} or more"
+        yield Unjudged(f"a miniature's byte tokenizer needs a vocabulary of {_NUM_BYTES} or more")
 
 
 class ScriptSpec(BackendSpec):
@@ -22,11 +23,11 @@ class ScriptSpec(BackendSpec):
     runs_itself = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
-        yield from tokenizer_obstacles(cell)
-        if cell.model.adapter and not cell.model.adapter.file:
-            yield "a miniature has no adapter's folder to give to a script; name the base model"
         if cell.input.name != "random":
             yield f"a script brings its own data, so it takes no input={cell.input.name}"
+        yield from tokenizer_obstacles(cell)
+        if cell.model.adapter and not cell.model.adapter.file:
+            yield Unjudged("a miniature has no adapter's folder to give to a script; name the base model")
 
     def obstacle_to_saving(self, cell: Cell) -> str | None:
-        return "a script is stopped after its steps, so its checkpoints are not tested"
+        return UnjudgedIfNamed("a script's backend has no way to resume, so its checkpoints are not tested")

@@ -8,6 +8,7 @@ from runners.backends.script.spec import tokenizer_obstacles
 from runners.backends.server.command import LLAMA_CPP, find_program, unfilled_command
 from runners.backends.spec import BackendSpec, undivided_heads
 from runners.cell import Backend, Cell
+from runners.obstacles import Unjudged
 
 
 class RunningServerSpec(BackendSpec):
@@ -20,6 +21,7 @@ class RunningServerSpec(BackendSpec):
     def obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.model.miniature:
             yield "a running server has no miniature's weights; give model= the checkpoint that it serves"
+        yield from _adapter_obstacles(cell)
 
 
 class ServerSpec(BackendSpec):
@@ -33,8 +35,9 @@ class ServerSpec(BackendSpec):
     def obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.layout.tp > 1 and not _uses(cell.backend, "{ranks}"):
             yield f"the command of {cell.backend.name} has no {{ranks}}, so it cannot follow tp"
-        yield from tokenizer_obstacles(cell)
         yield from undivided_heads(cell, "tp")
+        yield from tokenizer_obstacles(cell)
+        yield from _adapter_obstacles(cell)
 
     def why_absent(self, backend: Backend) -> str | None:
         assert backend.serve
@@ -63,6 +66,11 @@ def llama_cpp_source(backend: Backend) -> Path | None:
     named = backend.env.get("LLAMA_CPP_SOURCE") or os.environ.get("LLAMA_CPP_SOURCE")
     folder = Path(named).expanduser().absolute() if named else LLAMA_CPP / "source"
     return folder if (folder / "conversion").is_dir() else None
+
+
+def _adapter_obstacles(cell: Cell) -> Iterator[str]:
+    if cell.model.adapter:
+        yield Unjudged("matrix cannot hand an adapter to a server; merge it into its model first")
 
 
 def _uses(backend: Backend, placeholder: str) -> bool:

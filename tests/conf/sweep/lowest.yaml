@@ -13,8 +13,10 @@ expect:
   - backend: deepspeed
     layout: pp2
     check: [grads, step, reload]
+    max_error: 10
     reason: DeepSpeed 0.18.0's pipeline does not divide by the number of microbatches (docs/engine-faults.md)
   - backend: deepspeed
     layout: dp2_zero2
     check: [grads, step]
+    max_error: 10
     reason: DeepSpeed 0.18.0's ZeRO-2 keeps only the last microbatch's gradient (docs/engine-faults.md)

@@ -95,8 +95,8 @@ def test_flags_become_fields_or_are_set_aside(plan):
     assert "--swiglu" not in reading(cell).notes[0]
 
 
-def test_a_loss_that_the_truth_lacks_is_unsupported(plan):
-    assert "mtp_num_layers" in plan("--mtp-num-layers 1").unsupported["loss"]
+def test_a_loss_that_the_truth_lacks_is_unjudged(plan):
+    assert "mtp_num_layers" in plan("--mtp-num-layers 1").unjudged["loss"]
 
 
 def test_sizes_must_agree_with_real_weights(plan):

@@ -28,7 +28,7 @@ PLANTED = [
 UNSUPPORTED = {
     "model=llama backend=paddle layout=pp3": "more than 2 stages",
     "model=llama backend=paddle dtype=bf16": "no matrix product in bf16",
-    "model=qwen2 backend=paddle": "only Llama",
+    "model=qwen2 backend=paddle layout=tp3": "8 heads do not divide",
 }
 
 

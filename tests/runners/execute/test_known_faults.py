@@ -1,10 +1,12 @@
+import math
+
 import pytest
 
 from matrix.config.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from matrix.config.paths import ROOT
 from runners.cell import KnownFault, Workaround
-from runners.execute.known_faults import applies, weigh
+from runners.execute.known_faults import applies, weigh, weigh_expected
 from runners.result import CheckResult
 
 PINNED = {"megatron-core": "0.16.1"}
@@ -13,7 +15,7 @@ PINNED = {"megatron-core": "0.16.1"}
 @pytest.mark.parametrize(
     ("layout", "beside", "num_faults"),
     [
-        ("pp2_vp2", {}, 2),
+        ("pp2_vp2", {}, 0),
         ("dp2_zero1", {}, 1),
         ("dp2_zero1", {"transformer-engine": "2.9.0"}, 0),
         ("dp2_zero1", {"apex": "0.1"}, 0),
@@ -56,10 +58,57 @@ def test_only_a_passing_control_excuses_a_fault_that_is_rare_or_crashes(
     plan_cell, keys, first, control, verdict
 ):
     def results(status):
-        return {"grads": CheckResult(check="grads", status=status, largest_error=1)}
+        return grads(status, largest_error=1)
 
     fault = KnownFault(
         reason="Known", checks=["grads"], max_error=2, workaround={"after_build": ["undo"]}, **keys
     )
     weighed = weigh(plan_cell("checks=[grads]"), [fault], results(first), lambda _: results(control))
     assert weighed["grads"].status == verdict
+
+
+def grads(status, **figures):
+    return {"grads": CheckResult(check="grads", status=status, **figures)}
+
+
+@pytest.mark.parametrize(
+    ("figures", "covers_nan", "verdict"),
+    [
+        ({"largest_error": 2}, False, "xfail"),
+        ({"largest_error": 3}, True, "fail"),
+        ({"largest_error": 1, "has_nan": True}, False, "fail"),
+        ({"largest_error": math.inf, "has_nan": True}, True, "xfail"),
+    ],
+)
+def test_an_entry_covers_only_what_it_says(plan_cell, figures, covers_nan, verdict):
+    fault = KnownFault(reason="Known", checks=["grads"], max_error=2, strict=False, covers_nan=covers_nan)
+    results = grads("fail", **figures)
+    assert weigh(plan_cell("checks=[grads]"), [fault], results, None)["grads"].status == verdict
+    assert weigh_expected(results["grads"], fault).status == verdict
+
+
+@pytest.mark.parametrize(
+    ("cures", "verdict", "said"),
+    [({"first"}, "xfail", "first"), ({"first", "second"}, "fail", "accept_faults: [second]")],
+)
+def test_accepting_one_fault_accepts_no_other(plan_cell, cures, verdict, said):
+    def measure(control):
+        return grads("pass" if cures <= set(control.backend.patches.after_build) else "fail")
+
+    first, second = (
+        KnownFault(name=name, reason=name, checks=["grads"], max_error=2, workaround={"after_build": [name]})
+        for name in ("first", "second")
+    )
+    faults = [first, second.but(is_accepted=False)]
+    result = weigh(plan_cell("checks=[grads]"), faults, grads("fail", largest_error=1), measure)["grads"]
+    assert result.status == verdict
+    assert said in result.reason
+
+
+@pytest.mark.parametrize("status", ["pass", "fail", "unjudged"])
+def test_a_fault_that_is_not_accepted_changes_no_status(plan_cell, status):
+    fault = KnownFault(
+        reason="Known", checks=["grads"], max_error=2, workaround={"after_build": ["undo"]}, is_accepted=False
+    )
+    weighed = weigh(plan_cell("checks=[grads]"), [fault], grads(status), lambda _: grads("timeout"))
+    assert weighed["grads"].status == status

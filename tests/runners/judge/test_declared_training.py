@@ -107,8 +107,8 @@ def test_what_is_not_declared_fails(run, backend):
     assert set(run.statuses(backend=backend).values()) == {"fail"}
 
 
-def test_what_the_truth_cannot_follow_is_unsupported_by_name(run):
-    assert run.statuses(backend="adagrad") == {"grads": "pass", "step": "unsupported"}
+def test_what_the_truth_cannot_follow_is_unjudged_by_name(run):
+    assert run.statuses(backend="adagrad") == {"grads": "pass", "step": "unjudged"}
     assert "optimizer Adagrad" in run.row("step", backend="adagrad")["reason"]
     assert "moe_z_loss_coeff" in run.row("grads", backend="z_loss")["reason"]
     assert "moe_z_loss_coeff" in run.row("grads", backend="piped_z_loss")["reason"]

@@ -13,7 +13,13 @@ def run(run_planted):
         "backend=misroutes model=mixtral dtype=bf16",
         "backend=one_column dtype=bf16",
     ]
-    expect = "sweep.expect=[{backend:not_finite,check:[weights,logits],reason:accepted}]"
+    entries = [
+        "{backend:not_finite,check:[weights,layers],reason:accepted,max_error:1e9}",
+        "{backend:not_finite,check:logits,reason:accepted,max_error:1,covers_nan:true}",
+        "{backend:nudged,check:layers,reason:accepted,max_error:1e-4}",
+        "{backend:wrong_theta,check:logits,reason:accepted,max_error:10}",
+    ]
+    expect = f"sweep.expect=[{','.join(entries)}]"
     return run_planted(
         cells, "--config-dir", "proofs/conf", "checks=[weights,layers,logits]", "dump=true", expect
     )
@@ -60,7 +66,10 @@ def test_ignoring_dp_fails(run):
     assert "2 ranks compute the same token" in logits["reason"]
 
 
-def test_expect_is_strict_and_covers_only_its_checks(run):
+def test_expect_is_strict_and_covers_no_more_than_it_says(run):
+    assert run.statuses(backend="wrong_theta") == {"weights": "pass", "layers": "fail", "logits": "xfail"}
+    assert "is above its max_error" in run.row("layers", backend="nudged")["reason"]
+    assert "covers_nan" in run.row("layers", backend="not_finite")["reason"]
     assert run.statuses(backend="not_finite") == {"weights": "xpass", "layers": "fail", "logits": "xfail"}
 
 

@@ -94,7 +94,7 @@ def test_the_report_says_that_only_the_text_tower_was_tested(run, model):
 @pytest.mark.parametrize("model", UNTESTABLE)
 def test_a_model_that_cannot_be_tested_costs_only_its_own_cells(run, model):
     (row, *_) = rows = rows_of(run, model)
-    assert {each["status"] for each in rows} == {"unsupported"}
+    assert {each["status"] for each in rows} == {"unjudged"}
     assert UNTESTABLE[model] in row["reason"]
 
 
@@ -106,7 +106,7 @@ def test_a_state_that_crosses_packed_documents_is_a_finding(run):
 
 def test_a_model_that_quantises_its_activations_is_judged_in_16_bits(run):
     row = run.row("logits", model="kolibri1_1", dtype="fp32")
-    assert row["status"] == "unsupported"
+    assert row["status"] == "unjudged"
     assert "quantises its activations" in row["reason"]
     assert run.row("weights", model="kolibri1_1", dtype="fp32")["status"] == "pass"
     assert run.row("logits", model="kolibri1_1", dtype="bf16")["status"] == "pass"
