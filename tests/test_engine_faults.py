@@ -24,6 +24,7 @@ SHOWN = {
     "megatron_balancing_tp": "per-token loss: 0.500  default: 1.000",
     "megatron_bucket_save": r"several buckets: [1-9]\S*  one: 0.000",
     "megatron_delta_net_tp": r"output norm: (?!0\.0)\S+  input norm: 0.000",
+    "megatron_freed_send": r"deallocated: (?!0\.000)\S+  kept: 0.000",
     "megatron_fused_loss": r"fused: 0.00[1-9]\d  unfused: 0.0000",
     "megatron_interleaving": r"default: [1-9]\S*  unbatched: 0.000",
     "megatron_latent_tp": r"rotary key: 0\.[1-9]\d*  latent: 0.000",

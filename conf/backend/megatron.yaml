@@ -28,6 +28,20 @@ known_faults:
     options: &not_overlapped {batch_p2p_comm: null, overlap_p2p_comm: false}
   - <<: *swapped_reload
     options: *not_overlapped
+  - &freed_send
+    name: freed_send
+    reason: With deallocate_pipeline_outputs, Megatron frees an activation while its overlapped send still reads it
+    versions: {megatron-core: "==0.16.1"}
+    layout: [vp]
+    options: {deallocate_pipeline_outputs: true, overlap_p2p_comm: true}
+    strict: false # it is a race
+    crashes: true # `replicas` and `reload` have no verdict on NaN
+    checks: [layers, logits, loss, grads, replicas, step, reload]
+    max_error: .inf # freed memory may hold anything
+    covers_nan: true
+    workaround: {after_build: [runners.backends.megatron.internals.keep_outputs_until_sent]}
+  - <<: *freed_send
+    options: {deallocate_pipeline_outputs: true, overlap_p2p_comm: null, batch_p2p_comm: null}
   - name: window_mask
     reason: Megatron's sliding window discards the attention mask
     versions: {megatron-core: ">=0.15.0,<=0.16.1"}

@@ -181,3 +181,19 @@ def send_activations_first() -> None:
         return exchange(tensor_send_prev=tensor_send_prev, tensor_send_next=tensor_send_next, **rest)
 
     p2p_communication._batched_p2p_ops = in_order
+
+
+@cache
+def keep_outputs_until_sent() -> None:
+    """A patch that keeps an activation's memory for as long as its overlapped send needs it.
+
+    `deallocate_output_tensor` replaces the tensor's `data` once `_p2p_ops` has started the send. An alias
+    that only the send holds keeps the old memory.
+    """
+    exchange = p2p_communication._p2p_ops
+
+    def with_alias(*, tensor_send_next: Tensor | None, **rest: Any) -> Any:
+        alias = None if tensor_send_next is None else tensor_send_next.detach()
+        return exchange(tensor_send_next=alias, **rest)
+
+    p2p_communication._p2p_ops = with_alias
