@@ -44,7 +44,8 @@ _LOOPBACK = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
 )
 # transformers imports DeepSpeed wherever it finds it, and no engine may touch the reference.
-_WITHOUT_ENGINES = {_HIDDEN: "deepspeed megatron transformer_engine apex"}
+# On a GPU it also runs recurrent layers on the last three's kernels, which a cell is there to test.
+_WITHOUT_ENGINES = {_HIDDEN: "deepspeed megatron transformer_engine apex fla causal_conv1d mamba_ssm"}
 _TF32_VARIABLES = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
 
 

@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 
 from runners.cell import Backend
@@ -26,3 +30,17 @@ def test_the_floor_takes_the_backends_tf32_and_no_other_variable(plan_cell):
     assert job_environment("cuda", cell.backend)[TF32] == job_environment("cuda", None)[TF32] == "0"
     asking = cell.but(backend=cell.backend.but(env={TF32: "1", "PYTHONPATH": "elsewhere"}))
     assert reference_site(asking, Site("cuda")).env == {TF32: "1"}
+
+
+@pytest.mark.parametrize("package", ["fla", "causal_conv1d", "mamba_ssm"])
+def test_an_installed_kernel_is_there_for_a_backend_and_not_for_the_truth(package, write):
+    folder = write(f"{package}.py", "").parent
+    program = f"from runners.launch.environment import hide_packages; hide_packages(); import {package}"
+
+    def import_kernel(backend):
+        path = os.pathsep.join([str(folder), *sys.path])
+        variables = os.environ | job_environment("cuda", backend) | {"PYTHONPATH": path}
+        return subprocess.run([sys.executable, "-c", program], env=variables, capture_output=True, text=True)
+
+    assert import_kernel(Backend(name="b", target="b")).returncode == 0
+    assert f"import of {package} halted" in import_kernel(None).stderr
