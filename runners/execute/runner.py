@@ -23,7 +23,7 @@ from runners.execute.second_tries import with_second_tries
 from runners.execute.sites import clean_site, engine_site, reference_site
 from runners.execute.stored import ready_to_store
 from runners.launch.devices import Machine
-from runners.launch.inventory import DEPENDENCIES, Dependencies
+from runners.launch.inventory import DEPENDENCIES
 from runners.launch.launcher import JobFailed, Launcher
 from runners.launch.pool import Pool
 from runners.launch.reads import collecting, joined
@@ -72,12 +72,6 @@ class Runner:
         with suppress(JobFailed):
             twin = cell.twin and self.stamp(cell.twin)
         return digest(cell, reference_arguments(cell), checkpoint, versions, site, twin, own_code_digest())
-
-    def is_unchanged(self, cell: Cell, earlier: CellResult, folder: Path) -> bool:
-        """Whether the cell, and all that its jobs read, are as they were for the result in `folder`."""
-        return earlier.stamp == self.stamp(cell) and self.launcher.inventory.is_unchanged(
-            Dependencies.read(folder / DEPENDENCIES)
-        )
 
     def run(self, cell: Cell, folder: Path) -> CellResult:
         with collecting() as parts:
