@@ -58,7 +58,7 @@ def layer_obstacles(cell: Cell) -> Iterator[str]:
 
 def _gap_as_obstacle(gap: str) -> str:
     if isinstance(gap, Unjudged):
-        return Unjudged(f"matrix cannot translate to Megatron {gap}")
+        return Unjudged(f"matrix has no Megatron mapping for {gap}")
     return f"megatron cannot express {gap}"
 
 
