@@ -16,7 +16,12 @@ _PUBLIC_VARIABLE = re.compile(
 
 
 def is_harmless(value: str) -> bool:
-    return len(value) < SHORTEST_SECRET or bool(_NUMBER.fullmatch(value)) or is_own_text(value)
+    return len(value) < SHORTEST_SECRET or is_number(value) or is_own_text(value)
+
+
+def is_number(value: str) -> bool:
+    """Of a size that settings have."""
+    return bool(_NUMBER.fullmatch(value))
 
 
 def is_public_variable(name: str) -> bool:

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from runners.privacy.harmless import is_harmless
+from runners.privacy.harmless import is_harmless, is_number, is_own_text
 
 BLANK = "[redacted]"
 Span = tuple[int, int]
@@ -50,7 +50,9 @@ def secret_spans(text: str) -> Iterator[Span]:
     yield from url_spans(text)
     for match in (*_AFTER_NAME.finditer(text), *_AFTER_FLAG.finditer(text)):
         assert match.lastgroup
-        if not (is_harmless(value := match[match.lastgroup]) or is_label(value)):
+        value = match[match.lastgroup]
+        is_token_id = is_number(value) and "token" in match[0].lower()
+        if not (is_own_text(value) or is_token_id or is_label(value)):
             yield match.span(match.lastgroup)
     yield from (match.span() for match in _FORMATS.finditer(text))
 

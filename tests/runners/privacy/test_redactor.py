@@ -127,6 +127,15 @@ def test_a_scripts_own_data_is_found(write, tmp_path, named_in):
     )
 
 
+def test_a_short_secret_or_a_number_is_blanked_where_its_name_tells(tmp_path):
+    script = Script(program="a.py", arguments=("--password", "481516"), folder=tmp_path)
+    redactor = Redactor(
+        backend_values(Backend(name="b", target="t", script=script, env={"DB_PASS": "234271"}))
+    )
+    blanked = redactor.secrets("481516 234271 --api_key q7z token=151643")
+    assert blanked == "[redacted] [redacted] --api_key [redacted] token=151643"
+
+
 def test_half_a_line_waits_for_its_end(tmp_path, write):
     log, copy = write("private/rank0.log", f"first\n{SECRET[:8]}"), tmp_path / "out" / "rank0.log"
     with copying_logs(log.parent, copy.parent, Redactor({SECRET: "[redacted]"})):
