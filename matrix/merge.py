@@ -22,7 +22,7 @@ from matrix.running.ownership import PLAN, WITHDRAWN_PLAN, clear_cell, require_o
 from matrix.running.publish import publish
 from runners.errors import UsageError
 from runners.launch.inventory import DEPENDENCIES
-from runners.result import SEVERITY, CellResult, Status
+from runners.result import SEVERITY, CellResult, Status, worst
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -90,7 +90,10 @@ def _precedence(result: CellResult) -> tuple[int, ...]:
     is_damaged = "result.json" in result.checks[0].reason
     if result.status is Status.MISSING:
         return (1, not is_damaged)
-    return (0, SEVERITY[result.status], -sum(check.status.measured for check in result.checks))
+    # An unjudged check is no failure to hide, so a run that has judged it may stand.
+    statuses = [Status.SKIP if check.status is Status.UNJUDGED else check.status for check in result.checks]
+    num_measured = sum(status.measured for status in statuses)
+    return (0, SEVERITY[worst(statuses)], -num_measured, result.status is not Status.UNJUDGED)
 
 
 if __name__ == "__main__":

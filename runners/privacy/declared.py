@@ -60,6 +60,8 @@ def as_setting(text: str) -> str:
 
     Only a secret that was typed into a URL, and that no variable holds, cannot be read back.
     """
+    if not _declared.filled and "://" not in text:
+        return text
     by_value = references()
     # The name of a row of `vary` has its values in lower case, and is read in any case.
     by_value |= {value.lower(): reference for value, reference in by_value.items() if "+" in text}

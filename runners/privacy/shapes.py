@@ -17,6 +17,8 @@ _SECRET_WORDS = (
     r"(?<!eos.)(?<!bos.)(?<!pad.)(?<!unk.)(?<!per.)token|secret|passw(?:or)?d|passphrase|credentials?"
     r"|(?:api|access|secret|private|license|account|wandb|hf|hub|auth)[-_]?keys?|authorization|cookie"
 )
+# Each of those words has one of these, which are far quicker to look for.
+_STEMS = ("token", "secret", "pass", "credential", "key", "authorization", "cookie")
 _SECRET_OPTION = re.compile(rf"(.*(?:{_SECRET_WORDS})|(.*[-_.])?(key|pat|pass|pwd?|auth|jwt|dsn))", re.I)
 _LABEL = re.compile(rf"\$\{{[\w.:]+\}}|{re.escape(BLANK)}")
 _VALUE = r"""(?:"(?P<a>[^"\n]+)"|'(?P<b>[^'\n]+)'|(?P<c>(?:\$\{[\w.:]+\}|\[redacted\]|[^\s"',;)\]}])+))"""
@@ -48,7 +50,9 @@ def is_label(text: str) -> bool:
 
 def secret_spans(text: str) -> Iterator[Span]:
     yield from url_spans(text)
-    for match in (*_AFTER_NAME.finditer(text), *_AFTER_FLAG.finditer(text)):
+    lowered = text.lower()
+    patterns = (_AFTER_NAME, _AFTER_FLAG) if any(stem in lowered for stem in _STEMS) else ()
+    for match in (match for pattern in patterns for match in pattern.finditer(text)):
         assert match.lastgroup
         value = match[match.lastgroup]
         is_token_id = is_number(value) and "token" in match[0].lower()
