@@ -18,6 +18,7 @@ from runners.parameters import Parameter, Role
 
 # peft's other ways to initialise an adapter, such as PiSSA, also change the base model's weights.
 _PLAIN_INITS = (True, False, "gaussian", "orthogonal", "eva")
+_UNFOLLOWED_KEYS = ("alora_invocation_tokens", "layer_replication", "trainable_token_indices")
 
 
 def why_not_followed(config: Mapping[str, Any]) -> str | None:
@@ -25,7 +26,10 @@ def why_not_followed(config: Mapping[str, Any]) -> str | None:
         return f"an adapter of the type {kind}"
     if (init := config.get("init_lora_weights", True)) not in _PLAIN_INITS:
         return f"init_lora_weights={init}, which changes the base model"
-    others = (key for key in ("alora_invocation_tokens", "layer_replication") if config.get(key))
+    # peft lays two parameters over one storage, so that each also gets the other's update.
+    if config.get("target_modules_to_tie"):
+        return "an adapter that ensure_weight_tying shares between the embedding and the head"
+    others = (key for key in _UNFOLLOWED_KEYS if config.get(key))
     return next((f"an adapter with {key}" for key in others), None)
 
 
@@ -53,6 +57,8 @@ def run(job: AdapterJob) -> None:
         wrapper = add_adapter(model, config)
     except (ValueError, TypeError) as error:
         raise UsageError(f"peft refuses the adapter: {summarize(error)[:300]}") from None
+    if reason := why_not_followed(wrapper.peft_config["default"].to_dict()):
+        raise UsageError(f"The truth cannot follow {reason}.")
     state = wrapper.state_dict(keep_vars=True)
     saved = peft.get_peft_model_state_dict(wrapper, state, save_embedding_layers=False)
     stored_as = {id(tensor): key for key, tensor in saved.items()}

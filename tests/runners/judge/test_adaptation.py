@@ -127,10 +127,15 @@ def test_a_fault_is_named(usual, name):
         ("lora: {rank: 4}", "Unknown key of lora 'rank'"),
         ("lora: {target_modules: [qproj]}", "peft refuses the adapter"),
         ("lora: {init_lora_weights: pissa}", "changes the base model"),
+        ("lora: {trainable_token_indices: [1]}", "an adapter with trainable_token_indices"),
+        (
+            "lora: {target_modules: [lm_head], ensure_weight_tying: true}",
+            "shares between the embedding and the head",
+        ),
     ],
 )
 def test_a_mistake_in_the_file_is_named(run_matrix, write, tmp_path, text, message):
     write("backend/ours.yaml", f"extends: hf\n{text}")
-    run = run_matrix("--config-dir", tmp_path, "backend=ours", "dry_run=true")
+    run = run_matrix("--config-dir", tmp_path, "backend=ours", "model=gpt2", "dry_run=true")
     assert run.code == 2
     assert message in run.stderr
