@@ -7,6 +7,7 @@ from matrix.planning.workload import Workload
 from reports.grid import counted
 from runners.cell import Cell
 from runners.obstacles import with_way_out
+from runners.privacy.declared import as_setting
 
 _GPUS_ON_A_NODE = 8
 
@@ -51,15 +52,8 @@ def _checks(cell: Cell) -> str:
 def _row(task: Task) -> tuple[str, ...]:
     cell = task.cell
     source = f"{cell.input.name} {cell.variant}".strip()
-    return (
-        cell.model.name,
-        cell.dtype.name,
-        cell.layout.name,
-        cell.backend.name,
-        source,
-        str(cell.layout.num_ranks),
-        _checks(cell),
-    )
+    names = cell.model.name, cell.dtype.name, cell.layout.name, cell.backend.name, source
+    return *map(as_setting, names), str(cell.layout.num_ranks), _checks(cell)
 
 
 def _part(num_ranks: int, num_cells: int) -> str:
