@@ -22,6 +22,7 @@ _UNFOLLOWED_KEYS = ("alora_invocation_tokens", "layer_replication", "trainable_t
 
 
 def why_not_followed(config: Mapping[str, Any]) -> str | None:
+    """Of a config that peft has applied, pass `vars`: `to_dict` leaves out what peft has tied."""
     if (kind := config.get("peft_type") or "LORA") != "LORA":
         return f"an adapter of the type {kind}"
     if (init := config.get("init_lora_weights", True)) not in _PLAIN_INITS:
@@ -57,7 +58,7 @@ def run(job: AdapterJob) -> None:
         wrapper = add_adapter(model, config)
     except (ValueError, TypeError) as error:
         raise UsageError(f"peft refuses the adapter: {summarize(error)[:300]}") from None
-    if reason := why_not_followed(wrapper.peft_config["default"].to_dict()):
+    if reason := why_not_followed(vars(wrapper.peft_config["default"])):
         raise UsageError(f"The truth cannot follow {reason}.")
     state = wrapper.state_dict(keep_vars=True)
     saved = peft.get_peft_model_state_dict(wrapper, state, save_embedding_layers=False)
