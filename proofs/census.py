@@ -77,7 +77,7 @@ def main(arguments: Sequence[str]) -> int:
     )
     counted = rows[rows.kind == _COUNTED]
     num_passed = (counted.status == "pass").sum()
-    unexplained = rows.type[~rows.status.isin(["pass", "unsupported"]) & ~is_fault]
+    unexplained = rows.type[~rows.status.isin(["pass", "unsupported", "unjudged"]) & ~is_fault]
     print(
         f"\ntransformers {transformers.__version__} has {len(rows)} such types, "
         f"and {(rows.status == 'pass').sum()} pass. "

@@ -55,9 +55,14 @@ class Recipe(Record):
     rates: tuple[NonNegativeFloat, ...] = ()  # of each step under a schedule; if empty, all use `lr`
     # The engine does not read this one. Its rank multiplies the rate around each step of its optimizer.
     rate_factor: PositiveFloat = 1.0
+    is_raised: bool = False  # `step` has passed at the rates that were asked for, and these are larger
 
     def rate(self, step: int) -> float:
         return self.rate_factor * (self.rates[step] if self.rates else self.lr)
+
+    def decay_of(self, name: str, num_dimensions: int) -> float:
+        is_vector = num_dimensions <= 1 or (name.endswith("bias") and not self.decays_stacked_biases)
+        return 0.0 if is_vector and not self.decays_vectors else self.weight_decay
 
     @property
     def clips(self) -> bool:

@@ -11,6 +11,7 @@ from runners.backends.protocol import Engine, Setup
 from runners.backends.spec import spec_of
 from runners.generation import Rollout, rollout_file
 from runners.jobs import RankJob
+from runners.models.long_row import read_long_row
 from runners.models.rollouts import make_request, scored_batch
 from runners.models.source import open_source
 from runners.observe.mismatches import mismatches
@@ -122,6 +123,9 @@ class Exercise:
     def _forward(self, kinds: Collection[Kind]) -> None:
         with self._phase(FORWARD, kinds, self._outlined_by_token(Kind.LOGITS)) as sink, torch.no_grad():
             self.engine.forward(self.setup.batch, sink)
+            if not self.job.reload and (long_row := read_long_row(self.job.batch.parent)):
+                with sink.numbering_from(self.setup.batch.num_tokens):
+                    self.engine.forward(long_row, sink)
 
     def _decode(self) -> None:
         rollout = self._generate(DECODE)

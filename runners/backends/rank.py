@@ -16,6 +16,7 @@ from runners.backends.rates import RateFactor
 from runners.jobs import CellJob, RankJob, RankReport, ScriptJob
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.launch.staging import STAGED_BACKEND, stage_through_host
+from runners.models.adapters import blank_adapter
 from runners.models.batch import Batch
 from runners.models.config import load_config
 from runners.models.source import open_source
@@ -103,7 +104,7 @@ def _make_setup(job: RankJob, device: torch.device) -> Setup:
         cell=cell,
         layout=job.reload.layout if job.reload else cell.layout,
         config=load_config(cell.model),
-        source=open_source(cell, job.weights),
+        source=open_source(cell, job.weights, blank_adapter(cell.model) if job.reload else None),
         batch=Batch.read(job.batch),
         device=device,
         clip=job.clip,

@@ -27,7 +27,7 @@ from runners.jobs import (
 from runners.launch.launcher import JobFailed, Launcher
 from runners.launch.site import Site
 from runners.models.files import fingerprint
-from runners.phases import EVERY_STEP, phase_file, step_phase
+from runners.phases import EVERY_STEP, MERGED, TRAINED, phase_file, step_phase
 from runners.result import Status, unmeasured
 
 
@@ -179,6 +179,8 @@ class CellRun:
     def _is_recorded(self, check: Check) -> bool:
         spec, ranks = CHECK_SPECS[check], range(self.cell.layout.num_ranks)
         phase = step_phase(self.cell.num_steps - 1) if spec.last_phase == EVERY_STEP else spec.last_phase
+        if phase == TRAINED and self.cell.model.adapter:
+            phase = MERGED
         return not (spec.reloads or spec.needs_sampler) and all(
             phase_file(self.work / "ranks", phase, rank).exists() for rank in ranks
         )
@@ -189,7 +191,7 @@ class CellRun:
         job = saved.but(
             folder=self.work / "reloaded",
             cell=cell.but(model=blind_model, backend=cell.backend.but(checkpoint=None)),
-            weights=None,
+            weights=saved.weights if cell.model.adapter else None,  # an adapter is saved without its base
             reload=reload,
             shares_gpus=self.engine.shares_gpus(reload.layout.num_ranks),
             clip=saved.clip if reload.restores_optimizer else cell.recipe.fresh_clip,

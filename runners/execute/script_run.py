@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from runners.confinement import journal
 from runners.execute.cell_run import CellRun
 from runners.jobs import FloorSettings, Replayed, ReplayJob, ScriptJob, progress_file
 from runners.launch.launcher import JobFailed
@@ -47,4 +48,5 @@ class ScriptRun(CellRun):
             progress = progress_file(folder, 0)
             where = progress.read_text() if progress.exists() else "before it started"
             reason = f"the script hangs {where}, or needs a longer timeout=; the logs hold its stacks"
+            reason = ". ".join([reason, *journal.notes(folder, self.cell.backend.name)])
             raise JobFailed(Status.ERROR, reason, failure.log) from None

@@ -29,19 +29,21 @@ def strengthened(cell: Cell, first: Measurement, measure: Callable[[Cell, int], 
     assert first.stronger_run
     how = _describe(cell, wanted)
     result = _joined(first.results["step"], last.results["step"], how)
-    note = f"On {cell.backend.in_notes}, `step` could have missed {first.stronger_run.missed}, so it ran again {how}."
-    near_misses = last.notes if result.first_ratio else ()
+    missed = first.stronger_run.missed
+    note = f"On {cell.backend.in_notes}, `step` could have missed {missed}, so it ran again {how}."
     return replace(
         first,
         results=first.results | {"step": result},
-        notes=tuple(dict.fromkeys([*first.notes, note, *near_misses])),
+        notes=(*first.notes, note),
         failed_log=first.failed_log or last.failed_log,
     )
 
 
 def _stronger(cell: Cell, wanted: StrongerRun) -> Cell:
     spec, factor = spec_of(cell.backend), wanted.rate_factor
-    cell = cell.but(checks=("step",), twin=None, steps=wanted.steps)
+    cell = cell.but(
+        checks=("step",), twin=None, steps=wanted.steps, recipe=cell.recipe.but(is_raised=factor > 1)
+    )
     if cell.recipe.rates:  # a schedule lists its rates for the cell's steps
         return cell.but(recipe=cell.recipe.but(rates=spec.recipe(cell).rates, rate_factor=factor))
     # An engine that takes its rate from the recipe needs no optimizer of torch's to have it multiplied.
@@ -65,9 +67,7 @@ def _joined(weak: CheckResult, strong: CheckResult, how: str) -> CheckResult:
         return strong.but(reason=f"{strong.reason}; {how}")
     if strong.status is not Status.PASS:
         return weak.but(reason=f"{weak.reason}, and a run {how} gave no verdict: {strong.reason}")
-    ratios = {rule: max(ratio, weak.ratios.get(rule, 0.0)) for rule, ratio in strong.ratios.items()}
-    return strong.but(
-        reason="; ".join(filter(None, [f"it also passed {how}", strong.reason])),
-        ratios=weak.ratios | ratios,
-        first_ratio=strong.first_ratio or weak.first_ratio,
-    )
+    # The limits were calibrated at the cell's own rates, so that run's figures are reported.
+    if weak.ratio is None:  # fp32 rounded its updates away
+        weak = strong.but(reason=weak.reason)
+    return weak.but(status=Status.PASS, reason=f"{weak.reason}; it also passed {how}")

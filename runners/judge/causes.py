@@ -50,8 +50,8 @@ def gradient_cause(
     """Why the gradient of this step is wrong. `masters` are the weights before it, if not the source's."""
     phase, reference, cell = step_phase(number), comparer.reference, evidence.cell
     try:
-        own, differing = _assembled(evidence, phase)
-        earlier = _assembled(evidence, step_phase(number - 1))[0] if number else None
+        own, differing = assembled_gradients(evidence, phase)
+        earlier = assembled_gradients(evidence, step_phase(number - 1))[0] if number else None
     except Malformed:
         return None
     if differing and cell.layout.dp > 1:
@@ -72,7 +72,10 @@ def gradient_cause(
         return None
     batch = evidence.plan[number].batch
     fits = [
-        (_Fit.of(own, _gradient_under(evidence, mean, batch, masters or {}, reference.routing(phase))), mean)
+        (
+            _Fit.of(own, gradient_at(evidence, masters or {}, batch, reference.routing(phase), mean.weights)),
+            mean,
+        )
         for mean in [*other_means(cell, batch), *last_microbatches(cell, batch)]
     ]
     fit, mean = min(fits, key=lambda each: each[0].rest, default=(plain, None))
@@ -88,7 +91,7 @@ def describe_mean(evidence: Evidence, batch: Batch, mean: OtherMean, scale: floa
     return f"this is {scale:.3g} × {mean.name}" + (f", and {scale:.3g} is {factor}" if factor else "")
 
 
-def _assembled(evidence: Evidence, phase: str) -> tuple[dict[str, Tensor], list[str]]:
+def assembled_gradients(evidence: Evidence, phase: str) -> tuple[dict[str, Tensor], list[str]]:
     """The cell's gradients, and the names of those on which its ranks disagree."""
     recording = evidence.ranks(phase)
     names = [name for name in evidence.source.trained if name in recording.names(Kind.GRAD)]
@@ -97,12 +100,13 @@ def _assembled(evidence: Evidence, phase: str) -> tuple[dict[str, Tensor], list[
     return {name: each.values for name, each in assemblies.items()}, differing
 
 
-def _gradient_under(
-    evidence: Evidence, mean: OtherMean, batch: Batch, masters: Gradient, routing: Gradient
+def gradient_at(
+    evidence: Evidence, masters: Gradient, batch: Batch, routing: Gradient, weights: Tensor | None = None
 ) -> Gradient:
+    """The truth's. `weights` are the factors of the tokens' cross entropies, in place of the objective's."""
     truth = evidence.comparison.truth
     truth.weights.set(masters or evidence.initial_masters())
-    truth.backward(batch, Sink({Kind.ROUTING}), routing, weights=mean.weights)
+    truth.backward(batch, Sink({Kind.ROUTING}), routing, weights=weights)
     return {name: each.cpu() for name, each in truth.gradients.items()}
 
 

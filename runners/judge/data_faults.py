@@ -1,10 +1,11 @@
 """Mistakes in a script's own data. The truth replays that data, so no comparison would show them."""
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from runners.judge.evidence import Evidence
-from runners.judge.findings import Finding, broken
+from runners.judge.findings import Finding, broken, not_finite
+from runners.judge.plan import StepPlan
 from runners.models.batch import IGNORED, Batch, Document
 
 _MISPLACED = {
@@ -18,18 +19,53 @@ _RUN = 3  # of one special token, which no text has
 def data_faults(evidence: Evidence) -> Iterator[Finding]:
     if not evidence.batch.is_recorded:
         return
+    yield from (not_finite("", fault) for fault in evidence.training.nan_faults)
     batches = [step.batch for step in evidence.plan]
     for one, other in itertools.combinations(range(evidence.cell.layout.dp), 2):
         if all(_have_same_documents(batch, one, other) for batch in batches):
             yield broken("", f"two ranks trained on the same documents, {one} and {other}, in every step")
-    for offset, what in _MISPLACED.items():
-        if _share_labelled_at(evidence.batch, offset) > 0.95 > _share_labelled_at(evidence.batch, 1):
-            yield broken("", f"the labels make each position predict {what}")
+    # Other losses may well use a batch again, as PPO's epochs do.
+    if not (evidence.cell.objective.function or evidence.training.unknown_loss):
+        yield from (broken("", fault) for fault in _repeats(batches, evidence.cell.layout.dp))
+    if fault := next(filter(None, map(_wrong_labels, evidence.plan)), None):
+        yield broken("", fault)
     for step in evidence.plan:
         for what in dict.fromkeys(
             filter(None, (_unmasked(each, step.padding_ids) for each in step.batch.documents))
         ):
             yield broken("", what)
+
+
+def _repeats(batches: Sequence[Batch], num_ranks: int) -> Iterator[str]:
+    for rank in range(num_ranks):
+        steps = [_microbatches(batch, rank) for batch in batches]
+        who = f"rank {rank}" if num_ranks > 1 else "the script"
+        if len(steps) > 1 and all(step == steps[0] for step in steps):
+            yield f"{who} trained on one batch in every step, as when its loader starts anew or runs out"
+        elif all(len(step) > 1 and all(one == step[0] for one in step) for step in steps):
+            yield f"{who} accumulated one microbatch {len(steps[0])} times in each step"
+
+
+def _microbatches(batch: Batch, rank: int) -> list[list[Document]]:
+    groups = itertools.groupby((row for row in batch.rows if row.rank == rank), lambda row: row.microbatch)
+    return [[document for row in rows for document in row.documents] for _, rows in groups]
+
+
+def _wrong_labels(step: StepPlan) -> str | None:
+    """Nothing follows a document's last position, and unmasked padding may follow its end token."""
+    pairs = [
+        (label, token)
+        for document in step.batch.documents
+        for label, token in zip(document.labels, document.ids[1:], strict=False)
+        if label != IGNORED
+    ]
+    wrong = [pair for pair in pairs if pair[0] != pair[1] and not set(pair) <= set(step.padding_ids)]
+    if not wrong:
+        return None
+    for offset, what in _MISPLACED.items():
+        if _share_labelled_at(step.batch, offset) > 0.95:
+            return f"the labels make each position predict {what}"
+    return f"the labels are misaligned: {len(wrong)} of {len(pairs)} in a step are not the next token"
 
 
 def _unmasked(document: Document, padding_ids: Collection[int]) -> str | None:

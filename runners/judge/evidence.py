@@ -9,16 +9,17 @@ import torch
 from torch import Tensor
 
 from runners.cell import Cell, Check
-from runners.jobs import JudgeJob
+from runners.jobs import JudgeJob, StrongerRun
 from runners.judge.assemble import Assembly, Malformed, whole
 from runners.judge.compare import Comparer
 from runners.judge.findings import Finding, broken
 from runners.judge.model import Routing
-from runners.judge.plan import read_plan
+from runners.judge.plan import first_tokens, read_plan
 from runners.judge.reference import Comparison, Reference
 from runners.judge.routing import read_routing, regrets, same_routing
 from runners.judge.updates import Replay
 from runners.models.batch import Batch
+from runners.models.long_row import read_long_row, with_long_row
 from runners.models.source import Source, open_source
 from runners.observe import spill
 from runners.observe.pieces import Kind
@@ -34,8 +35,12 @@ class Evidence:
         self.traits = job.cell.model.traits
         self.source = open_source(job.cell, job.weights)
         self.shared = Reference.open(job.reference)
-        self.plan = read_plan(job.cell, job.reference, self.shared.clip)
+        self.training = read_plan(job.cell, job.reference, self.shared.clip)
+        self.plan = self.training.steps
         self.batch = self.plan[0].batch
+        self.long_row = read_long_row(job.reference)
+        self.forward_batch = with_long_row(self.batch, self.long_row)
+        self.stronger_run: StrongerRun | None = None
         self.comparers: dict[Check, Comparer] = {}
         self.notes: list[str] = []
         self._recordings: dict[str, Recording] = {}
@@ -54,20 +59,11 @@ class Evidence:
 
     def ranks(self, phase: str) -> Recording:
         if phase not in self._recordings:
+            batches = {step_phase(number): step.batch for number, step in enumerate(self.plan)}
             num_ranks = self.cell.layout.num_ranks
-            self._recordings[phase] = Recording.open(
-                self.job.ranks, phase, num_ranks, self._first_tokens(phase)
-            )
+            firsts = first_tokens(batches.get(phase, self.batch), num_ranks)
+            self._recordings[phase] = Recording.open(self.job.ranks, phase, num_ranks, firsts)
         return self._recordings[phase]
-
-    def _first_tokens(self, phase: str) -> list[int]:
-        """Each rank of a script numbers its own tokens from 0."""
-        batches = {step_phase(number): step.batch for number, step in enumerate(self.plan)}
-        if not (batch := batches.get(phase, self.batch)).is_recorded:
-            return []
-        found = batch.recorded_microbatches().items()
-        ranks = range(self.cell.layout.num_ranks)
-        return [sum(len(tokens) for (own, _), tokens in found if own < rank) for rank in ranks]
 
     def parameter(self, recording: Recording, kind: Kind, name: str, truth: Tensor | None = None) -> Assembly:
         """The values may be shared, so they must not be changed."""
@@ -140,10 +136,11 @@ class Evidence:
 
     @cached_property
     def _routing(self) -> dict[str, tuple[Routing, list[Finding]]]:
-        phases = [FORWARD, FIRST_STEP] if self.traits.moe_layers else []
-        recorded = [phase for phase in phases if phase in self.shared.truth and self.has(phase)]
+        batches = {FORWARD: self.forward_batch, FIRST_STEP: self.batch} if self.traits.moe_layers else {}
         return {
-            phase: read_routing(self.cell, self.ranks(phase), self.batch.num_tokens) for phase in recorded
+            phase: read_routing(self.cell, self.ranks(phase), batch.num_tokens)
+            for phase, batch in batches.items()
+            if phase in self.shared.truth and self.has(phase)
         }
 
     def release_comparison(self) -> None:
@@ -159,12 +156,13 @@ class Evidence:
         follow = {phase: routing for phase, (routing, _) in self._routing.items()}
         if self.num_redraws:
             return replace(
-                self.compare(self.cell, self.source, self.batch).run(follow), clip=self.shared.clip
+                self.compare(self.cell, self.source, self.batch).run(follow, self.long_row),
+                clip=self.shared.clip,
             )
         if all(same_routing(routing, self.shared.routing(phase)) for phase, routing in follow.items()):
             return self.shared
         comparison = Comparison(self.cell, self.source, self.job.device, self.batch, with_floor=False)
-        return Reference(comparison.run(follow).truth, self.shared.floors, self.shared.clip)
+        return Reference(comparison.run(follow, self.long_row).truth, self.shared.floors, self.shared.clip)
 
     def routing_findings(self, phase: str) -> list[Finding]:
         """Judge the cell's choice of experts in this phase.

@@ -39,6 +39,10 @@ def broken(where: str, what: object) -> Finding:
     return Finding(where, str(what), math.inf)
 
 
+def not_finite(where: str, what: str) -> Finding:
+    return Finding(where, what, math.nan)
+
+
 def failures(findings: Iterable[Finding]) -> list[Finding]:
     return [finding for finding in findings if finding.excess > 1]
 
@@ -83,6 +87,7 @@ def conclude(
         where="" if is_quiet else chosen.where,
         reason=chosen.what if failed else "",
         largest_error=max(map(_bounded_error, failed), default=None),
+        has_nan=any(math.isnan(bad.error) or not math.isfinite(bad.max_abs or 0) for bad in failed),
         ratios=_largest_ratios(findings),
         series={title: each.rounded(_digits(title)) for title, each in (series or {}).items()},
     )

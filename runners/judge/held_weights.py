@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from runners.cell import Cell
-from runners.models.adapters import add_adapter, merged_parameters
+from runners.models.adapters import add_adapter
 from runners.models.config import EAGER_KERNELS, load_config
 from runners.models.load import load_pretrained
 from runners.models.source import Source
@@ -24,7 +24,8 @@ class HeldWeights:
         self.model = load_pretrained(
             described, source, load_config(described), dtype=source.dtype, **EAGER_KERNELS
         )
-        self._wrapper: Any = described.adapter and add_adapter(self.model, described.adapter.config)
+        if described.adapter:
+            add_adapter(self.model, described.adapter.config)
         self.model.to(device)
         self._parameters = dict(plain_parameters(self.model, source.canonical))
         # Only the parameters are cast, because `model.to(dtype)` would also round RoPE's frequency buffers.
@@ -46,10 +47,6 @@ class HeldWeights:
         self.masters |= masters
         for name, master in masters.items():
             self._parameters[name].copy_(master.to(self._source.dtype_of(name)))
-
-    def merged(self) -> dict[str, Tensor]:
-        merged = merged_parameters(self._wrapper, self._source.canonical)
-        return {name: each.detach().cpu() for name, each in merged.items()}
 
     def running(self) -> AbstractContextManager[Any]:
         return nullcontext()

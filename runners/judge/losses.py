@@ -13,7 +13,8 @@ from runners.judge.causes import describe_mean
 from runners.judge.compare import Comparer
 from runners.judge.evidence import Evidence
 from runners.judge.factors import name_factor, usual_factors
-from runners.judge.findings import Finding, broken, explained, failures
+from runners.judge.findings import Finding, broken, explained, failures, not_finite
+from runners.judge.script_steps import STATIC_SCALES
 from runners.models.objective import loss_weights, other_means
 from runners.observe.pieces import Kind, Piece
 from runners.phases import FIRST_STEP, step_phase
@@ -25,6 +26,9 @@ _FP32_SUM = 3e-6  # how closely a sum of token losses in fp32 meets the exact on
 def compare_loss(evidence: Evidence, comparer: Comparer, number: int) -> list[Finding]:
     phase, batch = step_phase(number), evidence.plan[number].batch
     pieces: RankPieces = evidence.ranks(phase).pieces(Kind.LOSS)
+    if evidence.cell.objective.recorded_in:
+        is_finite = math.isfinite(_mean(pieces))
+        return [] if is_finite else [not_finite("", f"the loss of {phase} is not finite")]
     if batch.is_recorded:
         pieces = _as_trained_on(evidence, number, pieces)
     findings = comparer.scalar(phase, Kind.LOSS, pieces)
@@ -36,28 +40,40 @@ def compare_loss(evidence: Evidence, comparer: Comparer, number: int) -> list[Fi
         return [*findings, broken("", f"the loss of {phase} is {value:.7g}: {cause}")] if cause else findings
     if not cause and truth and (factor := name_factor(value / truth, evidence.cell, batch, 0.005)):
         cause = f"that is {value / truth:.3g} × expected, which is {factor}"
-    is_unexplained = not (cause or evidence.plan[number].training_doubts or evidence.cell.objective.function)
-    if batch.is_recorded and is_unexplained and phase == FIRST_STEP and _is_no_mean(evidence, value):
-        cause = (
-            "it is not the mean of the script's own token losses; if that is meant, declare its `objective`"
-        )
     return explained(findings, cause)
+
+
+def is_first_loss_unexplained(evidence: Evidence) -> bool:
+    """Whether a script's first loss is finite and wrong, and no usual mistake accounts for that."""
+    comparer = Comparer(evidence.cell, evidence.reference, evidence.cell.tolerances.get("loss"))
+    pieces = _as_trained_on(evidence, 0, evidence.ranks(FIRST_STEP).pieces(Kind.LOSS))
+    value, truth = _mean(pieces), evidence.reference.tensor(FIRST_STEP, Kind.LOSS).item()
+    if not math.isfinite(value) or not failures(comparer.scalar(FIRST_STEP, Kind.LOSS, pieces)):
+        return False
+    return not (
+        evidence.plan[0].training_doubts or name_factor(value / truth, evidence.cell, evidence.batch, 0.005)
+    )
 
 
 def _as_trained_on(evidence: Evidence, number: int, pieces: RankPieces) -> RankPieces:
     """Each rank of a script reports what it ran backward from, and DDP averages the ranks' gradients.
 
-    A script may sum them instead, or divide them later. That factor is the one by which its first loss is far
-    off and its first gradient is not.
+    A script may sum them instead, or divide them later, by a count or by a loss scale of its own. That
+    factor is the one by which its first loss is far off and its first gradient is not.
     """
     first, reference = evidence.ranks(FIRST_STEP), evidence.reference
     off_by = _mean(first.pieces(Kind.LOSS)) / (reference.tensor(FIRST_STEP, Kind.LOSS).item() or math.nan)
     later = off_by / _first_gradient_scale(evidence) if abs(off_by - 1) > _NEAR else 1.0
-    factors = usual_factors(evidence.cell, evidence.batch)
-    name = min(factors, key=lambda each: abs(later / factors[each] - 1), default="")
-    is_divided = name and abs(later / factors[name] - 1) < _NEAR
-    divisor = usual_factors(evidence.cell, evidence.plan[number].batch).get(name, 1.0) if is_divided else 1.0
+    factors = _divisors(evidence, 0)
+    # A count comes first, where it is as near as a loss scale.
+    name = min(factors, key=lambda name: max(abs(later / factors[name] - 1), 0.02))
+    divisor = _divisors(evidence, number).get(name, 1.0) if abs(later / factors[name] - 1) < _NEAR else 1.0
     return [(0, Piece("", torch.tensor([_mean(pieces) / divisor], dtype=torch.float64)))]
+
+
+def _divisors(evidence: Evidence, number: int) -> dict[str, float]:
+    scales = {f"a loss scale of {scale:g}": scale for scale in STATIC_SCALES}
+    return usual_factors(evidence.cell, evidence.plan[number].batch) | scales
 
 
 def _first_gradient_scale(evidence: Evidence) -> float:
@@ -84,14 +100,6 @@ def _own_token_losses(evidence: Evidence) -> Tensor | None:
         own.values[:, 0]
         if own.copies[batch.labelled].all() and not evidence.cell.objective.balances
         else None
-    )
-
-
-def _is_no_mean(evidence: Evidence, value: float) -> bool:
-    if (losses := _own_token_losses(evidence)) is None:
-        return False
-    return not math.isclose(
-        value, (losses @ loss_weights(evidence.cell, evidence.batch)).item(), rel_tol=1e-4
     )
 
 

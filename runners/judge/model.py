@@ -19,6 +19,7 @@ from runners.judge.held_weights import HeldWeights
 from runners.judge.kinks import AtKinks
 from runners.judge.long_inputs import Parts
 from runners.judge.precise import StayInFloat64
+from runners.judge.recorded_gradient import RecordedGradient
 from runners.judge.streamed_weights import StreamedWeights
 from runners.judge.user_objective import linearise
 from runners.models.batch import Batch, Microbatch
@@ -68,6 +69,7 @@ class ReferenceModel:
         for name in traits.routers:
             self._taps.on_output(modules[name], Kind.ROUTING, self._watch_router(name))
         self.gradients: dict[str, Tensor] = {}
+        self.recorded: RecordedGradient | None = None  # in place of a loss
         self.loss_gain = 1.0  # how far the loss can move if every token's cross entropy moves by 1
 
     def _watch_router(self, name: str) -> Emit:
@@ -85,11 +87,6 @@ class ReferenceModel:
 
     def _dtype_of(self, name: str) -> torch.dtype:
         return torch.float64 if self.exact else self._source.dtype_of(name)
-
-    def merge(self, masters: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The model's weights, with the adapter merged in at these values. It cannot run afterwards."""
-        self.weights.set(masters)
-        return self.weights.merged()
 
     def _passes(
         self,
@@ -185,7 +182,9 @@ class ReferenceModel:
         if self._routers and not routing:
             # A router that follows lists its choices in another order, which would move each kink's place.
             routing = self._own_routing(batch)
-        if cell.objective.function:
+        if self.recorded:
+            weights = self.recorded.weights
+        elif cell.objective.function:
             own = linearise(cell, batch, self.token_losses(batch, routing), self._initial_losses(batch))
             weights = own.weights
         weights = (loss_weights(cell, batch) if weights is None else weights).to(self.device)
@@ -199,7 +198,9 @@ class ReferenceModel:
             losses, tokens = self._losses(output.logits, microbatch), microbatch.tokens.flatten()
             sink.token_losses(losses, microbatch.labelled_tokens)
             loss = losses.flatten().double() @ weights[tokens]
-            if cell.objective.is_models_own:
+            if self.recorded:
+                loss = loss + self.recorded.product_with(output.logits.flatten(0, 1).to(wide), tokens)
+            elif cell.objective.is_models_own:
                 loss = divided_loss(
                     cell.model.traits.behaviour.loss_call, output, microbatch, batch.num_labels
                 )

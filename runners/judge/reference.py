@@ -16,10 +16,12 @@ from runners.judge.distances import Errors, absolute_errors, activation_errors, 
 from runners.judge.kinks import Kinks
 from runners.judge.model import ReferenceModel, Routing
 from runners.judge.parameter_floors import gradient_sizes
+from runners.judge.recorded_gradient import RecordedGradient
 from runners.judge.redraws import pooled, rounding_anew
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.models.batch import Batch
 from runners.models.inputs import make_batch
+from runners.models.long_row import LONG_ROW_FILE, make_long_row, with_long_row
 from runners.models.source import Source, open_source
 from runners.observe.pieces import Kind, Piece
 from runners.observe.recording import Recording
@@ -86,17 +88,20 @@ class Reference:
 
 
 def run(job: ReferenceJob) -> None:
-    write_reference(job, make_batch(job.cell.input, job.cell.model, job.cell.seed))
+    long_row = make_long_row(job.cell) if FORWARD in job.cell.recorded or job.cell.num_steps else None
+    if long_row:
+        long_row.write(job.folder / LONG_ROW_FILE)
+    write_reference(job, make_batch(job.cell.input, job.cell.model, job.cell.seed), long_row)
 
 
-def write_reference(job: ReferenceJob | ReplayJob, batch: Batch) -> None:
+def write_reference(job: ReferenceJob | ReplayJob, batch: Batch, long_row: Batch | None = None) -> None:
     if job.device == "cuda":
         require_cuda()
     batch.write(job.folder / "batch.json")
     source = open_source(job.cell, job.weights)
     source.require_equal_ties()
     comparison = Comparison(job.cell, source, job.device, batch)
-    reference, sinks = comparison.run(), comparison.sinks
+    reference, sinks = comparison.run(long_row=long_row), comparison.sinks
     # The floor's gradients may be on the disk that the truth is now saved to.
     del comparison
     reference.rounded_gradients = {}
@@ -126,11 +131,13 @@ class Comparison:
         self.reference = Reference()
         self._runs: dict[str, list[Errors]] = {}  # the error of each of the floor's runs, by `floor_key`
 
-    def run(self, follow: Mapping[str, Routing] | None = None) -> Reference:
+    def run(self, follow: Mapping[str, Routing] | None = None, long_row: Batch | None = None) -> Reference:
         """Compute the reference. `follow` gives, for each phase, the routing that the truth must copy."""
         follow = follow or {}
         if FORWARD in self.cell.recorded or self.cell.num_steps:
+            trained_on, self.batch = self.batch, with_long_row(self.batch, long_row)
             self._forward(FORWARD, {Kind.LAYER, Kind.LOGITS}, follow.get(FORWARD, {}))
+            self.batch = trained_on
         if self.cell.num_steps:
             self.reference.clip = self._choose_clip(self._backward(FIRST_STEP, follow.get(FIRST_STEP, {})))
         return self.reference
@@ -169,6 +176,9 @@ class Comparison:
         """Returns the norm of the truth's gradient."""
         kinds = {Kind.TOKEN_LOSS, Kind.LOSS, Kind.GRAD_NORM, *_ROUTER_KINDS}
         finder = Kinks() if self.cell.dtype.num_bytes == 4 else TrueKinks()
+        if folder := self.cell.objective.recorded_in:
+            for model in filter(None, (self.truth, self.floor)):
+                model.recorded = RecordedGradient.read(folder, phase)
         norm = self.truth.backward(self.batch, exact := Sink(kinds), routing, finder)
         self._keep(phase, exact)
         gradients = {name: self.truth.gradients.pop(name).cpu() for name in self.source.trained}

@@ -1,23 +1,32 @@
 """The job that makes the reference of a script afterwards, from what its ranks recorded."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from safetensors.torch import save_file
 
 from runners.cell import Cell, Check
-from runners.check_specs import CHECK_SPECS
+from runners.check_specs import CHECK_SPECS, CheckSpec
 from runners.errors import UsageError
 from runners.jobs import Replayed, ReplayJob
 from runners.judge.assemble import whole
 from runners.judge.plan import PLAN_FILE, Plan, StepPlan
 from runners.judge.reference import write_reference
+from runners.judge.script_loss import why_unknown, with_recorded_gradients
+from runners.judge.script_steps import (
+    Steps,
+    clip_by_hand,
+    dropped_step_faults,
+    num_skipped,
+    static_scale,
+    unexplained_skip,
+)
 from runners.models.batch import Batch
 from runners.models.transcript import HeldModel, RecordedStep, Transcript, transcript_file
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.phases import EVERY_STEP, TRAINED, UNTRAINED
 from runners.prompts import MIN_TOKENS
-from runners.recipe import NO_CLIP
+from runners.recipe import NO_CLIP, RECORDED
 from runners.result import CheckResult, Status, unmeasured
 
 
@@ -25,12 +34,17 @@ def run(job: ReplayJob) -> None:
     cell = job.cell
     transcripts = [Transcript.read(transcript_file(job.ranks, rank)) for rank in range(cell.layout.num_ranks)]
     if obstacle := next(filter(None, (each.obstacle for each in transcripts)), None):
-        unsupported = unmeasured(cell.runnable, Status.UNSUPPORTED, f"the truth cannot follow {obstacle}")
-        Replayed(cell=cell, results=unsupported).write(job.folder / "replayed.json")
+        unjudged = unmeasured(cell.runnable, Status.UNJUDGED, f"the truth cannot follow {obstacle}")
+        Replayed(cell=cell, results=unjudged).write(job.folder / "replayed.json")
         return
     held, steps = transcripts[0].model, list(zip(*(each.steps for each in transcripts), strict=False))
     assert held
-    plan = Plan(steps=[_plan_step(ranks, transcripts[0].padding_ids) for ranks in steps])
+    plan = Plan(
+        steps=[_plan_step(ranks, transcripts[0].padding_ids) for ranks in steps],
+        nan_faults=list(dropped_step_faults(cell, steps)),
+        is_loss_unseen=any(rank.loss_shape == "unseen" for rank in steps[0]),
+        had_noise=any(transcript.had_noise for transcript in transcripts),
+    )
     if not all(step.batch.num_labels for step in plan.steps):
         raise UsageError(
             "A step of the script has no labelled token. Check its labels, and its maximum length."
@@ -39,17 +53,24 @@ def run(job: ReplayJob) -> None:
         raise UsageError(
             "Each document of the script is one token or repeats one, so attention is not tested."
         )
-    results = {result.check: result for result in _unmeasurable(cell, held, steps)}
+    if cell.num_steps and not cell.objective.function:
+        plan = plan.but(unknown_loss=why_unknown(job, plan.steps, steps))
+    is_recorded = bool(plan.unknown_loss) or cell.objective.function == RECORDED
+    results: dict[Check, CheckResult] = {}
+    for result in (*_absent(cell, held, steps), *_unfollowed(cell, plan, steps, is_recorded)):
+        results.setdefault(result.check, result)
     cell = _with_training(held.applied_to(cell), plan, steps[0])
     cell = _with_adapter_file(cell, held, job).but(
         checks=[check for check in cell.runnable if check not in results]
     )
+    if is_recorded and cell.num_steps:
+        cell = with_recorded_gradients(job.but(cell=cell), plan.steps, steps[0][0].rescaled)
     plan.write(job.folder / PLAN_FILE)
     write_reference(job.but(cell=cell), plan.steps[0].batch)
     replayed = Replayed(
         cell=cell,
         results=list(results.values()),
-        notes=list(_notes(job.cell, cell, held, plan.steps[0].batch)),
+        notes=list(_notes(job.cell, cell, held, plan.steps[0].batch, steps)),
     )
     replayed.write(job.folder / "replayed.json")
 
@@ -58,11 +79,12 @@ def _plan_step(ranks: Sequence[RecordedStep], padding_ids: tuple[int, ...]) -> S
     first = ranks[0]
     return StepPlan(
         batch=Batch(rows=[row for each in ranks for row in each.rows]),
-        rate=max((group.recipe.lr for group in first.groups), default=0.0),
+        rate=max((group.rate for group in first.groups), default=0.0),
         clip=NO_CLIP if first.clip is None else first.clip,
         groups=first.groups,
         kept=[each.kept for each in ranks if each.kept is not None],
-        obstacle=first.obstacle,
+        obstacle=first.clip_obstacle or first.optimizer_obstacle,
+        follows_clip=not first.clip_obstacle,
         needs_masters=first.needs_masters,
         padding_ids=padding_ids,
         forward_doubts=list(dict.fromkeys(doubt for each in ranks for doubt in each.forward_doubts)),
@@ -70,39 +92,62 @@ def _plan_step(ranks: Sequence[RecordedStep], padding_ids: tuple[int, ...]) -> S
     )
 
 
-def _unmeasurable(
-    cell: Cell, held: HeldModel, steps: Sequence[Sequence[RecordedStep]]
-) -> Iterator[CheckResult]:
-    specs = [CHECK_SPECS[check] for check in cell.runnable]
+def _results(
+    cell: Cell, holds: Callable[[CheckSpec], object], status: Status, reason: str
+) -> list[CheckResult]:
+    return unmeasured([check for check in cell.runnable if holds(CHECK_SPECS[check])], status, reason)
 
-    def each(checks: list[Check], status: Status, reason: str) -> list[CheckResult]:
-        return unmeasured([check for check in checks if check in cell.runnable], status, reason)
 
+def _needs_all_steps(spec: CheckSpec) -> bool:
+    return not spec.records.keys().isdisjoint({EVERY_STEP, TRAINED})
+
+
+def _absent(cell: Cell, held: HeldModel, steps: Steps) -> Iterator[CheckResult]:
+    """The checks of what the script did not do."""
     if len(steps) < cell.num_steps:
-        late = [spec.name for spec in specs if spec.records.keys() & {EVERY_STEP, TRAINED}]
         reason = f"the script exited early, after step {len(steps)}; give it more data, or lower steps="
-        yield from each(late, Status.ERROR, reason)
-    if obstacle := steps[0][0].loss_obstacle:
-        training = [spec.name for spec in specs if spec.judges_training]
-        yield from each(training, Status.UNSUPPORTED, f"the truth cannot follow {obstacle}")
+        yield from _results(cell, _needs_all_steps, Status.ERROR, reason)
     if not all(rank.has_logits for rank in steps[0]):
-        yield from each(["logits"], Status.UNSUPPORTED, "the script's loss is fused, and makes no logits")
+        reason = "the script's loss is fused, and makes no logits"
+        yield from _results(cell, lambda spec: spec.name == "logits", Status.UNSUPPORTED, reason)
     if held.zero_stage == 3 and not cell.layout.zero:
-        copies = [spec.name for spec in specs if spec.needs_replicas]
-        yield from each(
-            copies, Status.UNSUPPORTED, "the script shards every weight, so nothing is replicated"
+        reason = "the script shards every weight, so nothing is replicated"
+        yield from _results(cell, lambda spec: spec.needs_replicas, Status.UNSUPPORTED, reason)
+
+
+def _unfollowed(cell: Cell, plan: Plan, steps: Steps, is_recorded: bool) -> Iterator[CheckResult]:
+    """The checks of what the script did, and the truth cannot."""
+    if is_recorded and not all(rank.has_whole_gradient for ranks in steps for rank in ranks):
+        reason = (
+            "the script's loss is no mean cross entropy, and some of its gradient goes past the logits, "
+            "so `objective: recorded` cannot stand in for it. Give the file a function as its `objective`"
         )
+        yield from _results(cell, lambda spec: spec.judges_training, Status.UNJUDGED, reason)
+    for number, (step, ranks) in enumerate(zip(plan.steps, steps, strict=True)):
+        if clip := clip_by_hand(cell, step.batch, ranks):
+            reason = f"the truth cannot follow {clip}; it follows torch's clip_grad_norm_"
+            yield from _results(cell, lambda spec: spec.judges_updates, Status.UNJUDGED, reason)
+            if not number:
+                yield from _results(cell, lambda spec: spec.name == "grads", Status.UNJUDGED, reason)
+    # Larger rates than the script's own can make a gradient jump.
+    if not (cell.recipe.is_raised or plan.nan_faults) and (reason := unexplained_skip(steps) or ""):
+        yield from _results(cell, lambda spec: spec.judges_updates, Status.UNJUDGED, reason)
 
 
 def _with_training(cell: Cell, plan: Plan, first: Sequence[RecordedStep]) -> Cell:
-    recipe = first[0].groups[0].recipe if first[0].groups else cell.recipe
+    recipe = next((group.recipe for group in first[0].groups if group.recipe), cell.recipe).but(
+        rate_factor=1.0
+    )
+    loss_scale = first[0].loss_scale * (static_scale(first[0]) if cell.dtype.name == "fp16" else 1)
     clip = plan.steps[0].clip
-    recipe = recipe.but(rates=tuple(step.rate for step in plan.steps), clip=0.0 if clip >= NO_CLIP else clip)
+    recipe = recipe.but(
+        rates=tuple(abs(step.rate) for step in plan.steps), clip=0.0 if clip >= NO_CLIP else clip
+    )
     objective, coefficient = cell.objective, max(rank.balancing_coefficient for rank in first)
     if coefficient and cell.backend.balancing_loss != "none" and cell.model.traits.routers:
         definition = cell.backend.balancing_loss or "pooled"
         objective = objective.but(balancing_loss=definition, balancing_coefficient=coefficient)
-    return cell.but(recipe=recipe, objective=objective)
+    return cell.but(recipe=recipe, objective=objective, dtype=cell.dtype.but(loss_scale=loss_scale))
 
 
 def _with_adapter_file(cell: Cell, held: HeldModel, job: ReplayJob) -> Cell:
@@ -119,7 +164,7 @@ def _with_adapter_file(cell: Cell, held: HeldModel, job: ReplayJob) -> Cell:
     return cell.but(model=cell.model.but(adapter=adapter.but(file=file)))
 
 
-def _notes(planned: Cell, cell: Cell, held: HeldModel, batch: Batch) -> Iterator[str]:
+def _notes(planned: Cell, cell: Cell, held: HeldModel, batch: Batch, steps: Steps) -> Iterator[str]:
     name, layout, parameters = cell.backend.name, cell.layout, cell.model.traits.parameters
     yield "A script brings its own data, so the cell's input does not apply to it."
     if batch.num_tokens < MIN_TOKENS:
@@ -129,5 +174,9 @@ def _notes(planned: Cell, cell: Cell, held: HeldModel, batch: Batch) -> Iterator
     frozen = [each for each in parameters.parameters if not parameters[each].trains]
     if frozen and not (held.adapter or cell.backend.frozen):
         yield f"{name} freezes {len(frozen)} of the parameters, starting with {frozen[0]}."
+    if count := num_skipped(steps):
+        yield f"{name} skipped {count} of its steps, in which the gradient was not finite."
+    if planned.objective.function == RECORDED:
+        yield f"Not witnessed on {name}: its loss, because `objective: recorded` takes its word for that."
     if planned.autocasts and not held.autocasts:
         yield f"Not witnessed on {name}: autocast, because the script's forward pass runs without it."

@@ -14,6 +14,7 @@ from torch import Tensor
 from runners.judge.assemble import Malformed
 from runners.judge.compare import Comparer
 from runners.judge.compare_parameters import ParameterComparer
+from runners.judge.decay import Decay, factor_to_see, with_decay_findings
 from runners.judge.distances import parameter_errors
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, failures
@@ -38,7 +39,10 @@ class Step:
     before: Mapping[str, Tensor]  # the masters
     rate: float
     clip: float
-    recipes: Mapping[str, Recipe] | None = None  # a script's own for each parameter, in place of the cell's
+    # A script's own for each parameter, in place of the cell's. None for an optimizer with no model.
+    recipes: Mapping[str, Recipe | None] | None = None
+    # Filled in as the updates are compared: the factor on the rate at which a lost weight decay would show.
+    factor_to_see_decay: float = 1.0
 
     @property
     def reports_gradients(self) -> bool:
@@ -79,7 +83,7 @@ class Step:
                 yield name, replay.predict(name, self.before[name], gradient, factor, recipe, noisy)
 
     def recipe(self, name: str) -> Recipe | None:
-        """With this step's rate as its `lr`. None if no optimizer holds the parameter."""
+        """With this step's rate as its `lr`. None unless an optimizer that the truth follows holds it."""
         return self.evidence.cell.recipe.but(lr=self.rate) if self.recipes is None else self.recipes.get(name)
 
     def update(self, name: str, expected: Tensor) -> Tensor:
@@ -116,10 +120,7 @@ def compare_updates(
     stand_in: StandIn | None = None,
 ) -> list[Finding]:
     cell, each = step.evidence.cell, ParameterComparer(comparer, noun)
-    for name in (name for name in step.before if not step.recipe(name)):
-        each.add_problem(
-            name, "no optimizer holds the parameter; if it is not meant to train, list it in `frozen`"
-        )
+    decays = []
     for name, prediction in predictions:
         recipe = step.recipe(name) or cell.recipe
         expected, size = prediction.update, update_size(prediction.update, step.before[name])
@@ -136,12 +137,24 @@ def compare_updates(
         if _has_lost_precision(step.before[name], update, expected, step.evidence.source.dtype):
             each.add_problem(name, _NO_MASTER)
         each.add(name, update, expected, size, floor)
+        if not comparer.tolerance:
+            decays.append(Decay.of(name, step.before[name], update, expected, floor.overall * size, recipe))
     findings = each.findings()
+    step.factor_to_see_decay = factor_to_see(decays, comparer.limits.scale)
+    findings = with_decay_findings(findings, decays, comparer.limits.scale, noun)
     if failures(findings):
         each.plot_worst()
     # In a warm-up the first rates are too small to show anything, which must not count as a noisy floor.
-    is_telling = step.rate >= max(cell.recipe.rates[: cell.steps], default=0)
+    is_telling = step.rate >= max(
+        map(cell.recipe.rate, range(len(cell.recipe.rates[: cell.steps]))), default=0
+    )
     return findings if is_telling else [replace(finding, is_relative=False) for finding in findings]
+
+
+def left_out(step: Step) -> Iterator[Finding]:
+    what = "no optimizer holds the parameter; if it is not meant to train, list it in `frozen`"
+    if step.recipes is not None:
+        yield from (broken(name, what) for name in step.before if name not in step.recipes)
 
 
 def missing_masters(step: Step, phase: str) -> Iterator[Finding]:

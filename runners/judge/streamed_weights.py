@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from runners import footprint
 from runners.cell import Cell
-from runners.models.adapters import add_adapter, merged_parameters
+from runners.models.adapters import add_adapter
 from runners.models.config import EAGER_KERNELS, build_empty, load_config
 from runners.models.source import Source
 from runners.models.wrapped_names import plain_parameters
@@ -59,7 +59,8 @@ class StreamedWeights:
         self.model = build_empty(
             load_config(described), described.trust_remote_code, dtype=source.dtype, **EAGER_KERNELS
         )
-        self._wrapper: Any = described.adapter and add_adapter(self.model, described.adapter.config)
+        if described.adapter:
+            add_adapter(self.model, described.adapter.config)
         for name, buffer in self.model.named_buffers():
             buffer.data = (source.read(name) if name in source.buffers else buffer.data).to(device)
         names = {id(each): name for name, each in plain_parameters(self.model, source.canonical)}
@@ -95,17 +96,6 @@ class StreamedWeights:
 
     def set(self, masters: Mapping[str, Tensor]) -> None:
         self.masters |= masters
-
-    def merged(self) -> dict[str, Tensor]:
-        whole = functools.cache(
-            lambda name: nn.Parameter(spill.keep(self.weight(name), self._dtype_of(name)), False)
-        )
-        for owner, key, name in (slot for slots in self._units.values() for slot in slots):
-            owner._parameters[key] = whole(name)
-        return {
-            name: each.detach()
-            for name, each in merged_parameters(self._wrapper, self._source.canonical).items()
-        }
 
     @contextmanager
     def running(self) -> Iterator[None]:

@@ -16,7 +16,7 @@ from runners.judge.distances import LEAST_SIZE, at_least
 from runners.observe import spill
 from runners.recipe import NO_CLIP, Recipe
 
-_FP32_ROUNDING = torch.finfo(torch.float32).eps / 4
+FP32_ROUNDING = torch.finfo(torch.float32).eps / 4
 
 
 class _Optimizers:
@@ -39,8 +39,7 @@ class _Optimizers:
             self._moments[name] = [
                 spill.zeros(before.shape, self._dtype) for _ in range(1 + (recipe.optimizer != "sgd"))
             ]
-        is_vector = before.ndim <= 1 or (name.endswith("bias") and not recipe.decays_stacked_biases)
-        decay = 0.0 if is_vector and not recipe.decays_vectors else recipe.weight_decay
+        decay = recipe.decay_of(name, before.ndim)
         update = spill.zeros(before.shape, torch.float64)
         for rows in spill.parts(before.shape):
             master = before[rows].to(self._dtype, copy=True)
@@ -136,11 +135,11 @@ def update_size(update: Tensor, before: Tensor) -> float:
 def update_floor(recipe: Recipe, before: Tensor, prediction: Prediction, least: float) -> float:
     """The error of the rounded update, or what fp32 costs any correct optimizer if that is more."""
     if not prediction.update.any():
-        return _FP32_ROUNDING
+        return FP32_ROUNDING
     size = update_size(prediction.update, before)
-    of_master = _FP32_ROUNDING * before.norm().item() / size
+    of_master = FP32_ROUNDING * before.norm().item() / size
     # A kernel that is given the betas in fp32 gets 1 - beta only this accurately.
-    of_betas = 0.0 if recipe.optimizer == "sgd" else _FP32_ROUNDING / (1 - max(recipe.betas))
+    of_betas = 0.0 if recipe.optimizer == "sgd" else FP32_ROUNDING / (1 - max(recipe.betas))
     measured = spill.each_part(torch.dist, prediction.rounded, prediction.update).norm().item() / size
     return at_least(measured, max(least, of_master, of_betas))
 

@@ -10,9 +10,13 @@ from runners.jobs import JudgeJob, Verdicts
 from runners.judge.causes import input_causes
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, conclude
+from runners.judge.losses import is_first_loss_unexplained
+from runners.judge.reach import has_nan_forward, num_positions, num_trained_positions
 from runners.judge.redraws import NUM_REDRAWS, is_near_miss, second_verdict
 from runners.judge.reference import floor_key
+from runners.judge.script_loss import HOW_TO_DECLARE
 from runners.judge.witness import contradictions
+from runners.models.config import asks_for_noise
 from runners.models.unused import unused_tensor_notes
 from runners.observe.pieces import Kind
 from runners.phases import FORWARD
@@ -27,26 +31,67 @@ def run(job: JudgeJob) -> None:
     evidence = Evidence(job)
     results = tuple(_JUDGES[check](evidence) for check in job.cell.runnable)
     results = _with_redraws(results, evidence)
-    results = _contradicted(_with_input_causes(results, evidence), contradictions(evidence))
+    results = _with_input_causes(_with_unknown_loss(results, evidence), evidence)
+    results = _contradicted(results, contradictions(evidence))
     if job.cell.dump:
         _dump(evidence)
     floor = evidence.shared.floors.get(floor_key(FORWARD, Kind.LOGITS))
     cost = DtypeCost(max_abs=floor.max_abs, mean_abs=floor.mean_abs) if floor else None
     notes = (*evidence.notes, *unused_tensor_notes(job.cell.model.name, evidence.source))
-    Verdicts(checks=results, dtype_cost=cost, notes=notes).write(job.folder / "verdicts.json")
+    verdicts = Verdicts(
+        checks=results,
+        dtype_cost=cost,
+        notes=notes,
+        num_positions=num_positions(evidence),
+        num_trained_positions=num_trained_positions(evidence),
+        without_dropout=evidence.training.had_noise or asks_for_noise(job.cell.model),
+        has_nan_forward=has_nan_forward(evidence),
+        stronger_run=evidence.stronger_run,
+    )
+    verdicts.write(job.folder / "verdicts.json")
 
 
 def _with_redraws(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
     """A near miss is judged again, with floors from several runs."""
+    # At raised rates, a failure by a little stands only where stale weights explain it.
+    if evidence.cell.recipe.is_raised:
+        return results
     if not (near := [each for each in results if is_near_miss(evidence.cell, each)]):
         return results
     evidence.release_comparison()
     again = Evidence(evidence.job, NUM_REDRAWS)
     second = {each.check: second_verdict(again.cell, each, _JUDGES[each.check](again)) for each in near}
     evidence.comparers |= again.comparers
+    evidence.stronger_run = evidence.stronger_run or again.stronger_run
     evidence.notes += [note for note in again.notes if note not in evidence.notes]
     evidence.notes += [f"In {again.cell.id}, {each.reason}." for each in second.values() if each.first_ratio]
     return tuple(second.get(each.check, each) for each in results)
+
+
+def _with_unknown_loss(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
+    """A wrong loss and an unusual one look alike. A fault behind the logits still fails."""
+    why, replaced = evidence.training.unknown_loss, {Status.PASS, Status.UNJUDGED}
+    reason = f"matrix does not recognise the script's loss: {why}. {HOW_TO_DECLARE}"
+    if not why:
+        is_open = (
+            evidence.training.is_loss_unseen
+            and evidence.cell.num_steps
+            and not evidence.cell.objective.function
+        )
+        if not (is_open and is_first_loss_unexplained(evidence)):
+            return results
+        replaced = {Status.FAIL}
+        reason = (
+            "the script's loss is not the truth's mean cross entropy, and it makes no logits that would show "
+            "why. If it is another loss, give the backend file a function as its `objective`"
+        )
+    evidence.stronger_run = None
+    return tuple(
+        CheckResult(check=result.check, status=Status.UNJUDGED, reason=reason)
+        if CHECK_SPECS[result.check].judges_training and result.status in replaced
+        else result
+        for result in results
+    )
 
 
 def _with_input_causes(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
@@ -68,10 +113,11 @@ def _contradicted(results: tuple[CheckResult, ...], findings: list[Finding]) -> 
     """A pass in another layout or dtype is no pass of this cell, unless a check has already said so."""
     if not findings or any(result.reason == findings[0].what for result in results):
         return results
-    if not any(result.status is Status.PASS for result in results):
+    unrefuted = (Status.PASS, Status.UNJUDGED)
+    if not any(result.status in unrefuted for result in results):
         return tuple(each.but(reason=f"{each.reason}; {findings[0].what}") for each in results)
     return tuple(
-        conclude(each.check, findings, first=True) if each.status is Status.PASS else each for each in results
+        conclude(each.check, findings, first=True) if each.status in unrefuted else each for each in results
     )
 
 

@@ -69,6 +69,12 @@ def without_noise(config: PreTrainedConfig) -> PreTrainedConfig:
     return config
 
 
+def asks_for_noise(model: Model) -> bool:
+    """Whether `without_noise` turned any off."""
+    fields = parse_config(model.config, model.folder, model.trust_remote_code).to_dict()
+    return any(is_noise(field) and isinstance(value, float) and value for field, value in fields.items())
+
+
 def is_noise(field: str) -> bool:
     return any(word in field for word in ("dropout", "pdrop", "layerdrop", "jitter"))
 

@@ -1,7 +1,9 @@
 """What one rank of a script says that it did, so that the truth can do the same afterwards."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+
+import torch
 
 from runners.adaptation import adapted, named_by, with_parameters
 from runners.cell import Adapter, Cell
@@ -21,7 +23,6 @@ class HeldModel(Record):
     in_fp32: tuple[str, ...]
     autocasts: bool
     zero_stage: int
-    loss_scale: float
 
     def applied_to(self, cell: Cell) -> Cell:
         """What the script freezes is its own declaration, unless the backend file has one."""
@@ -38,15 +39,25 @@ class HeldModel(Record):
         return cell.but(
             model=cell.model.but(adapter=Adapter(config=self.adapter) if self.adapter else None),
             backend=cell.backend.but(autocast=self.autocasts),
-            dtype=cell.dtype.but(loss_scale=self.loss_scale),
         )
 
 
 class Group(Record):
-    """Parameters that an optimizer treats alike. The recipe's `lr` is the rate of this one step."""
+    """Parameters that an optimizer treats alike."""
 
     names: tuple[str, ...]
-    recipe: Recipe
+    rate: float  # of this one step
+    recipe: Recipe | None  # None: the truth has no model of this optimizer
+
+
+# What the gradient at the logits shows of a loss. `weighted` is a sum of the tokens' cross entropies, each
+# with a factor. `unseen` is a loss that the script computes past the logits, as a fused kernel does.
+LossShape = Literal["weighted", "other", "unseen"]
+
+
+def loss_tolerance(dtype: torch.dtype) -> float:
+    """The share by which rounding can take a loss, or its gradient at the logits, from its formula."""
+    return max(2e-5, 2 * torch.finfo(dtype).eps)
 
 
 class RecordedStep(Record):
@@ -56,12 +67,23 @@ class RecordedStep(Record):
     training_doubts: tuple[str, ...]
     needs_masters: bool  # its optimizer would round small updates of a 16-bit weight away
     has_logits: bool
+    is_finite: bool  # its forward passes were
     balancing_coefficient: float
-    loss_obstacle: str | None  # what the truth cannot follow in the loss
+    loss_shape: LossShape
+    has_whole_gradient: bool  # all of the loss's gradient was recorded, at the logits
     groups: tuple[Group, ...]
     clip: float | None  # the threshold that the script asked for
     kept: float | None  # the share of the gradient that reached the optimizer, if that was seen
-    obstacle: str | None  # what the truth cannot follow in the update
+    rescaled: float | None  # the factor that the script's own code put on all gradients, if it was one factor
+    is_clamped: bool  # its own code clipped them by value
+    # What the truth cannot follow in the update.
+    clip_obstacle: str | None
+    optimizer_obstacle: str | None
+    loss_scale: float
+    skipped_scales: tuple[float, ...]  # the loss scale of each step that was skipped just before this one
+    num_dropped_nan_passes: (
+        int  # forward passes since the step before that were not finite, and not trained on
+    )
 
 
 class Transcript(Record):
@@ -69,6 +91,7 @@ class Transcript(Record):
     steps: tuple[RecordedStep, ...] = ()
     padding_ids: tuple[int, ...] = ()  # the tokens that a script is likely to pad with
     obstacle: str | None = None  # what the truth cannot follow at all
+    had_noise: bool = False  # such as dropout, which was turned off
 
 
 def transcript_file(folder: Path, rank: int) -> Path:

@@ -1,7 +1,8 @@
 """The sink, to which a backend reports the tensors that it observes."""
 
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
@@ -28,6 +29,16 @@ class Sink:
 
     def wants(self, kind: Kind) -> bool:
         return kind in self._kinds or kind in self._outlined
+
+    @contextmanager
+    def numbering_from(self, first: int) -> Iterator[None]:
+        """For a second batch in one phase. Its tokens get the numbers from `first` on."""
+        num_earlier = len(self.pieces)
+        yield
+        self.pieces[num_earlier:] = [
+            (kind, piece if piece.tokens is None else replace(piece, tokens=piece.tokens + first))
+            for kind, piece in self.pieces[num_earlier:]
+        ]
 
     def layer(self, name: str, values: Tensor, tokens: Tensor) -> None:
         self.by_token(Kind.LAYER, name, values, tokens)

@@ -98,6 +98,7 @@ class Pipeline:
 
     def _data(self, batch: Batch, sink: Sink) -> Iterator[Any]:
         self.feed.sink, self.feed.microbatches = sink, self._microbatches(batch)
+        self.runtime.engine.reset_activation_shape()  # the stages keep that of the batch before
         numbers = torch.arange(len(self.feed.microbatches))[:, None]
         return (((self.feed[number].input_ids, number), number) for number in numbers)
 

@@ -11,7 +11,7 @@ from runners.backends.deepspeed import internals
 from runners.backends.deepspeed.reading import EngineReader, Held
 from runners.backends.script.stepping import Clipping, Listener
 from runners.backends.script.torch_steps import TorchSteps
-from runners.backends.script.wrapping import around
+from runners.backends.script.wrapping import around, ours
 from runners.observe.pieces import Piece
 
 
@@ -40,6 +40,7 @@ def watch_deepspeed(listener: Listener, plain: TorchSteps) -> None:
 
 
 class _EngineSteps:
+    @ours
     def __init__(
         self, engine: Any, parameter_groups: list[list[nn.Parameter]], listener: Listener, plain: TorchSteps
     ) -> None:
@@ -58,10 +59,11 @@ class _EngineSteps:
         update()
         self._plain.depth -= 1
         if not self._engine.was_step_applied():
-            self._listener.skip_update()
+            self._listener.skip_update(self.loss_scale)
         elif is_watched:
             self._listener.after_update(self, self._clipping(), is_whole=True)
 
+    @ours
     def _clipping(self) -> Clipping:
         own, asked = float(self._engine.gradient_clipping()), self._plain.clipping.threshold
         norm = self._reader.norm() if own else None

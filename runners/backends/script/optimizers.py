@@ -12,12 +12,14 @@ _DEEPSPEED_ADAMS = ("FusedAdam", "DeepSpeedCPUAdam")
 _USUAL = {"amsgrad": False, "maximize": False, "dampening": 0, "bias_correction": True}
 
 
-def read_recipe(optimizer: Any, group: Mapping[str, Any], base: Recipe) -> Recipe:
+def read_recipe(optimizer: Any, group: Mapping[str, Any], rate: float, base: Recipe) -> Recipe:
     """One parameter group's present settings. A subclass may do anything, so the class must be exact."""
     kind, name = type(optimizer), type(optimizer).__name__
     for key, usual in _USUAL.items():
         if group.get(key, usual) != usual:
             raise CannotFollow(f"the optimizer's {key}={group[key]}")
+    if rate < 0:
+        raise CannotFollow(f"the learning rate {rate:g}")
     if kind is torch.optim.SGD:
         own = {"optimizer": "sgd", "momentum": float(group["momentum"]), "nesterov": group["nesterov"]}
     elif kind in (torch.optim.Adam, torch.optim.AdamW):
@@ -26,8 +28,9 @@ def read_recipe(optimizer: Any, group: Mapping[str, Any], base: Recipe) -> Recip
         own = _adam(group, bool(optimizer.adam_w_mode))
     else:
         raise CannotFollow(f"the optimizer {name}")
-    rates = {"lr": float(group["lr"]), "weight_decay": float(group["weight_decay"])}
-    return base.but(**own, **rates, decays_vectors=True)
+    return base.but(
+        **own, lr=rate, rate_factor=1.0, weight_decay=float(group["weight_decay"]), decays_vectors=True
+    )
 
 
 def rounds_its_updates(optimizer: Any) -> bool:

@@ -1,6 +1,7 @@
 """Records each forward pass that a script makes with gradients on, and whether a backward pass reaches it."""
 
 import inspect
+import math
 from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -11,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from runners.backends.script.loss_gradient import Outputs, reaches_weights
 from runners.backends.script.quiet import turn_off_noise
-from runners.backends.script.rows import Inputs, shifted, targets_from_gradient
-from runners.backends.script.wrapping import around
+from runners.backends.script.rows import Inputs, kept_positions, shifted, targets_from_gradient
+from runners.backends.script.wrapping import around, ours
 from runners.models.batch import IGNORED
 from runners.models.wrapped_names import plain_modules
 from runners.observe.pieces import Kind
@@ -38,8 +40,8 @@ class Pass:
     uses_own_loss: bool = False  # the script makes its loss of the logits, and not of the model's loss
     is_trained: bool = False
     balances: bool = False  # its loss includes the experts' balancing loss
-    token_losses: Tensor | None = None
-    logits: Tensor | None = field(default=None, repr=False)
+    is_finite: bool = True  # its forward pass was
+    outputs: Outputs = field(default_factory=Outputs, repr=False)
 
     @property
     def targets(self) -> Tensor:
@@ -49,16 +51,18 @@ class Pass:
 
     def report_token_losses(self) -> None:
         """Those of a fused loss are its own. Otherwise they follow from the logits."""
-        losses, targets = self.token_losses, self.targets
-        if losses is None and self.logits is not None:
-            flat = F.cross_entropy(self.logits.flatten(0, 1).float(), targets.flatten(), reduction="none")
-            losses = flat.view_as(targets)
-        if losses is not None:
+        targets = self.targets
+        if self.sink.wants(Kind.TOKEN_LOSS) and (losses := self.outputs.losses(targets)) is not None:
             self.sink.token_losses(losses, self.inputs.tokens.masked_fill(targets == IGNORED, -1))
+
+    def take_next_tokens_as_labels(self) -> None:
+        """The gradient of a loss of another shape, as with label smoothing, does not show its labels."""
+        if self.uses_own_loss and self.inferred is not None:
+            self.inferred = self.inputs.next_ids.masked_fill(self.inferred == IGNORED, IGNORED)
 
 
 class _EagerTaps(Taps):
-    _fire = torch.compiler.disable(Taps._fire)
+    _fire = torch.compiler.disable(ours(Taps._fire))
 
 
 class PassWatch:
@@ -78,6 +82,7 @@ class PassWatch:
             original(model)
             self._hook_model(model)
 
+    @ours
     def _hook_model(self, model: nn.Module) -> None:
         self.built.append(type(model).__name__)
         modules, names = dict(model.named_modules()), self._traits.anatomy
@@ -120,6 +125,7 @@ class PassWatch:
         self._watching.close()
         if not (current := self._current):
             return
+        current.is_finite = bool(output[0].isfinite().all())
 
         def reached(gradient: Tensor) -> None:
             current.is_trained = True
@@ -135,37 +141,80 @@ class PassWatch:
             return
         current.is_open, shape = False, current.inputs.ids.shape
         named = _by_name(module, arguments, options)
+        kept = kept_positions(named.get("logits_to_keep"), shape[1])
         if (labels := named.get("shift_labels")) is not None:
-            current.given = labels.cpu().clone()
+            current.given = _spread(labels.cpu(), kept, shape[1], IGNORED)
         elif (labels := named.get("labels")) is not None:
             is_shifted = self._traits.behaviour.loss_call == "mean_of_shifted"
-            current.given = labels.cpu().clone() if is_shifted else shifted(labels.cpu())
+            targets = labels.cpu() if is_shifted else shifted(labels.cpu())
+            current.given = _spread(targets, kept, shape[1], IGNORED)
         if not isinstance(output, Mapping):
             output = dict(zip(["loss", "logits"][labels is None :], output, strict=False))
         logits, log_probs = output.get("logits"), output.get("log_probs")
-        if isinstance(logits, Tensor) and logits.shape == (*shape, self._traits.vocab_size):
-            self._see_logits(current, logits, output.get("loss"))
+        if isinstance(logits, Tensor) and logits.shape == (shape[0], len(kept), self._traits.vocab_size):
+            _see_logits(current, logits, kept)
         elif isinstance(log_probs, Tensor) and log_probs.ndim == 2:  # TRL's fused head
-            current.token_losses = F.pad(
-                -log_probs.detach().float().cpu(), (0, shape[1] - log_probs.shape[1])
-            )
+            _see_log_probs(current, log_probs)
+        if isinstance(loss := output.get("loss"), Tensor) and loss.numel() == 1:
+            _see_own_loss(current, loss)
         if isinstance(imbalance := output.get("aux_loss"), Tensor):
             # accelerate may hand out a copy of it, while the gradient goes through the model's own loss.
             for loss in (imbalance, output.get("loss")):
                 _on_gradient(loss, lambda _: setattr(current, "balances", True))
 
-    def _see_logits(self, current: Pass, logits: Tensor, loss: Any) -> None:
-        current.sink.logits(logits, current.inputs.tokens)
-        if current.sink.wants(Kind.TOKEN_LOSS):
-            current.logits = logits.detach().to("cpu", copy=True)
-        current.uses_own_loss = True
-        _on_gradient(loss, lambda _: setattr(current, "uses_own_loss", False))
 
-        def reached(gradient: Tensor) -> None:
-            if current.uses_own_loss:
-                current.inferred = targets_from_gradient(gradient, current.inputs.next_ids)
+def _see_logits(current: Pass, logits: Tensor, kept: Tensor) -> None:
+    outputs, length = current.outputs, current.inputs.ids.shape[1]
+    current.sink.logits(logits, current.inputs.tokens[:, kept])
+    outputs.logits = _spread(logits.detach().cpu().float(), kept, length, 0.0)
+    outputs.nodes += (logits.grad_fn,)
+    current.uses_own_loss = True
+    current.is_finite &= not outputs.logits.isnan().any()
 
-        _on_gradient(logits, reached)
+    def reached(gradient: Tensor) -> None:
+        gradient = _spread(gradient.cpu().float(), kept, length, 0.0)
+        if outputs.logit_gradient is not None:
+            gradient += outputs.logit_gradient
+        outputs.logit_gradient = gradient
+        if current.uses_own_loss:
+            current.inferred = targets_from_gradient(gradient, current.inputs.next_ids)
+
+    _on_gradient(logits, reached)
+
+
+def _see_log_probs(current: Pass, log_probs: Tensor) -> None:
+    def as_losses(values: Tensor) -> Tensor:
+        return F.pad(-values.detach().float().cpu(), (0, current.inputs.ids.shape[1] - values.shape[1]))
+
+    current.outputs.token_losses = as_losses(log_probs)
+    current.outputs.nodes += (log_probs.grad_fn,)
+    _on_gradient(log_probs, lambda gradient: setattr(current.outputs, "token_weights", as_losses(gradient)))
+
+
+def _see_own_loss(current: Pass, loss: Tensor) -> None:
+    outputs, value = current.outputs, loss.item()
+    # The mean over no labels is NaN too.
+    if current.given is not None and (current.given != IGNORED).any():
+        current.is_finite &= math.isfinite(value)
+    # accelerate hands out a copy of the logits in fp32, and the loss was made of the original.
+    is_apart = reaches_weights([loss.grad_fn], outputs.nodes)
+    if is_apart:
+        outputs.nodes += (loss.grad_fn,)
+
+    def reached(gradient: Tensor) -> None:
+        current.uses_own_loss = False
+        if is_apart:
+            outputs.own_loss_part = gradient.item() * value
+
+    _on_gradient(loss, reached)
+
+
+def _spread(values: Tensor, kept: Tensor, length: int, filler: float) -> Tensor:
+    """A copy of `values` with a place for every position, if they are of the kept positions alone."""
+    if values.shape[1] == length:
+        return values.clone()
+    whole = values.new_full((len(values), length, *values.shape[2:]), filler)
+    return whole.index_copy_(1, kept, values)
 
 
 def wrapper_of(model: nn.Module) -> Any:
@@ -175,12 +224,12 @@ def wrapper_of(model: nn.Module) -> Any:
 
 def _as_hook(method: Callable[..., None]) -> Callable[..., None]:
     # A deep copy of a model would copy the object behind a bound method, but shares a plain function.
-    return torch.compiler.disable(lambda *arguments: method(*arguments))
+    return torch.compiler.disable(ours(lambda *arguments: method(*arguments)))
 
 
 def _on_gradient(tensor: Any, callback: Callable[[Tensor], None]) -> None:
     if isinstance(tensor, Tensor) and tensor.requires_grad:
-        tensor.register_hook(lambda gradient: None if gradient is None else callback(gradient))
+        tensor.register_hook(ours(lambda gradient: None if gradient is None else callback(gradient)))
 
 
 def _by_name(module: nn.Module, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ import time
 import traceback
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,7 +19,8 @@ from runners.backends.script.model_folder import likely_padding, make_model_fold
 from runners.backends.script.offline import keep_to_this_machine
 from runners.backends.script.recorder import Recorder
 from runners.backends.script.torch_steps import TorchSteps
-from runners.backends.script.wrapping import around
+from runners.backends.script.wrapping import RaisedInHook, around, ours
+from runners.confinement import journal
 from runners.errors import UsageError, summarize
 from runners.jobs import RankReport, ScriptJob, progress_file
 from runners.launch.cuda import uses_tf32
@@ -57,16 +59,11 @@ class _ScriptRank:
         self._note_progress()
         self.calls.start()
         try:
-            try:
-                run_script(self.cell, model, scratch)
-            except SystemExit as end:
-                if end.code:
-                    raise
-            self.recorder.close_step()
+            self._run_to_end(model, scratch)
         except _Enough:
             return
-        except CannotFollow as what:
-            self.recorder.transcript = self.recorder.transcript.but(obstacle=str(what))
+        except RaisedInHook as raised:
+            self._end_for(raised.error)
         except (Exception, SystemExit) as error:
             if self.recorder.is_done:  # it failed while it was being unwound
                 return
@@ -77,6 +74,24 @@ class _ScriptRank:
         if not (self.recorder.transcript.steps or self.recorder.transcript.obstacle):
             raise UsageError(self._why_no_step())
         self._report()
+
+    def _run_to_end(self, model: Path, scratch: Path) -> None:
+        try:
+            run_script(self.cell, model, scratch)
+        except SystemExit as end:
+            if end.code:
+                raise
+        self.recorder.close_step()
+
+    def _end_for(self, error: Exception) -> None:
+        """`error` is from one of our hooks."""
+        if isinstance(error, UsageError):
+            raise error from None
+        if not isinstance(error, CannotFollow):
+            traceback.print_exc()
+            what = f"matrix's own hook raised {summarize(error)[:400].rstrip('.')}, {self._progress()}"
+            raise UsageError(f"{what}. That is a fault of matrix, and says nothing of the script") from None
+        self.recorder.transcript = self.recorder.transcript.but(obstacle=str(error))
 
     def _set_hooks(self) -> None:
         recorder, steps = self.recorder, TorchSteps(self.recorder)
@@ -94,17 +109,31 @@ class _ScriptRank:
             self._hook_peft()
         depth = [0]  # reentrant checkpointing runs backward passes within a backward pass
 
+        @ours
+        def before_backward(tensors: Any, gradients: Any) -> None:
+            steps.see_backward()
+            tensors = _listed(tensors)
+            recorder.before_backward(
+                tensors, [None] * len(tensors) if gradients is None else _listed(gradients)
+            )
+            self._note_progress()
+
+        @ours
+        def after_backward() -> None:
+            if recorder.watch.passes:
+                steps.see_gradients(recorder.watch.passes[-1].model.parameters())
+
         @around("backward", torch.autograd)
         def _(
             original: Callable[..., None], tensors: Any, grad_tensors: Any = None, *rest: Any, **more: Any
         ) -> None:
             if not depth[0]:
-                steps.see_backward()
-                recorder.loss += _scalar_loss(tensors, grad_tensors)
-                self._note_progress()
+                before_backward(tensors, grad_tensors)
             depth[0] += 1
             original(tensors, grad_tensors, *rest, **more)
             depth[0] -= 1
+            if not depth[0]:
+                after_backward()
 
         # The hooks need breaks in the graph.
         @around("compile", torch)
@@ -117,6 +146,10 @@ class _ScriptRank:
         @around("__init__", peft.PeftModel)
         def _(original: Callable[..., None], wrapper: Any, *arguments: Any, **options: Any) -> None:
             original(wrapper, *arguments, **options)
+            see_wrapper(wrapper)
+
+        @ours
+        def see_wrapper(wrapper: Any) -> None:
             self.recorder.watch.hook_wrapper(wrapper, wrapper.get_base_model())
             # A loss such as DPO's takes the model with its adapter off for the one that it started from.
             if not self.cell.objective.function:
@@ -161,11 +194,14 @@ class _ScriptRank:
 
     def _report(self) -> None:
         recorder, name = self.recorder, self.cell.backend.name
-        notes = [f"Dropout was turned off in {name}, as it is in the truth."] * recorder.watch.had_noise
+        notes = []
+        if recorder.watch.had_noise:
+            notes.append(f"Dropout was turned off in {name}, as it is in the truth.")
         if recorder.num_idle_passes:
             notes.append(
                 f"No backward pass reached some forward passes of {name}, so they were not replayed."
             )
+        notes += journal.notes(self.job.folder, name)
         model = recorder.model.model if recorder.model else None
         details = (
             {"layer_spec": "transformers", "attention": str(model.config._attn_implementation)}
@@ -185,14 +221,8 @@ class _ScriptRank:
         recorder.transcript.write(transcript_file(self.job.folder, self.rank))
 
 
-def _scalar_loss(tensors: Any, weights: Any) -> float:
-    tensors, weights = (each if isinstance(each, list | tuple) else [each] for each in (tensors, weights))
-    weights = [*weights, *[None] * len(tensors)]
-    return sum(
-        (loss.detach().double() * (1 if weight is None else weight)).sum().item()
-        for loss, weight in zip(tensors, weights, strict=False)
-        if loss.numel() == 1
-    )
+def _listed(tensors: Any) -> list[Any]:
+    return list(tensors) if isinstance(tensors, list | tuple) else [tensors]
 
 
 def _describe_end(error: BaseException) -> str:

@@ -1,19 +1,26 @@
 """Turns a script's passes and updates into the phases that any backend records."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
+import torch
+from torch import Tensor
+
+from runners.backends.rates import RateFactor
 from runners.backends.script.doubts import forward_doubts, training_doubts
+from runners.backends.script.loss_gradient import PassLoss, reaches_weights, shape_of
+from runners.backends.script.merging import calls_merge
 from runners.backends.script.optimizers import read_recipe, rounds_its_updates
 from runners.backends.script.passes import Pass, PassWatch
 from runners.backends.script.stepping import Clipping, Stepper
 from runners.backends.script.trained_model import TrainedModel
 from runners.backends.script.trainer_settings import TrainerSettings
+from runners.backends.script.wrapping import ours
 from runners.errors import UsageError
 from runners.jobs import ScriptJob
 from runners.models.source import open_source
-from runners.models.transcript import Group, RecordedStep, Transcript
+from runners.models.transcript import Group, LossShape, RecordedStep, Transcript, loss_tolerance
 from runners.observe.mismatches import mismatches
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
@@ -32,6 +39,8 @@ from runners.phases import (
 )
 from runners.recipe import CannotFollow
 
+_OF_THE_LOSS = {Kind.TOKEN_LOSS, Kind.TOKEN_WEIGHT, Kind.LOGIT_GRAD}
+_OF_A_STEP = {Kind.ROUTING, *_OF_THE_LOSS}
 _MAX_PASSES = 1024  # in one step
 _MAX_RECORDED_BYTES = 2 << 30  # of all ranks' activations; the reference needs ten times as much
 
@@ -43,11 +52,16 @@ class _OpenStep:
     stepper: Stepper
     sink: Sink
     passes: list[Pass]
+    loss_scale: float
     groups: list[Group] = field(default_factory=list)
     stepped: set[str] = field(default_factory=set)
     obstacle: str | None = None
     needs_masters: bool = True
     clipping: Clipping = field(default_factory=Clipping)
+
+    @property
+    def balances(self) -> bool:
+        return any(one.balances for one in self.passes)
 
 
 class Recorder:
@@ -57,7 +71,11 @@ class Recorder:
         self.watch = PassWatch(job.cell.model.traits, self._before_pass)
         self.trainer = TrainerSettings()
         self.transcript = Transcript()
-        self.loss = 0.0  # all that this step has run backward from
+        self._rates = RateFactor(job.cell.recipe.rate_factor)
+        self._loss = 0.0  # all that this step has run backward from
+        self._has_bypass = False  # some of its gradient went past the recorded outputs
+        self._skipped_scales: list[float] = []
+        self._num_dropped_nan_passes = 0
         self.num_idle_updates = self.num_idle_passes = 0
         self.model: TrainedModel | None = None
         self._open: _OpenStep | None = None
@@ -74,13 +92,13 @@ class Recorder:
         if (count := len(self.watch.passes)) >= _MAX_PASSES:
             raise UsageError(f"the script never steps: it ran {count} forward passes with no optimizer step")
         if self.transcript.steps:
-            return {Kind.ROUTING}
+            return _OF_A_STEP
         if not self._counting:
             self._counting = ExitStack()
             path = work_file(self._job.folder, FIRST_STEP, self._rank)
             self._counting.enter_context(counting_work(self._cell, Sink(()), path))
         self._require_room(num_positions + sum(each.inputs.ids.numel() for each in self.watch.passes))
-        return {Kind.ROUTING, Kind.TOKEN_LOSS, *self._cell.recorded.get(FORWARD, ())}
+        return {*_OF_A_STEP, *self._cell.recorded.get(FORWARD, ())}
 
     def _require_room(self, num_tokens: int) -> None:
         traits, num_ranks = self._cell.model.traits, self._cell.layout.num_ranks
@@ -91,6 +109,14 @@ class Recorder:
                 "Give it a smaller batch or length, or add miniature=true."
             )
 
+    def before_backward(self, tensors: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
+        for loss, factor in zip(tensors, gradients, strict=True):
+            if loss.numel() == 1:
+                self._loss += (loss.detach().double() * (1 if factor is None else factor)).sum().item()
+        nodes = [node for one in self.watch.passes for node in one.outputs.nodes]
+        self._has_bypass |= reaches_weights([loss.grad_fn for loss in tensors], nodes)
+
+    @ours
     def before_update(self, stepper: Stepper) -> bool:
         passes = self._open.passes if self._open else [each for each in self.watch.passes if each.is_trained]
         if not passes:
@@ -105,8 +131,9 @@ class Recorder:
         if not self.transcript.model:
             self._record_start(self.model, stepper, passes[0].autocasts)
         if not self._open:
-            self._open = _OpenStep(stepper, Sink({Kind.LOSS, Kind.GRAD, Kind.GRAD_NORM, Kind.MASTER}), passes)
-            self._open.sink.loss(self.loss / stepper.loss_scale)
+            sink = Sink({Kind.LOSS, Kind.GRAD, Kind.GRAD_NORM, Kind.MASTER})
+            self._open = _OpenStep(stepper, sink, passes, stepper.loss_scale)
+            self._open.sink.loss(self._loss / stepper.loss_scale)
         step, members = self._open, {names[each] for *_, held in groups for each in held}
         if self._cell.num_steps:
             # Another optimizer's parameters may not be clipped or unscaled yet, so its own step has the say.
@@ -115,27 +142,33 @@ class Recorder:
             step.sink.gradients(each for each in self.model.gradients(stepper) if each.name in fresh)
         step.stepped |= members
         step.needs_masters &= all(rounds_its_updates(optimizer) for optimizer, *_ in groups)
-        try:
-            step.groups += [
-                Group(
-                    names=[names[each] for each in held],
-                    recipe=read_recipe(optimizer, group, self._cell.recipe),
-                )
-                for optimizer, group, held in groups
-                if held
-            ]
-        except CannotFollow as what:
-            step.obstacle = str(what)
+        for optimizer, group, held in groups:
+            if not held:
+                continue
+            rate, recipe = self._rates.rate(group), None
+            try:
+                recipe = read_recipe(optimizer, group, rate, self._cell.recipe)
+            except CannotFollow as what:
+                step.obstacle = str(what)
+            step.groups.append(Group(names=[names[each] for each in held], rate=rate, recipe=recipe))
         return True
 
+    @ours
     def after_update(self, stepper: Stepper, clipping: Clipping, is_whole: bool) -> None:
         assert self._open and self.transcript.model
         self._open.clipping = clipping
         if is_whole and self._open.stepped >= set(self.transcript.model.trained):
             self.close_step()
 
-    def skip_update(self) -> None:
-        self._open, self.loss = None, 0.0
+    def skip_update(self, loss_scale: float) -> None:
+        if self.watch.passes:
+            self._skipped_scales.append(loss_scale)
+        self._forget_passes(kept=())
+
+    def _forget_passes(self, kept: Sequence[Pass]) -> None:
+        dropped = (one for one in self.watch.passes if not any(one is other for other in kept))
+        self._num_dropped_nan_passes += sum(not one.is_finite for one in dropped)
+        self._open, self._loss, self._has_bypass = None, 0.0, False
         self.watch.passes.clear()
 
     def _record_start(self, model: TrainedModel, stepper: Stepper, autocasts: bool) -> None:
@@ -160,32 +193,49 @@ class Recorder:
         masters = model.masters(stepper) if EVERY_STEP in self._cell.recorded else ()
         self._record(UNTRAINED, {Kind.WEIGHT: adapter, Kind.MASTER: masters})
 
+    @ours
     def close_step(self) -> None:
         if not (step := self._open) or not self.model:
             return
         number, recorded = len(self.transcript.steps), self._cell.recorded
         self.num_idle_passes += len(self.watch.passes) - len(step.passes)
-        self.skip_update()
+        shape = self._read_loss(step)
+        has_whole_gradient = shape != "unseen" and not (self._has_bypass or step.balances)
+        self._forget_passes(kept=step.passes)
         if step.clipping.norm is not None:
             step.sink.grad_norm(step.clipping.norm)
         if EVERY_STEP in recorded or (not number and self._cell.layout.zero):
             step.sink.extend(Kind.MASTER, self.model.masters(step.stepper))
         by_token = _joined(step.passes)
-        step.sink.pieces += [each for each in by_token if each[0] in (Kind.ROUTING, Kind.TOKEN_LOSS)]
+        step.sink.pieces += [(kind, piece) for kind, piece in by_token if kind in _OF_A_STEP]
         self._save(step_phase(number), step.sink)
         if not number and self._counting:
             self._counting.close()
-            (forward := Sink(())).pieces.extend(each for each in by_token if each[0] is not Kind.TOKEN_LOSS)
+            (forward := Sink(())).pieces.extend(each for each in by_token if each[0] not in _OF_THE_LOSS)
             self._save(FORWARD, forward)
-        self.transcript = self.transcript.but(steps=(*self.transcript.steps, self._transcribe(step)))
+        steps = (*self.transcript.steps, self._transcribe(step, shape, has_whole_gradient))
+        self.transcript = self.transcript.but(steps=steps, had_noise=self.watch.had_noise)
+        self._skipped_scales, self._num_dropped_nan_passes = [], 0
         if self.is_done and TRAINED in recorded:
             weights, masters = self.model.weights(step.stepper), self.model.masters(step.stepper)
             self._record(TRAINED, {Kind.WEIGHT: weights, Kind.MASTER: masters})
-            if merged := self.model.merged(step.stepper):
+            script = self._cell.backend.script
+            if script and calls_merge(script) and (merged := self.model.merged(step.stepper)):
                 self._record(MERGED, {Kind.WEIGHT: merged})
         self._on_step()
 
-    def _transcribe(self, step: _OpenStep) -> RecordedStep:
+    def _read_loss(self, step: _OpenStep) -> LossShape:
+        losses = [PassLoss.of(one.outputs, one.targets) for one in step.passes]
+        dtype = getattr(torch, self._cell.dtype.torch_name)
+        shape = shape_of(losses, None if step.balances else self._loss, dtype)
+        for one, loss in zip(step.passes, losses, strict=True):
+            if loss:
+                loss.report(one.sink, one.inputs.tokens, shape, step.loss_scale)
+                if loss.misfit > loss_tolerance(dtype):
+                    one.take_next_tokens_as_labels()
+        return shape
+
+    def _transcribe(self, step: _OpenStep, shape: LossShape, has_whole_gradient: bool) -> RecordedStep:
         passes, coefficient = step.passes, self.trainer.balancing_coefficient
         if coefficient is None:
             coefficient = getattr(passes[0].model.config, "router_aux_loss_coef", None) or 0.0
@@ -197,12 +247,20 @@ class Recorder:
             training_doubts=list(training_doubts(passes, step.clipping, self.num_idle_passes)),
             needs_masters=step.needs_masters,
             has_logits=all(each.sink.num_positions for each in passes),
-            balancing_coefficient=coefficient if any(each.balances for each in passes) else 0.0,
-            loss_obstacle=self.trainer.obstacle,
+            is_finite=all(one.is_finite for one in passes),
+            balancing_coefficient=coefficient if step.balances else 0.0,
+            loss_shape=shape,
+            has_whole_gradient=has_whole_gradient,
             groups=step.groups,
             clip=step.clipping.threshold,
             kept=step.clipping.kept,
-            obstacle=step.obstacle or step.clipping.obstacle,
+            rescaled=step.clipping.rescaled,
+            is_clamped=step.clipping.is_clamped,
+            clip_obstacle=step.clipping.obstacle,
+            optimizer_obstacle=step.obstacle,
+            loss_scale=step.loss_scale,
+            skipped_scales=self._skipped_scales,
+            num_dropped_nan_passes=self._num_dropped_nan_passes,
         )
 
     def _record(self, phase: str, pieces: dict[Kind, Iterable[Piece]]) -> None:

@@ -71,6 +71,14 @@ def _read_mask(mask: Any, ids: Tensor) -> tuple[Tensor, Tensor]:
     return visible.diagonal(0, 1, 2).clone(), starts
 
 
+def kept_positions(logits_to_keep: Tensor | int | None, length: int) -> Tensor:
+    """The positions that get logits: so many of the last, or those that a tensor picks."""
+    positions = torch.arange(length)
+    if isinstance(logits_to_keep, Tensor):
+        return positions[logits_to_keep.cpu()]
+    return positions[-(logits_to_keep or 0) :]
+
+
 def shifted(labels: Tensor) -> Tensor:
     return F.pad(labels[:, 1:], (0, 1), value=IGNORED)
 

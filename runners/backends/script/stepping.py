@@ -15,6 +15,8 @@ class Clipping:
     norm: float | None = None  # as the script's clip computed it, after the last backward pass
     kept: float | None = None  # the share of the gradient that reached the optimizer, if that was seen
     obstacle: str | None = None  # a way of clipping that the truth cannot follow
+    rescaled: float | None = None  # the factor that the script's own code put on all gradients
+    is_clamped: bool = False  # its own code clipped them by value
     is_early: bool = False  # a clip came between two backward passes
     is_empty: bool = False  # the optimizer found no gradient
     unclipped: dict[Tensor, Tensor] = field(default_factory=dict)  # by parameter
@@ -44,5 +46,5 @@ class Listener(Protocol):
     def after_update(self, stepper: Stepper, clipping: Clipping, is_whole: bool) -> None:
         """`is_whole` says that the model's weights are already the new ones."""
 
-    def skip_update(self) -> None:
+    def skip_update(self, loss_scale: float) -> None:
         """The gradient overflowed, so the engine drops it."""

@@ -11,8 +11,9 @@ from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from runners.backends.hf.dtensors import local_pieces
+from runners.backends.script.by_hand import Outline, common_factor, is_clamped
 from runners.backends.script.stepping import Clipping, Listener
-from runners.backends.script.wrapping import around
+from runners.backends.script.wrapping import around, ours
 from runners.observe.pieces import Piece
 
 
@@ -28,8 +29,9 @@ class TorchSteps:
         self._optimizer: Any = None
         self._is_watched = self._has_stepped = False
         self._masters: dict[Tensor, Tensor] = {}  # the script's own fp32 copies, by parameter
-        register_optimizer_step_pre_hook(self._before_step)
-        register_optimizer_step_post_hook(self._after_step)
+        self._from_backward: dict[Tensor, Outline] = {}  # the gradients as the last backward pass left them
+        register_optimizer_step_pre_hook(ours(self._before_step))
+        register_optimizer_step_post_hook(ours(self._after_step))
         self._watch_clipping()
         self._watch_scaler()
 
@@ -43,7 +45,7 @@ class TorchSteps:
             ) -> None:
                 parameters = _listed(parameters)
                 if max_norm != math.inf and not self.depth:
-                    self._see_clip(parameters, float(max_norm), float(_whole(total_norm)))
+                    self._see_clip(parameters, float(max_norm), total_norm)
                 original(parameters, max_norm, total_norm, *rest, **more)
 
         for name, owner in ("_get_total_norm", clip_grad), ("get_total_norm", nn.utils):
@@ -59,8 +61,9 @@ class TorchSteps:
             self.clipping.obstacle = "clip_grad_value_"
             original(parameters, *rest, **more)
 
-    def _see_clip(self, parameters: list[Tensor], threshold: float, norm: float) -> None:
-        clipping = self.clipping
+    @ours
+    def _see_clip(self, parameters: list[Tensor], threshold: float, total_norm: Tensor) -> None:
+        clipping, norm = self.clipping, float(_whole(total_norm))
         if self._norm_type != 2:
             clipping.obstacle = f"a clip by the {self._norm_type:g}-norm"
         is_repeat = all(each in clipping.unclipped for each in parameters if each.grad is not None)
@@ -73,6 +76,7 @@ class TorchSteps:
         if clipping.unclipped and clipping.norm is None:
             clipping.norm = norm
 
+    @ours
     def _keep_unclipped(self, parameters: list[Tensor]) -> None:
         for parameter in parameters:
             if parameter.grad is not None and parameter not in self.clipping.unclipped:
@@ -83,6 +87,14 @@ class TorchSteps:
         is_early = not self._has_stepped and (self.clipping.is_early or bool(self.clipping.unclipped))
         self.clipping, self._has_stepped = Clipping(self.clipping.threshold, is_early=is_early), False
 
+    def see_gradients(self, parameters: Iterable[Tensor]) -> None:
+        """Call this after each backward pass."""
+        self._from_backward = {
+            parameter: Outline.of(_local(parameter.grad), self.loss_scale)
+            for parameter in parameters
+            if parameter.grad is not None
+        }
+
     def _watch_scaler(self) -> None:
         @around("scale", torch.amp.GradScaler)
         def _(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
@@ -92,7 +104,7 @@ class TorchSteps:
         @around("update", torch.amp.GradScaler)
         def _(original: Callable[..., None], scaler: Any, *rest: Any, **more: Any) -> None:
             if scaler.is_enabled() and not (self._has_stepped or self.depth):
-                self._listener.skip_update()
+                self._listener.skip_update(self.loss_scale)
             original(scaler, *rest, **more)
 
     def _before_step(self, optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
@@ -147,6 +159,9 @@ class TorchSteps:
         after = math.hypot(*(_local_norm(tensor.grad) for _, tensor in now)) / self._pending_scale
         self.clipping.kept = after / before if before else None
         self.clipping.is_empty = not now
+        outlines = {parameter: Outline.of(_local(self._unclipped(parameter))) for parameter, _ in now}
+        self.clipping.rescaled = common_factor(self._from_backward, outlines)
+        self.clipping.is_clamped |= is_clamped(self._from_backward, outlines)
 
     @property
     def _pending_scale(self) -> float:

@@ -34,8 +34,10 @@ class TrainedModel:
 
     @property
     def parameters(self) -> dict[str, nn.Parameter]:
-        reshard(self.model)
-        return dict(plain_parameters(self.model, self._base, self._adapter or "default"))
+        """Those that an optimizer updates. Where FSDP2 has left a weight gathered, it stays so."""
+        shards = _fsdp_shards(self.model)
+        found = plain_parameters(self.model, self._base, self._adapter or "default")
+        return {name: shards.get(parameter, parameter) for name, parameter in found}
 
     def describe(self, stepper: Stepper, autocasts: bool) -> HeldModel:
         """Raises `CannotFollow` unless it is the cell's model, with or without a LoRA adapter."""
@@ -63,14 +65,14 @@ class TrainedModel:
             in_fp32=[name for name, each in parameters.items() if self._dtype(name, each) == torch.float32],
             autocasts=autocasts,
             zero_stage=3 * is_sharded if stepper.zero_stage is None else stepper.zero_stage,
-            loss_scale=stepper.loss_scale,
         )
 
     def _adapter_config(self) -> dict[str, Any] | None:
         if not self._adapter:
             return None
-        config = json.loads(json.dumps(self.model.peft_config[self._adapter].to_dict(), default=_plain))
-        if reason := why_not_followed(config):
+        applied = self.model.peft_config[self._adapter]
+        config = json.loads(json.dumps(applied.to_dict(), default=_plain))
+        if reason := why_not_followed(vars(applied) | config):
             raise CannotFollow(reason)
         return config
 
@@ -121,16 +123,30 @@ def _active_adapter(model: nn.Module) -> str | None:
     return active[0]
 
 
-def _fsdp_dtypes(model: nn.Module) -> Mapping[str, torch.dtype | None]:
-    """What FSDP2 casts the weights under each prefix to. It has no public getter for its policy."""
-    modules = {f"{unwrapped(name)}.".lstrip("."): each for name, each in model.named_modules()}
+def _fsdp_modules(model: nn.Module) -> dict[str, FSDPModule]:
+    """By the prefix of their parameters' names."""
+    modules = {f"{unwrapped(name)}.".lstrip("."): module for name, module in model.named_modules()}
     if isinstance(wrapper := wrapper_of(model), FSDPModule):
         modules[""] = wrapper
-    return {
-        prefix: module._get_fsdp_state()._mp_policy.param_dtype
-        for prefix, module in modules.items()
-        if isinstance(module, FSDPModule)
-    }
+    return {prefix: module for prefix, module in modules.items() if isinstance(module, FSDPModule)}
+
+
+def _fsdp_dtypes(model: nn.Module) -> Mapping[str, torch.dtype | None]:
+    """What FSDP2 casts the weights under each prefix to. It has no public getter for its policy."""
+    modules = _fsdp_modules(model).items()
+    return {prefix: module._get_fsdp_state()._mp_policy.param_dtype for prefix, module in modules}
+
+
+def _fsdp_shards(model: nn.Module) -> dict[nn.Parameter, nn.Parameter]:
+    """The shard behind each gathered weight. FSDP2's only public way to it is to reshard."""
+    shards = {}
+    for module in _fsdp_modules(model).values():
+        state = module._get_fsdp_state()
+        # Older releases of torch have one group for each module.
+        for group in filter(None, getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]):
+            for held in group.fsdp_params:
+                shards[getattr(held._module_info.module, held._module_info.param_name)] = held.sharded_param
+    return shards
 
 
 def _plain(value: Any) -> Any:

@@ -11,11 +11,8 @@ from runners.backends.script.wrapping import around
 class TrainerSettings:
     def __init__(self) -> None:
         self.balancing_coefficient: float | None = None  # TRL's, in place of that of the model's config
-        self.obstacle: str | None = None
 
         @around("train", Trainer)
         def _(original: Callable[..., Any], trainer: Trainer, *arguments: Any, **options: Any) -> Any:
             self.balancing_coefficient = getattr(trainer, "router_aux_loss_coef", None)
-            if smoothing := trainer.args.label_smoothing_factor:
-                self.obstacle = f"label_smoothing_factor={smoothing}"
             return original(trainer, *arguments, **options)

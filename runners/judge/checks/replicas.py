@@ -27,7 +27,7 @@ def judge(evidence: Evidence) -> CheckResult:
             width = max(piece.start[-1] + piece.tensor.shape[-1] for _, piece in pieces)
             try:
                 assembly = assemble(
-                    pieces, evidence.source.tensors.get(name, (evidence.batch.num_tokens, width))
+                    pieces, evidence.source.tensors.get(name, (evidence.forward_batch.num_tokens, width))
                 )
             except Malformed as problem:
                 findings.append(broken(where, f"its {noun}: {problem}"))

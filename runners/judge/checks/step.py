@@ -8,85 +8,109 @@ from runners.judge.assemble import Malformed
 from runners.judge.causes import gradient_cause
 from runners.judge.compare import Comparer
 from runners.judge.compare_parameters import compare_gradients
+from runners.judge.downhill import Downhill
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, explained, failures, noise_that_hides_everything
 from runners.judge.losses import compare_loss
 from runners.judge.merged import compare_merged
 from runners.judge.routing import read_routing, regrets
 from runners.judge.split import unexpected_names
-from runners.judge.steps import StandIn, Step, compare_clip, compare_updates, missing_masters
+from runners.judge.stale import stale_weights
+from runners.judge.steps import StandIn, Step, compare_clip, compare_updates, left_out, missing_masters
+from runners.judge.strength import movement, stronger_run, without_disorder
 from runners.judge.updates import Replay
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.phases import EXPORTED_AGAIN, FIRST_STEP, TRAINED, step_phase
 from runners.recipe import NO_CLIP
-from runners.result import CheckResult, Status
+from runners.result import NO_FLOOR, CheckResult, Status
 
 
 def judge(evidence: Evidence) -> CheckResult:
     cell, comparer, replay = evidence.cell, evidence.comparer("step"), Replay(evidence.cell)
     masters: Mapping[str, Tensor] = evidence.initial_masters()
+    before = older = masters  # the masters before the latest step, and before the one before it
     findings: list[Finding] = []
-    has_clipped = False
+    downhill, moves, decay_factors, has_clipped = Downhill(), [], [], False
     for number in range(cell.num_steps):
-        plan = evidence.plan[number]
-        step = Step(evidence, evidence.ranks(step_phase(number)), masters, plan.rate, plan.clip, plan.recipes)
-        findings += _judge_step(step, number, comparer, replay)
+        plan, phase = evidence.plan[number], step_phase(number)
+        older, before = before, masters
+        step = Step(evidence, evidence.ranks(phase), masters, plan.rate, plan.clip, plan.recipes)
+        findings += _judge_step(step, number, comparer, replay, older)
+        if plan.batch.is_recorded and not failures(findings):
+            findings += downhill.findings(step, phase)
         # After a wrong step the weights may be anything, and the reference may overflow at them.
         if failures(findings):
             return conclude("step", findings, comparer.series)
-        masters = step.after
+        masters = {**before, **step.after}
+        moves.append(movement(before, masters))
+        decay_factors += [step.factor_to_see_decay] if plan.rate else []
         has_clipped |= (step.reported_norm or 0.0) > plan.clip
     obstacle = next(filter(None, (plan.obstacle for plan in evidence.plan)), None)
     if step.reports_gradients and not obstacle and cell.saves_and_reloads:
         evidence.replayed = replay, masters
-    if not obstacle and not any(map(cell.recipe.rate, range(cell.num_steps))):
+    if not obstacle and not any(plan.rate for plan in evidence.plan):
         reason = (
             f"the rate is 0 in all {cell.num_steps} steps, so no update was tested; raise steps= or the rate"
         )
         return CheckResult(check="step", status=Status.ERROR, reason=reason)
     if (clip := evidence.plan[-1].clip) < NO_CLIP and not (has_clipped or obstacle):
         evidence.not_witnessed(f"the clip at {clip:g}", "no gradient was that large")
+    stronger = None if obstacle else stronger_run(evidence, comparer, moves, min(decay_factors), older)
     findings += _trained_weights(evidence, masters)
     if cell.model.adapter and not failures(findings):
         findings += compare_merged(evidence, comparer, masters)
     result = conclude("step", findings, comparer.series)
-    noise = noise_that_hides_everything(findings)
-    if evidence.batch.is_recorded and noise and "update" in noise[1]:
-        rate = max(plan.rate for plan in evidence.plan)
-        obstacle = f"updates at a rate of {rate:.2g}, which fp32 rounds away; shorten the script's warm-up"
-    if obstacle and result.status is not Status.FAIL:
+    if result.status is Status.FAIL or result.reason == NO_FLOOR:
+        return result
+    if obstacle:
         reason = f"the truth cannot follow {obstacle}. Each step's loss and gradient were right"
-        return CheckResult(check="step", status=Status.UNSUPPORTED, reason=reason)
+        return CheckResult(check="step", status=Status.UNJUDGED, reason=reason)
+    noise = noise_that_hides_everything(findings)
+    if stronger and (not noise or "update" in noise[1]):
+        evidence.stronger_run = stronger
+        return result.but(status=Status.UNJUDGED, reason=f"its steps could have missed {stronger.missed}")
     return result
 
 
-def _judge_step(step: Step, number: int, comparer: Comparer, replay: Replay) -> list[Finding]:
+def _judge_step(
+    step: Step, number: int, comparer: Comparer, replay: Replay, older: Mapping[str, Tensor]
+) -> list[Finding]:
     evidence, cell, recording = step.evidence, step.evidence.cell, step.recording
     phase, plan = step_phase(number), evidence.plan[number]
     routing, problems = read_routing(cell, recording, plan.batch.num_tokens)
     if phase != FIRST_STEP or not step.reports_gradients:
         comparer.reference = evidence.comparison.at(step.before, phase, routing, plan.batch)
     comparer.batch = plan.batch
-    findings = [*problems, *evidence.unfrozen(recording), *regrets(cell, comparer.reference, phase, routing)]
-    findings += compare_loss(evidence, comparer, number)
+    compared = [*regrets(cell, comparer.reference, phase, routing), *compare_loss(evidence, comparer, number)]
     stand_in, gradients = None if step.reports_gradients else StandIn.of(comparer, phase), []
     if step.reports_gradients:
         gradients = compare_gradients(
             comparer, phase, evidence.gradient_reader(recording), f"gradient of {phase}"
         )
+    is_finite = not failures(gradients) or all(map(spill.is_finite, step.gradients.values()))
+    cause = gradient_cause(evidence, comparer, number, step.before) if failures(gradients) else None
+    follows_update = any(earlier.rate for earlier in evidence.plan[:number])
+    if not cause and follows_update and gradients and is_finite and failures([*compared, *gradients]):
+        cause = stale_weights(evidence, comparer, number, step.before, older)
+        compared = explained(compared, cause)
+    if not cause:
+        compared, gradients = without_disorder(cell, compared), without_disorder(cell, gradients)
     measured = [*gradients, *(missing_masters(step, phase) if plan.needs_masters else ())]
     # Of a script, the update says no more about a gradient that is already wrong. Nor does one that follows
     # from a NaN, whose floor would be NaN too and read as an overflow of the reference.
-    is_finite = not failures(gradients) or all(map(spill.is_finite, step.gradients.values()))
-    if is_finite and not (plan.obstacle or (plan.batch.is_recorded and failures(measured))):
-        updates = compare_updates(
-            comparer, step, step.predictions(replay, stand_in), f"update of {phase}", stand_in
-        )
-        measured = [*compare_clip(comparer, step, phase, plan.kept), *measured, *updates]
-    if failures(gradients):
-        measured = explained(measured, gradient_cause(evidence, comparer, number, step.before))
-    return findings + measured
+    if is_finite and not (plan.batch.is_recorded and failures(measured)):
+        measured += left_out(step)
+        if plan.follows_clip:
+            updates = compare_updates(
+                comparer, step, step.predictions(replay, stand_in), f"update of {phase}", stand_in
+            )
+            measured = [
+                *without_disorder(cell, list(compare_clip(comparer, step, phase, plan.kept))),
+                *measured,
+                *updates,
+            ]
+    return [*problems, *evidence.unfrozen(recording), *compared, *explained(measured, cause)]
 
 
 def _trained_weights(evidence: Evidence, masters: Mapping[str, Tensor]) -> Iterator[Finding]:

@@ -38,8 +38,8 @@ CASES = {
     "warms_up": (
         "with_trainer.py {model} plain --warmup_steps 5000",
         "",
-        "unsupported",
-        "shorten the script's",
+        "pass",
+        "every learning rate multiplied by",
     ),
     "shifts": (LOOP + "shifts", "", "fail", "shifted twice"),
     "leaves_one_out": (LOOP + "leaves_one_out", "", "fail", "no optimizer holds the parameter"),
@@ -50,11 +50,11 @@ CASES = {
     "no_objective": (
         {"script": f"{PLANTED.parents[1]}/conf/scripts/train_dpo.py --model {{model}} --bf16 false"},
         "",
-        "fail",
-        "declare its `objective`",
+        "unjudged",
+        "as its `objective`",
     ),
-    "rmsprop": (LOOP + "rmsprop", "", "unsupported", "the optimizer RMSprop"),
-    "resizes": (LOOP + "resizes", "", "unsupported", "has the shape (320, 64)"),
+    "rmsprop": (LOOP + "rmsprop", "", "unjudged", "the optimizer RMSprop"),
+    "resizes": (LOOP + "resizes", "", "unjudged", "has the shape (320, 64)"),
     "little_data": (LOOP + "little_data", "", "error", "exited early, after step 2"),
 }
 

@@ -1,0 +1,114 @@
+"""Asks whether a `step` that passed could have failed.
+
+At the rates that people use, a few steps move a model by less than the floor. A forward pass on the old
+weights would pass, and so would an update with no decay.
+"""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from runners.cell import Cell
+from runners.jobs import StrongerRun
+from runners.judge.causes import gradient_at
+from runners.judge.compare import Comparer
+from runners.judge.evidence import Evidence
+from runners.judge.findings import Finding
+from runners.judge.reference import floor_key
+from runners.judge.updates import total_norm
+from runners.observe import spill
+from runners.observe.pieces import Kind
+from runners.phases import step_phase
+
+# How far a step should move the weights, so that even one small stale module shows: by so many of the dtype's
+# rounding steps, and at least by the second figure. In bf16, our own recipe moves a miniature about that far.
+_WANTED_MOVE, _LEAST_WANTED_MOVE = 50, 1e-3
+_ENOUGH = 0.25  # of that
+_MOST_MOVE = 0.1  # for the sake of the decay alone
+_UNSEEN_MOVE = 3e-7  # fp32 rounds a smaller one away
+# Trained weights would not survive such a move. They go only so far that old ones fail by this many limits.
+_ENOUGH_EXCESS, _WANTED_EXCESS = 2, 8
+_DISORDER = 4  # times a limit, as for any near miss
+_STALE, _NO_DECAY = "a forward pass on old weights", "a lost weight decay"
+
+
+def movement(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> float:
+    """A matrix's largest change in a step, over its RMS. Of all matrices, the upper quartile."""
+    shares = []
+    for name in [name for name in before if before[name].ndim > 1] or before:
+        if change := spill.largest_difference(before[name], after[name]):
+            size = max(spill.exact_norm(before[name]), spill.exact_norm(after[name]))
+            shares.append(change * math.sqrt(before[name].numel()) / size)
+    return sorted(shares)[3 * len(shares) // 4] if shares else 0.0
+
+
+def _distance(one: Tensor, other: Tensor) -> float:
+    return spill.each_part(torch.dist, one, other).norm().item()
+
+
+def stronger_run(
+    evidence: Evidence,
+    comparer: Comparer,
+    moves: Sequence[float],
+    decay_factor: float,
+    older: Mapping[str, Tensor],
+) -> StrongerRun | None:
+    """`moves` has each step's movement, and `older` the masters from before the last step but one."""
+    cell = evidence.cell
+    is_followed = any(plan.rate for plan in evidence.plan[:-1])  # some update is, by a forward pass
+    moved = max(_UNSEEN_MOVE, *(moves[:-1] if is_followed else moves))
+    wanted = max(_LEAST_WANTED_MOVE, _WANTED_MOVE * torch.finfo(evidence.source.dtype).eps)
+    stale_factor = 1.0 if moved >= _ENOUGH * wanted else wanted / moved
+    if stale_factor > 1 and (not cell.model.miniature or cell.model.adapter):
+        excess = _excess_of(evidence, comparer, older) if is_followed else _ENOUGH_EXCESS
+        stale_factor = (
+            1.0 if excess >= _ENOUGH_EXCESS else min(stale_factor, _WANTED_EXCESS / max(excess, 1e-9))
+        )
+    if decay_factor > stale_factor and decay_factor * max(moves) > _MOST_MOVE:
+        evidence.not_witnessed("the weight decay", f"it is too small beside the update for {cell.dtype.name}")
+        decay_factor = 1.0
+    if is_followed and max(stale_factor, decay_factor) <= 1:
+        return None
+    return StrongerRun(
+        rate_factor=max(_rounded_up(stale_factor), _rounded_up(2 * decay_factor if decay_factor > 1 else 1)),
+        steps=_fewest_steps(moves) if is_followed else cell.steps + 1,
+        missed=_STALE if stale_factor > 1 or not is_followed else _NO_DECAY,
+    )
+
+
+def _fewest_steps(moves: Sequence[float]) -> int:
+    """Two beyond the first large one. A long run at such rates would turn chaotic."""
+    first_large = next(number for number, move in enumerate(moves) if 2 * move >= max(moves[:-1]))
+    return min(len(moves), first_large + 3)
+
+
+def _excess_of(evidence: Evidence, comparer: Comparer, older: Mapping[str, Tensor]) -> float:
+    """By how many limits the last gradient would be off, if it were that at these weights."""
+    number = evidence.cell.num_steps - 1
+    phase, reference = step_phase(number), comparer.reference
+    stale = gradient_at(evidence, older, evidence.plan[number].batch, reference.routing(phase))
+    truth = {name: reference.tensor(phase, Kind.GRAD, name) for name in stale}
+    error = math.hypot(*(_distance(stale[name], truth[name]) for name in stale)) / (
+        total_norm(truth) or math.inf
+    )
+    floor = max(reference.floors[floor_key(phase, Kind.GRAD_NORM)].typical, comparer.least_floor)
+    return error / floor / comparer.limits.parameter
+
+
+def without_disorder(cell: Cell, findings: list[Finding]) -> list[Finding]:
+    """Leaves out the near misses of a 16-bit step at raised rates, where no stale weights explain them.
+
+    Such steps can make all tokens look alike. Some gradients are then small differences of large terms, which
+    each correct kernel rounds in its own way. The run at the cell's own rates has judged those gradients.
+    """
+    if not cell.recipe.is_raised or cell.dtype.num_bytes == 4:
+        return findings
+    return [finding for finding in findings if not 1 < finding.excess <= _DISORDER]
+
+
+def _rounded_up(factor: float) -> float:
+    """To one digit, so that it is the same on any machine and reads well."""
+    unit = 10.0 ** math.floor(math.log10(factor))
+    return math.ceil(factor / unit) * unit

@@ -1,0 +1,7 @@
+"""Breaks one of matrix's own hooks."""
+
+from runners.backends.script.rows import Inputs
+
+
+def patch():
+    Inputs.of = lambda _arguments: 1 / 0
