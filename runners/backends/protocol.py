@@ -84,6 +84,12 @@ class Setup:
         """The number of microbatches that each data-parallel rank runs for one batch."""
         return count_microbatches(self.cell.but(layout=self.layout), self.batch)
 
+    def microbatches_for(self, batch: Batch) -> int:
+        """Fewer for another batch with few rows, since an empty microbatch costs as much as a full one."""
+        if batch is self.batch or self.layout.vp > 1:
+            return self.num_microbatches
+        return min(self.num_microbatches, -(-len(batch.rows) // self.layout.dp))
+
     def loss_divisor(self, microbatch: Microbatch) -> int:
         """What a microbatch's summed loss is divided by, to give its share of the batch's loss."""
         if self.cell.objective.loss_mean == "tokens":

@@ -26,7 +26,7 @@ def _input_tokens(cell: Cell) -> int:
     if spec.prompts:
         # About three characters to a token, and the chat template around each.
         return max(400, sum(40 + len(str(prompt)) // 3 for prompt in spec.prompts[: spec.batch_size]))
-    return (spec.batch_size or 1) * (spec.length or 1)
+    return (spec.batch_size or 1) * (spec.length or 1) + (spec.long_row or 0)
 
 
 def _recorded_activations(cell: Cell) -> int:

@@ -35,7 +35,7 @@ class _Guess:
 def stale_weights(
     evidence: Evidence, comparer: Comparer, number: int, masters: Tensors, older: Tensors
 ) -> str | None:
-    """The cause, if some account for the error of this step's gradient. `older` are from before the update."""
+    """The cause, if some account for this step's wrong gradient. `older` are from before the update."""
     try:
         search = _Search(evidence, comparer, number, masters, older)
     except Malformed:

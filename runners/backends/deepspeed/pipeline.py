@@ -93,7 +93,7 @@ class Pipeline:
 
     def _microbatches(self, batch: Batch) -> list[Microbatch]:
         dp_rank = self.module.mpu().get_data_parallel_rank()
-        mine = batch.microbatches(dp_rank, self.setup.layout.dp, self.setup.num_microbatches)
+        mine = batch.microbatches(dp_rank, self.setup.layout.dp, self.setup.microbatches_for(batch))
         return [microbatch.to(self.setup.device) for microbatch in mine]
 
     def _data(self, batch: Batch, sink: Sink) -> Iterator[Any]:
@@ -109,7 +109,9 @@ class Pipeline:
         return total * (setup.num_microbatches * setup.layout.dp / setup.loss_divisor(microbatch))
 
     def forward(self, batch: Batch, sink: Sink) -> None:
-        self.runtime.engine.eval_batch(self._data(batch, sink))
+        self.runtime.engine.eval_batch(
+            self._data(batch, sink), num_micro_batches=self.setup.microbatches_for(batch)
+        )
 
     def train_step(self, batch: Batch, sink: Sink) -> None:
         self.runtime.step(sink, lambda: self.runtime.engine.train_batch(self._data(batch, sink)))

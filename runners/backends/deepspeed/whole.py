@@ -89,7 +89,7 @@ class WholeModel:
 
     def _microbatches(self, batch: Batch) -> list[Microbatch]:
         setup, layout, rank = self.setup, self.setup.layout, dist.get_rank()
-        share = rank // (layout.tp * layout.cp), layout.dp, setup.num_microbatches
+        share = rank // (layout.tp * layout.cp), layout.dp, setup.microbatches_for(batch)
         if layout.cp > 1:
             mine = [
                 row.shard(rank % layout.cp, layout.cp) for row in batch.packed_microbatches(*share, layout.cp)

@@ -99,7 +99,9 @@ class HfEngine:
 
     def _microbatches(self, batch: Batch) -> list[Microbatch]:
         setup = self.setup
-        mine = batch.microbatches(dist.get_rank() // setup.layout.tp, setup.layout.dp, setup.num_microbatches)
+        mine = batch.microbatches(
+            dist.get_rank() // setup.layout.tp, setup.layout.dp, setup.microbatches_for(batch)
+        )
         return [microbatch.to(setup.device) for microbatch in mine]
 
     def forward(self, batch: Batch, sink: Sink) -> None:

@@ -140,7 +140,7 @@ class MegatronEngine:
         setup, layout = self.setup, self.setup.layout
         dp_rank = parallel_state.get_data_parallel_rank()
         multiple_of *= layout.tp if layout.sp else 1
-        mine = batch.microbatches(dp_rank, layout.dp, setup.num_microbatches, multiple_of)
+        mine = batch.microbatches(dp_rank, layout.dp, setup.microbatches_for(batch), multiple_of)
         return [microbatch.to(setup.device) for microbatch in mine]
 
     def _run_schedule(self, batch: Batch, sink: Sink, training: bool) -> list[dict[str, Tensor]]:

@@ -15,7 +15,7 @@ from runners.backends.paddle.ranks import start_fleet
 from runners.backends.paddle.spec import PaddleSpec
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
-from runners.models.batch import Batch, Microbatch, visible_positions
+from runners.models.batch import Batch, Microbatch, Row, visible_positions
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 
@@ -60,7 +60,11 @@ class PaddleEngine:
                 sink.logits(_to_torch(logits)[..., : self._num_real_tokens(first)], microbatch.tokens, first)
 
     def _microbatches(self, batch: Batch) -> list[Microbatch]:
-        return batch.microbatches(count=self.setup.num_microbatches)
+        """A pipeline takes one number of rows, so empty ones fill those of another batch up to it."""
+        size = -(-len(self.setup.batch.rows) // self.setup.num_microbatches)
+        count = -(-len(batch.rows) // size)
+        empty = [Row(documents=())] * (size * count - len(batch.rows))
+        return batch.but(rows=(*batch.rows, *empty)).microbatches(count=count)
 
     def _num_real_tokens(self, first: int) -> int:
         """How much of the vocabulary lies from `first` on. What a shard has beyond that is padding."""

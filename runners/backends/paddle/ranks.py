@@ -30,4 +30,5 @@ def start_fleet(layout: Layout, num_rows: int) -> None:
     strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": layout.tp, "pp_degree": layout.pp}
     # Gloo cannot send a part of a tensor from each tp rank.
     strategy.pipeline_configs = {"micro_batch_size": num_rows, "enable_partial_send_recv": False}
+    strategy.pipeline_configs = {"p2p_cache_shape": False}  # batches differ in length
     fleet.init(is_collective=True, strategy=strategy)
