@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 SHORTEST_SECRET = 6  # shorter values, such as "true", would blank out ordinary words
+_SHORTEST_NAMED = 4  # where its name says that it is a secret
 _NUMBER = re.compile(r"[-+]?\d{0,7}(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
 # The shell, the scheduler and CI set these. Reading a log takes them.
 _PUBLIC_VARIABLE = re.compile(
@@ -17,6 +18,12 @@ _PUBLIC_VARIABLE = re.compile(
 
 def is_harmless(value: str) -> bool:
     return len(value) < SHORTEST_SECRET or is_number(value) or is_own_text(value)
+
+
+def may_be_password(value: str) -> bool:
+    """For a value whose name says that it is a secret. A switch may have such a name too."""
+    is_word = is_own_text(value.lower()) and not value.isdigit()
+    return len(value) >= SHORTEST_SECRET or (len(value) >= _SHORTEST_NAMED and not is_word)
 
 
 def is_number(value: str) -> bool:

@@ -1,28 +1,32 @@
 """Blanks secrets and rows of data in a text."""
 
+import base64
 import functools
 import json
 import re
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from urllib.parse import quote, unquote
 
 from pydantic_core import to_json
 
 from runners.cell import Cell
 from runners.privacy.declared import declared, reference_to, references
-from runners.privacy.harmless import SHORTEST_SECRET, is_own_text
+from runners.privacy.harmless import SHORTEST_SECRET, is_own_text, is_path
 from runners.privacy.named_files import NamedFiles
 from runners.privacy.rows import Rows, rows_of, strings_in
-from runners.privacy.shapes import BLANK, blank, secret_spans
+from runners.privacy.shapes import BLANK, Span, blank, secret_spans
+from runners.privacy.unknown_rows import quoted_text_spans, token_id_spans
 from runners.privacy.values import Labels, backend_values, command_values, secrets_in
 
 _TELLING_START = 12  # characters. A message that is cut short may end in the start of a secret
 
+Finder = Callable[[str], Iterator[Span]]
+
 
 class Redactor:
-    def __init__(self, labels: Labels, rows: Sequence[Rows] = ()) -> None:
-        self.labels, self._rows = labels, rows
+    def __init__(self, labels: Labels, rows: Sequence[Rows] = (), forms: Sequence[Finder] = ()) -> None:
+        self.labels, self._finders = labels, [*(known.spans for known in rows), *forms]
         self._values = _compiled(tuple(labels.items()))
         self._filled = {
             value: reference_to(name) for name, value in declared().filled.items() if not is_own_text(value)
@@ -38,7 +42,7 @@ class Redactor:
     def output(self, text: str) -> str:
         """For what a job said, which may also quote the data."""
         text = self.secrets(text)
-        return blank(text, [span for rows in self._rows for span in rows.spans(text)])
+        return blank(text, [span for find in self._finders for span in find(text)])
 
 
 class _Values:
@@ -48,7 +52,7 @@ class _Values:
         whole = sorted(self._labels, key=len, reverse=True)
         starts = {value[:_TELLING_START] for value, _ in labels if re.match(r"[\w+=-]{13}", value)}
         cut = [rf"{re.escape(start)}[\w+/=-]*" for start in starts if not is_own_text(start)]
-        self._pattern = re.compile("|".join([*map(re.escape, whole), *cut]) or "(?!)")
+        self._pattern = re.compile("|".join([*map(_pattern_of, whole), *cut]) or "(?!)")
         # Most of a result is the same short strings as the last one's.
         self._remembered = functools.lru_cache(4096)(self._replace)
 
@@ -63,10 +67,25 @@ class _Values:
 _compiled = functools.lru_cache(64)(_Values)
 
 
+def _pattern_of(value: str) -> str:
+    """A short value counts only as a word of its own, and not as the digits of a fraction."""
+    escaped = re.escape(value)
+    return escaped if len(value) >= SHORTEST_SECRET else rf"(?<![\w.]){escaped}(?!\w|\.\d)"
+
+
+def _in_base64(value: str) -> Iterator[str]:
+    """The characters that depend on the value alone, for each place that it can have in a group of bytes."""
+    raw = value.encode(errors="replace")
+    for skipped in range(3):
+        groups = raw[skipped:][: (len(raw) - skipped) // 3 * 3]
+        yield from (encode(groups).decode() for encode in (base64.b64encode, base64.urlsafe_b64encode))
+
+
 def _spellings(value: str) -> Iterator[str]:
-    """As Python, JSON, a URL and the name of a row of `vary` write it."""
+    """As Python, JSON, a URL, base64 and the name of a row of `vary` write it."""
     escaped = repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe="", errors="replace")
-    for spelling in {*escaped, unquote(value), " ".join(value.split()), value.lower()} - {value}:
+    encoded = () if is_path(value) else _in_base64(value)
+    for spelling in {*escaped, *encoded, unquote(value), " ".join(value.split()), value.lower()} - {value}:
         if len(spelling) >= SHORTEST_SECRET and not is_own_text(spelling):
             yield spelling
 
@@ -91,7 +110,12 @@ def redactor_of(cell: Cell) -> Redactor:
     labels |= references()
     if cell.input.prompts:
         rows.append(_prompt_rows(to_json(cell.input.prompts)))
-    return Redactor(labels, rows)
+    forms: list[Finder] = []
+    if any(backend.script for backend in backends):
+        forms = [token_id_spans, quoted_text_spans]
+    elif cell.input.prompts:
+        forms = [token_id_spans]
+    return Redactor(labels, rows, forms)
 
 
 @functools.lru_cache(8)

@@ -9,7 +9,7 @@ from typing import Any
 
 from runners.cell import Backend
 from runners.privacy.declared import declared, references
-from runners.privacy.harmless import SHORTEST_SECRET, is_harmless, is_own_text, is_path, is_public_variable
+from runners.privacy.harmless import is_harmless, is_own_text, is_path, is_public_variable, may_be_password
 from runners.privacy.shapes import BLANK, is_secret_option, is_secret_variable, secret_spans
 
 Labels = dict[str, str]  # by value
@@ -47,7 +47,7 @@ def _inherited(variables: tuple[tuple[str, str], ...]) -> dict[str, bool]:
         certain += secrets_in(value)
         if is_path(value):
             continue
-        if is_secret_variable(name) and len(value) >= SHORTEST_SECRET:
+        if is_secret_variable(name) and may_be_password(value):
             certain += [value, *_with_parts(value)]
         elif not (is_public_variable(name) or is_harmless(value)):
             possible += [value, *filter(_looks_generated, value.split())]
@@ -59,7 +59,7 @@ def backend_values(backend: Backend) -> Labels:
     for name, value in backend.env.items():
         # A traceback stays readable if a folder keeps its variable's name.
         labels |= dict.fromkeys(_with_parts(value.strip()), f"${{{name}}}" if is_path(value) else BLANK)
-        if is_secret_variable(name) and len(value) >= SHORTEST_SECRET:
+        if is_secret_variable(name) and may_be_password(value):
             labels.setdefault(value, BLANK)
     for text in (*backend.pip, backend.url or ""):
         labels |= dict.fromkeys(secrets_in(text), BLANK)
@@ -77,7 +77,7 @@ def _argument_values(words: Sequence[str], folder: Path) -> Labels:
         labels |= dict.fromkeys(secrets_in(value), BLANK)
         if is_secret_option(flag) and not _PLACEHOLDER.search(value):
             labels |= dict.fromkeys(_with_parts(value), BLANK)
-            if len(value) >= SHORTEST_SECRET and not is_own_text(value):
+            if may_be_password(value) and not is_own_text(value):
                 labels[value] = BLANK
         elif is_opaque(value, folder):
             labels |= dict.fromkeys(filter(_looks_generated, [value, *re.split(r"[/\s?&=@:]", value)]), BLANK)
