@@ -71,6 +71,7 @@ class Declarations(Record):
 class Backend(Record):
     name: str
     target: str
+    is_shipped: bool = False  # if not, it stands for someone's own training
     spec: str | None = None  # the import path of its BackendSpec
     declared: Declarations | None = None  # read from the class if the backend file names no spec
     packages: tuple[str, ...] = ()

@@ -142,6 +142,7 @@ class RankReport(Record):
     called: tuple[str, ...]
     notes: tuple[str, ...]
     objections: dict[str, str]
+    doubts: tuple[str, ...] = ()  # why what was loaded may be another model
     unread_options: dict[str, str] = {}  # the error for each, if no other rank read it
     tf32: bool
 

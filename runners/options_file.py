@@ -6,6 +6,13 @@ from typing import Any
 from runners.records import Record
 
 
+class Unapplied(Record):
+    """An option that the team's training acts on, and that the cell runs without."""
+
+    reason: str
+    only_in_training: bool = False  # it leaves the forward pass as it is
+
+
 class FileOptions(Record):
     """One cell's reading of the file."""
 
@@ -13,6 +20,7 @@ class FileOptions(Record):
     set_aside: dict[str, str] = {}  # the file's entry: why it is not used
     # By dotted path, the file's name for each option that may be idle. It is then listed, and not refused.
     spellings: dict[str, str] = {}
+    unapplied: dict[str, Unapplied] = {}  # some of those; the checks that they reach are `unjudged`
     refusal: str | None = None  # why the file does not fit this cell, which is then an `error`
     objections: dict[str, str] = {}  # by option, how it departs from the model; the first check then fails
     notes: tuple[str, ...] = ()

@@ -79,3 +79,15 @@ known_faults:
   - <<: *tied_accumulation
     dtypes: [bf16] # without offload, it has an optimizer of its own
     options: {data_types.grad_accum_dtype: fp32, zero_optimization.offload_optimizer.device: cpu}
+  - &ulysses_mask
+    name: ulysses_mask
+    reason: DeepSpeed's Ulysses gives sdpa no mask, so attention crosses packed documents and a sliding window
+    versions: {deepspeed: ">=0.20.3,<=0.20.4"}
+    layout: [cp]
+    traits: [packed]
+    strict: false # the shipped backends bring an attention of their own, and flash attention needs no mask
+    checks: [layers, logits, loss, grads, step, reload]
+    max_error: 10
+    workaround: {after_build: [runners.backends.deepspeed.workarounds.rebuild_mask_under_ulysses]}
+  - <<: *ulysses_mask
+    traits: [window, "!packed"]

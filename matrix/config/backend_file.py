@@ -25,6 +25,7 @@ DEFAULT_BACKEND = "megatron"
 _KEYS = {*Backend.model_fields, "extends", "_target_", "description", "python_if_present"} - {
     "name",
     "target",
+    "is_shipped",
     "declared",
     "plugin_paths",
     "varied",
@@ -52,6 +53,7 @@ def load_backend(catalog: Catalog, name: str) -> Backend:
     script = fields.get("script")
     folders = tuple(dict.fromkeys([Path.cwd(), *catalog.config_dirs, *([script.folder] if script else [])]))
     backend = validate(Backend, {**fields, "name": name, "plugin_paths": folders}, path)
+    backend = backend.but(is_shipped=CONF in path.parents)
     refuse_clashes(backend.vary, path)
     _check_script(backend, path)
     check_server(backend, path)

@@ -5,8 +5,10 @@ from typing import Any
 
 from runners.backends.spec import BackendSpec
 from runners.cell import Cell
+from runners.check_specs import CHECK_SPECS
 from runners.errors import UsageError
 from runners.execute.known_faults import merge_options
+from runners.obstacles import Unjudged
 from runners.options_file import by_reason
 
 
@@ -43,6 +45,31 @@ def _laid_over(under: Mapping[str, Any], inline: Mapping[str, Any]) -> dict[str,
 def _paths(options: Mapping[str, Any]) -> Iterator[str]:
     for key, value in options.items():
         yield from (f"{key}.{path}" for path in _paths(value)) if isinstance(value, dict) else [key]
+
+
+def with_unapplied_options(cell: Cell) -> Cell:
+    """A pass without such an option would not speak for the training that has it."""
+    if not (file := cell.backend.options_file) or file.reading.refusal:
+        return cell
+    reasons = {}
+    for path, unapplied in file.reading.unapplied.items():
+        if path not in file.reading.spellings:  # an inline option or `without` took it away
+            continue
+        reason = Unjudged(
+            f"{file.name} has {file.reading.spellings[path]}, which this cell cannot run: "
+            f"{unapplied.reason}. To test the rest, give the backend file options: {_taking_away(path)}"
+        )
+        for check in cell.checks:
+            if CHECK_SPECS[check].trains if unapplied.only_in_training else check != "weights":
+                reasons[check] = reason
+    return cell.with_obstacles(reasons)
+
+
+def _taking_away(path: str) -> str:
+    text = "null"
+    for key in reversed(path.split(".")):
+        text = f"{{{key}: {text}}}"
+    return text
 
 
 def file_notes(cell: Cell) -> Iterator[str]:

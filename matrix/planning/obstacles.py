@@ -82,14 +82,19 @@ class InstalledBackend:
         if check.needs_replicas and not self._replicates(cell):
             return f"nothing is replicated at {cell.layout.name}"
         if absent := [method for method in check.methods if method not in self.spec.methods]:
-            return f"{cell.backend.name} has no {absent[0]} method"
+            return self._lacking(f"{cell.backend.name} has no {absent[0]} method")
         if check.needs_layers and not self.spec.reports_layers:
-            return f"{cell.backend.name} does not declare reports_layers"
+            return self._lacking(f"{cell.backend.name} does not declare reports_layers")
         if check.name != "weights" and (reason := _why_no_floor(cell)):
             return reason
         if check.generates:
             return _why_no_sync(cell) if check.needs_sampler else self._why_not_generate(cell)
         return self._why_not_reload(cell, reload_layout) if check.reloads else None
+
+    def _lacking(self, reason: str) -> str:
+        """A class may fall short of its engine. A script or a server is all that there is."""
+        is_whole = self.spec.runs_itself or "forward" not in self.spec.methods
+        return reason if is_whole else UnjudgedIfNamed(reason)
 
     def _why_not_generate(self, cell: Cell) -> str | None:
         traits = cell.model.traits

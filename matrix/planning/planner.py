@@ -13,7 +13,7 @@ from matrix.config.yaml_file import load_yaml
 from matrix.planning.adapters import with_adapter
 from matrix.planning.backends import Backends, leave_out
 from matrix.planning.batches import Batches
-from matrix.planning.file_options import adopt_options_file, file_notes
+from matrix.planning.file_options import adopt_options_file, file_notes, with_unapplied_options
 from matrix.planning.models import describe_models, locate_model
 from matrix.planning.notes import cell_notes
 from matrix.planning.points import Point, WhyNot
@@ -174,6 +174,7 @@ class Planner:
                 raise UsageError(f"Backend {backend.name} on {model.name}: {error}") from None
         cell = leave_out(adopt_options_file(cell, installed.spec), settings.without or (), is_tested)
         cell = follow_declarations(cell, installed.spec, self._recipe(model.miniature, small_eps=True))
+        cell = with_unapplied_options(cell)
         return self._with_sampler(installed.decide(cell, self.reload_layout, named))
 
     def _with_twin(self, cell: Cell, point: Point, entry: Entry) -> Cell:

@@ -8,6 +8,7 @@ class RankNotes:
     used_hooks: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     objections: dict[str, str] = field(default_factory=dict)  # the reason for each place that is wrong
+    doubts: list[str] = field(default_factory=list)  # why it may be another model; `weights` is `unjudged`
     awaited_options: dict[str, str] = field(default_factory=dict)  # the error for each, if no rank reads it
     read_options: set[str] = field(default_factory=set)
     idle_options: dict[str, str] = field(default_factory=dict)  # the reason for each, of an `options_file`

@@ -7,7 +7,7 @@ from typing import Any
 from runners.backends import file_options as shared
 from runners.backends.file_options import FROM_INPUT, NO_BEARING
 from runners.cell import Cell
-from runners.options_file import FileOptions, OptionsFile
+from runners.options_file import FileOptions, OptionsFile, Unapplied
 
 _DROPPED = {
     **dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), FROM_INPUT),
@@ -28,6 +28,27 @@ _LAYOUT = {
     "sequence_parallel_size": "cp",
 }
 _STAGE = "zero_optimization.stage"
+_COMPRESSIONS = (
+    *("weight_quantization", "activation_quantization"),
+    *("sparse_pruning", "row_pruning", "head_pruning", "channel_pruning"),
+)
+# The engine takes these, but they act only through a call that the training script makes.
+_UNAPPLIED = {
+    "compile.deepcompile": Unapplied(reason="matrix does not compile the engine"),
+    "data_efficiency.data_routing.random_ltd.enabled": Unapplied(
+        reason="matrix does not convert the layers to drop tokens", only_in_training=True
+    ),
+    # Later releases refuse these.
+    **{
+        f"compression_training.{kind}.shared_parameters.enabled": Unapplied(
+            reason="matrix compresses no layer"
+        )
+        for kind in _COMPRESSIONS
+    },
+    "compression_training.layer_reduction.enabled": Unapplied(reason="matrix compresses no layer"),
+    "sparse_attention.mode": Unapplied(reason="matrix does not replace the attention"),
+    "progressive_layer_drop.enabled": Unapplied(reason="the model drops no layer", only_in_training=True),
+}
 
 
 def read_config_file(cell: Cell, file: OptionsFile) -> FileOptions:
@@ -54,6 +75,7 @@ def read_config_file(cell: Cell, file: OptionsFile) -> FileOptions:
         options=options | _for_offload(options, inline),
         set_aside=set_aside,
         spellings={path: path for path, _ in _leaves(options)},
+        unapplied=dict(_unapplied(claims)),
         refusal=" ".join(filter(None, refusals)) or None,
         notes=notes,
     )
@@ -75,6 +97,14 @@ def _set_aside(options: dict[str, Any], cell: Cell) -> Iterator[tuple[str, str]]
             yield key, "it is not switched on"
         elif key in ("bf16", "fp16") and key != cell.dtype.name:
             yield key, f"the dtype is not {key}"
+
+
+def _unapplied(values: Mapping[str, Any]) -> Iterator[tuple[str, Unapplied]]:
+    for path, value in values.items():
+        keys = path.split(".")
+        switches = [f"{'.'.join(keys[:depth])}.enabled" for depth in range(1, len(keys))]
+        if value and path in _UNAPPLIED and all(values.get(switch, True) for switch in switches):
+            yield path, _UNAPPLIED[path]
 
 
 def _layout_claims(cell: Cell, values: Mapping[str, Any]) -> dict[str, tuple[str, int]]:

@@ -1,5 +1,6 @@
 """DeepSpeed's all-to-all attention on a Hugging Face model."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -9,11 +10,22 @@ from transformers import AttentionInterface, PreTrainedModel
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from runners.backends.hf.model import describe_kernels
+from runners.cell import Cell
 from runners.models.batch import visible_positions
 
 # `register_with_transformers` replaces the attention function registered under this name for the whole
 # process. A separate name leaves transformers' own "sdpa" intact.
 _KERNEL = "sdpa_within_documents"
+
+
+def keeps_kernel(cell: Cell, options: Mapping[str, Any]) -> bool:
+    """Whether the model's own attention runs, and not `sdpa_within_documents`.
+
+    matrix joins the rows of any input, which takes a mask. But where someone's own training needs one too,
+    it would go without, and so must their cell.
+    """
+    needs_mask = cell.input.rows == "packed" or any(cell.model.traits.windows)
+    return "attn_implementation" in options or (needs_mask and not cell.backend.is_shipped)
 
 
 def install_ulysses(model: PreTrainedModel, size: int, keep_kernel: bool) -> Any:

@@ -17,10 +17,13 @@ from deepspeed.runtime.fp16 import unfused_optimizer
 from deepspeed.runtime.fp16.fused_optimizer import FP16_Optimizer
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.pipe.schedule import ReduceTiedGrads
+from deepspeed.runtime.sequence_parallel.ulysses_sp import UlyssesSPAttentionHF
 from deepspeed.runtime.utils import is_model_parallel_parameter
 from torch import Tensor, nn
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from runners.backends.deepspeed.internals import loss_scale
+from runners.backends.deepspeed.ulysses import sdpa_within_documents
 
 
 @functools.cache
@@ -94,3 +97,16 @@ def sum_tied_accumulated_gradients() -> None:
                 dist.all_reduce(weight.grad_accum, group=group)
 
     instructions[ReduceTiedGrads] = reduce_accumulated_too
+
+
+@functools.cache
+def rebuild_mask_under_ulysses() -> None:
+    """Give sdpa the mask that Ulysses drops, rebuilt from the gathered position ids."""
+    forward = UlyssesSPAttentionHF.forward
+
+    def masked_forward(attention: Any, *args: Any, **kwargs: Any) -> Any:
+        if attention.attn is sdpa_attention_forward:
+            attention.attn = sdpa_within_documents
+        return forward(attention, *args, **kwargs)
+
+    UlyssesSPAttentionHF.forward = masked_forward

@@ -86,6 +86,10 @@ class ConvertedCheckpoint:
             elif unknown := unknown_fields(config.fields, config.has_training_flags):
                 values = _listed([f"{field}={config.fields[field]}" for field in unknown])
                 note(f"The {config.source} of {name} sets {values}, unknown to matrix: not verified.")
+                self.setup.notes.doubts.append(
+                    f"the {config.source} of {name} sets {values}, which may change the output and is "
+                    "unknown to matrix. If it does not, remove it from a copy of that config"
+                )
         absent = [field for field in _CRUCIAL_FIELDS if field in expected and field not in saved]
         if absent and saved.keys() & expected.keys():
             note(f"The config saved with {name} lacks {_listed(absent)}: not verified.")

@@ -55,12 +55,15 @@ def _rules(setup: Setup, options: Mapping[str, Any], use_transformer_engine: boo
     get, is_local, on_cpu = options.get, not use_transformer_engine, setup.device.type == "cpu"
     needs_engine, dispatcher = "only the layers of megatron_te use it", get("moe_token_dispatcher_type")
     layers = "local" if is_local else "transformer_engine"
+    file = setup.cell.backend.options_file
+    unapplied = file.reading.unapplied if file else {}
     return [
         *idle_rules(setup.cell, options, use_transformer_engine, on_cpu),
         ("transformer_impl", get("transformer_impl") != layers, f"the backend builds the {layers} layers"),
         ("attention_backend", is_local and get("attention_backend") not in ("auto", "local"), needs_engine),
         ("cross_entropy_fusion_impl", is_local and get("cross_entropy_fusion_impl") == "te", needs_engine),
         (_TRANSFORMER_ENGINE, is_local, needs_engine),
+        *((name, True, option.reason) for name, option in unapplied.items()),
         ("mtp_*", True, "the model has no layers that predict further tokens"),
         (_GPU, on_cpu, "it needs a GPU"),
         ("moe_token_dispatcher_type", on_cpu and dispatcher == "flex", "it needs a GPU"),

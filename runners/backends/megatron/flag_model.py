@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections.abc import Iterator
 from typing import Any
 
 from runners.backends.megatron.flag_sheet import Sheet
@@ -21,6 +20,10 @@ _SIZES = """
     linear_attention_freq linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim
     linear_num_key_heads linear_num_value_heads
 """.split()  # noqa: SIM905 (a list literal would take thirty lines)
+# Without these sizes a model has no such part, so a miniature cannot stand in for a model that has them.
+_OF_PARTS = ("num_moe_experts", "window_size", "moe_shared_expert_intermediate_size")
+# Megatron-LM does not start without these. A file that lacks one is only a part of a command.
+_REQUIRED = ("num_layers", "hidden_size", "num_attention_heads")
 # These count layers too, but they are options of the pipeline.
 _STAGES = (
     *(
@@ -69,13 +72,14 @@ def hold_to_model(sheet: Sheet, cell: Cell) -> str | None:
     model, misfits = cell.model, []
     needed = _needed(model.traits)
     for name, entry in list(sheet.entries.items()):
-        if model.miniature and name in (*_SIZES, *_STAGES):
+        is_absent_part = name in _OF_PARTS and not needed.get(name)
+        if model.miniature and name in (*_SIZES, *_STAGES) and not is_absent_part:
             sheet.put_aside(name, "a miniature has its own sizes")
         elif name in _TRAINING or not (name in needed or name in _SIZES):
             continue
         elif _agrees(name, entry.settled_value(), needed):
             del sheet.entries[name]
-        elif name not in needed and not name.startswith(("num_moe", "window_size", "moe_shared")):
+        elif name not in needed and not is_absent_part:
             sheet.put_aside(name, "the model has no such part")
         elif model.full_size and _agrees(name, entry.value, _needed(model.full_size)):
             sheet.put_aside(name, "a miniature has its own sizes")
@@ -90,20 +94,26 @@ def hold_to_model(sheet: Sheet, cell: Cell) -> str | None:
     )
 
 
-def left_out_notes(sheet: Sheet, cell: Cell, file_name: str) -> Iterator[str]:
+def hold_defaults_to_model(sheet: Sheet, cell: Cell, file_name: str) -> None:
     """The cell takes from its model what the file leaves out, where Megatron-LM would take its defaults."""
     if "num_layers" not in sheet.entries:  # the file does not set out to describe a model
         return
     needed = _needed(cell.model.full_size or cell.model.traits)
-    flags = [
-        flag
+    lacking = {
+        name: flag
         for name, (default, flag) in _DEFAULTS.items()
         if name in needed and sheet.value(name) is None and not _agrees(name, default, needed)
-    ]
-    if flags:
-        yield (
-            f"{file_name} lacks {', '.join(flags)}. The cell took the values of {cell.model.name}, "
-            "but with its defaults Megatron-LM would build another model."
+    }
+    if all(map(sheet.value, _REQUIRED)) and "use_checkpoint_args" not in sheet.unused:
+        for name, flag in lacking.items():
+            sheet.objections[name] = (
+                f"it lacks {flag}, so Megatron-LM would take {name}={_DEFAULTS[name][0]}, "
+                f"where {cell.model.name} has {needed[name]}"
+            )
+    elif lacking:
+        sheet.notes.append(
+            f"{file_name} lacks {', '.join(lacking.values())}. The cell took the values of "
+            f"{cell.model.name}, but with its defaults Megatron-LM would build another model."
         )
 
 

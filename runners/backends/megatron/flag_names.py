@@ -65,7 +65,7 @@ _INPUT = """
 """
 _WEIGHTS = """
     seed init_method_std embedding_init_method_std init_method_xavier_uniform data_parallel_random_init
-    initialization perform_initialization use_cpu_initialization init_model_with_meta_device
+    use_cpu_initialization init_model_with_meta_device
 """
 _GROUPS = {
     NO_BEARING: f"{_LOGGING} {_CHECKPOINTS} {_DATA} {_RUN} {_LAUNCH}",
@@ -107,6 +107,7 @@ RENAMED = {
     "bias_swiglu_fusion": "bias_activation_fusion",
     "query_key_layer_scaling": "apply_query_key_layer_scaling",
     "lr_warmup_init": "init_lr",
+    "initialization": "perform_initialization",  # it also marks the split weights for the gradient norm
 }
 # A switch: the field that it switches off. Most others are the field's name after `no_`.
 OPPOSITES = {

@@ -5,15 +5,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from runners.backends import file_options as shared
+from runners.backends.idle import is_off
 from runners.backends.megatron import flag_names as names
-from runners.backends.megatron.flag_model import hold_to_model, left_out_notes
+from runners.backends.megatron.flag_model import hold_defaults_to_model, hold_to_model
 from runners.backends.megatron.flag_schedule import take_schedule
 from runners.backends.megatron.flag_sheet import Entry, Sheet
 from runners.backends.megatron.gaps import find_gaps
 from runners.backends.megatron.translate import expert_tp
 from runners.cell import Cell
 from runners.errors import UsageError
-from runners.options_file import FileOptions, OptionsFile
+from runners.options_file import FileOptions, OptionsFile, Unapplied
 
 _SIZES = {
     "tensor_model_parallel_size": "tp",
@@ -24,9 +25,24 @@ _SIZES = {
     "data_parallel_size": "dp",
 }
 _VP = "virtual_pipeline_model_parallel_size"
+_FSDP = Unapplied(reason="matrix wraps the model in Megatron's DDP", only_in_training=True)
+# Megatron-LM's own script acts on these, and a config's field does nothing without it.
+_NEVER_APPLIED = {
+    **dict.fromkeys(("use_megatron_fsdp", "use_custom_fsdp"), _FSDP),
+    **dict.fromkeys(
+        ("qk_l2_norm", "is_hybrid_model", "heterogeneous_block_specs"),
+        Unapplied(reason="matrix builds the layers of the cell's model"),
+    ),
+}
+_NOT_ON_LOCAL_LAYERS = {
+    **dict.fromkeys(
+        ("fp8", "fp4", "quant_recipe"), Unapplied(reason="only the layers of megatron_te quantise")
+    ),
+    "activation_func_fp8_input_store": Unapplied(reason="it takes a GPU's fp8", only_in_training=True),
+}
 
 
-def read_flags(cell: Cell, file: OptionsFile) -> FileOptions:
+def read_flags(cell: Cell, file: OptionsFile, use_transformer_engine: bool = False) -> FileOptions:
     sheet = Sheet(cell.backend.options)
     for flag, value in _flags(file.content):
         _enter(sheet, Entry(flag, value, is_conditional=flag in file.conditional))
@@ -37,7 +53,7 @@ def read_flags(cell: Cell, file: OptionsFile) -> FileOptions:
     sheet.give_way_to_inline()
     refusals = [_layout_refusal(sheet, cell), _dtype_refusal(sheet, cell)]
     if not any(find_gaps(cell.model.traits)):  # otherwise the cell does not run
-        sheet.notes += left_out_notes(sheet, cell, file.name)
+        hold_defaults_to_model(sheet, cell, file.name)
         refusals += [_expert_tp_refusal(sheet, cell), hold_to_model(sheet, cell)]
     for entry in sheet.entries.values():
         entry.require_settled()
@@ -45,10 +61,20 @@ def read_flags(cell: Cell, file: OptionsFile) -> FileOptions:
         options={name: entry.value for name, entry in sheet.entries.items()} | dict.fromkeys(sheet.replaced),
         set_aside=sheet.set_aside,
         spellings={name: entry.flag for name, entry in sheet.entries.items()},
+        unapplied=_unapplied(sheet, use_transformer_engine),
         refusal=" ".join(filter(None, refusals)) or None,
         objections=sheet.objections,
         notes=tuple(sheet.notes),
     )
+
+
+def _unapplied(sheet: Sheet, use_transformer_engine: bool) -> dict[str, Unapplied]:
+    table = _NEVER_APPLIED if use_transformer_engine else _NEVER_APPLIED | _NOT_ON_LOCAL_LAYERS
+    return {
+        name: table[name]
+        for name, entry in sheet.entries.items()
+        if name in table and not is_off(entry.value)
+    }
 
 
 def _flags(content: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

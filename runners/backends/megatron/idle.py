@@ -54,7 +54,7 @@ def idle_rules(
     absent = [part for part in get("recompute_modules") or () if part in _PARTS and not get(_PARTS[part])]
     return [
         (_TRANSFORMER_ENGINE, not use_transformer_engine, "only the layers of megatron_te use it"),
-        ("fp8_* *_fp8_*", not get("fp8"), "the option fp8 is not set"),
+        ("fp8_* keep_fp8_*", not get("fp8"), "the option fp8 is not set"),
         ("*cuda_graph* enable_autocast masked_softmax_fusion", on_cpu, "it needs a GPU"),
         ("masked_softmax_fusion", cell.dtype.num_bytes == 4, "that kernel takes only bf16 and fp16"),
         ("moe_*", not get("num_moe_experts"), "the model has no experts"),

@@ -164,6 +164,9 @@ class TransformerEngineSpec(MegatronSpec):
     def idle_options(self, cell: Cell) -> dict[str, str]:
         return idle_layer_options(cell, cell.backend.options, has_engine=True)
 
+    def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
+        return read_flags(cell, file, use_transformer_engine=True)
+
     def _attention_obstacles(self, cell: Cell) -> Iterator[str]:
         family = FAMILIES.get(cell.model.traits.model_type)
         if family and family.edits:
