@@ -170,6 +170,8 @@ class StrongerRun(Record):
     """What `step` needs, where it would have passed a fault."""
 
     rate_factor: float
+    decay_factor: float
+    levels_rates: bool
     steps: int
     missed: str  # that fault
 

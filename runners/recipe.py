@@ -53,8 +53,10 @@ class Recipe(Record):
     decays_stacked_biases: bool = True  # the experts' biases, which Hugging Face holds as one matrix
     clip: NonNegativeFloat | None = None  # a declared threshold; 0 turns clipping off
     rates: tuple[NonNegativeFloat, ...] = ()  # of each step under a schedule; if empty, all use `lr`
-    # The engine does not read this one. Its rank multiplies the rate around each step of its optimizer.
+    # The engine does not read these three. Its rank applies them around each step of its optimizer.
     rate_factor: PositiveFloat = 1.0
+    decay_factor: PositiveFloat = 1.0
+    levels_rates: bool = False  # every group gets the rate of the fastest
     is_raised: bool = False  # `step` has passed at the rates that were asked for, and these are larger
 
     def rate(self, step: int) -> float:
@@ -62,7 +64,7 @@ class Recipe(Record):
 
     def decay_of(self, name: str, num_dimensions: int) -> float:
         is_vector = num_dimensions <= 1 or (name.endswith("bias") and not self.decays_stacked_biases)
-        return 0.0 if is_vector and not self.decays_vectors else self.weight_decay
+        return 0.0 if is_vector and not self.decays_vectors else self.decay_factor * self.weight_decay
 
     @property
     def clips(self) -> bool:

@@ -12,7 +12,7 @@ from runners.backends.file_effects import hold_file_to_cell, note_idle
 from runners.backends.options import watch_options
 from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches
 from runners.backends.protocol import Engine, Setup
-from runners.backends.rates import RateFactor
+from runners.backends.rates import RaisedRates
 from runners.jobs import CellJob, RankJob, RankReport, ScriptJob
 from runners.launch.cuda import require_cuda, uses_tf32
 from runners.launch.staging import STAGED_BACKEND, stage_through_host
@@ -33,7 +33,7 @@ def run(job: RankJob) -> None:
     setup = _make_setup(job, device)
     hold_file_to_cell(setup)
     watch_options(setup)
-    rates = RateFactor(job.cell.recipe.rate_factor)
+    rates = RaisedRates(job.cell.recipe)
     engine: Engine = resolve(backend.target)(setup)
     # The watch starts after the build, because a call made while a patch is being installed does not show
     # that the model uses the function.

@@ -1,41 +1,56 @@
-"""Multiplies the learning rate of each of torch's optimizers while it steps. No schedule notices that."""
+"""Raises the rate and the weight decay of torch's optimizers while they step, so that no schedule notices."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from runners.errors import UsageError
+from runners.recipe import Recipe
+
+Group = dict[str, Any]
 
 
-class RateFactor:
-    def __init__(self, factor: float) -> None:
-        self._factor, self._has_multiplied = factor, False
+class RaisedRates:
+    def __init__(self, recipe: Recipe) -> None:
+        self._recipe, self._has_raised = recipe, False
+        self._is_on = recipe.rate_factor != 1 or recipe.decay_factor != 1 or recipe.levels_rates
         self._depth = 0  # of optimizer steps within one another
-        self._own_rates: list[tuple[dict[str, Any], Any]] = []  # the groups that are multiplied right now
-        if factor != 1:
-            register_optimizer_step_pre_hook(self._multiply)
+        self._latest_rates: dict[int, float] = {}  # as the engine set them, by the id of their group
+        self._replaced: list[
+            tuple[Group, Group]
+        ] = []  # the groups that are raised now, with their own values
+        if self._is_on:
+            register_optimizer_step_pre_hook(self._raise)
             register_optimizer_step_post_hook(self._restore)
 
-    def rate(self, group: Mapping[str, Any]) -> float:
-        """The rate that this group steps with, whether its step has begun or not."""
-        is_multiplied = any(group is other for other, _ in self._own_rates)
-        return float(group.get("lr") or 0.0) * (1 if is_multiplied else self._factor)
+    def settings(self, optimizer: Any, group: Group) -> Group:
+        """Those that this group steps with, whether its step has begun or not."""
+        if self._replaced or not self._is_on:
+            return group
+        return group | self._raised(optimizer, group)
 
     def require_use(self) -> None:
-        if self._factor != 1 and not self._has_multiplied:
+        if self._is_on and not self._has_raised:
             raise UsageError("no optimizer of torch's took a step, so its rate could not be raised")
 
-    def _multiply(self, optimizer: Any, *_: Any) -> None:
+    def _raised(self, optimizer: Any, group: Group) -> Group:
+        self._latest_rates |= {id(other): float(other.get("lr") or 0.0) for other in optimizer.param_groups}
+        factors = {"lr": self._recipe.rate_factor, "weight_decay": self._recipe.decay_factor}
+        if self._recipe.levels_rates and group.get("lr"):
+            factors["lr"] *= max(self._latest_rates.values()) / float(group["lr"])
+        return {key: factor * group[key] for key, factor in factors.items() if group.get(key) is not None}
+
+    def _raise(self, optimizer: Any, *_: Any) -> None:
         self._depth += 1
-        for group in optimizer.param_groups if self._depth == 1 else ():
-            if group.get("lr") is not None:
-                self._own_rates.append((group, group["lr"]))
-                group["lr"] = group["lr"] * self._factor
-                self._has_multiplied = True
+        if self._depth > 1:
+            return
+        for group, raised in [(group, self._raised(optimizer, group)) for group in optimizer.param_groups]:
+            self._replaced.append((group, {key: group[key] for key in raised}))
+            group.update(raised)
+            self._has_raised = True
 
     def _restore(self, *_: Any) -> None:
         self._depth -= 1
-        while self._own_rates and not self._depth:
-            group, rate = self._own_rates.pop()
-            group["lr"] = rate
+        while self._replaced and not self._depth:
+            group, own = self._replaced.pop()
+            group.update(own)

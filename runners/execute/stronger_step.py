@@ -1,6 +1,5 @@
 """Runs `step` again with larger rates or more steps, where it would have passed a fault."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -16,15 +15,14 @@ _MAX_RUNS = 2
 
 def strengthened(cell: Cell, first: Measurement, measure: Callable[[Cell, int], Measurement]) -> Measurement:
     """`measure` gets a cell and the number of the run. Only an `unjudged` result of `step` is replaced."""
-    last, factor = first, 1.0
+    last, wanted = first, None
     for number in range(1, _MAX_RUNS + 1):
         if not last.stronger_run or last.results["step"].status is not Status.UNJUDGED:
             break
-        wanted = last.stronger_run.but(rate_factor=factor * last.stronger_run.rate_factor)
+        wanted = _on_top_of(wanted, last.stronger_run)
         scale = last.lowered_scale or cell.dtype.loss_scale
         last = measure(_stronger(cell.but(dtype=cell.dtype.but(loss_scale=scale)), wanted), number)
-        factor = wanted.rate_factor
-    if last is first:
+    if not wanted:
         return first
     assert first.stronger_run
     how = _describe(cell, wanted)
@@ -39,24 +37,43 @@ def strengthened(cell: Cell, first: Measurement, measure: Callable[[Cell, int], 
     )
 
 
-def _stronger(cell: Cell, wanted: StrongerRun) -> Cell:
-    spec, factor = spec_of(cell.backend), wanted.rate_factor
-    cell = cell.but(
-        checks=("step",), twin=None, steps=wanted.steps, recipe=cell.recipe.but(is_raised=factor > 1)
+def _on_top_of(earlier: StrongerRun | None, more: StrongerRun) -> StrongerRun:
+    if not earlier:
+        return more
+    return more.but(
+        rate_factor=earlier.rate_factor * more.rate_factor,
+        decay_factor=earlier.decay_factor * more.decay_factor,
+        levels_rates=earlier.levels_rates or more.levels_rates,
     )
-    if cell.recipe.rates:  # a schedule lists its rates for the cell's steps
-        return cell.but(recipe=cell.recipe.but(rates=spec.recipe(cell).rates, rate_factor=factor))
-    # An engine that takes its rate from the recipe needs no optimizer of torch's to have it multiplied.
-    faster = cell.but(recipe=cell.recipe.but(lr=factor * cell.recipe.lr))
-    if not spec.runs_itself and math.isclose(spec.recipe(faster).lr, faster.recipe.lr):
-        return faster
-    return cell.but(recipe=cell.recipe.but(rate_factor=factor))
+
+
+def _stronger(cell: Cell, wanted: StrongerRun) -> Cell:
+    spec = spec_of(cell.backend)
+    recipe = cell.recipe.but(is_raised=wanted.rate_factor > 1 or wanted.levels_rates)
+    cell = cell.but(checks=("step",), twin=None, steps=wanted.steps, recipe=recipe)
+    if recipe.rates:  # a schedule lists its rates for the cell's steps
+        recipe = recipe.but(rates=spec.recipe(cell).rates)
+    elif not spec.runs_itself:
+        # An engine that takes these from the recipe needs no optimizer of torch's to have them raised.
+        raised = recipe.but(
+            lr=wanted.rate_factor * recipe.lr, weight_decay=wanted.decay_factor * recipe.weight_decay
+        )
+        read = spec.recipe(cell.but(recipe=raised))
+        if (read.lr, read.weight_decay) == (raised.lr, raised.weight_decay):
+            return cell.but(recipe=raised)
+    return cell.but(
+        recipe=recipe.but(**wanted.model_dump(include={"rate_factor", "decay_factor", "levels_rates"}))
+    )
 
 
 def _describe(cell: Cell, wanted: StrongerRun) -> str:
     changes = []
+    if wanted.levels_rates:
+        changes.append("every group at the rate of the fastest")
     if wanted.rate_factor > 1:
         changes.append(f"every learning rate multiplied by {wanted.rate_factor:,.0f}")
+    if wanted.decay_factor > 1:
+        changes.append(f"the weight decay multiplied by {wanted.decay_factor:,.0f}")
     if wanted.steps > cell.steps:
         changes.append(f"{wanted.steps} steps")
     return f"with {' and '.join(changes)}"

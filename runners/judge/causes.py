@@ -34,7 +34,7 @@ class _Fit:
     @classmethod
     def of(cls, own: Gradient, candidate: Gradient) -> "_Fit":
         def dot(left: Gradient, right: Gradient) -> float:
-            return sum(torch.dot(left[name].flatten(), right[name].flatten().cpu()).item() for name in left)
+            return sum(spill.dot(left[name], right[name]) for name in left)
 
         scale = dot(own, candidate) / (dot(candidate, candidate) or math.inf)
         rest = {

@@ -61,11 +61,19 @@ def _wrong_labels(step: StepPlan) -> str | None:
     ]
     wrong = [pair for pair in pairs if pair[0] != pair[1] and not set(pair) <= set(step.padding_ids)]
     if not wrong:
-        return None
+        return _wrapped_labels(step.batch)
     for offset, what in _MISPLACED.items():
         if _share_labelled_at(step.batch, offset) > 0.95:
             return f"the labels make each position predict {what}"
     return f"the labels are misaligned: {len(wrong)} of {len(pairs)} in a step are not the next token"
+
+
+def _wrapped_labels(batch: Batch) -> str | None:
+    rows = [row.documents for row in batch.rows if row.documents]
+    firsts, lasts = [row[0].ids[0] for row in rows], [row[-1].labels[-1] for row in rows]
+    if firsts == lasts and len(set(firsts)) > 2:
+        return "each row's last label is its first token, as when the labels are rolled; set it to -100"
+    return None
 
 
 def _unmasked(document: Document, padding_ids: Collection[int]) -> str | None:

@@ -5,11 +5,9 @@ direction, and little of it lies along the weight.
 """
 
 import math
-import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-import torch
 from torch import Tensor
 
 from runners.judge.distances import LEAST_SIZE
@@ -29,6 +27,7 @@ class Decay:
     due: float  # the learning rate times the weight decay
     error: float  # how much more the weight shrank than it should have
     noise: float  # the part of the floor that grows with the rate
+    rounding: float  # the part that does not: that of the master, and of the factor 1 - rate × decay
 
     @classmethod
     def of(
@@ -36,22 +35,23 @@ class Decay:
     ) -> "Decay":
         """`floor` is that of the whole update, as an L2 norm."""
         size = max(spill.exact_norm(weight), LEAST_SIZE)
-        along = dot(expected, weight) / size
+        along = spill.dot(expected, weight) / size
         cosine = abs(along) / max(expected.norm().item(), LEAST_SIZE)
-        noise = floor / size * min(1.0, cosine + 2 / math.sqrt(weight.numel()))
+        share = min(1.0, cosine + 2 / math.sqrt(weight.numel()))
+        of_master = min(floor / size, 2 * FP32_ROUNDING)
         # Plain Adam adds its decay to the gradient, where it turns the whole update.
         due = 0.0 if recipe.optimizer == "adam" else recipe.lr * recipe.decay_of(name, weight.ndim)
-        return cls(name, due, (along - dot(update, weight) / size) / size, noise)
+        return cls(
+            name,
+            due,
+            (along - spill.dot(update, weight) / size) / size,
+            share * (floor / size - of_master),
+            share * of_master + FP32_ROUNDING,
+        )
 
     @property
     def floor(self) -> float:
-        """An optimizer that multiplies the weight by 1 - rate × decay rounds that factor."""
-        return self.noise + FP32_ROUNDING
-
-
-def dot(left: Tensor, right: Tensor) -> float:
-    products = spill.each_part(lambda one, other: torch.sum(one.double() * other.double()), left, right)
-    return products.sum().item()
+        return self.noise + self.rounding
 
 
 def with_decay_findings(
@@ -73,10 +73,11 @@ def with_decay_findings(
     ]
 
 
-def factor_to_see(decays: Sequence[Decay], limit: float) -> float:
-    """By how much the rate must grow for most lost decays to fail. It is infinite if no rate would do."""
-    factors = []
-    for decay in (decay for decay in decays if decay.due):
-        room = decay.due / (_MARGIN * limit) - decay.noise
-        factors.append(FP32_ROUNDING / room if room > 0 else math.inf)
-    return statistics.median_low(factors or [1.0])
+def factor_to_see(decays: Sequence[Decay], limit: float, rate_factor: float) -> float:
+    """By how much the decay must grow, at that many times the rate, for most lost decays to fail."""
+    factors = sorted(
+        _MARGIN * limit * (decay.noise + decay.rounding / rate_factor) / decay.due
+        for decay in decays
+        if decay.due and decay.noise < 1  # a weight of 0 has nothing to decay
+    )
+    return factors[3 * len(factors) // 4] if factors else 0.0

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from runners.judge.decay import dot
 from runners.judge.findings import Finding, broken
 from runners.judge.steps import Step
 from runners.observe import spill
@@ -38,9 +37,9 @@ class Downhill:
 
 def _cosine_across(one: Tensor, other: Tensor, weight: Tensor) -> float:
     """Of the parts that are at right angles to the weight, which no decay changes."""
-    size = dot(weight, weight) or math.inf
+    size = spill.dot(weight, weight) or math.inf
 
     def product(left: Tensor, right: Tensor) -> float:
-        return dot(left, right) - dot(left, weight) * dot(right, weight) / size
+        return spill.dot(left, right) - spill.dot(left, weight) * spill.dot(right, weight) / size
 
     return product(one, other) / (math.sqrt(max(0.0, product(one, one) * product(other, other))) or math.inf)

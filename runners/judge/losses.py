@@ -3,7 +3,6 @@
 import math
 import statistics
 from collections.abc import Iterator
-from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -14,13 +13,13 @@ from runners.judge.compare import Comparer
 from runners.judge.evidence import Evidence
 from runners.judge.factors import name_factor, usual_factors
 from runners.judge.findings import Finding, broken, explained, failures, not_finite
+from runners.judge.script_loss import FP32_SUM, gradient_scale
 from runners.judge.script_steps import STATIC_SCALES
 from runners.models.objective import loss_weights, other_means
 from runners.observe.pieces import Kind, Piece
 from runners.phases import FIRST_STEP, step_phase
 
 _NEAR = 0.25  # the usual factors are 2 or more, and another mean moves a loss by far less
-_FP32_SUM = 3e-6  # how closely a sum of token losses in fp32 meets the exact one
 
 
 def compare_loss(evidence: Evidence, comparer: Comparer, number: int) -> list[Finding]:
@@ -77,12 +76,8 @@ def _divisors(evidence: Evidence, number: int) -> dict[str, float]:
 
 
 def _first_gradient_scale(evidence: Evidence) -> float:
-    first, ratios = evidence.ranks(FIRST_STEP), []
-    for name in set(first.names(Kind.GRAD)).intersection(evidence.source.trained):
-        with suppress(Malformed):
-            if size := evidence.reference.tensor(FIRST_STEP, Kind.GRAD, name).norm().item():
-                ratios.append(evidence.parameter(first, Kind.GRAD, name).values.norm().item() / size)
-    return statistics.median(ratios or [1.0]) or 1.0
+    truth = {name: evidence.reference.tensor(FIRST_STEP, Kind.GRAD, name) for name in evidence.source.trained}
+    return gradient_scale(evidence.ranks(FIRST_STEP), truth)
 
 
 def _mean(pieces: RankPieces) -> float:
@@ -113,9 +108,9 @@ def _other_mean(evidence: Evidence, value: float) -> Iterator[str]:
         return
     factors = [1.0, *usual_factors(cell, batch).values()]
     declared = (losses @ loss_weights(cell, batch)).item()
-    if any(math.isclose(value, factor * declared, rel_tol=10 * _FP32_SUM) for factor in factors):
+    if any(math.isclose(value, factor * declared, rel_tol=10 * FP32_SUM) for factor in factors):
         return
     for mean in other_means(cell, batch):
         other = (losses @ mean.weights).item()
-        if any(math.isclose(value, factor * other, rel_tol=_FP32_SUM) for factor in factors):
+        if any(math.isclose(value, factor * other, rel_tol=FP32_SUM) for factor in factors):
             yield describe_mean(evidence, batch, mean, value / other, 1e-4)

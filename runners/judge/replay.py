@@ -15,6 +15,7 @@ from runners.judge.script_loss import why_unknown, with_recorded_gradients
 from runners.judge.script_steps import (
     Steps,
     clip_by_hand,
+    dropped_batches,
     dropped_step_faults,
     num_skipped,
     static_scale,
@@ -130,13 +131,15 @@ def _unfollowed(cell: Cell, plan: Plan, steps: Steps, is_recorded: bool) -> Iter
             if not number:
                 yield from _results(cell, lambda spec: spec.name == "grads", Status.UNJUDGED, reason)
     # Larger rates than the script's own can make a gradient jump.
-    if not (cell.recipe.is_raised or plan.nan_faults) and (reason := unexplained_skip(steps) or ""):
-        yield from _results(cell, lambda spec: spec.judges_updates, Status.UNJUDGED, reason)
+    if not (cell.recipe.is_raised or plan.nan_faults) and (
+        doubt := dropped_batches(steps) or unexplained_skip(steps)
+    ):
+        yield from _results(cell, lambda spec: spec.judges_updates, Status.UNJUDGED, doubt)
 
 
 def _with_training(cell: Cell, plan: Plan, first: Sequence[RecordedStep]) -> Cell:
     recipe = next((group.recipe for group in first[0].groups if group.recipe), cell.recipe).but(
-        rate_factor=1.0
+        rate_factor=1.0, decay_factor=1.0
     )
     loss_scale = first[0].loss_scale * (static_scale(first[0]) if cell.dtype.name == "fp16" else 1)
     clip = plan.steps[0].clip

@@ -2,10 +2,11 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import torch
+from torch import Tensor
 
 from runners.cell import Cell
 from runners.jobs import ReplayJob
@@ -27,7 +28,7 @@ from runners.recipe import RECORDED
 HOW_TO_DECLARE = (
     "If it is meant, give the backend file `objective: recorded`, or a function as its `objective`"
 )
-_FP32_SUM = 1e-5
+FP32_SUM = 3e-6  # how closely a sum of token losses in fp32 meets the exact one
 
 
 def why_unknown(
@@ -44,7 +45,7 @@ def why_unknown(
         if "other" in shapes:
             return "it has other terms than the tokens' cross entropies"
         # A balancing loss, or labels on padding, blur the weights that are read off.
-        is_clear = not (step.training_doubts or any(rank.balancing_coefficient for rank in ranks))
+        is_clear = not any(rank.labels_padding or rank.balancing_coefficient for rank in ranks)
         if is_clear and not _has_weights_of_a_mean(cell, step.batch, recording):
             return "it gives the tokens' cross entropies unequal weights"
     return None
@@ -55,7 +56,7 @@ def _open(job: ReplayJob, number: int, batch: Batch) -> Recording:
     return Recording.open(job.ranks, step_phase(number), num_ranks, first_tokens(batch, num_ranks))
 
 
-def _means(cell: Cell, batch: Batch) -> list[torch.Tensor]:
+def _means(cell: Cell, batch: Batch) -> list[Tensor]:
     over_tokens = cell.but(objective=cell.objective.but(loss_mean="tokens"))
     return [loss_weights(over_tokens, batch), *(mean.weights for mean in other_means(over_tokens, batch))]
 
@@ -65,7 +66,7 @@ def _has_value_of_a_mean(cell: Cell, batch: Batch, recording: Recording) -> bool
     losses = assemble(recording.pieces(Kind.TOKEN_LOSS), (batch.num_tokens, 1)).values[:, 0]
     value = statistics.fmean(piece.tensor.item() for _, piece in recording.pieces(Kind.LOSS))
     return any(
-        math.isclose(value, factor * (losses @ weights).item(), rel_tol=_FP32_SUM)
+        math.isclose(value, factor * (losses @ weights).item(), rel_tol=FP32_SUM)
         for weights in _means(cell, batch)
         for factor in (1.0, *usual_factors(cell, batch).values())
     )
@@ -84,7 +85,8 @@ def _has_weights_of_a_mean(cell: Cell, batch: Batch, recording: Recording) -> bo
 def with_recorded_gradients(job: ReplayJob, plan: Sequence[StepPlan], rescaled: float | None) -> Cell:
     """The cell, with an objective that is the script's own gradient at its logits.
 
-    The script may divide its gradients later, by a count or by `rescaled`. Its first gradient shows by which.
+    The ranks' gradients are summed or averaged, and then multiplied by `rescaled`. Where that was not seen,
+    it may be any usual count. The first gradient shows which.
     """
     cell, folder, first = job.cell, job.folder / "recorded", plan[0].batch
     gradients = [
@@ -94,8 +96,9 @@ def with_recorded_gradients(job: ReplayJob, plan: Sequence[StepPlan], rescaled: 
     scale = _scale_of_first_gradient(job, first, gradients[0])
 
     def factors(batch: Batch) -> dict[str, float]:
-        own = rescaled or 1.0
-        return {"sum": 1.0, **usual_factors(cell, batch), "own": own, "own mean": own / cell.layout.dp}
+        if rescaled:
+            return {"sum": rescaled, "mean": rescaled / cell.layout.dp}
+        return {"sum": 1.0, **usual_factors(cell, batch)}
 
     name = min(factors(first), key=lambda name: abs(math.log(scale / factors(first)[name])))
     for number, (step, gradient) in enumerate(zip(plan, gradients, strict=True)):
@@ -107,12 +110,16 @@ def _scale_of_first_gradient(job: ReplayJob, batch: Batch, gradient: RecordedGra
     truth = ReferenceModel(job.cell, open_source(job.cell, job.weights), torch.device(job.device))
     truth.recorded = gradient
     truth.backward(batch, Sink({Kind.ROUTING}), {})
-    recording, ratios = _open(job, 0, batch), []
-    for name, expected in truth.gradients.items():
+    return gradient_scale(_open(job, 0, batch), truth.gradients)
+
+
+def gradient_scale(recording: Recording, truth: Mapping[str, Tensor]) -> float:
+    """The median ratio of the norms of the recorded gradients to these."""
+    ratios = []
+    for name, expected in truth.items():
         with suppress(Malformed):
             if size := expected.norm().item():
-                ratios.append(
-                    whole(recording.pieces(Kind.GRAD, name), expected.shape).values.norm().item() / size
-                )
+                own = whole(recording.pieces(Kind.GRAD, name), expected.shape).values
+                ratios.append(own.norm().item() / size)
     scale = statistics.median(ratios or [1.0])
     return scale if 0 < scale < math.inf else 1.0

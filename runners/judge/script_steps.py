@@ -12,15 +12,15 @@ Steps = Sequence[Sequence[RecordedStep]]  # by step, and then by rank
 # A loss scale that a script fixes itself is one of these.
 STATIC_SCALES = (*(2.0**power for power in range(1, 25)), *(10.0**power for power in range(1, 7)))
 _ROUNDING = 2e-3
-# A dynamic scale settles near the largest that fits, so the next batch may well overflow at it, or at half.
-_SETTLING = 4
+# A dynamic scale settles at the largest that fits, so a batch may well overflow at it, but seldom at half.
+_SETTLING = 2
 
 
 def dropped_step_faults(cell: Cell, steps: Steps) -> Iterator[str]:
     if count := sum(rank.num_dropped_nan_passes for ranks in steps for rank in ranks):
         yield (
-            f"the forward pass gave NaN or infinity in {count} of the script's microbatches, which it then "
-            "dropped. No loss scale reaches a forward pass"
+            f"the forward pass or the loss gave NaN or infinity in {count} of the script's microbatches, "
+            "which it then dropped. No loss scale reaches a forward pass"
         )
     elif (count := num_skipped(steps)) and cell.dtype.name != "fp16":
         yield f"the gradient was not finite in {count} of the script's steps, which it skipped"
@@ -30,8 +30,17 @@ def num_skipped(steps: Steps) -> int:
     return sum(len(ranks[0].skipped_scales) for ranks in steps)
 
 
+def dropped_batches(steps: Steps) -> str | None:
+    if count := sum(rank.num_dropped_batches for ranks in steps for rank in ranks):
+        return (
+            f"{count} of the script's batches went forward and never backward, as when it drops a NaN loss. "
+            "If they are an evaluation, run them under no_grad or model.eval()"
+        )
+    return None
+
+
 def unexplained_skip(steps: Steps) -> str | None:
-    """Steps that were skipped well below a scale that had fitted. Those may have had a NaN at any scale."""
+    """Steps that were skipped below a scale that had fitted. Those may have had a NaN at any scale."""
     fitted = 0.0
     for first, *_ in steps:
         if first.skipped_scales and (scale := min(first.skipped_scales)) * _SETTLING <= fitted:

@@ -11,7 +11,6 @@ from torch import Tensor
 from runners.judge.assemble import Malformed
 from runners.judge.causes import assembled_gradients, gradient_at
 from runners.judge.compare import Comparer
-from runners.judge.decay import dot
 from runners.judge.evidence import Evidence
 from runners.judge.parameter_floors import gradient_sizes
 from runners.observe import spill
@@ -105,4 +104,4 @@ class _Search:
         }
 
     def _product(self, left: Tensors, right: Tensors) -> float:
-        return sum(dot(left[name], right[name]) / unit / unit for name, unit in self._units.items())
+        return sum(spill.dot(left[name], right[name]) / unit / unit for name, unit in self._units.items())

@@ -5,7 +5,7 @@ So the rounding of one step does not count against the next, and all steps have 
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from runners.judge.assemble import Malformed
 from runners.judge.compare import Comparer
 from runners.judge.compare_parameters import ParameterComparer
-from runners.judge.decay import Decay, factor_to_see, with_decay_findings
+from runners.judge.decay import Decay, with_decay_findings
 from runners.judge.distances import parameter_errors
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, failures
@@ -41,8 +41,7 @@ class Step:
     clip: float
     # A script's own for each parameter, in place of the cell's. None for an optimizer with no model.
     recipes: Mapping[str, Recipe | None] | None = None
-    # Filled in as the updates are compared: the factor on the rate at which a lost weight decay would show.
-    factor_to_see_decay: float = 1.0
+    decays: list[Decay] = field(default_factory=list)  # filled in as the updates are compared
 
     @property
     def reports_gradients(self) -> bool:
@@ -120,7 +119,6 @@ def compare_updates(
     stand_in: StandIn | None = None,
 ) -> list[Finding]:
     cell, each = step.evidence.cell, ParameterComparer(comparer, noun)
-    decays = []
     for name, prediction in predictions:
         recipe = step.recipe(name) or cell.recipe
         expected, size = prediction.update, update_size(prediction.update, step.before[name])
@@ -138,10 +136,11 @@ def compare_updates(
             each.add_problem(name, _NO_MASTER)
         each.add(name, update, expected, size, floor)
         if not comparer.tolerance:
-            decays.append(Decay.of(name, step.before[name], update, expected, floor.overall * size, recipe))
+            step.decays.append(
+                Decay.of(name, step.before[name], update, expected, floor.overall * size, recipe)
+            )
     findings = each.findings()
-    step.factor_to_see_decay = factor_to_see(decays, comparer.limits.scale)
-    findings = with_decay_findings(findings, decays, comparer.limits.scale, noun)
+    findings = with_decay_findings(findings, step.decays, comparer.limits.scale, noun)
     if failures(findings):
         each.plot_worst()
     # In a warm-up the first rates are too small to show anything, which must not count as a noisy floor.

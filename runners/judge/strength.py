@@ -14,8 +14,10 @@ from runners.cell import Cell
 from runners.jobs import StrongerRun
 from runners.judge.causes import gradient_at
 from runners.judge.compare import Comparer
+from runners.judge.decay import Decay, factor_to_see
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding
+from runners.judge.plan import StepPlan
 from runners.judge.reference import floor_key
 from runners.judge.updates import total_norm
 from runners.observe import spill
@@ -24,9 +26,8 @@ from runners.phases import step_phase
 
 # How far a step should move the weights, so that even one small stale module shows: by so many of the dtype's
 # rounding steps, and at least by the second figure. In bf16, our own recipe moves a miniature about that far.
-_WANTED_MOVE, _LEAST_WANTED_MOVE = 50, 1e-3
+_WANTED_MOVE, _LEAST_WANTED_MOVE = 50, 4e-3
 _ENOUGH = 0.25  # of that
-_MOST_MOVE = 0.1  # for the sake of the decay alone
 _UNSEEN_MOVE = 3e-7  # fp32 rounds a smaller one away
 # Trained weights would not survive such a move. They go only so far that old ones fail by this many limits.
 _ENOUGH_EXCESS, _WANTED_EXCESS = 2, 8
@@ -34,10 +35,11 @@ _DISORDER = 4  # times a limit, as for any near miss
 _STALE, _NO_DECAY = "a forward pass on old weights", "a lost weight decay"
 
 
-def movement(before: Mapping[str, Tensor], after: Mapping[str, Tensor]) -> float:
-    """A matrix's largest change in a step, over its RMS. Of all matrices, the upper quartile."""
-    shares = []
-    for name in [name for name in before if before[name].ndim > 1] or before:
+def movement(before: Mapping[str, Tensor], after: Mapping[str, Tensor], plan: StepPlan) -> float:
+    """A matrix's largest change in a step, over its RMS: the upper quartile of those near the top rate."""
+    slow = {name for group in plan.groups or () if group.rate < _ENOUGH * plan.rate for name in group.names}
+    names, shares = [name for name in before if name not in slow], []
+    for name in [name for name in names if before[name].ndim > 1] or names:
         if change := spill.largest_difference(before[name], after[name]):
             size = max(spill.exact_norm(before[name]), spill.exact_norm(after[name]))
             shares.append(change * math.sqrt(before[name].numel()) / size)
@@ -52,7 +54,7 @@ def stronger_run(
     evidence: Evidence,
     comparer: Comparer,
     moves: Sequence[float],
-    decay_factor: float,
+    decays: Sequence[Decay],
     older: Mapping[str, Tensor],
 ) -> StrongerRun | None:
     """`moves` has each step's movement, and `older` the masters from before the last step but one."""
@@ -66,16 +68,30 @@ def stronger_run(
         stale_factor = (
             1.0 if excess >= _ENOUGH_EXCESS else min(stale_factor, _WANTED_EXCESS / max(excess, 1e-9))
         )
-    if decay_factor > stale_factor and decay_factor * max(moves) > _MOST_MOVE:
-        evidence.not_witnessed("the weight decay", f"it is too small beside the update for {cell.dtype.name}")
-        decay_factor = 1.0
-    if is_followed and max(stale_factor, decay_factor) <= 1:
+    rate_factor = _rounded_up(stale_factor)
+    levels_rates = _has_slow_group(evidence, rate_factor * moved / wanted)
+    decay_factor = factor_to_see(decays, comparer.limits.scale, rate_factor)
+    misses_stale = rate_factor > 1 or levels_rates or not is_followed
+    if not misses_stale and decay_factor <= 1:
         return None
     return StrongerRun(
-        rate_factor=max(_rounded_up(stale_factor), _rounded_up(2 * decay_factor if decay_factor > 1 else 1)),
+        rate_factor=rate_factor,
+        decay_factor=_rounded_up(2 * decay_factor) if decay_factor > 1 else 1.0,
+        levels_rates=levels_rates,
         steps=_fewest_steps(moves) if is_followed else cell.steps + 1,
-        missed=_STALE if stale_factor > 1 or not is_followed else _NO_DECAY,
+        missed=_STALE if misses_stale else _NO_DECAY,
     )
+
+
+def _has_slow_group(evidence: Evidence, reach: float) -> bool:
+    """Whether a script's slowest group stays too near, if the fastest goes this share of the wanted way."""
+    shares = [
+        min(group.rate for group in plan.groups if group.rate) / plan.rate
+        for plan in evidence.plan[:-1]
+        if plan.groups and plan.rate > 0
+    ]
+    share = max(shares, default=1.0)
+    return share < _ENOUGH and share * reach < _ENOUGH and not evidence.cell.recipe.levels_rates
 
 
 def _fewest_steps(moves: Sequence[float]) -> int:

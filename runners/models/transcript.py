@@ -69,6 +69,7 @@ class RecordedStep(Record):
     has_logits: bool
     is_finite: bool  # its forward passes were
     balancing_coefficient: float
+    labels_padding: bool
     loss_shape: LossShape
     has_whole_gradient: bool  # all of the loss's gradient was recorded, at the logits
     groups: tuple[Group, ...]
@@ -84,6 +85,7 @@ class RecordedStep(Record):
     num_dropped_nan_passes: (
         int  # forward passes since the step before that were not finite, and not trained on
     )
+    num_dropped_batches: int  # that went forward in training mode, and never backward
 
 
 class Transcript(Record):

@@ -91,5 +91,13 @@ def exact_norm(tensor: Tensor) -> float:
     return each_part(lambda rows: torch.linalg.vector_norm(rows, dtype=torch.float64), tensor).norm().item()
 
 
+def dot(left: Tensor, right: Tensor) -> float:
+    return (
+        each_part(lambda a, b: torch.dot(a.double().flatten(), b.double().flatten()), left, right)
+        .sum()
+        .item()
+    )
+
+
 def is_finite(tensor: Tensor) -> bool:
     return bool(each_part(lambda rows: rows.isfinite().all(), tensor).all())

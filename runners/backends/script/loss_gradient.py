@@ -4,7 +4,7 @@ For a sum of cross entropies with factors w, that gradient is w × (softmax - on
 """
 
 import math
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -83,26 +83,38 @@ def _sums(weights: Tensor, losses: Tensor) -> tuple[float, float]:
     return terms.sum().item(), terms.abs().sum().item()
 
 
-def shape_of(passes: Sequence[PassLoss | None], value: float | None, dtype: torch.dtype) -> LossShape:
-    """`value` is the loss that the script ran backward from, if it should have no other term."""
+def shape_of(
+    passes: Sequence[PassLoss | None], value: float | None, dtype: torch.dtype, is_rounded: bool
+) -> LossShape:
+    """`value` is the loss, if it should have no other term. With `is_rounded`, it was computed in 16 bits."""
     seen, tolerance = [loss for loss in passes if loss], loss_tolerance(dtype)
     if len(seen) < len(passes):
         return "unseen"
     if any(loss.misfit > tolerance for loss in seen):
         return "other"
+    if not is_rounded:  # the rounding of the gradient then averages out over the tokens
+        tolerance = max(loss_tolerance(torch.float32), tolerance / 8)
     total, magnitude = sum(loss.total for loss in seen), sum(loss.magnitude for loss in seen)
     return "other" if value is not None and abs(value - total) > tolerance * magnitude else "weighted"
 
 
 def reaches_weights(roots: Iterable[Any], barriers: Collection[Any]) -> bool:
     """Whether a gradient can flow from these nodes of autograd's graph to a leaf, past none of `barriers`."""
+    return any(hasattr(node, "variable") for node in _nodes(roots, barriers))
+
+
+def has_16_bit_values(roots: Iterable[Any], barriers: Collection[Any]) -> bool:
+    """Of the results between those nodes. autograd has no public getter for their dtypes."""
+    return any(
+        result.dtype.itemsize < 4 for node in _nodes(roots, barriers) for result in node._input_metadata
+    )
+
+
+def _nodes(roots: Iterable[Any], barriers: Collection[Any]) -> Iterator[Any]:
     waiting, seen = list(roots), set(barriers)
     while waiting:
         node = waiting.pop()
-        if node is None or node in seen:
-            continue
-        if hasattr(node, "variable"):
-            return True
-        seen.add(node)
-        waiting += [earlier for earlier, _ in node.next_functions]
-    return False
+        if node is not None and node not in seen:
+            yield node
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]

@@ -12,14 +12,14 @@ _DEEPSPEED_ADAMS = ("FusedAdam", "DeepSpeedCPUAdam")
 _USUAL = {"amsgrad": False, "maximize": False, "dampening": 0, "bias_correction": True}
 
 
-def read_recipe(optimizer: Any, group: Mapping[str, Any], rate: float, base: Recipe) -> Recipe:
+def read_recipe(optimizer: Any, group: Mapping[str, Any], base: Recipe) -> Recipe:
     """One parameter group's present settings. A subclass may do anything, so the class must be exact."""
     kind, name = type(optimizer), type(optimizer).__name__
     for key, usual in _USUAL.items():
         if group.get(key, usual) != usual:
             raise CannotFollow(f"the optimizer's {key}={group[key]}")
-    if rate < 0:
-        raise CannotFollow(f"the learning rate {rate:g}")
+    if (group.get("lr") or 0) < 0:
+        raise CannotFollow(f"the learning rate {float(group['lr']):g}")
     if kind is torch.optim.SGD:
         own = {"optimizer": "sgd", "momentum": float(group["momentum"]), "nesterov": group["nesterov"]}
     elif kind in (torch.optim.Adam, torch.optim.AdamW):
@@ -28,9 +28,8 @@ def read_recipe(optimizer: Any, group: Mapping[str, Any], rate: float, base: Rec
         own = _adam(group, bool(optimizer.adam_w_mode))
     else:
         raise CannotFollow(f"the optimizer {name}")
-    return base.but(
-        **own, lr=rate, rate_factor=1.0, weight_decay=float(group["weight_decay"]), decays_vectors=True
-    )
+    rates = {"lr": float(group["lr"]), "weight_decay": float(group["weight_decay"])}
+    return base.but(**own, **rates, rate_factor=1.0, decay_factor=1.0, decays_vectors=True)
 
 
 def rounds_its_updates(optimizer: Any) -> bool:

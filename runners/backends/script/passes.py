@@ -34,6 +34,7 @@ class Pass:
     inputs: Inputs
     sink: Sink
     autocasts: bool
+    is_training: bool  # the model was in training mode
     is_open: bool = True  # its outputs have not been seen yet
     given: Tensor | None = None  # the labels that the model was given, shifted
     inferred: Tensor | None = None  # those that the gradient shows
@@ -116,7 +117,7 @@ class PassWatch:
             self._tapped.add(id(model))
             tap_hf_modules(self._taps, plain_modules(model), self._traits)
         autocasts = torch.is_autocast_enabled(named["input_ids"].device.type)
-        self._current = current = Pass(model, Inputs.of(named), Sink(kinds), autocasts)
+        self._current = current = Pass(model, Inputs.of(named), Sink(kinds), autocasts, stack.training)
         self.passes.append(current)
         self._watching.close()
         self._watching.enter_context(self._taps.watching(current.sink, current.inputs.tokens))

@@ -113,9 +113,8 @@ class _ScriptRank:
         def before_backward(tensors: Any, gradients: Any) -> None:
             steps.see_backward()
             tensors = _listed(tensors)
-            recorder.before_backward(
-                tensors, [None] * len(tensors) if gradients is None else _listed(gradients)
-            )
+            factors = [None] * len(tensors) if gradients is None else _listed(gradients)
+            recorder.loss.add(tensors, factors, recorder.watch.passes)
             self._note_progress()
 
         @ours
@@ -130,8 +129,10 @@ class _ScriptRank:
             if not depth[0]:
                 before_backward(tensors, grad_tensors)
             depth[0] += 1
-            original(tensors, grad_tensors, *rest, **more)
-            depth[0] -= 1
+            try:
+                original(tensors, grad_tensors, *rest, **more)
+            finally:
+                depth[0] -= 1
             if not depth[0]:
                 after_backward()
 

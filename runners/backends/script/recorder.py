@@ -5,22 +5,22 @@ from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
 import torch
-from torch import Tensor
 
-from runners.backends.rates import RateFactor
+from runners.backends.rates import RaisedRates
 from runners.backends.script.doubts import forward_doubts, training_doubts
-from runners.backends.script.loss_gradient import PassLoss, reaches_weights, shape_of
 from runners.backends.script.merging import calls_merge
 from runners.backends.script.optimizers import read_recipe, rounds_its_updates
 from runners.backends.script.passes import Pass, PassWatch
+from runners.backends.script.step_loss import StepLoss
 from runners.backends.script.stepping import Clipping, Stepper
 from runners.backends.script.trained_model import TrainedModel
 from runners.backends.script.trainer_settings import TrainerSettings
 from runners.backends.script.wrapping import ours
 from runners.errors import UsageError
 from runners.jobs import ScriptJob
+from runners.models.batch import IGNORED
 from runners.models.source import open_source
-from runners.models.transcript import Group, LossShape, RecordedStep, Transcript, loss_tolerance
+from runners.models.transcript import Group, LossShape, RecordedStep, Transcript
 from runners.observe.mismatches import mismatches
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
@@ -71,11 +71,10 @@ class Recorder:
         self.watch = PassWatch(job.cell.model.traits, self._before_pass)
         self.trainer = TrainerSettings()
         self.transcript = Transcript()
-        self._rates = RateFactor(job.cell.recipe.rate_factor)
-        self._loss = 0.0  # all that this step has run backward from
-        self._has_bypass = False  # some of its gradient went past the recorded outputs
+        self._rates = RaisedRates(job.cell.recipe)
+        self.loss = StepLoss()
         self._skipped_scales: list[float] = []
-        self._num_dropped_nan_passes = 0
+        self._num_dropped_nan_passes = self._num_dropped_batches = 0
         self.num_idle_updates = self.num_idle_passes = 0
         self.model: TrainedModel | None = None
         self._open: _OpenStep | None = None
@@ -109,13 +108,6 @@ class Recorder:
                 "Give it a smaller batch or length, or add miniature=true."
             )
 
-    def before_backward(self, tensors: Sequence[Tensor], gradients: Sequence[Tensor | None]) -> None:
-        for loss, factor in zip(tensors, gradients, strict=True):
-            if loss.numel() == 1:
-                self._loss += (loss.detach().double() * (1 if factor is None else factor)).sum().item()
-        nodes = [node for one in self.watch.passes for node in one.outputs.nodes]
-        self._has_bypass |= reaches_weights([loss.grad_fn for loss in tensors], nodes)
-
     @ours
     def before_update(self, stepper: Stepper) -> bool:
         passes = self._open.passes if self._open else [each for each in self.watch.passes if each.is_trained]
@@ -133,7 +125,7 @@ class Recorder:
         if not self._open:
             sink = Sink({Kind.LOSS, Kind.GRAD, Kind.GRAD_NORM, Kind.MASTER})
             self._open = _OpenStep(stepper, sink, passes, stepper.loss_scale)
-            self._open.sink.loss(self._loss / stepper.loss_scale)
+            self._open.sink.loss(self.loss.value / stepper.loss_scale)
         step, members = self._open, {names[each] for *_, held in groups for each in held}
         if self._cell.num_steps:
             # Another optimizer's parameters may not be clipped or unscaled yet, so its own step has the say.
@@ -145,11 +137,12 @@ class Recorder:
         for optimizer, group, held in groups:
             if not held:
                 continue
-            rate, recipe = self._rates.rate(group), None
+            settings, recipe = self._rates.settings(optimizer, group), None
             try:
-                recipe = read_recipe(optimizer, group, rate, self._cell.recipe)
+                recipe = read_recipe(optimizer, settings, self._cell.recipe)
             except CannotFollow as what:
                 step.obstacle = str(what)
+            rate = float(settings.get("lr") or 0.0)
             step.groups.append(Group(names=[names[each] for each in held], rate=rate, recipe=recipe))
         return True
 
@@ -163,12 +156,20 @@ class Recorder:
     def skip_update(self, loss_scale: float) -> None:
         if self.watch.passes:
             self._skipped_scales.append(loss_scale)
-        self._forget_passes(kept=())
+        num_nan_passes = sum(not one.is_finite for one in self.watch.passes)
+        self._num_dropped_nan_passes += max(num_nan_passes, self.loss.num_not_finite)
+        self._forget_step()
 
-    def _forget_passes(self, kept: Sequence[Pass]) -> None:
-        dropped = (one for one in self.watch.passes if not any(one is other for other in kept))
-        self._num_dropped_nan_passes += sum(not one.is_finite for one in dropped)
-        self._open, self._loss, self._has_bypass = None, 0.0, False
+    def _count_idle_passes(self, trained: Sequence[Pass]) -> None:
+        for idle in (one for one in self.watch.passes if not one.is_trained):
+            self.num_idle_passes += 1
+            self._num_dropped_nan_passes += not idle.is_finite
+            # A pass in eval mode is an evaluation, and one over a trained batch gives old log-probabilities.
+            is_repeated = any(idle.inputs.ids.equal(one.inputs.ids) for one in trained)
+            self._num_dropped_batches += idle.is_training and not is_repeated
+
+    def _forget_step(self) -> None:
+        self._open, self.loss = None, StepLoss()
         self.watch.passes.clear()
 
     def _record_start(self, model: TrainedModel, stepper: Stepper, autocasts: bool) -> None:
@@ -198,10 +199,12 @@ class Recorder:
         if not (step := self._open) or not self.model:
             return
         number, recorded = len(self.transcript.steps), self._cell.recorded
-        self.num_idle_passes += len(self.watch.passes) - len(step.passes)
-        shape = self._read_loss(step)
-        has_whole_gradient = shape != "unseen" and not (self._has_bypass or step.balances)
-        self._forget_passes(kept=step.passes)
+        self._count_idle_passes(step.passes)
+        shape = self.loss.read_shape(
+            step.passes, getattr(torch, self._cell.dtype.torch_name), step.loss_scale
+        )
+        has_whole_gradient = shape != "unseen" and not (self.loss.has_bypass or step.balances)
+        self._forget_step()
         if step.clipping.norm is not None:
             step.sink.grad_norm(step.clipping.norm)
         if EVERY_STEP in recorded or (not number and self._cell.layout.zero):
@@ -215,7 +218,7 @@ class Recorder:
             self._save(FORWARD, forward)
         steps = (*self.transcript.steps, self._transcribe(step, shape, has_whole_gradient))
         self.transcript = self.transcript.but(steps=steps, had_noise=self.watch.had_noise)
-        self._skipped_scales, self._num_dropped_nan_passes = [], 0
+        self._skipped_scales, self._num_dropped_nan_passes, self._num_dropped_batches = [], 0, 0
         if self.is_done and TRAINED in recorded:
             weights, masters = self.model.weights(step.stepper), self.model.masters(step.stepper)
             self._record(TRAINED, {Kind.WEIGHT: weights, Kind.MASTER: masters})
@@ -223,17 +226,6 @@ class Recorder:
             if script and calls_merge(script) and (merged := self.model.merged(step.stepper)):
                 self._record(MERGED, {Kind.WEIGHT: merged})
         self._on_step()
-
-    def _read_loss(self, step: _OpenStep) -> LossShape:
-        losses = [PassLoss.of(one.outputs, one.targets) for one in step.passes]
-        dtype = getattr(torch, self._cell.dtype.torch_name)
-        shape = shape_of(losses, None if step.balances else self._loss, dtype)
-        for one, loss in zip(step.passes, losses, strict=True):
-            if loss:
-                loss.report(one.sink, one.inputs.tokens, shape, step.loss_scale)
-                if loss.misfit > loss_tolerance(dtype):
-                    one.take_next_tokens_as_labels()
-        return shape
 
     def _transcribe(self, step: _OpenStep, shape: LossShape, has_whole_gradient: bool) -> RecordedStep:
         passes, coefficient = step.passes, self.trainer.balancing_coefficient
@@ -249,6 +241,8 @@ class Recorder:
             has_logits=all(each.sink.num_positions for each in passes),
             is_finite=all(one.is_finite for one in passes),
             balancing_coefficient=coefficient if step.balances else 0.0,
+            num_dropped_batches=self._num_dropped_batches,
+            labels_padding=any((one.targets[~one.inputs.is_real] != IGNORED).any() for one in passes),
             loss_shape=shape,
             has_whole_gradient=has_whole_gradient,
             groups=step.groups,

@@ -31,7 +31,7 @@ def judge(evidence: Evidence) -> CheckResult:
     masters: Mapping[str, Tensor] = evidence.initial_masters()
     before = older = masters  # the masters before the latest step, and before the one before it
     findings: list[Finding] = []
-    downhill, moves, decay_factors, has_clipped = Downhill(), [], [], False
+    downhill, moves, decays, has_clipped = Downhill(), [], [], False
     for number in range(cell.num_steps):
         plan, phase = evidence.plan[number], step_phase(number)
         older, before = before, masters
@@ -43,8 +43,9 @@ def judge(evidence: Evidence) -> CheckResult:
         if failures(findings):
             return conclude("step", findings, comparer.series)
         masters = {**before, **step.after}
-        moves.append(movement(before, masters))
-        decay_factors += [step.factor_to_see_decay] if plan.rate else []
+        moves.append(movement(before, masters, plan))
+        if plan.rate >= max(other.rate for other in evidence.plan):
+            decays = step.decays
         has_clipped |= (step.reported_norm or 0.0) > plan.clip
     obstacle = next(filter(None, (plan.obstacle for plan in evidence.plan)), None)
     if step.reports_gradients and not obstacle and cell.saves_and_reloads:
@@ -56,10 +57,16 @@ def judge(evidence: Evidence) -> CheckResult:
         return CheckResult(check="step", status=Status.ERROR, reason=reason)
     if (clip := evidence.plan[-1].clip) < NO_CLIP and not (has_clipped or obstacle):
         evidence.not_witnessed(f"the clip at {clip:g}", "no gradient was that large")
-    stronger = None if obstacle else stronger_run(evidence, comparer, moves, min(decay_factors), older)
+    stronger = None if obstacle else stronger_run(evidence, comparer, moves, decays, older)
     findings += _trained_weights(evidence, masters)
     if cell.model.adapter and not failures(findings):
-        findings += compare_merged(evidence, comparer, masters)
+        merged = compare_merged(evidence, comparer, masters)
+        if evidence.batch.is_recorded and (wrong := failures(merged)):
+            reason = (
+                f"the script is stopped before it merges, and peft's merge alone goes wrong: {wrong[0].what}"
+            )
+            return CheckResult(check="step", status=Status.UNJUDGED, where=wrong[0].where, reason=reason)
+        findings += merged
     result = conclude("step", findings, comparer.series)
     if result.status is Status.FAIL or result.reason == NO_FLOOR:
         return result

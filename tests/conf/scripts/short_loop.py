@@ -20,11 +20,20 @@ if "fsdp" in on:
 weights = list(model.parameters())
 if "flips_one" in on:
     model.model.norm.weight.register_hook(torch.neg)
+if "nan_backward" in on:
+    model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan if step % 2 else gradient)
 rate = 2e-5 if "small_rate" in on else 1e-3
 if "rmsprop" in on:
     optimizer = torch.optim.RMSprop(
         weights[1:] if "leaves_one_out" in on else weights, rate, maximize="uphill" in on
     )
+elif "slow_group" in on:
+    slow = model.model.layers[0].mlp.down_proj
+    others = [weight for weight in weights if weight is not slow.weight]
+    optimizer = torch.optim.AdamW([{"params": others}, {"params": [slow.weight], "lr": rate / 1000}], rate)
+    first = slow.weight.detach().clone()
+    if "stale_module" in on:
+        slow.forward = lambda values: F.linear(values, slow.weight + (first - slow.weight).detach())
 else:
     optimizer = torch.optim.AdamW(weights, rate)
 scaler = torch.amp.GradScaler("cpu", enabled=dtype == torch.float16)
@@ -40,6 +49,11 @@ def compute_loss(ids, step):
         return model(ids, labels=labels[:, -KEPT:], logits_to_keep=KEPT).loss
     if "nan_mask" in on and step % 2:
         return model(ids, torch.full((ROWS, 1, LENGTH, LENGTH), -torch.inf), labels=labels).loss
+    if "rolls" in on:
+        return F.cross_entropy(model(ids).logits.mT, ids.roll(-1, 1))
+    if "z_loss" in on:
+        output = model(ids, labels=labels)
+        return output.loss + 1e-3 * output.logits.float().logsumexp(-1).square().mean()
     if on.isdisjoint({"smooths", "weighs"}):
         return model(ids, labels=labels).loss
     logits, smoothing = model(ids).logits[:, :-1].float().mT, 0.1 if "smooths" in on else 0.0
@@ -55,6 +69,8 @@ with autocast() if "one_autocast" in on else contextlib.nullcontext():
             loss = compute_loss(torch.randint(1, 250, (ROWS, LENGTH)), step)
         if "penalty" in on:
             loss = loss + 0.01 * weights[0].square().sum()
+        if "nan_loss" in on and step % 2:
+            loss = loss * torch.nan
         if "drops_nan" in on and loss.isnan():
             continue
         scaler.scale(loss * (128 if "static_scale" in on else 1)).backward()

@@ -26,6 +26,8 @@ def run(run_planted, backend_folder, tmp_path_factory):
         "decays": ({"extends": "deepspeed", "options": {"optimizer": ADAMW}}, "checks=[step]"),
         "no_decay": (planted("decays", "lose_decay"), "checks=[step]"),
         "no_decay_in_bf16": (planted("decays", "lose_decay"), IN_BF16),
+        "adapter": ({"extends": "decays", "lora": {"r": 4, "target_modules": ["q_proj"]}}, IN_BF16),
+        "adapter_no_decay": (planted("adapter", "lose_decay"), IN_BF16),
         "warms_up": ({"extends": "decays", "options": {"scheduler": WARMUP}}, IN_BF16),
         "stale_gate": ({"extends": "megatron", "options": OVERLAPS}, EXPERTS),
         "fresh_gate": ({"extends": "stale_gate", "options": {"moe_shared_expert_overlap": False}}, EXPERTS),
@@ -38,7 +40,7 @@ def run(run_planted, backend_folder, tmp_path_factory):
     return run_planted(cells, "--config-dir", folder, "known_faults=false")
 
 
-@pytest.mark.parametrize("name", ["decays", "warms_up", "fresh_gate"])
+@pytest.mark.parametrize("name", ["decays", "adapter", "warms_up", "fresh_gate"])
 def test_a_correct_step_at_a_small_rate_passes_at_a_larger_one_too(run, name):
     row = run.row("step", backend=name)
     assert row["status"] == "pass", row["reason"]
@@ -50,7 +52,7 @@ def test_a_warm_up_gets_a_step_after_its_first_update(run):
     assert "4 steps" in run.row("step", backend="warms_up")["reason"]
 
 
-@pytest.mark.parametrize("name", ["no_decay", "no_decay_in_bf16"])
+@pytest.mark.parametrize("name", ["no_decay", "no_decay_in_bf16", "adapter_no_decay"])
 def test_a_lost_decay_fails_at_a_small_rate(run, name):
     row = run.row("step", backend=name)
     assert row["status"] == "fail"
