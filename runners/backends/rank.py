@@ -54,6 +54,7 @@ def run(job: RankJob) -> None:
         called=(*watch.called, *setup.notes.used_hooks),
         notes=tuple(setup.notes.notes),
         objections=setup.notes.objections,
+        doubts=tuple(setup.notes.doubts),
         unread_options=setup.notes.unread_options,
         tf32=uses_tf32(job.device),
     )

@@ -94,6 +94,7 @@ def save_variants(model):
     copy("bridge_epsilon", {"layernorm_epsilon": 1.1e-6})
     copy("nested_epsilon", outer | {"transformer": fields | {"layernorm_epsilon": 1.1e-6}})
     copy("clamped", outer | fields | {"activation_func_clamp_value": 0.5, "house_scale": 2})
+    copy("unknown_field", outer | fields | {"house_scale": 2})
     copy("not_buildable", {"layernorm_zero_centered_gamma": True, "attn_logit_softcapping": 30.0})
     copy("unreadable", {"language_model": fields})
 

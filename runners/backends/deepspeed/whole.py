@@ -11,7 +11,7 @@ from runners.backends.deepspeed.config import model_options
 from runners.backends.deepspeed.internals import gathered_shape
 from runners.backends.deepspeed.reading import Reader, merged_pieces
 from runners.backends.deepspeed.runtime import Runtime
-from runners.backends.deepspeed.ulysses import install_ulysses
+from runners.backends.deepspeed.ulysses import install_ulysses, keeps_kernel
 from runners.backends.hf.adapt import adapt, named_parameters
 from runners.backends.hf.loss import share_of_loss, training_inputs
 from runners.backends.hf.model import (
@@ -42,9 +42,8 @@ class WholeModel:
         if layout.tp > 1:
             sections["tensor_parallel"] = {"autotp_size": layout.tp}
         if layout.cp > 1:
-            keep_kernel = "attn_implementation" in options
             sections |= {
-                "mpu": install_ulysses(self.model, layout.cp, keep_kernel),
+                "mpu": install_ulysses(self.model, layout.cp, keeps_kernel(setup.cell, options)),
                 "sequence_parallel_size": layout.cp,
             }
         setup.after_build(self.model)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from runners.jobs import RankReport
 from runners.judge.assemble import Malformed, count_copies, require_coverage
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude
@@ -9,7 +10,7 @@ from runners.judge.split import SplitCheck, unexpected_names
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.phases import EXPORTED, INITIAL
-from runners.result import CheckResult
+from runners.result import CheckResult, Status
 
 
 def judge(evidence: Evidence) -> CheckResult:
@@ -20,7 +21,11 @@ def judge(evidence: Evidence) -> CheckResult:
             evidence.not_witnessed("`export`", "with an adapter only `step` judges it")
     elif evidence.cell.backend.export:
         findings += _weight_findings(evidence, evidence.ranks(EXPORTED), "in the export, ", None)
-    return conclude("weights", findings, first=True)
+    result, report = conclude("weights", findings, first=True), evidence.job.ranks / "rank0.json"
+    doubts = RankReport.read(report).doubts if report.exists() else ()
+    if doubts and result.status is Status.PASS:
+        return result.but(status=Status.UNJUDGED, reason=f"every tensor is right, but {doubts[0]}")
+    return result
 
 
 def _weight_findings(

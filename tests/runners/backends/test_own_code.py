@@ -33,12 +33,12 @@ def examples(run_matrix):
 
 def test_the_examples_pass(examples):
     failing = {row["backend"] for row in examples.rows if row["status"] not in ("pass", "unsupported")}
-    assert failing == {"port"}, examples.stdout
+    assert failing == {"port", "logits_only"}, examples.stdout
     assert examples.statuses(backend="logits_only") == {
-        "weights": "unsupported",
-        "layers": "unsupported",
+        "weights": "unjudged",
+        "layers": "unjudged",
         "logits": "pass",
-        "grads": "unsupported",
+        "grads": "unjudged",
     }
     layers = examples.result(backend="deep_taps")["checks"][1]["series"]["error by layer"]["labels"]
     assert layers[-4:-1] == [f"model.layers.3.{name}" for name in ("self_attn", "mlp.down_proj", "mlp")]

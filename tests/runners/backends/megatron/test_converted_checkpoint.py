@@ -63,6 +63,15 @@ def test_what_was_not_verified_or_not_applied_is_said(run, backend, text):
     assert any(text in note for note in run.result(backend=backend)["notes"])
 
 
+def test_a_saved_field_that_matrix_does_not_know_is_unjudged(run):
+    assert run.statuses(backend="unknown_field") == {
+        "weights": "unjudged",
+        "layers": "pass",
+        "logits": "pass",
+    }
+    assert "house_scale=2" in run.row("weights", backend="unknown_field")["reason"]
+
+
 def test_without_a_config_the_report_says_so(run):
     assert set(run.statuses(backend="bare").values()) == {"pass"}
     assert "its config was not verified" in (run.out / "parity.md").read_text()
