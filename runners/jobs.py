@@ -164,6 +164,7 @@ class JudgeJob(CellJob):
     dump: Path
     sync: SyncFolders | None = None
     twin: TwinFolders | None = None
+    can_lower_clip: bool = False  # in another run
 
 
 class StrongerRun(Record):
@@ -171,6 +172,7 @@ class StrongerRun(Record):
 
     rate_factor: float
     decay_factor: float
+    clip_factor: float
     levels_rates: bool
     steps: int
     missed: str  # that fault

@@ -53,9 +53,10 @@ class Recipe(Record):
     decays_stacked_biases: bool = True  # the experts' biases, which Hugging Face holds as one matrix
     clip: NonNegativeFloat | None = None  # a declared threshold; 0 turns clipping off
     rates: tuple[NonNegativeFloat, ...] = ()  # of each step under a schedule; if empty, all use `lr`
-    # The engine does not read these three. Its rank applies them around each step of its optimizer.
+    # The engine does not read these. Its rank applies them around each step of its optimizer, and each clip.
     rate_factor: PositiveFloat = 1.0
     decay_factor: PositiveFloat = 1.0
+    clip_factor: PositiveFloat = 1.0
     levels_rates: bool = False  # every group gets the rate of the fastest
     is_raised: bool = False  # `step` has passed at the rates that were asked for, and these are larger
 

@@ -37,6 +37,7 @@ class BackendSpec:
     loads_converted_checkpoints = False  # it honours the setting `checkpoint`
     takes_adapters = False  # it honours `lora`, and a model that is an adapter's folder
     keeps_adapters_in_fp32 = True  # in a 16-bit cell, as peft does by default
+    clip_option: str | None = None  # the option that sets the threshold of its clip
     runs_itself = False  # it brings its own data and training loop, and the reference is made afterwards
     reads_model_folder = False  # it takes the model from `setup.hf_folder`, and not from `setup.source`
     needs_gpu = False  # on a CPU its cells are a `skip`

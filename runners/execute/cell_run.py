@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from runners.backends.spec import spec_of
 from runners.cell import Cell, Check
 from runners.check_specs import CHECK_SPECS, IDENTICAL
 from runners.execute.cache import Cache, contents_of
@@ -212,7 +213,7 @@ class CellRun:
         twin = self._run_twin(self.twin, weights) if self.twin and IDENTICAL in self._unjudged else None
         if not (checks := self._unjudged):
             return
-        cell = self.cell.but(checks=checks)
+        cell, spec = self.cell.but(checks=checks), spec_of(self.cell.backend)
         job = JudgeJob(
             folder=self.work,
             cell=cell,
@@ -225,6 +226,7 @@ class CellRun:
             twin=twin,
             dump=self.folder / "dump",
             sync=sync_folders(self.work),
+            can_lower_clip=spec.runs_itself or bool(spec.clip_option and cell.recipe.clip),
         )
         self._launch("judge", job, self.clean)
         self.measurement.add_verdicts(Verdicts.read(self.work / "verdicts.json"))

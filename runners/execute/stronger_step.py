@@ -43,6 +43,7 @@ def _on_top_of(earlier: StrongerRun | None, more: StrongerRun) -> StrongerRun:
     return more.but(
         rate_factor=earlier.rate_factor * more.rate_factor,
         decay_factor=earlier.decay_factor * more.decay_factor,
+        clip_factor=earlier.clip_factor * more.clip_factor,
         levels_rates=earlier.levels_rates or more.levels_rates,
     )
 
@@ -50,7 +51,11 @@ def _on_top_of(earlier: StrongerRun | None, more: StrongerRun) -> StrongerRun:
 def _stronger(cell: Cell, wanted: StrongerRun) -> Cell:
     spec = spec_of(cell.backend)
     recipe = cell.recipe.but(is_raised=wanted.rate_factor > 1 or wanted.levels_rates)
-    cell = cell.but(checks=("step",), twin=None, steps=wanted.steps, recipe=recipe)
+    backend = cell.backend
+    if wanted.clip_factor < 1 and recipe.clip and spec.clip_option:
+        recipe = recipe.but(clip=wanted.clip_factor * recipe.clip)
+        backend = backend.but(options=backend.options | {spec.clip_option: recipe.clip})
+    cell = cell.but(backend=backend, checks=("step",), twin=None, steps=wanted.steps, recipe=recipe)
     if recipe.rates:  # a schedule lists its rates for the cell's steps
         recipe = recipe.but(rates=spec.recipe(cell).rates)
     elif not spec.runs_itself:
@@ -61,9 +66,8 @@ def _stronger(cell: Cell, wanted: StrongerRun) -> Cell:
         read = spec.recipe(cell.but(recipe=raised))
         if (read.lr, read.weight_decay) == (raised.lr, raised.weight_decay):
             return cell.but(recipe=raised)
-    return cell.but(
-        recipe=recipe.but(**wanted.model_dump(include={"rate_factor", "decay_factor", "levels_rates"}))
-    )
+    factors = wanted.model_dump(exclude={"steps", "missed"})
+    return cell.but(recipe=recipe.but(**factors))
 
 
 def _describe(cell: Cell, wanted: StrongerRun) -> str:
@@ -74,6 +78,8 @@ def _describe(cell: Cell, wanted: StrongerRun) -> str:
         changes.append(f"every learning rate multiplied by {wanted.rate_factor:,.0f}")
     if wanted.decay_factor > 1:
         changes.append(f"the weight decay multiplied by {wanted.decay_factor:,.0f}")
+    if wanted.clip_factor < 1:
+        changes.append(f"the clip's threshold divided by {1 / wanted.clip_factor:,.0f}")
     if wanted.steps > cell.steps:
         changes.append(f"{wanted.steps} steps")
     return f"with {' and '.join(changes)}"

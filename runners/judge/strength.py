@@ -23,6 +23,7 @@ from runners.judge.updates import total_norm
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.phases import step_phase
+from runners.recipe import NO_CLIP
 
 # How far a step should move the weights, so that even one small stale module shows: by so many of the dtype's
 # rounding steps, and at least by the second figure. In bf16, our own recipe moves a miniature about that far.
@@ -32,7 +33,8 @@ _UNSEEN_MOVE = 3e-7  # fp32 rounds a smaller one away
 # Trained weights would not survive such a move. They go only so far that old ones fail by this many limits.
 _ENOUGH_EXCESS, _WANTED_EXCESS = 2, 8
 _DISORDER = 4  # times a limit, as for any near miss
-_STALE, _NO_DECAY = "a forward pass on old weights", "a lost weight decay"
+_IDLE_CLIP = 1e4  # a threshold this far above the norm only serves to log it
+_STALE, _NO_DECAY, _NO_CLIP = "a forward pass on old weights", "a lost weight decay", "a wrong clip"
 
 
 def movement(before: Mapping[str, Tensor], after: Mapping[str, Tensor], plan: StepPlan) -> float:
@@ -55,9 +57,10 @@ def stronger_run(
     comparer: Comparer,
     moves: Sequence[float],
     decays: Sequence[Decay],
+    norms: Sequence[float],
     older: Mapping[str, Tensor],
 ) -> StrongerRun | None:
-    """`moves` has each step's movement, and `older` the masters from before the last step but one."""
+    """`moves` and `norms` are each step's, and `older` the masters from before the last step but one."""
     cell = evidence.cell
     is_followed = any(plan.rate for plan in evidence.plan[:-1])  # some update is, by a forward pass
     moved = max(_UNSEEN_MOVE, *(moves[:-1] if is_followed else moves))
@@ -72,15 +75,27 @@ def stronger_run(
     levels_rates = _has_slow_group(evidence, rate_factor * moved / wanted)
     decay_factor = factor_to_see(decays, comparer.limits.scale, rate_factor)
     misses_stale = rate_factor > 1 or levels_rates or not is_followed
-    if not misses_stale and decay_factor <= 1:
+    clip_factor = _factor_to_reach_clip(evidence, norms)
+    if not misses_stale and decay_factor <= 1 and clip_factor == 1:
         return None
     return StrongerRun(
         rate_factor=rate_factor,
         decay_factor=_rounded_up(2 * decay_factor) if decay_factor > 1 else 1.0,
+        clip_factor=clip_factor,
         levels_rates=levels_rates,
         steps=_fewest_steps(moves) if is_followed else cell.steps + 1,
-        missed=_STALE if misses_stale else _NO_DECAY,
+        missed=_STALE if misses_stale else _NO_DECAY if decay_factor > 1 else _NO_CLIP,
     )
+
+
+def _factor_to_reach_clip(evidence: Evidence, norms: Sequence[float]) -> float:
+    clip, norm = evidence.plan[-1].clip, max(norms)
+    if clip >= NO_CLIP or norm > clip:
+        return 1.0
+    if clip < _IDLE_CLIP * norm and evidence.job.can_lower_clip:
+        return 1 / _rounded_up(4 * clip / norm)
+    evidence.not_witnessed(f"the clip at {clip:g}", "no gradient was that large")
+    return 1.0
 
 
 def _has_slow_group(evidence: Evidence, reach: float) -> bool:

@@ -37,6 +37,7 @@ def _layer_options(cell: Cell) -> dict[str, Any]:
 
 class _DeepSpeedRuntime(BackendSpec):
     reports_layers = True
+    clip_option = "gradient_clipping"
 
     def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
         return read_config_file(cell, file)

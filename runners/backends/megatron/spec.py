@@ -89,6 +89,7 @@ def idle_layer_options(cell: Cell, options: Mapping[str, Any], has_engine: bool 
 
 
 class MegatronSpec(BackendSpec):
+    clip_option = "clip_grad"
     layout_parts = ("tp", "pp", "vp", "dp", "ep", "cp", "sp", "zero")
     reports_layers = True
     methods = ENGINE_METHODS + SAMPLER_METHODS

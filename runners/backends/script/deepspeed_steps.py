@@ -24,6 +24,10 @@ def watch_deepspeed(listener: Listener, plain: TorchSteps) -> None:
         if engine in parameter_groups:
             _EngineSteps(engine, parameter_groups[engine], listener, plain)
 
+    @around("gradient_clipping", DeepSpeedEngine)
+    def _(original: Callable[..., float], engine: Any) -> float:
+        return original(engine) * plain.clip_factor
+
     # Under DeepSpeed this does nothing, so a threshold that the engine's config lacks is never applied.
     @around("clip_grad_norm_", Accelerator)
     def _(
@@ -35,7 +39,7 @@ def watch_deepspeed(listener: Listener, plain: TorchSteps) -> None:
         **more: Any,
     ) -> Any:
         if accelerator.state.deepspeed_plugin and max_norm != float("inf"):
-            plain.clipping.threshold = float(max_norm)
+            plain.clipping.threshold = float(max_norm) * plain.clip_factor
         return original(accelerator, parameters, max_norm, *rest, **more)
 
 

@@ -94,7 +94,7 @@ class _ScriptRank:
         self.recorder.transcript = self.recorder.transcript.but(obstacle=str(error))
 
     def _set_hooks(self) -> None:
-        recorder, steps = self.recorder, TorchSteps(self.recorder)
+        recorder, steps = self.recorder, TorchSteps(self.recorder, self.cell.recipe.clip_factor)
         join_when_asked(partial(join_ranks, self.job))
         keep_to_this_machine()
         if self.job.device == "cpu":

@@ -26,6 +26,11 @@ class ScriptSpec(BackendSpec):
         if cell.input.name != "random":
             yield f"a script brings its own data, so it takes no input={cell.input.name}"
         yield from tokenizer_obstacles(cell)
+        if cell.model.has_wrapped_names:
+            yield Unjudged(
+                "the checkpoint's tensors have a wrapper's prefix, so the script's own from_pretrained would "
+                "leave the weights random; save it from the unwrapped model"
+            )
         if cell.model.adapter and not cell.model.adapter.file:
             yield Unjudged("a miniature has no adapter's folder to give to a script; name the base model")
 

@@ -20,8 +20,8 @@ from runners.observe.pieces import Piece
 class TorchSteps:
     zero_stage: int | None = None
 
-    def __init__(self, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, listener: Listener, clip_factor: float) -> None:
+        self._listener, self.clip_factor = listener, clip_factor
         self.clipping = Clipping()
         self.loss_scale = 1.0
         self._norm_type = 2.0
@@ -45,6 +45,7 @@ class TorchSteps:
             ) -> None:
                 parameters = _listed(parameters)
                 if max_norm != math.inf and not self.depth:
+                    max_norm = max_norm * self.clip_factor
                     self._see_clip(parameters, float(max_norm), total_norm)
                 original(parameters, max_norm, total_norm, *rest, **more)
 

@@ -18,11 +18,10 @@ from runners.judge.split import unexpected_names
 from runners.judge.stale import stale_weights
 from runners.judge.steps import StandIn, Step, compare_clip, compare_updates, left_out, missing_masters
 from runners.judge.strength import movement, stronger_run, without_disorder
-from runners.judge.updates import Replay
+from runners.judge.updates import Replay, total_norm
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.phases import EXPORTED_AGAIN, FIRST_STEP, TRAINED, step_phase
-from runners.recipe import NO_CLIP
 from runners.result import NO_FLOOR, CheckResult, Status
 
 
@@ -31,7 +30,7 @@ def judge(evidence: Evidence) -> CheckResult:
     masters: Mapping[str, Tensor] = evidence.initial_masters()
     before = older = masters  # the masters before the latest step, and before the one before it
     findings: list[Finding] = []
-    downhill, moves, decays, has_clipped = Downhill(), [], [], False
+    downhill, moves, decays, norms = Downhill(), [], [], []
     for number in range(cell.num_steps):
         plan, phase = evidence.plan[number], step_phase(number)
         older, before = before, masters
@@ -46,7 +45,7 @@ def judge(evidence: Evidence) -> CheckResult:
         moves.append(movement(before, masters, plan))
         if plan.rate >= max(other.rate for other in evidence.plan):
             decays = step.decays
-        has_clipped |= (step.reported_norm or 0.0) > plan.clip
+        norms.append(step.reported_norm or total_norm(step.gradients))
     obstacle = next(filter(None, (plan.obstacle for plan in evidence.plan)), None)
     if step.reports_gradients and not obstacle and cell.saves_and_reloads:
         evidence.replayed = replay, masters
@@ -55,9 +54,7 @@ def judge(evidence: Evidence) -> CheckResult:
             f"the rate is 0 in all {cell.num_steps} steps, so no update was tested; raise steps= or the rate"
         )
         return CheckResult(check="step", status=Status.ERROR, reason=reason)
-    if (clip := evidence.plan[-1].clip) < NO_CLIP and not (has_clipped or obstacle):
-        evidence.not_witnessed(f"the clip at {clip:g}", "no gradient was that large")
-    stronger = None if obstacle else stronger_run(evidence, comparer, moves, decays, older)
+    stronger = None if obstacle else stronger_run(evidence, comparer, moves, decays, norms, older)
     findings += _trained_weights(evidence, masters)
     if cell.model.adapter and not failures(findings):
         merged = compare_merged(evidence, comparer, masters)

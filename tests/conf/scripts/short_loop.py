@@ -22,6 +22,7 @@ if "flips_one" in on:
     model.model.norm.weight.register_hook(torch.neg)
 if "nan_backward" in on:
     model.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan if step % 2 else gradient)
+clip = 100.0 if "high_clip" in on else 1.0
 rate = 2e-5 if "small_rate" in on else 1e-3
 if "rmsprop" in on:
     optimizer = torch.optim.RMSprop(
@@ -82,8 +83,10 @@ with autocast() if "one_autocast" in on else contextlib.nullcontext():
         if "clamps_by_hand" in on:
             torch._foreach_clamp_max_(gradients, 0.01)
             torch._foreach_clamp_min_(gradients, -0.01)
+        if "clips" in on:
+            torch.nn.utils.clip_grad_norm_(weights, clip)
         scaler.step(optimizer)
         if "clips_late" in on:
-            torch.nn.utils.clip_grad_norm_(weights, 1.0)
+            torch.nn.utils.clip_grad_norm_(weights, clip)
         scaler.update()
         optimizer.zero_grad()

@@ -127,7 +127,7 @@ def test_steps_at_a_rate_of_zero_are_no_pass(run):
         "balanced_experts on unbalanced trains without the balancing loss",
         "mixtral on asks_for_balance has a balancing loss with the coefficient 0.001, by Hugging Face's",
         "own_sgd is judged as a mean of microbatch means",
-        "Not witnessed on scheduled: the clip at 1000",
+        "On scheduled, `step` could have missed",
     ],
 )
 def test_the_report_says_what_it_followed(run, note):

@@ -31,6 +31,8 @@ CASES = {
     "broken_hook": (loop(patches={"before_build": ["scripts.broken_hook.patch"]}), "", "error", "own hook"),
 }
 RARER = {
+    "high_clip": (loop("clips high_clip"), "", "pass", "the clip's threshold divided by"),
+    "high_and_late": (loop("clips_late high_clip"), "", "fail", "never ran"),
     "skips_nan_loss": (loop("nan_loss"), "dtype=fp16", "fail", "gave NaN or infinity"),
     "drops_nan_loss": (loop("nan_loss drops_nan"), "", "unjudged", "never backward"),
     "nan_backward": (loop("nan_backward"), "dtype=fp16", "unjudged", "a NaN in the backward pass"),

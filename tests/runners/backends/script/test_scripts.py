@@ -1,5 +1,7 @@
 """Real training scripts, each with one habit that must pass or one mistake that must be named."""
 
+import re
+
 import pytest
 
 LOOP = "loop.py {model} {torch_dtype} "
@@ -80,4 +82,4 @@ def test_the_report_says_what_was_changed_or_followed(run):
 
 def test_a_script_starts_in_a_scratch_folder(run):
     log = run.out / "cells" / run.result(backend="habits")["id"] / "rank0.log"
-    assert f"started in {log.parent / 'work' / 'ranks' / 'scratch'}" in log.read_text()
+    assert re.search(r"started in \S+/work/ranks/scratch$", log.read_text(), re.MULTILINE)
