@@ -17,6 +17,13 @@ def lose_decay(_model):
     torch.optim.AdamW.step = step_without_decay
 
 
+def never_clip(_model):
+    from deepspeed.runtime import engine
+
+    clip = engine.clip_grad_norm_
+    engine.clip_grad_norm_ = lambda **arguments: clip(**arguments | {"max_norm": 1e30})
+
+
 def give_nan_once(model):
     """In the first launch only, as a race would."""
     mark = Path(os.environ["NAN_MARK"])

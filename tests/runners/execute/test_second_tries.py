@@ -30,7 +30,7 @@ def run(run_planted, backend_folder, tmp_path_factory):
         "adapter_no_decay": (planted("adapter", "lose_decay"), IN_BF16),
         "warms_up": ({"extends": "decays", "options": {"scheduler": WARMUP}}, IN_BF16),
         "high_clip": ({"extends": "deepspeed", "options": {"gradient_clipping": 100}}, "checks=[step]"),
-        "high_clip_in_pipeline": ({"extends": "high_clip"}, "layout=pp2 checks=[step]"),
+        "never_clips": (planted("high_clip", "never_clip"), "checks=[step]"),
         "stale_gate": ({"extends": "megatron", "options": OVERLAPS}, EXPERTS),
         "fresh_gate": ({"extends": "stale_gate", "options": {"moe_shared_expert_overlap": False}}, EXPERTS),
         "nan_once": (planted("hf", "give_nan_once", env=mark), "dtype=fp16 checks=[grads]"),
@@ -68,8 +68,7 @@ def test_a_stale_gate_fails_at_a_small_rate(run):
 
 
 def test_a_clip_that_no_gradient_reaches_is_lowered(run):
-    """DeepSpeed's fp32 pipeline clips each stage by its own norm."""
-    for name, status in ("high_clip", "pass"), ("high_clip_in_pipeline", "fail"):
+    for name, status in ("high_clip", "pass"), ("never_clips", "fail"):
         row = run.row("step", backend=name)
         assert row["status"] == status
         assert "the clip's threshold divided by" in row["reason"]
