@@ -8,9 +8,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from runners.judge.assemble import whole
 from runners.layout import parse_layout
 from runners.models.batch import Batch
+from runners.models.long_row import read_long_row, with_long_row
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.phases import FORWARD
+from runners.privacy.private import POINTER
 
 
 def save_default_model(config: dict[str, object], folder: Path) -> None:
@@ -22,9 +24,11 @@ def save_default_model(config: dict[str, object], folder: Path) -> None:
 def usual_verdicts(model_folder: Path, cell_folder: Path, layout: str) -> tuple[bool, bool]:
     """Whether `allclose(atol=1e-4)` and a last-token cosine of 0.99 pass, from a cell run with dump=true."""
     model = AutoModelForCausalLM.from_pretrained(model_folder, attn_implementation="eager").eval()
-    documents = Batch.read(cell_folder / "dump" / "batch.json").documents
+    work = Path((cell_folder / "work" / POINTER).read_text().strip())
+    batch = Batch.read(cell_folder / "dump" / "batch.json")
+    documents = with_long_row(batch, read_long_row(cell_folder / "dump")).documents
     expected = torch.cat([model(torch.tensor([document.ids])).logits[0] for document in documents])
-    recording = Recording.open(cell_folder / "work" / "ranks", FORWARD, parse_layout(layout).num_ranks)
+    recording = Recording.open(work / "ranks", FORWARD, parse_layout(layout).num_ranks)
     found = whole(recording.pieces(Kind.LOGITS), expected.shape).values.float()
     last = torch.tensor([len(document.ids) for document in documents]).cumsum(0) - 1
     cosine = torch.cosine_similarity(found[last], expected[last]).min()

@@ -17,6 +17,7 @@ from runners.judge.reference import floor_key
 from runners.judge.script_loss import HOW_TO_DECLARE
 from runners.judge.witness import contradictions
 from runners.models.config import asks_for_noise
+from runners.models.long_row import LONG_ROW_FILE
 from runners.models.unused import unused_tensor_notes
 from runners.observe.pieces import Kind
 from runners.phases import FORWARD
@@ -125,6 +126,8 @@ def _dump(evidence: Evidence) -> None:
     folder = evidence.job.dump
     folder.mkdir(exist_ok=True)
     shutil.copy(evidence.job.reference / "batch.json", folder)
+    if evidence.long_row:
+        evidence.long_row.write(folder / LONG_ROW_FILE)
     for check, comparer in evidence.comparers.items():
         for where, (values, truth) in comparer.suspects.items():
             tensors = {"cell": values.contiguous(), "truth": truth.contiguous()}

@@ -34,7 +34,6 @@ TIE = "the merged model ties lm_head.weight to model.embed_tokens.weight"
 WRONG = {
     "backend=both_ends model=tied dtype=fp32": TIE,
     "backend=embedding model=tied dtype=bf16": TIE,
-    "backend=merges model=tied dtype=fp32": TIE,
     "backend=unmerged_experts model=mixtral dtype=bf16": "does not give the unmerged one's logits",
 }
 RIGHT = [
@@ -53,7 +52,9 @@ def run(run_planted, backend_folder):
     (folder / "model" / "tied.yaml").write_text(TIED)
     (folder / "never_merges.py").write_text(SCRIPT)
     (folder / "merges.py").write_text(SCRIPT + "model.merge_and_unload().save_pretrained('merged')")
-    return run_planted([*WRONG, *RIGHT], "--config-dir", folder, "checks=[step]", "timeout=900")
+    return run_planted(
+        [*WRONG, *RIGHT, "backend=merges model=tied"], "--config-dir", folder, "checks=[step]", "timeout=900"
+    )
 
 
 def step_of(run, cell):
@@ -70,6 +71,12 @@ def test_a_merge_that_changes_the_model_fails(run, cell):
 @pytest.mark.parametrize("cell", RIGHT)
 def test_a_merge_that_preserves_the_model_passes(run, cell):
     assert step_of(run, cell)["status"] == "pass", run.stdout
+
+
+def test_a_script_that_merges_across_a_tie_is_unjudged_since_it_may_untie_first(run):
+    row = run.row("step", backend="merges")
+    assert row["status"] == "unjudged"
+    assert TIE in row["reason"]
 
 
 def test_a_script_that_never_merges_is_told_of_the_tie(run):
