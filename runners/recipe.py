@@ -40,14 +40,21 @@ class Objective(Record):
         return self.loss_mean == "microbatches" or self.balances or bool(self.function)
 
 
+class Muon(Record):
+    coefficients: tuple[float, float, float]
+    num_iterations: int
+    matches_adamw: bool  # its update is scaled to the RMS of AdamW's
+
+
 class Recipe(Record):
     lr: NonNegativeFloat
     eps: PositiveFloat
     betas: tuple[float, float]
     weight_decay: NonNegativeFloat
     clip_fraction: PositiveFloat  # of the truth's first gradient norm; used if `clip` is None
-    optimizer: Literal["adamw", "adam", "sgd"] = "adamw"  # `adam` adds the decay to the gradient
-    momentum: NonNegativeFloat = 0.0  # SGD's
+    optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"  # `adam` adds the decay to the gradient
+    muon: Muon | None = None
+    momentum: NonNegativeFloat = 0.0  # SGD's and Muon's
     nesterov: bool = False
     decays_vectors: bool = False  # whether norms and biases decay too
     decays_stacked_biases: bool = True  # the experts' biases, which Hugging Face holds as one matrix

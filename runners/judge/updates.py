@@ -13,6 +13,7 @@ from torch.optim.sgd import sgd
 
 from runners.cell import Cell
 from runners.judge.distances import LEAST_SIZE, at_least
+from runners.judge.muon import muon_step
 from runners.observe import spill
 from runners.recipe import NO_CLIP, Recipe
 
@@ -20,7 +21,7 @@ FP32_ROUNDING = torch.finfo(torch.float32).eps / 4
 
 
 class _Optimizers:
-    """torch's own update rules, a few rows at a time. Between steps they hold only their moments."""
+    """The update rules, a few rows at a time if they allow. Between steps they hold only their moments."""
 
     def __init__(self, dtype: torch.dtype) -> None:
         self._dtype = dtype
@@ -37,17 +38,21 @@ class _Optimizers:
         """`gradient` gives the rows that it is asked for."""
         if name not in self._moments:
             self._moments[name] = [
-                spill.zeros(before.shape, self._dtype) for _ in range(1 + (recipe.optimizer != "sgd"))
+                spill.zeros(before.shape, self._dtype) for _ in range(2 if _is_adam(recipe) else 1)
             ]
         decay = recipe.decay_of(name, before.ndim)
         update = spill.zeros(before.shape, torch.float64)
-        for rows in spill.parts(before.shape):
+        for rows in [...] if recipe.muon else spill.parts(before.shape):
             master = before[rows].to(self._dtype, copy=True)
             moments = [[each[rows]] for each in self._moments[name]]
             _step(master, gradient(rows).to(self._dtype), moments, self._num_steps[name], recipe, decay)
             torch.sub(master.double(), before[rows], out=update[rows])
         self._num_steps[name] += 1
         return update
+
+
+def _is_adam(recipe: Recipe) -> bool:
+    return recipe.optimizer in ("adam", "adamw")
 
 
 def _step(
@@ -58,6 +63,9 @@ def _step(
     recipe: Recipe,
     decay: float,
 ) -> None:
+    if recipe.muon:
+        muon_step(master, gradient, moments[0][0], recipe, decay)
+        return
     shared = {"lr": recipe.lr, "weight_decay": decay, "foreach": False, "maximize": False}
     if recipe.optimizer == "sgd":
         sgd(
@@ -139,7 +147,7 @@ def update_floor(recipe: Recipe, before: Tensor, prediction: Prediction, least: 
     size = update_size(prediction.update, before)
     of_master = FP32_ROUNDING * before.norm().item() / size
     # A kernel that is given the betas in fp32 gets 1 - beta only this accurately.
-    of_betas = 0.0 if recipe.optimizer == "sgd" else FP32_ROUNDING / (1 - max(recipe.betas))
+    of_betas = FP32_ROUNDING / (1 - max(recipe.betas)) if _is_adam(recipe) else 0.0
     measured = spill.each_part(torch.dist, prediction.rounded, prediction.update).norm().item() / size
     return at_least(measured, max(least, of_master, of_betas))
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from runners.recipe import CannotFollow, Recipe
+from runners.recipe import CannotFollow, Muon, Recipe
 
 _DEEPSPEED_ADAMS = ("FusedAdam", "DeepSpeedCPUAdam")
 # Settings whose other values change the arithmetic.
@@ -22,6 +22,8 @@ def read_recipe(optimizer: Any, group: Mapping[str, Any], base: Recipe) -> Recip
         raise CannotFollow(f"the learning rate {float(group['lr']):g}")
     if kind is torch.optim.SGD:
         own = {"optimizer": "sgd", "momentum": float(group["momentum"]), "nesterov": group["nesterov"]}
+    elif kind is getattr(torch.optim, "Muon", None):
+        own = _muon(group)
     elif kind in (torch.optim.Adam, torch.optim.AdamW):
         own = _adam(group, kind is torch.optim.AdamW or group.get("decoupled_weight_decay", False))
     elif kind.__module__.startswith("deepspeed.") and name in _DEEPSPEED_ADAMS:
@@ -35,6 +37,17 @@ def read_recipe(optimizer: Any, group: Mapping[str, Any], base: Recipe) -> Recip
 def rounds_its_updates(optimizer: Any) -> bool:
     """These add each update to the weight as it is. Others may carry the remainder, or round at random."""
     return type(optimizer).__module__.startswith(("torch.optim.", "transformers.", "deepspeed."))
+
+
+def _muon(group: Mapping[str, Any]) -> dict[str, Any]:
+    if (scaling := group["adjust_lr_fn"]) not in (None, "original", "match_rms_adamw"):
+        raise CannotFollow(f"Muon's adjust_lr_fn={scaling}")
+    muon = Muon(
+        coefficients=group["ns_coefficients"],
+        num_iterations=group["ns_steps"],
+        matches_adamw=scaling == "match_rms_adamw",
+    )
+    return {"optimizer": "muon", "muon": muon, **{key: group[key] for key in ("momentum", "nesterov", "eps")}}
 
 
 def _adam(group: Mapping[str, Any], is_decoupled: bool) -> dict[str, Any]:

@@ -28,6 +28,13 @@ if "rmsprop" in on:
     optimizer = torch.optim.RMSprop(
         weights[1:] if "leaves_one_out" in on else weights, rate, maximize="uphill" in on
     )
+elif "muon" in on:
+    for weight in weights:
+        weight.requires_grad_(weight.ndim == 2 and 257 not in weight.shape)
+    weights = [weight for weight in weights if weight.requires_grad]
+    optimizer = torch.optim.Muon(weights, rate, adjust_lr_fn="match_rms_adamw")
+    if "forgets_momentum" in on:
+        optimizer.register_step_post_hook(lambda *_: optimizer.state.clear())
 elif "slow_group" in on:
     slow = model.model.layers[0].mlp.down_proj
     others = [weight for weight in weights if weight is not slow.weight]

@@ -20,6 +20,8 @@ CASES = {
     "one_batch": (loop("one_batch"), "", "fail", "one batch in every step"),
     "keeps_logits": (loop("keeps_logits static_scale"), "", "pass", ""),
     "rmsprop": (loop("rmsprop"), "", "unjudged", "the optimizer RMSprop"),
+    "muon": (loop("muon"), "", "pass", ""),
+    "muon_forgets": (loop("muon forgets_momentum"), "", "fail", "its update of step2"),
     "uphill": (loop("rmsprop uphill"), "", "fail", "goes uphill"),
     "leaves_one_out": (loop("rmsprop leaves_one_out"), "", "fail", "no optimizer holds the parameter"),
     "clips_late": (loop("rmsprop clips_late"), "", "fail", "the clip at 1 never ran"),
