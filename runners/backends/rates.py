@@ -16,9 +16,8 @@ class RaisedRates:
         self._is_on = recipe.rate_factor != 1 or recipe.decay_factor != 1 or recipe.levels_rates
         self._depth = 0  # of optimizer steps within one another
         self._latest_rates: dict[int, float] = {}  # as the engine set them, by the id of their group
-        self._replaced: list[
-            tuple[Group, Group]
-        ] = []  # the groups that are raised now, with their own values
+        # The groups that are raised now, with their own values.
+        self._replaced: list[tuple[Group, Group]] = []
         if self._is_on:
             register_optimizer_step_pre_hook(self._raise)
             register_optimizer_step_post_hook(self._restore)

@@ -19,7 +19,7 @@ from runners.result import CheckResult, Status
 NUM_REDRAWS = 8
 # The worst of several runs is always above the first. At half, it seldom raises a steady floor.
 _SHARE = 0.5
-_MOST_RAISED = 4  # times the first run's error
+MOST_RAISED = 4  # times the first run's error
 # These vary by luck, and count towards the floors of other parameters too.
 _WITH_THE_WHOLE = ("bias", "mean_abs")
 _MAGNITUDES = ("typical", "worst", "column", "element", "max_abs", *_WITH_THE_WHOLE)
@@ -30,7 +30,7 @@ def is_near_miss(cell: Cell, result: CheckResult) -> bool:
     if cell.dtype.num_bytes == 4 or result.status is not Status.FAIL:
         return False
     ratio, limit = _worst(cell, result)
-    return math.isfinite(result.largest_error or 0) and 1 < ratio / limit <= _MOST_RAISED
+    return math.isfinite(result.largest_error or 0) and 1 < ratio / limit <= MOST_RAISED
 
 
 def _worst(cell: Cell, result: CheckResult) -> tuple[float, float]:
@@ -61,7 +61,7 @@ def pooled(runs: Sequence[Errors]) -> Errors:
     for name in _MAGNITUDES if runs[1:] else ():
         own, others = abs(getattr(first, name)), (abs(getattr(each, name)) for each in runs[1:])
         if (share := _SHARE * max(filter(math.isfinite, others), default=0)) > own:
-            higher[name] = min(share, _MOST_RAISED * own)
+            higher[name] = min(share, MOST_RAISED * own)
     kept = {name: each for name, each in higher.items() if "typical" in higher or name not in _WITH_THE_WHOLE}
     return first.but(**kept, bias_spread=_bias_spread(runs))
 

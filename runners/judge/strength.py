@@ -18,6 +18,7 @@ from runners.judge.decay import Decay, factor_to_see
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding
 from runners.judge.plan import StepPlan
+from runners.judge.redraws import MOST_RAISED
 from runners.judge.reference import floor_key
 from runners.judge.updates import total_norm
 from runners.observe import spill
@@ -32,7 +33,6 @@ _ENOUGH = 0.25  # of that
 _UNSEEN_MOVE = 3e-7  # fp32 rounds a smaller one away
 # Trained weights would not survive such a move. They go only so far that old ones fail by this many limits.
 _ENOUGH_EXCESS, _WANTED_EXCESS = 2, 8
-_DISORDER = 4  # times a limit, as for any near miss
 _IDLE_CLIP = 1e4  # a threshold this far above the norm only serves to log it
 _STALE, _NO_DECAY, _NO_CLIP = "a forward pass on old weights", "a lost weight decay", "a wrong clip"
 
@@ -136,7 +136,7 @@ def without_disorder(cell: Cell, findings: list[Finding]) -> list[Finding]:
     """
     if not cell.recipe.is_raised or cell.dtype.num_bytes == 4:
         return findings
-    return [finding for finding in findings if not 1 < finding.excess <= _DISORDER]
+    return [finding for finding in findings if not 1 < finding.excess <= MOST_RAISED]
 
 
 def _rounded_up(factor: float) -> float:
