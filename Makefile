@@ -2,13 +2,17 @@ PYTHON ?= python3
 LATEST_PYTHON ?= python3.12
 # With WHEELS, nothing is downloaded: torch and transformers are those of PYTHON, and the rest is in that folder.
 WHEELS ?= $(if $(filter test-gpu,$(MAKECMDGOALS)),$(wildcard wheels))
+# The release that `make wheels` fetches for. A PYTHON that you name is taken at its word.
+WHEELS_FOR ?= $(if $(filter file,$(origin PYTHON)),3.12)
+STARTED := $(shell date +%s)
 VENV ?= $(if $(WHEELS),.venv-offline,.venv)
 BIN = $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 PIP_INSTALL = $(BIN)/pip install -q $(addprefix -c ,$(CONSTRAINTS))
 MICROMAMBA ?= micromamba
 LLAMA_CPP = .engines/llama.cpp
-PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels -c constraints.txt
+PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels.part -c constraints.txt
+DESCRIBE_PYTHON = $(PYTHON) -c 'import sys, sysconfig; print("Python %d.%d on" % sys.version_info[:2], sysconfig.get_platform())'
 
 .PHONY: run install test pytest test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle test-slurm test-gpu wheels bench lint format browser
 
@@ -64,16 +68,25 @@ $(LLAMA_CPP)/source:
 test-slurm: install
 	tests/slurm/with_cluster.sh $(BIN)/python -m pytest -m slurm tests/slurm
 
-test-gpu: install
-	$(BIN)/python -m proofs.gpu $(PART) $(ARGS)
+# LIMIT is the seconds that each part may take. The first part's include the install.
+test-gpu:
+	@[ -n "$(WHEELS)" ] || [ -e $(VENV)/installed ] || echo "There is no wheels/, so the install needs the network."
+	@$(MAKE) --no-print-directory install WHEELS=$(WHEELS)
+	$(BIN)/python -m proofs.gpu --started=$(STARTED) $(addprefix --limit=,$(LIMIT)) $(PART) $(ARGS)
 
 # Run it with the Python release and on the platform of the machine that will have no network.
 # The first packages come without their needs, which would include torch and numpy.
 wheels:
-	rm -rf wheels
+	@found=$$($(DESCRIBE_PYTHON)) || { echo "$(PYTHON) does not run. Name another as PYTHON=, or under pyenv set PYENV_VERSION."; exit 1; }; \
+	  case "$$found" in "Python $(or $(WHEELS_FOR:%=% on),3)"*) echo "Fetching wheels for $$found.";; \
+	  *) echo "$(PYTHON) is $$found, and the wheels are for $(WHEELS_FOR). Name the other machine's release, as PYTHON=python$(WHEELS_FOR)."; exit 1;; esac
+	rm -rf wheels.part
 	$(PIP_WHEEL) --no-deps accelerate deepspeed megatron-core pandas
 	$(PIP_WHEEL) editables einops hatchling hjson hydra-core msgpack ninja psutil py-cpuinfo pydantic \
 	  python-dateutil rich tabulate
+	@$(DESCRIBE_PYTHON) > wheels.part/python.txt
+	rm -rf wheels
+	mv wheels.part wheels
 
 bench: install
 	$(BIN)/python -m benchmarks $(ONLY)
@@ -116,6 +129,8 @@ else
 # --system-site-packages would miss the packages of a PYTHON that is itself in a virtual environment.
 # pyarrow is left out: only Parquet needs it, and it is larger than all the other wheels together.
 $(VENV)/installed: pyproject.toml
+	@[ ! -e $(WHEELS)/python.txt ] || [ "$$(cat $(WHEELS)/python.txt)" = "$$($(DESCRIBE_PYTHON))" ] || \
+	  { echo "$(WHEELS)/ is for $$(cat $(WHEELS)/python.txt), and $(PYTHON) is $$($(DESCRIBE_PYTHON)). Run make wheels with that one."; exit 1; }
 	$(PYTHON) -m venv --without-pip $(VENV)
 	$(PYTHON) -c 'import site; print("import site", *(f"site.addsitedir({p!r})" for p in site.getsitepackages()), sep="; ")' \
 	  > "$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/stack.pth"

@@ -25,6 +25,7 @@ from matrix.config.compose import compose_requests
 from matrix.running.out import read_plan, read_result
 from runners.privacy.declared import as_setting
 from runners.records import write_atomically
+from runners.result import Status
 
 LIMITS = "limits.yaml"
 MARGIN = 1.5  # a new limit is this many times the largest ratio seen
@@ -63,11 +64,12 @@ def main(arguments: Sequence[str]) -> int:
         if not check.foreseen
         for rule, ratio in check.ratios.items()
     )
-    if ratios.empty or report.interrupted:
+    if ratios.empty:
         return report.exit_code
     ratios.columns = ["cell", "check", "dtype", "precision", "rule", "ratio", "limit"]
     print(f"\n{spread(ratios).to_markdown(index=False, floatfmt='.2f')}\n")
-    print(f"Alarms: {len(report.failing)} in {len(report.ran)} cells.")
+    alarms = [result for result, _ in report.failing if result.status is not Status.MISSING]
+    print(f"Alarms: {len(alarms)} in {len(report.ran)} cells.")
     if cleared := sum(bool(check.first_ratio) for _, check in report.rows()):
         print(f"Near misses that more runs of the floor cleared: {cleared}. Their first ratios count here.")
     if not (ratios.ratio <= FAULT_ABOVE * ratios.limit).all():
@@ -77,7 +79,7 @@ def main(arguments: Sequence[str]) -> int:
         return 1
     path = outcome.out / LIMITS
     limits: dict[str, object] = {**derive_limits(ratios)}
-    if shortfall := find_shortfall(ratios):
+    if shortfall := "the run was interrupted" if report.interrupted else find_shortfall(ratios):
         print(
             f"These limits are not marked as calibrated: {shortfall}. Run the whole sweep, or more --seeds."
         )

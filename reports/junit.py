@@ -11,7 +11,6 @@ from runners.result import CellResult, CheckResult, Status
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _WITHOUT_VERDICT = (Status.ERROR, Status.TIMEOUT, Status.MISSING, Status.UNJUDGED)
-_COUNTERS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
 
 
 def render_junit(report: Report) -> str:
@@ -22,8 +21,9 @@ def render_junit(report: Report) -> str:
         outcomes = [_outcome(report, result, check) for check in result.checks]
         cases = "".join([_case(report, result, *each) for each in zip(result.checks, outcomes, strict=True)])
         head = f'name={_quoted(result.id)} time="{result.seconds:.2f}" {_counts(Counter(outcomes))}'
-        suites.append(f"<testsuite {head}>{cases}</testsuite>\n")
+        suites.append(f'<testsuite {head} skipped="{outcomes.count("skipped")}">{cases}</testsuite>\n')
         totals.update(outcomes)
+    # Jenkins' schema allows no `skipped` on the root.
     head = f"name={_quoted(report.title or 'matrix')} {_counts(totals)}"
     return f'<?xml version="1.0" encoding="utf-8"?>\n<testsuites {head}>\n{"".join(suites)}</testsuites>\n'
 
@@ -50,8 +50,7 @@ def _case(report: Report, result: CellResult, check: CheckResult, outcome: str |
 
 
 def _counts(outcomes: Counter[str | None]) -> str:
-    counted = [f'{attribute}="{outcomes[outcome]}"' for outcome, attribute in _COUNTERS.items()]
-    return " ".join([f'tests="{outcomes.total()}"', *counted])
+    return f'tests="{outcomes.total()}" failures="{outcomes["failure"]}" errors="{outcomes["error"]}"'
 
 
 @functools.lru_cache(1024)

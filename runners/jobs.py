@@ -144,6 +144,7 @@ class RankReport(Record):
     objections: dict[str, str]
     doubts: tuple[str, ...] = ()  # why what was loaded may be another model
     unread_options: dict[str, str] = {}  # the error for each, if no other rank read it
+    fusions: dict[str, bool] = {}  # for each that was turned on, whether its kernel ran on this rank
     tf32: bool
 
 

@@ -9,18 +9,13 @@ import yaml
 
 from matrix.calibrate import find_shortfall
 from proofs.catalog import FAULTS
-from proofs.faults import cell_of, first_failure, is_right, run_cells
 
 
-def test_each_real_fault_is_named(tmp_path):
-    # 2,048 tokens in 16 bits take a minute on a CPU.
-    faults = [fault for fault in FAULTS if fault.input != "long"]
-    cells = [cell_of(fault) | {"dtype": "bf16" if fault.only_in_16_bits else "fp32"} for fault in faults]
-    for cell, fault in zip(cells, faults, strict=True):
-        cell["checks"] = cell["checks"][: cell["checks"].index(fault.check) + 1]
-    rows = run_cells(cells, tmp_path, "steps=2", "reload_layout=single")
-    found = {fault: first_failure(rows[rows.backend == fault.backend]) for fault in faults}
-    assert {fault: each for fault, each in found.items() if not is_right(fault, each)} == {}
+def test_each_real_fault_is_named(run_matrix):
+    run = run_matrix("--quick", module="proofs.faults")
+    count = len([fault for fault in FAULTS if fault.input != "long"])
+    assert f"matrix named {count} of {count} at the right place" in run.stdout, run.stdout + run.stderr
+    assert run.code == 0
 
 
 @pytest.mark.proofs

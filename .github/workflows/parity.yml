@@ -24,7 +24,7 @@ jobs:
       matrix:
         shard: [0, 1, 2, 3]
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - uses: ./.github/actions/install
       - name: Run this shard
         env:
@@ -32,7 +32,7 @@ jobs:
           SHARDS: ${{ strategy.job-total }}
         # The merge writes the one summary.
         run: env -u GITHUB_STEP_SUMMARY .venv/bin/python -m matrix "+sweep=$SWEEP" "shards=$SHARDS" "shard=$SHARD" out=results
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: shard-${{ matrix.shard }}
@@ -43,14 +43,14 @@ jobs:
     if: ${{ !cancelled() }} # a shard that never came back shows as missing
     runs-on: ubuntu-latest
     steps:
-      - uses: actions/checkout@v4
+      - uses: actions/checkout@v5
       - uses: ./.github/actions/install
-      - uses: actions/download-artifact@v4
+      - uses: actions/download-artifact@v7
         with:
           pattern: shard-*
           path: shards
       - run: .venv/bin/python -m matrix.merge shards/* --out merged
-      - uses: actions/upload-artifact@v4
+      - uses: actions/upload-artifact@v6
         if: ${{ !cancelled() }}
         with:
           name: parity

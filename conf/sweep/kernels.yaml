@@ -3,6 +3,7 @@ models: [qwen2]
 dtypes: [fp32, bf16, fp16]
 layouts: [single]
 backends: [megatron_fused]
+inputs: [aligned]
 include:
   - {dtype: bf16, layout: tp2_pp2}
   - {dtype: [fp32, bf16], model: gpt2}

@@ -22,7 +22,7 @@ _REPORTS = {
     CSV: _CSV,
     "parity.md": rb"# Parity( of .*)?: (PASS|FAIL|NO VERDICT|INTERRUPTED)",
     "junit.xml": rb'<\?xml version="1.0" encoding="utf-8"\?>\r?\n<testsuites name=.* tests="\d+" '
-    rb'failures="\d+" errors="\d+" skipped="\d+">\r?\n(<testsuite name="[^"]*" time=|</testsuites>)',
+    rb'failures="\d+" errors="\d+"( skipped="\d+")?>\r?\n(<testsuite name="[^"]*" time=|</testsuites>)',
     "parity.html": rb"(?s)<!doctype html>.*default-src 'none'.*<title>Parity",
 }
 _OPENINGS = {PLAN: _PLAN, WITHDRAWN_PLAN: _PLAN, WITHDRAWN_CSV: _CSV, **_REPORTS}
@@ -30,7 +30,7 @@ _CELL_FILE = re.compile(
     r"(result|dependencies)\.json|(\w+-)?rank\d+\.log|\w+-nodes\.log"
     r"|(miniature|restate|reference|handover|replay|judge)\.log"
 )
-_OTHER_TRY = re.compile(r"against|lower_scale|stronger_step\d*|workaround_\w+")
+_OTHER_TRY = re.compile(r"against|deterministic|lower_scale|stronger_step\d*|workaround_\w+")
 _OPENING_BYTES = 4096
 
 

@@ -71,6 +71,10 @@ class CallWatch:
 
     def start(self) -> None:
         if self._watched:
+            import torch  # a class is inspected in a job that need not load it
+
+            # On a GPU, autograd would run the backward pass on threads of its own, which no profile reaches.
+            torch.autograd.set_multithreading_enabled(False)
             threading.setprofile(self._on_event)
             sys.setprofile(self._on_event)
 

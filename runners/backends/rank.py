@@ -14,13 +14,16 @@ from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches
 from runners.backends.protocol import Engine, Setup
 from runners.backends.rates import RaisedRates
 from runners.jobs import CellJob, RankJob, RankReport, ScriptJob
-from runners.launch.cuda import require_cuda, uses_tf32
+from runners.launch.cuda import require_cuda
 from runners.launch.staging import STAGED_BACKEND, stage_through_host
+from runners.launch.tf32 import uses_tf32
 from runners.models.adapters import blank_adapter
 from runners.models.batch import Batch
 from runners.models.config import load_config
 from runners.models.source import open_source
 from runners.plugins import resolve
+
+_PATIENCE = timedelta(days=1)  # the driver enforces the real timeout
 
 
 def run(job: RankJob) -> None:
@@ -39,11 +42,8 @@ def run(job: RankJob) -> None:
     # that the model uses the function.
     watch = CallWatch(backend.must_call)
     watch.start()
-    # `sys.setprofile` covers only this thread. On a GPU, autograd would run the backward pass on other
-    # threads, where the watch would miss calls.
     try:
-        with torch.autograd.set_multithreading_enabled(not backend.must_call):
-            Exercise(job, engine, setup).run()
+        Exercise(job, engine, setup).run()
     finally:
         if close := getattr(engine, "close", None):
             close()
@@ -56,6 +56,7 @@ def run(job: RankJob) -> None:
         objections=setup.notes.objections,
         doubts=tuple(setup.notes.doubts),
         unread_options=setup.notes.unread_options,
+        fusions={name: name in setup.notes.called_kernels for name in setup.notes.fusions},
         tf32=uses_tf32(job.device),
     )
     report.write(job.folder / f"rank{dist.get_rank()}.json")
@@ -69,25 +70,25 @@ def take_device(job: CellJob) -> torch.device:
     return _take_gpu() if job.device == "cuda" else torch.device("cpu")
 
 
-def join_ranks(job: RankJob | ScriptJob, init_process_group: Callable[..., None]) -> None:
-    transport = "nccl" if job.device == "cuda" else "gloo"
+def join_ranks(job: RankJob | ScriptJob, init_process_group: Callable[..., None], asked: str = "") -> None:
+    """`asked` is the backend that a script named. It has gloo if the script sends tensors from the host."""
     if job.shares_gpus:
         transport = STAGED_BACKEND
         stage_through_host()
+    elif job.device == "cuda":
+        transport = "cpu:gloo,cuda:nccl" if "gloo" in asked.lower() else "nccl"
+    else:
+        transport = "gloo"
     rank, num_ranks = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     # Ranks on one machine meet through a file, so no free port is needed. Under torchrun they may be on
     # several nodes, and use the store that torchrun provides.
     where: dict[str, object] = {"init_method": "env://"}
     if "TORCHELASTIC_RUN_ID" not in os.environ:
-        path = str(job.folder / "store")
-        where = {"store": dist.FileStore(path, num_ranks) if num_ranks > 1 else dist.HashStore()}
-    init_process_group(
-        transport,
-        rank=rank,
-        world_size=num_ranks,
-        timeout=timedelta(days=1),  # the driver enforces the real timeout
-        **where,
-    )
+        store = dist.FileStore(str(job.folder / "store"), num_ranks) if num_ranks > 1 else dist.HashStore()
+        # torch sets the timeout only of a store that it makes. NCCL waits there at a group's first message.
+        store.set_timeout(_PATIENCE)
+        where = {"store": store}
+    init_process_group(transport, rank=rank, world_size=num_ranks, timeout=_PATIENCE, **where)
 
 
 def _take_gpu() -> torch.device:

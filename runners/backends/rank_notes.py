@@ -12,6 +12,8 @@ class RankNotes:
     awaited_options: dict[str, str] = field(default_factory=dict)  # the error for each, if no rank reads it
     read_options: set[str] = field(default_factory=set)
     idle_options: dict[str, str] = field(default_factory=dict)  # the reason for each, of an `options_file`
+    fusions: list[str] = field(default_factory=list)  # those that are turned on
+    called_kernels: set[str] = field(default_factory=set)
 
     @property
     def unread_options(self) -> dict[str, str]:

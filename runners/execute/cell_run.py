@@ -66,7 +66,6 @@ class CellRun:
 
     def _run_twin(self, twin: "CellRun", weights: Path) -> TwinFolders:
         twin.work.mkdir(parents=True)
-        twin.measurement.tf32 = self.measurement.tf32  # a script gets no reference of its own here
         try:
             twin._record_tensors(weights)
         except JobFailed as failure:

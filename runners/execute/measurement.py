@@ -41,6 +41,7 @@ class Measurement:
         for report in reports:
             self.engine = report.engine | self.engine
         self.notes += tuple(dict.fromkeys(note for report in reports for note in report.notes))
+        self._list_fusions(cell, reports)
         if any(report.tf32 != self.tf32 for report in reports):
             raise JobFailed(Status.ERROR, _other_tf32(in_floor=bool(self.tf32)))
         for name, error in reports[0].unread_options.items():
@@ -60,6 +61,16 @@ class Measurement:
                 where = f"{cell.backend.name} at {cell.layout.name}"
                 note = f"In {where}, {name} was not called on rank {', '.join(idle)}, so not tested there."
                 self.notes += (note,)
+
+    def _list_fusions(self, cell: Cell, reports: list[RankReport]) -> None:
+        """A kernel counts if any rank ran it: only the last stage has the loss."""
+        turned_on = list(dict.fromkeys(name for report in reports for name in report.fusions))
+        ran = [name for name in turned_on if any(report.fusions.get(name) for report in reports)]
+        if turned_on:
+            self.engine.setdefault("fusions", " ".join(ran))
+        if idle := [name for name in turned_on if name not in ran]:
+            where = cell.backend.in_notes
+            self.notes += (f"Not witnessed on {where}, since no kernel was called: {', '.join(idle)}.",)
 
 
 def _other_tf32(in_floor: bool) -> str:

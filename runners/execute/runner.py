@@ -165,7 +165,9 @@ class Runner:
         return again.results
 
     def _measure(self, cell: Cell, folder: Path, site: Site) -> Measurement:
-        return with_second_tries(cell, folder, lambda one, place: self._measure_once(one, place, site))
+        return with_second_tries(
+            cell, self.device, folder, lambda one, place: self._measure_once(one, place, site)
+        )
 
     def _measure_once(self, cell: Cell, folder: Path, site: Site) -> Measurement:
         run = self._cell_run(cell, folder, site)

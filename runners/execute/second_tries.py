@@ -1,9 +1,10 @@
-"""Measures a cell, and measures it again where an overflow or too weak a step calls for that."""
+"""Measures a cell, and measures it again where an overflow, a weak step or a GPU's noise calls for that."""
 
 from collections.abc import Callable
 from pathlib import Path
 
-from runners.cell import Cell
+from runners.cell import Cell, Device
+from runners.execute.determinism import without_noise
 from runners.execute.loss_scale import backed_off
 from runners.execute.measurement import Measurement
 from runners.execute.stronger_step import strengthened
@@ -11,12 +12,14 @@ from runners.execute.stronger_step import strengthened
 Measure = Callable[[Cell, Path], Measurement]  # with its logs in that folder
 
 
-def with_second_tries(cell: Cell, folder: Path, measure: Measure) -> Measurement:
+def with_second_tries(cell: Cell, device: Device, folder: Path, measure: Measure) -> Measurement:
     def without_overflow(cell: Cell, folder: Path) -> Measurement:
         return backed_off(cell, measure(cell, folder), lambda lower: measure(lower, folder / "lower_scale"))
 
+    measured = without_overflow(cell, folder)
+    measured = without_noise(
+        cell, device, measured, lambda exact: without_overflow(exact, folder / "deterministic")
+    )
     return strengthened(
-        cell,
-        without_overflow(cell, folder),
-        lambda stronger, number: without_overflow(stronger, folder / f"stronger_step{number}"),
+        cell, measured, lambda stronger, number: without_overflow(stronger, folder / f"stronger_step{number}")
     )

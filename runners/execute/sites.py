@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from runners.cell import Cell
-from runners.launch.environment import tf32_environment
+from runners.launch import tf32
 from runners.launch.site import Site
 
 
@@ -23,7 +23,9 @@ def reference_site(cell: Cell, like: Site) -> Site:
     site = clean_site([cell.model.traits.model_type], like)
     # Any script may bring an adapter.
     preload = (*site.preload, *["peft"] * bool(cell.model.adapter or cell.backend.script))
-    return replace(site, preload=preload, env=tf32_environment(like.device, cell.backend))
+    return replace(
+        site, preload=preload, env=tf32.variables_in(cell.backend.env) if like.device == "cuda" else {}
+    )
 
 
 def engine_site(cell: Cell, like: Site) -> Site:

@@ -18,7 +18,8 @@ from runners.judge.model import ReferenceModel, Routing
 from runners.judge.parameter_floors import gradient_sizes
 from runners.judge.recorded_gradient import RecordedGradient
 from runners.judge.redraws import pooled, rounding_anew
-from runners.launch.cuda import require_cuda, uses_tf32
+from runners.launch.cuda import require_cuda
+from runners.launch.tf32 import uses_tf32
 from runners.models.batch import Batch
 from runners.models.inputs import make_batch
 from runners.models.long_row import LONG_ROW_FILE, make_long_row, with_long_row

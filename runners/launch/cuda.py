@@ -41,15 +41,10 @@ def require_cuda() -> None:
         ) from error
 
 
-def uses_tf32(device: str) -> bool:
-    """Whether fp32 matrix products use TF32.
-
-    It tries a product, because several environment variables and torch settings decide this together.
-    """
+def use_deterministic_kernels() -> None:
+    """Makes an operator raise if it has none. With `warn_only`, attention would keep its usual kernel."""
     import torch
 
-    if device != "cuda":
-        return False
-    # TF32 keeps 10 bits of the fraction, so it rounds these values to 1.
-    values = torch.full((256, 256), 1 + 2**-12, dtype=torch.float32, device=device)
-    return not torch.equal(values @ torch.eye(256, dtype=torch.float32, device=device), values)
+    torch.use_deterministic_algorithms(True)
+    # The default fills `torch.empty` with NaN, which engines leave in the padding of their buffers.
+    torch.utils.deterministic.fill_uninitialized_memory = False

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Mapping
 from contextlib import suppress
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 from packaging.requirements import Requirement
@@ -12,6 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from runners.cell import Backend, Device
+from runners.launch import tf32
 
 _HIDDEN = "MATRIX_HIDDEN_PACKAGES"
 _MORE_PACKAGES = "MATRIX_MORE_PACKAGES"
@@ -28,29 +30,35 @@ _COMMON = {
     "MALLOC_MMAP_THRESHOLD_": str(4 << 20),
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
+# transformers runs its recurrent layers on these whenever it can import them, before 5.27 on a CPU too.
+_GPU_KERNELS = "causal_conv1d fla mamba_ssm"
 _BY_DEVICE = {
-    # Transformer Engine and Apex need CUDA, so they are hidden. Whenever they can be imported, Megatron takes
-    # `LayerNormImpl` (in `transformer_block`) and `Adam` (in `optimizer`) from them.
-    "cpu": {"CUDA_VISIBLE_DEVICES": "", "DS_ACCELERATOR": "cpu", _HIDDEN: "transformer_engine apex"},
+    "cpu": {
+        "CUDA_VISIBLE_DEVICES": "",
+        "DS_ACCELERATOR": "cpu",
+        # Whenever they can be imported, Megatron takes `LayerNormImpl` (in `transformer_block`) and `Adam`
+        # (in `optimizer`) from Transformer Engine or Apex, which need CUDA.
+        _HIDDEN: f"transformer_engine apex {_GPU_KERNELS}",
+    },
     "cuda": {
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
         "CUDA_DEVICE_ORDER": "PCI_BUS_ID",  # CUDA then numbers the GPUs as nvidia-smi does
         "DS_ACCELERATOR": "cuda",
-        "TORCH_ALLOW_TF32_CUBLAS_OVERRIDE": "0",  # NVIDIA's images set it to 1
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # else each rank starts a compiler process for every core
     },
 }
 _LOOPBACK = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
 )
-# transformers imports DeepSpeed wherever it finds it, and no engine may touch the reference.
-# On a GPU it also runs recurrent layers on the last three's kernels, which a cell is there to test.
-_WITHOUT_ENGINES = {_HIDDEN: "deepspeed megatron transformer_engine apex fla causal_conv1d mamba_ssm"}
-_TF32_VARIABLES = ("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "NVIDIA_TF32_OVERRIDE")
+# The truth shares no code with what it judges, and transformers imports DeepSpeed and xlstm if it finds them.
+HIDDEN_FROM_THE_TRUTH = f"deepspeed megatron transformer_engine apex xlstm {_GPU_KERNELS}"
 
 
-def job_environment(device: Device, backend: Backend | None, spans_nodes: bool = False) -> dict[str, str]:
-    network = {} if spans_nodes else _LOOPBACK
+def job_environment(
+    device: Device, backend: Backend | None, more: Mapping[str, str] | None = None, spans_nodes: bool = False
+) -> dict[str, str]:
+    """What a job gets on top of the driver's own environment. `more` overrides the backend's `env`."""
+    given = {**(backend.env if backend else {_HIDDEN: HIDDEN_FROM_THE_TRUTH}), **(more or {})}
     # USE_HUB_KERNELS defaults to YES, which lets transformers replace layers with kernels from the Hub. The
     # cell would then test kernels that nobody asked for.
     hub = {"USE_HUB_KERNELS": "YES" if backend and _names_hub_kernel(backend.options) else "NO"}
@@ -58,10 +66,20 @@ def job_environment(device: Device, backend: Backend | None, spans_nodes: bool =
         **_COMMON,
         **hub,
         _MORE_PACKAGES: " ".join(_unusual_packages(backend)) if backend else "",
-        **network,
+        **({} if spans_nodes else _LOOPBACK),
         **_BY_DEVICE[device],
-        **(backend.env if backend else _WITHOUT_ENGINES),
+        **(tf32.defaults_under(given) if device == "cuda" else {}),
+        **given,
+        "PATH": _search_path(backend),
     }
+
+
+def _search_path(backend: Backend | None) -> str:
+    """As if the job's environment were activated: engines run its `ninja` to compile their kernels."""
+    programs = str(Path(backend.python if backend and backend.python else sys.executable).parent)
+    if backend and "PATH" in backend.env:  # it is there to choose programs, so it stays first
+        return os.pathsep.join([backend.env["PATH"], programs])
+    return os.pathsep.join([programs, os.environ.get("PATH", os.defpath)])
 
 
 def _unusual_packages(backend: Backend) -> list[str]:
@@ -88,11 +106,6 @@ def installed_versions() -> dict[str, str]:
 def _names_hub_kernel(options: Mapping[str, Any]) -> bool:
     sections = (value for value in options.values() if isinstance(value, dict))
     return "/" in str(options.get("attn_implementation")) or any(map(_names_hub_kernel, sections))
-
-
-def tf32_environment(device: Device, backend: Backend) -> dict[str, str]:
-    """The TF32 variables in a backend's `env`, which must also be set where its floor is measured."""
-    return {name: backend.env[name] for name in _TF32_VARIABLES if name in backend.env and device == "cuda"}
 
 
 def hide_packages() -> None:

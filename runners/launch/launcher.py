@@ -146,7 +146,8 @@ class Launcher:
     def _run_across_nodes(
         self, spec: Path, site: Site, logs: Sequence[Path], timeout: float, shares: tuple[int, ...]
     ) -> float:
-        env = job_environment(site.device, site.backend, spans_nodes=True) | self._overlay_environment(site)
+        env = job_environment(site.device, site.backend, site.env, spans_nodes=True)
+        env |= self._overlay_environment(site)
         start = time.monotonic()
         job = SpanningJob(spec, logs, shares, site.python, env)
         try:
@@ -191,7 +192,7 @@ class Launcher:
 
     def _parent(self, site: Site) -> ParentClient:
         backend, python = site.backend, site.python
-        env = {**job_environment(site.device, backend), **site.env, **self._overlay_environment(site)}
+        env = job_environment(site.device, backend, site.env) | self._overlay_environment(site)
         key = (python, tuple(sorted(env.items())), site.starts_cold, backend is not None)
         with self._changed:
             self.raise_if_stopped()

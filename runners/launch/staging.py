@@ -20,13 +20,6 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 # If the backend is named plain "gloo", DeepSpeed's `stage_on_cpu` copies CUDA tensors to the host itself,
 # which it never does under NCCL. In 0.20.3 that loses the gradients of ZeRO stage 3.
 STAGED_BACKEND = "cpu:gloo,cuda:gloo"
-# Each of these operators writes only to its first argument, so only that one is copied back.
-_COLLECTIVES = """
-    allreduce_ allreduce_coalesced_ broadcast_ reduce_ gather_ scatter_ alltoall_ alltoall_base_ barrier
-    allgather_ _allgather_base_ allgather_coalesced_ allgather_into_tensor_coalesced_
-    reduce_scatter_ _reduce_scatter_base_ reduce_scatter_tensor_coalesced_
-"""
-_RECEIVES = "recv_ recv_any_source_"
 # torch keeps only the C++ object behind a Python subclass of `Work`. This set keeps the Python object, and
 # with it the overridden `wait`, alive until the receive has finished.
 _pending: set[dist.Work] = set()
@@ -36,13 +29,26 @@ _pending: set[dist.Work] = set()
 def stage_through_host() -> torch.library.Library:
     """Reroutes the `c10d` operators for every process group of this process, so all must use gloo."""
     library = torch.library.Library("c10d", "IMPL")
-    for names, carry in ((_COLLECTIVES, _collect), (_RECEIVES, _receive), ("send", _send)):
-        for name in names.split():
-            # The dispatch key BackendSelect comes just before the kernel of any device, so CPU tensors take
-            # the same path as CUDA tensors.
-            operator = getattr(torch.ops.c10d, name).default
-            library.impl(name, functools.partial(_stage, operator, carry), "BackendSelect")
+    for name, operator in message_operators().items():
+        carry = _send if name == "send" else _receive if name.startswith("recv_") else _collect
+        # The dispatch key BackendSelect comes just before the kernel of any device, so CPU tensors take the
+        # same path as CUDA tensors.
+        library.impl(name, functools.partial(_stage, operator, carry), "BackendSelect")
     return library
+
+
+def message_operators() -> dict[str, Any]:
+    """The `c10d` operators that return a `Work`. Each writes only to its first argument.
+
+    They are looked up, since releases of torch add more. No public function lists a namespace.
+    """
+    names = [
+        name.removeprefix("c10d::")
+        for name in torch._C._dispatch_get_all_op_names()
+        if name.startswith("c10d::")
+    ]
+    operators = {name: getattr(torch.ops.c10d, name).default for name in names}
+    return {name: op for name, op in operators.items() if "c10d.Work" in str(op._schema).partition("->")[2]}
 
 
 class _Transfer:

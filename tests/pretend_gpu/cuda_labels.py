@@ -5,10 +5,12 @@ The label is kept on the storage, so that views and parameters share it. No CUDA
 
 import functools
 
+import cuda_products
+import nccl
 import torch
 from torch import Tensor
 from torch.utils._device import _device_constructors
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, is_traceable_wrapper_subclass
 
 aten = torch.ops.aten
 # EITHER is for what torch's C++ makes "on the device of" another tensor, since C++ sees no labels.
@@ -20,13 +22,20 @@ _NEWS = ("new_empty", "new_zeros", "new_ones", "new_full", "new_tensor")
 _real_device, _real_to, _real_type = Tensor.device.__get__, Tensor.to, Tensor.type
 
 
+def _local(tensor):
+    """A DTensor, or a collective's result that is still awaited, has its storage in a plain tensor."""
+    while is_traceable_wrapper_subclass(tensor):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor
+
+
 def label_of(tensor):
-    return getattr(tensor.untyped_storage(), "label", HOST)
+    return getattr(_local(tensor).untyped_storage(), "label", HOST)
 
 
 def _labelled(tensor, label):
     if isinstance(tensor, Tensor) and not tensor.is_meta:
-        tensor.untyped_storage().label = label
+        _local(tensor).untyped_storage().label = label
     return tensor
 
 
@@ -38,15 +47,21 @@ def _tensors(values):
             yield from _tensors(value)
 
 
-class _Propagate(TorchDispatchMode):
+class Propagate(TorchDispatchMode):
     """Sees every operator, those of the backward pass and of torch.distributed too."""
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         inputs = list(_tensors([*args, *(kwargs or {}).values()]))
+        if any(map(is_traceable_wrapper_subclass, inputs)):
+            return NotImplemented  # the subclass calls operators on its plain tensors, and those come here
         if operator.namespace == "c10d":
-            _check_message(operator, inputs)
+            nccl.check_message(operator, args, inputs, set(map(label_of, inputs)))
             return operator(*args, **kwargs or {})
         label = _label_of_result(operator, args, inputs)
+        if kwargs and kwargs.get("device") and kwargs["device"].type == "cuda":  # from torch's C++
+            kwargs, label = {**kwargs, "device": torch.device("cpu")}, GPU
+        elif label == GPU:
+            args = cuda_products.as_multiplied(operator, args)
         result = operator(*args, **kwargs or {})
         for output in _tensors([result]):
             shared = any(output.untyped_storage() is each.untyped_storage() for each in inputs)
@@ -72,16 +87,11 @@ def _is_host_data(tensor):
     return tensor.ndim > 0 and label_of(tensor) == HOST  # a scalar on the host mixes with anything
 
 
-def _check_message(operator, tensors):
-    is_staged = torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "BackendSelect")
-    if torch.distributed.pretends_nccl or is_staged:
-        return
-    if any(label_of(tensor) == GPU for tensor in tensors):
-        raise RuntimeError(f"gloo got a cuda tensor in {operator}")
-
-
 def _label_for(device):
-    return GPU if type(device) is int or torch.device(device).type == "cuda" else HOST
+    device = torch.device("cuda", device) if type(device) is int else torch.device(device)
+    if device.type == "cuda" and device.index not in (None, torch.cuda.current_device()):
+        raise RuntimeError(f"A tensor was put on {device}, which is another rank's GPU")
+    return GPU if device.type == "cuda" else HOST
 
 
 def _making_labelled(make, follows_first_argument=False):
@@ -146,4 +156,4 @@ def install():
     Tensor.cuda = lambda tensor, *_args, **_kwargs: _to(tensor, "cuda")
     Tensor.cpu = lambda tensor: _to(tensor, "cpu")
     Tensor.device, Tensor.is_cuda = property(_device), property(_is_cuda)
-    _Propagate().__enter__()
+    Propagate().__enter__()

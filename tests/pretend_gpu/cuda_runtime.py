@@ -5,7 +5,6 @@ import os
 from types import SimpleNamespace
 
 import torch
-import torch.distributed as dist
 
 _current = 0
 
@@ -27,6 +26,9 @@ class _Inert:
 
     record = record_event = synchronize = wait = wait_event = wait_stream = query = _proceed
 
+    def is_capturing(self):
+        return False
+
     def elapsed_time(self, _other):
         return 1.0
 
@@ -43,15 +45,22 @@ def _set_device(device):
         raise RuntimeError(f"CUDA error: invalid device ordinal {_current}")
 
 
-def _with_gloo_for_nccl(init_process_group):
-    def init(backend, **options):
-        dist.pretends_nccl = backend == "nccl"
-        if dist.pretends_nccl and options["world_size"] > _device_count():
-            raise RuntimeError("NCCL error: Duplicate GPU detected")
-        print(f"pretend GPU {_current} of {os.environ['CUDA_VISIBLE_DEVICES']}, over {backend}")
-        init_process_group("gloo" if dist.pretends_nccl else backend, **options)
+def _on_the_cpu(function):
+    """For a function that takes a device type. CPU tensors follow only the CPU's autocast."""
 
-    return init
+    def redirected(*args, **kwargs):
+        if kwargs.get("device_type") == "cuda":
+            kwargs["device_type"] = "cpu"
+        return function(*("cpu" if isinstance(arg, str) and arg == "cuda" else arg for arg in args), **kwargs)
+
+    return redirected
+
+
+def _share_the_cpus_autocast():
+    torch.autocast.__init__ = _on_the_cpu(torch.autocast.__init__)
+    is_enabled, get_dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    torch.is_autocast_enabled = _on_the_cpu(lambda device_type="cpu": is_enabled(device_type))
+    torch.get_autocast_dtype = _on_the_cpu(get_dtype)
 
 
 def _answer(value):
@@ -65,6 +74,7 @@ def install():
         **dict.fromkeys(["memory_allocated", "memory_reserved", "max_memory_allocated"], 0),
         "max_memory_reserved": 0,
         "is_available": True,
+        "get_device_name": "Pretend GPU",
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
         "get_device_capability": (9, 0),
@@ -85,9 +95,15 @@ def install():
     torch.cuda._lazy_call = torch.cuda.random._lazy_call = _answer(None)
     torch.Tensor.record_stream = _answer(None)
     torch.Tensor.pin_memory = lambda tensor, *_args, **_kwargs: tensor
-    # A CUDA build of torch would ask the real driver through these, so they answer as in a CPU build.
-    torch.accelerator.current_accelerator, torch.accelerator.is_available = _answer(None), _answer(False)
-    torch._C._get_accelerator = _answer(torch.device("cpu"))
+    torch.cuda.set_rng_state = torch.cuda.random.set_rng_state = lambda state, *_args, **_kwargs: (
+        torch.set_rng_state(state)
+    )
+    torch.accelerator.current_accelerator = _answer(torch.device("cuda"))
+    torch.accelerator.is_available = _answer(True)
+    torch.accelerator.device_count, torch.accelerator.set_device_index = _device_count, _set_device
+    torch.accelerator.current_device_index = torch.cuda.current_device
+    torch.accelerator.current_stream = _Inert
+    torch.accelerator.synchronize = torch.accelerator.empty_cache = _answer(None)
+    torch._C._get_accelerator = _answer(torch.device("cuda"))
     torch.compiler.set_stance("force_eager")
-    dist.pretends_nccl = False
-    dist.init_process_group = _with_gloo_for_nccl(dist.init_process_group)
+    _share_the_cpus_autocast()

@@ -34,6 +34,10 @@ def _redirect_devices() -> None:
     # This must return an int and not "cpu", because callers pass it to `torch.device("cuda", ...)`.
     torch.cuda.current_device = lambda: 0
     torch.Tensor.cuda = lambda tensor, *_args, **_kwargs: tensor
+    # `with torch.device(...)` lists torch's factories at its first use. If that list had our wrappers, it
+    # would not know the real ones, and `from_pretrained` would leave RoPE's frequencies uninitialised.
+    with torch.device("meta"):
+        torch.empty(0)
     for name in _FACTORIES:
         setattr(torch, name, _with_cpu_keyword(getattr(torch, name)))
     torch.Tensor.new_empty = _with_cpu_keyword(torch.Tensor.new_empty)

@@ -8,6 +8,8 @@ from runners.backends.idle import why_idle
 from runners.backends.megatron.config import activation_name
 from runners.backends.megatron.engine import MegatronEngine
 from runners.backends.megatron.idle import idle_rules
+from runners.backends.megatron.kernels import FUSIONS, SOFTMAX, watch_kernels
+from runners.backends.megatron.translate import transformer_settings
 from runners.backends.protocol import Setup
 from runners.models.families import FAMILIES
 
@@ -17,7 +19,7 @@ _OWN = ("bias_activation_fusion", "bias_dropout_fusion", "cross_entropy_loss_fus
 _BORROWED = {
     "apply_rope_fusion": ("transformer_engine", "Transformer Engine"),
     "gradient_accumulation_fusion": ("fused_weight_gradient_mlp_cuda", "Apex"),
-    "masked_softmax_fusion": ("scaled_masked_softmax_cuda", "Megatron's compiled softmax"),
+    SOFTMAX: ("scaled_upper_triang_masked_softmax_cuda", "Apex"),
 }
 
 
@@ -25,8 +27,12 @@ class FusedEngine(MegatronEngine):
     def __init__(self, setup: Setup) -> None:
         options = dict.fromkeys(_OWN, True) | _activation_options(setup) | _borrowed_options(setup)
         backend = setup.cell.backend.but(options=options | setup.options)
+        watch_kernels(setup.notes.called_kernels)
         super().__init__(replace(setup, cell=setup.cell.but(backend=backend)))
-        self.details["fusions"] = " ".join(name for name in (*_OWN, *_BORROWED) if getattr(self.config, name))
+        setup.notes.fusions += [name for name in FUSIONS if getattr(self.config, name)]
+        # It is an error if an option of the user's has no effect. One of ours is only reported.
+        for name in options.keys() - setup.options.keys():
+            setup.notes.awaited_options.pop(name, None)
         if setup.device.type == "cpu":
             setup.notes.note(f"On a CPU, the fused functions of {backend.name} run without being compiled.")
 
@@ -51,5 +57,17 @@ def _borrowed_options(setup: Setup) -> dict[str, Any]:
         setup.notes.note(
             f"{setup.cell.backend.name} ran without the kernels that are not installed: {', '.join(lacking)}."
         )
+    unfit = {name: why for name, why in _unfit_kernels(setup).items() if name in found}
+    for name in unfit.keys() - setup.options.keys():
+        setup.notes.note(f"{setup.cell.backend.name} leaves {name} off {unfit[name]}.")
     rules = idle_rules(setup.cell, setup.options, use_transformer_engine=False, on_cpu=False)
-    return {name: True for name in found if not why_idle(name, True, rules)}
+    return {name: True for name in found if name not in unfit and not why_idle(name, True, rules)}
+
+
+def _unfit_kernels(setup: Setup) -> dict[str, str]:
+    unfit = {}
+    if setup.cell.input.needs_mask or any(setup.traits.windows):
+        unfit[SOFTMAX] = "under a mask or a window, since its kernel ignores both"
+    if transformer_settings(setup.traits).get("multi_latent_attention"):
+        unfit["apply_rope_fusion"] = "in latent attention, where it needs YaRN and heads of certain sizes"
+    return unfit

@@ -13,6 +13,7 @@ from runners.backends import options as shared
 from runners.backends.idle import Rule, is_off, matches
 from runners.backends.megatron.config import parallel_settings, sort_options
 from runners.backends.megatron.idle import PIPELINE, ROPE, claims, idle_rules
+from runners.backends.megatron.kernels import SOFTMAX, WHY_NO_SOFTMAX, watch_softmax
 from runners.backends.megatron.option_types import typed
 from runners.backends.megatron.recipe import Schedule
 from runners.backends.options import contradiction
@@ -110,5 +111,8 @@ def _watch(setup: Setup, asked: Mapping[str, Any]) -> None:
     # Megatron's optimizer may be the only reader of a field that its config shares with another.
     exempt = {*unreached, *options.optimizer, *_ALIASES.split()}
     shared.await_reads(setup, {*options.transformer, *options.ddp} - exempt, "Megatron")
-    shared.watch_fields(setup, TransformerConfig, options.transformer.keys() - exempt)
+    if SOFTMAX in setup.notes.awaited_options:  # Megatron reads it, and may still take its unfused path
+        setup.notes.awaited_options[SOFTMAX] = str(shared.no_effect(SOFTMAX, WHY_NO_SOFTMAX))
+        watch_softmax(setup.notes.read_options)
+    shared.watch_fields(setup, TransformerConfig, options.transformer.keys() - exempt - {SOFTMAX})
     shared.watch_fields(setup, DistributedDataParallelConfig, options.ddp.keys() - exempt)

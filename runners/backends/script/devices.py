@@ -13,12 +13,12 @@ from torch.distributed import device_mesh, distributed_c10d
 from runners.backends.script.wrapping import around
 
 
-def join_when_asked(join: Callable[[Callable[..., None]], None]) -> None:
+def join_when_asked(join: Callable[[Callable[..., None], str], None]) -> None:
     """The script's own call joins the ranks, on the cell's transport and with no port open to the network."""
 
     @around("init_process_group", dist, distributed_c10d, device_mesh)
-    def _(original: Callable[..., None], *_arguments: Any, **_options: Any) -> None:
-        join(original)
+    def _(original: Callable[..., None], backend: str | None = None, *_rest: Any, **_options: Any) -> None:
+        join(original, backend or "")
 
 
 def treat_cpus_as_devices() -> None:

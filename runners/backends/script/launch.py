@@ -71,10 +71,6 @@ def _set_environment(seed: int) -> None:
     for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "GROUP_RANK": "0"}.items():
         os.environ.setdefault(name, value)
     os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"])
-    # DeepSpeed needs this environment's `ninja` to compile its optimizers.
-    os.environ["PATH"] = os.pathsep.join(
-        [os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)]
-    )
     # Forked ranks share one random state, and would draw the same data where separate processes do not.
     for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
         set_seed((1009 * seed + rank) % 2**32)

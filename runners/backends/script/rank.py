@@ -23,7 +23,7 @@ from runners.backends.script.wrapping import RaisedInHook, around, ours
 from runners.confinement import journal
 from runners.errors import UsageError, summarize
 from runners.jobs import RankReport, ScriptJob, progress_file
-from runners.launch.cuda import uses_tf32
+from runners.launch.tf32 import uses_tf32
 from runners.models.adapters import reveal_new_adapters
 from runners.models.transcript import transcript_file
 from runners.recipe import CannotFollow

@@ -34,6 +34,8 @@ class ServerProcess:
 
     def __init__(self, command: Sequence[str], folder: os.PathLike[str]) -> None:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
+        # The server may be from another environment than this job, and compiles with that one's `ninja`.
+        inherited["PATH"] = os.pathsep.join([os.path.dirname(command[0]), os.environ.get("PATH", os.defpath)])
         try:
             self._process = subprocess.Popen(
                 command,
