@@ -61,7 +61,8 @@ def is_right(fault: Fault, found: tuple[str, str] | None) -> bool:
 
 
 def _has_run(rows: pandas.DataFrame) -> bool:
-    return not (rows.empty or rows.status.isin(["skip", "missing"]).any())
+    """Not if the run was cut short, or if this machine's packages cannot run or judge the cell."""
+    return not rows.status.isin(["skip", "missing", "unjudged", "unsupported"]).all()
 
 
 def _describe(rows: pandas.DataFrame) -> str:
@@ -118,6 +119,8 @@ def _print_table(faults: Sequence[Fault], rows: pandas.DataFrame, usual: dict[st
     print(pandas.DataFrame(table).fillna("not run").to_markdown(index=False))
     counts = ", and ".join(f"{named[dtype]} of {present[dtype]} in {dtype}" for dtype in DTYPES)
     print(f"\nmatrix named {num_right} of {num_run} at the right place: {counts}.")
+    if num_run < len(faults):
+        print(f"{len(faults) - num_run} more did not run here. The run's own report, above, says why.")
     if usual:
         allclose, cosine = (passes.count(False) for passes in zip(*usual.values(), strict=True))
         print(f"allclose caught {allclose}, and the cosine {cosine}.")

@@ -48,9 +48,9 @@ _WHOLE = {
     "calibration": "matrix.calibrate --seeds=1",
 }
 _QUICK = (
-    Step("quick-script", f"matrix {_TWO_SCRIPTS}", share=2),
-    Step("quick-first", _FIRST, share=5),
-    Step("quick-faults", "proofs.faults --quick", share=3),
+    Step("quick-script", f"matrix {_TWO_SCRIPTS}", share=1),
+    Step("quick-first", _FIRST, share=2),
+    Step("quick-faults", "proofs.faults --quick", share=2),
 )
 PARTS = {
     "quick": Part(_QUICK, seconds=480),

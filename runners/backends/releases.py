@@ -5,9 +5,11 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+from runners.obstacles import reworded
+
 
 class Need(NamedTuple):
-    what: str
+    what: str  # an `Unjudged`, if it is the truth that needs the release
     package: str
     release: str  # the oldest release that supports `what`
 
@@ -19,5 +21,6 @@ def first_unmet(needs: Iterable[Need], versions: Mapping[str, str]) -> str | Non
     """
     for what, package, release in needs:
         if package in versions and Version(versions[package]).release < Version(release).release:
-            return f"{what} needs {package} {release} or later, and the backend has {versions[package]}"
+            found = versions[package]
+            return reworded(what, f"{what} needs {package} {release} or later, and the backend has {found}")
     return None

@@ -35,9 +35,7 @@ def pieces_left_on_gpu():
 
 
 def tf32_in_ranks_alone():
-    from runners.backends import rank
-
-    rank.uses_tf32 = lambda device: True
+    torch.backends.cuda.matmul.allow_tf32 = True
 
 
 _BY_BACKEND_AND_JOB = {

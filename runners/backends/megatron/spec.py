@@ -73,13 +73,16 @@ def beyond_plain_layers(traits: Traits) -> str | None:
 
 
 def layer_needs(cell: Cell) -> list[Need]:
-    family = FAMILIES.get(cell.model.traits.model_type)
-    is_recent = (
-        family and {"experimental_attention_variant", "moe_shared_expert_gate"} & family.constants.keys()
-    )
-    return (
-        [Need(f"on Megatron, {cell.model.traits.model_type}", "megatron-core", "0.16")] if is_recent else []
-    )
+    traits, needs = cell.model.traits, []
+    family = FAMILIES.get(traits.model_type)
+    if family and {"experimental_attention_variant", "moe_shared_expert_gate"} & family.constants.keys():
+        needs.append(Need(f"on Megatron, {traits.model_type}", "megatron-core", "0.16"))
+    # Earlier releases clamp at 7 whatever the config says, so a correct Megatron would differ from the truth.
+    if traits.model_type == "gpt_oss" and traits.config.values.get("swiglu_limit", 7) != 7:
+        needs.append(
+            Need(Unjudged("a truth for gpt-oss with a swiglu_limit other than 7"), "transformers", "5.19")
+        )
+    return needs
 
 
 def idle_layer_options(cell: Cell, options: Mapping[str, Any], has_engine: bool = False) -> dict[str, str]:

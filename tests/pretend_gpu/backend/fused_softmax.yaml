@@ -1,0 +1,1 @@
+options: {masked_softmax_fusion: true}

@@ -1,0 +1,2 @@
+extends: hf
+patches: {after_build: [gpu_habits.add_noise]}

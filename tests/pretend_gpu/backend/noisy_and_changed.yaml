@@ -1,0 +1,2 @@
+extends: noisy
+patches: {after_build: [gpu_habits.change_a_gradient]}

@@ -1,0 +1,1 @@
+script: train.py {model} --count-on-host
