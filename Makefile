@@ -14,7 +14,7 @@ LLAMA_CPP = .engines/llama.cpp
 PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels.part -c constraints.txt
 DESCRIBE_PYTHON = $(PYTHON) -c 'import sys, sysconfig; print("Python %d.%d on" % sys.version_info[:2], sysconfig.get_platform())'
 
-.PHONY: run install test pytest test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle test-slurm test-gpu wheels bench lint format browser
+.PHONY: run install test pytest test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle test-slurm test-gpu say-where-from wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -69,10 +69,11 @@ test-slurm: install
 	tests/slurm/with_cluster.sh $(BIN)/python -m pytest -m slurm tests/slurm
 
 # LIMIT is the seconds that each part may take. The first part's include the install.
-test-gpu:
-	@[ -n "$(WHEELS)" ] || [ -e $(VENV)/installed ] || echo "There is no wheels/, so the install needs the network."
-	@$(MAKE) --no-print-directory install WHEELS=$(WHEELS)
+test-gpu: say-where-from install
 	$(BIN)/python -m proofs.gpu --started=$(STARTED) $(addprefix --limit=,$(LIMIT)) $(PART) $(ARGS)
+
+say-where-from:
+	@[ -n "$(WHEELS)" ] || [ -e $(VENV)/installed ] || echo "There is no wheels/, so the install needs the network."
 
 # Run it with the Python release and on the platform of the machine that will have no network.
 # The first packages come without their needs, which would include torch and numpy.

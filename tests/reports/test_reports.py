@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 from dataclasses import replace
+from xml.etree import ElementTree
 
 import pytest
 from junitparser import JUnitXml
@@ -63,7 +64,9 @@ def made_up(name, status=Status.FAIL):
 
 def test_junit_has_a_case_for_each_cell_and_check(run):
     xml = JUnitXml.fromfile(str(run.out / "junit.xml"))
-    stated = xml.tests, xml.failures, xml.errors, xml.skipped
+    stated = xml.tests, xml.failures, xml.errors, sum(suite.skipped for suite in xml)
+    root = ElementTree.parse(run.out / "junit.xml").getroot()
+    assert root.attrib.keys() <= {"name", "time", "tests", "failures", "errors"}  # as in Jenkins' schema
     xml.update_statistics()
     assert stated == (xml.tests, xml.failures, xml.errors, xml.skipped) == (6, 1, 0, 2)
     (failure,) = [case for suite in xml for case in suite if case.is_failure]

@@ -11,6 +11,7 @@ from runners.backends.megatron.idle import idle_rules
 from runners.backends.megatron.kernels import FUSIONS, SOFTMAX, watch_kernels
 from runners.backends.megatron.translate import transformer_settings
 from runners.backends.protocol import Setup
+from runners.cell import Cell
 from runners.models.families import FAMILIES
 
 # megatron-core builds these fused kernels with `torch.compile`, so they need no other package.
@@ -57,17 +58,18 @@ def _borrowed_options(setup: Setup) -> dict[str, Any]:
         setup.notes.note(
             f"{setup.cell.backend.name} ran without the kernels that are not installed: {', '.join(lacking)}."
         )
-    unfit = {name: why for name, why in _unfit_kernels(setup).items() if name in found}
+    unfit = {name: why for name, why in unfit_kernels(setup.cell).items() if name in found}
     for name in unfit.keys() - setup.options.keys():
         setup.notes.note(f"{setup.cell.backend.name} leaves {name} off {unfit[name]}.")
     rules = idle_rules(setup.cell, setup.options, use_transformer_engine=False, on_cpu=False)
     return {name: True for name in found if name not in unfit and not why_idle(name, True, rules)}
 
 
-def _unfit_kernels(setup: Setup) -> dict[str, str]:
+def unfit_kernels(cell: Cell) -> dict[str, str]:
+    """The kernels that cannot serve this cell, each with where and why."""
     unfit = {}
-    if setup.cell.input.needs_mask or any(setup.traits.windows):
+    if cell.input.needs_mask or any(cell.model.traits.windows):
         unfit[SOFTMAX] = "under a mask or a window, since its kernel ignores both"
-    if transformer_settings(setup.traits).get("multi_latent_attention"):
+    if transformer_settings(cell.model.traits).get("multi_latent_attention"):
         unfit["apply_rope_fusion"] = "in latent attention, where it needs YaRN and heads of certain sizes"
     return unfit
