@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks import data, large, scale, speed
-from runners.launch.devices import survey_machine
+from runners.launch.machine.devices import survey_machine
 
 BENCHMARKS = {
     "first": speed.first_sweep,

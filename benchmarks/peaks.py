@@ -8,14 +8,14 @@ from pathlib import Path
 import psutil
 
 from benchmarks.timing import Figure
-from matrix.config.argv import parse_command_line
 from matrix.config.axes import Axes
 from matrix.config.catalog import Catalog
-from matrix.config.compose import compose_requests
+from matrix.config.command_line.argv import parse_command_line
+from matrix.config.command_line.compose import compose_requests
 from matrix.planning.probe import Prober
 from matrix.planning.workload import plan_workload
-from runners.execute import sizing
-from runners.execute.cache import open_cache
+from runners.execute.caching.cache import open_cache
+from runners.execute.fitting import sizing
 from runners.launch.launcher import Launcher
 
 GIB = 1 << 30

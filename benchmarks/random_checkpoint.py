@@ -10,11 +10,11 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from matrix.config.paths import CONF
-from matrix.config.yaml_file import load_yaml
-from runners.models.config import build_empty, parse_config
-from runners.models.files import INDEX
-from runners.models.miniature import revealing_weights
+from matrix.config.files.paths import CONF
+from matrix.config.files.yaml_file import load_yaml
+from runners.models.checkpoint.files import INDEX
+from runners.models.hf.config import build_empty, parse_config
+from runners.models.miniature.weights import revealing_weights
 
 # How each differs from Qwen2-7B.
 SHAPES = {

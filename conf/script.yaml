@@ -3,7 +3,7 @@ target: runners.backends.script.rank
 spec: runners.backends.script.spec.ScriptSpec
 preload:
   - runners.backends.script.rank
-  - runners.backends.script.deepspeed_steps
+  - runners.backends.script.steps.deepspeed_steps
   - deepspeed.runtime.zero.muon.muon_optimizer
   - peft
 # Experiment trackers are off, so that a test leaves no run among the team's real ones.

@@ -1,6 +1,6 @@
 import sys
 
-from matrix.config.paths import hide_working_folder
+from matrix.config.files.paths import hide_working_folder
 
 if __name__ == "__main__":
     hide_working_folder()

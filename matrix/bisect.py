@@ -5,14 +5,14 @@ import shlex
 import sys
 from collections.abc import Sequence
 
-from matrix.config.paths import hide_working_folder
+from matrix.config.files.paths import hide_working_folder
 from matrix.running.interrupts import exit_code_of, interruptible
 
 if __name__ == "__main__":
     hide_working_folder()
 
-from matrix.config.argv import parse_command_line
-from matrix.config.compose import compose_requests
+from matrix.config.command_line.argv import parse_command_line
+from matrix.config.command_line.compose import compose_requests
 from matrix.hunting.releases import Bisection, bisect, releases_between
 from matrix.hunting.trials import Trials
 from matrix.planning.rerun import as_typed

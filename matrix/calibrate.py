@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from matrix.config.paths import hide_working_folder
+from matrix.config.files.paths import hide_working_folder
 from matrix.running.interrupts import exit_code_of
 from matrix.running.ownership import holds_a_run, not_ours
 from matrix.running.withdrawal import withdraw_typed_out
@@ -20,11 +20,11 @@ import pandas
 import yaml
 
 from matrix.cli import execute
-from matrix.config.argv import parse_command_line
-from matrix.config.compose import compose_requests
+from matrix.config.command_line.argv import parse_command_line
+from matrix.config.command_line.compose import compose_requests
 from matrix.running.out import read_plan, read_result
+from runners.base.records import write_atomically
 from runners.privacy.declared import as_setting
-from runners.records import write_atomically
 from runners.result import Status
 
 LIMITS = "limits.yaml"

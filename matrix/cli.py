@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 
 import yaml
 
-from matrix.config.argv import CommandLine, parse_command_line
 from matrix.config.axes import Axes
 from matrix.config.catalog import Catalog
-from matrix.config.compose import Request, compose_requests
-from matrix.config.help import help_text, listing
+from matrix.config.command_line.argv import CommandLine, parse_command_line
+from matrix.config.command_line.compose import Request, compose_requests
+from matrix.config.command_line.help import help_text, listing
 from matrix.config.settings import Settings
 from matrix.planning.dry_run import describe_workload
 from matrix.planning.probe import Prober
@@ -27,13 +27,13 @@ from matrix.running.publish import publish
 from matrix.running.schedule import Schedule
 from matrix.running.withdrawal import withdraw
 from matrix.running.work import Work, make_plan, share_out_work
-from reports.progress import live_progress
+from reports.formats.progress import live_progress
+from reports.formats.table import to_frame
 from reports.report import Report
-from reports.table import to_frame
 from runners.errors import UsageError
-from runners.execute.cache import open_cache
-from runners.launch.devices import survey_machine
+from runners.execute.caching.cache import open_cache
 from runners.launch.launcher import Launcher
+from runners.launch.machine.devices import survey_machine
 from runners.privacy.declared import Declared, as_setting, references, set_declared
 from runners.privacy.redactor import Redactor, redact_message
 from runners.privacy.results import shown_config

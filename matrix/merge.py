@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Sequence
 from pathlib import Path
 
-from matrix.config.paths import hide_working_folder
+from matrix.config.files.paths import hide_working_folder
 from matrix.running.interrupts import exit_code_of
 from matrix.running.withdrawal import withdraw_merged_out, withdraw_reports
 
@@ -21,7 +21,7 @@ from matrix.running.out import Plan, PlannedCell, begin_run, cell_folder, read_p
 from matrix.running.ownership import PLAN, WITHDRAWN_PLAN, clear_cell, require_ours
 from matrix.running.publish import publish
 from runners.errors import UsageError
-from runners.launch.inventory import DEPENDENCIES
+from runners.provenance.inventory import DEPENDENCIES
 from runners.result import SEVERITY, CellResult, Status, worst
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from matrix.config.paths import hide_working_folder
+from matrix.config.files.paths import hide_working_folder
 from matrix.running.interrupts import exit_code_of, interruptible
 
 if __name__ == "__main__":
@@ -18,12 +18,12 @@ from matrix.hunting.trials import Trials
 from matrix.running.locks import claim
 from matrix.running.out import read_last_plan, read_result
 from matrix.running.ownership import clear_run, not_ours, opens_with
+from reports.formats.shrunk import Try, render_shrunk
 from reports.grid import printable
-from reports.shrunk import Try, render_shrunk
+from runners.base.records import write_atomically
 from runners.errors import UsageError, unknown
 from runners.launch.launcher import Launcher
 from runners.privacy.redactor import redact_message
-from runners.records import write_atomically
 from runners.result import CellResult, CheckResult, Status
 
 _SHRINKABLE = (Status.FAIL, Status.ERROR, Status.TIMEOUT, Status.XFAIL)

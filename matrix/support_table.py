@@ -2,16 +2,16 @@
 
 import pandas
 
-from matrix.config.argv import parse_command_line
 from matrix.config.axes import Axes
-from matrix.config.backend_file import load_backend
+from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
-from matrix.config.compose import compose_requests
-from matrix.planning.models import is_shipped_miniature
+from matrix.config.command_line.argv import parse_command_line
+from matrix.config.command_line.compose import compose_requests
+from matrix.planning.models.locate import is_shipped_miniature
 from matrix.planning.probe import Prober
 from matrix.planning.workload import plan_workload
 from runners.cell import Cell
-from runners.execute.cache import open_cache
+from runners.execute.caching.cache import open_cache
 from runners.launch.launcher import Launcher
 
 LAYOUTS = (

@@ -15,10 +15,10 @@ import yaml
 
 from matrix.cli import Outcome, execute
 from matrix.config.catalog import Catalog
-from matrix.config.yaml_file import load_yaml
+from matrix.config.files.yaml_file import load_yaml
 from matrix.running.interrupts import exit_code_of, interruptible
 from proofs.catalog import FAULTS, Fault
-from reports.table import to_frame
+from reports.formats.table import to_frame
 from runners.launch.environment import HIDDEN_FROM_THE_TRUTH
 
 CONF = Path(__file__).parent / "conf"

@@ -17,8 +17,8 @@ from pathlib import Path
 from matrix.running.interrupts import exit_code_of, interruptible
 from matrix.running.withdrawal import withdraw_typed_out
 from proofs.gpu_report import Section, write_report
+from runners.base.processes import die_with
 from runners.errors import unknown
-from runners.launch.parent import die_with
 
 _SECONDS_TO_STOP = 20  # kept back from the limit, for a command to write its reports in
 _POLL_SECONDS = 1

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from matrix.running.out import read_plan, read_result
+from reports.formats.markdown import table, text
 from reports.grid import cell_name, cell_text
-from reports.markdown import table, text
+from runners.base.records import write_atomically
 from runners.errors import UsageError
-from runners.records import write_atomically
 from runners.result import Status
 
 

@@ -5,13 +5,13 @@ from pathlib import Path
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from runners.declared.phases import FORWARD
 from runners.judge.assemble import whole
 from runners.layout import parse_layout
 from runners.models.batch import Batch
-from runners.models.long_row import read_long_row, with_long_row
+from runners.models.inputs.long_row import read_long_row, with_long_row
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
-from runners.phases import FORWARD
 from runners.privacy.private import POINTER
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from runners.records import Record
+from runners.base.records import Record
 from runners.result import CellResult, CheckResult, Status
 
 _HEADINGS = (

@@ -7,26 +7,27 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
+from runners.base.records import Record, digest
+
 # Users import the names with `as` from here.
-from runners.backend import Backend as Backend
-from runners.backend import Declarations as Declarations
-from runners.backend import Device as Device
-from runners.backend import ExpectedFailure as ExpectedFailure
-from runners.backend import KnownFault as KnownFault
-from runners.backend import Patches as Patches
-from runners.backend import WayRound as WayRound
-from runners.backend import Workaround as Workaround
-from runners.check_specs import CHECK_SPECS, recorded_by
-from runners.check_specs import Check as Check
+from runners.declared.backend import Backend as Backend
+from runners.declared.backend import Declarations as Declarations
+from runners.declared.backend import Device as Device
+from runners.declared.backend import ExpectedFailure as ExpectedFailure
+from runners.declared.backend import KnownFault as KnownFault
+from runners.declared.backend import Patches as Patches
+from runners.declared.backend import WayRound as WayRound
+from runners.declared.backend import Workaround as Workaround
+from runners.declared.check_specs import CHECK_SPECS, recorded_by
+from runners.declared.check_specs import Check as Check
+from runners.declared.phases import CONTINUED, EVERY_STEP, FIRST_STEP, TRAINED, Kind
+from runners.declared.prompts import BatchSize, Origin
+from runners.declared.prompts import Message as Message
+from runners.declared.prompts import Prompt as Prompt
 from runners.layout import Layout
 from runners.obstacles import Unjudged
-from runners.phases import CONTINUED, EVERY_STEP, FIRST_STEP, TRAINED, Kind
-from runners.prompts import BatchSize, Origin
-from runners.prompts import Message as Message
-from runners.prompts import Prompt as Prompt
 from runners.recipe import Objective
 from runners.recipe import Recipe as Recipe
-from runners.records import Record, digest
 from runners.result import Axes
 from runners.traits import Traits
 

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from runners.records import Record
+from runners.base.records import Record
 
 
 class Request(Record):

@@ -2,8 +2,8 @@
 
 import re
 
+from runners.base.records import Record
 from runners.errors import UsageError, unknown
-from runners.records import Record
 
 # In the order of a canonical name.
 PARTS = ("tp", "pp", "vp", "dp", "ep", "cp", "sp", "zero")

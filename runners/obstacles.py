@@ -6,7 +6,7 @@ The other kinds are strings too, so that a spec can pass on any reason without k
 
 from collections.abc import Sequence
 
-from runners.check_specs import IDENTICAL
+from runners.declared.check_specs import IDENTICAL
 from runners.result import Axes
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from runners.records import Record
+from runners.base.records import Record
 
 
 class Unapplied(Record):

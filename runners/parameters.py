@@ -3,7 +3,7 @@
 import math
 from enum import StrEnum
 
-from runners.records import Record
+from runners.base.records import Record
 
 
 class Role(StrEnum):

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat
 
-from runners.records import Record
+from runners.base.records import Record
 
 LossMean = Literal["tokens", "microbatches"]
 BalancingLoss = Literal["pooled", "per_layer", "none"]

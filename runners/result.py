@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import Any
 
-from runners.records import Record
+from runners.base.records import Record
 
 FORMAT_VERSION = 1
 SHARED_GPU = "cuda-shared"  # the device of a cell whose ranks shared a GPU, so that NCCL did not run

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
+from runners.base.records import Record
 from runners.parameters import ParameterSet, Role
-from runners.records import Record
 
 # How a model gives its loss. `sum` is transformers' way, with `shift_labels` and `num_items_in_batch`. The
 # others are a mean over the call's labels, which the model shifts itself or takes as shifted.

@@ -17,24 +17,25 @@ from pydantic import TypeAdapter
 from runners.confinement import journal, process
 from runners.confinement.jobs import confine_job, is_confined
 from runners.errors import UsageError, summarize
-from runners.jobs import Crash, Job, RankJob, ScriptJob
-from runners.launch import watch
+from runners.jobs.endings import Crash, crash_file, done_file
+from runners.jobs.specs import Job, RankJob, ScriptJob
 from runners.launch.environment import hide_packages, job_environment
 from runners.privacy.specs import whole_spec
+from runners.provenance import watch
 
 _MODULES = {
-    "describe": "runners.models.describe",
-    "input": "runners.models.inputs",
-    "adapter": "runners.models.adapters",
-    "inspect": "runners.backends.inspect_class",
-    "cuda": "runners.launch.cuda",
-    "miniature": "runners.models.miniature",
-    "restate": "runners.models.restate",
-    "reference": "runners.judge.reference",
-    "rank": "runners.backends.rank",
-    "handover": "runners.judge.handover",
+    "describe": "runners.models.describe.job",
+    "input": "runners.models.inputs.job",
+    "adapter": "runners.models.hf.adapters",
+    "inspect": "runners.backends.rank.inspect_class",
+    "cuda": "runners.launch.gpu.cuda",
+    "miniature": "runners.models.miniature.weights",
+    "restate": "runners.models.checkpoint.copy",
+    "reference": "runners.judge.reference.job",
+    "rank": "runners.backends.rank.job",
+    "handover": "runners.judge.generation.handover",
     "script": "runners.backends.script.rank",
-    "replay": "runners.judge.replay",
+    "replay": "runners.judge.scripts.replay",
     "judge": "runners.judge.verdicts",
 }
 _JOB: TypeAdapter[Job] = TypeAdapter(Job)
@@ -72,20 +73,6 @@ def main(spec: Path) -> int:
         crash.write(crash_file(spec, rank))
         return 1
     return 0
-
-
-def crash_file(spec: Path, rank: int) -> Path:
-    return spec.with_suffix(f".crash{rank}.json")
-
-
-def done_file(spec: Path, rank: int) -> Path:
-    return spec.with_suffix(f".done{rank}")
-
-
-def describe_exit(code: int) -> str:
-    if code == -signal.SIGKILL:
-        return "killed by SIGKILL, as when the machine runs out of memory"
-    return f"killed by {signal.Signals(-code).name}" if code < 0 else f"exited with code {code}"
 
 
 def run_in_foreground(spec: Path) -> int:

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from matrix.config.paths import ROOT
+from matrix.config.files.paths import ROOT
 
 CELLS = "--config-dir", ROOT / "tests" / "conf", "backend=megatron,wrong_theta", "checks=[greedy]"
 

@@ -8,7 +8,7 @@ from importlib import metadata
 
 import pytest
 
-from matrix.config.paths import ROOT
+from matrix.config.files.paths import ROOT
 
 PINS = dict(re.findall(r"^(\S+)==(\S+)", (ROOT / "constraints.txt").read_text(), re.MULTILINE))
 ENGINES = "deepspeed", "megatron-core", "torch", "transformers"

@@ -5,7 +5,7 @@ import yaml
 from junitparser import JUnitXml
 
 from matrix.cli import main
-from runners.execute import sizing
+from runners.execute.fitting import sizing
 from tests.conftest import Run
 from tests.engine_versions import HAS_OLD_MEGATRON
 

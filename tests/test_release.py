@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from matrix.config.backend_file import load_backend
+from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
 
 HERE = Path(__file__).parent

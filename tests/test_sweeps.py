@@ -5,9 +5,9 @@ from collections import Counter
 import pytest
 
 from matrix.cli import main
-from matrix.config.paths import ROOT
+from matrix.config.files.paths import ROOT
 from matrix.support_table import support_table
-from reports.table import COLUMNS
+from reports.formats.table import COLUMNS
 
 FORWARD = "checks=[weights,layers,logits]"
 

@@ -1,15 +1,16 @@
 """An example check: greedy decoding would pick the truth's token, but for near ties.
 
-To add it, copy this file into runners/judge/checks/, and this line into the table in runners/check_specs.py:
+To add it, copy this file into runners/judge/checks/, and this line into the table in
+runners/declared/check_specs.py:
 
     CheckSpec("greedy", {FORWARD: {Kind.LOGITS}}),
 """
 
+from runners.declared.phases import FORWARD, Kind
 from runners.judge.assemble import Malformed, whole
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, failures
-from runners.judge.reference import floor_key
-from runners.phases import FORWARD, Kind
+from runners.judge.reference.job import floor_key
 from runners.result import CheckResult
 
 

@@ -5,16 +5,16 @@ import itertools
 import os
 from pathlib import Path
 
-from matrix.config.backend_file import load_backend
+from matrix.config.backend.backend_file import load_backend
+from matrix.config.backend.server_keys import check_server
+from matrix.config.backend.vary import JOINT, Rows, split_row
 from matrix.config.catalog import Catalog
-from matrix.config.input_file import InputFile, from_config, from_path
-from matrix.config.server_keys import check_server
-from matrix.config.vary import JOINT, Rows, split_row
-from matrix.config.yaml_file import load_fields
+from matrix.config.data.input_file import InputFile, from_config, from_path
+from matrix.config.files.yaml_file import load_fields
+from runners.base.schema import validate
 from runners.cell import ALL_CHECKS, Backend, Check, Dtype
 from runners.errors import UsageError, unknown
 from runners.layout import Layout, parse_layout
-from runners.schema import validate
 
 _DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 

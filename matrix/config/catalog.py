@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from matrix.config.paths import CONF
+from matrix.config.files.paths import CONF
 from runners.errors import UsageError, unknown
 
 GROUPS = ("sweep", "model", "dtype", "layout", "backend", "input")

@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from runners.base.records import Record
+from runners.base.schema import Names, as_list
 from runners.cell import Check, Tolerance
-from runners.records import Record
-from runners.schema import Names, as_list
 
 AXES = ("model", "dtype", "layout", "backend", "input")
 Seeds = Annotated[tuple[NonNegativeInt, ...] | None, BeforeValidator(as_list)]

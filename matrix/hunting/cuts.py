@@ -3,12 +3,12 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from matrix.config.vary import DEFAULTS, JOINT, split_row
+from matrix.config.backend.vary import DEFAULTS, JOINT, split_row
 from matrix.planning.rerun import as_typed
-from runners.backends.idle import flattened
+from runners.backends.rules.idle import flattened
 from runners.backends.spec import spec_of
 from runners.cell import USUAL_MICROBATCHES, Cell
-from runners.check_specs import CHECK_SPECS, IDENTICAL
+from runners.declared.check_specs import CHECK_SPECS, IDENTICAL
 from runners.layout import NEEDS, Layout
 
 

@@ -9,13 +9,13 @@ from pathlib import Path
 
 from matrix.hunting.cuts import Cut, cuts
 from matrix.hunting.trials import Trials
-from matrix.planning.backends import removable
+from matrix.planning.cell.backends import removable
 from matrix.planning.rerun import as_typed
 from matrix.planning.workload import Workload
-from reports.shrunk import Outcome, Shrunk, Try
+from reports.formats.shrunk import Outcome, Shrunk, Try
 from runners.backends.spec import spec_of
 from runners.cell import Cell
-from runners.check_specs import IDENTICAL
+from runners.declared.check_specs import IDENTICAL
 from runners.errors import UsageError
 from runners.result import CellResult, CheckResult, Status
 

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from matrix.config.argv import parse_command_line
 from matrix.config.axes import Axes
 from matrix.config.catalog import Catalog
-from matrix.config.compose import compose_requests
+from matrix.config.command_line.argv import parse_command_line
+from matrix.config.command_line.compose import compose_requests
 from matrix.planning.probe import Prober
 from matrix.planning.workload import Workload, plan_workload
 from matrix.running.locks import claim
@@ -14,7 +14,7 @@ from matrix.running.out import begin_run, read_result
 from matrix.running.ownership import require_ours
 from matrix.running.schedule import Schedule
 from matrix.running.work import make_plan, share_out_work
-from runners.execute.cache import open_cache
+from runners.execute.caching.cache import open_cache
 from runners.launch.launcher import Launcher
 from runners.result import CellResult
 

@@ -7,30 +7,30 @@ from dataclasses import replace
 from typing import Literal
 
 from matrix.config.axes import Axes
-from matrix.config.compose import Request
-from matrix.config.vary import JOINT, row_matches
-from matrix.config.yaml_file import load_yaml
-from matrix.planning.adapters import with_adapter
-from matrix.planning.backends import Backends, leave_out
-from matrix.planning.batches import Batches
-from matrix.planning.file_options import adopt_options_file, file_notes, with_unapplied_options
-from matrix.planning.models import describe_models, locate_model
-from matrix.planning.notes import cell_notes
-from matrix.planning.points import Point, WhyNot
+from matrix.config.backend.vary import JOINT, row_matches
+from matrix.config.command_line.compose import Request
+from matrix.config.files.yaml_file import load_yaml
+from matrix.planning.cell.backends import Backends, leave_out
+from matrix.planning.cell.batches import Batches
+from matrix.planning.cell.file_options import adopt_options_file, file_notes, with_unapplied_options
+from matrix.planning.cell.notes import cell_notes
+from matrix.planning.cell.training import RecipeFile, follow_declarations, training_notes
+from matrix.planning.cell.twin import with_twin
+from matrix.planning.models.adapters import with_adapter
+from matrix.planning.models.locate import describe_models, locate_model
 from matrix.planning.probe import Prober
 from matrix.planning.rerun import rerun_command
-from matrix.planning.sweep import Entry
-from matrix.planning.training import RecipeFile, follow_declarations, training_notes
-from matrix.planning.twin import with_twin
-from runners.adaptation import as_declared
+from matrix.planning.sweep.expand import Entry
+from matrix.planning.sweep.points import Point, WhyNot
 from runners.backends.spec import BackendSpec
+from runners.base.records import Record
+from runners.base.schema import validate
 from runners.cell import CHECKS, Adapter, Backend, Cell, Check, Input, Limits, Model
-from runners.check_specs import CHECK_SPECS, IDENTICAL
+from runners.declared.check_specs import CHECK_SPECS, IDENTICAL
 from runners.errors import UsageError
-from runners.execute.known_faults import merge_options
+from runners.execute.retries.known_faults import merge_options
+from runners.models.training.trainable import as_declared
 from runners.obstacles import Unjudged
-from runners.records import Record
-from runners.schema import validate
 
 
 class LimitsFile(Record):

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
+from runners.base.records import Record
 from runners.cell import Backend
 from runners.errors import UsageError
-from runners.execute.cache import Cache
+from runners.execute.caching.cache import Cache
 from runners.execute.sites import clean_site
-from runners.jobs import BaseJob, CudaJob
-from runners.launch.devices import Gpu
+from runners.jobs.specs import BaseJob, CudaJob
 from runners.launch.launcher import JobFailed, Launcher
+from runners.launch.machine.devices import Gpu
 from runners.launch.site import Site
-from runners.records import Record
 
 _Answer = TypeVar("_Answer", bound=Record)
 _TIMEOUT = 600

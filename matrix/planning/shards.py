@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from matrix.config.settings import Settings
 from matrix.planning.planner import Task
 from runners.errors import UsageError
-from runners.execute.sizing import relative_cost
+from runners.execute.fitting.sizing import relative_cost
 
 
 def select(tasks: Sequence[Task], settings: Settings) -> list[Task]:

@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from matrix.config.axes import Axes
-from matrix.config.compose import Request
+from matrix.config.command_line.compose import Request
 from matrix.planning.planner import Planner, Task
 from matrix.planning.probe import Prober
 from matrix.planning.shards import select
-from matrix.planning.sweep import expand
+from matrix.planning.sweep.expand import expand
 from runners.errors import UsageError
-from runners.launch.devices import choose_device, survey_machine
+from runners.launch.machine.devices import choose_device, survey_machine
 from runners.launch.site import Site
 
 

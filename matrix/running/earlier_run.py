@@ -5,7 +5,7 @@ import io
 import re
 from pathlib import Path
 
-from matrix.config.text import read_text
+from matrix.config.files.text import read_text
 from matrix.running.out import read_last_plan, read_result
 from matrix.running.ownership import CSV, PLAN, WITHDRAWN_CSV, WITHDRAWN_PLAN
 from reports.baseline import Baseline, Earlier, versions_by_backend

@@ -14,16 +14,16 @@ import hydra
 from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig
 
-from matrix.config.argv import CommandLine, quoted
-from matrix.config.compose import own_hydra, search_path
-from matrix.config.paths import CONF
+from matrix.config.command_line.argv import CommandLine, quoted
+from matrix.config.command_line.compose import own_hydra, search_path
+from matrix.config.files.paths import CONF
 from matrix.running import slurm
 from matrix.running.interrupts import HungUp, interruptible, stopping_first
 from matrix.running.locks import stop_jobs, wait_for_jobs, work_in
 from matrix.running.out import has_verdicts
 from matrix.running.schedule import Schedule
 from matrix.running.work import Work
-from reports.progress import live_progress
+from reports.formats.progress import live_progress
 from runners.launch.launcher import Launcher
 from runners.privacy.declared import set_declared
 from runners.privacy.logs import copying_logs

@@ -8,8 +8,8 @@ from pathlib import Path
 from matrix.running.ownership import PLAN, WITHDRAWN_PLAN, clear_multiruns, holds_a_run, require_ours
 from matrix.running.withdrawal import withdraw
 from reports.baseline import Baseline
+from runners.base.records import Record
 from runners.errors import UsageError
-from runners.records import Record
 from runners.result import FORMAT_VERSION, Axes, CellResult, Status, unmeasured
 
 

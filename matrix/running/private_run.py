@@ -8,13 +8,13 @@ from matrix.planning.planner import Task
 from matrix.running.ownership import clear_cell
 from runners.cell import Cell
 from runners.execute.runner import Runner
-from runners.launch.inventory import DEPENDENCIES, Dependencies
 from runners.privacy.dependencies import are_unchanged, store_dependencies
 from runners.privacy.logs import copying_logs
 from runners.privacy.private import keep, keyed_digest, private_folder
 from runners.privacy.redactor import Redactor, redactor_of
 from runners.privacy.results import shown_config, shown_result
 from runners.privacy.specs import store_spec
+from runners.provenance.inventory import DEPENDENCIES, Dependencies
 from runners.result import CellResult
 
 _CPU_LIMITS = "The limits were calibrated on a CPU. `python -m matrix.calibrate` sets them for this GPU."

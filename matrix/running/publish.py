@@ -11,9 +11,9 @@ from pydantic_core import core_schema
 
 from matrix.running.out import Plan, PlannedCell, read_result
 from matrix.running.withdrawal import forget_withdrawn
-from reports.files import write_reports
+from reports.formats.files import write_reports
+from reports.formats.terminal import print_report
 from reports.report import Report
-from reports.terminal import print_report
 from runners.privacy.declared import as_setting
 from runners.result import CellResult
 

@@ -9,12 +9,12 @@ from matrix.running.locks import has_driver, is_stopped, stop_jobs
 from matrix.running.out import cell_folder
 from matrix.running.private_run import is_unchanged, run_cell
 from matrix.running.work import Work
-from runners.execute.cache import open_cache
-from runners.execute.placement import Placement
+from runners.execute.caching.cache import open_cache
+from runners.execute.fitting.placement import Placement
 from runners.execute.runner import Runner
-from runners.launch.devices import choose_device, survey_machine
 from runners.launch.launcher import JobFailed, Launcher, Stopped
-from runners.launch.pool import Pool
+from runners.launch.machine.devices import choose_device, survey_machine
+from runners.launch.machine.pool import Pool
 from runners.privacy.results import shown_id
 from runners.result import CellResult
 

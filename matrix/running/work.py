@@ -7,9 +7,9 @@ from typing import Literal
 from matrix.planning.planner import Task
 from matrix.planning.workload import Workload
 from matrix.running.out import Plan, PlannedCell
+from runners.base.records import Record
 from runners.privacy.declared import Declared, as_setting, declared
 from runners.privacy.results import shown_axes, shown_id
-from runners.records import Record
 
 
 class Work(Record):

@@ -11,7 +11,7 @@ from torch import nn
 
 from runners.backends.megatron import observe
 from runners.backends.megatron.engine import MegatronEngine
-from runners.backends.megatron.parameter_map import ParameterMap
+from runners.backends.megatron.model.parameter_map import ParameterMap
 from runners.backends.protocol import Setup
 from runners.observe.pieces import Piece
 

@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from runners.backends.protocol import Setup
 from runners.models.batch import Batch
-from runners.models.calls import forward_inputs
+from runners.models.hf.calls import forward_inputs
 from runners.observe.sink import Sink
 
 

@@ -9,22 +9,22 @@ from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.utils import sharded_state_dict_default
 from torch import Tensor, nn
 
-from runners.backends.deepspeed.config import model_options
+from runners.backends.deepspeed.drivers.pipeline import Block, Feed, Pipeline, Step, call_plainly
+from runners.backends.deepspeed.drivers.reading import Reader
 from runners.backends.deepspeed.engine import DeepSpeedEngine
-from runners.backends.deepspeed.pipeline import Block, Feed, Pipeline, Step, call_plainly
-from runners.backends.deepspeed.reading import Reader
+from runners.backends.deepspeed.options.config import model_options
 from runners.backends.deepspeed.spec import MegatronDeepSpeedSpec
 from runners.backends.megatron import observe
-from runners.backends.megatron.config import (
+from runners.backends.megatron.model.config import (
     model_arguments,
     sort_options,
     start_megatron,
     transformer_config,
 )
-from runners.backends.megatron.layers import block_spec
-from runners.backends.megatron.option_effects import checked_layer_options
-from runners.backends.megatron.parameter_map import ParameterMap, checkpoint_metadata
-from runners.backends.megatron.rotary import build_rotary
+from runners.backends.megatron.model.layers import block_spec
+from runners.backends.megatron.model.parameter_map import ParameterMap, checkpoint_metadata
+from runners.backends.megatron.model.rotary import build_rotary
+from runners.backends.megatron.options.option_effects import checked_layer_options
 from runners.backends.protocol import Setup
 from runners.layout import Layout
 from runners.models.batch import Microbatch

@@ -10,19 +10,19 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig
 
-from runners.backends.plugins import apply_patches
+from runners.backends.hooks.patches import apply_patches
 from runners.backends.rank_notes import RankNotes
+from runners.base.import_path import resolve
 from runners.cell import Cell
 from runners.generation import Generation, Request
 from runners.layout import Layout
 from runners.models.batch import IGNORED, Batch, Microbatch
-from runners.models.objective import count_microbatches
-from runners.models.save import save_checkpoint
-from runners.models.source import Source
+from runners.models.checkpoint.save import save_checkpoint
+from runners.models.checkpoint.source import Source
+from runners.models.training.token_weights import count_microbatches
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 from runners.observe.user_taps import match_taps
-from runners.plugins import resolve
 from runners.traits import Traits
 
 

@@ -11,17 +11,17 @@ from typing import Any
 
 from pydantic import NonNegativeFloat
 
-from runners.backends.file_options import as_it_is
-from runners.backends.idle import idle_among
 from runners.backends.releases import Need
+from runners.backends.rules.file_options import as_it_is
+from runners.backends.rules.idle import idle_among
+from runners.base.import_path import extend_path, resolve
+from runners.base.records import Record
+from runners.base.schema import validate
 from runners.cell import Backend, Cell
 from runners.errors import UsageError
 from runners.layout import Layout
 from runners.options_file import FileOptions, OptionsFile
-from runners.plugins import extend_path, resolve
 from runners.recipe import Objective, Recipe
-from runners.records import Record
-from runners.schema import validate
 
 ENGINE_METHODS = ("forward", "train_step", "weights", "save", "load")
 SAMPLER_METHODS = ("generate", "update_weights")

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from runners.confinement import process
 from runners.confinement.places import entries
-from runners.jobs import CellJob, Job, JudgeJob, ReplayJob, ScriptJob
-from runners.launch.overlays import cache_home
+from runners.jobs.specs import CellJob, Job, JudgeJob, ReplayJob, ScriptJob
+from runners.privacy.private import cache_home
 
 
 def is_confined(job: Job) -> bool:

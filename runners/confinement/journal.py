@@ -8,8 +8,8 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
+from runners.base.records import Record
 from runners.confinement.places import WRITABLE
-from runners.records import Record
 
 _FIX = f"Point it at {{scratch}}. If tests may change it, as a cache, set {WRITABLE} to its folder"
 _LOG_TAIL_BYTES = 1 << 14

@@ -7,13 +7,14 @@ from pathlib import Path
 
 from runners.backends.spec import spec_of
 from runners.cell import Cell, Check
-from runners.check_specs import CHECK_SPECS, IDENTICAL
-from runners.execute.cache import Cache, contents_of
+from runners.declared.check_specs import CHECK_SPECS, IDENTICAL
+from runners.declared.phases import EVERY_STEP, MERGED, TRAINED, phase_file, step_phase
+from runners.execute.caching.cache import Cache, contents_of
+from runners.execute.caching.reference_key import reference_arguments
 from runners.execute.measurement import Measurement
-from runners.execute.reference_key import reference_arguments
 from runners.execute.sites import engine_site, reference_site
 from runners.execute.sync_jobs import run_sync, sync_folders
-from runners.jobs import (
+from runners.jobs.specs import (
     BaseJob,
     Clip,
     FloorSettings,
@@ -27,8 +28,7 @@ from runners.jobs import (
 )
 from runners.launch.launcher import JobFailed, Launcher
 from runners.launch.site import Site
-from runners.models.files import fingerprint
-from runners.phases import EVERY_STEP, MERGED, TRAINED, phase_file, step_phase
+from runners.models.checkpoint.files import fingerprint
 from runners.result import Status, unmeasured
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from runners.cell import Cell, Check
-from runners.jobs import RankReport, StrongerRun, Verdicts
+from runners.jobs.specs import RankReport, StrongerRun, Verdicts
 from runners.launch.launcher import JobFailed
 from runners.result import CheckResult, DtypeCost, Status
 

@@ -8,29 +8,29 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from runners.backends.spec import spec_of
+from runners.base.records import digest
 from runners.cell import Backend, Cell, Check, Device
-from runners.check_specs import CHECK_SPECS, IDENTICAL
-from runners.execute import sizing
-from runners.execute.cache import Cache, own_code_digest
+from runners.declared.check_specs import CHECK_SPECS, IDENTICAL
+from runners.execute.caching.cache import Cache, own_code_digest
+from runners.execute.caching.reference_key import reference_arguments
 from runners.execute.cell_run import CellRun
-from runners.execute.known_faults import Results, applies, weigh, weigh_expected
-from runners.execute.loss_scale import scale_notes
+from runners.execute.fitting import sizing
+from runners.execute.fitting.placement import Placement
 from runners.execute.measurement import Measurement
-from runners.execute.placement import Placement
-from runners.execute.reference_key import reference_arguments
+from runners.execute.retries.known_faults import Results, applies, weigh, weigh_expected
+from runners.execute.retries.loss_scale import scale_notes
+from runners.execute.retries.second_tries import with_second_tries
 from runners.execute.script_run import ScriptRun
-from runners.execute.second_tries import with_second_tries
 from runners.execute.sites import clean_site, engine_site, reference_site
 from runners.execute.stored import ready_to_store
-from runners.launch.devices import Machine
-from runners.launch.inventory import DEPENDENCIES
 from runners.launch.launcher import JobFailed, Launcher
-from runners.launch.pool import Pool
-from runners.launch.reads import collecting, joined
+from runners.launch.machine.devices import Machine
+from runners.launch.machine.pool import Pool
 from runners.launch.site import Site
-from runners.models.files import fingerprint
+from runners.models.checkpoint.files import fingerprint
 from runners.obstacles import Unjudged, with_way_out
-from runners.records import digest
+from runners.provenance.inventory import DEPENDENCIES
+from runners.provenance.reads import collecting, joined
 from runners.result import CellResult, CheckResult, Status, unmeasured
 
 

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from runners.confinement import journal
 from runners.execute.cell_run import CellRun
-from runners.jobs import FloorSettings, RankReport, Replayed, ReplayJob, ScriptJob, progress_file
-from runners.launch import tf32
+from runners.jobs.specs import FloorSettings, RankReport, Replayed, ReplayJob, ScriptJob, progress_file
+from runners.launch.gpu import tf32
 from runners.launch.launcher import JobFailed
 from runners.result import Status
 

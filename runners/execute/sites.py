@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from runners.cell import Cell
-from runners.launch import tf32
+from runners.launch.gpu import tf32
 from runners.launch.site import Site
 
 
@@ -11,9 +11,9 @@ def clean_site(model_types: list[str], like: Site) -> Site:
     """The site of the reference and the judge: no engine is loaded there, and it has at most one GPU."""
     preload = (
         "runners.judge.verdicts",
-        "runners.judge.replay",
-        "runners.models.describe",
-        "runners.models.miniature",
+        "runners.judge.scripts.replay",
+        "runners.models.describe.job",
+        "runners.models.miniature.weights",
         *_modeling(model_types),
     )
     return replace(like, backend=None, preload=preload, gpus=like.gpus[:1])
@@ -30,7 +30,7 @@ def reference_site(cell: Cell, like: Site) -> Site:
 
 def engine_site(cell: Cell, like: Site) -> Site:
     preload = (
-        "runners.backends.rank",
+        "runners.backends.rank.job",
         *cell.backend.preload,
         *["peft"] * bool(cell.model.adapter),
         *_modeling([cell.model.traits.model_type]),
@@ -40,6 +40,6 @@ def engine_site(cell: Cell, like: Site) -> Site:
 
 def _modeling(model_types: list[str]) -> list[str]:
     return [
-        "runners.launch.warm_transformers",
+        "runners.starters.warm_transformers",
         *(f"transformers.models.{name}.modeling_{name}" for name in model_types),
     ]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from runners.execute.sites import engine_site, reference_site
-from runners.jobs import BaseJob, HandoverJob, RankJob, SyncFolders
+from runners.jobs.specs import BaseJob, HandoverJob, RankJob, SyncFolders
 from runners.launch.launcher import JobFailed
 from runners.launch.site import Site
 

@@ -9,22 +9,22 @@ import torch
 from torch import Tensor
 
 from runners.cell import Cell, Check
-from runners.jobs import JudgeJob, StrongerRun
+from runners.declared.phases import FIRST_STEP, FORWARD, UNTRAINED, phase_file, step_phase
+from runners.jobs.specs import JudgeJob, StrongerRun
 from runners.judge.assemble import Assembly, Malformed, whole
-from runners.judge.compare import Comparer
+from runners.judge.compare.activations import Comparer
+from runners.judge.compare.routing import read_routing, regrets, same_routing
 from runners.judge.findings import Finding, broken
-from runners.judge.model import Routing
-from runners.judge.plan import first_tokens, read_plan
-from runners.judge.reference import Comparison, Reference
-from runners.judge.routing import read_routing, regrets, same_routing
-from runners.judge.updates import Replay
+from runners.judge.reference.job import Comparison, Reference
+from runners.judge.reference.model import Routing
+from runners.judge.reference.optimizer import Replay
+from runners.judge.reference.plan import first_tokens, read_plan
 from runners.models.batch import Batch
-from runners.models.long_row import read_long_row, with_long_row
-from runners.models.source import Source, open_source
+from runners.models.checkpoint.source import Source, open_source
+from runners.models.inputs.long_row import read_long_row, with_long_row
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
-from runners.phases import FIRST_STEP, FORWARD, UNTRAINED, phase_file, step_phase
 
 _FEW_PARAMETERS = 2_000_000  # several checks read the same tensors, which for such a model are kept
 

@@ -5,22 +5,22 @@ import shutil
 
 from safetensors.torch import save_file
 
-from runners.check_specs import CHECK_SPECS
-from runners.jobs import JudgeJob, Verdicts
-from runners.judge.causes import input_causes
+from runners.declared.check_specs import CHECK_SPECS
+from runners.declared.phases import FORWARD
+from runners.jobs.specs import JudgeJob, Verdicts
 from runners.judge.evidence import Evidence
+from runners.judge.explain.causes import input_causes
 from runners.judge.findings import Finding, conclude
-from runners.judge.losses import is_first_loss_unexplained
-from runners.judge.reach import has_nan_forward, num_positions, num_trained_positions
-from runners.judge.redraws import NUM_REDRAWS, is_near_miss, second_verdict
-from runners.judge.reference import floor_key
-from runners.judge.script_loss import HOW_TO_DECLARE
-from runners.judge.witness import contradictions
-from runners.models.config import asks_for_noise
-from runners.models.long_row import LONG_ROW_FILE
-from runners.models.unused import unused_tensor_notes
+from runners.judge.floors.redraws import NUM_REDRAWS, is_near_miss, second_verdict
+from runners.judge.reference.job import floor_key
+from runners.judge.scripts.script_loss import HOW_TO_DECLARE
+from runners.judge.training.losses import is_first_loss_unexplained
+from runners.judge.witness.reach import has_nan_forward, num_positions, num_trained_positions
+from runners.judge.witness.setup import contradictions
+from runners.models.checkpoint.unused import unused_tensor_notes
+from runners.models.hf.config import asks_for_noise
+from runners.models.inputs.long_row import LONG_ROW_FILE
 from runners.observe.pieces import Kind
-from runners.phases import FORWARD
 from runners.result import CheckResult, DtypeCost, Status
 
 # Jobs are forked from a parent process that has imported this module. Importing the checks here, and not on

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import runners
-from runners.launch.parent import kill_group
+from runners.base.processes import kill_group
 
 # This script loads `runners` alone, by its path. Putting our site-packages on another interpreter's path
 # would replace the engine versions that the interpreter is there to test.
@@ -68,7 +68,7 @@ class ParentClient:
         self._sending = threading.Lock()
         with log.open("ab") as stderr:
             self._popen = subprocess.Popen(
-                python_command(python, "runners.launch.parent"),
+                python_command(python, "runners.starters.parent"),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=stderr,

@@ -9,11 +9,10 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from runners.base.records import Record
 from runners.errors import UsageError
-from runners.jobs import Crash
+from runners.jobs.endings import Crash, crash_file
 from runners.launch.client import python_command
-from runners.launch.node import Span
-from runners.worker import crash_file
 
 # Only these SLURM_ variables are passed to srun. The others describe the step that this process runs in, and
 # would force the new step into the same shape.
@@ -25,6 +24,14 @@ _OF_THE_ALLOCATION = (
     "SLURM_JOB_CPUS_PER_NODE",
 )
 _FIX = "run matrix where Slurm's commands work, or leave the cell out with max_ranks="
+
+
+class Span(Record):
+    spec: Path
+    logs: tuple[Path, ...]  # by rank
+    shares: tuple[int, ...]  # the number of ranks on each node
+    address: str
+    port: int
 
 
 def num_allocated_nodes() -> int:
@@ -67,7 +74,7 @@ class SpanningJob:
         options = "--overlap", "--whole", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", "--label"
         with self.log.open("ab") as log:
             self._srun = subprocess.Popen(
-                ["srun", *step, *options, *python_command(python, "runners.launch.node"), str(request)],
+                ["srun", *step, *options, *python_command(python, "runners.starters.node"), str(request)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,

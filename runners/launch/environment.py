@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from runners.cell import Backend, Device
-from runners.launch import tf32
+from runners.launch.gpu import tf32
 
 _HIDDEN = "MATRIX_HIDDEN_PACKAGES"
 _MORE_PACKAGES = "MATRIX_MORE_PACKAGES"

@@ -10,16 +10,17 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from runners.jobs import BaseJob, Crash
+from runners.base.processes import describe_exit
+from runners.jobs.endings import Crash, crash_file, done_file
+from runners.jobs.specs import BaseJob
 from runners.launch.client import ParentClient, Process
 from runners.launch.cluster import SpanningJob, share_out
 from runners.launch.environment import job_environment
-from runners.launch.inventory import Inventory
 from runners.launch.overlays import PROGRAMS, PipFailed, overlay
-from runners.launch.reads import Reads, report
 from runners.launch.site import Site
+from runners.provenance.inventory import Inventory
+from runners.provenance.reads import Reads, report
 from runners.result import Status
-from runners.worker import crash_file, describe_exit, done_file
 
 _GRACE_SECONDS, _SIGNAL_SECONDS = 0.3, 1.5
 

@@ -14,9 +14,9 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
+from runners.base.records import write_atomically
 from runners.privacy.private import cache_home, keyed_digest
 from runners.privacy.redactor import redact_message
-from runners.records import write_atomically
 
 PROGRAMS = "MATRIX_PIP_PROGRAMS"  # the variable that tells a job where the folder has its commands
 _MANIFEST = "manifest.json"

@@ -8,7 +8,7 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
-from runners.records import Record
+from runners.base.records import Record
 
 IGNORED = -100
 

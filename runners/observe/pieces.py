@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from runners.phases import Kind
+from runners.declared.phases import Kind
 
 __all__ = ["Kind", "Piece", "box", "flat_mask"]
 

@@ -7,10 +7,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from runners.observe.packing import Unpacker
+from runners.declared.phases import phase_file
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
-from runners.phases import phase_file
+from runners.observe.storage import Unpacker
 
 
 class Recording:

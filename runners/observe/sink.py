@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from runners.observe import spill
-from runners.observe.packing import Packer
 from runners.observe.pieces import Kind, Piece
+from runners.observe.storage import Packer
 
 
 class Sink:

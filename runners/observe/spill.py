@@ -15,7 +15,7 @@ from types import EllipsisType
 import torch
 from torch import Tensor
 
-from runners import footprint
+from runners.jobs import footprint
 
 
 class _Store:

@@ -7,9 +7,9 @@ import os
 import re
 from collections.abc import Iterable
 
+from runners.base.records import Record
 from runners.privacy.harmless import SHORTEST_SECRET, is_harmless, is_public_variable
 from runners.privacy.shapes import BLANK, blank, is_secret_variable, url_spans
-from runners.records import Record
 
 _REFERENCE = re.compile(r"""\$\{\s*oc\.env:\s*\\?['"]?([^\s{}$,'"\\]+)""")
 

@@ -3,10 +3,10 @@
 import re
 from pathlib import Path
 
-from runners.launch.inventory import Dependencies, Inventory
-from runners.launch.reads import Reads, signature
 from runners.privacy.private import keyed_digest
 from runners.privacy.redactor import Redactor
+from runners.provenance.inventory import Dependencies, Inventory
+from runners.provenance.reads import Reads, signature
 
 
 def store_dependencies(dependencies: Dependencies, redactor: Redactor, path: Path) -> None:

@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from runners.records import digest
+from runners.base.records import digest
 
 POINTER = "folder.txt"  # in `out`, it names a private folder that is kept
 _KEY_BYTES = 32

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from runners.base.records import write_atomically
 from runners.privacy.private import POINTER
-from runners.records import write_atomically
 
 _STAND_IN = re.compile(r"withheld as item (\d+) of (/.*\.withheld)")
 

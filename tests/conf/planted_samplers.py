@@ -3,7 +3,7 @@
 from transformers import DynamicLayer
 
 from runners.backends.hf.engine import HfEngine
-from runners.models.calls import forward_inputs
+from runners.models.hf.calls import forward_inputs
 
 
 def mix_up_cache_after_96():

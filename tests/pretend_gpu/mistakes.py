@@ -21,7 +21,7 @@ def mask_made_on_host():
 
 
 def messages_not_staged():
-    from runners.backends import rank
+    from runners.backends.rank import job as rank
 
     rank.stage_through_host = lambda: None
 

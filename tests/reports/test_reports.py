@@ -11,9 +11,9 @@ import pytest
 from junitparser import JUnitXml
 from playwright.sync_api import sync_playwright
 
-from reports.files import write_reports
+from reports.formats.files import write_reports
+from reports.formats.step_summary import MAX_BYTES, append_step_summary
 from reports.report import Report
-from reports.step_summary import MAX_BYTES, append_step_summary
 from runners.cell import cell_id
 from runners.result import Axes, CellResult, CheckResult, Status
 

@@ -32,7 +32,8 @@ def read_rows(out):
 
 @pytest.mark.parametrize("memory", ["--mem=600M", "--mem-per-cpu=300M"])
 def test_free_memory_is_what_is_left_of_the_request(memory, tmp_path):
-    code = "from runners.launch.memory import *; held = b'x' * (100 << 20); print(available_memory() >> 20)"
+    code = "from runners.launch.machine.memory import *; "
+    code += "held = b'x' * (100 << 20); print(available_memory() >> 20)"
     log = run_as_job(tmp_path / "log", ["--cpus-per-task=2", memory], [sys.executable, "-c", code])
     assert 400 < int(log) < 500
 

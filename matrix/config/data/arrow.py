@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from matrix.config.data.table import Row, Table, size_of_values
-from matrix.config.text import check_row_size, import_pyarrow, max_row_bytes, read_start, read_text
+from matrix.config.files.text import check_row_size, import_pyarrow, max_row_bytes, read_start, read_text
 from runners.errors import UsageError
-from runners.models.files import refuse_pointer
+from runners.models.checkpoint.files import refuse_pointer
 
 _SPLITS, _STATE = "dataset_dict.json", "state.json"
 SAVED_METADATA = (_SPLITS, _STATE, "dataset_info.json")

@@ -6,7 +6,7 @@ from typing import Any
 
 from matrix.config.data.fields import CHATS, Fields, read_bare, read_fields
 from matrix.config.data.table import BadRow
-from runners.prompts import Prompt
+from runners.declared.prompts import Prompt
 
 # In each, the first that a row has is read.
 _QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")

@@ -12,7 +12,7 @@ from pathlib import Path
 from matrix.config.data.columns import Columns, is_name, plain_name
 from matrix.config.data.fields import joins_texts
 from matrix.config.data.table import FENCE, Table, filled_lines, first_lines, streamed
-from matrix.config.text import check_row_size, max_row_bytes, read_lines, utf8_size
+from matrix.config.files.text import check_row_size, max_row_bytes, read_lines, utf8_size
 from runners.errors import UsageError
 
 COMMA_FIRST, TAB_FIRST = ",;\t|", "\t,;|"

@@ -9,7 +9,7 @@ from typing import Any
 from matrix.config.data.messages import as_function, as_messages, as_text, is_conversation
 from matrix.config.data.table import BadRow
 from matrix.config.data.token_rows import TOKEN_COLUMNS, as_tokens, is_whole
-from runners.prompts import Chat, Completion, Message, Prompt
+from runners.declared.prompts import Chat, Completion, Message, Prompt
 
 CHATS = ("messages", "conversations", "conversation", "chosen_messages")
 _ENCODED = (*TOKEN_COLUMNS, *CHATS, "tools", "history", "chat_template_kwargs")  # CSV holds these as text

@@ -4,7 +4,7 @@ import json
 import re
 from pathlib import Path
 
-from matrix.config.text import read_start
+from matrix.config.files.text import read_start
 from runners.errors import UsageError
 
 _CONVERT = "Save it as JSON Lines, Parquet or CSV."

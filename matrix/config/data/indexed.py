@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import BinaryIO
 
 from matrix.config.data.table import Row, Table
-from matrix.config.text import check_row_size
+from matrix.config.files.text import check_row_size
 from runners.errors import UsageError
-from runners.models.files import refuse_pointer
+from runners.models.checkpoint.files import refuse_pointer
 
 INDEX_SIGNATURE = b"MMIDIDX\0\0"
 # The signature, the version, the tokens' type, and the counts of sequences and of the documents' edges.

@@ -10,7 +10,7 @@ from matrix.config.data.columns import Columns
 from matrix.config.data.messages import is_conversation
 from matrix.config.data.table import Table, filled_lines, first_lines, listed, size_of_values, streamed
 from matrix.config.data.token_rows import OFFSET_COLUMNS
-from matrix.config.text import RowTooLarge, check_row_size, max_row_bytes, read_text, utf8_size
+from matrix.config.files.text import RowTooLarge, check_row_size, max_row_bytes, read_text, utf8_size
 from runners.errors import UsageError
 
 MAX_JSON_MEGABYTES = 100

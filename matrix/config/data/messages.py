@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from matrix.config.data.table import BadRow
-from runners.prompts import Message
+from runners.declared.prompts import Message
 
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),

@@ -10,8 +10,8 @@ from pydantic_core import PydanticSerializationError, to_json
 from matrix.config.data.columns import Columns
 from matrix.config.data.table import BadRow
 from matrix.config.data.tables import open_table
+from runners.declared.prompts import Origin, Prompt, is_packed
 from runners.errors import UsageError
-from runners.prompts import Origin, Prompt, is_packed
 
 MAX_ROWS_READ = 10_000
 

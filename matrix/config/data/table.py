@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from matrix.config.text import read_lines, utf8_size
+from matrix.config.files.text import read_lines, utf8_size
 
 FENCE = re.compile(r"```\w*\s*")  # left around data that was copied from a chat
 _BYTES_OF_A_NUMBER = 4

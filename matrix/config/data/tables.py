@@ -11,10 +11,10 @@ from matrix.config.data.foreign import refuse_foreign
 from matrix.config.data.indexed import INDEX_SIGNATURE, is_prefix, read_indexed
 from matrix.config.data.json_rows import read_json, rows_in
 from matrix.config.data.table import Table, filled_lines, first_lines, listed, streamed
-from matrix.config.text import COMPRESSED_SUFFIXES
-from matrix.config.yaml_file import load_yaml_data
+from matrix.config.files.text import COMPRESSED_SUFFIXES
+from matrix.config.files.yaml_file import load_yaml_data
 from runners.errors import UsageError
-from runners.models.files import refuse_pointer
+from runners.models.checkpoint.files import refuse_pointer
 
 _SUGGESTED = (".parquet", ".jsonl", ".csv", ".tsv", ".arrow", ".idx", ".json")
 # Python's quotes too, so that its form of a mapping is refused as JSON.

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from matrix.config.data.table import BadRow
-from runners.prompts import Tokens
+from runners.declared.prompts import Tokens
 
 _IGNORED = -100
 _LABEL_MASKS = ("completion_mask", "assistant_masks")

@@ -3,11 +3,11 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from runners.backends.deepspeed.hf_layers import HfLayers
+from runners.backends.deepspeed.drivers.hf_layers import HfLayers
+from runners.backends.deepspeed.drivers.pipeline import Pipeline
+from runners.backends.deepspeed.drivers.whole import WholeModel
 from runners.backends.deepspeed.internals import attach_to_process_group
-from runners.backends.deepspeed.pipeline import Pipeline
 from runners.backends.deepspeed.spec import DeepSpeedSpec
-from runners.backends.deepspeed.whole import WholeModel
 from runners.backends.protocol import Setup
 from runners.backends.spec import BackendSpec
 from runners.models.batch import Batch

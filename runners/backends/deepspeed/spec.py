@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import Any
 
-from runners.backends.deepspeed.config_file import read_config_file
-from runners.backends.deepspeed.idle import claims, idle_rules
-from runners.backends.deepspeed.recipe import declared_recipe
-from runners.backends.idle import flattened, idle_among, without_peers
+from runners.backends.deepspeed.settings.config_file import read_config_file
+from runners.backends.deepspeed.settings.idle import claims, idle_rules
+from runners.backends.deepspeed.settings.recipe import declared_recipe
 from runners.backends.megatron import spec as megatron
-from runners.backends.megatron.recipe import declared_objective
+from runners.backends.megatron.settings.recipe import declared_objective
 from runners.backends.releases import Need
+from runners.backends.rules.idle import flattened, idle_among, without_peers
 from runners.backends.spec import (
     BackendSpec,
     has_eager_attention,

@@ -10,8 +10,8 @@ from torch import nn
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict
 
 from runners.backends.protocol import Setup
-from runners.models.adapters import add_adapter
-from runners.models.wrapped_names import plain_parameters
+from runners.models.hf.adapters import add_adapter
+from runners.models.hf.wrapped_names import plain_parameters
 from runners.parameters import Role
 
 

@@ -28,13 +28,13 @@ from runners.backends.hf.model import (
 from runners.backends.hf.options import CACHE_OPTION
 from runners.backends.hf.spec import HfSpec
 from runners.backends.protocol import Setup
-from runners.footprint import makes_update
 from runners.generation import Generation, Request
-from runners.models.adapters import merged_parameters
+from runners.jobs.footprint import makes_update
 from runners.models.batch import Batch, Microbatch
-from runners.models.calls import autocast, forward_inputs
-from runners.models.optimizer import make_optimizer
-from runners.models.source import open_source
+from runners.models.checkpoint.source import open_source
+from runners.models.hf.adapters import merged_parameters
+from runners.models.hf.calls import autocast, forward_inputs
+from runners.models.training.optimizer import make_optimizer
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from runners.backends.protocol import Setup
 from runners.models.batch import Microbatch
-from runners.models.calls import divided_loss, forward_inputs, loss_inputs
+from runners.models.hf.calls import divided_loss, forward_inputs, loss_inputs
 
 
 def training_inputs(setup: Setup, model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:

@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from runners.backends.hf.options import KERNEL_OPTIONS, apply_options
-from runners.backends.plugins import refuse_options_with_build
+from runners.backends.hooks.patches import refuse_options_with_build
 from runners.backends.protocol import Setup
 from runners.models.batch import IGNORED, Microbatch
-from runners.models.load import load_pretrained
+from runners.models.checkpoint.load import load_pretrained
+from runners.models.hf.taps import emit_hf_layer, tap_hf_modules
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
-from runners.observe.taps import Taps, emit_hf_layer, tap_hf_modules
+from runners.observe.taps import Taps
 
 
 def configure(setup: Setup, options: Mapping[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:

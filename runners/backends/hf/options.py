@@ -6,9 +6,9 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import RopeParameters
 
-from runners.backends import options as shared
-from runners.backends.idle import Rule
+from runners.backends.options import checks as shared
 from runners.backends.protocol import Setup
+from runners.backends.rules.idle import Rule
 from runners.backends.spec import idle_kernels
 from runners.errors import unknown
 

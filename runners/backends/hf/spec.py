@@ -13,7 +13,7 @@ from runners.backends.spec import (
     undivided,
 )
 from runners.cell import Cell
-from runners.footprint import makes_update
+from runners.jobs.footprint import makes_update
 from runners.layout import Layout
 from runners.obstacles import Unjudged
 from runners.recipe import Objective

@@ -13,18 +13,11 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
+from runners.backends.hooks.patches import refuse_options_with_build
 from runners.backends.megatron import observe
 from runners.backends.megatron.balancing import without_padding
-from runners.backends.megatron.config import (
-    model_arguments,
-    parallel_settings,
-    send_settings,
-    sort_options,
-    start_megatron,
-    transformer_config,
-)
-from runners.backends.megatron.converted_checkpoint import ConvertedCheckpoint
-from runners.backends.megatron.flag_effects import without_idle_flags
+from runners.backends.megatron.checkpoint.load import ConvertedCheckpoint
+from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.generate import generate
 from runners.backends.megatron.internals import (
     fork_checkpoint_queue,
@@ -32,20 +25,27 @@ from runners.backends.megatron.internals import (
     prepare_sgd_for_load,
     prepare_torch_adam_for_load,
 )
-from runners.backends.megatron.layers import block_spec, edit_model
-from runners.backends.megatron.option_effects import checked_options
-from runners.backends.megatron.parameter_map import ParameterMap, checkpoint_metadata
-from runners.backends.megatron.recipe import Schedule
-from runners.backends.megatron.rotary import fit_rotary
+from runners.backends.megatron.model.config import (
+    model_arguments,
+    parallel_settings,
+    send_settings,
+    sort_options,
+    start_megatron,
+    transformer_config,
+)
+from runners.backends.megatron.model.layers import block_spec, edit_model
+from runners.backends.megatron.model.parameter_map import ParameterMap, checkpoint_metadata
+from runners.backends.megatron.model.rotary import fit_rotary
+from runners.backends.megatron.options.flag_effects import without_idle_flags
+from runners.backends.megatron.options.option_effects import checked_options
+from runners.backends.megatron.settings.recipe import Schedule
 from runners.backends.megatron.spec import MegatronSpec
 from runners.backends.megatron.training import Training
-from runners.backends.plugins import refuse_options_with_build
 from runners.backends.protocol import Setup
-from runners.footprint import makes_update
 from runners.generation import Generation, Request
+from runners.jobs.footprint import makes_update
 from runners.models.batch import IGNORED, Batch, Microbatch
-from runners.models.families import FAMILIES
-from runners.models.source import open_source
+from runners.models.checkpoint.source import open_source
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps

@@ -4,15 +4,15 @@ import importlib.util
 from dataclasses import replace
 from typing import Any
 
-from runners.backends.idle import why_idle
-from runners.backends.megatron.config import activation_name
 from runners.backends.megatron.engine import MegatronEngine
-from runners.backends.megatron.idle import idle_rules
-from runners.backends.megatron.kernels import FUSIONS, SOFTMAX, watch_kernels
-from runners.backends.megatron.translate import transformer_settings
+from runners.backends.megatron.families import FAMILIES
+from runners.backends.megatron.model.config import activation_name
+from runners.backends.megatron.options.kernels import FUSIONS, SOFTMAX, watch_kernels
+from runners.backends.megatron.settings.idle import idle_rules
+from runners.backends.megatron.settings.translate import transformer_settings
 from runners.backends.protocol import Setup
+from runners.backends.rules.idle import why_idle
 from runners.cell import Cell
-from runners.models.families import FAMILIES
 
 # megatron-core builds these fused kernels with `torch.compile`, so they need no other package.
 _OWN = ("bias_activation_fusion", "bias_dropout_fusion", "cross_entropy_loss_fusion")

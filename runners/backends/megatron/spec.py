@@ -3,19 +3,19 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from runners.backends.idle import idle_among, without_peers
-from runners.backends.megatron.flags import read_flags
-from runners.backends.megatron.gaps import find_gaps
-from runners.backends.megatron.idle import claims, idle_rules
-from runners.backends.megatron.recipe import declared_objective, declared_recipe
-from runners.backends.megatron.rope import main_rope
-from runners.backends.megatron.translate import transformer_settings
+from runners.backends.megatron.families import FAMILIES
+from runners.backends.megatron.flags.read import read_flags
+from runners.backends.megatron.settings.gaps import find_gaps
+from runners.backends.megatron.settings.idle import claims, idle_rules
+from runners.backends.megatron.settings.recipe import declared_objective, declared_recipe
+from runners.backends.megatron.settings.rope import main_rope
+from runners.backends.megatron.settings.translate import transformer_settings
 from runners.backends.releases import Need
+from runners.backends.rules.idle import idle_among, without_peers
 from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec, undivided, undivided_heads
 from runners.cell import Cell
-from runners.footprint import makes_update
+from runners.jobs.footprint import makes_update
 from runners.layout import Layout
-from runners.models.families import FAMILIES
 from runners.obstacles import Unjudged
 from runners.options_file import FileOptions, OptionsFile
 from runners.recipe import Objective, Recipe

@@ -12,9 +12,9 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import Tensor, nn
 
-from runners.backends.megatron.config import Options
 from runners.backends.megatron.internals import owned_range
-from runners.backends.megatron.recipe import optimizer_settings, read_schedule
+from runners.backends.megatron.model.config import Options
+from runners.backends.megatron.settings.recipe import optimizer_settings, read_schedule
 from runners.backends.protocol import Setup
 from runners.observe.pieces import flat_mask
 

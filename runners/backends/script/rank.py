@@ -11,23 +11,23 @@ from typing import Any
 
 import torch
 
-from runners.backends.plugins import CallWatch, add_plugin_paths, apply_patches
-from runners.backends.rank import join_ranks, take_device
-from runners.backends.script.devices import join_when_asked, treat_cpus_as_devices
-from runners.backends.script.launch import run_script
-from runners.backends.script.model_folder import likely_padding, make_model_folder
-from runners.backends.script.offline import keep_to_this_machine
-from runners.backends.script.recorder import Recorder
-from runners.backends.script.torch_steps import TorchSteps
+from runners.backends.hooks.patches import CallWatch, add_plugin_paths, apply_patches
+from runners.backends.rank.job import join_ranks, take_device
+from runners.backends.script.hosting.devices import join_when_asked, treat_cpus_as_devices
+from runners.backends.script.hosting.launch import run_script
+from runners.backends.script.hosting.offline import keep_to_this_machine
+from runners.backends.script.recording.recorder import Recorder
+from runners.backends.script.steps.torch_steps import TorchSteps
 from runners.backends.script.wrapping import RaisedInHook, around, ours
+from runners.base.records import write_atomically
 from runners.confinement import journal
 from runners.errors import UsageError, summarize
-from runners.jobs import RankReport, ScriptJob, progress_file
-from runners.launch.tf32 import uses_tf32
-from runners.models.adapters import reveal_new_adapters
-from runners.models.transcript import transcript_file
+from runners.jobs.specs import RankReport, ScriptJob, progress_file
+from runners.launch.gpu.tf32 import uses_tf32
+from runners.models.checkpoint.model_folder import likely_padding, make_model_folder
+from runners.models.hf.adapters import reveal_new_adapters
+from runners.models.training.transcript import transcript_file
 from runners.recipe import CannotFollow
-from runners.records import write_atomically
 
 
 class _Enough(BaseException):
@@ -101,7 +101,7 @@ class _ScriptRank:
             treat_cpus_as_devices()
         if importlib.util.find_spec("deepspeed"):
             from runners.backends.deepspeed.internals import allow_cpu
-            from runners.backends.script.deepspeed_steps import watch_deepspeed
+            from runners.backends.script.steps.deepspeed_steps import watch_deepspeed
 
             allow_cpu(self.job.device)
             watch_deepspeed(recorder, steps)

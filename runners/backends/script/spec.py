@@ -2,17 +2,10 @@
 
 from collections.abc import Iterator
 
+from runners.backends.rules.model_folder import tokenizer_obstacles
 from runners.backends.spec import BackendSpec
 from runners.cell import Cell
 from runners.obstacles import Unjudged, UnjudgedIfNamed
-
-_NUM_BYTES = 256
-
-
-def tokenizer_obstacles(cell: Cell) -> Iterator[str]:
-    """Why the cell has no folder to give as `{model}`."""
-    if cell.model.miniature and cell.model.traits.vocab_size < _NUM_BYTES:
-        yield Unjudged(f"a miniature's byte tokenizer needs a vocabulary of {_NUM_BYTES} or more")
 
 
 class ScriptSpec(BackendSpec):

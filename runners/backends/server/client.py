@@ -7,9 +7,9 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
+from runners.declared.serving import KEY_VARIABLE
 from runners.errors import UsageError
 from runners.privacy.shapes import BLANK
-from runners.serving import KEY_VARIABLE
 
 
 class Unreachable(UsageError):

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from runners.cell import Backend
+from runners.declared.serving import LOOPBACK, PLACEHOLDER
 from runners.launch.overlays import PROGRAMS
-from runners.serving import LOOPBACK, PLACEHOLDER
 
 # `make llama-cpp` installs into this folder.
 LLAMA_CPP = Path(__file__).parents[3] / ".engines" / "llama.cpp"

@@ -11,14 +11,14 @@ import torch
 import torch.distributed as dist
 
 from runners.backends.protocol import Setup
-from runners.backends.script.model_folder import make_model_folder
 from runners.backends.server.client import Client, Unreachable, excerpt, without_secrets
 from runners.backends.server.command import fill, find_program, unfilled_command
 from runners.backends.server.process import ServerProcess, free_port
+from runners.declared.serving import LOOPBACK
 from runners.errors import UsageError
 from runners.generation import Generation, Request
+from runners.models.checkpoint.model_folder import make_model_folder
 from runners.observe.sink import Sink
-from runners.serving import LOOPBACK
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,9 @@ from contextlib import suppress
 import psutil
 
 from runners.backends.server.client import excerpt, without_secrets
+from runners.base.processes import describe_exit, die_with
+from runners.declared.serving import LOOPBACK
 from runners.errors import UsageError
-from runners.launch.parent import die_with
-from runners.serving import LOOPBACK
-from runners.worker import describe_exit
 
 # A server that saw these would take itself for one of our ranks.
 _OURS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from runners.backends.script.spec import tokenizer_obstacles
+from runners.backends.rules.model_folder import tokenizer_obstacles
 from runners.backends.server.command import LLAMA_CPP, find_program, unfilled_command
 from runners.backends.spec import BackendSpec, undivided_heads
 from runners.cell import Backend, Cell

@@ -1,1 +1,1 @@
-"""A module for each check in `runners.check_specs`, named after it, with a function `judge`."""
+"""A module for each check in `runners.declared.check_specs`, named after it, with a function `judge`."""

@@ -1,10 +1,10 @@
 """The `decode` check: what an engine generates through its cache has the truth's log-probabilities."""
 
+from runners.declared.phases import DECODE, RESCORED
 from runners.generation import Rollout, rollout_file
 from runners.judge.evidence import Evidence
 from runners.judge.findings import conclude
-from runners.judge.rollouts import Scoring, note_what_was_not_crossed
-from runners.phases import DECODE, RESCORED
+from runners.judge.generation.rollouts import Scoring, note_what_was_not_crossed
 from runners.result import CheckResult
 
 

@@ -1,12 +1,12 @@
 """The `grads` check: each gradient matches the truth's, after the engine's own reductions."""
 
-from runners.judge.causes import gradient_cause
-from runners.judge.compare_parameters import compare_gradients
+from runners.declared.phases import FIRST_STEP
+from runners.judge.compare.parameters import compare_gradients
+from runners.judge.compare.split import unexpected_names
 from runners.judge.evidence import Evidence
+from runners.judge.explain.causes import gradient_cause
 from runners.judge.findings import conclude, explained, failures
-from runners.judge.split import unexpected_names
 from runners.observe.pieces import Kind
-from runners.phases import FIRST_STEP
 from runners.result import CheckResult
 
 

@@ -6,10 +6,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from runners import phases
-from runners.check_specs import IDENTICAL
+from runners.declared import phases
+from runners.declared.check_specs import IDENTICAL
 from runners.generation import Rollout, rollout_file
-from runners.jobs import JudgeJob
+from runners.jobs.specs import JudgeJob
 from runners.judge.assemble import Malformed, RankPieces, assemble
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude

@@ -1,9 +1,9 @@
 """The `layers` check: each module's output matches the truth's, and the first that does not is named."""
 
+from runners.declared.phases import FORWARD
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, conclude
 from runners.observe.pieces import Kind
-from runners.phases import FORWARD
 from runners.result import CheckResult
 
 

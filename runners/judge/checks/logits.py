@@ -2,10 +2,10 @@
 
 import torch
 
+from runners.declared.phases import FORWARD
 from runners.judge.evidence import Evidence
 from runners.judge.findings import conclude, failures
 from runners.observe.pieces import Kind
-from runners.phases import FORWARD
 from runners.result import CheckResult
 
 

@@ -1,10 +1,10 @@
 """The `loss` check: the engine's own loss matches the truth's, token by token and for the batch."""
 
+from runners.declared.phases import FIRST_STEP
 from runners.judge.evidence import Evidence
 from runners.judge.findings import conclude, failures
-from runners.judge.losses import compare_loss
+from runners.judge.training.losses import compare_loss
 from runners.observe.pieces import Kind
-from runners.phases import FIRST_STEP
 from runners.result import CheckResult
 
 

@@ -10,20 +10,28 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from runners.declared.phases import (
+    FIRST_STEP,
+    FORWARD,
+    INITIAL,
+    TRAINED,
+    WEIGHTS_ONLY,
+    continued_phase,
+    phase_file,
+)
 from runners.judge.assemble import Malformed
+from runners.judge.compare.routing import read_routing, regrets
+from runners.judge.compare.split import SplitCheck
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, failures
-from runners.judge.reference import Reference
-from runners.judge.resumed import fresh_step, resumed_steps
-from runners.judge.routing import read_routing, regrets
-from runners.judge.split import SplitCheck
-from runners.judge.steps import Step
-from runners.models.save import save_checkpoint
-from runners.models.source import open_source
+from runners.judge.reference.job import Reference
+from runners.judge.training.resumed import fresh_step, resumed_steps
+from runners.judge.training.steps import Step
+from runners.models.checkpoint.save import save_checkpoint
+from runners.models.checkpoint.source import open_source
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
-from runners.phases import FIRST_STEP, FORWARD, INITIAL, TRAINED, WEIGHTS_ONLY, continued_phase, phase_file
 from runners.result import CheckResult
 
 

@@ -1,10 +1,10 @@
 """The `replicas` check: whatever several ranks hold is bit-equal on all of them."""
 
+from runners.declared.phases import FIRST_STEP, FORWARD, TRAINED
 from runners.judge.assemble import Malformed, assemble
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, failures
 from runners.observe.pieces import Kind
-from runners.phases import FIRST_STEP, FORWARD, TRAINED
 from runners.result import CheckResult, Status
 
 _REPLICATED = {

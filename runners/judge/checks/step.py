@@ -4,24 +4,31 @@ from collections.abc import Iterator, Mapping
 
 from torch import Tensor
 
+from runners.declared.phases import EXPORTED_AGAIN, FIRST_STEP, TRAINED, step_phase
 from runners.judge.assemble import Malformed
-from runners.judge.causes import gradient_cause
-from runners.judge.compare import Comparer
-from runners.judge.compare_parameters import compare_gradients
-from runners.judge.downhill import Downhill
+from runners.judge.compare.activations import Comparer
+from runners.judge.compare.parameters import compare_gradients
+from runners.judge.compare.routing import read_routing, regrets
+from runners.judge.compare.split import unexpected_names
 from runners.judge.evidence import Evidence
+from runners.judge.explain.causes import gradient_cause
 from runners.judge.findings import Finding, broken, conclude, explained, failures, noise_that_hides_everything
-from runners.judge.losses import compare_loss
-from runners.judge.merged import compare_merged
-from runners.judge.routing import read_routing, regrets
-from runners.judge.split import unexpected_names
-from runners.judge.stale import stale_weights
-from runners.judge.steps import StandIn, Step, compare_clip, compare_updates, left_out, missing_masters
-from runners.judge.strength import movement, stronger_run, without_disorder
-from runners.judge.updates import Replay, total_norm
+from runners.judge.reference.optimizer import Replay, total_norm
+from runners.judge.training.downhill import Downhill
+from runners.judge.training.losses import compare_loss
+from runners.judge.training.merged import compare_merged
+from runners.judge.training.stale import stale_weights
+from runners.judge.training.steps import (
+    StandIn,
+    Step,
+    compare_clip,
+    compare_updates,
+    left_out,
+    missing_masters,
+)
+from runners.judge.training.strength import movement, stronger_run, without_disorder
 from runners.observe import spill
 from runners.observe.pieces import Kind
-from runners.phases import EXPORTED_AGAIN, FIRST_STEP, TRAINED, step_phase
 from runners.result import NO_FLOOR, CheckResult, Status
 
 

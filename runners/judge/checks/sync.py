@@ -2,17 +2,17 @@
 
 from collections.abc import Iterator
 
+from runners.declared.phases import DECODE, FORWARD, SYNCED, phase_file
 from runners.generation import Rollout, rollout_file
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, conclude, explained, failures
-from runners.judge.handover import trained_weights
-from runners.judge.rollouts import Scoring, note_what_was_not_crossed
-from runners.judge.witness import dtype_contradictions
-from runners.models.source import open_source
+from runners.judge.generation.handover import trained_weights
+from runners.judge.generation.rollouts import Scoring, note_what_was_not_crossed
+from runners.judge.witness.setup import dtype_contradictions
+from runners.models.checkpoint.source import open_source
 from runners.observe.pieces import Kind
+from runners.observe.product_counts import Work, work_file
 from runners.observe.recording import Recording
-from runners.observe.work import Work, work_file
-from runners.phases import DECODE, FORWARD, SYNCED, phase_file
 from runners.result import CheckResult, Status
 
 

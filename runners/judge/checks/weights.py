@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 
-from runners.jobs import RankReport
+from runners.declared.phases import EXPORTED, INITIAL
+from runners.jobs.specs import RankReport
 from runners.judge.assemble import Malformed, count_copies, require_coverage
+from runners.judge.compare.split import SplitCheck, unexpected_names
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude
-from runners.judge.split import SplitCheck, unexpected_names
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
-from runners.phases import EXPORTED, INITIAL
 from runners.result import CheckResult, Status
 
 

@@ -1,6 +1,6 @@
 """Breaks one of matrix's own hooks."""
 
-from runners.backends.script.rows import Inputs
+from runners.backends.script.passes.rows import Inputs
 
 
 def patch():

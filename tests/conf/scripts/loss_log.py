@@ -46,9 +46,9 @@ def _keep_command(folder, rank):
 def _run_alone(folder, rank, num_ranks):
     """With none of matrix's hooks, and only those of its listed changes that reach these scripts."""
     from runners.backends.deepspeed.internals import allow_cpu
-    from runners.backends.script.devices import treat_cpus_as_devices
+    from runners.backends.script.hosting.devices import treat_cpus_as_devices
     from runners.backends.script.wrapping import around
-    from runners.models.adapters import reveal_new_adapters
+    from runners.models.hf.adapters import reveal_new_adapters
 
     ranks = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": num_ranks, "LOCAL_WORLD_SIZE": num_ranks}
     address = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": 29500, "LOSS_LOG": folder}

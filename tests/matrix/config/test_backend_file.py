@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from matrix.config.backend_file import load_backend
+from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from runners.errors import UsageError
 

@@ -8,10 +8,10 @@ import pytest
 import yaml
 
 from matrix.config.data import json_rows, sample
+from matrix.config.data.input_file import from_path
 from matrix.config.data.sample import read_sample
-from matrix.config.input_file import from_path
+from runners.declared.prompts import Chat, Completion, Message, Tokens
 from runners.errors import UsageError
-from runners.prompts import Chat, Completion, Message, Tokens
 
 LINES = '"one"\n{"prompt": "café"}\n{"messages": [{"role": "user", "content": "three"}]}\n'
 PAIRS = [(f'Say "{n}, café".\n\nTwice; please', f"{n}\t{n} \N{GRINNING FACE}") for n in range(20)]

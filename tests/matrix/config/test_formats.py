@@ -13,13 +13,13 @@ import pandas
 import pyarrow
 import pytest
 
-from matrix.config import text
 from matrix.config.axes import Axes
 from matrix.config.catalog import Catalog
+from matrix.config.data.input_file import from_path
 from matrix.config.data.sample import read_sample
-from matrix.config.input_file import from_path
+from matrix.config.files import text
+from runners.declared.prompts import Tokens
 from runners.errors import UsageError
-from runners.prompts import Tokens
 
 LINES = b'{"text": "one"}\n{"text": "two"}\n'
 IDS = numpy.random.default_rng(0).integers(200, 50_000, 3000)

@@ -2,7 +2,7 @@
 
 import pytest
 
-from matrix.config.backend_file import load_backend
+from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from runners.errors import UsageError
 

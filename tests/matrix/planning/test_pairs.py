@@ -3,7 +3,7 @@ import itertools
 from hypothesis import given
 from hypothesis import strategies as st
 
-from matrix.planning.pairs import Space, cover
+from matrix.planning.sweep.pairs import Space, cover
 
 
 def pairs_of(rows):

@@ -5,11 +5,11 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from matrix.config.argv import parse_command_line
 from matrix.config.axes import Axes
 from matrix.config.catalog import Catalog
-from matrix.config.compose import compose_requests
-from matrix.planning.sweep import expand
+from matrix.config.command_line.argv import parse_command_line
+from matrix.config.command_line.compose import compose_requests
+from matrix.planning.sweep.expand import expand
 
 CLEAN = "models: [qwen2]\ndtypes: [fp32, bf16]\nlayouts: [tp2_pp2]\nbackends: [megatron]\n"
 VALUES = {

@@ -10,8 +10,8 @@ import pytest
 
 import matrix
 from matrix import calibrate, merge, shrink
-from matrix.config.argv import parse_command_line
-from matrix.config.compose import compose_requests
+from matrix.config.command_line.argv import parse_command_line
+from matrix.config.command_line.compose import compose_requests
 from matrix.hunting.trials import Trials
 from matrix.planning.workload import Workload
 from matrix.running.earlier_run import read_baseline

@@ -4,12 +4,12 @@ import json
 
 import pytest
 
-from matrix.config.backend_file import load_backend
+from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
-from matrix.planning.file_options import adopt_options_file
-from matrix.planning.training import follow_declarations
-from runners.backends.deepspeed.auto import filled_options
-from runners.backends.megatron.flag_model import _by_layer
+from matrix.planning.cell.file_options import adopt_options_file
+from matrix.planning.cell.training import follow_declarations
+from runners.backends.deepspeed.settings.auto import filled_options
+from runners.backends.megatron.flags.model import _by_layer
 from runners.backends.spec import spec_of
 from runners.errors import UsageError
 from runners.layout import parse_layout

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 
 import torch
 
-from runners.backends.rank import join_ranks
+from runners.backends.rank.job import join_ranks
 from runners.backends.releases import first_unmet
 from runners.backends.server.process import ServerProcess
 from runners.backends.spec import spec_of
-from runners.execute.known_faults import applies
-from runners.launch.staging import message_operators
+from runners.execute.retries.known_faults import applies
+from runners.launch.gpu.staging import message_operators
 from runners.obstacles import Unjudged
 
 

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from matrix.config.paths import ROOT
+from matrix.config.files.paths import ROOT
 
 PYTHON = ROOT / ".venv-paddle" / "bin" / "python"
 CHECKS = "weights", "layers", "logits"

@@ -5,8 +5,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from runners.backends.deepspeed.recipe import declared_recipe
-from runners.backends.megatron.recipe import read_schedule
+from runners.backends.deepspeed.settings.recipe import declared_recipe
+from runners.backends.megatron.settings.recipe import read_schedule
 from runners.recipe import Recipe
 
 RECIPE = Recipe(lr=0.1, eps=0.01, betas=(0.9, 0.95), weight_decay=0, clip_fraction=1)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from runners.execute.cache import Cache, open_cache
+from runners.execute.caching.cache import Cache, open_cache
 from runners.launch.overlays import overlay
 
 

@@ -4,8 +4,8 @@ import os
 
 import pytest
 
-from runners.execute.reference_key import reference_arguments
-from runners.records import digest
+from runners.base.records import digest
+from runners.execute.caching.reference_key import reference_arguments
 
 
 @pytest.fixture

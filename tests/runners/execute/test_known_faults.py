@@ -2,11 +2,11 @@ import math
 
 import pytest
 
-from matrix.config.backend_file import load_backend
+from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
-from matrix.config.paths import ROOT
+from matrix.config.files.paths import ROOT
 from runners.cell import KnownFault, Workaround
-from runners.execute.known_faults import applies, weigh, weigh_expected
+from runners.execute.retries.known_faults import applies, weigh, weigh_expected
 from runners.result import CheckResult
 
 PINNED = {"megatron-core": "0.16.1"}

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 from runners.cell import CHECKS
-from runners.execute import sizing
-from runners.execute.placement import Placement
-from runners.launch.devices import Gpu, Machine
+from runners.execute.fitting import sizing
+from runners.execute.fitting.placement import Placement
+from runners.launch.machine.devices import Gpu, Machine
 
 
 def with_gpus(count, ranks_per_gpu=None, gib=80):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 from runners.judge.assemble import Malformed, whole
-from runners.judge.distances import activation_errors
 from runners.judge.findings import Finding, conclude
+from runners.judge.floors.distances import activation_errors
 from runners.observe.pieces import Piece
 
 

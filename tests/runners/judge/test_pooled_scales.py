@@ -6,9 +6,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from runners.judge.distances import Errors
-from runners.judge.parameter_floors import ParameterFloors
-from runners.judge.pooled_scales import Pool, Scale
+from runners.judge.compare.pooled_scales import Pool, Scale
+from runners.judge.floors.distances import Errors
+from runners.judge.floors.parameter_floors import ParameterFloors
 
 PATCHES = """
 def _larger(model, part):

@@ -5,15 +5,15 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from runners.jobs import JudgeJob, MiniatureJob, Verdicts
+from runners.declared.phases import FIRST_STEP
+from runners.jobs.specs import JudgeJob, MiniatureJob, Verdicts
 from runners.judge import verdicts
-from runners.judge.distances import Errors
-from runners.judge.parameter_floors import ParameterFloors
-from runners.judge.redraws import NUM_REDRAWS, pooled, rounding_anew, second_verdict
-from runners.judge.reference import Comparison, Floors, open_source
-from runners.models import miniature
-from runners.models.inputs import make_batch
-from runners.phases import FIRST_STEP
+from runners.judge.floors.distances import Errors
+from runners.judge.floors.parameter_floors import ParameterFloors
+from runners.judge.floors.redraws import NUM_REDRAWS, pooled, rounding_anew, second_verdict
+from runners.judge.reference.job import Comparison, Floors, open_source
+from runners.models.inputs.job import make_batch
+from runners.models.miniature import weights as miniature
 from runners.result import CheckResult
 
 PATCH = """

@@ -6,17 +6,18 @@ import torch
 from transformers import DogeConfig
 from transformers.masking_utils import eager_mask
 
-from runners import footprint
-from runners.footprint import Footprint
-from runners.jobs import MiniatureJob
-from runners.judge import kinks, long_inputs
-from runners.judge.blurred_kinks import TrueKinks
-from runners.judge.reference import Comparison, open_source
-from runners.models import miniature
+from runners.declared.phases import FIRST_STEP
+from runners.jobs import footprint
+from runners.jobs.footprint import Footprint
+from runners.jobs.specs import MiniatureJob
+from runners.judge.floors import kinks
+from runners.judge.floors.blurred_kinks import TrueKinks
+from runners.judge.reference import long_inputs
+from runners.judge.reference.job import Comparison, open_source
 from runners.models.batch import Microbatch
-from runners.models.inputs import make_batch
+from runners.models.inputs.job import make_batch
+from runners.models.miniature import weights as miniature
 from runners.observe.pieces import Kind
-from runners.phases import FIRST_STEP
 
 
 def both_references(plan_cell, folder, monkeypatch, limits, *arguments):

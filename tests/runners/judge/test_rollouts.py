@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 
-from runners.judge.rollouts import measure_mismatch
+from runners.judge.generation.rollouts import measure_mismatch
 
 
 def patched(name):

@@ -6,11 +6,11 @@ import shutil
 import pytest
 
 from runners.cell import Backend
-from runners.jobs import InspectJob
-from runners.launch.inventory import Inventory
+from runners.jobs.specs import InspectJob
 from runners.launch.launcher import JobFailed, Launcher
-from runners.launch.reads import collecting, joined
 from runners.launch.site import Site
+from runners.provenance.inventory import Inventory
+from runners.provenance.reads import collecting, joined
 
 PLUGIN = """
 import os, pathlib, subprocess, safetensors, helper, installed, package

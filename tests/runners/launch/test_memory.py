@@ -2,8 +2,8 @@
 
 import pytest
 
-from runners.launch import memory
-from runners.launch.memory import available_memory, granted_by_slurm, left_in_cgroups
+from runners.launch.machine import memory
+from runners.launch.machine.memory import available_memory, granted_by_slurm, left_in_cgroups
 
 MIB = 1 << 20
 NO_LIMIT_IN_V1 = 9223372036854771712

@@ -4,9 +4,9 @@ from pathlib import Path
 
 import pytest
 
-from matrix.config.argv import parse_command_line
-from matrix.config.compose import compose_requests
-from matrix.config.requirements import over_requirements, read_requirements
+from matrix.config.backend.requirements import over_requirements, read_requirements
+from matrix.config.command_line.argv import parse_command_line
+from matrix.config.command_line.compose import compose_requests
 from matrix.planning.rerun import as_typed
 from runners.errors import UsageError
 from runners.launch.overlays import overlay

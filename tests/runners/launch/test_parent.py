@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from runners.cell import Backend
-from runners.jobs import InspectJob
+from runners.jobs.specs import InspectJob
 from runners.launch.launcher import Launcher
 from runners.launch.site import Site
 

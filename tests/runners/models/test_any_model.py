@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from matrix.config.paths import ROOT
+from matrix.config.files.paths import ROOT
 
 OWN_CODE = ROOT / "tests" / "conf" / "own_model.py"
 TEXT = {

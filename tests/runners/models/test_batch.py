@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from runners.cell import Input, Message
 from runners.errors import UsageError
 from runners.models.batch import IGNORED, visible_positions
-from runners.models.inputs import make_batch
+from runners.models.inputs.job import make_batch
 
 MODEL = SimpleNamespace(miniature=True, traits=SimpleNamespace(vocab_size=257, max_positions=2048))
 inputs = st.builds(

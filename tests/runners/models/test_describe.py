@@ -1,12 +1,12 @@
 import pytest
 from transformers import AutoConfig
 
-from runners.backends.megatron.gaps import find_gaps
+from runners.backends.megatron.settings.gaps import find_gaps
 from runners.errors import UsageError
-from runners.models.config import parse_config
-from runners.models.describe import describe
-from runners.models.miniature_config import shrunk_configs
-from runners.models.miniature_layers import layer_structures
+from runners.models.describe.job import describe
+from runners.models.hf.config import parse_config
+from runners.models.miniature.config import shrunk_configs
+from runners.models.miniature.layers import layer_structures
 
 DYNAMIC = {"rope_type": "dynamic", "rope_theta": 1e6, "factor": 4.0}
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from matrix.config.input_file import from_path
+from matrix.config.data.input_file import from_path
 from runners.errors import UsageError
-from runners.models.inputs import make_batch
+from runners.models.inputs.job import make_batch
 
 MODEL = SimpleNamespace(
     name="tiny", miniature=True, traits=SimpleNamespace(vocab_size=257, max_positions=2048)

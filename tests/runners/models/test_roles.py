@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers import AutoConfig
 
-from runners.models.config import build_empty
-from runners.models.describe import describe
-from runners.models.roles import list_parameters
+from runners.models.describe.job import describe
+from runners.models.describe.roles import list_parameters
+from runners.models.hf.config import build_empty
 
 
 def modules_by_role(family, **fields):

@@ -9,9 +9,9 @@ import pytest
 import trl
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
-from matrix.config.input_file import from_path
-from matrix.planning import hub
-from runners.models.inputs import make_batch
+from matrix.config.data.input_file import from_path
+from matrix.planning.models import hub
+from runners.models.inputs.job import make_batch
 
 
 def user(text):

@@ -6,8 +6,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from runners.errors import UsageError
-from runners.models.describe import describe
-from runners.models.source import Source
+from runners.models.checkpoint.source import Source
+from runners.models.describe.job import describe
 
 SIZES = {"num_hidden_layers": 2, "hidden_size": 16, "num_attention_heads": 2, "vocab_size": 11}
 LLAMA = {"num_key_value_heads": 1, "intermediate_size": 12}

@@ -6,14 +6,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from matrix.config.input_file import from_path
-from matrix.planning import hub
-from matrix.planning.batches import batch_notes
+from matrix.config.data.input_file import from_path
+from matrix.planning.cell.batches import batch_notes
+from matrix.planning.models import hub
 from runners.cell import Input
+from runners.declared.prompts import Chat, Message, Tokens
 from runners.errors import UsageError
-from runners.models.inputs import make_batch
-from runners.models.tokenizing import Encoder
-from runners.prompts import Chat, Message, Tokens
+from runners.models.inputs.job import make_batch
+from runners.models.inputs.tokenizing import Encoder
 
 TURNS = [
     ("system", "Be brief."),

@@ -16,7 +16,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from runners.records import file_digest
+from runners.base.records import file_digest
 
 
 def made_up(name):

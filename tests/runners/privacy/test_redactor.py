@@ -8,12 +8,11 @@ import sys
 import pytest
 
 import matrix
-from matrix.config.argv import parse_command_line
-from matrix.config.compose import compose_requests
+from matrix.config.command_line.argv import parse_command_line
+from matrix.config.command_line.compose import compose_requests
 from runners.cell import Backend
+from runners.declared.script import Script
 from runners.errors import UsageError
-from runners.launch.inventory import Inventory
-from runners.launch.reads import Reads, signature
 from runners.privacy.declared import Declared, as_setting, set_declared
 from runners.privacy.dependencies import are_unchanged, store_dependencies
 from runners.privacy.logs import copying_logs
@@ -23,7 +22,8 @@ from runners.privacy.redactor import Redactor, redact_message
 from runners.privacy.results import shown_config
 from runners.privacy.rows import Rows, rows_of
 from runners.privacy.values import backend_values
-from runners.script import Script
+from runners.provenance.inventory import Inventory
+from runners.provenance.reads import Reads, signature
 
 SECRET = "Zq7c1e0b9d44aa0193"
 ROW = 'Dr. Müller wrote:\n"the patient in bed nine" needs a second dose'

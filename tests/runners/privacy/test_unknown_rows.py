@@ -5,8 +5,8 @@ import json
 
 import pytest
 
+from runners.declared.script import Script
 from runners.privacy.redactor import redact_message, redactor_of
-from runners.script import Script
 
 SECRET = "Zq7c1e0b9d44aa0193"
 ROW = {"id": 7, "text": "the patient's in bed nine", "turns": ["ok", "he needs a second dose"]}

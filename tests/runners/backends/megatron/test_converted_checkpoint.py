@@ -2,7 +2,7 @@
 
 import pytest
 
-from matrix.planning.checkpoint_folder import locate_checkpoint
+from matrix.planning.cell.checkpoint_folder import locate_checkpoint
 from runners.errors import UsageError
 from tests.engine_versions import HAS_OLD_MEGATRON
 

@@ -3,15 +3,15 @@ from types import SimpleNamespace
 import pytest
 from transformers import AutoTokenizer
 
-from matrix.config.backend_file import load_backend
+from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
-from runners.backends.script.launch import _with_found_paths
-from runners.backends.script.model_folder import make_model_folder
-from runners.backends.script.outputs import Outputs
+from runners.backends.script.hosting.launch import _with_found_paths
+from runners.backends.script.hosting.outputs import Outputs
 from runners.confinement import process
 from runners.confinement.journal import Journal
 from runners.confinement.places import Places
 from runners.errors import UsageError
+from runners.models.checkpoint.model_folder import make_model_folder
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
 
-from runners.backends.script.rows import Inputs, shifted, targets_from_gradient
+from runners.backends.script.passes.rows import Inputs, shifted, targets_from_gradient
 from runners.models.batch import IGNORED, Batch, Document, Row, visible_positions
 
 DOCUMENTS = st.lists(st.integers(1, 9), min_size=2, max_size=5).map(

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import psutil
 import pytest
 
-from matrix.config.backend_file import load_backend
+from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from runners.backends.server.command import unfilled_command
 from runners.backends.server.process import ServerProcess, free_port

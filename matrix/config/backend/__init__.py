@@ -1,0 +1,1 @@
+"""Reads a backend file, with a module for each of its richer keys."""

@@ -1,0 +1,165 @@
+"""A backend file's `vary`, and the rows that it makes. A row is a backend named `file+option=value+...`."""
+
+import itertools
+import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from runners.backends.rules.idle import flattened
+from runners.cell import Backend
+from runners.errors import UsageError, unknown
+from runners.execute.retries.known_faults import merge_options
+
+JOINT, UNSET, DEFAULTS = "+", "null", "defaults"
+Choices = dict[str, dict[str, Any]]  # label: the options that it sets, by dotted path
+
+
+def read_vary(typed: Any, file: Path) -> dict[str, Choices]:
+    if not isinstance(typed, dict):
+        raise UsageError(f"{file}: vary takes options with their values, as in {{option: [null, true]}}.")
+    return {axis: _choices(axis, values, file) for axis, values in _axes(typed)}
+
+
+def _axes(typed: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in typed.items():
+        is_section = isinstance(value, dict) and value
+        yield from _axes(value, f"{prefix}{key}.") if is_section else [(f"{prefix}{key}", value)]
+
+
+def refuse_clashes(vary: Mapping[str, Choices], file: Path) -> None:
+    """One value would replace the other, and the row's name would still claim both."""
+    settings = [
+        (axis, path, value)
+        for axis, choices in vary.items()
+        for options in choices.values()
+        for path, value in options.items()
+        if value is not None
+    ]
+    for (axis, path, value), (other, other_path, other_value) in itertools.permutations(settings, 2):
+        if axis != other and _holds(path, other_path) and value != other_value:
+            raise UsageError(f"{file}: vary: {axis} and {other} both set {path}. Make them one list.")
+
+
+def _holds(section: str, path: str) -> bool:
+    return f"{path}.".startswith(f"{section}.")
+
+
+def _choices(axis: str, values: Any, file: Path) -> Choices:
+    if not re.fullmatch(r"[\w.-]+", axis):
+        raise UsageError(f"{file}: vary: {axis!r} is not an option's name or a dotted path.")
+    if not (isinstance(values, list) and values):
+        raise UsageError(f"{file}: vary: {axis} needs a list of values, as in [null, true].")
+    choices: Choices = {}
+    for value in values:
+        is_set = isinstance(value, dict) and value.keys() == {"name", "options"}
+        if is_set and not isinstance(value["options"], dict):
+            raise UsageError(f"{file}: vary: the options of {value['name']} must be keys and values.")
+        label = _label(value["name"] if is_set else value)
+        options = dict(flattened(value["options"] if is_set else {axis: value}))
+        if choices.setdefault(label, options) != options:
+            raise UsageError(
+                f"{file}: vary: two values of {axis} read as {label}. Give each a `name` and `options`."
+            )
+    return choices
+
+
+def _label(value: Any) -> str:
+    if isinstance(value, dict):
+        return "-".join(f"{_label(key)}:{_label(child)}" for key, child in value.items()) or "empty"
+    if isinstance(value, list):
+        return "-".join(map(_label, value)) or "empty"
+    return UNSET if value is None else re.sub(r"[^\w.:/-]+", "_", str(value).lower()) or "empty"
+
+
+def over_inherited_vary(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Choices]:
+    """`vary: {}` drops the inherited axes, and an option that the file sets stops varying."""
+    if own.get("vary") == {}:
+        return {}
+    options = own.get("options")
+    fixed = dict(flattened(options)) if isinstance(options, dict) else {}
+    inherited = {
+        axis: choices
+        for axis, choices in base.get("vary", {}).items()
+        if not any(fixed.keys() & each.keys() for each in choices.values())
+    }
+    return inherited | own.get("vary", {})
+
+
+def split_row(name: str) -> tuple[str, list[str]]:
+    file, *words = (word.strip() for word in name.split(JOINT))
+    return file, words
+
+
+def row_matches(row: str, pattern: str) -> bool:
+    """Whether the row has every value that the pattern names. A file's name alone matches all its rows."""
+    (file, words), (wanted_file, wanted) = split_row(row), split_row(pattern)
+    axes = {word.partition("=")[0] for word in words}
+    return file == wanted_file and all(
+        word.partition("=")[0] not in axes if word.endswith(f"={UNSET}") else word in words for word in wanted
+    )
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Some of the rows of one backend file. A file with no `vary` has one, of its own name."""
+
+    file: Backend
+    labels: Mapping[str, tuple[str, ...]]  # by axis
+    spelling: str
+
+    @classmethod
+    def pick(cls, file: Backend, words: Sequence[str]) -> "Rows":
+        """With no words, all rows. Otherwise an axis that they leave out is unset, if it can be."""
+        if words and not file.vary:
+            raise UsageError(f"{file.name} has no `vary`, so it has no row {JOINT.join(words)}.")
+        axes = {axis.lower(): axis for axis in file.vary}
+        named = {}
+        for word in (word.lower() for word in words if word.lower() != DEFAULTS):
+            typed, _, label = (part.strip() for part in word.partition("="))
+            if typed not in axes:
+                raise unknown(f"option that {file.name} varies", typed, file.vary)
+            if label not in file.vary[axes[typed]]:
+                raise unknown(f"value of {typed}", label, file.vary[axes[typed]])
+            named[axes[typed]] = label
+        labels = {
+            axis: (named[axis],) if axis in named else (UNSET,) if words and UNSET in choices else (*choices,)
+            for axis, choices in file.vary.items()
+        }
+        spelt = [f"{axis}={named[axis]}" for axis in file.vary if axis in named] or [DEFAULTS] * bool(words)
+        return cls(file, labels, JOINT.join([file.name, *spelt]))
+
+    def __len__(self) -> int:
+        return min(1 << 62, math.prod(map(len, self.labels.values())))
+
+    def names(self) -> Iterator[str]:
+        return map(self.name, itertools.product(*self.labels.values()))
+
+    def name(self, labels: Sequence[str]) -> str:
+        words = [f"{axis}={label}" for axis, label in zip(self.labels, labels, strict=True) if label != UNSET]
+        return JOINT.join([self.file.name, *(words or [DEFAULTS] * bool(self.labels))])
+
+    @property
+    def _paths(self) -> dict[str, None]:
+        return {
+            path: None for choices in self.file.vary.values() for each in choices.values() for path in each
+        }
+
+    def first(self) -> Backend:
+        chosen = {axis: labels[0] for axis, labels in self.labels.items()}
+        given = (item for axis, label in chosen.items() for item in self.file.vary[axis][label].items())
+        changes = {path: value for path, value in given if value is not None}
+        varied, options = tuple(changes), self.file.options
+        for path, value in changes.items():
+            options = merge_options(options, _nested(path, value))
+        # Else an inherited value would make a row the same as its neighbour.
+        unset = tuple(path for path in self._paths if not any(_holds(path, each) for each in varied))
+        name = self.name(list(chosen.values()))
+        return self.file.but(name=name, options=options, vary={}, varied=varied, unset=unset)
+
+
+def _nested(path: str, value: Any) -> dict[str, Any]:
+    key, _, rest = path.partition(".")
+    return {key: _nested(rest, value) if rest else value}

@@ -1,0 +1,95 @@
+"""An input's settings, from a file in `input/` or straight from a data set."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import TypeAdapter, ValidationError
+
+from matrix.config.catalog import beside
+from matrix.config.data.indexed import is_prefix
+from matrix.config.data.sample import read_sample
+from matrix.config.files.yaml_file import load_fields, load_yaml_data
+from runners.base.records import Record
+from runners.base.schema import Names, validate
+from runners.cell import Input
+from runners.declared.prompts import USUAL_PROMPTS, Chat, Prompt, is_packed
+from runners.errors import UsageError
+
+_DOCUMENTS_IN_A_PACKED_ROW = 3
+_SETTINGS = {"prompts", "file", "batch_size"}
+
+
+class _DataKeys(Record):
+    file: str | None = None
+    column: Names = None
+    assistant_only_loss: bool = False
+
+
+@dataclass(frozen=True)
+class InputFile:
+    spec: Input
+    data: Path | None = None
+    column: Sequence[str] = ()
+    assistant_only: bool = False
+
+    def drawn(self, seed: int, column: Sequence[str] | None, **sizes: int | None) -> Input:
+        """With the command line's settings, and a sample of its data set."""
+        spec = self.spec.but(**{key: value for key, value in sizes.items() if value})
+        if spec.length == 1:
+            raise UsageError("A row of one token has nothing to predict. Set length to 2 or more.")
+        if self.data:
+            spec = self._with_sample(spec, self.data, seed, column or self.column)
+        return spec.but(rows="packed") if any(map(is_packed, spec.prompts)) else spec
+
+    def _with_sample(self, spec: Input, data: Path, seed: int, column: Sequence[str]) -> Input:
+        size = spec.batch_size or USUAL_PROMPTS
+        if spec.rows == "packed":
+            size = max(USUAL_PROMPTS, _DOCUMENTS_IN_A_PACKED_ROW * (spec.batch_size or 0))
+        prompts, origin = read_sample(data, size, seed, column)
+        if self.assistant_only:
+            prompts = tuple(
+                prompt.but(assistant_only=True) if isinstance(prompt, Chat) else prompt for prompt in prompts
+            )
+        return spec.but(prompts=(*spec.prompts, *prompts), origin=origin)
+
+
+def from_path(name: str) -> InputFile:
+    path = Path(name).expanduser()
+    if path.is_dir() or is_prefix(path):
+        return InputFile(Input(name=name), path)
+    if not path.is_file():
+        raise UsageError(
+            f"Cannot read {path}: {'it is not a plain file' if path.exists() else 'No such file'}."
+        )
+    is_yaml = path.suffix.lower() in (".yaml", ".yml")
+    if is_yaml and isinstance(value := load_yaml_data(path), dict) and value.keys() & _SETTINGS:
+        return from_config(name, path)
+    return InputFile(Input(name=name), path)
+
+
+def from_config(name: str, path: Path) -> InputFile:
+    fields = load_fields(path)
+    if isinstance(fields.get("prompts"), str):
+        fields["prompts"] = [fields["prompts"]]
+    _check_prompts(fields.get("prompts"), path)
+    keys = validate(
+        _DataKeys, {key: fields.pop(key) for key in _DataKeys.model_fields if key in fields}, path
+    )
+    spec = validate(Input, {**fields, "name": name}, path).but(origin=None, size=None)
+    if not (spec.prompts or keys.file or (spec.batch_size and spec.length)):
+        raise UsageError(f"{path}: give `prompts` or a `file` of them; or `batch_size` and `length`.")
+    data = beside(path, keys.file) if keys.file else None
+    return InputFile(spec, data, keys.column or (), keys.assistant_only_loss)
+
+
+def _check_prompts(prompts: object, path: Path) -> None:
+    """The usual message for a bad value would quote it."""
+    try:
+        TypeAdapter(tuple[Prompt, ...]).validate_python(prompts or ())
+    except ValidationError as error:
+        place = error.errors()[0]["loc"]
+        which = f"prompt {int(place[0]) + 1}" if place else "prompts"
+        raise UsageError(
+            f"{path}, {which}: give a text in quotes, or a list of messages with a role and a content."
+        ) from None

@@ -1,0 +1,1 @@
+"""Finds each model, on disk or on the Hub, and has it described."""

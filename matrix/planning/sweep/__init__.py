@@ -1,0 +1,1 @@
+"""Expands a sweep into points. It starts no job."""

@@ -1,0 +1,203 @@
+"""Expands a sweep into points of the matrix."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from matrix.config.axes import Axes, canonical_checks
+from matrix.config.backend.known_faults import require_bound
+from matrix.config.command_line.compose import Request
+from matrix.config.files.yaml_file import load_yaml
+from matrix.config.settings import Expectation, Selection, SweepFile
+from matrix.planning.sweep.points import (
+    Coverage,
+    Point,
+    Values,
+    WhyNot,
+    covering,
+    product,
+    refuse_above_limit,
+)
+from runners.base.schema import validate
+from runners.cell import ALL_CHECKS, CHECKS, Check, ExpectedFailure, Tolerance
+from runners.errors import UsageError, unknown
+
+DEFAULTS = {
+    "model": ("qwen2",),
+    "dtype": ("fp32",),
+    "layout": ("single",),
+    "backend": ("megatron",),
+    "input": ("random",),
+}
+
+
+@dataclass(frozen=True)
+class Entry:
+    """What a sweep asks of one point."""
+
+    checks: tuple[Check, ...]
+    names_checks: bool  # the checks were asked for by name, so each must be measured in some cell
+    expected_failures: Mapping[Check, ExpectedFailure]
+    tolerances: Mapping[Check, Tolerance]
+    is_one_of_seeds: bool = False  # its seed then goes into its id
+    coverage: Coverage | None = None  # of the cover that picked it
+
+    def joined(self, other: "Entry") -> "Entry":
+        checks = tuple(check for check in ALL_CHECKS if check in self.checks + other.checks)
+        return replace(
+            self,
+            checks=checks,
+            expected_failures={**other.expected_failures, **self.expected_failures},
+            coverage=self.coverage or other.coverage,
+        )
+
+
+# For the names of some models and what is asked of their cells: why a cell is not supported.
+Support = Callable[[Sequence[str], Entry], WhyNot]
+
+
+def expand(request: Request, axes: Axes, support: Support) -> dict[Point, Entry]:
+    entries: dict[Point, Entry] = {}
+    for name in request.settings.sweep.name or [None]:
+        _add(entries, _Expansion(request, axes, support).of(name, (), SweepFile()))
+    # Two sweeps may each give one cell another seed.
+    num_seeds = Counter(point._replace(seed=0) for point in entries)
+    return {
+        point: replace(entry, is_one_of_seeds=True) if num_seeds[point._replace(seed=0)] > 1 else entry
+        for point, entry in entries.items()
+    }
+
+
+def _add(entries: dict[Point, Entry], more: Iterator[tuple[Point, Entry]]) -> None:
+    for point, entry in more:
+        entries[point] = entries[point].joined(entry) if point in entries else entry
+        refuse_above_limit(len(entries))
+
+
+def _expected_failures(entry: Expectation) -> dict[Check, ExpectedFailure]:
+    checks = canonical_checks(entry.check or ())
+    max_error = require_bound(entry.max_error, checks, "expect")
+    expected = ExpectedFailure(reason=entry.reason, max_error=max_error, covers_nan=entry.covers_nan)
+    return dict.fromkeys(checks, expected)
+
+
+class _Expansion:
+    def __init__(self, request: Request, axes: Axes, support: Support) -> None:
+        settings = request.settings
+        self.settings, self.axes, self.support = settings, axes, support
+        self.typed = self._canonical(settings.sweep.axes) | self._canonical(settings.axis)
+        if request.names_seed:
+            self.typed["seed"] = (settings.seed,)
+        checks = settings.checks if settings.checks is not None else settings.sweep.checks
+        self.checks = None if checks is None else canonical_checks(checks)
+
+    def _canonical(self, selection: Selection) -> dict[str, tuple[Any, ...]]:
+        values: dict[str, tuple[Any, ...]] = {}
+        if selection.seed is not None:
+            if not selection.seed:
+                raise UsageError("The sweep is empty: its list of seeds has no entry.")
+            values["seed"] = tuple(dict.fromkeys(selection.seed))
+        for axis, names in selection.given().items():
+            if not names:
+                raise UsageError(f"The sweep is empty: its list of {axis}s has no entry.")
+            values[axis] = tuple(dict.fromkeys(self.axes.canonical(axis, name) for name in names))
+        return values
+
+    def of(
+        self, name: str | None, parents: tuple[str, ...], outer: SweepFile
+    ) -> Iterator[tuple[Point, Entry]]:
+        sweep, origin = SweepFile(), "The command line"
+        if name is not None:
+            name = self.axes.catalog.require("sweep", name)
+            if name in parents:
+                raise UsageError(f"The sweep {name} holds itself, through {parents[-1]}.")
+            origin = str(path := self.axes.catalog.file("sweep", name))
+            sweep = validate(SweepFile, load_yaml(path), path)
+            if not (sweep.axes.given() or sweep.include or sweep.sweeps):
+                raise UsageError(
+                    f"{origin}: the sweep is empty. Give it models, dtypes, layouts and backends."
+                )
+        if not parents:
+            typed = self.settings.sweep.model_fields_set & {
+                "exclude",
+                "include",
+                "expect",
+                "sweeps",
+                "tolerances",
+            }
+            sweep = sweep.but(**{key: getattr(self.settings.sweep, key) for key in typed})
+        sweep = sweep.but(
+            seeds=outer.seeds if sweep.seeds is None else sweep.seeds,
+            cover=self.settings.sweep.cover or sweep.cover or outer.cover,
+        )
+        within = (*parents, name or "")
+        inner = [pair for other in sweep.sweeps or () for pair in self.of(other, within, sweep)]
+        try:
+            return iter(self._entries(sweep, inner))
+        except UsageError as error:
+            raise UsageError(f"{origin}: {error}") from None
+
+    def _entries(self, sweep: SweepFile, inner: list[tuple[Point, Entry]]) -> list[tuple[Point, Entry]]:
+        own = self._canonical(sweep.axes)
+        values: dict[str, tuple[Any, ...]] = {**DEFAULTS, "seed": (self.settings.seed,), **own, **self.typed}
+        includes = [self._canonical(each) for each in sweep.include or ()]
+        listed = {name for each in (own, self.typed, *includes) for name in each.get("model", ())} | {
+            point.model for point, _ in inner
+        }
+        excludes = [self._pattern(each, "exclude", listed) for each in sweep.exclude or ()]
+        has_grid = bool(sweep.axes.given()) or not (includes or sweep.sweeps)
+        pairs = [*inner, *(self._grid(sweep, values, excludes) if has_grid else ())]
+        pairs = [(point, each) for point, each in pairs if not any(map(point.matches, excludes))]
+        for include, written in zip(includes, sweep.include or (), strict=True):
+            entry = self._entry(sweep, written.checks, len({*values["seed"], *include.get("seed", ())}))
+            points = product(values | include, self.axes)
+            pairs += [(point, entry) for point in points if point.matches(self.typed)]
+            refuse_above_limit(len(pairs) // 2)
+        for expectation in sweep.expect or ():
+            pattern = self._pattern(expectation, "expect", listed)
+            failures = _expected_failures(expectation)
+            pairs = [
+                (
+                    point,
+                    replace(each, expected_failures={**each.expected_failures, **failures})
+                    if point.matches(pattern)
+                    else each,
+                )
+                for point, each in pairs
+            ]
+        return pairs
+
+    def _grid(self, sweep: SweepFile, values: Values, excludes: list[Values]) -> list[tuple[Point, Entry]]:
+        entry = self._entry(sweep, None, len(values["seed"]))
+        if sweep.cover != "pairs":
+            return [(point, entry) for point in product(values, self.axes)]
+        unsupported = self.support(values["model"], entry)
+
+        def why_not(point: Point) -> str | None:
+            excluding = (f"exclude {each}" for each in excludes if point.matches(each))
+            return next(excluding, None) or unsupported(point)
+
+        points, found = covering(values, self.axes, why_not)
+        kept = [point for point in points if not any(map(point.matches, excludes))]
+        entry = replace(entry, coverage=Coverage(len(kept), found.num_held, found.num_unsupported))
+        return [(point, entry) for point in kept]
+
+    def _entry(self, sweep: SweepFile, own_checks: tuple[str, ...] | None, num_seeds: int) -> Entry:
+        named = sweep.checks if own_checks is None else own_checks
+        checks = self.checks or (None if named is None else canonical_checks(named))
+        return Entry(checks or CHECKS, checks is not None, {}, sweep.tolerances, num_seeds > 1)
+
+    def _pattern(self, selection: Selection, key: str, listed_models: set[str]) -> Values:
+        try:
+            values = self._canonical(selection)
+            known_models = {*listed_models, *self.axes.catalog.names("model")}
+            for model in set(values.get("model", ())) - known_models:
+                raise unknown("model", model, known_models)
+            for name in values.get("input", ()):
+                self.axes.input(name)
+        except UsageError as error:
+            raise UsageError(f"{key}: {error}") from None
+        if not values and key == "exclude":
+            raise UsageError("exclude: an entry with no axis would match every cell.")
+        return values

@@ -1,0 +1,1 @@
+"""Runs a model in DeepSpeed's engine, whole or as a pipeline."""

@@ -1,0 +1,127 @@
+"""The whole Hugging Face model in DeepSpeed's engine: data parallelism, ZeRO, AutoTP and Ulysses."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from runners.backends.deepspeed.drivers.reading import Reader, merged_pieces
+from runners.backends.deepspeed.drivers.runtime import Runtime
+from runners.backends.deepspeed.internals import gathered_shape
+from runners.backends.deepspeed.options.config import model_options
+from runners.backends.deepspeed.ulysses import install_ulysses, keeps_kernel
+from runners.backends.hf.adapt import adapt, named_parameters
+from runners.backends.hf.loss import share_of_loss, training_inputs
+from runners.backends.hf.model import (
+    buffer_pieces,
+    describe_kernels,
+    load_model,
+    report_token_losses,
+    tap_model,
+)
+from runners.backends.protocol import Setup
+from runners.models.batch import Batch, Microbatch
+from runners.models.hf.calls import forward_inputs
+from runners.observe.pieces import Piece
+from runners.observe.sink import Sink
+from runners.observe.taps import Taps
+
+
+class WholeModel:
+    def __init__(self, setup: Setup) -> None:
+        self.setup, layout = setup, setup.layout
+        options = model_options(setup)
+        self.model = load_model(setup, options, None)
+        self.wrapper = adapt(setup, self.model)
+        sections: dict[str, Any] = {}
+        if setup.cell.autocasts:
+            sections["bf16"] = {"enabled": False}
+            sections["torch_autocast"] = {"enabled": True, "dtype": setup.cell.dtype.torch_name}
+        if layout.tp > 1:
+            sections["tensor_parallel"] = {"autotp_size": layout.tp}
+        if layout.cp > 1:
+            sections |= {
+                "mpu": install_ulysses(self.model, layout.cp, keeps_kernel(setup.cell, options)),
+                "sequence_parallel_size": layout.cp,
+            }
+        setup.after_build(self.model)
+        self.modules = [self.wrapper or self.model]
+        self.details = describe_kernels(self.model.config)
+        microbatch_size = len(self._microbatches(setup.batch)[0].input_ids)
+        self.runtime = Runtime(setup, self.model, microbatch_size, self._pieces, **sections)
+        self._offsets = self._find_offsets()
+        self.taps = Taps()
+        tap_model(dict(self.model.named_modules()), setup, self.taps)
+
+    def _find_offsets(self) -> dict[str, tuple[int, ...]]:
+        """Find where each of this rank's shards starts in the whole parameter.
+
+        AutoTP cuts contiguous shards in rank order. Their sizes can differ, so the ranks exchange their
+        shapes.
+        """
+        mine = {name: gathered_shape(p) for name, p in named_parameters(self.setup, self.model)}
+        shapes: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(shapes, mine)
+        rank, source = dist.get_rank(), self.setup.source
+        group = shapes[rank - rank % self.setup.layout.tp :][: self.setup.layout.tp]
+        offsets = {}
+        for name, shape in mine.items():
+            whole = source.shapes.get(name, shape)
+            offsets[name] = tuple(
+                sum(peer[name][dim] for peer in group[: rank % len(group)]) if shape[dim] != size else 0
+                for dim, size in enumerate(whole)
+            )
+        return offsets
+
+    def _pieces(self, read: Reader) -> Iterator[Piece]:
+        for name, parameter in named_parameters(self.setup, self.model):
+            if found := read(parameter):
+                yield Piece(name, found[0], self._offsets[name], found[1])
+
+    def merged_weights(self) -> list[Piece]:
+        return merged_pieces(self.wrapper, self.setup.source.canonical)
+
+    def buffers(self) -> Iterator[Piece]:
+        return buffer_pieces(self.setup, self.model.named_buffers())
+
+    def _microbatches(self, batch: Batch) -> list[Microbatch]:
+        setup, layout, rank = self.setup, self.setup.layout, dist.get_rank()
+        share = rank // (layout.tp * layout.cp), layout.dp, setup.microbatches_for(batch)
+        if layout.cp > 1:
+            mine = [
+                row.shard(rank % layout.cp, layout.cp) for row in batch.packed_microbatches(*share, layout.cp)
+            ]
+        else:
+            mine = batch.microbatches(*share)
+        return [microbatch.to(setup.device) for microbatch in mine]
+
+    def forward(self, batch: Batch, sink: Sink) -> None:
+        self.runtime.engine.eval()
+        for microbatch in self._microbatches(batch):
+            with self.taps.watching(sink, microbatch.tokens):
+                logits = self.runtime.engine(**forward_inputs(self.model, microbatch)).logits
+            # With a tied head, AutoTP leaves the logits split by vocabulary.
+            first_column = getattr(self.model.get_output_embeddings(), "vocab_start_index", 0)
+            sink.logits(logits, microbatch.tokens, first_column)
+
+    def train_step(self, batch: Batch, sink: Sink) -> None:
+        self.runtime.step(sink, lambda: self._train(batch, sink))
+
+    def _train(self, batch: Batch, sink: Sink) -> Tensor:
+        engine, layout = self.runtime.engine, self.setup.layout
+        engine.train()
+        total = torch.zeros((), device=self.setup.device)
+        for microbatch in self._microbatches(batch):
+            with self.taps.watching(sink, microbatch.tokens):
+                output = engine(**training_inputs(self.setup, self.model, microbatch))
+            loss = share_of_loss(self.setup, self.model, output, microbatch)
+            report_token_losses(self.model, output.logits, microbatch, sink)
+            total += loss.detach()
+            # The loss is already this microbatch's share of the batch's mean, so undo DeepSpeed's averaging
+            # over microbatches and dp. DeepSpeed sums over cp, which needs no correction.
+            engine.backward(loss * (self.setup.num_microbatches * layout.dp))
+            engine.step()
+        dist.all_reduce(total)
+        return total / layout.tp

@@ -1,0 +1,1 @@
+"""Makes DeepSpeed's config in a rank, and checks that each option takes effect."""

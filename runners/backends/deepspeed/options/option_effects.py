@@ -1,0 +1,115 @@
+"""Refuses a DeepSpeed option that contradicts the cell or would do nothing in it."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
+
+from runners.backends.deepspeed.settings.idle import claims, idle_rules, offload_rules, unless_auto
+from runners.backends.options import checks as shared
+from runners.backends.options.checks import contradiction
+from runners.backends.options.file_checks import list_idle
+from runners.backends.protocol import Setup
+from runners.backends.rules.idle import flattened, matches, without_paths
+from runners.errors import unknown
+
+# The sections that say what the update is. The truth follows them, and the training checks judge them.
+RECIPE_SECTIONS = ("optimizer", "scheduler", "gradient_clipping")
+# DeepSpeed copies any key of `pipeline`, and later looks up only these.
+_PIPELINE_KEYS = (
+    *("stages", "partition", "seed_layers", "activation_checkpoint_interval", "use_reentrant"),
+    *("pipe_partitioned", "grad_partitioned"),
+)
+# A forward pass does not reach these.
+_TRAINING = """
+    *grad* *communication_data_type fp16.* bf16.* pipeline.activation_* pipeline.use_reentrant checkpoint.*
+    *.reduce_* *.allgather_[pb]* *.overlap_comm *.offload_optimizer.* *.sub_group_size *.use_multi_rank_*
+"""
+
+
+def checked_options(
+    setup: Setup, options: Mapping[str, Any], ours: Mapping[str, Any], is_pipeline: bool
+) -> dict[str, Any]:
+    """The options to lay over `ours`, the config that the cell gives."""
+    for name, value in options.items():
+        if name not in RECIPE_SECTIONS:
+            shared.require_type_of({} if name == "pipeline" else ours.get(name), name, unless_auto(value))
+    _refuse_unknown_keys(options)
+    fixed = _fixed_by_cell(setup, ours)
+    values = dict(flattened({name: options[name] for name in options if name not in RECIPE_SECTIONS}))
+    if not setup.is_reloading:
+        _refuse_contradictions(setup, values, fixed)
+        asked = {path: value for path, value in claims(values).items() if path not in fixed}
+        given = {path: value for path, value in asked.items() if value != "auto"}
+        rules = idle_rules(setup.cell, values, is_pipeline)
+        # Those of an `options_file` still go to DeepSpeed, which refuses a misspelt key among them.
+        idle = list_idle(setup, given, [*rules, *offload_rules(values)])
+        shared.refuse_idle({path: given[path] for path in given if path not in idle}, rules)
+        shared.note_unwitnessed(setup, asked.keys() - given.keys(), "`auto` leaves the default")
+        if not setup.trains:
+            unreached = (path for path in given.keys() - idle if matches(path, _TRAINING))
+            shared.note_unwitnessed(setup, unreached, "no check of the cell trains")
+    # The cell's value stands for `auto`, as the Trainer's arguments do, and under the layout of a reload.
+    left_to_cell = {path for path, _ in flattened(ours) if values.get(path) == "auto"}
+    return without_paths(options, {*fixed, *left_to_cell})
+
+
+def _refuse_unknown_keys(options: Mapping[str, Any]) -> None:
+    """Check the sections where a watch misses a misspelt key. ZeRO's drops any key set to `auto`."""
+    fields = DeepSpeedZeroConfig.model_fields
+    zero_keys = [*fields, *(field.alias for field in fields.values() if field.alias)]
+    for section, keys in {"pipeline": _PIPELINE_KEYS, "zero_optimization": zero_keys}.items():
+        for key, value in (options.get(section) or {}).items():
+            if key not in keys:
+                raise unknown("DeepSpeed option", f"{section}.{key}", [f"{section}.{each}" for each in keys])
+            if key in ("seed_layers", "use_reentrant"):
+                shared.require_type_of(True, f"{section}.{key}", value)
+
+
+def _fixed_by_cell(setup: Setup, ours: Mapping[str, Any]) -> dict[str, tuple[str, tuple[Any, ...]]]:
+    """The options that only repeat a setting, each with that setting and the values that agree with it."""
+    layout, dtype = setup.cell.layout, setup.cell.dtype
+    rows, num_microbatches = ours["train_micro_batch_size_per_gpu"], setup.num_microbatches
+    tp = (layout.tp,) if layout.tp > 1 else (0, 1)
+    return {
+        **({"zero_optimization.stage": ("layout", (layout.zero,))} if layout.zero else {}),
+        "tensor_parallel.autotp_size": ("layout", tp),
+        "tensor_parallel.tp.tp_size": ("layout", tp),
+        "sequence_parallel_size": ("layout", (layout.cp,)),
+        "data_parallel_size": ("layout", (layout.dp,)),
+        "expert_parallel.autoep_size": ("layout", (layout.ep,)),
+        "pipeline.stages": ("layout", (layout.pp,)),
+        "bf16.enabled": ("dtype", (ours["bf16"]["enabled"],)),
+        "fp16.enabled": ("dtype", (ours["fp16"]["enabled"],)),
+        "data_types.param_dtype": ("dtype", _names_of_dtype(dtype.name, dtype.torch_name)),
+        "gradient_accumulation_steps": ("microbatches", (num_microbatches,)),
+        "train_micro_batch_size_per_gpu": ("batch_size", (rows,)),
+        "train_batch_size": ("batch_size", (rows * num_microbatches * layout.dp,)),
+    }
+
+
+def _names_of_dtype(name: str, torch_name: str) -> tuple[str, ...]:
+    return name, torch_name, f"torch.{torch_name}"
+
+
+def _refuse_contradictions(
+    setup: Setup, values: Mapping[str, Any], fixed: Mapping[str, tuple[str, tuple[Any, ...]]]
+) -> None:
+    layout, dtype = setup.cell.layout, setup.cell.dtype
+    chosen = {
+        "layout": layout.name,
+        "dtype": dtype.name,
+        "microbatches": str(setup.num_microbatches),
+        "batch_size": str(len(setup.batch.rows)),
+    }
+    limited = dict(fixed)
+    if layout.dp * layout.cp > 1:
+        # Stage 1 leaves every rank its whole weights and gradients, and is the way round some known faults.
+        limited.setdefault("zero_optimization.stage", ("layout", (0, 1)))
+    if values.get("torch_autocast.enabled") and dtype.num_bytes == 4:
+        limited["torch_autocast.enabled"] = ("dtype", (False,))
+    elif values.get("torch_autocast.enabled"):
+        limited["torch_autocast.dtype"] = ("dtype", _names_of_dtype(dtype.name, dtype.torch_name))
+    for path, (setting, agreeing) in limited.items():
+        if (value := values.get(path)) not in (*agreeing, None, "auto"):
+            raise contradiction(path, value, setting, chosen[setting])

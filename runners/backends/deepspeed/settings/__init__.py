@@ -1,0 +1,1 @@
+"""Reads DeepSpeed's options for planning. It imports no torch."""

@@ -1,0 +1,153 @@
+"""Reads a team's `ds_config.json` as one cell's options. Imports no torch."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from runners.backends.rules import file_options as shared
+from runners.backends.rules.file_options import FROM_INPUT, NO_BEARING
+from runners.cell import Cell
+from runners.options_file import FileOptions, OptionsFile, Unapplied
+
+_DROPPED = {
+    **dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), FROM_INPUT),
+    "gradient_accumulation_steps": FROM_INPUT,
+    **dict.fromkeys(
+        ("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"), NO_BEARING
+    ),
+}
+_COMMENTS = ("_", "//", "#", "comment", "$schema")
+# These are switched off and not removed, so that DeepSpeed still refuses a misspelt key in them.
+_MONITORS = ("tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "comms_logger", "autotuning")
+_LAYOUT = {
+    "tensor_parallel.autotp_size": "tp",
+    "tensor_parallel.tp.tp_size": "tp",
+    "pipeline.stages": "pp",
+    "data_parallel_size": "dp",
+    "expert_parallel.autoep_size": "ep",
+    "sequence_parallel_size": "cp",
+}
+_STAGE = "zero_optimization.stage"
+_COMPRESSIONS = (
+    *("weight_quantization", "activation_quantization"),
+    *("sparse_pruning", "row_pruning", "head_pruning", "channel_pruning"),
+)
+# The engine takes these, but they act only through a call that the training script makes.
+_UNAPPLIED = {
+    "compile.deepcompile": Unapplied(reason="matrix does not compile the engine"),
+    "data_efficiency.data_routing.random_ltd.enabled": Unapplied(
+        reason="matrix does not convert the layers to drop tokens", only_in_training=True
+    ),
+    # Later releases refuse these.
+    **{
+        f"compression_training.{kind}.shared_parameters.enabled": Unapplied(
+            reason="matrix compresses no layer"
+        )
+        for kind in _COMPRESSIONS
+    },
+    "compression_training.layer_reduction.enabled": Unapplied(reason="matrix compresses no layer"),
+    "sparse_attention.mode": Unapplied(reason="matrix does not replace the attention"),
+    "progressive_layer_drop.enabled": Unapplied(reason="the model drops no layer", only_in_training=True),
+}
+
+
+def read_config_file(cell: Cell, file: OptionsFile) -> FileOptions:
+    shared.require_no_flags(file, "DeepSpeed's JSON")
+    options, inline = copy.deepcopy(file.content), cell.backend.options
+    if "bfloat16" in options and "bf16" not in options:  # its former name, which DeepSpeed still takes
+        options["bf16"] = options.pop("bfloat16")
+    set_aside = dict(_set_aside(options, cell))
+    # What the inline options replace makes no claim on the cell.
+    claims = {path: value for path, value in _leaves(options) if not _is_replaced(path, inline)}
+    claims = {path: value for path, value in claims.items() if value not in (None, "auto")}
+    switches = {
+        name: (f"{path}: {str(claims[path]).lower()}", claims[path])
+        for name in ("bf16", "fp16")
+        if claims.get(path := f"{name}.enabled") in (True, False)
+    }
+    refusals = shared.layout_refusal(cell, _layout_claims(cell, claims)), shared.dtype_refusal(cell, switches)
+    zero = options.get("zero_optimization")
+    if isinstance(zero, dict) and zero.get("stage") in (cell.layout.zero, "auto"):
+        # It only repeats the layout, and the known faults without ZeRO hold where no option names a stage.
+        options["zero_optimization"] = zero if _is_replaced(_STAGE, inline) else _without(zero, "stage")
+    notes = tuple(_shorten_warmup(options, claims, cell))
+    return FileOptions(
+        options=options | _for_offload(options, inline),
+        set_aside=set_aside,
+        spellings={path: path for path, _ in _leaves(options)},
+        unapplied=dict(_unapplied(claims)),
+        refusal=" ".join(filter(None, refusals)) or None,
+        notes=notes,
+    )
+
+
+def _set_aside(options: dict[str, Any], cell: Cell) -> Iterator[tuple[str, str]]:
+    """Takes out of `options`, or switches off, what it yields."""
+    for key, value in list(options.items()):
+        if reason := _DROPPED.get(key) or (key.startswith(_COMMENTS) and NO_BEARING):
+            del options[key]
+            yield key, reason
+        elif not isinstance(value, dict):
+            continue
+        elif key in _MONITORS:
+            options[key] = _without(value, "api_key") | {"enabled": False}
+            yield key, NO_BEARING
+        elif key == "amp" and value.get("enabled") in (None, False, "auto"):
+            del options[key]
+            yield key, "it is not switched on"
+        elif key in ("bf16", "fp16") and key != cell.dtype.name:
+            yield key, f"the dtype is not {key}"
+
+
+def _unapplied(values: Mapping[str, Any]) -> Iterator[tuple[str, Unapplied]]:
+    for path, value in values.items():
+        keys = path.split(".")
+        switches = [f"{'.'.join(keys[:depth])}.enabled" for depth in range(1, len(keys))]
+        if value and path in _UNAPPLIED and all(values.get(switch, True) for switch in switches):
+            yield path, _UNAPPLIED[path]
+
+
+def _layout_claims(cell: Cell, values: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
+    claims = {
+        part: (f"{path}: {values[path]}", shared.whole_number(path, values[path], least=0) or 1)
+        for path, part in _LAYOUT.items()
+        if path in values
+    }
+    if _STAGE in values:
+        stage, layout = shared.whole_number(_STAGE, values[_STAGE], least=0), cell.layout
+        # As with inline options: one rank may run any stage, and stage 1 leaves a layout as it is.
+        if layout.zero or (stage > 1 and layout.num_ranks > 1):
+            claims["zero"] = f"{_STAGE}: {stage}", stage
+    return claims
+
+
+def _shorten_warmup(options: dict[str, Any], values: Mapping[str, Any], cell: Cell) -> Iterator[str]:
+    """Yields a note if it does. DeepSpeed's default warm-up is logarithmic, and rises fast enough."""
+    path, rate = "scheduler.params.warmup_num_steps", values.get("optimizer.params.lr", cell.recipe.lr)
+    is_linear = values.get("scheduler.params.warmup_type") == "linear"
+    if is_linear and shared.is_too_slow(values.get(path), values.get("scheduler.params.warmup_max_lr", rate)):
+        options["scheduler"]["params"]["warmup_num_steps"] = shared.SHORT_WARMUP
+        yield shared.shortened(cell, f"{path}: {values[path]}")
+
+
+def _for_offload(options: Mapping[str, Any], inline: Mapping[str, Any]) -> dict[str, bool]:
+    """With no `optimizer` section the cell brings torch's, which DeepSpeed offloads only if it is told to."""
+    values = dict(_leaves(options))
+    offloads = values.get("zero_optimization.offload_optimizer.device") in ("cpu", "nvme")
+    is_settled = {"optimizer", "zero_force_ds_cpu_optimizer"} & {*options, *inline}
+    return {"zero_force_ds_cpu_optimizer": False} if offloads and not is_settled else {}
+
+
+def _without(section: Mapping[str, Any], name: str) -> dict[str, Any]:
+    return {key: value for key, value in section.items() if key != name}
+
+
+def _leaves(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in options.items():
+        yield from (
+            _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
+        )
+
+
+def _is_replaced(path: str, inline: Mapping[str, Any]) -> bool:
+    return any(f"{path}.".startswith(f"{theirs}.") for theirs, _ in _leaves(inline))

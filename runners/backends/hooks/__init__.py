@@ -1,0 +1,1 @@
+"""The user's patches, and the watch behind `must_call`."""

@@ -1,0 +1,1 @@
+"""Loads a Megatron checkpoint that someone else converted."""

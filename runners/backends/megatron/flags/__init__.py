@@ -1,0 +1,1 @@
+"""Reads Megatron-LM's flags. It imports no torch."""

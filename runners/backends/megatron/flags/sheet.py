@@ -1,0 +1,75 @@
+"""Megatron-LM's flags while they are sorted into options and those that are set aside."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from runners.backends.rules.file_options import whole_number
+from runners.errors import UsageError
+
+
+@dataclass(frozen=True)
+class Entry:
+    flag: str  # as the file spells it
+    value: Any
+    is_conditional: bool = False
+    written: str | None = None  # the flag with its value in the file, if `value` was derived from that
+
+    def __str__(self) -> str:
+        if self.written or self.value is True:
+            return self.written or self.flag
+        values = self.value if isinstance(self.value, list) else [self.value]
+        return " ".join([self.flag, *map(str, values)])
+
+    def giving(self, value: Any) -> "Entry":
+        return replace(self, value=value, written=str(self))
+
+    def require_settled(self) -> None:
+        if "$" in str(self):
+            raise UsageError(
+                f"{self} has a variable that the file does not set to one plain value. Write the value out."
+            )
+        if self.is_conditional:
+            raise UsageError(
+                f"{self} depends on a condition, and the script is not run. Move it out, or remove it."
+            )
+
+    def settled_value(self) -> Any:
+        self.require_settled()
+        return self.value
+
+    def require_switch(self) -> bool:
+        self.require_settled()
+        if not isinstance(self.value, bool):
+            raise UsageError(f"{self.flag} takes no value, not {self.value!r}.")
+        return self.value
+
+    def count(self, least: int = 1) -> int:
+        self.require_settled()
+        return whole_number(self.flag, self.value, least)
+
+
+@dataclass
+class Sheet:
+    inline: Mapping[str, Any]  # the backend file's own options
+    entries: dict[str, Entry] = field(default_factory=dict)  # by megatron-core's name
+    unused: dict[str, Entry] = field(default_factory=dict)  # those set aside, by Megatron-LM's name
+    set_aside: dict[str, str] = field(default_factory=dict)
+    replaced: list[str] = field(default_factory=list)  # the fields that the inline options give too
+    objections: dict[str, str] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+
+    def put_aside(self, name: str, reason: str) -> None:
+        if entry := self.entries.pop(name, None):
+            self.set_aside[entry.flag] = reason
+
+    def give_way_to_inline(self) -> None:
+        self.replaced = [name for name in self.entries if name in self.inline]
+        for name in self.replaced:
+            self.put_aside(name, "`options` replaces it")
+
+    def value(self, name: str, default: Any = None) -> Any:
+        """What the option comes to, once the inline ones are laid over the file's."""
+        entry = self.entries.get(name)
+        value = self.inline.get(name, entry and entry.value)
+        return default if value is None else value

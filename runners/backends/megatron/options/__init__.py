@@ -1,0 +1,1 @@
+"""Checks in a rank that each option takes effect."""

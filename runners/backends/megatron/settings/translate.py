@@ -1,0 +1,99 @@
+"""Reads a Hugging Face config as Megatron settings. Imports no torch."""
+
+from typing import Any
+
+from runners.backends.megatron.families import FAMILIES
+from runners.backends.megatron.families.family import Family
+from runners.backends.megatron.settings import rope
+from runners.traits import Traits
+
+# The modules that write into the residual stream. One switch gives them all a bias.
+OUTPUTS = ("self_attention.linear_proj", "mlp.linear_fc2", "mlp.experts.experts.linear_fc2")
+
+
+def transformer_settings(traits: Traits) -> dict[str, Any]:
+    """The arguments of `TransformerConfig` that describe the model, except for the activation function."""
+    family, values = FAMILIES[traits.model_type], traits.config.values
+    biased = biases(family, traits)
+    settings = {
+        "num_layers": traits.num_layers,
+        "hidden_size": traits.hidden_size,
+        "num_attention_heads": traits.num_heads,
+        "num_query_groups": traits.num_kv_heads,
+        "kv_channels": traits.head_size,
+        "ffn_hidden_size": traits.mlp_sizes[0],
+        "add_qkv_bias": biased.get("self_attention.linear_qkv", False),
+        "add_bias_linear": any(biased.get(name) for name in OUTPUTS),
+        "qk_layernorm": "self_attention.q_layernorm" in biased,
+        **_window_settings(traits),
+        **_expert_settings(traits),
+        **{ours: values[theirs] for ours, theirs in family.fields.items()},
+        **family.constants,
+        **family.computed(values),
+    }
+    if is_latent(traits):
+        own = rope.main_rope(traits)
+        settings |= {
+            "rotary_base": own["rope_theta"],
+            "rope_type": "yarn" if own["rope_type"] == "yarn" else "rope",
+        }
+        settings |= {"mscale_all_dim": 0.0, **rope.yarn_settings(own, traits, is_latent=True)}
+    return {
+        name: value for name, value in settings.items() if traits.moe_layers or not name.startswith("moe_")
+    }
+
+
+def _window_settings(traits: Traits) -> dict[str, Any]:
+    if not (window := max(size or 0 for size in traits.windows)):
+        return {}
+    # HF's window includes the current token, whereas Megatron counts only the tokens before it.
+    settings: dict[str, Any] = {"window_size": (window - 1, 0)}
+    if None in traits.windows:
+        settings["window_attn_skip_freq"] = [int(size is not None) for size in traits.windows]
+    return settings
+
+
+def _expert_settings(traits: Traits) -> dict[str, Any]:
+    if not traits.moe_layers:
+        return {}
+    settings: dict[str, Any] = {
+        "num_moe_experts": traits.num_experts,
+        "moe_router_topk": traits.experts_per_token,
+        "moe_ffn_hidden_size": traits.mlp_sizes[-1],
+        # HF's `norm_topk_prob` renormalises the chosen experts' probabilities. That equals a softmax
+        # taken after the top-k, which is what Megatron does when `moe_router_pre_softmax` is off.
+        "moe_router_pre_softmax": not traits.config.values.get("norm_topk_prob", True),
+    }
+    if len(traits.moe_layers) < traits.num_layers:
+        settings["moe_layer_freq"] = [int(i in traits.moe_layers) for i in range(traits.num_layers)]
+    return settings
+
+
+def model_settings(traits: Traits) -> dict[str, Any]:
+    """Arguments of GPTModel."""
+    settings = {
+        "max_sequence_length": traits.max_positions,
+        "share_embeddings_and_output_weights": traits.tied,
+        **rope.model_arguments(rope.main_rope(traits), traits),
+    }
+    # The latent attention has a rotary embedding of its own. Under `yarn`, GPTModel would pass it another.
+    return settings | ({"position_embedding_type": "rope"} if is_latent(traits) else {})
+
+
+def is_latent(traits: Traits) -> bool:
+    return "multi_latent_attention" in FAMILIES[traits.model_type].constants
+
+
+def expert_tp(traits: Traits, tp: int) -> int:
+    """Megatron refuses to split experts that have biases."""
+    return 1 if traits.moe_layers and transformer_settings(traits)["add_bias_linear"] else tp
+
+
+def biases(family: Family, traits: Traits) -> dict[str, bool]:
+    """For each of the family's modules that some block of the model has, whether it has a bias."""
+    present = {each.local_name for each in traits.parameters.parameters.values()}
+    return {
+        ours: f"{theirs[0]}.bias" in present or family.tensors.get(f"{ours}.bias") in present
+        for ours, theirs in family.block.items()
+        if present & {theirs[0], f"{theirs[0]}.weight"}
+    }

@@ -1,0 +1,1 @@
+"""What a rank checks about an engine's options."""

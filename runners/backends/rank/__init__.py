@@ -1,0 +1,1 @@
+"""The job of one rank of an engine."""

@@ -1,0 +1,50 @@
+"""The job that reads what a backend's class declares, since the driver cannot import the class."""
+
+from runners.backends.hooks.patches import add_plugin_paths
+from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec
+from runners.base.import_path import resolve
+from runners.cell import Declarations
+from runners.errors import UsageError, unknown
+from runners.jobs.specs import InspectJob
+
+# A backend class can select a shipped spec by name, as in `rules = "megatron"`, instead of setting `spec`.
+_SPECS_BY_RULES = {
+    "hf": "runners.backends.hf.spec.HfSpec",
+    "megatron": "runners.backends.megatron.spec.MegatronSpec",
+    "megatron_te": "runners.backends.megatron.spec.TransformerEngineSpec",
+    "deepspeed": "runners.backends.deepspeed.spec.DeepSpeedSpec",
+    "megatron_deepspeed": "runners.backends.deepspeed.spec.MegatronDeepSpeedSpec",
+}
+
+
+def run(job: InspectJob) -> None:
+    add_plugin_paths(job.backend)
+    engine = resolve(job.backend.target)
+    if not isinstance(engine, type) or not any(
+        callable(getattr(engine, name, None)) for name in ("forward", "generate")
+    ):
+        raise UsageError(
+            f"{job.backend.target} is not a class with a forward(batch, sink) or a generate method."
+        )
+    Declarations(
+        spec=_name_of_spec(engine),
+        methods=tuple(
+            name for name in ENGINE_METHODS + SAMPLER_METHODS if callable(getattr(engine, name, None))
+        ),
+        layout_parts=tuple(getattr(engine, "layout_parts", ())),
+        reports_layers=getattr(engine, "reports_layers", False),
+        restores_optimizer=getattr(engine, "restores_optimizer", False),
+    ).write(job.folder / "declarations.json")
+
+
+def _name_of_spec(engine: type) -> str | None:
+    # No shipped class sets `rules`, so it comes from the user's class and overrides an inherited `spec`.
+    if hasattr(engine, "rules"):
+        if engine.rules and engine.rules not in _SPECS_BY_RULES:
+            raise unknown("rules", str(engine.rules), _SPECS_BY_RULES)
+        return _SPECS_BY_RULES.get(engine.rules)
+    # A subclass may use the name `spec` for something else, such as a layer spec of Megatron's.
+    for spec in (vars(ancestor).get("spec") for ancestor in engine.__mro__):
+        if isinstance(spec, type) and issubclass(spec, BackendSpec):
+            return f"{spec.__module__}:{spec.__qualname__}"
+    return None

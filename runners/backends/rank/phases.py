@@ -1,0 +1,209 @@
+"""Puts one rank's engine through the phases that the cell's checks need, and records each."""
+
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+
+import torch
+import torch.distributed as dist
+
+from runners.backends.protocol import Engine, Setup
+from runners.backends.rank.generating import roll_out
+from runners.backends.rank.weight_diffs import mismatches
+from runners.backends.spec import spec_of
+from runners.base.import_path import resolve
+from runners.declared.phases import (
+    CONTINUED,
+    DECODE,
+    EVERY_STEP,
+    EXPORTED,
+    EXPORTED_AGAIN,
+    FIRST_STEP,
+    FORWARD,
+    INITIAL,
+    MERGED,
+    RESCORED,
+    SYNCED,
+    TRAINED,
+    WEIGHTS_ONLY,
+    continued_phase,
+    phase_file,
+    step_phase,
+)
+from runners.generation import Rollout, rollout_file
+from runners.jobs.specs import RankJob
+from runners.models.checkpoint.source import open_source
+from runners.models.inputs.long_row import read_long_row
+from runners.models.rollouts import make_request, scored_batch
+from runners.observe.pieces import Kind, Piece
+from runners.observe.product_counts import counting_work, work_file
+from runners.observe.sink import Sink
+
+
+class Exercise:
+    """Beside what the checks compare, it records the outlines and counts that witness layout and dtype."""
+
+    def __init__(self, job: RankJob, engine: Engine, setup: Setup) -> None:
+        self.job, self.engine, self.setup = job, engine, setup
+        self.cell, self.recorded = job.cell, job.cell.recorded
+        self._reports_weights = hasattr(engine, "weights")
+
+    def run(self) -> None:
+        if self.job.reload:
+            self._reload()
+            return
+        self._initial_weights()
+        if FORWARD in self.recorded or self._needs_forward_as_witness():
+            self._forward(self.recorded.get(FORWARD, ()))
+        if DECODE in self.recorded:
+            self._decode()
+        for phase in map(step_phase, range(self.cell.num_steps)):
+            self._step(phase, {*self.recorded.get(EVERY_STEP, ()), *self.recorded.get(phase, ())})
+        if TRAINED in self.recorded:
+            self._record_weights(TRAINED, self.recorded[TRAINED])
+            if self.cell.backend.export and not self.cell.model.adapter:
+                with self._phase(EXPORTED_AGAIN, {Kind.WEIGHT}) as sink:
+                    sink.extend(Kind.WEIGHT, self._export())
+        if self.cell.saves_and_reloads:
+            self.job.checkpoint.mkdir(exist_ok=True)
+            self.engine.save(self.job.checkpoint)
+            if self.cell.reloads[0].restores_optimizer:
+                self._continue(self.cell.recipe.num_continued_steps)
+        # A merged model cannot be saved with its adapter, or train any further.
+        if TRAINED in self.recorded and self.cell.model.adapter:
+            self._record_merged()
+
+    def _initial_weights(self) -> None:
+        if INITIAL in self.recorded:
+            with self._phase(INITIAL) as sink:
+                sink.pieces += mismatches(self.engine.weights(), self.setup.source)
+        elif self.cell.layout.splits_weights:
+            with self._phase(INITIAL, outlined={Kind.WEIGHT}) as sink:
+                self._outline_weights(sink, Kind.WEIGHT)
+                self._reports_weights = bool(sink.pieces)
+        # An export that keeps its first result shows only if it is also called before training.
+        # One that merges an adapter may leave a model that cannot train, so it is called only at the end.
+        if (
+            self.cell.backend.export
+            and self.recorded.keys() & {INITIAL, TRAINED}
+            and not self.cell.model.adapter
+        ):
+            with self._phase(EXPORTED) as sink:
+                sink.pieces += mismatches(self._export(), self.setup.source)
+
+    def _outline_weights(self, sink: Sink, kind: Kind) -> None:
+        # No check has asked for them, so a class that leaves the method unfinished must still run.
+        with suppress(NotImplementedError):
+            if hasattr(self.engine, "weights"):
+                sink.extend(
+                    kind, self.engine.weights(master=True) if kind is Kind.MASTER else self.engine.weights()
+                )
+
+    def _needs_forward_as_witness(self) -> bool:
+        if self.cell.num_steps:
+            return self.cell.layout.splits_weights and not self._reports_weights
+        if DECODE in self.recorded:  # it witnesses the dtype itself
+            return False
+        # On a real checkpoint, a pass would cost far more than the check of the weights that was asked for.
+        return self.cell.model.miniature
+
+    def _export(self) -> Iterator[Piece]:
+        assert self.cell.backend.export
+        pairs = resolve(self.cell.backend.export)(self.engine.modules)  # type: ignore[attr-defined]
+        may_untie = self.cell.model.adapter is not None
+        return (self.setup.source.piece(name, tensor, may_untie) for name, tensor in pairs)
+
+    def _record_merged(self) -> None:
+        merge = self._export if self.cell.backend.export else getattr(self.engine, "merged_weights", None)
+        if not merge:
+            return
+        with self._phase(MERGED, {Kind.WEIGHT, Kind.MASTER}) as sink:
+            sink.extend(Kind.MASTER, self.engine.weights(master=True))
+            sink.extend(Kind.WEIGHT, merge())
+
+    def _forward(self, kinds: Collection[Kind]) -> None:
+        with self._phase(FORWARD, kinds, self._outlined_by_token(Kind.LOGITS)) as sink, torch.no_grad():
+            self.engine.forward(self.setup.batch, sink)
+            if not self.job.reload and (long_row := read_long_row(self.job.batch.parent)):
+                with sink.numbering_from(self.setup.batch.num_tokens):
+                    self.engine.forward(long_row, sink)
+
+    def _decode(self) -> None:
+        rollout = self._generate(DECODE)
+        if self.job.update:
+            self.engine.update_weights(self.job.update)
+            scored_batch(self._generate(SYNCED)).write(self.job.folder / "batch.json")
+        elif "forward" in spec_of(self.cell.backend).methods:
+            with self._phase(RESCORED, {Kind.LOGITS}) as sink, torch.no_grad():
+                self.engine.forward(scored_batch(rollout), sink)
+
+    def _generate(self, phase: str) -> Rollout:
+        request = make_request(self.cell, self.setup.batch)
+        with self._phase(phase) as sink, torch.no_grad():
+            rollout = roll_out(self.engine, request, self.setup.traits.vocab_size, sink)
+            rollout.write(rollout_file(self.job.folder, phase))
+            if phase == SYNCED and self._reports_weights:
+                sink.pieces += mismatches(self.engine.weights(), open_source(self.cell, self.job.update))
+        return rollout
+
+    def _step(self, phase: str, kinds: Collection[Kind]) -> None:
+        outlined = set()
+        if phase == FIRST_STEP:
+            outlined = self._outlined_by_token(Kind.TOKEN_LOSS) | (
+                {Kind.MASTER} if self.cell.layout.zero else set()
+            )
+        with self._phase(phase, kinds, outlined) as sink:
+            self.engine.train_step(self.setup.batch, sink)
+            if Kind.MASTER in kinds:
+                sink.extend(Kind.MASTER, self.engine.weights(master=True))
+            elif Kind.MASTER in outlined:
+                self._outline_weights(sink, Kind.MASTER)
+
+    def _outlined_by_token(self, kind: Kind) -> set[Kind]:
+        layout = self.cell.layout
+        return {
+            each
+            for each, is_needed in {kind: layout.dp * layout.cp > 1, Kind.LAYER: layout.sp}.items()
+            if is_needed
+        }
+
+    def _record_weights(self, phase: str, kinds: Collection[Kind]) -> None:
+        with self._phase(phase, kinds) as sink:
+            sink.extend(Kind.WEIGHT, self.engine.weights())
+            if Kind.MASTER in kinds:
+                sink.extend(Kind.MASTER, self.engine.weights(master=True))
+
+    def _continue(self, num_steps: int) -> None:
+        for step in range(num_steps):
+            self._step(continued_phase(step), self.recorded[CONTINUED])
+
+    def _reload(self) -> None:
+        assert self.job.reload
+        source = self.setup.source
+        for piece in self.engine.weights():
+            values = piece.tensor if piece.held is None else piece.tensor[piece.held]
+            is_blank = piece.name in source.adapter if source.adapter else piece.name not in source.buffers
+            if is_blank and not values.isnan().all():
+                raise RuntimeError(
+                    f"{piece.name} is not NaN before the load. Build the model from setup.source."
+                )
+        self.engine.load(self.job.checkpoint)
+        self._record_weights(INITIAL, {Kind.WEIGHT})
+        self._forward({Kind.LOGITS})
+        self._continue(self.cell.recipe.num_continued_steps if self.job.reload.restores_optimizer else 1)
+        # The steps have moved the masters, so they are stale unless this load refreshes them.
+        if load_weights := getattr(self.engine, "load_weights", None):
+            with suppress(NotImplementedError):
+                load_weights(self.job.checkpoint)
+                self._record_weights(WEIGHTS_ONLY, {Kind.WEIGHT, Kind.MASTER})
+
+    @contextmanager
+    def _phase(
+        self, name: str, kinds: Collection[Kind] = (), outlined: Collection[Kind] = ()
+    ) -> Iterator[Sink]:
+        print(f"matrix: phase {name}", flush=True)
+        sink, place = Sink({Kind.ROUTING, *kinds}, outlined), (self.job.folder, name, dist.get_rank())
+        counts = name in (FORWARD, DECODE, FIRST_STEP) and not self.job.reload
+        with counting_work(self.cell, sink, work_file(*place)) if counts else nullcontext():
+            yield sink
+        sink.save(phase_file(*place))
+        sink.pieces.clear()

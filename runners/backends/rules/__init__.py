@@ -1,0 +1,1 @@
+"""Rules about options that planning applies too, so without torch."""

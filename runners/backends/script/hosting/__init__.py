@@ -1,0 +1,1 @@
+"""Runs a script as torchrun would, within its cell."""

@@ -1,0 +1,76 @@
+"""Runs a script in this process, as torchrun would start it."""
+
+import os
+import random
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import numpy
+import torch
+
+from runners.backends.script.hosting.outputs import Outputs
+from runners.cell import Cell
+from runners.confinement import process
+from runners.declared.script import Script
+from runners.models.checkpoint.model_folder import store_in_dtype
+
+# A path after one of these flags is written to. It stays in the scratch folder, away from the user's own.
+_OUTPUT_FLAG = re.compile(r"--?(.*[-_])?(out|output|save|log|logging|cache|ckpt|checkpoint|run)s?([-_].*)?")
+
+
+def run_script(cell: Cell, model: Path, scratch: Path) -> None:
+    script, confinement = cell.backend.script, process.current()
+    assert script and confinement
+    store_in_dtype(cell.model, cell.dtype, model)
+    values = {
+        "model": model,
+        "scratch": scratch,
+        "config": script.folder,
+        "dtype": cell.dtype.name,
+        "torch_dtype": cell.dtype.torch_name,
+        "bf16": str(cell.dtype.name == "bf16").lower(),
+        "fp16": str(cell.dtype.name == "fp16").lower(),
+        "ranks": cell.layout.num_ranks,
+        "zero": cell.layout.zero,
+    }
+    assert tuple(values) == Script.PLACEHOLDERS
+    filled = [
+        re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), word)
+        for word in script.arguments
+    ]
+    outputs = Outputs(scratch, confinement)
+    outputs.hook_libraries()
+    sys.argv = [script.program, *outputs.in_arguments(_with_found_paths(filled, script.folder))]
+    sys.path.insert(0, str(script.folder if script.is_module else Path(script.program).parent))
+    _set_environment(cell.seed)
+    os.chdir(scratch)
+    if script.is_module:
+        runpy.run_module(script.program, run_name="__main__", alter_sys=True)
+    else:
+        runpy.run_path(script.program, run_name="__main__")
+
+
+def _with_found_paths(words: list[str], folder: Path) -> list[str]:
+    """Make each path in the config folder absolute, since the script starts elsewhere."""
+    found, flag = [], ""
+    for word in words:
+        prefix, value = "", word
+        if word.startswith("-"):
+            flag, equals, value = word.partition("=")
+            prefix = flag + equals
+        is_input = value and not _OUTPUT_FLAG.fullmatch(flag) and os.path.exists(folder / value)
+        found.append(prefix + str(folder / value) if is_input else word)
+    return found
+
+
+def _set_environment(seed: int) -> None:
+    rank = int(os.environ["RANK"])
+    # The ranks meet through a file, so nothing listens on this port.
+    for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "GROUP_RANK": "0"}.items():
+        os.environ.setdefault(name, value)
+    os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"])
+    # Forked ranks share one random state, and would draw the same data where separate processes do not.
+    for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
+        set_seed((1009 * seed + rank) % 2**32)

@@ -1,0 +1,1 @@
+"""Hooks on the model's forward and backward passes."""

@@ -1,0 +1,1 @@
+"""Turns what the hooks saw into a recording."""

@@ -1,0 +1,1 @@
+"""Hooks on optimizers, clips and loss scales."""

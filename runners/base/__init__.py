@@ -1,0 +1,1 @@
+"""What every part shares and that knows nothing of a cell: records, schemas and import paths."""

@@ -1,0 +1,1 @@
+"""Whether a cell fits this machine."""

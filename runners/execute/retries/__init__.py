@@ -1,0 +1,1 @@
+"""Runs of a cell that explain its first results."""

@@ -1,0 +1,1 @@
+"""What the driver and a job hand to each other."""

@@ -1,0 +1,1 @@
+"""Compares tensors with the truth's, in multiples of the floor."""

@@ -1,0 +1,1 @@
+"""The measures of error, and every rule that can move a floor."""

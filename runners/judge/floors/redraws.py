@@ -1,0 +1,92 @@
+"""The floor measured again, before a 16-bit check fails by a little.
+
+One token can amplify rounding far more than the rest, and the error of correct runs then varies tenfold. The
+floor's one run may be a lucky one. So it runs several times more, and each time it rounds differently.
+"""
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from runners.cell import Cell
+from runners.judge.floors.distances import Errors
+from runners.result import CheckResult, Status
+
+NUM_REDRAWS = 8
+# The worst of several runs is always above the first. At half, it seldom raises a steady floor.
+_SHARE = 0.5
+MOST_RAISED = 4  # times the first run's error
+# These vary by luck, and count towards the floors of other parameters too.
+_WITH_THE_WHOLE = ("bias", "mean_abs")
+_MAGNITUDES = ("typical", "worst", "column", "element", "max_abs", *_WITH_THE_WHOLE)
+
+
+def is_near_miss(cell: Cell, result: CheckResult) -> bool:
+    """Whether the check fails only against floors, and by so little that higher ones could pass it."""
+    if cell.dtype.num_bytes == 4 or result.status is not Status.FAIL:
+        return False
+    ratio, limit = _worst(cell, result)
+    return math.isfinite(result.largest_error or 0) and 1 < ratio / limit <= MOST_RAISED
+
+
+def _worst(cell: Cell, result: CheckResult) -> tuple[float, float]:
+    pairs = [(ratio, getattr(cell.limits, rule)) for rule, ratio in result.ratios.items()]
+    return max(pairs, key=lambda pair: pair[0] / pair[1], default=(0, 1))
+
+
+def second_verdict(cell: Cell, first: CheckResult, second: CheckResult) -> CheckResult:
+    if second.status is Status.FAIL:
+        return second
+    if second.status is Status.ERROR:  # a floor that has become too noisy to judge by undoes no failure
+        return first
+    ratio, limit = _worst(cell, first)
+    remark = (
+        f"the floor of {first.check} is unsteady, so a small fault could hide there; run fp32. Against its "
+        f"first run alone, and not all {NUM_REDRAWS + 1}, the ratio is {ratio:.3g} of {limit:g}"
+    )
+    return second.but(
+        reason="; ".join(filter(None, [second.reason, remark])),
+        first_ratio=ratio,
+        ratios=second.ratios | first.ratios,
+    )
+
+
+def pooled(runs: Sequence[Errors]) -> Errors:
+    """The floor of all runs so far. A later one that overflows says nothing of rounding, and is left out."""
+    first, higher = runs[0], {}
+    for name in _MAGNITUDES if runs[1:] else ():
+        own, others = abs(getattr(first, name)), (abs(getattr(each, name)) for each in runs[1:])
+        if (share := _SHARE * max(filter(math.isfinite, others), default=0)) > own:
+            higher[name] = min(share, MOST_RAISED * own)
+    kept = {name: each for name, each in higher.items() if "typical" in higher or name not in _WITH_THE_WHOLE}
+    return first.but(**kept, bias_spread=_bias_spread(runs))
+
+
+def _bias_spread(runs: Sequence[Errors]) -> float:
+    """A router's gradient follows a few tokens, so more of its error lies along it than its size suggests."""
+    biases = [each.bias for each in runs if math.isfinite(each.bias)]
+    if len(biases) < 2:
+        return 0.0
+    return min(math.hypot(*biases) / math.sqrt(len(biases)), runs[0].typical)
+
+
+@contextmanager
+def rounding_anew(modules: Iterable[nn.Module], dtype: torch.dtype, seed: int) -> Iterator[None]:
+    """Moves some of each module's outputs to a neighbouring number, so that every later rounding differs."""
+    generator, reach = torch.Generator().manual_seed(seed), torch.finfo(dtype).eps / 2
+
+    def nudge(values: Tensor) -> Tensor:
+        factors = torch.empty(values.shape).uniform_(1 - reach, 1 + reach, generator=generator)
+        return (values * factors.to(values.device)).to(values.dtype)
+
+    def hook(_module: nn.Module, _args: Any, output: Any) -> Any:
+        return nudge(output) if isinstance(output, Tensor) else (nudge(output[0]), *output[1:])
+
+    with ExitStack() as hooks:
+        for module in modules:
+            hooks.enter_context(module.register_forward_hook(hook))
+        yield

@@ -1,0 +1,1 @@
+"""Judges generated tokens, and hands trained weights to a sampler."""

@@ -1,0 +1,73 @@
+"""The reference's weights and gradients, all on the device at once."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from runners.cell import Cell
+from runners.models.checkpoint.load import load_pretrained
+from runners.models.checkpoint.source import Source
+from runners.models.hf.adapters import add_adapter
+from runners.models.hf.config import EAGER_KERNELS, load_config
+from runners.models.hf.wrapped_names import plain_parameters
+from runners.observe import spill
+
+
+class HeldWeights:
+    def __init__(
+        self, cell: Cell, source: Source, device: torch.device, dtype_of: Callable[[str], torch.dtype]
+    ) -> None:
+        described, self._source = cell.model, source
+        self.model = load_pretrained(
+            described, source, load_config(described), dtype=source.dtype, **EAGER_KERNELS
+        )
+        if described.adapter:
+            add_adapter(self.model, described.adapter.config)
+        self.model.to(device)
+        self._parameters = dict(plain_parameters(self.model, source.canonical))
+        # Only the parameters are cast, because `model.to(dtype)` would also round RoPE's frequency buffers.
+        for name, parameter in self._parameters.items():
+            is_loaded = name not in source.adapter and parameter.dtype == source.dtype_of(name)
+            values = parameter.data if is_loaded else source.read(name)
+            parameter.data = values.to(device, dtype_of(name), copy=True)
+            parameter.requires_grad_(described.traits.parameters[name].trains)
+        self.masters: dict[str, Tensor] = {}  # those that were set
+        self._gradients: dict[str, Tensor] = {}
+        self._loss_scale = 1.0
+        self._summed_wide: Collection[str] = ()
+
+    def weight(self, name: str) -> Tensor:
+        return self._parameters[name].detach().cpu()
+
+    @torch.no_grad()
+    def set(self, masters: Mapping[str, Tensor]) -> None:
+        self.masters |= masters
+        for name, master in masters.items():
+            self._parameters[name].copy_(master.to(self._source.dtype_of(name)))
+
+    def running(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def start_gradients(self, wide: torch.dtype, loss_scale: float, summed_wide: Collection[str]) -> None:
+        """The passes' gradients are summed in their own dtype, but for those in `summed_wide`."""
+        self._gradients = {
+            name: torch.zeros_like(self._parameters[name], dtype=wide) for name in self._source.trained
+        }
+        self._loss_scale, self._summed_wide = loss_scale, summed_wide
+
+    def end_pass(self) -> None:
+        self._move_gradients(self._summed_wide)
+
+    def take_gradients(self) -> dict[str, Tensor]:
+        self._move_gradients(self._parameters)
+        # The judge holds those of several steps at once.
+        return {name: spill.keep(self._gradients.pop(name)) for name in self._source.trained}
+
+    def _move_gradients(self, names: Iterable[str]) -> None:
+        for name in names:
+            if (parameter := self._parameters[name]).grad is not None:
+                self._gradients[name].add_(parameter.grad, alpha=1 / self._loss_scale)
+            parameter.grad = None

@@ -1,0 +1,161 @@
+"""Works out what the declared optimizer makes of a run's own gradients, one step after another."""
+
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.adam import adam
+from torch.optim.sgd import sgd
+
+from runners.cell import Cell
+from runners.judge.floors.distances import LEAST_SIZE, at_least
+from runners.judge.reference.muon import muon_step
+from runners.observe import spill
+from runners.recipe import NO_CLIP, Recipe
+
+FP32_ROUNDING = torch.finfo(torch.float32).eps / 4
+
+
+class _Optimizers:
+    """The update rules, a few rows at a time if they allow. Between steps they hold only their moments."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self._dtype = dtype
+        self._moments: dict[str, list[Tensor]] = {}
+        self._num_steps = Counter[str]()
+
+    def copy(self) -> "_Optimizers":
+        other = _Optimizers(self._dtype)
+        other._moments = {name: list(map(spill.keep, each)) for name, each in self._moments.items()}
+        other._num_steps = self._num_steps.copy()
+        return other
+
+    def update(self, name: str, before: Tensor, gradient: Callable[[Any], Tensor], recipe: Recipe) -> Tensor:
+        """`gradient` gives the rows that it is asked for."""
+        if name not in self._moments:
+            self._moments[name] = [
+                spill.zeros(before.shape, self._dtype) for _ in range(2 if _is_adam(recipe) else 1)
+            ]
+        decay = recipe.decay_of(name, before.ndim)
+        update = spill.zeros(before.shape, torch.float64)
+        for rows in [...] if recipe.muon else spill.parts(before.shape):
+            master = before[rows].to(self._dtype, copy=True)
+            moments = [[each[rows]] for each in self._moments[name]]
+            _step(master, gradient(rows).to(self._dtype), moments, self._num_steps[name], recipe, decay)
+            torch.sub(master.double(), before[rows], out=update[rows])
+        self._num_steps[name] += 1
+        return update
+
+
+def _is_adam(recipe: Recipe) -> bool:
+    return recipe.optimizer in ("adam", "adamw")
+
+
+def _step(
+    master: Tensor,
+    gradient: Tensor,
+    moments: list[list[Tensor]],
+    num_earlier: int,
+    recipe: Recipe,
+    decay: float,
+) -> None:
+    if recipe.muon:
+        muon_step(master, gradient, moments[0][0], recipe, decay)
+        return
+    shared = {"lr": recipe.lr, "weight_decay": decay, "foreach": False, "maximize": False}
+    if recipe.optimizer == "sgd":
+        sgd(
+            [master],
+            [gradient],
+            *moments,
+            momentum=recipe.momentum,
+            dampening=0,
+            nesterov=recipe.nesterov,
+            **shared,
+        )
+        return
+    adam(
+        [master],
+        [gradient],
+        *moments,
+        [],
+        [torch.tensor(float(num_earlier))],
+        decoupled_weight_decay=recipe.optimizer == "adamw",
+        amsgrad=False,
+        beta1=recipe.betas[0],
+        beta2=recipe.betas[1],
+        eps=recipe.eps,
+        **shared,
+    )
+
+
+@dataclass(frozen=True)
+class Prediction:
+    update: Tensor  # in fp64
+    rounded: Tensor  # the same update in fp32, from a gradient with the dtype's noise
+
+
+class Replay:
+    def __init__(self, cell: Cell) -> None:
+        self._cell, self._dtype = cell, getattr(torch, cell.dtype.torch_name)
+        self._exact, self._rounded = (_Optimizers(each) for each in (torch.float64, torch.float32))
+
+    def predict(
+        self,
+        name: str,
+        before: Tensor,
+        gradient: Tensor,
+        factor: float,
+        recipe: Recipe,
+        noisy: Tensor | None = None,
+    ) -> Prediction:
+        """`factor` is what the clip multiplies by. By default, `noisy` is the gradient cast to the dtype."""
+
+        def with_noise(rows: Any) -> Tensor:
+            return self._round(gradient[rows].double()) if noisy is None else noisy[rows].double()
+
+        return Prediction(
+            self._exact.update(name, before, lambda rows: gradient[rows].double() * factor, recipe),
+            self._rounded.update(name, before, lambda rows: with_noise(rows) * factor, recipe),
+        )
+
+    def copy(self) -> "Replay":
+        other = Replay(self._cell)
+        other._exact, other._rounded = self._exact.copy(), self._rounded.copy()
+        return other
+
+    def _round(self, gradient: Tensor) -> Tensor:
+        scale, largest = self._cell.dtype.loss_scale, torch.finfo(self._dtype).max
+        scaled = gradient * scale
+        # A gradient that was accumulated in fp32 may be beyond fp16's range.
+        return scaled.to(self._dtype).double().where(scaled.abs() < largest, scaled) / scale
+
+
+def update_size(update: Tensor, before: Tensor) -> float:
+    """The divisor of an update's error. Where none is due, as at a rate of 0, the weight's norm serves."""
+    return max(update.norm().item() or before.norm().item(), LEAST_SIZE)
+
+
+def update_floor(recipe: Recipe, before: Tensor, prediction: Prediction, least: float) -> float:
+    """The error of the rounded update, or what fp32 costs any correct optimizer if that is more."""
+    if not prediction.update.any():
+        return FP32_ROUNDING
+    size = update_size(prediction.update, before)
+    of_master = FP32_ROUNDING * before.norm().item() / size
+    # A kernel that is given the betas in fp32 gets 1 - beta only this accurately.
+    of_betas = FP32_ROUNDING / (1 - max(recipe.betas)) if _is_adam(recipe) else 0.0
+    measured = spill.each_part(torch.dist, prediction.rounded, prediction.update).norm().item() / size
+    return at_least(measured, max(least, of_master, of_betas))
+
+
+def clip_factor(clip: float, norm: float) -> float:
+    # With no clip the norm is not judged, so an infinite one must not excuse a step that was skipped.
+    return 1.0 if clip >= NO_CLIP else min(1.0, clip / (norm + 1e-6))
+
+
+def total_norm(gradients: Mapping[str, Tensor]) -> float:
+    return math.hypot(*map(spill.exact_norm, gradients.values()))

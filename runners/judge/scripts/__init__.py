@@ -1,0 +1,1 @@
+"""Makes a reference for what a script turned out to train on."""

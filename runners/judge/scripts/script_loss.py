@@ -1,0 +1,125 @@
+"""Decides whether a script's loss is a mean cross entropy. If not, its recorded gradient stands in for it."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+import torch
+from torch import Tensor
+
+from runners.cell import Cell
+from runners.declared.phases import step_phase
+from runners.jobs.specs import ReplayJob
+from runners.judge.assemble import Malformed, assemble, whole
+from runners.judge.compare.factors import usual_factors
+from runners.judge.reference.model import ReferenceModel
+from runners.judge.reference.plan import StepPlan, first_tokens
+from runners.judge.reference.recorded_gradient import RecordedGradient
+from runners.models.batch import Batch
+from runners.models.checkpoint.source import open_source
+from runners.models.training.token_weights import loss_weights, other_means
+from runners.models.training.transcript import RecordedStep, loss_tolerance
+from runners.observe.pieces import Kind
+from runners.observe.recording import Recording
+from runners.observe.sink import Sink
+from runners.recipe import RECORDED
+
+HOW_TO_DECLARE = (
+    "If it is meant, give the backend file `objective: recorded`, or a function as its `objective`"
+)
+FP32_SUM = 3e-6  # how closely a sum of token losses in fp32 meets the exact one
+
+
+def why_unknown(
+    job: ReplayJob, plan: Sequence[StepPlan], steps: Sequence[Sequence[RecordedStep]]
+) -> str | None:
+    """None for a mean cross entropy, and for the usual mistakes in one, which the checks name."""
+    cell = job.cell
+    for number, (step, ranks) in enumerate(zip(plan, steps, strict=True)):
+        shapes, recording = {rank.loss_shape for rank in ranks}, _open(job, number, step.batch)
+        if "unseen" in shapes or not all(rank.is_finite for rank in ranks):
+            return None
+        if _has_value_of_a_mean(cell, step.batch, recording):
+            continue
+        if "other" in shapes:
+            return "it has other terms than the tokens' cross entropies"
+        # A balancing loss, or labels on padding, blur the weights that are read off.
+        is_clear = not any(rank.labels_padding or rank.balancing_coefficient for rank in ranks)
+        if is_clear and not _has_weights_of_a_mean(cell, step.batch, recording):
+            return "it gives the tokens' cross entropies unequal weights"
+    return None
+
+
+def _open(job: ReplayJob, number: int, batch: Batch) -> Recording:
+    num_ranks = job.cell.layout.num_ranks
+    return Recording.open(job.ranks, step_phase(number), num_ranks, first_tokens(batch, num_ranks))
+
+
+def _means(cell: Cell, batch: Batch) -> list[Tensor]:
+    over_tokens = cell.but(objective=cell.objective.but(loss_mean="tokens"))
+    return [loss_weights(over_tokens, batch), *(mean.weights for mean in other_means(over_tokens, batch))]
+
+
+def _has_value_of_a_mean(cell: Cell, batch: Batch, recording: Recording) -> bool:
+    """Then a gradient of another shape is a wrong backward pass, and no other loss."""
+    losses = assemble(recording.pieces(Kind.TOKEN_LOSS), (batch.num_tokens, 1)).values[:, 0]
+    value = statistics.fmean(piece.tensor.item() for _, piece in recording.pieces(Kind.LOSS))
+    return any(
+        math.isclose(value, factor * (losses @ weights).item(), rel_tol=FP32_SUM)
+        for weights in _means(cell, batch)
+        for factor in (1.0, *usual_factors(cell, batch).values())
+    )
+
+
+def _has_weights_of_a_mean(cell: Cell, batch: Batch, recording: Recording) -> bool:
+    gradient = RecordedGradient.of(recording, batch.num_tokens)
+    own, tolerance = gradient.weights * gradient.sizes, loss_tolerance(getattr(torch, cell.dtype.torch_name))
+    for weights in _means(cell, batch):
+        usual = weights * gradient.sizes
+        if (own - usual * (own @ usual) / (usual @ usual)).norm() <= tolerance * own.norm():
+            return True
+    return False
+
+
+def with_recorded_gradients(job: ReplayJob, plan: Sequence[StepPlan], rescaled: float | None) -> Cell:
+    """The cell, with an objective that is the script's own gradient at its logits.
+
+    The ranks' gradients are summed or averaged, and then multiplied by `rescaled`. Where that was not seen,
+    it may be any usual count. The first gradient shows which.
+    """
+    cell, folder, first = job.cell, job.folder / "recorded", plan[0].batch
+    gradients = [
+        RecordedGradient.of(_open(job, number, step.batch), step.batch.num_tokens)
+        for number, step in enumerate(plan)
+    ]
+    scale = _scale_of_first_gradient(job, first, gradients[0])
+
+    def factors(batch: Batch) -> dict[str, float]:
+        if rescaled:
+            return {"sum": rescaled, "mean": rescaled / cell.layout.dp}
+        return {"sum": 1.0, **usual_factors(cell, batch)}
+
+    name = min(factors(first), key=lambda name: abs(math.log(scale / factors(first)[name])))
+    for number, (step, gradient) in enumerate(zip(plan, gradients, strict=True)):
+        gradient.times(factors(step.batch).get(name, 1.0)).write(folder, step_phase(number))
+    return cell.but(objective=cell.objective.but(function=RECORDED, recorded_in=folder))
+
+
+def _scale_of_first_gradient(job: ReplayJob, batch: Batch, gradient: RecordedGradient) -> float:
+    truth = ReferenceModel(job.cell, open_source(job.cell, job.weights), torch.device(job.device))
+    truth.recorded = gradient
+    truth.backward(batch, Sink({Kind.ROUTING}), {})
+    return gradient_scale(_open(job, 0, batch), truth.gradients)
+
+
+def gradient_scale(recording: Recording, truth: Mapping[str, Tensor]) -> float:
+    """The median ratio of the norms of the recorded gradients to these."""
+    ratios = []
+    for name, expected in truth.items():
+        with suppress(Malformed):
+            if size := expected.norm().item():
+                own = whole(recording.pieces(Kind.GRAD, name), expected.shape).values
+                ratios.append(own.norm().item() / size)
+    scale = statistics.median(ratios or [1.0])
+    return scale if 0 < scale < math.inf else 1.0

@@ -1,0 +1,1 @@
+"""Judges losses, updates, merges and the steps after a reload."""

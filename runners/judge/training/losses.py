@@ -1,0 +1,116 @@
+"""Judges the loss of a whole step."""
+
+import math
+import statistics
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from runners.declared.phases import FIRST_STEP, step_phase
+from runners.judge.assemble import Malformed, RankPieces, assemble
+from runners.judge.compare.activations import Comparer
+from runners.judge.compare.factors import name_factor, usual_factors
+from runners.judge.evidence import Evidence
+from runners.judge.explain.causes import describe_mean
+from runners.judge.findings import Finding, broken, explained, failures, not_finite
+from runners.judge.scripts.script_loss import FP32_SUM, gradient_scale
+from runners.judge.scripts.script_steps import STATIC_SCALES
+from runners.models.training.token_weights import loss_weights, other_means
+from runners.observe.pieces import Kind, Piece
+
+_NEAR = 0.25  # the usual factors are 2 or more, and another mean moves a loss by far less
+
+
+def compare_loss(evidence: Evidence, comparer: Comparer, number: int) -> list[Finding]:
+    phase, batch = step_phase(number), evidence.plan[number].batch
+    pieces: RankPieces = evidence.ranks(phase).pieces(Kind.LOSS)
+    if evidence.cell.objective.recorded_in:
+        is_finite = math.isfinite(_mean(pieces))
+        return [] if is_finite else [not_finite("", f"the loss of {phase} is not finite")]
+    if batch.is_recorded:
+        pieces = _as_trained_on(evidence, number, pieces)
+    findings = comparer.scalar(phase, Kind.LOSS, pieces)
+    if not pieces:
+        return findings
+    value, truth = pieces[0][1].tensor.item(), comparer.reference.tensor(phase, Kind.LOSS).item()
+    cause = next(_other_mean(evidence, value), None) if phase == FIRST_STEP else None
+    if not failures(findings):
+        return [*findings, broken("", f"the loss of {phase} is {value:.7g}: {cause}")] if cause else findings
+    if not cause and truth and (factor := name_factor(value / truth, evidence.cell, batch, 0.005)):
+        cause = f"that is {value / truth:.3g} × expected, which is {factor}"
+    return explained(findings, cause)
+
+
+def is_first_loss_unexplained(evidence: Evidence) -> bool:
+    """Whether a script's first loss is finite and wrong, and no usual mistake accounts for that."""
+    comparer = Comparer(evidence.cell, evidence.reference, evidence.cell.tolerances.get("loss"))
+    pieces = _as_trained_on(evidence, 0, evidence.ranks(FIRST_STEP).pieces(Kind.LOSS))
+    value, truth = _mean(pieces), evidence.reference.tensor(FIRST_STEP, Kind.LOSS).item()
+    if not math.isfinite(value) or not failures(comparer.scalar(FIRST_STEP, Kind.LOSS, pieces)):
+        return False
+    return not (
+        evidence.plan[0].training_doubts or name_factor(value / truth, evidence.cell, evidence.batch, 0.005)
+    )
+
+
+def _as_trained_on(evidence: Evidence, number: int, pieces: RankPieces) -> RankPieces:
+    """Each rank of a script reports what it ran backward from, and DDP averages the ranks' gradients.
+
+    A script may sum them instead, or divide them later, by a count or by a loss scale of its own. That
+    factor is the one by which its first loss is far off and its first gradient is not.
+    """
+    first, reference = evidence.ranks(FIRST_STEP), evidence.reference
+    off_by = _mean(first.pieces(Kind.LOSS)) / (reference.tensor(FIRST_STEP, Kind.LOSS).item() or math.nan)
+    later = off_by / _first_gradient_scale(evidence) if abs(off_by - 1) > _NEAR else 1.0
+    factors = _divisors(evidence, 0)
+    # A count comes first, where it is as near as a loss scale.
+    name = min(factors, key=lambda name: max(abs(later / factors[name] - 1), 0.02))
+    divisor = _divisors(evidence, number).get(name, 1.0) if abs(later / factors[name] - 1) < _NEAR else 1.0
+    return [(0, Piece("", torch.tensor([_mean(pieces) / divisor], dtype=torch.float64)))]
+
+
+def _divisors(evidence: Evidence, number: int) -> dict[str, float]:
+    scales = {f"a loss scale of {scale:g}": scale for scale in STATIC_SCALES}
+    return usual_factors(evidence.cell, evidence.plan[number].batch) | scales
+
+
+def _first_gradient_scale(evidence: Evidence) -> float:
+    truth = {name: evidence.reference.tensor(FIRST_STEP, Kind.GRAD, name) for name in evidence.source.trained}
+    return gradient_scale(evidence.ranks(FIRST_STEP), truth)
+
+
+def _mean(pieces: RankPieces) -> float:
+    return statistics.fmean(piece.tensor.item() for _, piece in pieces)
+
+
+def _own_token_losses(evidence: Evidence) -> Tensor | None:
+    """None if the cell's loss has more in it than these."""
+    batch = evidence.batch
+    try:
+        own = assemble(evidence.ranks(FIRST_STEP).pieces(Kind.TOKEN_LOSS), (batch.num_tokens, 1))
+    except Malformed:
+        return None
+    return (
+        own.values[:, 0]
+        if own.copies[batch.labelled].all() and not evidence.cell.objective.balances
+        else None
+    )
+
+
+def _other_mean(evidence: Evidence, value: float) -> Iterator[str]:
+    """Yield which other mean of the cell's own token losses its loss is, if it is not the declared one.
+
+    The noise of a 16-bit model is in those token losses too, so this tells the means apart in any dtype.
+    """
+    cell, batch = evidence.cell, evidence.batch
+    if (losses := _own_token_losses(evidence)) is None:
+        return
+    factors = [1.0, *usual_factors(cell, batch).values()]
+    declared = (losses @ loss_weights(cell, batch)).item()
+    if any(math.isclose(value, factor * declared, rel_tol=10 * FP32_SUM) for factor in factors):
+        return
+    for mean in other_means(cell, batch):
+        other = (losses @ mean.weights).item()
+        if any(math.isclose(value, factor * other, rel_tol=FP32_SUM) for factor in factors):
+            yield describe_mean(evidence, batch, mean, value / other, 1e-4)

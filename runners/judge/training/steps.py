@@ -1,0 +1,218 @@
+"""Judges optimizer steps, each from the weights that the cell itself had before it.
+
+So the rounding of one step does not count against the next, and all steps have the same limits.
+"""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from runners.judge.assemble import Malformed
+from runners.judge.compare.activations import Comparer
+from runners.judge.compare.parameters import ParameterComparer
+from runners.judge.evidence import Evidence
+from runners.judge.findings import Finding, broken, failures
+from runners.judge.floors.distances import parameter_errors
+from runners.judge.floors.parameter_floors import ParameterFloor, ParameterFloors
+from runners.judge.reference.optimizer import (
+    Prediction,
+    Replay,
+    clip_factor,
+    total_norm,
+    update_floor,
+    update_size,
+)
+from runners.judge.training.decay import Decay, with_decay_findings
+from runners.observe import spill
+from runners.observe.pieces import Kind
+from runners.observe.recording import Recording
+from runners.recipe import NO_CLIP, Recipe
+
+_FEW_ELEMENTS = 16
+_NO_MASTER = "the optimizer keeps no fp32 master, so it rounds small updates away"
+_CLIP_TOLERANCE = 0.02  # a clip in bf16 rounds its norm, its factor and each product
+
+
+@dataclass
+class Step:
+    """What a set of ranks recorded of one optimizer step."""
+
+    evidence: Evidence
+    recording: Recording
+    before: Mapping[str, Tensor]  # the masters
+    rate: float
+    clip: float
+    # A script's own for each parameter, in place of the cell's. None for an optimizer with no model.
+    recipes: Mapping[str, Recipe | None] | None = None
+    decays: list[Decay] = field(default_factory=list)  # filled in as the updates are compared
+
+    @property
+    def reports_gradients(self) -> bool:
+        return bool(self.recording.names(Kind.GRAD))
+
+    @cached_property
+    def gradients(self) -> dict[str, Tensor]:
+        return self._read(Kind.GRAD)
+
+    @cached_property
+    def after(self) -> dict[str, Tensor]:
+        return self._read(Kind.MASTER)
+
+    def _read(self, kind: Kind) -> dict[str, Tensor]:
+        """Leaves out a tensor that does not assemble. Its comparison reports why."""
+        tensors = {}
+        for name in self.before:
+            try:
+                tensors[name] = self.evidence.in_fp32(self.recording, kind, name)
+            except Malformed:
+                continue
+        return tensors
+
+    @cached_property
+    def reported_norm(self) -> float | None:
+        norms = [piece.tensor.item() for _, piece in self.recording.pieces(Kind.GRAD_NORM)]
+        return max(norms) if norms else None
+
+    def predictions(
+        self, replay: Replay, stand_in: "StandIn | None" = None
+    ) -> Iterator[tuple[str, Prediction]]:
+        """Advance the replay by this step. `stand_in` serves a backend that reports no gradients."""
+        gradients = stand_in.truth if stand_in else self.gradients
+        factor = clip_factor(self.clip, self.reported_norm or total_norm(gradients))
+        for name, gradient in gradients.items():
+            noisy = stand_in.floor[name].cpu() if stand_in else None
+            if recipe := self.recipe(name):
+                yield name, replay.predict(name, self.before[name], gradient, factor, recipe, noisy)
+
+    def recipe(self, name: str) -> Recipe | None:
+        """With this step's rate as its `lr`. None unless an optimizer that the truth follows holds it."""
+        return self.evidence.cell.recipe.but(lr=self.rate) if self.recipes is None else self.recipes.get(name)
+
+    def update(self, name: str, expected: Tensor) -> Tensor:
+        before = self.before[name]
+        wanted = spill.elementwise(torch.add, before, expected)
+        values = self.evidence.parameter(self.recording, Kind.MASTER, name, wanted).values
+        return spill.elementwise(torch.sub, values, before)
+
+
+@dataclass(frozen=True)
+class StandIn:
+    """The reference's gradients, in place of a backend's own."""
+
+    truth: Mapping[str, Tensor]
+    floor: Mapping[str, Tensor]
+    floors: ParameterFloors
+
+    @classmethod
+    def of(cls, comparer: Comparer, phase: str) -> "StandIn":
+        reference = comparer.reference
+        errors = reference.gradient_floors(phase)
+        return cls(
+            {name: reference.tensor(phase, Kind.GRAD, name) for name in errors},
+            reference.rounded_gradients,
+            ParameterFloors(comparer.parameters, errors, comparer.least_floor),
+        )
+
+
+def compare_updates(
+    comparer: Comparer,
+    step: Step,
+    predictions: Iterator[tuple[str, Prediction]],
+    noun: str,
+    stand_in: StandIn | None = None,
+) -> list[Finding]:
+    cell, each = step.evidence.cell, ParameterComparer(comparer, noun)
+    for name, prediction in predictions:
+        recipe = step.recipe(name) or cell.recipe
+        expected, size = prediction.update, update_size(prediction.update, step.before[name])
+        floor = ParameterFloor(update_floor(recipe, step.before[name], prediction, comparer.least_floor))
+        if stand_in:
+            bias, pooled = parameter_errors(prediction.rounded, expected, size).bias, stand_in.floors[name]
+            least = update_floor(recipe, step.before[name], Prediction(expected, expected), abs(bias))
+            floor = ParameterFloor(max(floor.overall, pooled.overall), max(least, pooled.scale or 0))
+        try:
+            update = step.update(name, expected)
+        except Malformed as problem:
+            each.add_problem(name, problem)
+            continue
+        if _has_lost_precision(step.before[name], update, expected, step.evidence.source.dtype):
+            each.add_problem(name, _NO_MASTER)
+        each.add(name, update, expected, size, floor)
+        if not comparer.tolerance:
+            step.decays.append(
+                Decay.of(name, step.before[name], update, expected, floor.overall * size, recipe)
+            )
+    findings = each.findings()
+    findings = with_decay_findings(findings, step.decays, comparer.limits.scale, noun)
+    if failures(findings):
+        each.plot_worst()
+    # In a warm-up the first rates are too small to show anything, which must not count as a noisy floor.
+    is_telling = step.rate >= max(
+        map(cell.recipe.rate, range(len(cell.recipe.rates[: cell.steps]))), default=0
+    )
+    return findings if is_telling else [replace(finding, is_relative=False) for finding in findings]
+
+
+def left_out(step: Step) -> Iterator[Finding]:
+    what = "no optimizer holds the parameter; if it is not meant to train, list it in `frozen`"
+    if step.recipes is not None:
+        yield from (broken(name, what) for name in step.before if name not in step.recipes)
+
+
+def missing_masters(step: Step, phase: str) -> Iterator[Finding]:
+    """For ranks that record each master in the dtype that the optimizer holds it in."""
+    for name in step.before:
+        if any(piece.tensor.itemsize < 4 for _, piece in step.recording.pieces(Kind.MASTER, name)):
+            yield broken(name, f"its update of {phase}: {_NO_MASTER}")
+
+
+def _has_lost_precision(before: Tensor, update: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    """Whether the master moved only to values of the 16-bit dtype, where it should lie between them."""
+    if dtype == torch.float32 or not update.any():
+        return False
+
+    def num_between(values: Tensor) -> Tensor:
+        return (values.to(dtype) != values).sum()
+
+    if spill.each_part(lambda old, change: num_between(old + change), before, update).any():
+        return False
+    wanted = spill.each_part(lambda old, change: num_between((old + change).float()), before, expected)
+    return bool(wanted.sum() >= _FEW_ELEMENTS)
+
+
+def compare_clip(comparer: Comparer, step: Step, phase: str, kept: Sequence[float]) -> Iterator[Finding]:
+    """`kept` is the share of the gradient that reached the optimizer on each rank, where that was seen.
+
+    With a small eps, Adam's update hardly shows whether the gradient was clipped.
+    """
+    if step.clip >= NO_CLIP:
+        return
+    if kept:
+        norm = total_norm(step.gradients)
+        due = clip_factor(step.clip, norm)
+        if wrong := [share for share in kept if not math.isclose(share, due, rel_tol=_CLIP_TOLERANCE)]:
+            fate = "never ran" if wrong[0] > 1 - _CLIP_TOLERANCE else "is wrong"
+            what = f"the optimizer got a gradient of norm {wrong[0] * norm:.3g} in {phase}"
+            yield broken("", f"the clip at {step.clip:g} {fate}: {what}, not {due * norm:.3g}")
+        if step.reported_norm is None:
+            return
+    yield from comparer.scalar(phase, Kind.GRAD_NORM, step.recording.pieces(Kind.GRAD_NORM))
+    yield from _compare_own_norm(comparer, step, phase)
+
+
+def _compare_own_norm(comparer: Comparer, step: Step, phase: str) -> Iterator[Finding]:
+    """In 16 bits, the norm of the cell's own gradient is known far more exactly than that of the truth's."""
+    if step.evidence.source.dtype == torch.float32 or step.reported_norm is None or not step.gradients:
+        return
+    exact = total_norm(step.gradients)
+    if not 0 < exact < math.inf:
+        yield broken("", f"the gradient of {phase} has the norm {exact}")
+        return
+    in_fp32 = torch.nn.utils.get_total_norm(step.gradients.values()).item()
+    what = f"the gradient norm of {phase} is {step.reported_norm:.7g}, but its own gradient has {exact:.7g}"
+    floor = max(comparer.least_floor, abs(in_fp32 / exact - 1))
+    yield Finding("", what, abs(step.reported_norm / exact - 1), floor, comparer.limits.norm, rule="norm")

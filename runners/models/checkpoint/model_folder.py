@@ -1,0 +1,136 @@
+"""The folder that a script gets as `{model}`: the cell's weights, with a tokenizer."""
+
+import fcntl
+import json
+import shutil
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from torch import Tensor
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from runners.cell import Dtype, Model
+from runners.confinement import process
+from runners.models.checkpoint.files import has_tokenizer, weight_files, without_kernels
+from runners.models.hf.config import parse_config, plain_fields
+
+# These bytes occur in no UTF-8 text, so their ids are free, and the vocabulary needs no more than 256.
+_SPECIAL_TOKENS = {0xFC: "<|pad|>", 0xFD: "<|endoftext|>", 0xFE: "<|im_start|>", 0xFF: "<|im_end|>"}
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ '<|im_start|>' + message['role'] + '\\n' }}"
+    "{% if message['role'] == 'assistant' %}"
+    "{% generation %}{{ message['content'] + '<|im_end|>' }}{% endgeneration %}"
+    "{% else %}{{ message['content'] + '<|im_end|>' }}{% endif %}{{ '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
+    """`weights` may be the user's checkpoint or a cache entry, so the script gets copies and links."""
+    base = _mirror(weights, folder / "model")
+    _restore_config(model, base / "config.json")
+    if not has_tokenizer(base):
+        _byte_tokenizer(model.traits.vocab_size).save_pretrained(base)
+    if not (model.adapter and model.adapter.file):
+        return base
+    adapter = _mirror(model.adapter.file.parent, folder / "adapter")
+    config = {**model.adapter.config, "base_model_name_or_path": str(base)}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    for file in () if has_tokenizer(adapter) else base.iterdir():
+        if not file.name.startswith(("config", "model")) and not (adapter / file.name).exists():
+            (adapter / file.name).symlink_to(file)
+    return adapter
+
+
+def store_in_dtype(model: Model, dtype: Dtype, folder: Path) -> None:
+    """Makes a miniature a bf16 checkpoint in a 16-bit cell, unless its own config names a dtype.
+
+    `from_pretrained` keeps the checkpoint's dtype, which so decides whether a script has master weights.
+    A real checkpoint stays as it is, since that is the one that the user will train.
+    """
+    if not model.miniature:
+        return
+    name = _own_fields(model).get("dtype") or ("float32" if dtype.num_bytes == 4 else "bfloat16")
+    if name == "float32":
+        return
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | {"dtype": name}))
+    for file in weight_files(folder):
+        tensors = {key: _in_bf16_if_exact(values) for key, values in load_file(file).items()}
+        file.unlink()  # a link into the cache
+        save_file(tensors, file, metadata={"format": "pt"})
+
+
+def _in_bf16_if_exact(values: Tensor) -> Tensor:
+    """A router's bias is not, and real checkpoints keep it in fp32. Nor would all weights be in fp16."""
+    return (
+        values.bfloat16()
+        if values.is_floating_point() and values.bfloat16().float().equal(values)
+        else values
+    )
+
+
+def likely_padding(model: Model, folder: Path) -> tuple[int, ...]:
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
+    return tuple({0, tokenizer.pad_token_id, tokenizer.eos_token_id} - {None})
+
+
+def _mirror(source: Path, folder: Path) -> Path:
+    shutil.rmtree(folder, ignore_errors=True)  # a dumped job may run again
+    folder.mkdir(parents=True)
+    for file in filter(Path.is_file, source.iterdir()):
+        if file.suffix in (".json", ".jinja", ".txt"):
+            (folder / file.name).write_bytes(file.read_bytes())
+        else:
+            (folder / file.name).symlink_to(_safe_from_script(file, folder))
+    return folder
+
+
+def _safe_from_script(file: Path, folder: Path) -> Path:
+    """The file, or a copy that the ranks share if the kernel would let native code write through a link."""
+    confinement = process.current()
+    if not (confinement and confinement.enforced.allows(file.resolve())):
+        return file
+    copy = folder.parents[1] / f"{folder.name}_copy" / file.name
+    copy.parent.mkdir(exist_ok=True)
+    with copy.parent.with_suffix(".lock").open("a") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not copy.exists():
+            shutil.copyfile(file, copy.with_name(".draft")).rename(copy)
+    return copy
+
+
+def _restore_config(model: Model, path: Path) -> None:
+    """A miniature is saved with `use_cache` off, which would hide what the real config does to packing."""
+    saved = without_kernels(json.loads(path.read_bytes()))
+    if model.miniature:
+        own = _own_fields(model)
+        saved |= {key: own[key] for key in ("use_cache", "dtype") if own.get(key) is not None}
+    path.write_text(json.dumps(saved))
+
+
+def _own_fields(model: Model) -> dict[str, Any]:
+    return plain_fields(parse_config(model.config, model.folder, model.trust_remote_code))
+
+
+def _byte_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
+    """It is as long as the embedding, so `resize_token_embeddings(len(tokenizer))` changes nothing."""
+    names = (
+        {number: f"<unused{number}>" for number in range(vocab_size)} | bytes_to_unicode() | _SPECIAL_TOKENS
+    )
+    tokenizer = Tokenizer(models.BPE({name: number for number, name in names.items()}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    pad, end_of_text, start, end = _SPECIAL_TOKENS.values()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token=pad,
+        eos_token=end,
+        bos_token=start,
+        unk_token=end_of_text,
+        chat_template=_CHAT_TEMPLATE,
+        model_input_names=["input_ids", "attention_mask"],
+    )

@@ -1,0 +1,174 @@
+"""Reads slices of a Hugging Face checkpoint, under the names that parameters have in memory."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from operator import add, sub
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from runners.cell import Cell
+from runners.errors import UsageError
+from runners.models.checkpoint.files import weight_files
+from runners.models.hf.adapters import adapter_weights
+from runners.observe.pieces import Piece, box
+from runners.parameters import ParameterSet
+
+Shape = tuple[int, ...]
+# On disk each expert has its own matrices, and in memory they are stacked. This maps a name on disk to the
+# stacked parameter, and to the half of an expert's rows that it fills.
+_EXPERT_MATRICES = {
+    "w1": ("gate_up_proj", 0),
+    "w3": ("gate_up_proj", 1),
+    "w2": ("down_proj", 0),
+    "gate_proj": ("gate_up_proj", 0),
+    "up_proj": ("gate_up_proj", 1),
+    "down_proj": ("down_proj", 0),
+}
+_EXPERT_KEY = re.compile(rf"(.*\.experts)\.(\d+)\.({'|'.join(_EXPERT_MATRICES)})\.weight")
+# In a multimodal checkpoint, the names of the text tower's tensors start with this.
+_TOWER = re.compile(r"^(model\.)?language_model\.(model\.)?")
+
+
+@dataclass(frozen=True)
+class _Tile:
+    """One tensor on disk, and its place in a parameter."""
+
+    data: Any
+    start: tuple[int, ...]
+    shape: tuple[int, ...]
+    ndim: int  # on disk, where one expert's matrix has a dimension fewer than the stacked parameter
+
+
+class Source:
+    """Without a folder every weight reads as NaN, which is how ranks start before a reload."""
+
+    def __init__(
+        self,
+        folder: Path | None,
+        parameters: ParameterSet,
+        dtype: torch.dtype,
+        adapter: Mapping[str, Tensor] | None = None,
+    ) -> None:
+        self.folder = folder
+        self.dtype = dtype
+        self.shapes = parameters.shapes
+        self.trained = parameters.trained
+        self.adapter = adapter or {}
+        self.buffers = {name: each.shape for name, each in parameters.buffers.items()}
+        self.canonical = parameters.first_names | {name: name for name in self.buffers}
+        self.unused: list[str] = []  # the stored tensors that the model has no place for
+        self.holds_other_towers = False
+        described = {**parameters.parameters, **parameters.buffers}
+        self._in_memory = {each.stored_as: name for name, each in described.items() if each.stored_as}
+        dtype_name = str(dtype).removeprefix("torch.")
+        self._in_fp32 = {name for name, each in described.items() if dtype_name in each.fp32_under}
+        self._tied_copies: list[tuple[str, str, _Tile]] = []
+        self._tiles: dict[str, list[_Tile]] = defaultdict(list)
+        self._prefix = parameters.base_prefix
+        if folder:
+            self._index(folder)
+        self.tensors = self.shapes | self.buffers
+
+    def dtype_of(self, name: str, held_in: torch.dtype | None = None) -> torch.dtype:
+        """The cell's dtype, or fp32 for a tensor that Hugging Face keeps so, such as a router's bias.
+
+        Most engines cast all parameters, so one that is `held_in` the cell's dtype is compared in it.
+        """
+        is_cast = held_in == self.dtype and name in self.shapes
+        return torch.float32 if name in self._in_fp32 and not is_cast else self.dtype
+
+    def require_equal_ties(self) -> None:
+        for name, alias, tile in self._tied_copies:
+            if not self.read(name).equal(tile.data[:].to(self.dtype_of(name))):
+                raise UsageError(
+                    f"The config in {self.folder} ties {alias} to {name}, but the checkpoint stores "
+                    "different values for them. Set tie_word_embeddings to false in its config.json, "
+                    "or remove the stored head."
+                )
+
+    def piece(self, key: str, tensor: Tensor, untied: bool = False) -> Piece:
+        """Wraps a whole tensor as a piece. `key` may be its name in memory or its name on disk.
+
+        If `untied`, a tied weight's second name is not replaced by its first.
+        """
+        name, start, shape = self._place(key, tuple(tensor.shape))
+        return Piece(name if untied else self.canonical.get(name, key), tensor.reshape(shape), start)
+
+    def read(self, name: str, start: Sequence[int] = (), shape: Sequence[int] | None = None) -> Tensor:
+        """A rectangular slice of a parameter or buffer, by default all of it, cast to its dtype."""
+        values = torch.empty(self.tensors[name] if shape is None else shape, dtype=self.dtype_of(name))
+        self.fill(Piece(name, values, tuple(start)))
+        return values
+
+    @torch.no_grad()
+    def fill(self, piece: Piece) -> None:
+        """Overwrite the piece's tensor with its part of the checkpoint."""
+        if not self.folder:
+            piece.tensor.fill_(math.nan)
+        for tile in self._tiles[piece.name]:
+            first = tuple(map(max, piece.start, tile.start))
+            stop = map(min, map(add, piece.start, piece.tensor.shape), map(add, tile.start, tile.shape))
+            size = tuple(map(sub, stop, first))
+            if min(size, default=1) > 0:
+                on_disk = box(tuple(map(sub, first, tile.start)), size)[-tile.ndim :]
+                target = piece.tensor[box(tuple(map(sub, first, piece.start)), size)]
+                target.copy_(tile.data[on_disk or ...].to(self.dtype_of(piece.name)))
+
+    def _index(self, folder: Path) -> None:
+        stored = defaultdict(list)
+        for name, values in self.adapter.items():
+            stored[name].append(_Tile(values, (0,) * values.ndim, tuple(values.shape), values.ndim))
+        for path in weight_files(folder):
+            file = safe_open(path, "pt")
+            for key in file.keys():  # noqa: SIM118 (not a dict)
+                data = file.get_slice(key)
+                name, start, shape = self._place(key, tuple(data.get_shape()))
+                self.holds_other_towers |= key not in self.canonical and bool(_TOWER.match(key))
+                stored[name].append(_Tile(data, start, shape, len(data.get_shape())))
+                if name not in self.canonical and data.get_dtype().startswith(("F", "BF")):
+                    self.unused.append(key)
+        for alias, name in self.canonical.items():
+            if self._tiles[name]:
+                self._tied_copies += [(name, alias, tile) for tile in stored[alias]]
+            self._tiles[name] = self._tiles[name] or stored[alias]
+        # A buffer that is not stored keeps the value that the model's own code gives it.
+        self.buffers = {name: shape for name, shape in self.buffers.items() if self._tiles[name]}
+        for name, shape in (self.shapes | self.buffers).items():
+            tiles = self._tiles[name]
+            if not tiles:
+                raise UsageError(f"The checkpoint in {folder} has no {name}.")
+            fits = all(Piece(name, torch.empty(t.shape, device="meta"), t.start).fits(shape) for t in tiles)
+            if not fits or sum(math.prod(tile.shape) for tile in tiles) != math.prod(shape):
+                raise UsageError(f"{name} in {folder} does not have the shape {shape} that its config gives.")
+
+    def _place(self, key: str, shape: Shape) -> tuple[str, Shape, Shape]:
+        """The parameter that a stored tensor belongs to, and its start and shape in there."""
+        if name := self._name_in_memory(key):
+            return name, (0,) * len(shape), shape
+        if match := _EXPERT_KEY.fullmatch(key):
+            parameter, half = _EXPERT_MATRICES[match[3]]
+            # An expert with no gate has one matrix where others have two.
+            for stacked, first_row in ((parameter, half * shape[0]), (match[3], 0)):
+                if name := self._name_in_memory(f"{match[1]}.{stacked}"):
+                    return name, (int(match[2]), first_row, 0), (1, *shape)
+        return key, (0,) * len(shape), shape
+
+    def _name_in_memory(self, key: str) -> str | None:
+        bare = _TOWER.sub("", key)
+        for name in (key, bare, f"{self._prefix}.{bare}"):
+            if name in self.canonical or name in self._in_memory:
+                return name if name in self.canonical else self._in_memory[name]
+        return None
+
+
+def open_source(cell: Cell, folder: Path | None, adapter: Mapping[str, Tensor] | None = None) -> Source:
+    """`adapter` replaces the values that the cell's adapter starts from."""
+    dtype = getattr(torch, cell.dtype.torch_name)
+    return Source(folder, cell.model.traits.parameters, dtype, adapter or adapter_weights(cell))

@@ -1,0 +1,88 @@
+"""Reads a model as a tree: its list of blocks, and in each block the parts that mix tokens and the MLPs."""
+
+import re
+from collections import Counter
+
+from torch import nn
+from transformers import PreTrainedModel
+
+from runners.errors import Untestable
+from runners.models.hf.norms import is_norm
+from runners.parameters import Role
+from runners.traits import Anatomy
+
+_MLP = re.compile(r"mlp|mlp_block|shared_mlp|feed_forward|block_sparse_moe|ffn|ff|fc2")
+_MIXER = re.compile(
+    r"(self_|linear_|rel_|multi_head_)?att(n|ention)?|mamba|mixer|conv|temporal_block|mlstm_layer"
+)
+
+
+def find_anatomy(model: PreTrainedModel) -> Anatomy:
+    names = {module: name for name, module in model.named_modules()}
+    blocks = _find_blocks(model)
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    if embedding not in names or head not in names:
+        raise Untestable(f"{type(model).__name__} does not name its embedding and its head")
+    parts = tuple(map(_parts, blocks))
+    routers = {_router(block) for block in blocks if has_experts(block)}
+    return Anatomy(
+        embedding=names[embedding],
+        blocks=names[blocks],
+        attention=_commonest(parts, Role.ATTENTION),
+        mlp=_commonest(parts, Role.MLP),
+        router=routers.pop() if len(routers) == 1 else None,
+        final_norm=names.get(_find_final_norm(model.get_submodule(names[blocks].rpartition(".")[0]))),
+        head=names[head],
+        parts=parts,
+    )
+
+
+def has_experts(block: nn.Module) -> bool:
+    return any("experts" in name.split(".") for name, _ in block.named_modules()) or bool(_router(block))
+
+
+def _find_blocks(model: PreTrainedModel) -> nn.ModuleList:
+    """Of the lists of modules that lie in no other list, the one with the most weights."""
+    lists = [
+        module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.ModuleList) and len(module) and not re.search(r"\.\d|vision|audio", name)
+    ]
+    if not lists:
+        raise Untestable(f"{type(model).__name__} has no list of blocks, so its layers cannot be compared")
+    return max(lists, key=lambda each: sum(parameter.numel() for parameter in each.parameters()))
+
+
+def _find_final_norm(stack: nn.Module) -> nn.Module | None:
+    norms = {name: child for name, child in stack.named_children() if is_norm(child)}
+    final = [
+        norm for name, norm in norms.items() if not re.search("embeddings|embed_|_embedding|per_layer", name)
+    ]
+    return final[-1] if final else None
+
+
+def _parts(block: nn.Module) -> dict[str, Role]:
+    """A block with no part that has a usual name is compared as a whole, under the name ""."""
+    roles = {name: _role_of_part(name, child) for name, child in block.named_children()}
+    parts = sorted(
+        ((name, role) for name, role in roles.items() if role), key=lambda each: each[1] is Role.MLP
+    )
+    return dict(parts) or {"": Role.OTHER}
+
+
+def _role_of_part(name: str, child: nn.Module) -> Role | None:
+    if isinstance(child, nn.ModuleList) or not (_MLP.fullmatch(name) or _MIXER.fullmatch(name)):
+        return None
+    # Nemotron-H calls the one part of every block its mixer, whatever it does.
+    is_mlp = _MLP.fullmatch(name) or re.search("(MLP|MoE)$", type(child).__name__)
+    return Role.MLP if is_mlp else Role.ATTENTION
+
+
+def _router(block: nn.Module) -> str | None:
+    routers = [name for name, module in block.named_modules() if type(module).__name__.endswith("Router")]
+    return routers[0] if len(routers) == 1 else None
+
+
+def _commonest(parts: tuple[dict[str, Role], ...], wanted: Role) -> str:
+    counts = Counter(name for block in parts for name, role in block.items() if role is wanted)
+    return counts.most_common(1)[0][0] if counts else ""

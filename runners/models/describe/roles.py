@@ -1,0 +1,104 @@
+"""Reads a model's `ParameterSet` off its tree of modules. No other code works out what a tensor is for."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from runners.models.checkpoint.stored_names import stored_name_finder
+from runners.models.hf.norms import is_norm
+from runners.parameters import Parameter, ParameterSet, Role
+from runners.traits import Anatomy
+
+
+def list_parameters(model: PreTrainedModel, anatomy: Anatomy) -> ParameterSet:
+    """`model` is built in bf16, so that a tensor which its own code creates in fp32 stands out."""
+    stored = model.state_dict().keys()
+    persistent = [
+        (name, each)
+        for name, each in model.named_buffers(remove_duplicate=False)
+        if name in stored and each.is_floating_point()
+    ]
+    return ParameterSet(
+        parameters=_describe_all(model, anatomy, model.named_parameters(remove_duplicate=False)),
+        buffers=_describe_all(model, anatomy, persistent),
+        base_prefix=model.base_model_prefix,
+    )
+
+
+def _describe_all(
+    model: PreTrainedModel, anatomy: Anatomy, tensors: Iterable[tuple[str, Tensor]]
+) -> dict[str, Parameter]:
+    names_of: dict[Tensor, list[str]] = defaultdict(list)
+    for name, tensor in tensors:
+        names_of[tensor].append(name)
+    described, stored_name = {}, stored_name_finder(model)
+    for tensor, (name, *tied_names) in names_of.items():
+        layer = anatomy.layer_of(name)
+        described[name] = Parameter(
+            shape=tuple(tensor.shape),
+            role=_role(model, anatomy, name),
+            layer=layer,
+            local_name=anatomy.local_name(name),
+            tied_names=tuple(tied_names),
+            trains=tensor.requires_grad,
+            fp32_under=_fp32_under(model, name, tensor),
+            sized_with=_peers_of_key_bias(model, name),
+            stored_as=stored_name(name) if stored_name(name) != name else None,
+            may_stay_whole=_may_stay_whole(model, name),
+        )
+    return described
+
+
+def _may_stay_whole(model: PreTrainedModel, name: str) -> bool:
+    owner, plan = name.rpartition(".")[0], model.config.base_model_tp_plan or {}
+    split = [
+        f"*.{glob}" for glob, style in plan.items() if "*" in glob and re.search("colwise|rowwise", style)
+    ]
+    if not split:
+        return isinstance(model.get_submodule(owner), nn.Conv1d)
+    return not any(fnmatchcase(each, glob) for glob in split for each in (owner, name))
+
+
+def _fp32_under(model: nn.Module, name: str, tensor: Tensor) -> tuple[str, ...]:
+    def is_listed(attribute: str) -> bool:
+        return any(re.search(glob.replace("*", ".*"), name) for glob in getattr(model, attribute, None) or ())
+
+    # `from_pretrained` reads these two lists, which transformers has no public name for.
+    if tensor.dtype == torch.float32 or is_listed("_keep_in_fp32_modules_strict"):
+        return "bfloat16", "float16"
+    return ("float16",) if is_listed("_keep_in_fp32_modules") else ()
+
+
+def _role(model: nn.Module, anatomy: Anatomy, name: str) -> Role:
+    """The innermost module with a known job decides, so that a norm inside the attention is a norm."""
+    layer, path = anatomy.layer_of(name), name
+    places = {anatomy.head: Role.HEAD}
+    if layer is not None:
+        inside = anatomy.parts[layer] | ({anatomy.router: Role.ROUTER} if anatomy.router else {})
+        places = {anatomy.inside(layer, module): role for module, role in inside.items()}
+    while path := path.rpartition(".")[0]:
+        if role := places.get(path) or _role_by_class(model.get_submodule(path)):
+            return role
+    return Role.OTHER
+
+
+def _role_by_class(module: nn.Module) -> Role | None:
+    if isinstance(module, nn.Embedding):
+        return Role.EMBEDDING
+    if is_norm(module):
+        return Role.NORM
+    name = type(module).__name__
+    return Role.EXPERT if name.endswith("Experts") and "Shared" not in name else None
+
+
+def _peers_of_key_bias(model: nn.Module, name: str) -> tuple[str, ...]:
+    if not name.endswith(".k_proj.bias"):
+        return ()
+    attention = name.removesuffix(".k_proj.bias")
+    present = dict(model.get_submodule(attention).named_parameters(attention))
+    return tuple(peer for letter in "qv" if (peer := f"{attention}.{letter}_proj.bias") in present)

@@ -1,5 +1,0 @@
-"""Mistral has Llama's modules. Its sliding window comes from the model's traits."""
-
-from runners.models.families import llama
-
-FAMILY = llama.FAMILY

@@ -1,5 +1,0 @@
-"""Qwen2 has Llama's modules. Its query, key and value biases come from the model's parameters."""
-
-from runners.models.families import llama
-
-FAMILY = llama.FAMILY

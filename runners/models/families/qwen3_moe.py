@@ -1,5 +1,0 @@
-"""Qwen3-MoE is Qwen3 with Mixtral's experts."""
-
-from runners.models.families import mixtral, qwen3
-
-FAMILY = qwen3.FAMILY.but(block=mixtral.EXPERTS)

@@ -1,0 +1,145 @@
+"""LoRA adapters through peft, and the job that lists their tensors. peft is optional, and imported late."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from runners.cell import Cell, Model
+from runners.errors import UsageError, summarize, unknown
+from runners.jobs.specs import AdapterJob, AdapterParameters
+from runners.models.hf.config import build_empty, load_config
+from runners.models.hf.wrapped_names import plain_parameters
+from runners.parameters import Parameter, Role
+
+# peft's other ways to initialise an adapter, such as PiSSA, also change the base model's weights.
+_PLAIN_INITS = (True, False, "gaussian", "orthogonal", "eva")
+_UNFOLLOWED_KEYS = ("alora_invocation_tokens", "layer_replication", "trainable_token_indices")
+
+
+def why_not_followed(config: Mapping[str, Any]) -> str | None:
+    """Of a config that peft has applied, pass `vars`: `to_dict` leaves out what peft has tied."""
+    if (kind := config.get("peft_type") or "LORA") != "LORA":
+        return f"an adapter of the type {kind}"
+    if (init := config.get("init_lora_weights", True)) not in _PLAIN_INITS:
+        return f"init_lora_weights={init}, which changes the base model"
+    # peft lays two parameters over one storage, so that each also gets the other's update.
+    if config.get("target_modules_to_tie"):
+        return "an adapter that ensure_weight_tying shares between the embedding and the head"
+    others = (key for key in _UNFOLLOWED_KEYS if config.get(key))
+    return next((f"an adapter with {key}" for key in others), None)
+
+
+def add_adapter(model: nn.Module, config: Mapping[str, Any]) -> Any:
+    """Change `model` in place, and return peft's wrapper. The caller sets the adapter's values."""
+    import peft
+
+    fixed = {"peft_type": "LORA", "lora_dropout": 0.0, "init_lora_weights": True, "inference_mode": False}
+    fields = {**config, **fixed, "base_model_name_or_path": None}
+    return peft.get_peft_model(model, peft.PeftConfig.from_peft_type(**fields), autocast_adapter_dtype=False)
+
+
+def run(job: AdapterJob) -> None:
+    assert job.model.adapter
+    import peft
+
+    config, keys = job.model.adapter.config, [field.name for field in dataclasses.fields(peft.LoraConfig)]
+    if reason := why_not_followed(config):
+        raise UsageError(f"The truth cannot follow {reason}.")
+    # A config that peft saved may come from a later release.
+    for key in () if "peft_version" in config else sorted(config.keys() - set(keys)):
+        raise unknown("key of lora", key, keys)
+    model = build_empty(load_config(job.model), job.model.trust_remote_code)
+    try:
+        wrapper = add_adapter(model, config)
+    except (ValueError, TypeError) as error:
+        raise UsageError(f"peft refuses the adapter: {summarize(error)[:300]}") from None
+    if reason := why_not_followed(vars(wrapper.peft_config["default"])):
+        raise UsageError(f"The truth cannot follow {reason}.")
+    state = wrapper.state_dict(keep_vars=True)
+    saved = peft.get_peft_model_state_dict(wrapper, state, save_embedding_layers=False)
+    stored_as = {id(tensor): key for key, tensor in saved.items()}
+    base = job.model.traits.parameters
+    added = {
+        name: describe_adapter(job.model, name, each.shape).but(
+            trains=each.requires_grad, stored_as=stored_as.get(id(each))
+        )
+        for name, each in plain_parameters(model, base.first_names)
+        if name not in base
+    }
+    # With `bias`, peft also trains some biases of the base model, and an adapter's file stores them.
+    if config.get("bias", "none") != "none":
+        raise UsageError("The truth cannot follow an adapter that also trains the base model's biases.")
+    AdapterParameters(parameters=added).write(job.folder / "adapter.json")
+
+
+def describe_adapter(model: Model, name: str, shape: tuple[int, ...]) -> Parameter:
+    anatomy = model.traits.anatomy
+    return Parameter(
+        shape=tuple(shape),
+        role=Role.ADAPTER,
+        layer=anatomy.layer_of(name),
+        local_name=anatomy.local_name(name),
+    )
+
+
+def adapter_weights(cell: Cell) -> dict[str, Tensor]:
+    """Those of the adapter's file. With no file, revealing ones."""
+    adapter, parameters = cell.model.adapter, cell.model.traits.parameters
+    names = parameters.with_role(Role.ADAPTER)
+    if not adapter or not adapter.file:
+        return {name: revealing_adapter(name, parameters[name].shape, cell.seed) for name in names}
+    stored, weights = load_file(adapter.file), {}
+    for name in names:
+        key, shape = parameters[name].stored_as or name, parameters[name].shape
+        if key not in stored or tuple(stored[key].shape) != shape:
+            raise UsageError(f"{adapter.file} has no {key} of the shape {shape}, which its config asks for.")
+        weights[name] = stored.pop(key)
+    if stored:
+        raise UsageError(
+            f"{adapter.file} also stores {min(stored)}, which is no part of the adapter that its config "
+            "describes. Merge the adapter, and test the merged checkpoint."
+        )
+    return weights
+
+
+def blank_adapter(model: Model) -> dict[str, Tensor]:
+    """What ranks start from before a reload. They get the base model, which is not saved with it."""
+    parameters = model.traits.parameters
+    return {
+        name: torch.full(parameters[name].shape, torch.nan) for name in parameters.with_role(Role.ADAPTER)
+    }
+
+
+def revealing_adapter(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
+    """peft starts B at 0. That hides the adapter from the forward pass, and leaves A with no gradient."""
+    generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
+    noise = torch.randn(shape, generator=generator)
+    if len(shape) < 2:
+        return (0.2 * noise + (not name.endswith("bias"))).bfloat16()
+    # B is small, so that pretrained weights still behave as such.
+    return (noise / shape[-1] ** 0.5 * (0.05 if _is_second_factor(name) else 1)).bfloat16()
+
+
+@torch.no_grad()
+def reveal_new_adapters(model: nn.Module, seed: int) -> None:
+    for name, parameter in plain_parameters(model, {}):
+        if _is_second_factor(name) and not parameter.is_meta and parameter.numel() and not parameter.any():
+            parameter.copy_(revealing_adapter(name, tuple(parameter.shape), seed))
+
+
+def _is_second_factor(name: str) -> bool:
+    """Whether it is the matrix that peft starts at 0."""
+    return name.endswith((".lora_B.weight", ".lora_embedding_A"))
+
+
+def merged_parameters(wrapper: Any, first_names: Mapping[str, str]) -> dict[str, Tensor]:
+    """Merge the adapter into the model, which cannot train any further.
+
+    A weight that the merge has untied keeps its own name.
+    """
+    return dict(plain_parameters(wrapper.merge_and_unload(), {name: name for name in first_names}))

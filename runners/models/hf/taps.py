@@ -1,0 +1,45 @@
+"""Taps the modules of a transformers model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from runners.models.hf.routers import logits_and_counts
+from runners.observe.pieces import Kind
+from runners.observe.sink import Sink
+from runners.observe.taps import Emit, Taps
+from runners.traits import Traits
+
+
+def tap_hf_modules(taps: Taps, modules: Mapping[str, nn.Module], traits: Traits) -> None:
+    """Tap those of the Hugging Face model's modules that this rank has."""
+    embedding, *outputs = traits.tapped_modules
+    # The embedding is recorded as the first block's input, so that it includes positions and any scaling.
+    if not traits.behaviour.taps_first_block:
+        outputs.append(embedding)
+    elif (first_block := modules.get(f"{traits.anatomy.blocks}.0")) is not None:
+        taps.on_input(first_block, Kind.LAYER, emit_hf_layer(embedding))
+    for name in outputs:
+        if name in modules:
+            taps.on_output(modules[name], Kind.LAYER, emit_hf_layer(name))
+    for name in traits.routers:
+        if name in modules:
+            taps.on_output(modules[name], Kind.ROUTING, _emit_routing(name))
+
+
+def emit_hf_layer(name: str) -> Emit:
+    def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
+        values = output[0] if isinstance(output, tuple | list) else output
+        sink.layer(name, values.reshape(*tokens.shape, -1), tokens)
+
+    return emit
+
+
+def _emit_routing(name: str) -> Emit:
+    def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
+        logits, counts = logits_and_counts(output)
+        sink.routing(name, counts.view(*tokens.shape, -1), tokens)
+        sink.by_token(Kind.ROUTER_LOGITS, name, logits.view(*tokens.shape, -1), tokens)
+
+    return emit

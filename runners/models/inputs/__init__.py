@@ -1,0 +1,1 @@
+"""Turns an input's settings into tokens. It builds no model."""

@@ -1,0 +1,145 @@
+"""Chooses the prompts of a batch, cuts them to fit, and fills up with built-in ones."""
+
+import itertools
+import random
+
+from runners.cell import Input, Model
+from runners.declared.prompts import MIN_PROMPTS, MIN_TOKENS, USUAL_TOKENS, Chat, Message, Tokens, is_packed
+from runners.errors import UsageError
+from runners.models.batch import IGNORED, Document
+from runners.models.inputs.tokenizing import Encoder
+
+_LEAST_PACKED = 2  # documents in a row, without which none can leak into another
+_FILLER_PROMPTS = (
+    "Name three rivers in Europe.",
+    "Why does ice float on water, and why does it matter?",
+    "Translate 'good morning' into French.",
+    "What is 17 times 23?",
+    "Write a line of Python that reverses a list.",
+    "Describe the moon in one short sentence.",
+    "How long should an egg boil?",
+    "Explain what a gradient is to a child of ten.",
+    "List two uses of copper.",
+    "Which planet has the most moons, and how do we know?",
+)
+
+
+class PromptDocuments:
+    def __init__(self, spec: Input, model: Model, seed: int) -> None:
+        self._spec, self._model, self.encoder = spec, model, Encoder(model)
+        self.length = min(spec.length or model.traits.max_positions, model.traits.max_positions)
+        # Rows that come packed stay as they are. Other prompts are packed here, if the input says so.
+        self._packs = spec.rows == "packed" and not any(map(is_packed, spec.prompts))
+        self._num_rows = None if self._packs else spec.batch_size
+        chosen = self._choose(seed)
+        self.num_prompts, self.num_cut = len(chosen), sum(len(tokens.ids) > self.length for tokens in chosen)
+        self._of_prompts = [self._documents(tokens) for tokens in chosen]
+        if not all(isinstance(prompt, Tokens) for prompt in spec.prompts):  # those are replayed as they are
+            self._fill_up()
+        if not any(map(_needs_attention, self.documents)):
+            raise UsageError(self._why_untestable())
+        if all(label == IGNORED for document in self.documents for label in document.labels):
+            cause = f"within {self.length} tokens. Raise length" if self.num_cut else "at all. Add labels"
+            raise UsageError(f"Input {spec.name}: for {model.name}, no row has a label {cause}.")
+
+    @property
+    def documents(self) -> list[Document]:
+        return list(itertools.chain(*self._of_prompts))
+
+    @property
+    def num_fillers(self) -> int:
+        return len(self._of_prompts) - self.num_prompts
+
+    def rows(self) -> list[list[Document]]:
+        if not self._packs:
+            return self._of_prompts
+        documents = self.documents
+        size = max(_LEAST_PACKED, -(-len(documents) // (self._spec.batch_size or MIN_PROMPTS)))
+        return [documents[first : first + size] for first in range(0, len(documents), size)]
+
+    def remarks(self) -> list[str]:
+        remarks = list(self.encoder.remarks)
+        if self._spec.origin and self._spec.origin.split:
+            remarks.append(f"They are from the split {self._spec.origin.split}.")
+        if any(map(is_packed, self._spec.prompts)):
+            remarks.append(f"The rows are packed, and hold {len(self.documents):,} documents.")
+        return remarks
+
+    def _choose(self, seed: int) -> list[Tokens]:
+        spec, chosen, num_tokens = self._spec, dict[int, Tokens](), 0
+        has_budget = spec.origin and not spec.batch_size
+        order = random.Random(seed).sample(range(len(spec.prompts)), len(spec.prompts))
+        order.sort(key=lambda index: not is_packed(spec.prompts[index]))
+        for index in order[: self._num_rows]:
+            tokens = self._encode(index)
+            num_tokens += min(len(tokens.ids), self.length)
+            if has_budget and len(chosen) >= MIN_PROMPTS and num_tokens > USUAL_TOKENS:
+                break
+            chosen[index] = tokens
+        return [chosen[index] for index in sorted(chosen)]
+
+    def _encode(self, index: int) -> Tokens:
+        spec, model = self._spec, self._model
+        try:
+            tokens = self.encoder.encode(spec.prompts[index])
+            if not tokens.ids:
+                raise UsageError("it has no tokens. Remove it.")
+            used = [n for document in self._documents(tokens) for n in (*document.ids, *document.labels)]
+            if max(used) >= model.traits.vocab_size:
+                raise UsageError(f"it has the token {max(used)}, which {model.name} has no embedding for.")
+        except UsageError as error:
+            # Prompts that the input's own file lists come before those that were drawn.
+            places = spec.origin.places if spec.origin else ()
+            drawn = index - (len(spec.prompts) - len(places))
+            place = places[drawn] if drawn >= 0 else f"prompt {index + 1}"
+            raise UsageError(f"Input {spec.name}, {place}: {error}") from None
+        return tokens
+
+    def _documents(self, tokens: Tokens) -> list[Document]:
+        """Those of one row, which is cut to the length. No label leads from one document to the next."""
+        spans = list(itertools.pairwise((0, *tokens.starts, len(tokens.ids))))
+        # The first document leaves half of a cut row to the others, so that the row is still packed.
+        first_stop = spans[0][1]
+        most = max(-(-self.length // 2), self.length - (len(tokens.ids) - first_stop))
+        spans[0] = 0, min(first_stop, most)
+        documents, room = [], self.length
+        for start, stop in spans:
+            stop = min(stop, start + room)
+            if stop <= start:
+                break
+            targets = tokens.labels and (*tokens.labels[start + 1 : stop], IGNORED)
+            documents.append(Document(ids=tokens.ids[start:stop], first_labelled=0, targets=targets))
+            room -= stop - start
+        return documents
+
+    def _fill_up(self) -> None:
+        spec = self._spec
+        is_chat = any(isinstance(prompt, Chat | tuple) for prompt in spec.prompts)
+        num_wanted = (spec.batch_size or MIN_PROMPTS) * (
+            _LEAST_PACKED if self._packs and spec.batch_size else 1
+        )
+        num_tokens = sum(len(document.ids) for document in self.documents if _needs_attention(document))
+        for text in itertools.cycle(_FILLER_PROMPTS):
+            if len(self._of_prompts) >= num_wanted and (self._num_rows or num_tokens >= MIN_TOKENS):
+                return
+            filler = (Message(role="user", content=text),) if is_chat else text
+            self._of_prompts.append(self._documents(self.encoder.encode(filler)))
+            num_tokens += len(self._of_prompts[-1][0].ids)
+
+    def _why_untestable(self) -> str:
+        spec, lengths = self._spec, [len(document.ids) for document in self.documents]
+        if max(lengths) == 1:
+            cause = "is one token, so no token attends to another and none has a label"
+        else:
+            cause = "is one token or repeats one, so attention changes nothing"
+        which, fix = f"each of the {len(lengths)} prompts in the batch", "Use longer prompts"
+        if spec.length in lengths:
+            which, fix = f"{which}, cut to length={spec.length},", "Raise length"
+        if spec.batch_size:
+            fix += ", or leave batch_size unset, so that built-in prompts are added"
+        return f"Input {spec.name}: for {self._model.name}, {which} {cause}. {fix}."
+
+
+def _needs_attention(document: Document) -> bool:
+    """Attention over one token, or over copies of it, returns that token's value whatever its weights are."""
+    return len(set(document.ids)) > 1

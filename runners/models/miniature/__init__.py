@@ -1,0 +1,1 @@
+"""Shrinks a model's config, and draws weights for it."""

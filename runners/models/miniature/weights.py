@@ -1,0 +1,100 @@
+"""The job that writes a miniature's checkpoint, with weights that reveal faults.
+
+Under Hugging Face's own initialisation biases are 0 and norms are 1, so a port that drops them passes.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from runners.jobs.specs import MiniatureJob
+from runners.models.checkpoint.save import save_checkpoint
+from runners.models.hf.config import build_empty, load_config
+from runners.models.hf.norms import is_norm
+
+
+def run(job: MiniatureJob) -> None:
+    model = build_empty(load_config(job.model), job.model.trust_remote_code)
+    weights = {name: weight.float() for name, weight in revealing_weights(model, job.seed)}
+    save_checkpoint(job.model, weights, job.folder)
+
+
+def revealing_weights(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Random parameters and buffers, rounded to bf16 so that every dtype tests the same model."""
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.named_parameters():
+        owner = model.get_submodule(name.rpartition(".")[0])
+        values = _draw(name, owner, parameter.shape, generator)
+        values *= _softening(model, name) * _damping(model, name)
+        yield name, (values - 1 if _adds_one(owner, name) else values).bfloat16()
+    stored = model.state_dict().keys()
+    for name, buffer in model.named_buffers():
+        if name in stored and buffer.is_floating_point() and not name.endswith("inv_freq"):
+            yield name, _draw_buffer(name, buffer, generator)
+
+
+def _draw_buffer(name: str, default: Tensor, generator: torch.Generator) -> Tensor:
+    noise = torch.randn(default.shape, generator=generator)
+    if name.endswith("bias") and not default.any():
+        # As in trained routers, the offset is so large that a cast to bf16 loses much of the difference.
+        return 7 + 0.05 * noise
+    return (default * (1 + 0.2 * noise) if default.any() else 0.2 * noise).bfloat16()
+
+
+def _draw(name: str, owner: nn.Module, shape: torch.Size, generator: torch.Generator) -> Tensor:
+    noise = torch.randn(shape, generator=generator)
+    if isinstance(owner, nn.Embedding):
+        return 0.02 * noise
+    if name.endswith("bias"):
+        return 0.2 * noise
+    if name.rpartition(".")[2].startswith("lambda_"):
+        return 0.2 * noise  # differential attention takes the exponent of their dot product
+    if name.endswith("A_log"):
+        return -2 + 0.2 * noise  # a slow decay, so that the state reaches across a whole row
+    if len(shape) <= 1 or is_norm(owner):
+        return 1 + 0.2 * noise
+    is_transposed = isinstance(owner, Conv1D) or getattr(owner, "is_transposed", False)
+    return noise / shape[-2 if is_transposed else -1] ** 0.5
+
+
+def _adds_one(owner: nn.Module, name: str) -> bool:
+    """Whether this is the weight of a norm that multiplies by 1 + weight, and so passes its input at 0."""
+    if not (is_norm(owner) and name.endswith(".weight")):
+        return False
+    zeros = {key: torch.zeros(each.shape) for key, each in owner.named_parameters()}
+    try:
+        return bool(torch.func.functional_call(owner, zeros, torch.rand(1, 1, *owner.weight.shape)).any())
+    except (
+        TypeError,
+        ValueError,
+        RuntimeError,
+        AttributeError,
+    ):  # it needs a gate, or an input of another shape
+        return False
+
+
+def _softening(model: nn.Module, name: str) -> float:
+    """Shrinks the queries of an attention that scales its scores by more than is usual.
+
+    With random weights its softmax would be so sharp that rounding would swamp any fault.
+    """
+    path, _, child = name.rpartition(".")[0].rpartition(".")
+    attention = model.get_submodule(path)
+    scaling, head_size = getattr(attention, "scaling", None), getattr(attention, "head_dim", None)
+    is_last = child == ("q_norm" if hasattr(attention, "q_norm") else "q_proj")
+    if not (is_last and isinstance(scaling, float) and head_size and scaling * head_size**0.5 > 2):
+        return 1.0
+    return 1 / (scaling * head_size**0.5)
+
+
+def _damping(model: nn.Module, name: str) -> float:
+    """Shrinks a delta net's values until its output norm's epsilon counts, and its output too.
+
+    Otherwise that norm blows up a head whose query and key are nearly orthogonal. The rounding of one token
+    then outweighs that of all others, and no floor predicts it.
+    """
+    path, _, child = name.rpartition(".")[0].rpartition(".")
+    is_delta_net = "DeltaNet" in type(model.get_submodule(path)).__name__
+    return {"conv1d": 1 / 16, "out_proj": 1 / 8}.get(child, 1.0) if is_delta_net else 1.0

@@ -1,0 +1,1 @@
+"""How a model trains: which parameters, on which tokens, with which optimizer."""

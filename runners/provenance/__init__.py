@@ -1,0 +1,1 @@
+"""What a job read from outside its spec. The cache and `resume` depend on it."""

@@ -1,0 +1,109 @@
+"""Says whether all that some jobs read is still as it was. The cache and `resume` both ask."""
+
+import functools
+import os
+import sys
+import tempfile
+import threading
+import time
+import uuid
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from runners.base.records import Record, digest, file_digest
+from runners.provenance.reads import ABSENT, Reads, signature
+from runners.provenance.variables import values_that_count
+
+DEPENDENCIES = "dependencies.json"
+_MAX_HASHED_FILES = 20  # a package with more goes by sizes and times
+
+
+class Dependencies(Record):
+    reads: Reads
+    # A digest of the packages, the modules within reach and the variables. `out` gets only a keyed one.
+    state: str
+
+
+class Inventory:
+    """Looks at each package and search folder once, so it serves one run."""
+
+    def __init__(self) -> None:
+        self._start = time.time_ns()
+        self._unknown = uuid.uuid4().hex  # no later run sees the same
+        self._lock = threading.Lock()
+        self._package = functools.cache(self._sign_package)
+        self._folder = functools.cache(_survey_folder)
+
+    def record(self, reads: Reads) -> Dependencies:
+        temporary = os.path.join(tempfile.gettempdir(), ""), "/dev/shm/"
+        files = {
+            path: mark
+            for path, mark in reads.files.items()
+            # A temporary file that is gone again was the job's own.
+            if mark == ABSENT or not path.startswith(temporary) or os.path.lexists(path)
+        }
+        return Dependencies(reads=reads.but(files=files), state=self.state(reads))
+
+    def is_unchanged(self, earlier: Dependencies) -> bool:
+        return (
+            not earlier.reads.is_partial
+            and all(signature(path) == mark for path, mark in earlier.reads.files.items())
+            and earlier.state == self.state(earlier.reads)
+        )
+
+    def state(self, reads: Reads) -> str:
+        with self._lock:
+            packages = {path: self._package(path) for path in reads.packages}
+            folders = {path: self._folder(path) for path in reads.search_path}
+        within_reach = {path: (sorted(names & reads.imports), pth) for path, (names, pth) in folders.items()}
+        return digest(sys.prefix, sys.version, packages, within_reach, values_that_count(reads))
+
+    def _sign_package(self, path: str) -> str:
+        try:
+            stats = {file: os.stat(file) for file in _files_of(path)}
+        except OSError:  # it is being replaced, or only the backend's container has it
+            return self._unknown
+        # A warm parent may have imported the package before it was changed.
+        if any(self._start < found.st_mtime_ns <= time.time_ns() for found in stats.values()):
+            return self._unknown
+        if len(stats) <= _MAX_HASHED_FILES:
+            return digest(sorted(map(signature, stats)))
+        # The time of the last status change is left out: it differs in each node's copy of one image.
+        return digest(sorted((found.st_size, found.st_mtime_ns) for found in stats.values()))
+
+
+def _files_of(path: str) -> Iterator[str]:
+    if not os.path.isdir(path):
+        if os.path.exists(path) or not os.path.isdir(os.path.dirname(path)):
+            yield path
+        return
+    with os.scandir(path) as entries:
+        for entry in entries:
+            if entry.is_file():
+                yield entry.path
+            # torch's headers are most of its files, and no job reads them.
+            elif entry.is_dir(follow_symlinks=False) and entry.name not in ("__pycache__", "include"):
+                yield from _files_of(entry.path)
+
+
+def _survey_folder(path: str) -> tuple[set[str], list[str]]:
+    """The names that a folder offers for import, and digests of its .pth files, which add other folders."""
+    with suppress(OSError), os.scandir(path) as listing:
+        entries = list(listing)
+        modules = {each.name.partition(".")[0] for each in entries if each.name.endswith((".py", ".so"))}
+        packages = {each.name for each in entries if os.path.exists(os.path.join(each.path, "__init__.py"))}
+        return modules | packages, sorted(signature(each.path) for each in entries if _is_pth(each.path))
+    return set(), []
+
+
+def _is_pth(path: str) -> bool:
+    # Elsewhere, a .pth file is a checkpoint of torch's.
+    return path.endswith(".pth") and os.path.dirname(path).endswith("-packages")
+
+
+def installation_digest() -> str:
+    """A digest of this interpreter's search path, and of the release of every package on it."""
+    patterns = "*.dist-info/METADATA", "*.egg-info/PKG-INFO"
+    found = [file for folder in sys.path for pattern in patterns for file in Path(folder).glob(pattern)]
+    return digest(ascii(sys.path), sorted(map(file_digest, found)))
