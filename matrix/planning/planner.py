@@ -23,12 +23,12 @@ from matrix.planning.rerun import rerun_command
 from matrix.planning.sweep.expand import Entry
 from matrix.planning.sweep.points import Point, WhyNot
 from runners.backends.spec import BackendSpec
+from runners.base.dotted import merge_options
 from runners.base.records import Record
 from runners.base.schema import validate
 from runners.cell import CHECKS, Adapter, Backend, Cell, Check, Input, Limits, Model
 from runners.declared.check_specs import CHECK_SPECS, IDENTICAL
 from runners.errors import UsageError
-from runners.execute.retries.known_faults import merge_options
 from runners.models.training.trainable import as_declared
 from runners.obstacles import Unjudged
 

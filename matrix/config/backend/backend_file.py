@@ -16,10 +16,10 @@ from matrix.config.backend.vary import over_inherited_vary, read_vary, refuse_cl
 from matrix.config.catalog import Catalog, beside
 from matrix.config.files.paths import CONF
 from matrix.config.files.yaml_file import load_yaml
+from runners.base.dotted import merge_options
 from runners.base.schema import as_list, validate
 from runners.cell import Backend
 from runners.errors import UsageError, unknown
-from runners.execute.retries.known_faults import merge_options
 
 DEFAULT_BACKEND = "megatron"
 _KEYS = {*Backend.model_fields, "extends", "_target_", "description", "python_if_present"} - {

@@ -12,9 +12,9 @@ from matrix.config.backend.shell_script import script_words
 from matrix.config.catalog import beside
 from matrix.config.files.text import read_text
 from matrix.config.files.yaml_file import MAX_MEGABYTES, load_yaml_value
+from runners.base.dotted import merge_options
 from runners.base.records import digest
 from runners.errors import UsageError
-from runners.execute.retries.known_faults import merge_options
 from runners.options_file import OptionsFile
 
 _FIRST_LINE = re.compile(r"^[ \t]*([^#\s].*)", re.MULTILINE)

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from runners.backends.rules.idle import flattened
+from runners.base.dotted import flattened, is_within, merge_options, nested
 from runners.cell import Backend
 from runners.errors import UsageError, unknown
-from runners.execute.retries.known_faults import merge_options
 
 JOINT, UNSET, DEFAULTS = "+", "null", "defaults"
 Choices = dict[str, dict[str, Any]]  # label: the options that it sets, by dotted path
@@ -39,12 +38,8 @@ def refuse_clashes(vary: Mapping[str, Choices], file: Path) -> None:
         if value is not None
     ]
     for (axis, path, value), (other, other_path, other_value) in itertools.permutations(settings, 2):
-        if axis != other and _holds(path, other_path) and value != other_value:
+        if axis != other and is_within(other_path, path) and value != other_value:
             raise UsageError(f"{file}: vary: {axis} and {other} both set {path}. Make them one list.")
-
-
-def _holds(section: str, path: str) -> bool:
-    return f"{path}.".startswith(f"{section}.")
 
 
 def _choices(axis: str, values: Any, file: Path) -> Choices:
@@ -153,13 +148,8 @@ class Rows:
         changes = {path: value for path, value in given if value is not None}
         varied, options = tuple(changes), self.file.options
         for path, value in changes.items():
-            options = merge_options(options, _nested(path, value))
+            options = merge_options(options, nested(path, value))
         # Else an inherited value would make a row the same as its neighbour.
-        unset = tuple(path for path in self._paths if not any(_holds(path, each) for each in varied))
+        unset = tuple(path for path in self._paths if not any(is_within(each, path) for each in varied))
         name = self.name(list(chosen.values()))
         return self.file.but(name=name, options=options, vary={}, varied=varied, unset=unset)
-
-
-def _nested(path: str, value: Any) -> dict[str, Any]:
-    key, _, rest = path.partition(".")
-    return {key: _nested(rest, value) if rest else value}

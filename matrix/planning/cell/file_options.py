@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from runners.backends.spec import BackendSpec
+from runners.base.dotted import merge_options
 from runners.cell import Cell
 from runners.declared.check_specs import CHECK_SPECS
 from runners.errors import UsageError
-from runners.execute.retries.known_faults import merge_options
 from runners.obstacles import Unjudged
 from runners.options_file import by_reason
 

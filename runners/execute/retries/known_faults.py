@@ -7,6 +7,7 @@ from typing import Any
 
 from packaging.specifiers import SpecifierSet
 
+from runners.base.dotted import merge_options, value_at
 from runners.cell import Cell, Check, Device, ExpectedFailure, KnownFault, Workaround
 from runners.result import ALSO, CheckResult, Status
 
@@ -55,20 +56,14 @@ def applies(fault: KnownFault, cell: Cell, device: Device, versions: Mapping[str
         and all(_holds(word, {*cell.layout.parts, *cell.layout.words}) for word in fault.layout)
         and all(_holds(word, {*reloaded.parts, *reloaded.words}) for word in fault.reload_layout)
         and all(_holds(word, traits) for word in fault.traits)
-        and all(_option(cell.backend.options, path) == value for path, value in fault.options.items())
-        and all(_option(config, path) == value for path, value in fault.config.items())
+        and all(value_at(cell.backend.options, path) == value for path, value in fault.options.items())
+        and all(value_at(config, path) == value for path, value in fault.config.items())
         and not (fault.workaround and _take_workaround(cell, fault.workaround) == cell)
     )
 
 
 def _holds(word: str, present: set[str]) -> bool:
     return word[1:] not in present if word.startswith("!") else word in present
-
-
-def _option(options: Any, path: str) -> Any:
-    for key in path.split("."):
-        options = options.get(key) if isinstance(options, dict) else None
-    return options
 
 
 def _take_workaround(cell: Cell, way: Workaround) -> Cell:
@@ -81,14 +76,6 @@ def _take_workaround(cell: Cell, way: Workaround) -> Cell:
         dtype=cell.dtype.but(loss_scale=way.loss_scale or cell.dtype.loss_scale),
         input=cell.input.but(**way.input),
     )
-
-
-def merge_options(base: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in changes.items():
-        is_section = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merge_options(base[key], value) if is_section else value
-    return merged
 
 
 def weigh(
