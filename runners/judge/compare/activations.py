@@ -54,9 +54,9 @@ class Comparer:
         is_loss = key[1] is Kind.TOKEN_LOSS
         errors = (absolute_errors if is_loss else activation_errors)(values, truth)
         least = _FP32_EPS if is_loss else self.least_floor
-        rms_floor, worst_floor = at_least(floor.typical, least), at_least(floor.worst, least)
+        rms_floor, worst_floor = at_least(floor.rms, least), at_least(floor.worst, least)
         findings = self.within_tolerance(where, values, truth) or [
-            self.measured(where, "all positions", errors, errors.typical, rms_floor, "rms", not is_loss),
+            self.measured(where, "all positions", errors, errors.rms, rms_floor, "rms", not is_loss),
             self.measured(where, "the worst position", errors, errors.worst, worst_floor, "position"),
         ]
         # Where the whole already fails, a single column would only distract from that.
@@ -65,7 +65,7 @@ class Comparer:
         findings += too_many_copies(where, int(assembly.copies.max()), max_copies)
         self.note_suspect(where, findings, values, truth)
         if key[1] is Kind.LAYER:
-            self.plot("error by layer", where, errors.typical, max(floor.typical, least))
+            self.plot("error by layer", where, errors.rms, max(floor.rms, least))
         elif key[1] is Kind.LOGITS:
             starts = [
                 str(part[0].item()) for part in torch.arange(len(truth)).tensor_split(len(errors.by_position))
@@ -100,12 +100,12 @@ class Comparer:
         difference, expected = abs(value - truth.item()), truth.item()
         self.plot(name, phase.removeprefix("step"), value, expected)
         if kind is Kind.LOSS:
-            floor = at_least(self.reference.floors[floor_key(phase, kind)].typical, _FP32_EPS)
+            floor = at_least(self.reference.floors[floor_key(phase, kind)].rms, _FP32_EPS)
             if self._rounds_loss:
                 floor = at_least(floor, self.least_floor * expected)
             error, rule = difference, "rms"
         else:
-            floor = at_least(self.reference.floors[floor_key(phase, kind)].typical, self.least_floor)
+            floor = at_least(self.reference.floors[floor_key(phase, kind)].rms, self.least_floor)
             error, rule = max(difference - self._norm_at_stake(phase), 0.0) / expected, "norm"
         what = f"the {name} of {phase} is {value:.7g}, not {expected:.7g}"
         return self.within_tolerance("", values, truth) or [

@@ -71,28 +71,26 @@ class ParameterComparer:
     def plot_worst(self) -> None:
         """Replaces the plot of an earlier comparison in the same check."""
         self._comparer.series.pop("worst parameters", None)
-        ranked = sorted(self._measured.items(), key=lambda each: -each[1].errors.typical / each[1].floor)
+        ranked = sorted(self._measured.items(), key=lambda each: -each[1].errors.rms / each[1].floor)
         for name, measured in ranked[:_PLOTTED_PARAMETERS]:
-            self._comparer.plot("worst parameters", name, measured.errors.typical, measured.floor)
+            self._comparer.plot("worst parameters", name, measured.errors.rms, measured.floor)
 
     def _measure(self, errors: Errors, share: float, floor: float) -> _Measured:
         """`share` is the truth's norm, over the size that the errors are relative to."""
-        scale = 1 + errors.bias / max(share, 1e-300)
+        scale = 1 + errors.scale_error / max(share, 1e-300)
         # Subtracting squares loses half of fp64's digits, so the remainder is only accurate to about 1e-7 of
         # the error. The second term of `allowed` keeps that rounding from hiding an exact multiple.
-        allowed = max(abs(scale) * floor * self._comparer.limits.parameter, 1e-7 * errors.typical)
-        return _Measured(
-            errors, floor, scale, math.isfinite(errors.typical) and _remainder(errors) <= allowed
-        )
+        allowed = max(abs(scale) * floor * self._comparer.limits.parameter, 1e-7 * errors.rms)
+        return _Measured(errors, floor, scale, math.isfinite(errors.rms) and _remainder(errors) <= allowed)
 
     def _note_scale(self, name: str, errors: Errors, share: float, floor: ParameterFloor) -> None:
         # A truth that is smaller than its own noise, as a key bias's is, has no scale to measure.
-        if floor.scale and floor.scale < share and math.isfinite(errors.bias):
-            self._scales[name] = Scale(errors.bias / share, floor.scale / share)
+        if floor.scale and floor.scale < share and math.isfinite(errors.scale_error):
+            self._scales[name] = Scale(errors.scale_error / share, floor.scale / share)
 
     def _judge(self, name: str, errors: Errors, floor: ParameterFloor) -> list[Finding]:
         measure, its = self._comparer.measured, f"its {self.noun}"
-        overall = measure(name, its, errors, errors.typical, floor.overall, "parameter", True)
+        overall = measure(name, its, errors, errors.rms, floor.overall, "parameter", True)
         # If the overall error already fails, the other findings would only repeat it. The scale's floor is
         # also less specific to this parameter, so it could point the report at the wrong one.
         if overall.excess > 1:
@@ -100,7 +98,7 @@ class ParameterComparer:
         findings = [overall]
         if floor.scale:
             findings.append(
-                measure(name, f"the scale of {its}", errors, abs(errors.bias), floor.scale, "scale")
+                measure(name, f"the scale of {its}", errors, abs(errors.scale_error), floor.scale, "scale")
             )
         if floor.row:
             row = f"row {errors.worst_index} of {its}"
@@ -150,7 +148,7 @@ class ParameterComparer:
 
 def _remainder(errors: Errors) -> float:
     """The part of the error that does not lie along the truth."""
-    return math.sqrt(max(0.0, (errors.typical - errors.bias) * (errors.typical + errors.bias)))
+    return math.sqrt(max(0.0, (errors.rms - errors.scale_error) * (errors.rms + errors.scale_error)))
 
 
 def _for_this_run(floor: ParameterFloor, errors: Errors) -> ParameterFloor:

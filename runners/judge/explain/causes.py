@@ -60,7 +60,7 @@ def gradient_cause(
     if not own:
         return None
     truth = {name: reference.tensor(phase, Kind.GRAD, name) for name in own}
-    floor = max(reference.floors[floor_key(phase, Kind.GRAD_NORM)].typical, comparer.least_floor)
+    floor = max(reference.floors[floor_key(phase, Kind.GRAD_NORM)].rms, comparer.least_floor)
     noise, plain = floor * comparer.limits.parameter, _Fit.of(own, truth)
     if earlier and earlier.keys() == own.keys():
         added = _Fit.of(
@@ -133,7 +133,7 @@ def _later_documents_alone_are_wrong(evidence: Evidence) -> bool:
             return False
         is_seen = assembly.copies.all(-1)
         if (parts := [is_seen & is_later, is_seen & ~is_later]) and all(part.any() for part in parts):
-            later, first = (activation_errors(assembly.values[part], truth[part]).typical for part in parts)
-            floor = max(evidence.reference.floors[floor_key(*key)].typical, torch.finfo(torch.float32).eps)
+            later, first = (activation_errors(assembly.values[part], truth[part]).rms for part in parts)
+            floor = max(evidence.reference.floors[floor_key(*key)].rms, torch.finfo(torch.float32).eps)
             return first <= floor * evidence.cell.limits.rms and later > 5 * max(first, floor)
     return False

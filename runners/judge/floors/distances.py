@@ -14,7 +14,7 @@ _PLOTTED_POSITIONS = 64
 
 
 class Errors(Record):
-    typical: float  # the RMS over positions, or a parameter's relative L2
+    rms: float  # the RMS over positions, or a parameter's relative L2
     worst: float = 0.0  # the worst position, or a parameter's worst row
     worst_index: int = 0  # of that row, or of the worst column
     column: float = 0.0  # the RMS over positions in the worst column
@@ -22,8 +22,8 @@ class Errors(Record):
     # The truth's largest row, or its largest column and value, in the units of their errors.
     peak: float = 0.0
     peak_element: float = 0.0
-    bias: float = 0.0  # a parameter's error along the truth: 0.05 if it is 5% too large
-    bias_spread: float = 0.0  # the RMS of `bias`, where the floor ran several times
+    scale_error: float = 0.0  # a parameter's error along the truth: 0.05 if it is 5% too large
+    scale_spread: float = 0.0  # the RMS of `scale_error`, where the floor ran several times
     shape: tuple[int, ...] = ()  # of a parameter
     max_abs: float = 0.0
     mean_abs: float = 0.0
@@ -103,7 +103,7 @@ def _over_positions(errors: Tensor, magnitudes: _Magnitudes) -> Errors:
     size, num_longer = divmod(len(errors), min(len(errors), _PLOTTED_POSITIONS))
     longer, shorter = errors.tensor_split([num_longer * (size + 1)])
     return Errors(
-        typical=errors.square().mean().sqrt().item(),
+        rms=errors.square().mean().sqrt().item(),
         worst=errors.max().item(),
         by_position=(*longer.view(-1, size + 1).amax(1).tolist(), *shorter.view(-1, size).amax(1).tolist()),
         **magnitudes.figures,
@@ -120,11 +120,11 @@ def parameter_errors(values: Tensor, truth: Tensor, size: float) -> Errors:
         true.append(_row_norms(expected))
     rows, true_rows = torch.cat(own), torch.cat(true)
     return Errors(
-        typical=torch.linalg.vector_norm(rows).item() / size,
+        rms=torch.linalg.vector_norm(rows).item() / size,
         worst=rows.max().item() / size,
         worst_index=int(rows.argmax()),
         peak=true_rows.max().item() / size,
-        bias=along / max(torch.linalg.vector_norm(true_rows).item(), _TINY) / size,
+        scale_error=along / max(torch.linalg.vector_norm(true_rows).item(), _TINY) / size,
         shape=tuple(truth.shape),
         **magnitudes.figures,
     )

@@ -53,9 +53,9 @@ class ParameterFloors:
             weight = errors.get(name.removesuffix("bias") + "weight")
             if weight and weight.mean_abs and math.prod(own.shape) <= _CORRELATED:
                 self._to_weight[name] = own.mean_abs / weight.mean_abs
-            self._in_every_layer[parameters[name].local_name].append(own.typical)
-            if 0 < own.typical < math.inf:
-                shares[len(own.shape) > 1].append(own.bias / own.typical)
+            self._in_every_layer[parameters[name].local_name].append(own.rms)
+            if 0 < own.rms < math.inf:
+                shares[len(own.shape) > 1].append(own.scale_error / own.rms)
         self._usual_share = {key: _rms(found) for key, found in shares.items()}
 
     def __getitem__(self, name: str) -> ParameterFloor:
@@ -69,7 +69,7 @@ class ParameterFloors:
             if math.prod(errors.shape) < _FEW_ELEMENTS
             else 0
         )
-        return at_least(errors.typical, max(self._least, usual, self._by_its_weight(name)))
+        return at_least(errors.rms, max(self._least, usual, self._by_its_weight(name)))
 
     def _by_its_weight(self, name: str) -> float:
         """A bias of a few values, as a router's, can by luck be small itself and have a small error too.
@@ -82,7 +82,7 @@ class ParameterFloors:
         ratios = [
             ratio for each, ratio in self._to_weight.items() if self._parameters[each].local_name == kind
         ]
-        return self._errors[name].typical * _rms(ratios) / own
+        return self._errors[name].rms * _rms(ratios) / own
 
     def _scale(self, name: str) -> float:
         """What lay along the truth in the floor's runs, and at least the usual share of its error.
@@ -90,14 +90,14 @@ class ParameterFloors:
         That is the RMS share among all matrices (or all vectors), or what chance gives one of its size.
         """
         errors = self._errors[name]
-        overall = at_least(errors.typical, self._by_its_weight(name))
+        overall = at_least(errors.rms, self._by_its_weight(name))
         num_elements: float = math.prod(errors.shape)
         if len(errors.shape) > 1 and errors.peak > _ZERO:
             # Where a few rows hold most of the gradient, only their elements count.
             num_elements = min(num_elements, errors.shape[-1] / errors.peak**2)
         by_chance = min(1.0, math.sqrt(_CORRELATED / num_elements))
         share = max(by_chance, self._usual_share.get(len(errors.shape) > 1, 0.0))
-        return at_least(overall * share, max(abs(errors.bias), errors.bias_spread, self._least))
+        return at_least(overall * share, max(abs(errors.scale_error), errors.scale_spread, self._least))
 
     def _row(self, name: str) -> float | None:
         """At least what the largest row would have, if it were as wrong as the whole."""

@@ -21,8 +21,8 @@ NUM_REDRAWS = 8
 _SHARE = 0.5
 MOST_RAISED = 4  # times the first run's error
 # These vary by luck, and count towards the floors of other parameters too.
-_WITH_THE_WHOLE = ("bias", "mean_abs")
-_MAGNITUDES = ("typical", "worst", "column", "element", "max_abs", *_WITH_THE_WHOLE)
+_RAISED_ONLY_IF_L2_IS = ("scale_error", "mean_abs")
+_MAGNITUDES = ("rms", "worst", "column", "element", "max_abs", *_RAISED_ONLY_IF_L2_IS)
 
 
 def is_near_miss(cell: Cell, result: CheckResult) -> bool:
@@ -55,23 +55,25 @@ def second_verdict(cell: Cell, first: CheckResult, second: CheckResult) -> Check
     )
 
 
-def pooled(runs: Sequence[Errors]) -> Errors:
+def combine_runs(runs: Sequence[Errors]) -> Errors:
     """The floor of all runs so far. A later one that overflows says nothing of rounding, and is left out."""
     first, higher = runs[0], {}
     for name in _MAGNITUDES if runs[1:] else ():
         own, others = abs(getattr(first, name)), (abs(getattr(each, name)) for each in runs[1:])
         if (share := _SHARE * max(filter(math.isfinite, others), default=0)) > own:
             higher[name] = min(share, MOST_RAISED * own)
-    kept = {name: each for name, each in higher.items() if "typical" in higher or name not in _WITH_THE_WHOLE}
-    return first.but(**kept, bias_spread=_bias_spread(runs))
+    kept = {
+        name: each for name, each in higher.items() if "rms" in higher or name not in _RAISED_ONLY_IF_L2_IS
+    }
+    return first.but(**kept, scale_spread=_scale_spread(runs))
 
 
-def _bias_spread(runs: Sequence[Errors]) -> float:
+def _scale_spread(runs: Sequence[Errors]) -> float:
     """A router's gradient follows a few tokens, so more of its error lies along it than its size suggests."""
-    biases = [each.bias for each in runs if math.isfinite(each.bias)]
+    biases = [each.scale_error for each in runs if math.isfinite(each.scale_error)]
     if len(biases) < 2:
         return 0.0
-    return min(math.hypot(*biases) / math.sqrt(len(biases)), runs[0].typical)
+    return min(math.hypot(*biases) / math.sqrt(len(biases)), runs[0].rms)
 
 
 @contextmanager

@@ -39,7 +39,7 @@ class Scoring:
         self._reference = self._comparison.score(DECODE, self._routing)
         self.truth = self._by_prompt(-self._reference.tensor(*_KEY)[:, 0])
         self._floor, least = self._reference.floors[floor_key(*_KEY)], torch.finfo(torch.float32).eps
-        self._most_rms = at_least(self._floor.typical, least) * cell.limits.rms
+        self._most_rms = at_least(self._floor.rms, least) * cell.limits.rms
         self._most = at_least(self._floor.worst, least) * cell.limits.position
 
     def _by_prompt(self, by_token: Tensor) -> Tensor:

@@ -17,7 +17,7 @@ from runners.judge.floors.blurred_kinks import TrueKinks
 from runners.judge.floors.distances import Errors, absolute_errors, activation_errors, parameter_errors
 from runners.judge.floors.kinks import Kinks
 from runners.judge.floors.parameter_floors import gradient_sizes
-from runners.judge.floors.redraws import pooled, rounding_anew
+from runners.judge.floors.redraws import combine_runs, rounding_anew
 from runners.judge.reference.model import ReferenceModel, Routing
 from runners.judge.reference.recorded_gradient import RecordedGradient
 from runners.launch.gpu.cuda import require_cuda
@@ -192,16 +192,14 @@ class Comparison:
             kinks = finder.blur() if isinstance(finder, TrueKinks) else sides
             floor_norm = floor.backward(self.batch, rounded := Sink(kinds), routing, kinks)
             self._compare_activations(phase, rounded)
-            by_token = self.reference.floors[floor_key(phase, Kind.TOKEN_LOSS)].typical
-            self.reference.floors[floor_key(phase, Kind.LOSS)] = Errors(
-                typical=by_token * self.truth.loss_gain
-            )
+            by_token = self.reference.floors[floor_key(phase, Kind.TOKEN_LOSS)].rms
+            self.reference.floors[floor_key(phase, Kind.LOSS)] = Errors(rms=by_token * self.truth.loss_gain)
             distance = self._compare_gradients(phase, floor.gradients, gradients)
             self.reference.rounded_gradients = self.reference.rounded_gradients or floor.gradients
             floor.gradients = {}
             # The floor's norm is off for two reasons: its gradients are, and their squares are summed in
             # fp32. The larger error is used, which on large matrices is that of the sum.
-            norm_error = Errors(typical=max(distance, abs(floor_norm - norm)) / norm)
+            norm_error = Errors(rms=max(distance, abs(floor_norm - norm)) / norm)
             self._note_floor(floor_key(phase, Kind.GRAD_NORM), norm_error)
         return norm
 
@@ -217,7 +215,7 @@ class Comparison:
 
     def _note_floor(self, key: str, errors: Errors) -> None:
         self._runs[key] = [*(self._runs[key] if key in self.reference.floors else ()), errors]
-        self.reference.floors[key] = pooled(self._runs[key])
+        self.reference.floors[key] = combine_runs(self._runs[key])
 
     def _cross_each(self, finder: Kinks, phase: str, gradients: Mapping[str, Tensor]) -> Kinks | None:
         """Keep the effect of crossing each doubtful kink. Returns the sides for the floor to take."""
@@ -268,5 +266,5 @@ class Comparison:
         for name, size in gradient_sizes(self.cell.model.traits.parameters, norms).items():
             errors = parameter_errors(rounded[name].cpu(), truth[name], size)
             self._note_floor(floor_key(phase, Kind.GRAD, name), errors)
-            squares += (errors.typical * size) ** 2
+            squares += (errors.rms * size) ** 2
         return squares**0.5

@@ -112,7 +112,7 @@ def _compare_layers(
     layers = UnmergedLayers(evidence.cell.model, evidence.source, masters)
     for name, values, truth, rounded in layers.views(merged):
         size = max(spill.exact_norm(truth), LEAST_SIZE)
-        floor = at_least(parameter_errors(rounded, truth, size).typical, comparer.least_floor)
+        floor = at_least(parameter_errors(rounded, truth, size).rms, comparer.least_floor)
         weights.add(name, values, truth, size, ParameterFloor(floor))
     return weights.findings()
 

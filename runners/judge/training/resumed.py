@@ -112,7 +112,7 @@ def _norm(comparer: Comparer, resumed: Step, unbroken: Step) -> Iterator[Finding
     if unbroken.reported_norm and (other := total_norm(unbroken.gradients)):
         expected.append(own * unbroken.reported_norm / other)
     error = min(abs(resumed.reported_norm / each - 1) for each in expected)
-    floor = comparer.reference.floors[floor_key(FIRST_STEP, Kind.GRAD_NORM)].typical
+    floor = comparer.reference.floors[floor_key(FIRST_STEP, Kind.GRAD_NORM)].rms
     what = f"the gradient norm is {resumed.reported_norm:.7g}, but its own gradient has {own:.7g}"
     yield Finding("", what, error, at_least(floor, comparer.least_floor), comparer.limits.norm, rule="norm")
 

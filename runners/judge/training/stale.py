@@ -88,7 +88,7 @@ class _Search:
             comparer.parameters, {name: truth.norm().item() for name, truth in self._truth.items()}
         )
         # Each parameter's error counts in units of its own floor.
-        self._units = {name: max(floors[name].typical, comparer.least_floor) * sizes[name] for name in own}
+        self._units = {name: max(floors[name].rms, comparer.least_floor) * sizes[name] for name in own}
         self._error = self._error_of(own)
 
     def guess(self, name: str, members: set[str]) -> _Guess:

@@ -131,8 +131,9 @@ def compare_updates(
         expected, size = prediction.update, update_size(prediction.update, step.before[name])
         floor = ParameterFloor(update_floor(recipe, step.before[name], prediction, comparer.least_floor))
         if stand_in:
-            bias, pooled = parameter_errors(prediction.rounded, expected, size).bias, stand_in.floors[name]
-            least = update_floor(recipe, step.before[name], Prediction(expected, expected), abs(bias))
+            scale_error = parameter_errors(prediction.rounded, expected, size).scale_error
+            pooled = stand_in.floors[name]
+            least = update_floor(recipe, step.before[name], Prediction(expected, expected), abs(scale_error))
             floor = ParameterFloor(max(floor.overall, pooled.overall), max(least, pooled.scale or 0))
         try:
             update = step.update(name, expected)

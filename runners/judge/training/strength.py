@@ -124,7 +124,7 @@ def _excess_of(evidence: Evidence, comparer: Comparer, older: Mapping[str, Tenso
     error = math.hypot(*(_distance(stale[name], truth[name]) for name in stale)) / (
         total_norm(truth) or math.inf
     )
-    floor = max(reference.floors[floor_key(phase, Kind.GRAD_NORM)].typical, comparer.least_floor)
+    floor = max(reference.floors[floor_key(phase, Kind.GRAD_NORM)].rms, comparer.least_floor)
     return error / floor / comparer.limits.parameter
 
 

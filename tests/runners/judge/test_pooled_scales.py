@@ -57,9 +57,9 @@ def test_the_healthy_twin_passes_at_the_first_try(run):
 
 
 def test_a_noisy_parameter_leaves_the_floors_of_steady_ones_low():
-    steady = Errors(typical=0.04, bias=0.002, shape=(64, 64))
+    steady = Errors(rms=0.04, scale_error=0.002, shape=(64, 64))
     errors = {f"steady{number}": steady for number in range(30)}
-    errors["noisy"] = steady.but(typical=0.4, bias=0.1)
+    errors["noisy"] = steady.but(rms=0.4, scale_error=0.1)
     parameters = {name: SimpleNamespace(local_name=name) for name in errors}
     floors = ParameterFloors(parameters, errors, least=0)
     assert floors["noisy"].scale == 0.1

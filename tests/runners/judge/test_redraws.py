@@ -10,7 +10,7 @@ from runners.jobs.specs import JudgeJob, MiniatureJob, Verdicts
 from runners.judge import verdicts
 from runners.judge.floors.distances import Errors
 from runners.judge.floors.parameter_floors import ParameterFloors
-from runners.judge.floors.redraws import NUM_REDRAWS, pooled, rounding_anew, second_verdict
+from runners.judge.floors.redraws import NUM_REDRAWS, combine_runs, rounding_anew, second_verdict
 from runners.judge.reference.job import Comparison, Floors, open_source
 from runners.models.inputs.job import make_batch
 from runners.models.miniature import weights as miniature
@@ -30,8 +30,8 @@ def test_redraws_leave_a_steady_floor_as_it_is(plan_cell, tmp_path):
         Comparison(*arguments, num_redraws=number).run().gradient_floors(FIRST_STEP)
         for number in (0, NUM_REDRAWS)
     )
-    assert all(redrawn[name].typical == once[name].typical for name in once)
-    assert all(redrawn[name].bias == once[name].bias for name in once)
+    assert all(redrawn[name].rms == once[name].rms for name in once)
+    assert all(redrawn[name].scale_error == once[name].scale_error for name in once)
 
 
 def test_each_redraw_rounds_in_its_own_way_and_by_one_step_at_most():
@@ -46,25 +46,25 @@ def test_each_redraw_rounds_in_its_own_way_and_by_one_step_at_most():
 
 
 def test_a_redraw_counts_by_half_and_up_to_four_times_unless_it_overflows():
-    floor = Errors(typical=0.04, worst=0.5, bias=-0.01, max_abs=1, shape=(2, 3))
-    redrawn = Errors(typical=0.4, worst=0.9, bias=-0.04, max_abs=math.inf, column=math.nan)
-    assert pooled([floor, redrawn, floor]).but(bias_spread=0) == floor.but(typical=0.16, bias=0.02)
-    assert pooled([floor, redrawn.but(typical=0.05)]).but(bias_spread=0) == floor
+    floor = Errors(rms=0.04, worst=0.5, scale_error=-0.01, max_abs=1, shape=(2, 3))
+    redrawn = Errors(rms=0.4, worst=0.9, scale_error=-0.04, max_abs=math.inf, column=math.nan)
+    assert combine_runs([floor, redrawn, floor]).but(scale_spread=0) == floor.but(rms=0.16, scale_error=0.02)
+    assert combine_runs([floor, redrawn.but(rms=0.05)]).but(scale_spread=0) == floor
 
 
 def test_the_spread_of_a_scale_raises_the_floor_of_its_own_parameter_alone():
-    steady = Errors(typical=15e-4, bias=1e-4, shape=(4, 64))
+    steady = Errors(rms=15e-4, scale_error=1e-4, shape=(4, 64))
     parameters = dict.fromkeys(("router", "other"), SimpleNamespace(local_name="gate"))
 
     def scales(*biases):
-        router = pooled([steady, *(steady.but(bias=each) for each in biases)])
+        router = combine_runs([steady, *(steady.but(scale_error=each) for each in biases)])
         floors = ParameterFloors(parameters, {"router": router, "other": steady}, least=0)
         return floors["router"].scale, floors["other"].scale
 
     by_chance = 15e-4 / 4
     assert scales() == scales(2e-4, -1e-4) == pytest.approx((by_chance, by_chance))
     assert scales(-7e-4, math.nan) == pytest.approx((5e-4, by_chance))
-    assert scales(1.0) == pytest.approx((steady.typical, by_chance))
+    assert scales(1.0) == pytest.approx((steady.rms, by_chance))
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_floor_that_was_lucky_raises_no_alarm(run, tmp_path):
     job = JudgeJob.read(run.out / "cells" / row["cell"] / "work" / "judge.json")
     file = shutil.copytree(job.reference, tmp_path / "reference") / "floors.json"
     errors = Floors.read(file).errors
-    lucky = {key: each.but(typical=each.typical / 8) for key, each in errors.items() if "up_proj" in key}
+    lucky = {key: each.but(rms=each.rms / 8) for key, each in errors.items() if "up_proj" in key}
     Floors(errors=errors | lucky).write(file)
     verdicts.run(job.but(reference=file.parent, folder=tmp_path))
     judged = Verdicts.read(tmp_path / "verdicts.json")

@@ -35,7 +35,7 @@ def both_references(plan_cell, folder, monkeypatch, limits, *arguments):
             ours, theirs = (each.tensor(phase, kind, name) for each in (streamed, held))
             assert (ours - theirs).norm() <= 1e-12 * theirs.norm() + 1e-16, (phase, kind, name)
     assert held.truth[FIRST_STEP].names(Kind.GRAD) == list(cell.model.traits.parameters.trained)
-    return [[each.typical for each in reference.floors.values()] for reference in (held, streamed)]
+    return [[each.rms for each in reference.floors.values()] for reference in (held, streamed)]
 
 
 @pytest.mark.parametrize(
@@ -89,7 +89,7 @@ def test_an_fp32_floor_takes_the_truths_side_at_kinks_in_experts(plan_cell, tmp_
         cell, open_source(cell, tmp_path), "cpu", make_batch(cell.input, cell.model, 0)
     ).run()
     assert len(reference.kink_effects(FIRST_STEP)) == 12
-    assert max(each.typical for each in reference.gradient_floors(FIRST_STEP).values()) < 1e-4
+    assert max(each.rms for each in reference.gradient_floors(FIRST_STEP).values()) < 1e-4
 
 
 def gradient_through_clamp(values, mode):
