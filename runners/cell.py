@@ -16,7 +16,6 @@ from runners.declared.backend import Device as Device
 from runners.declared.backend import ExpectedFailure as ExpectedFailure
 from runners.declared.backend import KnownFault as KnownFault
 from runners.declared.backend import Patches as Patches
-from runners.declared.backend import WayRound as WayRound
 from runners.declared.backend import Workaround as Workaround
 from runners.declared.check_specs import CHECK_SPECS, recorded_by
 from runners.declared.check_specs import Check as Check

@@ -27,7 +27,6 @@ PUBLIC = """
     runners.backends.hf.engine: HfEngine
     runners.backends.hf.spec: HfSpec
     runners.backends.hf.workarounds: divide_expert_gradients_once sum_qk_norm_gradients_once
-    runners.backends.hf.way_round: divide_expert_gradients_once
     runners.backends.megatron.cpu: redirect_cuda_to_cpu
     runners.backends.megatron.engine: MegatronEngine
     runners.backends.megatron.fused: FusedEngine
@@ -42,7 +41,7 @@ PUBLIC = """
     runners.backends.megatron.transformer_engine: TransformerEngine
     runners.backends.megatron_deepspeed: MegatronDeepSpeedEngine
     runners.backends.paddle.spec: PaddleSpec
-    runners.backends.protocol: Engine Setup Setup.remarks
+    runners.backends.protocol: Engine Setup
     runners.backends.releases: Need
     runners.backends.server.completions: CompletionsServer
     runners.backends.server.llama_cpp: LlamaCppServer
@@ -51,7 +50,7 @@ PUBLIC = """
     runners.backends.server.vllm: VllmServer
     runners.backends.spec: BackendSpec
     runners.cell: CHECKS TRAINING_CHECKS Backend Cell Cell.wants Check Device Dtype Input KnownFault Limits
-    runners.cell: Message Model Patches Prompt Recipe Reload Tolerance WayRound Workaround cell_id
+    runners.cell: Message Model Patches Prompt Recipe Reload Tolerance Workaround cell_id
     runners.errors: UsageError unknown
     runners.launch.torchrun: main
     runners.generation: Generation Request
@@ -108,12 +107,6 @@ def test_the_releases_other_backend_files_load(name, monkeypatch):
 def test_a_file_that_names_a_shipped_class_gets_its_spec(write):
     folder = write("backend/ours.yaml", "_target_: runners.backends.hf.engine.HfEngine").parents[1]
     assert load_backend(Catalog([folder]), "ours").spec == "runners.backends.hf.spec.HfSpec"
-
-
-def test_a_known_fault_may_call_its_workaround_way_round(write):
-    fault = "{reason: r, checks: step, max_error: 1, way_round: {loss_scale: 2}}"
-    folder = write("backend/ours.yaml", f"known_faults: [{fault}]").parents[1]
-    assert load_backend(Catalog([folder]), "ours").known_faults[-1].workaround.loss_scale == 2
 
 
 @pytest.mark.parametrize("stored", sorted((HERE / "stored").iterdir()), ids=lambda path: path.name)

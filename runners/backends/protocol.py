@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import nn
@@ -14,6 +14,7 @@ from runners.backends.hooks.patches import apply_patches
 from runners.backends.rank_notes import RankNotes
 from runners.base.import_path import resolve
 from runners.cell import Cell
+from runners.errors import UsageError
 from runners.generation import Generation, Request
 from runners.layout import Layout
 from runners.models.batch import IGNORED, Batch, Microbatch
@@ -45,9 +46,8 @@ class Setup:
     notes: RankNotes = field(default_factory=RankNotes)
 
     @property
-    def remarks(self) -> RankNotes:
-        """A public name for `notes`."""
-        return self.notes
+    def remarks(self) -> NoReturn:
+        raise UsageError("`setup.remarks` was removed. Write `setup.notes`.")
 
     def build(self, hf_folder: Path, parallel: Any) -> list[nn.Module]:
         """Call the backend file's `build` function, and return this rank's model chunks."""

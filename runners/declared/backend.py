@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import AliasChoices, Field, PositiveFloat
+from pydantic import PositiveFloat
 
 from runners.base.records import Record
 from runners.declared.check_specs import Check
@@ -22,9 +22,6 @@ class Workaround(Record):
     loss_scale: PositiveFloat | None = None
     input: dict[str, Any] = {}
     after_build: tuple[str, ...] = ()
-
-
-WayRound = Workaround  # the former name, kept for users' code that imports it
 
 
 class ExpectedFailure(Record):
@@ -50,7 +47,7 @@ class KnownFault(ExpectedFailure):
     config: dict[str, Any] = {}  # the same, for the model's Hugging Face config
     strict: bool = True  # false: it shows only in some of these cells, so a pass is no `xpass`
     crashes: bool = False  # it may also end in an `error`, which only a run by the workaround excuses
-    workaround: Workaround | None = Field(None, validation_alias=AliasChoices("workaround", "way_round"))
+    workaround: Workaround | None = None
 
 
 class Patches(Record):

@@ -4,17 +4,8 @@ from runners.backends.hooks.patches import add_plugin_paths
 from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec
 from runners.base.import_path import resolve
 from runners.cell import Declarations
-from runners.errors import UsageError, unknown
+from runners.errors import UsageError
 from runners.jobs.specs import InspectJob
-
-# A backend class can select a shipped spec by name, as in `rules = "megatron"`, instead of setting `spec`.
-_SPECS_BY_RULES = {
-    "hf": "runners.backends.hf.spec.HfSpec",
-    "megatron": "runners.backends.megatron.spec.MegatronSpec",
-    "megatron_te": "runners.backends.megatron.spec.TransformerEngineSpec",
-    "deepspeed": "runners.backends.deepspeed.spec.DeepSpeedSpec",
-    "megatron_deepspeed": "runners.backends.deepspeed.spec.MegatronDeepSpeedSpec",
-}
 
 
 def run(job: InspectJob) -> None:
@@ -38,11 +29,11 @@ def run(job: InspectJob) -> None:
 
 
 def _name_of_spec(engine: type) -> str | None:
-    # No shipped class sets `rules`, so it comes from the user's class and overrides an inherited `spec`.
     if hasattr(engine, "rules"):
-        if engine.rules and engine.rules not in _SPECS_BY_RULES:
-            raise unknown("rules", str(engine.rules), _SPECS_BY_RULES)
-        return _SPECS_BY_RULES.get(engine.rules)
+        raise UsageError(
+            f"{engine.__name__} sets `rules`, which was removed. Set `spec` to a spec class in its place, "
+            "such as runners.backends.megatron.spec.MegatronSpec."
+        )
     # A subclass may use the name `spec` for something else, such as a layer spec of Megatron's.
     for spec in (vars(ancestor).get("spec") for ancestor in engine.__mro__):
         if isinstance(spec, type) and issubclass(spec, BackendSpec):

@@ -8,12 +8,13 @@ EXAMPLES = "--config-dir", "examples/conf"
 OWN = {
     "backend/has_package.yaml": "extends: hf\npackages: [safetensors]",
     "backend/lacks_package.yaml": "extends: hf\npackages: [no-such-package]",
-    "backend/by_rules.yaml": "_target_: by_rules.Engine",
-    "backend/inherits.yaml": "_target_: by_rules.Inherits",
-    "by_rules.py": """
+    "backend/borrows.yaml": "_target_: own_classes.Borrows",
+    "backend/inherits.yaml": "_target_: own_classes.Inherits",
+    "own_classes.py": """
+from runners.backends.deepspeed.spec import DeepSpeedSpec
 from runners.backends.hf.engine import HfEngine
-class Engine:
-    rules = "deepspeed"
+class Borrows:
+    spec = DeepSpeedSpec
     def forward(self): ...
 class Inherits(HfEngine):
     def spec(self): ...
@@ -21,7 +22,7 @@ class Inherits(HfEngine):
     "sweep/ours.yaml": """
 include:
   - {backend: averaged, layout: [dp2, tp2], dtype: [fp32, bf16]}
-  - {backend: by_rules, layout: tp2_pp2}
+  - {backend: borrows, layout: tp2_pp2}
   - {backend: inherits, layout: dp2_zero1}
 sweeps: [quick, loose, strict]
 """,
@@ -53,7 +54,7 @@ def test_a_class_reloads_into_the_layout_that_its_spec_names(run):
     [
         ({"backend": "averaged", "layout": "dp2", "dtype": "bf16"}, "runs only in fp32"),
         ({"backend": "averaged", "layout": "tp2", "dtype": "fp32"}, "averaged has no tp"),
-        ({"backend": "by_rules"}, "AutoTP does not work inside its pipeline"),
+        ({"backend": "borrows"}, "AutoTP does not work inside its pipeline"),
         ({"backend": "inherits"}, "hf has only zero3"),
     ],
 )
