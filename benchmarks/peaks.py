@@ -8,7 +8,7 @@ from pathlib import Path
 import psutil
 
 from benchmarks.timing import Figure
-from matrix.config.axes import Axes
+from matrix.config.axes import AxisResolver
 from matrix.config.catalog import Catalog
 from matrix.config.command_line.argv import parse_command_line
 from matrix.config.command_line.compose import compose_requests
@@ -42,7 +42,7 @@ class Peaks:
         with Launcher() as launcher:
             requests = compose_requests(parse_command_line([*arguments, "dry_run=true"]))
             (task,) = plan_workload(
-                requests, Axes(Catalog()), Prober(launcher, open_cache(1)), False
+                requests, AxisResolver(Catalog()), Prober(launcher, open_cache(1)), False
             ).selected
         ranks = max(
             sum(peak for job, peak in self.by_job.items() if job.startswith(launch))

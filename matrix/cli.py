@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 import yaml
 
-from matrix.config.axes import Axes
+from matrix.config.axes import AxisResolver
 from matrix.config.catalog import Catalog
 from matrix.config.command_line.argv import CommandLine, parse_command_line
-from matrix.config.command_line.compose import Request, compose_requests
+from matrix.config.command_line.compose import JobRequest, compose_requests
 from matrix.config.command_line.help import help_text, listing
 from matrix.config.settings import Settings
 from matrix.planning.dry_run import describe_workload
@@ -21,12 +21,12 @@ from matrix.running.earlier_run import read_baseline
 from matrix.running.interrupts import exit_code_of, ignore_interrupts, interruptible
 from matrix.running.locks import claim
 from matrix.running.multirun import run_multirun
-from matrix.running.out import Plan, begin_run, new_folder
+from matrix.running.out import RunPlan, begin_run, new_folder
 from matrix.running.ownership import require_ours
 from matrix.running.publish import publish
-from matrix.running.schedule import Schedule
+from matrix.running.schedule import Scheduler
 from matrix.running.withdrawal import withdraw
-from matrix.running.work import Work, make_plan, share_out_work
+from matrix.running.work import Assignment, make_plan, share_out_work
 from reports.formats.progress import live_progress
 from reports.formats.table import to_frame
 from reports.report import Report
@@ -95,15 +95,17 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
     return Outcome(report, out)
 
 
-def _plan(line: CommandLine, requests: Sequence[Request], catalog: Catalog, prober: Prober) -> Workload:
-    workload = plan_workload(requests, Axes(catalog), prober, not line.multirun)
+def _plan(line: CommandLine, requests: Sequence[JobRequest], catalog: Catalog, prober: Prober) -> Workload:
+    workload = plan_workload(requests, AxisResolver(catalog), prober, not line.multirun)
     may_use_gpus = any(request.settings.device != "cpu" for request in requests)
     if may_use_gpus and not requests[0].settings.dry_run and (gpus := survey_machine().gpus):
         prober.require_cuda(gpus[0])
     return workload
 
 
-def _run_jobs(line: CommandLine, jobs: list[Work], launcher: Launcher, out: Path, plan: Plan) -> bool:
+def _run_jobs(
+    line: CommandLine, jobs: list[Assignment], launcher: Launcher, out: Path, plan: RunPlan
+) -> bool:
     """Runs the jobs, and returns whether they were interrupted."""
     try:
         try:
@@ -111,7 +113,7 @@ def _run_jobs(line: CommandLine, jobs: list[Work], launcher: Launcher, out: Path
                 run_multirun(line, jobs, launcher)
             else:
                 with live_progress(len(jobs[0].tasks)) as on_result:
-                    Schedule(jobs[0], launcher, on_result).run()
+                    Scheduler(jobs[0], launcher, on_result).run()
         finally:
             ignore_interrupts()  # only the reports are left
     except KeyboardInterrupt:

@@ -17,7 +17,7 @@ if __name__ == "__main__":
 
 from matrix.running.earlier_run import read_baseline
 from matrix.running.locks import claim
-from matrix.running.out import Plan, PlannedCell, begin_run, cell_folder, read_plan, read_result
+from matrix.running.out import PlannedCell, RunPlan, begin_run, cell_folder, read_plan, read_result
 from matrix.running.ownership import PLAN, WITHDRAWN_PLAN, clear_cell, require_ours
 from matrix.running.publish import publish
 from runners.errors import UsageError
@@ -51,7 +51,7 @@ def main(arguments: Sequence[str]) -> int:
         return publish(out, plan).exit_code
 
 
-def _joined(plans: dict[Path, Plan], out: Path) -> Plan:
+def _joined(plans: dict[Path, RunPlan], out: Path) -> RunPlan:
     """Every cell that any run planned counts, so that a shard that never came back shows as missing."""
     cells: dict[str, PlannedCell] = {}
     for folder, plan in plans.items():
@@ -60,7 +60,7 @@ def _joined(plans: dict[Path, Plan], out: Path) -> Plan:
                 raise UsageError(
                     f"{folder} and an earlier folder ran other checks on {cell.id}. Merge them apart."
                 )
-    return Plan(
+    return RunPlan(
         run_id=plans[out].run_id if out in plans else uuid.uuid4().hex,
         title=", ".join(dict.fromkeys(plan.title for plan in plans.values() if plan.title)),
         cells=tuple(cells.values()),
@@ -71,7 +71,7 @@ def _joined(plans: dict[Path, Plan], out: Path) -> Plan:
     )
 
 
-def _collect(cell: PlannedCell, plans: dict[Path, Plan], out: Path, run_id: str) -> None:
+def _collect(cell: PlannedCell, plans: dict[Path, RunPlan], out: Path, run_id: str) -> None:
     found = {folder: read_result(folder, cell, plan.run_id) for folder, plan in plans.items()}
     folder = min(found, key=lambda folder: _precedence(found[folder]))
     source, target = cell_folder(folder, cell.id), cell_folder(out.resolve(), cell.id)

@@ -2,7 +2,7 @@
 
 import pandas
 
-from matrix.config.axes import Axes
+from matrix.config.axes import AxisResolver
 from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from matrix.config.command_line.argv import parse_command_line
@@ -54,7 +54,7 @@ def _runnable(catalog: Catalog, dtype: str, models: list[str], backends: list[st
     )
     with Launcher() as launcher:
         prober = Prober(launcher, open_cache(requests[0].settings.cache_gib))
-        tasks = plan_workload(requests, Axes(catalog), prober, runs_here=False).selected
+        tasks = plan_workload(requests, AxisResolver(catalog), prober, runs_here=False).selected
     return [task.cell for task in tasks if task.cell.runnable]
 
 

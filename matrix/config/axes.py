@@ -7,7 +7,7 @@ from pathlib import Path
 
 from matrix.config.backend.backend_file import load_backend
 from matrix.config.backend.server_keys import check_server
-from matrix.config.backend.vary import JOINT, Rows, split_row
+from matrix.config.backend.vary import JOINT, BackendRows, split_row
 from matrix.config.catalog import Catalog
 from matrix.config.data.input_file import InputFile, from_config, from_path
 from matrix.config.files.yaml_file import load_fields
@@ -19,7 +19,7 @@ from runners.layout import Layout, parse_layout
 _DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
 
 
-class Axes:
+class AxisResolver:
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.canonical = functools.cache(self._canonical)
@@ -46,10 +46,10 @@ class Axes:
                 return typed
         return self.catalog.require(axis, typed)
 
-    def rows(self, typed: str) -> Rows:
+    def rows(self, typed: str) -> BackendRows:
         """The rows that a backend's name stands for: all that its `vary` makes, or those that it picks."""
         file, words = (typed, []) if self.catalog.name_of("backend", typed) else split_row(typed)
-        return Rows.pick(self._backend_file(self.catalog.require("backend", file)), words)
+        return BackendRows.pick(self._backend_file(self.catalog.require("backend", file)), words)
 
     def one_row(self, typed: str) -> str:
         first, *others = itertools.islice(self.rows(typed).names(), 2)

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Literal
 
-from matrix.config.axes import Axes
+from matrix.config.axes import AxisResolver
 from matrix.config.backend.vary import JOINT, row_matches
-from matrix.config.command_line.compose import Request
+from matrix.config.command_line.compose import JobRequest
 from matrix.config.files.yaml_file import load_yaml
 from matrix.planning.cell.backends import Backends, leave_out
 from matrix.planning.cell.batches import Batches
@@ -50,7 +50,7 @@ class Task(Record):
 
 
 class Planner:
-    def __init__(self, request: Request, axes: Axes, prober: Prober) -> None:
+    def __init__(self, request: JobRequest, axes: AxisResolver, prober: Prober) -> None:
         self.settings, self.variant, self.axes, self.prober = request.settings, request.variant, axes, prober
         self.limits = validate(
             LimitsFile, merge_options(self._layered("limits"), self.settings.model_dump()["limits"]), "limits"

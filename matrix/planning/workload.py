@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from matrix.config.axes import Axes
-from matrix.config.command_line.compose import Request
+from matrix.config.axes import AxisResolver
+from matrix.config.command_line.compose import JobRequest
 from matrix.planning.planner import Planner, Task
 from matrix.planning.probe import Prober
 from matrix.planning.shards import select
@@ -16,7 +16,7 @@ from runners.launch.site import Site
 
 @dataclass(frozen=True)
 class Workload:
-    requests: Sequence[Request]
+    requests: Sequence[JobRequest]
     tasks: dict[str, Task]  # by cell id, in the sweep's order; includes shards that run elsewhere
     jobs: list[list[Task]]  # for each request
 
@@ -26,7 +26,9 @@ class Workload:
         return [task for cell_id, task in self.tasks.items() if cell_id in chosen]
 
 
-def plan_workload(requests: Sequence[Request], axes: Axes, prober: Prober, runs_here: bool) -> Workload:
+def plan_workload(
+    requests: Sequence[JobRequest], axes: AxisResolver, prober: Prober, runs_here: bool
+) -> Workload:
     """Every job is validated before one starts."""
     planned: dict[str, list[Task]] = {}
     tasks: dict[str, Task] = {}
@@ -47,7 +49,7 @@ def plan_workload(requests: Sequence[Request], axes: Axes, prober: Prober, runs_
     return Workload(requests, tasks, jobs)
 
 
-def _plan(request: Request, axes: Axes, prober: Prober, runs_here: bool) -> list[Task]:
+def _plan(request: JobRequest, axes: AxisResolver, prober: Prober, runs_here: bool) -> list[Task]:
     settings = request.settings
     ranks = range(settings.min_ranks, (settings.max_ranks or 1 << 62) + 1)
     planner = Planner(request, axes, prober)

@@ -21,8 +21,8 @@ from matrix.running import slurm
 from matrix.running.interrupts import HungUp, interruptible, stopping_first
 from matrix.running.locks import stop_jobs, wait_for_jobs, work_in
 from matrix.running.out import has_verdicts
-from matrix.running.schedule import Schedule
-from matrix.running.work import Work
+from matrix.running.schedule import Scheduler
+from matrix.running.work import Assignment
 from reports.formats.progress import live_progress
 from runners.launch.launcher import Launcher
 from runners.privacy.declared import set_declared
@@ -37,7 +37,7 @@ from runners.privacy.values import command_values
 _drivers_launcher: dict[int, Launcher] = {}
 
 
-def run_multirun(line: CommandLine, jobs: Sequence[Work], launcher: Launcher) -> None:
+def run_multirun(line: CommandLine, jobs: Sequence[Assignment], launcher: Launcher) -> None:
     public = jobs[0].out / "hydra" / jobs[0].run_id
     with private_folder() as folder:
         keep(folder, public)  # jobs in Slurm's queue outlive a driver that is killed
@@ -49,7 +49,7 @@ def run_multirun(line: CommandLine, jobs: Sequence[Work], launcher: Launcher) ->
                 release(folder)
 
 
-def _launch(line: CommandLine, jobs: Sequence[Work], launcher: Launcher, folder: Path) -> None:
+def _launch(line: CommandLine, jobs: Sequence[Assignment], launcher: Launcher, folder: Path) -> None:
     out, run_id = jobs[0].out, jobs[0].run_id
     for number, work in enumerate(jobs):
         work.write(folder / f"job{number}.json")
@@ -92,18 +92,18 @@ def _as_hydra_application(arguments: list[str], launcher: Launcher) -> Iterator[
 
 def run_job(file: Path) -> None:
     if shared := _drivers_launcher.get(os.getpid()):
-        _run_cells(Work.read(file), shared)
+        _run_cells(Assignment.read(file), shared)
     elif os.environ.get("SUBMITIT_EXECUTOR") != "slurm":
         # An interrupted job returns normally to Hydra's launcher, and its unfinished cells stay `missing`.
         with suppress(KeyboardInterrupt), interruptible(), Launcher() as launcher:
-            _run_cells(Work.read(file), launcher, follows_driver=True)
+            _run_cells(Assignment.read(file), launcher, follows_driver=True)
     elif os.environ.get("SLURM_PROCID", "0") == "0":
         # Slurm starts this function on each of the job's nodes. Only the first runs the cells, and it starts
         # ranks on the others.
-        _run_in_slurm(Work.read(file))
+        _run_in_slurm(Assignment.read(file))
 
 
-def _run_in_slurm(work: Work) -> None:
+def _run_in_slurm(work: Assignment) -> None:
     """Runs the cells that have no verdict yet, since Slurm may start a requeued job more than once.
 
     The job goes on if the driver is gone, because it may outlive the login shell that submitted it.
@@ -125,7 +125,7 @@ def _run_in_slurm(work: Work) -> None:
             return
 
 
-def _run_cells(work: Work, launcher: Launcher, follows_driver: bool = False) -> None:
+def _run_cells(work: Assignment, launcher: Launcher, follows_driver: bool = False) -> None:
     set_declared(work.declared)
     with work_in(work.out), live_progress(len(work.tasks)) as on_result:
-        Schedule(work, launcher, on_result, follows_driver).run()
+        Scheduler(work, launcher, on_result, follows_driver).run()

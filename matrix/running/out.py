@@ -22,7 +22,7 @@ class PlannedCell(Record):
     selected: bool  # false: it belongs to a shard that runs elsewhere
 
 
-class Plan(Record):
+class RunPlan(Record):
     format_version: int = FORMAT_VERSION
     run_id: str
     title: str
@@ -43,7 +43,7 @@ def new_folder() -> Path:
     return folder
 
 
-def begin_run(out: Path, plan: Plan) -> None:
+def begin_run(out: Path, plan: RunPlan) -> None:
     """Makes a folder that has been claimed that of this plan."""
     require_ours(out, (cell.id for cell in plan.cells))
     if holds_a_run(out):
@@ -57,17 +57,17 @@ def cell_folder(out: Path, cell_id: str) -> Path:
     return out.joinpath("cells", cell_id)
 
 
-def read_last_plan(out: Path) -> Plan:
+def read_last_plan(out: Path) -> RunPlan:
     """The plan of the results that the folder holds, though a later command may have withdrawn them."""
     return read_plan(out, WITHDRAWN_PLAN if (out / WITHDRAWN_PLAN).is_file() else PLAN)
 
 
-def read_plan(out: Path, name: str = PLAN) -> Plan:
+def read_plan(out: Path, name: str = PLAN) -> RunPlan:
     path = out / name
     if not path.is_file():
         raise UsageError(f"{out} is not the folder of a run: it has no plan.json.")
     try:
-        plan = Plan.read(path)
+        plan = RunPlan.read(path)
     except ValueError:
         raise UsageError(f"{path} {_why_unreadable(path)}.") from None
     if any(Path(cell.id).name != cell.id or cell.id.startswith(".") for cell in plan.cells):

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from pydantic import GetPydanticSchema
 from pydantic_core import core_schema
 
-from matrix.running.out import Plan, PlannedCell, read_result
+from matrix.running.out import PlannedCell, RunPlan, read_result
 from matrix.running.withdrawal import forget_withdrawn
 from reports.formats.files import write_reports
 from reports.formats.terminal import print_report
@@ -43,7 +43,7 @@ def _without_collection() -> Iterator[None]:
 
 
 @_without_collection()
-def publish(out: Path, plan: Plan, interrupted: bool = False) -> Report:
+def publish(out: Path, plan: RunPlan, interrupted: bool = False) -> Report:
     selected: Sequence[PlannedCell] = [cell for cell in plan.cells if cell.selected]
     report = Report(
         title=plan.title,

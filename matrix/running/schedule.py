@@ -8,7 +8,7 @@ from matrix.planning.planner import Task
 from matrix.running.locks import has_driver, is_stopped, stop_jobs
 from matrix.running.out import cell_folder
 from matrix.running.private_run import is_unchanged, run_cell
-from matrix.running.work import Work
+from matrix.running.work import Assignment
 from runners.execute.caching.cache import open_cache
 from runners.execute.fitting.placement import Placement
 from runners.execute.runner import Runner
@@ -21,10 +21,10 @@ from runners.result import CellResult
 _POLL_SECONDS = 0.3
 
 
-class Schedule:
+class Scheduler:
     def __init__(
         self,
-        work: Work,
+        work: Assignment,
         launcher: Launcher,
         on_result: Callable[[CellResult], None],
         follows_driver: bool = False,

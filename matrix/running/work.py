@@ -6,13 +6,13 @@ from typing import Literal
 
 from matrix.planning.planner import Task
 from matrix.planning.workload import Workload
-from matrix.running.out import Plan, PlannedCell
+from matrix.running.out import PlannedCell, RunPlan
 from runners.base.records import Record
 from runners.privacy.declared import Declared, as_setting, declared
 from runners.privacy.results import shown_axes, shown_id
 
 
-class Work(Record):
+class Assignment(Record):
     """All that a job needs, wherever it runs. It holds secrets and data, so it is no file of `out`."""
 
     out: Path
@@ -31,7 +31,7 @@ class Work(Record):
     cache_gib: float
 
 
-def make_plan(workload: Workload) -> Plan:
+def make_plan(workload: Workload) -> RunPlan:
     chosen = {task.cell.id for job in workload.jobs for task in job}
     cells = [
         PlannedCell(
@@ -48,7 +48,7 @@ def make_plan(workload: Workload) -> Plan:
         name for request in workload.requests for name in request.settings.sweep.name or ()
     )
     named_checks = dict.fromkeys(check for task in workload.tasks.values() for check in task.named_checks)
-    return Plan(
+    return RunPlan(
         run_id=uuid.uuid4().hex,
         title=", ".join(map(as_setting, sweeps)),
         cells=tuple(cells),
@@ -57,10 +57,10 @@ def make_plan(workload: Workload) -> Plan:
     )
 
 
-def share_out_work(workload: Workload, out: Path, run_id: str) -> list[Work]:
-    settings = Work.model_fields.keys() - {"out", "run_id", "tasks", "declared"}
+def share_out_work(workload: Workload, out: Path, run_id: str) -> list[Assignment]:
+    settings = Assignment.model_fields.keys() - {"out", "run_id", "tasks", "declared"}
     return [
-        Work(
+        Assignment(
             out=out.absolute(),
             run_id=run_id,
             tasks=tuple(job),

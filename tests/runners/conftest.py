@@ -1,6 +1,6 @@
 import pytest
 
-from matrix.config.axes import Axes
+from matrix.config.axes import AxisResolver
 from matrix.config.catalog import Catalog
 from matrix.config.command_line.argv import parse_command_line
 from matrix.config.command_line.compose import compose_requests
@@ -18,7 +18,7 @@ def plan_cell():
             line = parse_command_line([*arguments, "dry_run=true"])
             requests = compose_requests(line)
             (task,) = plan_workload(
-                requests, Axes(Catalog(line.config_dirs)), Prober(launcher, open_cache(1)), False
+                requests, AxisResolver(Catalog(line.config_dirs)), Prober(launcher, open_cache(1)), False
             ).selected
             return task.cell
 

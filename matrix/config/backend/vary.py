@@ -98,7 +98,7 @@ def row_matches(row: str, pattern: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Rows:
+class BackendRows:
     """Some of the rows of one backend file. A file with no `vary` has one, of its own name."""
 
     file: Backend
@@ -106,7 +106,7 @@ class Rows:
     spelling: str
 
     @classmethod
-    def pick(cls, file: Backend, words: Sequence[str]) -> "Rows":
+    def pick(cls, file: Backend, words: Sequence[str]) -> "BackendRows":
         """With no words, all rows. Otherwise an axis that they leave out is unset, if it can be."""
         if words and not file.vary:
             raise UsageError(f"{file.name} has no `vary`, so it has no row {JOINT.join(words)}.")

@@ -31,7 +31,7 @@ _NOT_VARIANTS = ("axis", "sweep", "shard", "min_ranks", "max_ranks", "jobs", "ti
 
 
 @dataclass(frozen=True)
-class Request:
+class JobRequest:
     """One job of a multirun, or the only one."""
 
     settings: Settings
@@ -39,7 +39,7 @@ class Request:
     names_seed: bool = False  # `seed=` was typed, and so replaces the sweep's `seeds`
 
 
-def compose_requests(line: CommandLine) -> list[Request]:
+def compose_requests(line: CommandLine) -> list[JobRequest]:
     """One request for each job, in the order in which Hydra's sweeper numbers the jobs."""
     note_references(" ".join(line.overrides))
     parsed = [_parse(text, line.multirun) for text in line.overrides]
@@ -51,7 +51,7 @@ def compose_requests(line: CommandLine) -> list[Request]:
         for text, each in zip(line.overrides, choices, strict=True)
     ]
     return [
-        Request(
+        JobRequest(
             compose_settings(line, list(job)),
             " ".join(word.lstrip("+") for word in itertools.compress(job, varies)),
             any(word.startswith("seed=") for word in job),

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from matrix.config.axes import Axes
+from matrix.config.axes import AxisResolver
 from matrix.config.backend.requirements import over_requirements, read_requirements
 from matrix.config.settings import Settings
 from matrix.planning.cell.checkpoint_folder import locate_checkpoint
@@ -31,7 +31,7 @@ _ANYTHING = Declarations(
 
 
 class Backends:
-    def __init__(self, settings: Settings, axes: Axes, prober: Prober) -> None:
+    def __init__(self, settings: Settings, axes: AxisResolver, prober: Prober) -> None:
         self.settings, self.axes, self.prober = settings, axes, prober
         self._pip = read_requirements(settings.pip or (), "pip")
         self._resolved: dict[tuple[str, bool], tuple[Backend, InstalledBackend]] = {}

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from matrix.config.axes import Axes, canonical_checks
+from matrix.config.axes import AxisResolver, canonical_checks
 from matrix.config.backend.known_faults import require_bound
-from matrix.config.command_line.compose import Request
+from matrix.config.command_line.compose import JobRequest
 from matrix.config.files.yaml_file import load_yaml
 from matrix.config.settings import Expectation, Selection, SweepFile
 from matrix.planning.sweep.points import (
@@ -57,7 +57,7 @@ class Entry:
 Support = Callable[[Sequence[str], Entry], WhyNot]
 
 
-def expand(request: Request, axes: Axes, support: Support) -> dict[Point, Entry]:
+def expand(request: JobRequest, axes: AxisResolver, support: Support) -> dict[Point, Entry]:
     entries: dict[Point, Entry] = {}
     for name in request.settings.sweep.name or [None]:
         _add(entries, _Expansion(request, axes, support).of(name, (), SweepFile()))
@@ -83,7 +83,7 @@ def _expected_failures(entry: Expectation) -> dict[Check, ExpectedFailure]:
 
 
 class _Expansion:
-    def __init__(self, request: Request, axes: Axes, support: Support) -> None:
+    def __init__(self, request: JobRequest, axes: AxisResolver, support: Support) -> None:
         settings = request.settings
         self.settings, self.axes, self.support = settings, axes, support
         self.typed = self._canonical(settings.sweep.axes) | self._canonical(settings.axis)

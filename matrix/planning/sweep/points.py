@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from matrix.config.axes import Axes
-from matrix.config.backend.vary import UNSET, Rows, row_matches
+from matrix.config.axes import AxisResolver
+from matrix.config.backend.vary import UNSET, BackendRows, row_matches
 from matrix.planning.sweep.pairs import Cover, Row, Space, cover
 from runners.errors import UsageError
 
@@ -58,7 +58,7 @@ def refuse_above_limit(num_cells: int) -> None:
         )
 
 
-def product(values: Values, axes: Axes) -> Iterator[Point]:
+def product(values: Values, axes: AxisResolver) -> Iterator[Point]:
     rows = [axes.rows(name) for name in values["backend"]]
     others = math.prod(len(names) for axis, names in values.items() if axis != "backend")
     refuse_above_limit(others * sum(map(len, rows)))
@@ -66,7 +66,7 @@ def product(values: Values, axes: Axes) -> Iterator[Point]:
     return map(Point._make, itertools.product(*(values[axis] for axis in Point._fields)))
 
 
-def covering(values: Values, axes: Axes, why_not: WhyNot) -> tuple[list[Point], Cover]:
+def covering(values: Values, axes: AxisResolver, why_not: WhyNot) -> tuple[list[Point], Cover]:
     """Few points that hold every pair that `why_not` admits."""
     why_not = functools.cache(why_not)
     plain = {axis: values[axis] for axis in Point._fields}
@@ -88,7 +88,7 @@ def covering(values: Values, axes: Axes, why_not: WhyNot) -> tuple[list[Point], 
     return list(map(point, rows)), found
 
 
-def _options(rows: Rows) -> dict[str, list[str]]:
+def _options(rows: BackendRows) -> dict[str, list[str]]:
     """Unset comes first, since that is the likeliest to be supported."""
     return {
         f"{rows.file.name} {axis}": sorted(labels, key=lambda label: label != UNSET)

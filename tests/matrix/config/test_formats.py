@@ -13,7 +13,7 @@ import pandas
 import pyarrow
 import pytest
 
-from matrix.config.axes import Axes
+from matrix.config.axes import AxisResolver
 from matrix.config.catalog import Catalog
 from matrix.config.data.input_file import from_path
 from matrix.config.data.sample import read_sample
@@ -106,7 +106,7 @@ def test_megatrons_own_files_give_their_documents(tmp_path, dtype):
     builder.finalize(str(tmp_path / "c.idx"))
     expected = Tokens(ids=(5, 6, 50_000)), Tokens(ids=(7, 8, 9, 10))
     assert prompts(tmp_path / "c.idx") == prompts(tmp_path / "c.bin") == expected
-    axes = Axes(Catalog([]))
+    axes = AxisResolver(Catalog([]))
     assert axes.input(axes.canonical("input", str(tmp_path / "c"))).drawn(0, None).prompts == expected
     (tmp_path / "c.bin").write_bytes((tmp_path / "c.bin").read_bytes()[:-1])
     with pytest.raises(UsageError, match=r"c\.bin, of a Megatron data set, is cut off"):

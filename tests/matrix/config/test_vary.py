@@ -3,7 +3,7 @@ import shlex
 
 import pytest
 
-from matrix.config.axes import Axes
+from matrix.config.axes import AxisResolver
 from matrix.config.catalog import Catalog
 from runners.cell import cell_id
 from runners.errors import UsageError
@@ -23,7 +23,7 @@ def axes(write, tmp_path):
     def load(text=VARY, **more):
         for name, content in {"ours": text, **more}.items():
             write(f"backend/{name}.yaml", content)
-        return Axes(Catalog([tmp_path]))
+        return AxisResolver(Catalog([tmp_path]))
 
     return load
 
@@ -70,7 +70,7 @@ def test_a_mistake_is_named(axes, text, typed, message):
 
 
 def test_ids_are_readable_distinct_and_short_enough_for_a_folder():
-    names = itertools.islice(Axes(Catalog()).rows("megatron_options").names(), 0, None, 7)
+    names = itertools.islice(AxisResolver(Catalog()).rows("megatron_options").names(), 0, None, 7)
     ids = [
         cell_id(Names(model="m" * 50, dtype="bf16", layout="tp2", backend=n, input="i" * 50)) for n in names
     ]

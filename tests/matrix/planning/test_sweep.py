@@ -5,7 +5,7 @@ import yaml
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from matrix.config.axes import Axes
+from matrix.config.axes import AxisResolver
 from matrix.config.catalog import Catalog
 from matrix.config.command_line.argv import parse_command_line
 from matrix.config.command_line.compose import compose_requests
@@ -25,7 +25,7 @@ def cells(write, tmp_path):
         path = write(f"sweep/{file}", content)
         line = parse_command_line([f"+sweep={path.stem}", *arguments, "--config-dir", str(tmp_path)])
         (request,) = compose_requests(line)
-        return expand(request, Axes(Catalog(line.config_dirs)), lambda *_: lambda _: None)
+        return expand(request, AxisResolver(Catalog(line.config_dirs)), lambda *_: lambda _: None)
 
     return expand_file
 
