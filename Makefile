@@ -34,11 +34,11 @@ test-latest:
 # The lowest releases that pyproject.toml admits.
 test-lowest:
 	$(MAKE) install VENV=.venv-lowest CONSTRAINTS=constraints-lowest.txt
-	.venv-lowest/bin/python -m matrix --config-dir tests/conf +sweep=lowest device=cpu
+	.venv-lowest/bin/python -m matrix --config-dir tests/support/conf +sweep=lowest device=cpu
 
 # The scripts that confirm the engines' faults, and the release's own pytest example.
 test-scripts: install
-	$(BIN)/python -m pytest -m scripts tests/test_engine_faults.py
+	$(BIN)/python -m pytest -m scripts tests/optional/test_engine_faults.py
 	$(BIN)/python -m pytest tests/release/examples/test_parity.py
 
 test-trainers: install
@@ -66,7 +66,7 @@ $(LLAMA_CPP)/source:
 	mv $@.part $@
 
 test-slurm: install
-	tests/slurm/with_cluster.sh $(BIN)/python -m pytest -m slurm tests/slurm
+	tests/optional/slurm/with_cluster.sh $(BIN)/python -m pytest -m slurm tests/optional/slurm
 
 # LIMIT is the seconds that each part may take. The first part's include the install.
 test-gpu: say-where-from install

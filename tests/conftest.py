@@ -13,8 +13,18 @@ import pytest
 import yaml
 from hypothesis import settings
 
+from matrix.config.axes import AxisResolver
+from matrix.config.catalog import Catalog
+from matrix.config.command_line.argv import parse_command_line
+from matrix.config.command_line.compose import compose_requests
+from matrix.planning.probe import Prober
+from matrix.planning.workload import plan_workload
+from runners.execute.caching.cache import open_cache
+from runners.launch.launcher import Launcher
+
 ROOT = Path(__file__).parents[1]
-PLANTED = ROOT / "tests" / "conf"
+SUPPORT = ROOT / "tests" / "support"
+PLANTED = SUPPORT / "conf"
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -82,7 +92,7 @@ def run_matrix(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def run_planted(run_matrix):
-    """Runs the given cells, with the faulty backends of tests/conf at hand."""
+    """Runs the given cells, with the faulty backends of tests/support/conf at hand."""
 
     def run(cells, *arguments, **options):
         entries = ",".join("{" + cell.replace("=", ":").replace(" ", ",") + "}" for cell in cells)
@@ -146,3 +156,18 @@ def tiny_checkpoint(tmp_path_factory):
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_attention_heads": 2, "vocab_size": 64}
     LlamaForCausalLM(LlamaConfig(num_hidden_layers=2, **sizes)).save_pretrained(folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def plan_cell():
+    with Launcher() as launcher:
+
+        def plan(*arguments):
+            line = parse_command_line([*arguments, "dry_run=true"])
+            requests = compose_requests(line)
+            (task,) = plan_workload(
+                requests, AxisResolver(Catalog(line.config_dirs)), Prober(launcher, open_cache(1)), False
+            ).selected
+            return task.cell
+
+        yield plan
