@@ -20,8 +20,8 @@ from matrix.running.out import new_folder
 from reports.grid import cell_name, printable
 from runners.errors import TooOld, UsageError
 from runners.launch.launcher import Launcher
-from runners.privacy.declared import as_setting
 from runners.privacy.redactor import redact_message
+from runners.privacy.secrets.declared import as_setting
 from runners.result import CellResult, CheckResult, Status
 
 Verdict = dict[str, Status]  # by check, and by cell if there are several

@@ -24,7 +24,7 @@ from matrix.config.command_line.argv import parse_command_line
 from matrix.config.command_line.compose import compose_requests
 from matrix.running.out import read_plan, read_result
 from runners.base.records import write_atomically
-from runners.privacy.declared import as_setting
+from runners.privacy.secrets.declared import as_setting
 from runners.result import Status
 
 LIMITS = "limits.yaml"

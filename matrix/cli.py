@@ -34,9 +34,9 @@ from runners.errors import UsageError
 from runners.execute.caching.cache import open_cache
 from runners.launch.launcher import Launcher
 from runners.launch.machine.devices import survey_machine
-from runners.privacy.declared import Declared, as_setting, references, set_declared
+from runners.privacy.published.results import shown_config
 from runners.privacy.redactor import Redactor, redact_message
-from runners.privacy.results import shown_config
+from runners.privacy.secrets.declared import DeclaredValues, as_setting, references, set_declared
 
 if TYPE_CHECKING:
     import pandas
@@ -58,7 +58,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def execute(arguments: Sequence[str]) -> Outcome | None:
     """Runs a command line. Returns None if it only prints something, as `--help` and a dry run do."""
-    set_declared(Declared())
+    set_declared(DeclaredValues())
     line = parse_command_line(arguments)
     catalog = Catalog(line.config_dirs)
     if line.wants_help:

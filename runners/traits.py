@@ -16,10 +16,7 @@ class Anatomy(Record):
 
     embedding: str
     blocks: str
-    # These three are relative to a block. Where blocks differ, the first two are the commonest names.
-    attention: str
-    mlp: str
-    router: str | None
+    router: str | None  # relative to a block
     final_norm: str | None
     head: str
     # For each block, the parts that mix tokens and then its MLPs. "" is the whole block.
@@ -113,9 +110,7 @@ class Traits(Record):
             windows=(),
             moe_layers=(),
             tp_styles=(),
-            anatomy=Anatomy(
-                embedding="", blocks="", attention="", mlp="", router=None, final_norm=None, head=""
-            ),
+            anatomy=Anatomy(embedding="", blocks="", router=None, final_norm=None, head=""),
             parameters=ParameterSet(parameters={}, buffers={}, base_prefix=""),
             config=ConfigFields(values={}, changed=(), aliases={}),
         )

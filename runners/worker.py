@@ -20,7 +20,7 @@ from runners.errors import UsageError, summarize
 from runners.jobs.endings import Crash, crash_file, done_file
 from runners.jobs.specs import Job, RankJob, ScriptJob
 from runners.launch.environment import hide_packages, job_environment
-from runners.privacy.specs import whole_spec
+from runners.privacy.published.specs import whole_spec
 from runners.provenance import watch
 
 _MODULES = {

@@ -7,7 +7,7 @@ from matrix.planning.workload import Workload
 from reports.grid import counted
 from runners.cell import Cell
 from runners.obstacles import with_way_out
-from runners.privacy.declared import as_setting
+from runners.privacy.secrets.declared import as_setting
 
 _GPUS_ON_A_NODE = 8
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from matrix.config.settings import Settings
 from runners.cell import CHECKS, Cell
 from runners.declared.check_specs import IDENTICAL
-from runners.privacy.declared import as_setting
+from runners.privacy.secrets.declared import as_setting
 
 # The settings that can change a verdict, each with the default that need not be repeated.
 _CARRIED = {

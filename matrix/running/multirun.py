@@ -25,12 +25,12 @@ from matrix.running.schedule import Scheduler
 from matrix.running.work import Assignment
 from reports.formats.progress import live_progress
 from runners.launch.launcher import Launcher
-from runners.privacy.declared import set_declared
-from runners.privacy.logs import copying_logs
 from runners.privacy.private import keep, private_folder, release
+from runners.privacy.published.logs import copying_logs
+from runners.privacy.published.results import shown_id
 from runners.privacy.redactor import Redactor, redact_message
-from runners.privacy.results import shown_id
-from runners.privacy.values import command_values
+from runners.privacy.secrets.declared import set_declared
+from runners.privacy.secrets.values import command_values
 
 # Hydra's basic launcher runs jobs in the driver's process, where they can reuse its warm parents. The key is
 # the process id, so that a job in any other process starts parents of its own.

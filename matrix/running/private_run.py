@@ -8,12 +8,12 @@ from matrix.planning.planner import Task
 from matrix.running.ownership import clear_cell
 from runners.cell import Cell
 from runners.execute.runner import Runner
-from runners.privacy.dependencies import are_unchanged, store_dependencies
-from runners.privacy.logs import copying_logs
 from runners.privacy.private import keep, keyed_digest, private_folder
+from runners.privacy.published.dependencies import are_unchanged, store_dependencies
+from runners.privacy.published.logs import copying_logs
+from runners.privacy.published.results import shown_config, shown_result
+from runners.privacy.published.specs import store_spec
 from runners.privacy.redactor import Redactor, redactor_of
-from runners.privacy.results import shown_config, shown_result
-from runners.privacy.specs import store_spec
 from runners.provenance.inventory import DEPENDENCIES, Dependencies
 from runners.result import CellResult
 

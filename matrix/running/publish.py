@@ -14,7 +14,7 @@ from matrix.running.withdrawal import forget_withdrawn
 from reports.formats.files import write_reports
 from reports.formats.terminal import print_report
 from reports.report import Report
-from runners.privacy.declared import as_setting
+from runners.privacy.secrets.declared import as_setting
 from runners.result import CellResult
 
 _LEFT_UNREAD = GetPydanticSchema(lambda *_: core_schema.typed_dict_schema({}, extra_behavior="ignore"))

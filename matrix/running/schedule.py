@@ -15,7 +15,7 @@ from runners.execute.runner import Runner
 from runners.launch.launcher import JobFailed, Launcher, Stopped
 from runners.launch.machine.devices import choose_device, survey_machine
 from runners.launch.machine.pool import Pool
-from runners.privacy.results import shown_id
+from runners.privacy.published.results import shown_id
 from runners.result import CellResult
 
 _POLL_SECONDS = 0.3

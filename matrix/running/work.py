@@ -8,8 +8,8 @@ from matrix.planning.planner import Task
 from matrix.planning.workload import Workload
 from matrix.running.out import PlannedCell, RunPlan
 from runners.base.records import Record
-from runners.privacy.declared import Declared, as_setting, declared
-from runners.privacy.results import shown_axes, shown_id
+from runners.privacy.published.results import shown_axes, shown_id
+from runners.privacy.secrets.declared import DeclaredValues, as_setting, declared
 
 
 class Assignment(Record):
@@ -18,7 +18,7 @@ class Assignment(Record):
     out: Path
     run_id: str
     tasks: tuple[Task, ...]
-    declared: Declared
+    declared: DeclaredValues
     # The rest are the settings of the same names.
     device: Literal["auto", "cpu", "cuda"]
     jobs: int | None

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runners.confinement.journal import Journal, Refused, WriteRefused
+from runners.confinement.journal import Journal, Refusal, WriteRefused
 from runners.confinement.places import Places
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT
@@ -71,7 +71,7 @@ class Guard:
         if self.places.allows(path):
             return
         if "__pycache__" not in path.parts:  # numba tries there first, and does without
-            self._journal.add(Refused(path=_printable(path)))
+            self._journal.add(Refusal(path=_printable(path)))
         raise WriteRefused(errno.EACCES, "matrix lets a script write only in its own folders", str(path))
 
 

@@ -19,7 +19,7 @@ class WriteRefused(PermissionError):
     """A script tried to change `filename`."""
 
 
-class Refused(Record):
+class Refusal(Record):
     kind: Literal["refused"] = "refused"
     path: str
 
@@ -37,7 +37,7 @@ class Unguarded(Record):
     kind: Literal["unguarded"] = "unguarded"
 
 
-Event = Refused | Moved | Unguarded
+Event = Refusal | Moved | Unguarded
 _EVENT: TypeAdapter[Event] = TypeAdapter(Event)
 
 
@@ -51,7 +51,7 @@ class Journal:
             self._added.add(event)
             with self._file.open("a", encoding="utf-8") as file:
                 file.write(event.model_dump_json() + "\n")
-            if isinstance(event, Refused):
+            if isinstance(event, Refusal):
                 os.write(2, f"matrix: refused a change to {event.path}\n".encode())
 
 
@@ -60,7 +60,7 @@ def notes(folder: Path, name: str) -> list[str]:
     events, found = _read(folder), []
     if moved := _paths(events, Moved):
         found.append(f"{name} got an empty folder of its own in place of {moved}.")
-    if refused := _paths(events, Refused):
+    if refused := _paths(events, Refusal):
         found.append(f"{name} tried to change {refused}. That was refused, and it carried on.")
     if Unguarded() in events:
         found.append(
@@ -77,7 +77,7 @@ def explain(error: BaseException, message: str, folder: Path, refusal: int | Non
         if isinstance(cause, WriteRefused):
             return f"the script tried to change {cause.filename}, outside its own folders. {_FIX}"
     events = _read(folder)
-    if refused := _paths(events, Refused):
+    if refused := _paths(events, Refusal):
         return f"matrix refused the script a change to {refused}. {_FIX}. After that, {message}"
     if refusal and (line := _line_with(os.strerror(refusal), error)):
         return f"a script may write only in its own folders, and this one met: {line}. {_FIX}. Then {message}"
@@ -92,7 +92,7 @@ def _read(folder: Path) -> list[Event]:
     return [_EVENT.validate_json(line) for file in files for line in file.read_bytes().split(b"\n")[:-1]]
 
 
-def _paths(events: list[Event], kind: type[Refused | Moved]) -> str:
+def _paths(events: list[Event], kind: type[Refusal | Moved]) -> str:
     paths = list(dict.fromkeys(event.path for event in events if isinstance(event, kind)))
     return f"{paths[0]} and {len(paths) - 1} more" if len(paths) > 2 else " and ".join(paths)
 

@@ -26,7 +26,7 @@ _OF_THE_ALLOCATION = (
 _FIX = "run matrix where Slurm's commands work, or leave the cell out with max_ranks="
 
 
-class Span(Record):
+class NodePlan(Record):
     spec: Path
     logs: tuple[Path, ...]  # by rank
     shares: tuple[int, ...]  # the number of ranks on each node
@@ -59,12 +59,14 @@ class SpanningJob:
         try:
             if reason := why_cannot_span():
                 raise UsageError(reason)
-            span = Span(spec=spec, logs=tuple(logs), shares=shares, address=_first_node(), port=_free_port())
+            plan = NodePlan(
+                spec=spec, logs=tuple(logs), shares=shares, address=_first_node(), port=_free_port()
+            )
         except UsageError as error:
             # Recording the error as a crash of rank 0 fails this cell alone, and lets the run go on.
             Crash(time=0, message=str(error), is_usage_error=True).write(crash_file(spec, 0))
             return
-        span.write(request := spec.with_suffix(".span.json"))
+        plan.write(request := spec.with_suffix(".span.json"))
         inherited = {
             name: value
             for name, value in os.environ.items()

@@ -26,9 +26,12 @@ _GRACE_SECONDS, _SIGNAL_SECONDS = 0.3, 1.5
 
 
 class JobFailed(Exception):
-    def __init__(self, status: Status, reason: str, log: Path | None = None, by_user: bool = False) -> None:
+    """A job crashed or ran out of time. `log` is that of the process which is to blame."""
+
+    def __init__(self, status: Status, reason: str, log: Path | None = None) -> None:
         super().__init__(reason)
-        self.status, self.log, self.by_user = status, log, by_user
+        self.status = status
+        self.log = log
 
 
 class Stopped(Exception):
@@ -244,9 +247,11 @@ def _first_failure(spec: Path, failed: dict[int, Process], logs: Sequence[Path])
     causes = [rank for rank in silent if failed[rank].exit_code != -signal.SIGABRT or not crashes]
     if causes:
         rank = min(causes, key=lambda rank: failed[rank].order)
-        message, by_user = describe_exit(failed[rank].exit_code or 0), False
+        message = describe_exit(failed[rank].exit_code or 0)
     else:
         rank = min(crashes, key=lambda rank: crashes[rank].time)
-        message, by_user = crashes[rank].message, crashes[rank].is_usage_error
+        message = crashes[rank].message
+        if crashes[rank].is_usage_error:
+            return JobFailed(Status.ERROR, message, logs[rank])
     who = spec.stem if len(logs) == 1 else f"{spec.stem}, rank {rank}"
-    return JobFailed(Status.ERROR, message if by_user else f"{who}: {message}", logs[rank], by_user)
+    return JobFailed(Status.ERROR, f"{who}: {message}", logs[rank])

@@ -14,16 +14,15 @@ IGNORED = -100
 
 
 class Document(Record):
-    ids: tuple[int, ...]
-    first_labelled: int  # the first position whose prediction enters the loss
-    targets: tuple[int, ...] | None = None  # a label for each position, in place of those
+    """One sequence of tokens. Attention never crosses from one document into another."""
 
-    @property
-    def labels(self) -> list[int]:
-        """For each position, the token that it must predict, or -100."""
-        if self.targets is not None:
-            return list(self.targets)
-        return [IGNORED] * self.first_labelled + [*self.ids[self.first_labelled + 1 :], IGNORED]
+    ids: tuple[int, ...]
+    labels: tuple[int, ...]  # already shifted: for each position, the token that it must predict, or -100
+
+    @classmethod
+    def labelled_from(cls, ids: Sequence[int], first: int = 0) -> "Document":
+        """A document in which each position from `first` on predicts the next token."""
+        return cls(ids=ids, labels=[IGNORED] * first + [*ids[first + 1 :], IGNORED])
 
 
 class Row(Record):

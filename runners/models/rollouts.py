@@ -25,16 +25,12 @@ def make_request(cell: Cell, batch: Batch) -> Request:
 
 
 def scored_batch(rollout: Rollout) -> Batch:
-    """Its labels are the generated tokens. The last of them is never an input."""
-    documents = (
-        Document(
-            ids=(*prompt, *each.tokens[:-1]),
-            first_labelled=len(prompt) - 1,
-            targets=(*[IGNORED] * (len(prompt) - 1), *each.tokens),
-        )
-        for prompt, each in zip(rollout.request.prompts, rollout.generations, strict=True)
-    )
-    return Batch(rows=[Row(documents=[document]) for document in documents])
+    """The rollout as a batch whose labels are the generated tokens. The last of those is never an input."""
+    rows = []
+    for prompt, generation in zip(rollout.request.prompts, rollout.generations, strict=True):
+        labels = [IGNORED] * (len(prompt) - 1) + list(generation.tokens)
+        rows.append(Row(documents=[Document(ids=(*prompt, *generation.tokens[:-1]), labels=labels)]))
+    return Batch(rows=rows)
 
 
 def token_numbers(request: Request, positions: Tensor) -> Tensor:

@@ -11,21 +11,23 @@ from urllib.parse import quote, unquote
 from pydantic_core import to_json
 
 from runners.cell import Cell
-from runners.privacy.declared import declared, reference_to, references
 from runners.privacy.harmless import SHORTEST_SECRET, is_own_text, is_path
-from runners.privacy.named_files import NamedFiles
-from runners.privacy.rows import Rows, rows_of, strings_in
-from runners.privacy.shapes import BLANK, Span, blank, secret_spans
-from runners.privacy.unknown_rows import quoted_text_spans, token_id_spans
-from runners.privacy.values import Labels, backend_values, command_values, secrets_in
+from runners.privacy.rows.known import KnownRows, rows_of, strings_in
+from runners.privacy.rows.named_files import NamedFiles
+from runners.privacy.rows.unknown import quoted_text_spans, token_id_spans
+from runners.privacy.secrets.declared import declared, reference_to, references
+from runners.privacy.secrets.patterns import BLANK, Span, blank, secret_spans
+from runners.privacy.secrets.values import Labels, backend_values, command_values, secrets_in
 
 _TELLING_START = 12  # characters. A message that is cut short may end in the start of a secret
 
-Finder = Callable[[str], Iterator[Span]]
+SpanFinder = Callable[[str], Iterator[Span]]
 
 
 class Redactor:
-    def __init__(self, labels: Labels, rows: Sequence[Rows] = (), forms: Sequence[Finder] = ()) -> None:
+    def __init__(
+        self, labels: Labels, rows: Sequence[KnownRows] = (), forms: Sequence[SpanFinder] = ()
+    ) -> None:
         self.labels, self._finders = labels, [*(known.spans for known in rows), *forms]
         self._values = _compiled(tuple(labels.items()))
         self._filled = {
@@ -45,7 +47,7 @@ class Redactor:
         return blank(text, [span for find in self._finders for span in find(text)])
 
 
-class _Values:
+class _SecretBlanker:
     def __init__(self, labels: Sequence[tuple[str, str]]) -> None:
         self._labels = {spelling: label for value, label in labels for spelling in _spellings(value)}
         self._labels |= labels
@@ -64,7 +66,7 @@ class _Values:
         return blank(text, list(secret_spans(text)))
 
 
-_compiled = functools.lru_cache(64)(_Values)
+_compiled = functools.lru_cache(64)(_SecretBlanker)
 
 
 def _pattern_of(value: str) -> str:
@@ -99,7 +101,7 @@ def redactor_of(cell: Cell) -> Redactor:
     cells = [cell, cell.twin] if cell.twin else [cell]
     backends = [backend for one in cells for backend in (one.backend, one.sampler) if backend]
     labels = command_values(public=" ".join(vars(cell.axes).values()))
-    rows: list[Rows] = []
+    rows: list[KnownRows] = []
     for backend in backends:
         labels |= backend_values(backend)
         if cell.runnable:
@@ -110,7 +112,7 @@ def redactor_of(cell: Cell) -> Redactor:
     labels |= references()
     if cell.input.prompts:
         rows.append(_prompt_rows(to_json(cell.input.prompts)))
-    forms: list[Finder] = []
+    forms: list[SpanFinder] = []
     if any(backend.script for backend in backends):
         forms = [token_id_spans, quoted_text_spans]
     elif cell.input.prompts:
@@ -119,5 +121,5 @@ def redactor_of(cell: Cell) -> Redactor:
 
 
 @functools.lru_cache(8)
-def _prompt_rows(prompts: bytes) -> Rows:
-    return Rows(strings_in(json.loads(prompts)))
+def _prompt_rows(prompts: bytes) -> KnownRows:
+    return KnownRows(strings_in(json.loads(prompts)))

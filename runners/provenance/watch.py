@@ -56,7 +56,7 @@ def start() -> None:
     if isinstance(os.environ, _Environment):
         return
     os.environ.__class__ = _Environment
-    sys.meta_path.insert(0, _Finder)
+    sys.meta_path.insert(0, _ImportWatcher)
     for name, module in list(sys.modules.items()):
         if isinstance(module, ModuleType) and isinstance(file := vars(module).get("__file__"), str):
             _imports.add(name.partition(".")[0])
@@ -163,7 +163,7 @@ def _noting_path(test: Callable[..., bool]) -> Callable[..., bool]:
     return noting
 
 
-class _Finder:
+class _ImportWatcher:
     """Finds nothing. It sees the imports that fail too, which a new file or package would change."""
 
     @staticmethod

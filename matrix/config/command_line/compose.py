@@ -19,7 +19,7 @@ from matrix.config.files.paths import CONF
 from matrix.config.settings import Settings
 from runners.base.schema import validate
 from runners.errors import UsageError
-from runners.privacy.declared import note_references
+from runners.privacy.secrets.declared import note_references
 
 MAX_JOBS = 10_000
 # These settings cannot vary between jobs, since a multirun has one folder, one set of reports and one exit

@@ -10,8 +10,8 @@ from omegaconf.errors import OmegaConfBaseException
 
 from matrix.config.files.text import read_text
 from runners.errors import UsageError
-from runners.privacy.declared import note_given, note_references
-from runners.privacy.rows import strings_in
+from runners.privacy.rows.known import strings_in
+from runners.privacy.secrets.declared import note_given, note_references
 
 MAX_MEGABYTES = 1
 MAX_VALUES = 1_000_000

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from runners.declared.serving import KEY_VARIABLE
 from runners.errors import UsageError
-from runners.privacy.shapes import BLANK
+from runners.privacy.secrets.patterns import BLANK
 
 
 class Unreachable(UsageError):

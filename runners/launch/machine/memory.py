@@ -11,7 +11,7 @@ import psutil
 
 
 @dataclass(frozen=True)
-class _Names:
+class _CgroupNames:
     """What one version of cgroups calls its figures."""
 
     limits: tuple[str, ...]
@@ -20,11 +20,11 @@ class _Names:
 
 
 _NAMES = {
-    "cgroup": _Names(
+    "cgroup": _CgroupNames(
         ("memory.limit_in_bytes",), "memory.usage_in_bytes", ("total_active_file", "total_inactive_file")
     ),
     # Beyond memory.high a job is not killed, but without swap it all but stops.
-    "cgroup2": _Names(
+    "cgroup2": _CgroupNames(
         ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file", "slab_reclaimable")
     ),
 }
@@ -66,7 +66,7 @@ def granted_by_slurm(env: Mapping[str, str]) -> int | None:
     return None
 
 
-def _cgroups(process: Path) -> Iterator[tuple[Path, _Names]]:
+def _cgroups(process: Path) -> Iterator[tuple[Path, _CgroupNames]]:
     """The process's cgroups and their ancestors, since Slurm sets the limit some levels above a task."""
     own: dict[str, Path] = {}
     for line in _read(process / "cgroup").splitlines():

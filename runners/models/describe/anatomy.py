@@ -1,7 +1,6 @@
 """Reads a model as a tree: its list of blocks, and in each block the parts that mix tokens and the MLPs."""
 
 import re
-from collections import Counter
 
 from torch import nn
 from transformers import PreTrainedModel
@@ -23,17 +22,14 @@ def find_anatomy(model: PreTrainedModel) -> Anatomy:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if embedding not in names or head not in names:
         raise Untestable(f"{type(model).__name__} does not name its embedding and its head")
-    parts = tuple(map(_parts, blocks))
     routers = {_router(block) for block in blocks if has_experts(block)}
     return Anatomy(
         embedding=names[embedding],
         blocks=names[blocks],
-        attention=_commonest(parts, Role.ATTENTION),
-        mlp=_commonest(parts, Role.MLP),
         router=routers.pop() if len(routers) == 1 else None,
         final_norm=names.get(_find_final_norm(model.get_submodule(names[blocks].rpartition(".")[0]))),
         head=names[head],
-        parts=parts,
+        parts=tuple(map(_parts, blocks)),
     )
 
 
@@ -81,8 +77,3 @@ def _role_of_part(name: str, child: nn.Module) -> Role | None:
 def _router(block: nn.Module) -> str | None:
     routers = [name for name, module in block.named_modules() if type(module).__name__.endswith("Router")]
     return routers[0] if len(routers) == 1 else None
-
-
-def _commonest(parts: tuple[dict[str, Role], ...], wanted: Role) -> str:
-    counts = Counter(name for block in parts for name, role in block.items() if role is wanted)
-    return counts.most_common(1)[0][0] if counts else ""

@@ -15,7 +15,7 @@ from runners.models.batch import Batch, Document, Microbatch, Row
 from runners.models.describe.rounding import WatchRounding
 from runners.models.hf.calls import forward_inputs, loss_inputs, reference_inputs
 from runners.models.hf.config import EAGER_KERNELS, build_empty, without_noise
-from runners.models.hf.frame import Frame, call_stem, materialize
+from runners.models.hf.module_runner import ModuleRunner, call_stem, materialize
 from runners.models.hf.routers import FollowRouting, logits_and_counts
 from runners.models.miniature.weights import revealing_weights
 from runners.traits import Behaviour, LossCall, Traits
@@ -80,7 +80,7 @@ def _require_run_from_ids(model: PreTrainedModel, microbatch: Microbatch) -> Non
 
 def _microbatch(vocab_size: int) -> Microbatch:
     ids = torch.randint(vocab_size, (_ROWS, _LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
-    rows = tuple(Row(documents=(Document(ids=row, first_labelled=0),)) for row in ids)
+    rows = tuple(Row(documents=(Document.labelled_from(row),)) for row in ids)
     return Batch(rows=rows).microbatches()[0]
 
 
@@ -122,7 +122,7 @@ def _is_chain(
     names = traits.anatomy
     embedding = model.get_submodule(names.embedding)
     try:
-        frame = Frame(build, traits, _CPU)
+        frame = ModuleRunner(build, traits, _CPU)
         materialize(stem := frame.new_stem(), _CPU)
         stem.load_state_dict(model.get_submodule(names.stack).state_dict(), strict=False)
         hidden = call_stem(stem.eval(), embedding(microbatch.input_ids), microbatch)

@@ -67,4 +67,4 @@ def _random_document(length: int, vocab_size: int, rng: random.Random) -> Docume
     Microbatches then differ in their number of labels, which exposes a loss that averages their means.
     """
     ids = tuple(rng.randrange(vocab_size) for _ in range(length))
-    return Document(ids=ids, first_labelled=rng.randrange(max(1, 2 * (length - 1) // 3)))
+    return Document.labelled_from(ids, rng.randrange(max(1, 2 * (length - 1) // 3)))

@@ -20,7 +20,7 @@ def make_long_row(cell: Cell) -> Batch | None:
         return None
     rng = random.Random(f"long row {cell.seed}")
     ids = tuple(rng.randrange(traits.vocab_size) for _ in range(length))
-    return Batch(rows=(Row(documents=(Document(ids=ids, first_labelled=0),)),))
+    return Batch(rows=(Row(documents=(Document.labelled_from(ids),)),))
 
 
 def read_long_row(folder: Path) -> Batch | None:

@@ -107,8 +107,8 @@ class PromptDocuments:
             stop = min(stop, start + room)
             if stop <= start:
                 break
-            targets = tokens.labels and (*tokens.labels[start + 1 : stop], IGNORED)
-            documents.append(Document(ids=tokens.ids[start:stop], first_labelled=0, targets=targets))
+            labels = (tokens.labels or tokens.ids)[start + 1 : stop]
+            documents.append(Document(ids=tokens.ids[start:stop], labels=(*labels, IGNORED)))
             room -= stop - start
         return documents
 

@@ -9,7 +9,7 @@ from typing import Any
 from runners.declared.prompts import Chat, Tokens
 from runners.models.batch import IGNORED
 
-Span = tuple[int, int]  # of characters
+CharRange = tuple[int, int]  # start and stop, in a text
 _MARKS_TURNS = re.compile(r"\{%-?\s*generation\s*-?%\}")
 _ANCHOR = 20  # characters of a turn by which it is found again
 
@@ -55,7 +55,7 @@ class RenderedChat:
         labels = [token if is_said else IGNORED for token, is_said in zip(ids, mask, strict=True)]
         return Tokens(ids=ids, labels=labels) if any(mask) else None
 
-    def turns(self) -> Iterator[Span]:
+    def turns(self) -> Iterator[CharRange]:
         """Each of the assistant's, from the end of its header to the end of the token that closes it.
 
         The text up to a turn is usually a prefix of the whole. Where a template rewrites earlier turns, as

@@ -11,7 +11,7 @@ from runners.declared.prompts import Chat, Completion, Message, Prompt, Tokens
 from runners.errors import UsageError
 from runners.models.batch import IGNORED
 from runners.models.checkpoint.files import has_tokenizer
-from runners.models.inputs.rendered_chat import RenderedChat, Span, num_shared
+from runners.models.inputs.rendered_chat import CharRange, RenderedChat, num_shared
 
 _REFUSALS = (TemplateError, TypeError, ValueError)
 _QUOTED = 12  # characters of a row that make an error a quotation of it
@@ -84,7 +84,7 @@ class Encoder:
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def _labelled(
-        self, text: str, spans: Sequence[Span] | None, chat: Chat, add_special_tokens: bool
+        self, text: str, spans: Sequence[CharRange] | None, chat: Chat, add_special_tokens: bool
     ) -> Tokens:
         """With no spans, or for a question alone, every token is labelled."""
         ids = self._ids(text, add_special_tokens)
@@ -132,9 +132,9 @@ def _quotes(error: str, chat: Chat) -> bool:
     return any(piece in row for piece in pieces) or any(content in error for content in short)
 
 
-def _plain_text(messages: Sequence[Message]) -> tuple[str, list[Span]]:
+def _plain_text(messages: Sequence[Message]) -> tuple[str, list[CharRange]]:
     """The messages joined by line breaks, and where each of them lies."""
-    text, spans = "", list[Span]()
+    text, spans = "", list[CharRange]()
     for message in messages:
         if spans:
             text += "\n"

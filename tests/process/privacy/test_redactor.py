@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from runners.privacy.declared import Declared, set_declared
 from runners.privacy.private import delete_abandoned, keep, private_folder
+from runners.privacy.secrets.declared import Declared, set_declared
 
 
 @pytest.fixture(autouse=True)

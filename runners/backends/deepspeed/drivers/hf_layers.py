@@ -21,7 +21,7 @@ from runners.backends.hf.model import (
 from runners.backends.protocol import Setup
 from runners.models.batch import Microbatch
 from runners.models.hf.config import build_empty
-from runners.models.hf.frame import Frame, call_stem, materialize
+from runners.models.hf.module_runner import ModuleRunner, call_stem, materialize
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 
@@ -32,7 +32,7 @@ class HfLayers:
         # This model has no weights yet. Each stage takes the modules that it needs from it and fills them.
         self.model = self._empty_model()
         self.details = describe_kernels(self.model.config)
-        self._frame = Frame(self._empty_model, setup.traits, setup.device)
+        self._runner = ModuleRunner(self._empty_model, setup.traits, setup.device)
         self._owned: dict[str, nn.Module] = {}
 
     def _empty_model(self) -> PreTrainedModel:
@@ -46,14 +46,14 @@ class HfLayers:
         embedding = Step, feed, partial(self._take, names.embedding), call_plainly
         first, last = (
             LayerSpec(*embedding),
-            LayerSpec(Step, feed, partial(self._take, names.head), self._frame.call_head),
+            LayerSpec(Step, feed, partial(self._take, names.head), self._runner.call_head),
         )
         if self.setup.traits.tied:
             tie = partial(TiedLayerSpec, "embedding", *embedding, tied_weight_attr=["inner.weight"])
-            first, last = tie(), tie(forward_fn=lambda step, flow: step(flow, self._frame.call_tied_head))
+            first, last = tie(), tie(forward_fn=lambda step, flow: step(flow, self._runner.call_tied_head))
         blocks = [
             LayerSpec(
-                Block, feed, partial(self._take, f"{names.blocks}.{i}"), partial(self._frame.call_block, i)
+                Block, feed, partial(self._take, f"{names.blocks}.{i}"), partial(self._runner.call_block, i)
             )
             for i in range(self.setup.traits.num_layers)
         ]
@@ -69,7 +69,7 @@ class HfLayers:
         return self._own(name, self.model.get_submodule(name))
 
     def _take_stem(self) -> nn.Module:
-        return self._own(self.names.stack, self._frame.new_stem())
+        return self._own(self.names.stack, self._runner.new_stem())
 
     def _own(self, prefix: str, module: nn.Module) -> nn.Module:
         materialize(module, self.setup.device)

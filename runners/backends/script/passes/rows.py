@@ -48,7 +48,7 @@ class Inputs:
             ids, own, starts = (field[real].tolist() for field in fields)
             edges = [*itertools.compress(itertools.count(), starts), len(ids)]
             documents = tuple(
-                Document(ids=ids[start:stop], first_labelled=0, targets=own[start:stop])
+                Document(ids=ids[start:stop], labels=own[start:stop])
                 for start, stop in itertools.pairwise(edges)
             )
             rows.append(Row(documents=documents, rank=rank, microbatch=microbatch))

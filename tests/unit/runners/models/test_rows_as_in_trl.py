@@ -94,7 +94,7 @@ def ours(path, model, num_rows):
 
 
 def as_pairs(batch):
-    return [(list(document.ids), document.labels[:-1]) for document in batch.documents]
+    return [(list(document.ids), list(document.labels[:-1])) for document in batch.documents]
 
 
 @pytest.mark.parametrize("shape", ROWS)
@@ -114,7 +114,7 @@ def test_assistant_only_loss_labels_the_same_words(model, trainer_of, write):
     (theirs,) = trainer.train_dataset
     assert list(document.ids) == theirs["input_ids"]
     # TRL's copy of the template also labels the line break after the turn's closing token.
-    assert document.labels[:-2] == theirs["labels"][1:-1]
+    assert list(document.labels[:-2]) == theirs["labels"][1:-1]
 
 
 def test_what_trl_packed_and_saved_gives_the_batch_of_its_collator(model, trainer_of, write, tmp_path):

@@ -11,15 +11,15 @@ from matrix.config.command_line.compose import compose_requests
 from runners.cell import Backend
 from runners.declared.script import Script
 from runners.errors import UsageError
-from runners.privacy.declared import Declared, as_setting, set_declared
-from runners.privacy.dependencies import are_unchanged, store_dependencies
-from runners.privacy.logs import copying_logs
-from runners.privacy.named_files import NamedFiles
 from runners.privacy.private import keyed_digest
+from runners.privacy.published.dependencies import are_unchanged, store_dependencies
+from runners.privacy.published.logs import copying_logs
+from runners.privacy.published.results import shown_config
 from runners.privacy.redactor import Redactor, redact_message
-from runners.privacy.results import shown_config
-from runners.privacy.rows import Rows, rows_of
-from runners.privacy.values import backend_values
+from runners.privacy.rows.known import KnownRows, rows_of
+from runners.privacy.rows.named_files import NamedFiles
+from runners.privacy.secrets.declared import DeclaredValues, as_setting, set_declared
+from runners.privacy.secrets.values import backend_values
 from runners.provenance.inventory import Inventory
 from runners.provenance.reads import Reads, signature
 
@@ -29,9 +29,9 @@ ROW = 'Dr. Müller wrote:\n"the patient in bed nine" needs a second dose'
 
 @pytest.fixture(autouse=True)
 def nothing_declared():
-    set_declared(Declared())
+    set_declared(DeclaredValues())
     yield
-    set_declared(Declared())
+    set_declared(DeclaredValues())
 
 
 @pytest.mark.parametrize(
@@ -102,7 +102,7 @@ def test_a_scripts_arguments_as_they_are_stored(tmp_path, line, shown):
 
 @pytest.mark.parametrize("spell", [str, repr, json.dumps, lambda row: row[19:]])
 def test_a_row_is_blanked_in_any_spelling(spell):
-    blanked = Redactor({}, [Rows([ROW])]).output(f"sample 3 is {spell(ROW)}; loss 2.5")
+    blanked = Redactor({}, [KnownRows([ROW])]).output(f"sample 3 is {spell(ROW)}; loss 2.5")
     assert blanked.startswith("sample 3 is ")
     assert blanked.endswith("; loss 2.5")
     assert not [word for word in ("ller", "patient", "nine", "dose") if word in blanked]

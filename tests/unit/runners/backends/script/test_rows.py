@@ -7,9 +7,7 @@ from hypothesis import strategies as st
 from runners.backends.script.passes.rows import Inputs, shifted, targets_from_gradient
 from runners.models.batch import IGNORED, Batch, Document, Row, visible_positions
 
-DOCUMENTS = st.lists(st.integers(1, 9), min_size=2, max_size=5).map(
-    lambda ids: Document(ids=ids, first_labelled=0)
-)
+DOCUMENTS = st.lists(st.integers(1, 9), min_size=2, max_size=5).map(lambda ids: Document.labelled_from(ids))
 
 
 def documents_of(arguments, labels):

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from runners.privacy.harmless import is_own_text
-from runners.privacy.named_files import MAX_DATA_FILES
-from runners.privacy.shapes import Span
+from runners.privacy.rows.named_files import MAX_DATA_FILES
+from runners.privacy.secrets.patterns import Span
 
 MAX_CHARACTERS = 4_000_000  # of one file, and of one prompt
 _WINDOW = 4  # this many words of a row, in order, give it away
@@ -19,7 +19,7 @@ _SHORTEST = 12  # characters
 _WORD = re.compile(r"\\[nrt]|((?:\\u[0-9a-f]{4}|\w)+)")
 
 
-class Rows:
+class KnownRows:
     def __init__(self, texts: Iterable[str]) -> None:
         self._marks: set[int] = set()
         for text in texts:
@@ -64,26 +64,26 @@ def strings_in(data: Any) -> Iterator[str]:
             yield from strings_in(child)
 
 
-def rows_of(file: Path) -> Rows:
+def rows_of(file: Path) -> KnownRows:
     try:
         return _rows_of(file, file.stat().st_mtime_ns)
     except (OSError, EOFError, ValueError, ImportError):  # the script cannot read it either
-        return Rows([])
+        return KnownRows([])
 
 
 @functools.lru_cache(MAX_DATA_FILES)
-def _rows_of(file: Path, _changed: int) -> Rows:
+def _rows_of(file: Path, _changed: int) -> KnownRows:
     if file.suffix.lower() == ".parquet":
         from pyarrow import parquet  # an optional dependency
 
         batches = parquet.ParquetFile(file).iter_batches(1000)
-        return Rows(strings_in(next((batch.to_pylist() for batch in batches), [])))
+        return KnownRows(strings_in(next((batch.to_pylist() for batch in batches), [])))
     with (gzip.open if file.suffix.lower() == ".gz" else open)(file, "rb") as stream:
         text = stream.read(MAX_CHARACTERS).decode(errors="replace")
     if "json" in "".join(file.suffixes).lower():
-        return Rows(_json_strings(text))
+        return KnownRows(_json_strings(text))
     # A field of a table may be printed alone.
-    return Rows([text, *(re.split(r"[,;\t]", text) if "sv" in "".join(file.suffixes).lower() else [])])
+    return KnownRows([text, *(re.split(r"[,;\t]", text) if "sv" in "".join(file.suffixes).lower() else [])])
 
 
 def _json_strings(text: str) -> Iterator[str]:

@@ -5,12 +5,12 @@ from typing import Any
 
 from runners.base.records import digest
 from runners.cell import Cell, cell_id
-from runners.privacy.declared import as_setting
 from runners.privacy.harmless import is_harmless
 from runners.privacy.private import keyed_digest
 from runners.privacy.redactor import Redactor
-from runners.privacy.shapes import BLANK, is_label, is_secret_option
-from runners.privacy.values import flag_values, is_opaque
+from runners.privacy.secrets.declared import as_setting
+from runners.privacy.secrets.patterns import BLANK, is_label, is_secret_option
+from runners.privacy.secrets.values import flag_values, is_opaque
 from runners.result import Axes, CellResult
 
 # These fields hold only matrix's own words and figures, or are shown in another way.

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from runners.privacy.harmless import is_own_text
-from runners.privacy.shapes import Span
+from runners.privacy.secrets.patterns import Span
 
 # A shape has fewer numbers. A tensor's go on in the next line, and NumPy's have no commas.
 _IDS = re.compile(r"(?<![\w.-])-?\d{1,7}(?:(?:,\s*|\s+)-?\d{1,7}(?![\w.:-])){5,}")

@@ -9,24 +9,24 @@ from collections.abc import Iterable
 
 from runners.base.records import Record
 from runners.privacy.harmless import SHORTEST_SECRET, is_harmless, is_public_variable
-from runners.privacy.shapes import BLANK, blank, is_secret_variable, url_spans
+from runners.privacy.secrets.patterns import BLANK, blank, is_secret_variable, url_spans
 
 _REFERENCE = re.compile(r"""\$\{\s*oc\.env:\s*\\?['"]?([^\s{}$,'"\\]+)""")
 
 
-class Declared(Record):
+class DeclaredValues(Record):
     filled: dict[str, str] = {}  # by name, the values that replaced a `${oc.env:NAME}`
     given: frozenset[str] = frozenset()  # the values in each `env`
 
 
-_declared = Declared()
+_declared = DeclaredValues()
 
 
-def declared() -> Declared:
+def declared() -> DeclaredValues:
     return _declared
 
 
-def set_declared(values: Declared) -> None:
+def set_declared(values: DeclaredValues) -> None:
     """For a new command, or for a job that runs apart from the command that read the files."""
     global _declared
     _declared = values

@@ -45,7 +45,7 @@ class _Given(nn.Module):
         return self.output
 
 
-class Frame:
+class ModuleRunner:
     """Computes the blocks' arguments (masks, RoPE), and applies whatever follows the head, such as a cap."""
 
     def __init__(self, build: Callable[[], PreTrainedModel], traits: Traits, device: torch.device) -> None:

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from runners.cell import Backend
-from runners.privacy.declared import declared, references
 from runners.privacy.harmless import is_harmless, is_own_text, is_path, is_public_variable, may_be_password
-from runners.privacy.shapes import BLANK, is_secret_option, is_secret_variable, secret_spans
+from runners.privacy.secrets.declared import declared, references
+from runners.privacy.secrets.patterns import BLANK, is_secret_option, is_secret_variable, secret_spans
 
 Labels = dict[str, str]  # by value
 

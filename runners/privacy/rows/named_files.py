@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runners.cell import Backend
-from runners.privacy.values import flag_values
+from runners.privacy.secrets.values import flag_values
 
 MAX_DATA_FILES = 8
 _MAX_CONFIG_BYTES = 1 << 20

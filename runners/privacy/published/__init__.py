@@ -1,0 +1,1 @@
+"""The redacted form of each kind of file that reaches `out`."""

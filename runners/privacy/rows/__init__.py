@@ -1,0 +1,1 @@
+"""Finds rows of the user's data in a text."""
