@@ -6,14 +6,14 @@ import sys
 import pytest
 
 from runners.privacy.private import delete_abandoned, keep, private_folder
-from runners.privacy.secrets.declared import Declared, set_declared
+from runners.privacy.secrets.declared import DeclaredValues, set_declared
 
 
 @pytest.fixture(autouse=True)
 def nothing_declared():
-    set_declared(Declared())
+    set_declared(DeclaredValues())
     yield
-    set_declared(Declared())
+    set_declared(DeclaredValues())
 
 
 def test_a_private_folder_lasts_while_it_is_held_or_kept(tmp_path):
