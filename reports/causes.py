@@ -19,7 +19,7 @@ _NO_PART_OF_THE_CAUSE = re.compile(
 
 
 @dataclass(frozen=True)
-class Cause:
+class FailureGroup:
     cells: Sequence[CellResult]
     shared: str
     where: str
@@ -36,7 +36,7 @@ class Cause:
         return textwrap.shorten(f"{first.check} {first.status}: {first.reason}", 160, placeholder=" ...")
 
 
-def group_failures(failing: Sequence[Failure], results: Sequence[CellResult]) -> list[Cause]:
+def group_failures(failing: Sequence[Failure], results: Sequence[CellResult]) -> list[FailureGroup]:
     """A cell goes by its first check that fails, which explains the later ones."""
     groups: dict[tuple[str, ...], list[Failure]] = {}
     for result, checks in failing:
@@ -52,7 +52,7 @@ def group_failures(failing: Sequence[Failure], results: Sequence[CellResult]) ->
         cells, places = [result for result, _ in group], {checks[0].where for _, checks in group}
         example, checks = min(group, key=lambda failure: _complexity(failure[0]))
         where = places.pop() if len(places) == 1 else any_index
-        causes.append(Cause(cells, sharing.describe(cells, tried[name]), where, example, checks))
+        causes.append(FailureGroup(cells, sharing.describe(cells, tried[name]), where, example, checks))
     return sorted(causes, key=lambda cause: -len(cause.cells))
 
 

@@ -1,20 +1,16 @@
 """The first screen of every report: can I train on this, and what was not measured?"""
 
 import functools
-import re
 from collections import Counter
 from collections.abc import Callable
 
 from reports.grid import counted
 from reports.report import Report
+from runners.notes import NoteKind
 from runners.result import SHARED_GPU, CellResult, Status
 
 QUESTION, GAPS = "Can I train on this?", "Not measured"
 _WRONG, _KNOWN, _UNFINISHED, _UNJUDGED, _UNTRAINED, _TRAINED, _UNSUPPORTED = range(7)
-# The notes that narrow what a pass says.
-_NARROWING = re.compile(
-    r"depth= left|Only its text tower|judged by a fixed atol|not the whole product|floor of \w+ is unsteady"
-)
 _SHOW_TRAINING = {"grads", "step"}
 _HOW_CELLS_RAN: list[tuple[Callable[[CellResult], bool], str]] = [
     (lambda result: result.device == "cpu", "ran on the CPU, so GPU kernels and NCCL were not tested there"),
@@ -100,11 +96,11 @@ def gaps(report: Report) -> list[str]:
         lines.append(
             f"No cell ran in fp32, and 16 bits hide small faults such as a wrong epsilon. Run: {command}"
         )
-    if count := sum(any(note.startswith("Not witnessed") for note in result.notes) for result in ran):
+    if count := sum(NoteKind.NOT_WITNESSED in (result.note_kinds or ()) for result in ran):
         lines.append(
             f"In {counted(count, 'cell')}, a setting was not seen to take effect. The notes say which."
         )
-    lines += filter(_NARROWING.search, report.notes)
+    lines += [note for note, kind in report.notes.items() if kind is NoteKind.NOT_TESTED]
     if report.is_shard:
         lines.append(f"{counted(len(report.planned_elsewhere), 'cell')} of the sweep belong to other shards.")
     return lines

@@ -6,12 +6,14 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from reports.baseline import Baseline, Comparison, compare
-from reports.causes import Cause, group_failures
+from reports.causes import FailureGroup, group_failures
 from reports.grid import counted
-from runners.result import ALSO, SEVERITY, SHARED_GPU, CellResult, CheckResult, Status
+from reports.older_results import upgraded
+from runners.notes import NoteKind
+from runners.result import SEVERITY, SHARED_GPU, CellResult, CheckResult, Status
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Report:
     title: str
     results: Sequence[CellResult]
@@ -20,6 +22,9 @@ class Report:
     planned_elsewhere: frozenset[str] = frozenset()  # the cells of other shards
     interrupted: bool = False
     baseline: Baseline | None = None
+
+    def __post_init__(self) -> None:
+        self.results = [upgraded(result) for result in self.results]
 
     @property
     def is_shard(self) -> bool:
@@ -105,12 +110,17 @@ class Report:
         return [result for result in self.results if any(check.status.measured for check in result.checks)]
 
     @cached_property
-    def causes(self) -> list[Cause]:
+    def causes(self) -> list[FailureGroup]:
         return group_failures(self.failing, self.results)
 
     @cached_property
-    def notes(self) -> list[str]:
-        return list(dict.fromkeys(note for result in self.results for note in result.notes))
+    def notes(self) -> dict[str, NoteKind]:
+        """The notes of all cells, each once, with their kinds."""
+        return {
+            note: kind
+            for result in self.results
+            for note, kind in zip(result.notes, result.note_kinds or (), strict=True)
+        }
 
     def environments(self) -> list[str]:
         """Each device and set of versions, with the backends that ran on it where there are several."""
@@ -131,7 +141,7 @@ class Report:
         grouped: dict[str, list[tuple[CellResult, CheckResult]]] = {}
         for result, check in self._not_passed:
             if check.status in statuses:
-                for reason in (check.foreseen or check.reason).split(ALSO):
+                for reason in check.faults or [check.foreseen or check.reason]:
                     grouped.setdefault(reason, []).append((result, check))
         return grouped
 

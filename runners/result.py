@@ -5,6 +5,7 @@ from enum import StrEnum
 from typing import Any
 
 from runners.base.records import Record
+from runners.notes import NoteKind
 
 FORMAT_VERSION = 1
 SHARED_GPU = "cuda-shared"  # the device of a cell whose ranks shared a GPU, so that NCCL did not run
@@ -44,6 +45,15 @@ _HARMLESS = frozenset({Status.PASS, Status.XFAIL, Status.UNSUPPORTED})
 
 def worst(statuses: Iterable[Status]) -> Status:
     return min(statuses, key=SEVERITY.__getitem__)
+
+
+class Cause(StrEnum):
+    """Why a check did not pass, where the code that runs next must know. `reason` has it in words."""
+
+    NO_FLOOR = "no_floor"  # Hugging Face's own model overflows in the cell's dtype
+    NOT_FINITE = "not_finite"  # the cell's values are NaN or infinite
+    CONTRADICTED = "contradicted"  # the ranks ran in another dtype or layout than the cell names
+    FORWARD_DIFFERS = "forward_differs"  # the difference is already there in the forward pass
 
 
 class Axes(Record):
@@ -89,7 +99,9 @@ class CheckResult(Record):
     mean_abs: float | None = None
     where: str = ""
     reason: str = ""
+    cause: Cause | None = None
     foreseen: str = ""  # the known fault or expectation that the check met, or should have
+    faults: tuple[str, ...] = ()  # each known fault by itself, where `foreseen` names several
     # The largest error among the comparisons that failed. A known fault excuses it up to its `max_error`.
     largest_error: float | None = None
     has_nan: bool = False  # a comparison failed on values that are NaN or infinite
@@ -122,6 +134,7 @@ class CellResult(Record):
     seconds: float = 0.0
     rerun: str = ""
     notes: tuple[str, ...] = ()
+    note_kinds: tuple[NoteKind, ...] | None = None  # one for each note; None in older results
     run_id: str = ""  # a result left by an earlier run in the same folder does not count
     versions: dict[str, str] = {}
     engine: dict[str, str] = {}  # the layer spec and attention kernel that ran

@@ -6,7 +6,7 @@ from rich.table import Table
 from rich.text import Text
 
 from reports import glance, mismatches
-from reports.causes import Cause
+from reports.causes import FailureGroup
 from reports.grid import (
     LEGEND,
     Grid,
@@ -71,7 +71,7 @@ def print_report(report: Report) -> None:
     console.print(plain(f"{report.verdict}. {report.counts}", f"bold {color}"))
 
 
-def _print_cause(console: Console, cause: Cause) -> None:
+def _print_cause(console: Console, cause: FailureGroup) -> None:
     console.print(plain(f"\n{cause.title}", "bold red"))
     if cause.cells[1:]:
         console.print(plain(f"  such as {cell_name(cause.example)}:"))

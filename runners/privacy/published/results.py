@@ -5,6 +5,7 @@ from typing import Any
 
 from runners.base.records import digest
 from runners.cell import Cell, cell_id
+from runners.notes import kind_of
 from runners.privacy.harmless import is_harmless
 from runners.privacy.private import keyed_digest
 from runners.privacy.redactor import Redactor
@@ -61,6 +62,7 @@ def shown_result(result: CellResult, cell: Cell, redactor: Redactor) -> CellResu
     return CellResult.model_validate(shown(result.but(cell={}).model_dump(), "")).but(
         id=public_id,
         axes=shown_axes(cell),
+        note_kinds=tuple(map(kind_of, result.notes)),
         cell=shown_config(result.cell, redactor),
         stamp=result.stamp and keyed_digest(result.stamp),
     )
