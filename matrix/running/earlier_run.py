@@ -1,10 +1,10 @@
 """Reads an earlier run, from its folder or its CSV, also one that a spreadsheet has saved again."""
 
-import csv
 import io
 import re
 from pathlib import Path
 
+from matrix.config.files.csv_file import COMMA_FIRST, find_header, rows_under
 from matrix.config.files.text import read_text
 from matrix.running.out import read_last_plan, read_result
 from matrix.running.ownership import CSV, PLAN, WITHDRAWN_CSV, WITHDRAWN_PLAN
@@ -19,9 +19,8 @@ _NEEDED = ("cell", "check", "status")
 def read_baseline(path: Path) -> Baseline:
     path = path.expanduser()
     folder = path.parent if path.name == CSV else path
-    has_results = (folder / WITHDRAWN_PLAN).is_file()
     if (folder / WITHDRAWN_CSV).is_file() and not (folder / CSV).exists():
-        if not has_results:
+        if not (folder / WITHDRAWN_PLAN).is_file():
             return read_baseline(folder / WITHDRAWN_CSV).but(name=f"{path}, before its unfinished run")
         if path != folder:
             return read_baseline(folder / WITHDRAWN_CSV).but(name=str(path))
@@ -37,35 +36,32 @@ def read_baseline(path: Path) -> Baseline:
     file = path / CSV if path.is_dir() else path
     if not file.is_file():
         raise UsageError(f"baseline: {file} does not exist. Give an earlier run's folder or its parity.csv.")
-    try:
-        return Baseline(name=str(path), rows=_read_csv(file), versions={})
-    except csv.Error as error:
-        raise UsageError(f"{file} cannot be read as CSV: {error}.") from None
+    return Baseline(name=str(path), rows=_read_csv(file), versions={})
 
 
 def _read_csv(path: Path) -> tuple[Earlier, ...]:
     # Excel saves in the code page of its locale. The columns that are read here are ASCII in all of them.
-    text = read_text(path, MAX_MEGABYTES, errors="replace")
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        lines = ([field.strip().removeprefix("'") for field in line] for line in reader)
-        # A title may stand above the header.
-        header = next((line for line in lines if set(_NEEDED) <= set(map(str.lower, line))), None)
-        if header:
-            break
-    else:
-        raise UsageError(f"{path} is not a parity.csv: no line has the columns {', '.join(_NEEDED)}.")
+    lines = list(io.StringIO(read_text(path, MAX_MEGABYTES, errors="replace")))
+    header = find_header(lines, lambda names: set(_NEEDED) <= set(_column_names(names)), COMMA_FIRST)
+    if not header:
+        raise UsageError(f"{path} is not a parity.csv: it has no header with {', '.join(_NEEDED)}.")
+    names = _column_names(header.names)
     rows: dict[tuple[str, str], Earlier] = {}
-    for line in lines:
-        if any(line) and line != header:
-            row = _parse(
-                dict(zip(map(str.lower, header), line, strict=False)), f"{path}, line {reader.line_num}"
-            )
-            if rows.setdefault((row.cell, row.check), row).status != row.status:
-                raise UsageError(f"{path}, line {reader.line_num}: a second, different status. Keep one.")
+    for line, fields in rows_under(header, lines, path):
+        row = _parse(dict(zip(names, map(_plain, fields), strict=False)), f"{path}, line {line}")
+        if rows.setdefault((row.cell, row.check), row).status != row.status:
+            raise UsageError(f"{path}, line {line}: a second, different status. Keep one.")
     if not rows:
         raise UsageError(f"{path} has no rows.")
     return tuple(rows.values())
+
+
+def _column_names(header: list[str]) -> list[str]:
+    return [_plain(name).lower() for name in header]
+
+
+def _plain(field: str) -> str:
+    return field.strip().removeprefix("'")  # that mark keeps a spreadsheet from running a formula
 
 
 def _parse(fields: dict[str, str], place: str) -> Earlier:
@@ -74,9 +70,8 @@ def _parse(fields: dict[str, str], place: str) -> Earlier:
         raise UsageError(f"{place}: its cell, check or status is empty. Remove the line, or fill them in.")
     if status not in list(Status):
         raise UsageError(f"{place}: {unknown('status', status, list(Status))}")
-    return Earlier(
-        cell=cell, check=check, status=Status(status), ratio=_number(fields.get("ratio", ""), place)
-    )
+    ratio = _number(fields.get("ratio", ""), place)
+    return Earlier(cell=cell, check=check, status=Status(status), ratio=ratio)
 
 
 def _number(text: str, place: str) -> float | None:

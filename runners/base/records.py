@@ -12,7 +12,7 @@ from pydantic_core import to_jsonable_python
 
 
 class Record(BaseModel):
-    """Immutable, strict about its keys, and able to carry NaN and infinity through JSON."""
+    """An immutable pydantic model that refuses unknown keys, and carries NaN and infinity through JSON."""
 
     # Do not set `defer_build`. With it, pydantic 2.11 can give a model the schema of its base class when two
     # threads use the model for the first time at once.
@@ -30,7 +30,7 @@ class Record(BaseModel):
 
 
 def write_atomically(path: Path, text: str) -> None:
-    """Readers see the old file or the whole new one, whenever the writer dies."""
+    """Replaces a file, so that readers see the old one or the whole new one, whenever the writer dies."""
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}")
     try:
         draft.write_text(text, encoding="utf-8", newline="", errors="backslashreplace")
@@ -46,6 +46,7 @@ def digest(*values: Any) -> str:
 
 def file_digest(path: Path) -> str:
     try:
-        return hashlib.sha256(path.read_bytes()).hexdigest()[:24]
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()[:24]
     except OSError:
         return "unreadable"

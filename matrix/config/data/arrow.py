@@ -1,5 +1,6 @@
 """Parquet and Arrow files, and the folders that `save_to_disk` of `datasets` writes."""
 
+import functools
 import json
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,8 @@ from matrix.config.files.text import check_row_size, import_pyarrow, max_row_byt
 from runners.errors import UsageError
 from runners.models.checkpoint.files import refuse_pointer
 
-_SPLITS, _STATE = "dataset_dict.json", "state.json"
+_SPLITS = "dataset_dict.json"
+_STATE = "state.json"
 SAVED_METADATA = (_SPLITS, _STATE, "dataset_info.json")
 _PARQUET_BATCH_ROWS = 64
 _JSON_TYPE = "arrow.json"
@@ -22,12 +24,8 @@ def read_parquet(path: Path) -> Table:
     with _reading(path, "Parquet") as pyarrow:
         # Without a buffer it reads a whole row group at once, which may be all of the file.
         file = pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False)
-    return _batched(
-        path,
-        "Parquet",
-        file.metadata.num_rows,
-        lambda: file.iter_batches(_PARQUET_BATCH_ROWS, use_threads=False),
-    )
+    batches = functools.partial(file.iter_batches, _PARQUET_BATCH_ROWS, use_threads=False)
+    return _batched(path, "Parquet", file.metadata.num_rows, batches)
 
 
 def read_arrow(path: Path) -> Table:
@@ -48,7 +46,7 @@ def is_saved_data_set(folder: Path) -> bool:
 
 
 def read_saved(folder: Path) -> Table:
-    """Of several splits, `train`."""
+    """Reads a folder that `save_to_disk` wrote. Of several splits, it takes `train`."""
     if not (folder / _SPLITS).is_file():
         return _joined(folder, _shards(folder))
     splits = _names_in(folder / _SPLITS, lambda listing: listing["splits"])
@@ -61,7 +59,7 @@ def read_saved(folder: Path) -> Table:
 
 
 def _shards(folder: Path) -> list[Path]:
-    """Only those that are listed. `map` leaves its own cache files beside them."""
+    """The shards that the folder lists. `Dataset.map` leaves its own cache files beside them."""
     names = _names_in(folder / _STATE, lambda state: [file["filename"] for file in state["_data_files"]])
     return [folder / name for name in names]
 
@@ -82,8 +80,9 @@ def _joined(folder: Path, shards: Sequence[Path]) -> Table:
         first = 0
         for shard, table in zip(shards, tables, strict=True):
             own = {index - first for index in wanted if first <= index < first + table.num_rows}
-            for place, row in table.fetch(own) if own else ():
-                yield f"{place} of {shard.relative_to(folder)}", row
+            if own:
+                for place, row in table.fetch(own):
+                    yield f"{place} of {shard.relative_to(folder)}", row
             first += table.num_rows
 
     return Table(sum(table.num_rows for table in tables), fetch)
@@ -91,6 +90,7 @@ def _joined(folder: Path, shards: Sequence[Path]) -> Table:
 
 @contextmanager
 def _reading(path: Path, kind: str) -> Iterator[Any]:
+    """Yields pyarrow, and turns its errors into short ones."""
     pyarrow = import_pyarrow(path)
     try:
         yield pyarrow
@@ -106,7 +106,8 @@ def _batched(path: Path, kind: str, num_rows: int, batches: Callable[[], Iterato
         with _reading(path, kind):
             for batch in batches():
                 for index in filter(wanted.__contains__, range(first, first + len(batch))):
-                    place, stored = f"row {index + 1}", batch.slice(index - first, 1)
+                    place = f"row {index + 1}"
+                    stored = batch.slice(index - first, 1)
                     row = stored.to_pylist()[0]
                     # A number may be stored in a quarter of the bytes that it counts for.
                     if 4 * stored.nbytes > max_row_bytes():

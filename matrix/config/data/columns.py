@@ -37,7 +37,11 @@ class Columns:
     def holds_text(self, name: object) -> bool:
         return plain_name(name) in (self.chosen or _STARTS)
 
+    def has_text(self, names: Iterable[object]) -> bool:
+        return any(map(self.holds_text, names))
+
     def ambiguous(self, names: Iterable[object]) -> str:
+        """The message for a row or a header in which no column is known to hold the text."""
         names = list(names)[:20]
         if not all(map(is_name, names)):
             return "it has no header that names its text. Name that column text, or pick it with column=NAME."
@@ -47,11 +51,11 @@ class Columns:
         return f"its columns are: {listed}. Pick the text with column=NAME, or with column=PROMPT,ANSWER."
 
     def prompt(self, row: Any) -> Prompt | None:
-        """None if the row is empty."""
+        """The prompt that a row makes, or None if the row is empty."""
         if not isinstance(row, dict):
             return read_bare(row)
         values = {plain_name(name): value for name, value in row.items()}
-        if not values.keys() >= set(self.chosen) or (values and not any(map(self.holds_text, values))):
+        if not values.keys() >= set(self.chosen) or (values and not self.has_text(values)):
             raise BadRow(self.ambiguous(row))
         fields = Fields(values, self.used)
         self.seen |= dict.fromkeys(filter(is_name, fields.filled))
@@ -61,7 +65,8 @@ class Columns:
         """The columns of the text or the question, of its answer, and of the question's context."""
         if self.chosen:
             return self.chosen[0], fields.first(self.chosen[1:]), None
-        main, answer = fields.first(_STARTS), fields.first(_ANSWERS)
+        main = fields.first(_STARTS)
+        answer = fields.first(_ANSWERS)
         if main == "input_ids":
             return main, None, None
         if answer == "completion" and "prompt" in fields.filled:

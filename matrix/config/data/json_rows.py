@@ -8,7 +8,7 @@ from typing import Any
 
 from matrix.config.data.columns import Columns
 from matrix.config.data.messages import is_conversation
-from matrix.config.data.table import Table, filled_lines, first_lines, listed, size_of_values, streamed
+from matrix.config.data.table import Table, first_lines, line_by_line, listed, size_of_values
 from matrix.config.data.token_rows import OFFSET_COLUMNS
 from matrix.config.files.text import RowTooLarge, check_row_size, max_row_bytes, read_text, utf8_size
 from runners.errors import UsageError
@@ -18,7 +18,7 @@ _SPACE = re.compile(r"\s*")
 
 
 def read_json(path: Path, columns: Columns) -> Table:
-    """By its content, since JSON Lines are often saved as .json."""
+    """Reads JSON Lines, or else the whole file. The content decides, since either is saved as .json."""
 
     def parse(number: int, line: str) -> Any:
         try:
@@ -28,17 +28,15 @@ def read_json(path: Path, columns: Columns) -> Table:
 
     is_too_large = path.stat().st_size > MAX_JSON_MEGABYTES * 10**6
     try:
-        has_lines = len([parse(*line) for line in first_lines(path, 2)]) == 2
+        start = [line for _, line in first_lines(path, 2)]
     except RowTooLarge as error:
         if is_too_large:
             raise UsageError(
                 f"{error} A list of rows is over the limit of {MAX_JSON_MEGABYTES} MB: save it as JSON Lines."
             ) from None
-        has_lines = False  # the line may hold a list of all rows
-    except UsageError:
-        has_lines = False  # a value may span several lines
-    if has_lines:
-        return streamed(lambda: filled_lines(path), parse)
+        start = []  # the line may hold a list of all rows
+    if len(start) == 2 and all(map(is_json, start)):
+        return line_by_line(path, parse)
     if is_too_large:
         raise UsageError(
             f"{path} does not start with a JSON value on each line, so it is read whole, and it is over the "
@@ -47,9 +45,18 @@ def read_json(path: Path, columns: Columns) -> Table:
     return _read_whole(path, columns)
 
 
+def is_json(line: str) -> bool:
+    try:
+        json.loads(line.strip())
+    except (ValueError, RecursionError):
+        return False
+    return True
+
+
 def _read_whole(path: Path, columns: Columns) -> Table:
     values = list(_values(read_text(path, MAX_JSON_MEGABYTES), path))
-    rows, sizes = [value for value, _ in values], [size for _, size in values]
+    rows = [value for value, _ in values]
+    sizes = [size for _, size in values]
     if len(values) == 1:
         whole, size = values[0]
         rows = rows_in(whole, columns)
@@ -61,8 +68,9 @@ def _read_whole(path: Path, columns: Columns) -> Table:
 
 
 def _values(text: str, path: Path) -> Iterator[tuple[Any, int]]:
-    """Each with its size in bytes. Several may follow each other, as jq writes them."""
-    end, decoder = 0, json.JSONDecoder()
+    """Each JSON value of the text, with its size in bytes. jq writes several after each other."""
+    end = 0
+    decoder = json.JSONDecoder()
     while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
         try:
             value, end = decoder.raw_decode(text, start)
@@ -96,8 +104,9 @@ def rows_in(value: Any, columns: Columns) -> list[Any]:
 
 
 def _rows_of_batch(lists: dict[str, list[Any]], main: list[Any]) -> list[dict[str, Any]]:
-    """A collator gives a list for each column. Its offsets count through all rows, end to end."""
-    rows, first = [], 0
+    """The rows of a collated batch: a list for each column, with offsets that run through all rows."""
+    rows = []
+    first = 0
     for index, tokens in enumerate(main):
         row = {name: column[index] for name, column in lists.items() if index < len(column)}
         stop = first + (len(tokens) if isinstance(tokens, list) else 0)

@@ -1,22 +1,20 @@
 """What every file format becomes: a count of rows, and a way to fetch a few of them."""
 
 import itertools
-import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from matrix.config.files.text import read_lines, utf8_size
+from matrix.config.files.text import filled_lines, read_lines, utf8_size
 
-FENCE = re.compile(r"```\w*\s*")  # left around data that was copied from a chat
 _BYTES_OF_A_NUMBER = 4
 
 Row = tuple[str, Any]  # its place in the file, and its value
 
 
 class BadRow(Exception):
-    """The message names the cause, and quotes no data. The reader adds the place."""
+    """A row cannot be read. The message quotes no data, and the reader adds the row's place."""
 
 
 @dataclass(frozen=True)
@@ -27,7 +25,7 @@ class Table:
 
 
 def streamed(rows: Callable[[], Iterator[tuple[int, Any]]], parse: Callable[[int, Any], Any]) -> Table:
-    """One pass counts the rows, and a second parses only those that are wanted."""
+    """A table of a text file. One pass counts the rows, and a second parses those that are wanted."""
 
     def fetch(wanted: Collection[int]) -> Iterator[Row]:
         chosen = (row for index, row in enumerate(rows()) if index in wanted)
@@ -36,24 +34,22 @@ def streamed(rows: Callable[[], Iterator[tuple[int, Any]]], parse: Callable[[int
     return Table(sum(1 for _ in rows()), fetch)
 
 
+def line_by_line(path: Path, parse: Callable[[int, str], Any]) -> Table:
+    return streamed(lambda: filled_lines(read_lines(path)), parse)
+
+
 def listed(values: Sequence[Any]) -> Table:
     return Table(len(values), lambda wanted: ((f"item {i + 1}", values[i]) for i in sorted(wanted)))
 
 
-def filled_lines(path: Path) -> Iterator[tuple[int, str]]:
-    for row in enumerate(read_lines(path), 1):
-        line = row[1]
-        if line and not line.isspace() and not (line[0] == "`" and FENCE.fullmatch(line)):
-            yield row
-
-
 def first_lines(path: Path, count: int) -> list[tuple[int, str]]:
-    return list(itertools.islice(filled_lines(path), count))
+    return list(itertools.islice(filled_lines(read_lines(path)), count))
 
 
 def size_of_values(row: Any) -> int:
-    """In bytes, for a row that has no line of its own to measure."""
-    total, pending = 0, [row]
+    """The size in bytes of a row that has no line of its own to measure."""
+    total = 0
+    pending = [row]
     while pending:
         value = pending.pop()
         if isinstance(value, dict):

@@ -1,21 +1,21 @@
 """Finds out a data set's format, by its first bytes and then by its name."""
 
-import json
 import re
 from pathlib import Path
 
 from matrix.config.data.arrow import SAVED_METADATA, is_saved_data_set, read_arrow, read_parquet, read_saved
 from matrix.config.data.columns import Columns
-from matrix.config.data.delimited import COMMA_FIRST, TAB_FIRST, read_delimited, table_in_text
+from matrix.config.data.delimited import read_delimited, table_in_text
 from matrix.config.data.foreign import refuse_foreign
 from matrix.config.data.indexed import INDEX_SIGNATURE, is_prefix, read_indexed
-from matrix.config.data.json_rows import read_json, rows_in
-from matrix.config.data.table import Table, filled_lines, first_lines, listed, streamed
-from matrix.config.files.text import COMPRESSED_SUFFIXES
+from matrix.config.data.json_rows import is_json, read_json, rows_in
+from matrix.config.data.table import Table, first_lines, line_by_line, listed
+from matrix.config.files.csv_file import COMMA_FIRST, TAB_FIRST
 from matrix.config.files.yaml_file import load_yaml_data
 from runners.errors import UsageError
 from runners.models.checkpoint.files import refuse_pointer
 
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zstd")
 _SUGGESTED = (".parquet", ".jsonl", ".csv", ".tsv", ".arrow", ".idx", ".json")
 # Python's quotes too, so that its form of a mapping is refused as JSON.
 _JSON_START = re.compile(r"""(\[\s*)*\{\s*["']|[\[{]$""")
@@ -30,7 +30,8 @@ def open_table(path: Path, columns: Columns) -> Table:
     if path.name in SAVED_METADATA and is_saved_data_set(path.parent) and any(path.parent.glob("**/*.arrow")):
         return read_saved(path.parent)
     refuse_pointer(path)
-    suffix, start = _suffix(path), _first_bytes(path)
+    suffix = _suffix(path)
+    start = _first_bytes(path)
     index = path.with_suffix(".idx") if suffix == ".bin" else path
     if index.is_file() and _first_bytes(index) == INDEX_SIGNATURE:
         return read_indexed(index)
@@ -50,7 +51,7 @@ def open_table(path: Path, columns: Columns) -> Table:
 
 def _suffix(path: Path) -> str:
     name = Path(path.name.lower())
-    return name.with_suffix("").suffix if name.suffix in COMPRESSED_SUFFIXES else name.suffix
+    return name.with_suffix("").suffix if name.suffix in _COMPRESSED else name.suffix
 
 
 def _first_bytes(path: Path) -> bytes:
@@ -75,15 +76,8 @@ def _folder(path: Path) -> Table:
 
 def _text(path: Path, columns: Columns) -> Table:
     lines = [line.strip() for _, line in first_lines(path, 5)]
-    if lines and (_JSON_START.match(lines[0]) or all(map(_is_json_list, lines))):
+    if lines and (_JSON_START.match(lines[0]) or all(line[0] == "[" and is_json(line) for line in lines)):
         return read_json(path, columns)
     if lines and all(map(_TOKEN_IDS.fullmatch, lines)):
         raise UsageError(f"{path} looks like token ids. Save them as input_ids, in JSON Lines or Parquet.")
-    return table_in_text(path, columns) or streamed(lambda: filled_lines(path), lambda _, line: line.strip())
-
-
-def _is_json_list(line: str) -> bool:
-    try:
-        return isinstance(json.loads(line), list)
-    except (ValueError, RecursionError):
-        return False
+    return table_in_text(path, columns) or line_by_line(path, lambda _, line: line.strip())

@@ -7,7 +7,7 @@ import json
 import lzma
 import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,7 @@ from typing import Any
 from runners.errors import UsageError
 
 MAX_ROW_MEGABYTES = 50
-COMPRESSED_SUFFIXES = (".gz", ".bz2", ".xz", ".zst", ".zstd")
-_UNDECODED = re.compile("[\udc80-\udcff]")
+FENCE = re.compile(r"```\w*\s*")  # left around data that was copied from a chat
 
 
 class RowTooLarge(UsageError):
@@ -37,42 +36,47 @@ def utf8_size(text: str) -> int:
 
 
 def read_start(path: Path, size: int) -> bytes:
-    """The first bytes of what a file holds, if need be decompressed."""
+    """The first bytes of a file, after decompression."""
     with _opened(path) as file:
         return file.read(size)
 
 
 def read_text(path: Path, max_megabytes: int, errors: str = "strict") -> str:
-    """UTF-8, UTF-16 or UTF-32. Lines end in a line feed, whatever they ended in on disk."""
-    data = read_start(path, max_megabytes * 10**6 + 1)
-    if len(data) > max_megabytes * 10**6:
+    """The whole text of a file in UTF-8, UTF-16 or UTF-32. Every line ends in a line feed."""
+    limit = max_megabytes * 10**6
+    if len(read_start(path, limit + 1)) > limit:
         raise UsageError(f"{path} is over the limit of {max_megabytes} MB.")
-    try:
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
-    except UnicodeDecodeError as error:
-        raise _not_utf8(path, data.count(b"\n", 0, error.start) + 1) from None
-    return _without_marks(text)
+    return _without_marks("".join(_decoded_lines(path, limit, errors)))
 
 
 def read_lines(path: Path) -> Iterator[str]:
     """The same text a line at a time, for a file of any size."""
-    limit, number = max_row_bytes(), 0
-    encoding = json.detect_encoding(read_start(path, 4))
-    try:
-        with _opened(path) as file:
-            # A strict decoder fails on a whole block, which would not say on which line.
-            text = io.TextIOWrapper(file, encoding, "surrogateescape")
-            while line := text.readline(limit + 1):
-                number += 1
-                if line.isascii() and line[-1] == "\n":  # the quick way, for most lines
-                    yield line
-                    continue
-                check_row_size(utf8_size(line.removesuffix("\n")), path, f"line {number}")
-                if _UNDECODED.search(line):
-                    raise _not_utf8(path, number)
-                yield _without_marks(line)
-    except UnicodeDecodeError:
-        raise _not_utf8(path, number + 1) from None
+    limit = max_row_bytes()
+    for number, line in enumerate(_decoded_lines(path, limit + 1), 1):
+        if 4 * len(line) > limit:  # a character has at most four bytes
+            check_row_size(utf8_size(line.removesuffix("\n")), path, f"line {number}")
+        yield _without_marks(line)
+
+
+def filled_lines(lines: Iterable[str]) -> Iterator[tuple[int, str]]:
+    """Each line that holds data, with its number."""
+    for number, line in enumerate(lines, 1):
+        if line and not line.isspace() and not (line[0] == "`" and FENCE.fullmatch(line)):
+            yield number, line
+
+
+def _decoded_lines(path: Path, max_length: int, errors: str = "strict") -> Iterator[str]:
+    num_read = 0
+    with _opened(path) as file:
+        text = io.TextIOWrapper(file, json.detect_encoding(read_start(path, 4)), errors)
+        try:
+            while line := text.readline(max_length):
+                num_read += 1
+                yield line
+        except UnicodeDecodeError as error:
+            # The decoder fails on a block of bytes, which starts in the next line.
+            number = num_read + 1 + error.object.count(b"\n", 0, error.start)
+            raise UsageError(f"{path}, line {number}: not UTF-8. Save the file as UTF-8.") from None
 
 
 @contextmanager
@@ -85,7 +89,7 @@ def _opened(path: Path) -> Iterator[Any]:
 
 
 def _decompressed(file: io.BufferedReader, path: Path) -> Any:
-    """By its first bytes, since a download may be unpacked and keep its name."""
+    """Picks the codec by the first bytes, since a download may be unpacked and keep its name."""
     start = file.peek(10)
     if start.startswith(b"\x1f\x8b"):
         return gzip.open(file)
@@ -99,7 +103,7 @@ def _decompressed(file: io.BufferedReader, path: Path) -> Any:
 
 
 def import_pyarrow(path: Path) -> Any:
-    """Only for a file that needs it: it is slow to load."""
+    """pyarrow, for a file that needs it. It is slow to load, and `make wheels` leaves it out."""
     try:
         import pyarrow.parquet
     except ImportError:
@@ -110,7 +114,3 @@ def import_pyarrow(path: Path) -> Any:
 def _without_marks(text: str) -> str:
     # DOS tools end a file with Ctrl-Z, and files that were joined have a byte order mark at each seam.
     return text.removesuffix("\x1a").replace("\ufeff", "")
-
-
-def _not_utf8(path: Path, line: int) -> UsageError:
-    return UsageError(f"{path}, line {line}: not UTF-8. Save the file as UTF-8.")
