@@ -5,8 +5,8 @@ from dataclasses import dataclass, field
 
 from matrix.config.backend.vary import DEFAULTS, JOINT, split_row
 from matrix.planning.rerun import as_typed
-from runners.backends.rules.idle import flattened
 from runners.backends.spec import spec_of
+from runners.base.dotted import flattened
 from runners.cell import USUAL_MICROBATCHES, Cell
 from runners.declared.check_specs import CHECK_SPECS, IDENTICAL
 from runners.layout import NEEDS, Layout

@@ -21,7 +21,7 @@ from runners.backends.megatron.model.config import (
     start_megatron,
     transformer_config,
 )
-from runners.backends.megatron.model.layers import block_spec
+from runners.backends.megatron.model.layers import local_block_spec
 from runners.backends.megatron.model.parameter_map import ParameterMap, checkpoint_metadata
 from runners.backends.megatron.model.rotary import build_rotary
 from runners.backends.megatron.options.option_effects import checked_layer_options
@@ -57,7 +57,8 @@ class MegatronLayers:
         self._rope = build_rotary(self.config, self.arguments) if has_rope else None
 
     def specs(self, feed: Feed) -> list[LayerSpec]:
-        config, spec = self.config, block_spec(self.config, use_transformer_engine=False)
+        config = self.config
+        spec = local_block_spec(config)
         shape = self.arguments["vocab_size"], config.hidden_size
         common = {"config": config, "init_method": config.init_method}
 

@@ -1,7 +1,7 @@
 """What a backend class is given, and what it provides."""
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn, Protocol
@@ -78,6 +78,10 @@ class Setup:
     @property
     def options(self) -> dict[str, Any]:
         return self.cell.backend.options
+
+    def with_options(self, options: dict[str, Any]) -> "Setup":
+        """A copy whose backend has these options in place of its own."""
+        return replace(self, cell=self.cell.but(backend=self.cell.backend.but(options=options)))
 
     @property
     def num_microbatches(self) -> int:

@@ -13,11 +13,11 @@ from pydantic import NonNegativeFloat
 
 from runners.backends.releases import Need
 from runners.backends.rules.file_options import as_it_is
-from runners.backends.rules.idle import idle_among
 from runners.base.import_path import extend_path, resolve
 from runners.base.records import Record
 from runners.base.schema import validate
-from runners.cell import Backend, Cell
+from runners.cell import Cell
+from runners.declared.backend import Backend, Declarations
 from runners.errors import UsageError
 from runners.layout import Layout
 from runners.options_file import FileOptions, OptionsFile
@@ -146,18 +146,6 @@ def hugging_face_objective(cell: Cell, config_changes: Mapping[str, Any]) -> Obj
     return Objective()
 
 
-def has_eager_attention(cell: Cell) -> bool:
-    """For Hugging Face's layers."""
-    usual = "sdpa" if cell.model.traits.has_sdpa else "eager"
-    return cell.backend.options.get("attn_implementation", usual) == "eager"
-
-
-def idle_kernels(cell: Cell, options: Mapping[str, Any]) -> dict[str, str]:
-    """Among the options of Hugging Face's layers."""
-    rule = "experts_implementation", not cell.model.traits.moe_layers, "the model has no experts"
-    return idle_among(options, [rule])
-
-
 def undivided(count: int, things: str, part: str, layout: Layout) -> Iterator[str]:
     if count % getattr(layout, part):
         yield f"{count} {things} do not divide by {part}{getattr(layout, part)}"
@@ -174,14 +162,27 @@ def undivided_heads(cell: Cell, part: str) -> Iterator[str]:
         yield from undivided(traits.num_kv_heads, "KV heads", part, cell.layout)
 
 
+class _DeclaredSpec(BackendSpec):
+    """The spec of a class that names none, from the attributes that the class has in its place."""
+
+    def __init__(self, declared: Declarations) -> None:
+        self.layout_parts = declared.layout_parts
+        self.reports_layers = declared.reports_layers
+        self._restores_optimizer = declared.restores_optimizer
+
+    def restores_optimizer(self, layout: Layout) -> bool:
+        return self._restores_optimizer
+
+
 def spec_of(backend: Backend) -> BackendSpec:
-    spec = _spec_class(backend.spec, backend.plugin_paths)() if backend.spec else BackendSpec()
-    if declared := backend.declared:
+    """The backend's spec. If its class was inspected, `methods` has only those that the class defines."""
+    declared = backend.declared
+    if backend.spec:
+        spec = _spec_class(backend.spec, backend.plugin_paths)()
+    else:
+        spec = _DeclaredSpec(declared) if declared else BackendSpec()
+    if declared:
         spec.methods = tuple(name for name in declared.methods if name in (*spec.methods, *SAMPLER_METHODS))
-        # A class without a spec declares these three as its own class attributes.
-        if not backend.spec:
-            spec.layout_parts, spec.reports_layers = declared.layout_parts, declared.reports_layers
-            spec.restores_optimizer = lambda layout: declared.restores_optimizer  # type: ignore[method-assign]
     return spec
 
 

@@ -1,11 +1,13 @@
 """What a backend file says, resolved down to plain values."""
 
+import json
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import PositiveFloat
 
 from runners.base.records import Record
+from runners.base.schema import as_list
 from runners.declared.check_specs import Check
 from runners.declared.script import Script
 from runners.declared.serving import Serve
@@ -107,6 +109,21 @@ class Backend(Record):
     def in_notes(self) -> str:
         """A note that named each row of `vary` would be printed hundreds of times."""
         return f"a row of {self.name.partition('+')[0]}" if self.varied else self.name
+
+    @property
+    def serve_command(self) -> list[str]:
+        """The words of `serve`, followed by the options as flags."""
+        assert self.serve
+        words = list(self.serve.words)
+        flags = {f"--{name.lstrip('-').replace('_', '-')}": value for name, value in self.options.items()}
+        for flag, value in flags.items():
+            if value is True:
+                words.append(flag)
+            elif isinstance(value, dict):
+                words += [flag, json.dumps(value)]
+            elif value is not None and value is not False:
+                words += [flag, *map(str, as_list(value))]
+        return words
 
     @property
     def hooks(self) -> tuple[str, ...]:

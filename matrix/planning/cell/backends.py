@@ -12,8 +12,8 @@ from matrix.planning.cell.checkpoint_folder import locate_checkpoint
 from matrix.planning.cell.obstacles import InstalledBackend
 from matrix.planning.probe import Prober
 from runners.backends.releases import Need, first_unmet
-from runners.backends.rules.idle import flattened, without_paths
 from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec, spec_of
+from runners.base.dotted import flattened, without_paths
 from runners.cell import Backend, Cell, Declarations, Patches
 from runners.errors import TooOld, UsageError, unknown
 from runners.jobs.specs import InspectJob

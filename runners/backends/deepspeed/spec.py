@@ -6,17 +6,13 @@ from typing import Any
 from runners.backends.deepspeed.settings.config_file import read_config_file
 from runners.backends.deepspeed.settings.idle import claims, idle_rules
 from runners.backends.deepspeed.settings.recipe import declared_recipe
+from runners.backends.hf.spec import has_eager_attention, kernel_rules
 from runners.backends.megatron import spec as megatron
 from runners.backends.megatron.settings.recipe import declared_objective
 from runners.backends.releases import Need
-from runners.backends.rules.idle import flattened, idle_among, without_peers
-from runners.backends.spec import (
-    BackendSpec,
-    has_eager_attention,
-    hugging_face_objective,
-    idle_kernels,
-    undivided_heads,
-)
+from runners.backends.rules.idle import idle_among, without_peers
+from runners.backends.spec import BackendSpec, hugging_face_objective, undivided_heads
+from runners.base.dotted import flattened
 from runners.cell import Cell
 from runners.errors import UsageError
 from runners.layout import Layout
@@ -50,7 +46,7 @@ class _DeepSpeedRuntime(BackendSpec):
         return idle_among(given, [*idle_rules(cell, values, self._is_pipeline(cell)), reducing]) | of_layers
 
     def _idle_in_layers(self, cell: Cell) -> dict[str, str]:
-        return idle_kernels(cell, _layer_options(cell))
+        return idle_among(_layer_options(cell), kernel_rules(cell))
 
     def recipe(self, cell: Cell) -> Recipe:
         return declared_recipe(cell)

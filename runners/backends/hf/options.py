@@ -6,10 +6,11 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import RopeParameters
 
-from runners.backends.options import checks as shared
+from runners.backends.hf.spec import kernel_rules
+from runners.backends.options.idle import apply_idle_rules, await_reads, note_unwitnessed
+from runners.backends.options.reads import watch_fields
+from runners.backends.options.refusals import contradiction, require_type_of, wrong_type
 from runners.backends.protocol import Setup
-from runners.backends.rules.idle import Rule
-from runners.backends.spec import idle_kernels
 from runners.errors import unknown
 
 KERNEL_OPTIONS = ("attn_implementation", "experts_implementation")
@@ -22,10 +23,11 @@ def apply_options(setup: Setup, config: PreTrainedConfig, options: Mapping[str, 
     changed: list[str] = []
     for name, value in options.items():
         if name in KERNEL_OPTIONS:
-            _check_kernel(setup, name, value)
+            if not isinstance(value, str | dict | None):
+                raise wrong_type(name, value, "the name of a kernel")
         elif name == CACHE_OPTION:
             if not setup.cell.wants("decode"):
-                shared.note_unwitnessed(setup, [name], "no check of the cell generates")
+                note_unwitnessed(setup, [name], "no check of the cell generates")
         elif name not in fields:
             raise unknown("option", name, [*KERNEL_OPTIONS, CACHE_OPTION, *fields])
         elif name == "dtype":
@@ -33,41 +35,35 @@ def apply_options(setup: Setup, config: PreTrainedConfig, options: Mapping[str, 
         else:
             setattr(config, name, _merged(setup, name, getattr(config, name), value, changed))
     # The model reads these, and they still do nothing.
-    rules: list[Rule] = [
+    rules = [
         ("use_cache", True, "only `decode` uses a cache, and it always does"),
         ("initializer_range", "initializer_range" in changed, "the weights are loaded, not initialised"),
         ("reorder_and_upcast_attn", options.get("attn_implementation") != "eager", "attention is not eager"),
     ]
-    shared.refuse_idle(options, rules)
+    apply_idle_rules(setup, options, [*kernel_rules(setup.cell), *rules])
     changed = [path for path in changed if path != "use_cache"]
-    shared.await_reads(setup, changed, "the model")
-    shared.watch_fields(setup, type(config), (path for path in changed if "." not in path))
-
-
-def _check_kernel(setup: Setup, name: str, value: Any) -> None:
-    if not isinstance(value, str | dict | None):
-        raise shared.wrong_type(name, value, "the name of a kernel")
-    for reason in idle_kernels(setup.cell, {name: value}).values():
-        raise shared.no_effect(name, reason)
+    await_reads(setup, changed, "the model")
+    watch_fields(setup, type(config), (path for path in changed if "." not in path))
 
 
 def _check_dtype(setup: Setup, value: Any) -> None:
     dtype = setup.cell.dtype
     if value not in (None, "auto", dtype.name, dtype.torch_name, str(setup.dtype)):
-        raise shared.contradiction("dtype", value, "dtype", dtype.name)
+        raise contradiction("dtype", value, "dtype", dtype.name)
 
 
 def _merged(setup: Setup, path: str, current: Any, value: Any, changed: list[str]) -> Any:
-    shared.require_type_of(current, path, value)
+    require_type_of(current, path, value)
     if not (isinstance(current, dict) and isinstance(value, dict)):
-        changed += [path] if value != current else []
+        if value != current:
+            changed.append(path)
         return value
     merged = _watched_section(setup, path, current)
     known = {*map(str, current), *(RopeParameters.__annotations__ if "rope_type" in current else ())}
     for key, child in value.items():
         # Some kinds of RoPE take keys that `RopeParameters` does not list. The watch judges those.
         if str(key) not in known and "rope_type" not in value:
-            raise unknown("option", f"{path}.{key}", [f"{path}.{each}" for each in known])
+            raise unknown("option", f"{path}.{key}", [f"{path}.{known_key}" for known_key in known])
         merged[key] = _merged(setup, f"{path}.{key}", current.get(key), child, changed)
     return merged
 

@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 
 from runners.backends.releases import Need
+from runners.backends.rules.idle import Rule, idle_among
 from runners.backends.spec import (
     ENGINE_METHODS,
     SAMPLER_METHODS,
     BackendSpec,
-    has_eager_attention,
     hugging_face_objective,
-    idle_kernels,
     undivided,
 )
 from runners.cell import Cell
@@ -17,6 +16,16 @@ from runners.jobs.footprint import makes_update
 from runners.layout import Layout
 from runners.obstacles import Unjudged
 from runners.recipe import Objective
+
+
+def has_eager_attention(cell: Cell) -> bool:
+    usual = "sdpa" if cell.model.traits.has_sdpa else "eager"
+    return cell.backend.options.get("attn_implementation", usual) == "eager"
+
+
+def kernel_rules(cell: Cell) -> list[Rule]:
+    """The rules for idle options of Hugging Face's layers that planning can apply."""
+    return [("experts_implementation", not cell.model.traits.moe_layers, "the model has no experts")]
 
 
 class HfSpec(BackendSpec):
@@ -60,7 +69,7 @@ class HfSpec(BackendSpec):
         ]
 
     def idle_options(self, cell: Cell) -> dict[str, str]:
-        return idle_kernels(cell, cell.backend.options)
+        return idle_among(cell.backend.options, kernel_rules(cell))
 
     def objective(self, cell: Cell) -> Objective:
         return hugging_face_objective(cell, cell.backend.options)
@@ -69,7 +78,7 @@ class HfSpec(BackendSpec):
         return [Layout(), Layout(tp=2), Layout(dp=2, ep=2), Layout(dp=2)]
 
     def training_bytes(self, cell: Cell) -> int:
-        return 8 + 8 * makes_update(cell)
+        return 16 if makes_update(cell) else 8
 
     def holds_attention_scores(self, cell: Cell) -> bool:
         return has_eager_attention(cell)

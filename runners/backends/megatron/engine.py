@@ -10,6 +10,7 @@ import torch.distributed as dist
 from megatron.core import ModelParallelConfig, dist_checkpointing, parallel_state
 from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
@@ -33,12 +34,11 @@ from runners.backends.megatron.model.config import (
     start_megatron,
     transformer_config,
 )
-from runners.backends.megatron.model.layers import block_spec, edit_model
+from runners.backends.megatron.model.layers import edit_model, local_block_spec
 from runners.backends.megatron.model.parameter_map import ParameterMap, checkpoint_metadata
 from runners.backends.megatron.model.rotary import fit_rotary
-from runners.backends.megatron.options.flag_effects import without_idle_flags
-from runners.backends.megatron.options.option_effects import checked_options
-from runners.backends.megatron.settings.recipe import Schedule
+from runners.backends.megatron.options.option_effects import checked_options, without_idle_flags
+from runners.backends.megatron.settings.idle import LOCAL
 from runners.backends.megatron.spec import MegatronSpec
 from runners.backends.megatron.training import Training
 from runners.backends.protocol import Setup
@@ -53,14 +53,14 @@ from runners.observe.taps import Taps
 
 class MegatronEngine:
     spec = MegatronSpec
-    use_transformer_engine = False
+    _layer_spec = LOCAL
 
     def __init__(self, setup: Setup) -> None:
-        self.setup = setup = without_idle_flags(setup, self.use_transformer_engine)
+        self.setup = setup = without_idle_flags(setup, self._layer_spec)
         backend = setup.cell.backend
         checkpoint = ConvertedCheckpoint(backend.checkpoint, setup) if backend.checkpoint else None
         saved_options = checkpoint.check_config() if checkpoint else {}
-        options = checked_options(setup, setup.options, self.use_transformer_engine)
+        options = checked_options(setup, setup.options, self._layer_spec)
         self.options = sort_options(options if backend.build else saved_options | options)
         start_megatron(setup, setup.layout)
         self.modules = self._build_theirs() if backend.build else self._build_ours()
@@ -90,7 +90,7 @@ class MegatronEngine:
         chunks = [
             GPTModel(
                 config,
-                block_spec(config, self.use_transformer_engine, stage, edits),
+                self._block_spec(config, stage, edits),
                 pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
                 post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
                 vp_stage=stage,
@@ -103,9 +103,14 @@ class MegatronEngine:
             fit_rotary(chunk, arguments, self.setup.traits)
         return chunks
 
+    def _block_spec(self, config: TransformerConfig, vp_stage: int | None, edits: tuple[str, ...]) -> Any:
+        return local_block_spec(config, vp_stage, edits)
+
+    def _attention_mask(self, microbatch: Microbatch) -> Tensor | None:
+        return observe.blocked_positions(microbatch)
+
     def _build_theirs(self) -> list[nn.Module]:
-        for_training = {*self.options.ddp, *self.options.optimizer, *Schedule.model_fields}
-        for_training.add("calculate_per_token_loss")
+        for_training = self.options.for_training | {"calculate_per_token_loss"}
         refuse_options_with_build(name for name in self.setup.options if name not in for_training)
         layout = self.setup.layout
         parallel = ModelParallelConfig(**parallel_settings(self.setup, layout), **send_settings(layout, {}))
@@ -133,8 +138,8 @@ class MegatronEngine:
     def _describe(self) -> dict[str, str]:
         modules = dict(self.modules[0].named_modules())
         kernel = next((module for name, module in modules.items() if name.endswith("core_attention")), None)
-        spec = "transformer_engine" if self.use_transformer_engine else "local"
-        return {"layer_spec": self.setup.cell.backend.build or spec, "attention": type(kernel).__name__}
+        layer_spec = self.setup.cell.backend.build or self._layer_spec
+        return {"layer_spec": layer_spec, "attention": type(kernel).__name__}
 
     def microbatches(self, batch: Batch, multiple_of: int = 1) -> list[Microbatch]:
         setup, layout = self.setup, self.setup.layout
@@ -162,7 +167,7 @@ class MegatronEngine:
         self, sink: Sink, data: Iterator[Microbatch], model: nn.Module
     ) -> tuple[Tensor, Callable[..., Any]]:
         microbatch = next(data)
-        mask = None if self.use_transformer_engine else observe.blocked_positions(microbatch)
+        mask = self._attention_mask(microbatch)
         with (
             self.taps.watching(sink, microbatch.tokens),
             without_padding(self.setup, model, microbatch) as arguments,

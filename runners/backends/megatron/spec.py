@@ -4,15 +4,16 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from runners.backends.megatron.families import FAMILIES
-from runners.backends.megatron.flags.read import read_flags
+from runners.backends.megatron.flags.read import NEEDS_QUANTISING_LAYERS, read_flags
 from runners.backends.megatron.settings.gaps import find_gaps
-from runners.backends.megatron.settings.idle import claims, idle_rules
+from runners.backends.megatron.settings.idle import LOCAL, TRANSFORMER_ENGINE, claims, idle_rules
 from runners.backends.megatron.settings.recipe import declared_objective, declared_recipe
 from runners.backends.megatron.settings.rope import main_rope
 from runners.backends.megatron.settings.translate import transformer_settings
 from runners.backends.releases import Need
 from runners.backends.rules.idle import idle_among, without_peers
 from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec, undivided, undivided_heads
+from runners.base.dotted import without_paths
 from runners.cell import Cell
 from runners.jobs.footprint import makes_update
 from runners.layout import Layout
@@ -85,10 +86,10 @@ def layer_needs(cell: Cell) -> list[Need]:
     return needs
 
 
-def idle_layer_options(cell: Cell, options: Mapping[str, Any], has_engine: bool = False) -> dict[str, str]:
+def idle_layer_options(cell: Cell, options: Mapping[str, Any], layer_spec: str = LOCAL) -> dict[str, str]:
     """The device is not known yet, so an option that needs a GPU is left for the ranks to refuse."""
     reducing = without_peers("overlap_grad_reduce bucket_size average_in_collective", cell.layout)
-    return idle_among(claims(cell, options), [*idle_rules(cell, options, has_engine, on_cpu=False), reducing])
+    return idle_among(claims(cell, options), [*idle_rules(cell, options, layer_spec, on_cpu=False), reducing])
 
 
 class MegatronSpec(BackendSpec):
@@ -166,10 +167,11 @@ class TransformerEngineSpec(MegatronSpec):
     needs_gpu = True
 
     def idle_options(self, cell: Cell) -> dict[str, str]:
-        return idle_layer_options(cell, cell.backend.options, has_engine=True)
+        return idle_layer_options(cell, cell.backend.options, TRANSFORMER_ENGINE)
 
     def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
-        return read_flags(cell, file, use_transformer_engine=True)
+        reading = read_flags(cell, file)
+        return reading.but(unapplied=without_paths(reading.unapplied, NEEDS_QUANTISING_LAYERS))
 
     def _attention_obstacles(self, cell: Cell) -> Iterator[str]:
         family = FAMILIES.get(cell.model.traits.model_type)

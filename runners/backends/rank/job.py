@@ -8,8 +8,9 @@ import torch
 import torch.distributed as dist
 
 from runners.backends.hooks.patches import CallWatch, add_plugin_paths, apply_patches
-from runners.backends.options.checks import watch_options
-from runners.backends.options.file_checks import hold_file_to_cell, note_idle
+from runners.backends.options.idle import note_idle
+from runners.backends.options.reads import watch_options
+from runners.backends.options.refusals import report_file_mismatches
 from runners.backends.protocol import Engine, Setup
 from runners.backends.rank.phases import Exercise
 from runners.backends.rank.rates import RaisedRates
@@ -34,7 +35,7 @@ def run(job: RankJob) -> None:
     add_plugin_paths(backend)
     apply_patches(backend.patches.before_build)
     setup = _make_setup(job, device)
-    hold_file_to_cell(setup)
+    report_file_mismatches(setup)
     watch_options(setup)
     rates = RaisedRates(job.cell.recipe)
     engine: Engine = resolve(backend.target)(setup)

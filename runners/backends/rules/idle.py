@@ -1,41 +1,25 @@
 """Rules that say which options would do nothing in a cell. Planning and the ranks both apply them."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
 
 from runners.layout import Layout
 
-# Shell patterns for options, whether the cell leaves those options idle, and why.
+# Shell patterns for the names of options, whether those options are idle in the cell, and why.
 Rule = tuple[str, object, str]
 
 
 @functools.cache
 def matches(name: str, patterns: str) -> bool:
+    """Whether one of the shell patterns, which white space separates, matches the name."""
     return any(fnmatchcase(name, pattern) for pattern in patterns.split())
 
 
 def is_off(value: Any) -> bool:
     """Switching a feature off is true of a cell that lacks the feature, so such an option is never idle."""
     return not value or value == "none"
-
-
-def flattened(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """Each value at any depth, under its dotted path."""
-    for key, value in options.items():
-        if isinstance(value, dict):
-            yield from flattened(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value
-
-
-def without_paths(options: Mapping[str, Any], paths: set[str], prefix: str = "") -> dict[str, Any]:
-    return {
-        key: without_paths(value, paths, f"{prefix}{key}.") if isinstance(value, dict) else value
-        for key, value in options.items()
-        if f"{prefix}{key}" not in paths
-    }
 
 
 def why_idle(name: str, value: Any, rules: Iterable[Rule]) -> str | None:

@@ -1,12 +1,10 @@
 """The command line of a server: the backend file's `serve`, with its `options` as flags."""
 
-import json
 import os
 import shutil
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from runners.cell import Backend
 from runners.declared.serving import LOOPBACK, PLACEHOLDER
@@ -17,8 +15,8 @@ LLAMA_CPP = Path(__file__).parents[3] / ".engines" / "llama.cpp"
 
 
 def unfilled_command(backend: Backend) -> list[str]:
-    assert backend.serve
-    words = [*backend.serve.words, *_flags(backend.options)]
+    """The command with its placeholders still in it."""
+    words = backend.serve_command
     # vLLM alone listens on every interface by default.
     is_vllm = any(Path(word).name == "vllm" or word.startswith("vllm.entrypoints") for word in words[:3])
     if is_vllm and not any(word.partition("=")[0] == "--host" for word in words):
@@ -39,19 +37,8 @@ def find_program(backend: Backend) -> str | None:
         return shutil.which(str(folder / program))
     if program in ("python", "python3"):
         return str(python)
-    installed = [LLAMA_CPP / "server" / "bin"] * (program == "llama-server")
+    installed = LLAMA_CPP / "server" / "bin" if program == "llama-server" else None
     # A PATH in the backend file is there to choose the program.
     chosen = os.environ.get(PROGRAMS), backend.env.get("PATH")
-    folders = [*chosen, python.parent, *installed, os.environ.get("PATH")]
+    folders = [*chosen, python.parent, installed, os.environ.get("PATH")]
     return shutil.which(program, path=os.pathsep.join(map(str, filter(None, folders))))
-
-
-def _flags(options: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in {name.lstrip("-").replace("_", "-"): value for name, value in options.items()}.items():
-        if value is None or value is False:
-            continue
-        yield f"--{name}"
-        if isinstance(value, dict):
-            yield json.dumps(value)
-        elif value is not True:
-            yield from map(str, value if isinstance(value, list) else [value])

@@ -18,6 +18,7 @@ from runners.declared.serving import LOOPBACK
 from runners.errors import UsageError
 from runners.generation import Generation, Request
 from runners.models.checkpoint.model_folder import make_model_folder
+from runners.notes import not_witnessed
 from runners.observe.sink import Sink
 
 
@@ -88,9 +89,7 @@ class Server:
         self.details["cached_prompt_tokens"] = str(num_cached)
         if not num_cached:
             name = self.setup.cell.backend.name
-            self.setup.notes.note(
-                f"Not witnessed on {name}, since the server reported no hit: its prefix cache."
-            )
+            self.setup.notes.note(not_witnessed(name, "its prefix cache", since="the server reported no hit"))
         return [Generation(tokens=answer.tokens, log_probs=answer.log_probs) for answer in answers]
 
     def close(self) -> None:

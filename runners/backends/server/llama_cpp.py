@@ -11,6 +11,7 @@ from runners.backends.server.gguf_file import convert
 from runners.backends.server.spec import llama_cpp_source
 from runners.generation import Request
 from runners.models.rollouts import make_request
+from runners.notes import not_tested
 
 _GGML_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
 
@@ -46,11 +47,12 @@ class LlamaCppServer(Server):
     def greet(self) -> None:
         self.details["llama.cpp"] = str(self.client.ask("/props").get("build_info"))
         if self._asks_sampler:
-            name = self.setup.cell.backend.name
-            self.setup.notes.note(
-                f"In fp32, {name} gives its sampler's probabilities, at temperature 1. "
-                "The server's usual log-probabilities, whose softmax is less exact, were not tested."
+            text = (
+                f"In fp32, {self.setup.cell.backend.name} gives its sampler's probabilities, at "
+                "temperature 1. The server's usual log-probabilities, whose softmax is less exact, were "
+                "not tested."
             )
+            self.setup.notes.note(not_tested(text))
 
     def body(self, prompt: list[int], request: Request) -> dict[str, Any]:
         return {

@@ -9,7 +9,7 @@ from matrix.config.catalog import Catalog
 from matrix.planning.cell.file_options import adopt_options_file
 from matrix.planning.cell.training import follow_declarations
 from runners.backends.deepspeed.settings.auto import filled_options
-from runners.backends.megatron.flags.model import _by_layer
+from runners.backends.megatron.settings.fields import layer_pattern
 from runners.backends.spec import spec_of
 from runners.errors import UsageError
 from runners.layout import parse_layout
@@ -107,7 +107,7 @@ def test_sizes_must_agree_with_real_weights(plan):
 
 @pytest.mark.parametrize("value", ["([0]*1+[1]*2+[0])", "[0,1]+[1,0]", "([0]+([1])*2+[0]*1)*1", [0, 1, 1, 0]])
 def test_a_pattern_of_layers_is_read(value):
-    assert _by_layer(value, 4) == [0, 1, 1, 0]
+    assert layer_pattern(value, 4) == [0, 1, 1, 0]
 
 
 def test_a_schedule_in_samples_is_followed_in_steps(plan):

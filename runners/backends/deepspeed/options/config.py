@@ -8,7 +8,7 @@ import torch
 from runners.backends.deepspeed.options.option_effects import checked_options
 from runners.backends.deepspeed.options.watched_config import Watched, reject_unread
 from runners.backends.deepspeed.settings.auto import filled_options
-from runners.backends.options.checks import require_type_of
+from runners.backends.options.refusals import require_type_of
 from runners.backends.protocol import Setup
 
 # Options under this key configure the model's layers. All other options go into DeepSpeed's config.

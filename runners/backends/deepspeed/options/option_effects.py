@@ -5,12 +5,12 @@ from typing import Any
 
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
-from runners.backends.deepspeed.settings.idle import claims, idle_rules, offload_rules, unless_auto
-from runners.backends.options import checks as shared
-from runners.backends.options.checks import contradiction
-from runners.backends.options.file_checks import list_idle
+from runners.backends.deepspeed.settings.idle import claims, file_rules, idle_rules, unless_auto
+from runners.backends.options.idle import apply_idle_rules, note_unwitnessed
+from runners.backends.options.refusals import contradiction, require_type_of
 from runners.backends.protocol import Setup
-from runners.backends.rules.idle import flattened, matches, without_paths
+from runners.backends.rules.idle import matches
+from runners.base.dotted import flattened, without_paths
 from runners.errors import unknown
 
 # The sections that say what the update is. The truth follows them, and the training checks judge them.
@@ -33,22 +33,21 @@ def checked_options(
     """The options to lay over `ours`, the config that the cell gives."""
     for name, value in options.items():
         if name not in RECIPE_SECTIONS:
-            shared.require_type_of({} if name == "pipeline" else ours.get(name), name, unless_auto(value))
+            require_type_of({} if name == "pipeline" else ours.get(name), name, unless_auto(value))
     _refuse_unknown_keys(options)
     fixed = _fixed_by_cell(setup, ours)
-    values = dict(flattened({name: options[name] for name in options if name not in RECIPE_SECTIONS}))
+    values = dict(flattened(without_paths(options, RECIPE_SECTIONS)))
     if not setup.is_reloading:
         _refuse_contradictions(setup, values, fixed)
-        asked = {path: value for path, value in claims(values).items() if path not in fixed}
+        asked = without_paths(claims(values), fixed)
         given = {path: value for path, value in asked.items() if value != "auto"}
         rules = idle_rules(setup.cell, values, is_pipeline)
         # Those of an `options_file` still go to DeepSpeed, which refuses a misspelt key among them.
-        idle = list_idle(setup, given, [*rules, *offload_rules(values)])
-        shared.refuse_idle({path: given[path] for path in given if path not in idle}, rules)
-        shared.note_unwitnessed(setup, asked.keys() - given.keys(), "`auto` leaves the default")
+        idle = apply_idle_rules(setup, given, rules, file_rules(values))
+        note_unwitnessed(setup, asked.keys() - given.keys(), "`auto` leaves the default")
         if not setup.trains:
             unreached = (path for path in given.keys() - idle if matches(path, _TRAINING))
-            shared.note_unwitnessed(setup, unreached, "no check of the cell trains")
+            note_unwitnessed(setup, unreached, "no check of the cell trains")
     # The cell's value stands for `auto`, as the Trainer's arguments do, and under the layout of a reload.
     left_to_cell = {path for path, _ in flattened(ours) if values.get(path) == "auto"}
     return without_paths(options, {*fixed, *left_to_cell})
@@ -63,7 +62,7 @@ def _refuse_unknown_keys(options: Mapping[str, Any]) -> None:
             if key not in keys:
                 raise unknown("DeepSpeed option", f"{section}.{key}", [f"{section}.{each}" for each in keys])
             if key in ("seed_layers", "use_reentrant"):
-                shared.require_type_of(True, f"{section}.{key}", value)
+                require_type_of(True, f"{section}.{key}", value)
 
 
 def _fixed_by_cell(setup: Setup, ours: Mapping[str, Any]) -> dict[str, tuple[str, tuple[Any, ...]]]:
@@ -104,7 +103,7 @@ def _refuse_contradictions(
     }
     limited = dict(fixed)
     if layout.dp * layout.cp > 1:
-        # Stage 1 leaves every rank its whole weights and gradients, and is the way round some known faults.
+        # Stage 1 leaves every rank its whole weights and gradients, and avoids some known faults.
         limited.setdefault("zero_optimization.stage", ("layout", (0, 1)))
     if values.get("torch_autocast.enabled") and dtype.num_bytes == 4:
         limited["torch_autocast.enabled"] = ("dtype", (False,))

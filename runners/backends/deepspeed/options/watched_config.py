@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from runners.backends.deepspeed.options.option_effects import RECIPE_SECTIONS
-from runners.backends.options.checks import require_type_of
+from runners.backends.options.refusals import require_type_of
 from runners.errors import unknown
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 from runners.backends.rules import file_options as shared
 from runners.backends.rules.file_options import FROM_INPUT, NO_BEARING
+from runners.base.dotted import flattened, is_within, value_at, without_paths
 from runners.cell import Cell
 from runners.options_file import FileOptions, OptionsFile, Unapplied
 
@@ -58,7 +59,7 @@ def read_config_file(cell: Cell, file: OptionsFile) -> FileOptions:
         options["bf16"] = options.pop("bfloat16")
     set_aside = dict(_set_aside(options, cell))
     # What the inline options replace makes no claim on the cell.
-    claims = {path: value for path, value in _leaves(options) if not _is_replaced(path, inline)}
+    claims = {path: value for path, value in flattened(options) if not _is_replaced(path, inline)}
     claims = {path: value for path, value in claims.items() if value not in (None, "auto")}
     switches = {
         name: (f"{path}: {str(claims[path]).lower()}", claims[path])
@@ -66,15 +67,14 @@ def read_config_file(cell: Cell, file: OptionsFile) -> FileOptions:
         if claims.get(path := f"{name}.enabled") in (True, False)
     }
     refusals = shared.layout_refusal(cell, _layout_claims(cell, claims)), shared.dtype_refusal(cell, switches)
-    zero = options.get("zero_optimization")
-    if isinstance(zero, dict) and zero.get("stage") in (cell.layout.zero, "auto"):
+    if value_at(options, _STAGE) in (cell.layout.zero, "auto") and not _is_replaced(_STAGE, inline):
         # It only repeats the layout, and the known faults without ZeRO hold where no option names a stage.
-        options["zero_optimization"] = zero if _is_replaced(_STAGE, inline) else _without(zero, "stage")
+        del options["zero_optimization"]["stage"]
     notes = tuple(_shorten_warmup(options, claims, cell))
     return FileOptions(
         options=options | _for_offload(options, inline),
         set_aside=set_aside,
-        spellings={path: path for path, _ in _leaves(options)},
+        spellings={path: path for path, _ in flattened(options)},
         unapplied=dict(_unapplied(claims)),
         refusal=" ".join(filter(None, refusals)) or None,
         notes=notes,
@@ -90,7 +90,7 @@ def _set_aside(options: dict[str, Any], cell: Cell) -> Iterator[tuple[str, str]]
         elif not isinstance(value, dict):
             continue
         elif key in _MONITORS:
-            options[key] = _without(value, "api_key") | {"enabled": False}
+            options[key] = without_paths(value, ["api_key"]) | {"enabled": False}
             yield key, NO_BEARING
         elif key == "amp" and value.get("enabled") in (None, False, "auto"):
             del options[key]
@@ -132,22 +132,11 @@ def _shorten_warmup(options: dict[str, Any], values: Mapping[str, Any], cell: Ce
 
 def _for_offload(options: Mapping[str, Any], inline: Mapping[str, Any]) -> dict[str, bool]:
     """With no `optimizer` section the cell brings torch's, which DeepSpeed offloads only if it is told to."""
-    values = dict(_leaves(options))
+    values = dict(flattened(options))
     offloads = values.get("zero_optimization.offload_optimizer.device") in ("cpu", "nvme")
     is_settled = {"optimizer", "zero_force_ds_cpu_optimizer"} & {*options, *inline}
     return {"zero_force_ds_cpu_optimizer": False} if offloads and not is_settled else {}
 
 
-def _without(section: Mapping[str, Any], name: str) -> dict[str, Any]:
-    return {key: value for key, value in section.items() if key != name}
-
-
-def _leaves(options: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in options.items():
-        yield from (
-            _leaves(value, f"{prefix}{key}.") if isinstance(value, dict) else [(f"{prefix}{key}", value)]
-        )
-
-
 def _is_replaced(path: str, inline: Mapping[str, Any]) -> bool:
-    return any(f"{path}.".startswith(f"{theirs}.") for theirs, _ in _leaves(inline))
+    return any(is_within(path, inline_path) for inline_path, _ in flattened(inline))

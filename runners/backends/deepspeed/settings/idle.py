@@ -33,7 +33,8 @@ def claims(values: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def offload_rules(values: Mapping[str, Any]) -> list[Rule]:
+def file_rules(values: Mapping[str, Any]) -> list[Rule]:
+    """More rules, for the entries of an `options_file`."""
     sections = "zero_optimization.offload_param", "zero_optimization.offload_optimizer"
     return [
         (f"{name}.*", values.get(f"{name}.device") in (None, "none", "auto"), "nothing is offloaded")

@@ -6,18 +6,17 @@ a field that a later megatron-core adds is compared as soon as that release is i
 
 import dataclasses
 import inspect
-import math
 from collections.abc import Mapping
-from fnmatch import fnmatchcase
 from typing import Any
 
 from megatron.core import ModelParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.transformer import TransformerConfig
 
-from runners.backends.megatron.model.config import activation_name
-from runners.backends.megatron.settings.translate import model_settings, transformer_settings
-from runners.backends.protocol import Setup
+from runners.backends.megatron.settings.fields import agrees, is_unread
+from runners.backends.megatron.settings.translate import needed_fields
+from runners.backends.rules.idle import matches
+from runners.traits import Traits
 
 # Each table is a string of shell patterns, written against megatron-core 0.15 to 0.21.
 # These say how a model is laid out, initialised, stored or computed. They change only its rounding.
@@ -65,18 +64,12 @@ _MODEL_FLAGS = (
     "*softcap* *clamp* *_multiplier *alibi* *rope_theta* *layernorm_[!e]* *_norm_type custom_*_spec"
 )
 _FILLED_IN_BY_MEGATRON = ("kv_channels", "ffn_hidden_size", "num_query_groups", "moe_ffn_hidden_size")
-_ONE_IS_OFF = "seq_len_interpolation_factor moe_router_topk_scaling_factor moe_router_num_groups"
-_ZERO_IS_ON = "softmax_scale *clamp_value *_capacity_factor moe_router_force_biased"
-
-
-def _matches(name: str, *tables: str) -> bool:
-    return any(fnmatchcase(name, pattern) for table in tables for pattern in table.split())
 
 
 def _is_exempt(name: str) -> bool:
     is_parallel = any(field.name == name for field in dataclasses.fields(ModelParallelConfig))
-    tables = _SAME_MATHS, _BEHIND_A_SWITCH, _RECIPE, _LAYER_SPECS
-    return is_parallel or (name not in _ELSEWHERE and _matches(name, *tables))
+    exempt = f"{_SAME_MATHS} {_BEHIND_A_SWITCH} {_RECIPE} {_LAYER_SPECS}"
+    return is_parallel or (name not in _ELSEWHERE and matches(name, exempt))
 
 
 def _defaults() -> dict[str, Any]:
@@ -88,56 +81,30 @@ def _defaults() -> dict[str, Any]:
     }
 
 
-def expected_config(setup: Setup) -> dict[str, Any]:
+def expected_config(traits: Traits) -> dict[str, Any]:
     """The value that the Hugging Face model needs for each field that can change its output."""
-    expected = {
-        **_defaults(),
-        **transformer_settings(setup.traits),
-        **model_settings(setup.traits),
-        "activation_func": activation_name(setup),
-    }
-    is_unread = {
-        # Models are often trained on sequences shorter than their maximum.
-        "max_sequence_length": True,
-        # `add_bias_linear` already gives the QKV projection a bias, whatever `add_qkv_bias` says.
-        "add_qkv_bias": expected["add_bias_linear"],
-        "ffn_hidden_size": len(setup.traits.moe_layers) == setup.traits.num_layers,
-        "moe_*": not setup.traits.moe_layers,
+    expected = _defaults() | needed_fields(traits)
+    is_unused = {
+        "moe_*": not traits.moe_layers,
         "moe_router_group_topk": True,  # it follows `moe_router_num_groups`
         "glu_linear_offset activation_func_clamp_value": not expected["gated_linear_unit"],
         "window_attn_skip_freq": not expected["window_size"],
         "rotary_* *rope_* seq_len_interpolation_factor": expected["position_embedding_type"] != "rope",
         "rope_scaling_factor *_freq_factor old_context_len": not expected["rope_scaling"],
     }
-    unread = [patterns for patterns, holds in is_unread.items() if holds]
-    return {name: value for name, value in expected.items() if not _matches(name, *unread)}
+    unused = " ".join(patterns for patterns, holds in is_unused.items() if holds)
+    return {
+        name: value
+        for name, value in expected.items()
+        if not (matches(name, unused) or is_unread(name, expected))
+    }
 
 
 def differences(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> list[str]:
-    def differs(name: str) -> bool:
-        theirs, ours = (_plain(name, config[name], expected) for config in (saved, expected))
-        # None, False and 0 all mean "off", and Megatron-LM's defaults are not always the dataclass's.
-        return theirs != ours and bool(theirs or ours or _matches(name, _ZERO_IS_ON))
-
-    return [
-        name
-        for name in expected
-        if name in saved and not (saved[name] is None and name in _FILLED_IN_BY_MEGATRON) and differs(name)
-    ]
-
-
-def _plain(name: str, value: Any, expected: Mapping[str, Any]) -> Any:
-    """One spelling for the values of a field that mean the same."""
-    layers = range(expected["num_layers"])
-    if name == "moe_layer_freq" and isinstance(value, int) and value:
-        return [int(i % value == 0) for i in layers]
-    if name == "window_attn_skip_freq" and not isinstance(value, list | tuple):
-        return [int(not isinstance(value, int) or not value or (i + 1) % value != 0) for i in layers]
-    if isinstance(value, list | tuple):
-        return None if name == "no_rope_freq" and not any(value) else list(value)
-    if name == "softmax_scale" and isinstance(value, float):
-        return None if math.isclose(value, expected["kv_channels"] ** -0.5, rel_tol=1e-7) else value
-    return None if value == 1 and _matches(name, _ONE_IS_OFF) else value
+    """The fields in which the saved config differs from `expected_config`."""
+    left_open = [name for name in _FILLED_IN_BY_MEGATRON if saved.get(name) is None]
+    compared = [name for name in expected if name in saved and name not in left_open]
+    return [name for name in compared if not agrees(name, saved[name], expected)]
 
 
 def recipe_fields(saved: Mapping[str, Any]) -> list[str]:
@@ -146,7 +113,7 @@ def recipe_fields(saved: Mapping[str, Any]) -> list[str]:
     def is_on(value: Any) -> bool:
         return any(value) if isinstance(value, list) else bool(value)
 
-    return [name for name, value in saved.items() if _matches(name, _RECIPE) and is_on(value)]
+    return [name for name, value in saved.items() if matches(name, _RECIPE) and is_on(value)]
 
 
 def unknown_fields(saved: Mapping[str, Any], has_training_flags: bool) -> list[str]:
@@ -156,5 +123,5 @@ def unknown_fields(saved: Mapping[str, Any], has_training_flags: bool) -> list[s
         name
         for name, value in saved.items()
         if name not in known and value is not None and value is not False and not _is_exempt(name)
-        if not has_training_flags or _matches(name, _MODEL_FLAGS)
+        if not has_training_flags or matches(name, _MODEL_FLAGS)
     ]

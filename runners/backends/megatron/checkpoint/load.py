@@ -26,6 +26,7 @@ from runners.backends.megatron.model.checkpoint_keys import is_model_key, is_tra
 from runners.backends.megatron.model.config import ACTIVATION_FUNCTIONS, sort_options, transformer_config
 from runners.backends.megatron.model.parameter_map import checkpoint_metadata
 from runners.backends.protocol import Setup
+from runners.notes import not_tested
 
 _CRUCIAL_FIELDS = ("layernorm_epsilon", "rotary_base", "activation_func")
 # The saved values that the model is built with. Any other field may add, drop or reshape a tensor, or need
@@ -58,7 +59,8 @@ class ConvertedCheckpoint:
 
         Returns the differing values that the model can still be built with, so that it runs as it was saved.
         """
-        configs, expected = read_saved_configs(self.folder, self._common), expected_config(self.setup)
+        configs = read_saved_configs(self.folder, self._common)
+        expected = expected_config(self.setup.traits)
         saved = {field: value for config in reversed(configs) for field, value in config.fields.items()}
         self._note_unverified(configs, saved, expected)
         applied: dict[str, Any] = {}
@@ -77,24 +79,32 @@ class ConvertedCheckpoint:
     def _note_unverified(
         self, configs: list[SavedConfig], saved: dict[str, Any], expected: dict[str, Any]
     ) -> None:
-        note, name = self.setup.notes.note, self._name
+        name = self._name
         if not configs:
-            note(f"No config is saved with {name}, so its config was not verified.")
+            self._note_untested(f"No config is saved with {name}, so its config was not verified.")
         for config in configs:
+            origin = f"the {config.source} of {name}"
             if not config.fields.keys() & expected.keys():
-                note(f"No model setting could be read from the {config.source} of {name}: not verified.")
+                self._note_untested(f"No model setting could be read from {origin}: not verified.")
             elif unknown := unknown_fields(config.fields, config.has_training_flags):
                 values = _listed([f"{field}={config.fields[field]}" for field in unknown])
-                note(f"The {config.source} of {name} sets {values}, unknown to matrix: not verified.")
+                self._note_untested(
+                    f"The {config.source} of {name} sets {values}, unknown to matrix: not verified."
+                )
                 self.setup.notes.doubts.append(
-                    f"the {config.source} of {name} sets {values}, which may change the output and is "
-                    "unknown to matrix. If it does not, remove it from a copy of that config"
+                    f"{origin} sets {values}, which may change the output and is unknown to matrix. "
+                    "If it does not, remove it from a copy of that config"
                 )
         absent = [field for field in _CRUCIAL_FIELDS if field in expected and field not in saved]
         if absent and saved.keys() & expected.keys():
-            note(f"The config saved with {name} lacks {_listed(absent)}: not verified.")
+            self._note_untested(f"The config saved with {name} lacks {_listed(absent)}: not verified.")
         if recipe := [f"{field}={saved[field]}" for field in recipe_fields(saved)]:
-            note(f"{name} was trained with {_listed(recipe)}. The cell follows its own recipe instead.")
+            self.setup.notes.note(
+                f"{name} was trained with {_listed(recipe)}. The cell follows its own recipe instead."
+            )
+
+    def _note_untested(self, text: str) -> None:
+        self.setup.notes.note(not_tested(text))
 
     def _can_build_with(self, values: dict[str, Any]) -> bool:
         """Megatron refuses some pairs, such as `glu_linear_offset` with the fused SwiGLU."""
@@ -152,9 +162,7 @@ class ConvertedCheckpoint:
         for key, problem in problems.items():
             self.setup.notes.object_to(key, problem)
         if outside := [key for key in self._outside_model if key not in needed]:
-            self.setup.notes.note(
-                f"{self._name} also holds {_listed(outside)}: not loaded, and not verified."
-            )
+            self._note_untested(f"{self._name} also holds {_listed(outside)}: not loaded, and not verified.")
         dtypes = {str(entry.properties.dtype) for entry in self._tensors.values() if entry.size}
         if len(dtypes) == 1 and (dtype := dtypes.pop()) not in (str(self.setup.dtype), "torch.float32"):
             self.setup.notes.note(f"The checkpoint holds {dtype}, so it matches only weights exact in that.")

@@ -1,13 +1,11 @@
-"""Holds the Megatron-LM flags that describe a model against the cell's model."""
+"""Compares the Megatron-LM flags that describe a model with the cell's model."""
 
-import math
-import re
 from typing import Any
 
-from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.flags.sheet import Sheet
-from runners.backends.megatron.settings.gaps import ACTIVATIONS
-from runners.backends.megatron.settings.translate import model_settings, transformer_settings
+from runners.backends.megatron.settings.fields import agrees, is_unread
+from runners.backends.megatron.settings.translate import needed_fields
+from runners.backends.rules.idle import matches
 from runners.cell import Cell
 from runners.traits import Traits
 
@@ -19,32 +17,21 @@ _SIZES = """
     qk_pos_emb_head_dim v_head_dim window_size window_attn_skip_freq original_max_position_embeddings
     linear_attention_freq linear_conv_kernel_dim linear_key_head_dim linear_value_head_dim
     linear_num_key_heads linear_num_value_heads
-""".split()  # noqa: SIM905 (a list literal would take thirty lines)
+"""
 # Without these sizes a model has no such part, so a miniature cannot stand in for a model that has them.
 _OF_PARTS = ("num_moe_experts", "window_size", "moe_shared_expert_intermediate_size")
 # Megatron-LM does not start without these. A file that lacks one is only a part of a command.
 _REQUIRED = ("num_layers", "hidden_size", "num_attention_heads")
 # These count layers too, but they are options of the pipeline.
-_STAGES = (
-    *(
-        "num_layers_in_first_pipeline_stage",
-        "num_layers_in_last_pipeline_stage",
-        "pipeline_model_parallel_layout",
-    ),
-    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
-)
+_STAGES = """
+    num_layers_in_first_pipeline_stage num_layers_in_last_pipeline_stage pipeline_model_parallel_layout
+    account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split
+"""
 # With another value the layers have other parameters or parts, so the model's weights may not even load.
-_STRUCTURE = (
-    *(
-        "normalization",
-        "gated_linear_unit",
-        "activation_func",
-        "add_bias_linear",
-        "add_qkv_bias",
-        "qk_layernorm",
-    ),
-    *("share_embeddings_and_output_weights", "position_embedding_type", "multi_latent_attention"),
-)
+_STRUCTURE = """
+    normalization gated_linear_unit activation_func add_bias_linear add_qkv_bias qk_layernorm
+    share_embeddings_and_output_weights position_embedding_type multi_latent_attention
+"""
 # These also say how the router's bias trains, so they stay options even where they agree.
 _TRAINING = ("moe_router_enable_expert_bias", "moe_router_bias_update_rate")
 # Field: Megatron-LM's default, and the flag that changes it.
@@ -69,13 +56,14 @@ _DEFAULTS = {
 
 def hold_to_model(sheet: Sheet, cell: Cell) -> str | None:
     """Takes out the flags that only repeat the model. Returns why the others cannot run with it, if so."""
-    model, misfits = cell.model, []
+    model = cell.model
+    misfits = []
     needed = _needed(model.traits)
     for name, entry in list(sheet.entries.items()):
         is_absent_part = name in _OF_PARTS and not needed.get(name)
-        if model.miniature and name in (*_SIZES, *_STAGES) and not is_absent_part:
+        if model.miniature and matches(name, _SIZES + _STAGES) and not is_absent_part:
             sheet.put_aside(name, "a miniature has its own sizes")
-        elif name in _TRAINING or not (name in needed or name in _SIZES):
+        elif name in _TRAINING or not (name in needed or matches(name, _SIZES)):
             continue
         elif _agrees(name, entry.settled_value(), needed):
             del sheet.entries[name]
@@ -85,13 +73,13 @@ def hold_to_model(sheet: Sheet, cell: Cell) -> str | None:
             sheet.put_aside(name, "a miniature has its own sizes")
         else:
             difference = f"{entry} differs from {model.name}, which has {name}={needed.get(name)}"
-            if name in (*_SIZES, *_STRUCTURE):
+            if matches(name, _SIZES + _STRUCTURE):
                 misfits.append(difference)
             else:
                 sheet.objections[name] = difference
-    return (
-        f"{'; '.join(misfits[:3])}. Correct the file, or choose its model with model=." if misfits else None
-    )
+    if not misfits:
+        return None
+    return f"{'; '.join(misfits[:3])}. Correct the file, or choose its model with model=."
 
 
 def hold_defaults_to_model(sheet: Sheet, cell: Cell, file_name: str) -> None:
@@ -118,57 +106,17 @@ def hold_defaults_to_model(sheet: Sheet, cell: Cell, file_name: str) -> None:
 
 
 def _needed(traits: Traits) -> dict[str, Any]:
-    family = FAMILIES[traits.model_type]
-    activation = (
-        family.constants.get("activation_func") or ACTIVATIONS[traits.config.values[family.activation]]
-    )
     return {
-        **dict.fromkeys(("gated_linear_unit", "multi_latent_attention"), False),
+        "gated_linear_unit": False,
+        "multi_latent_attention": False,
         "group_query_attention": traits.num_kv_heads < traits.num_heads,
-        **transformer_settings(traits),
-        **model_settings(traits),
-        "activation_func": activation,
+        **needed_fields(traits),
     }
 
 
 def _agrees(name: str, value: Any, needed: dict[str, Any]) -> bool:
-    ours = needed.get(name)
-    is_unread = {
-        "add_qkv_bias": needed["add_bias_linear"],  # which gives every projection a bias
-        "group_query_attention": value is True,  # the number of groups is checked by itself
-        "ffn_hidden_size": "num_moe_experts" in needed and "moe_layer_freq" not in needed,
-        "max_sequence_length": True,
-        "moe_router_pre_softmax": needed.get("moe_router_score_function") == "sigmoid",
-    }
-    if is_unread.get(name):
+    if name == "group_query_attention" and value is True:
+        return True  # the number of groups is checked by itself
+    if name == "moe_router_pre_softmax" and needed.get("moe_router_score_function") == "sigmoid":
         return True
-    if name == "moe_layer_freq" and "num_moe_experts" in needed:
-        return _by_layer(value, needed["num_layers"]) == (ours or [1] * needed["num_layers"])
-    if name in ("window_attn_skip_freq", "linear_attention_freq") and isinstance(ours, list):
-        if type(value) is int and value > 0:
-            return [int((layer + 1) % value != 0) for layer in range(len(ours))] == ours
-        return _by_layer(value, len(ours)) == ours
-    if name == "window_size" and ours:
-        return re.findall(r"-?\d+", str(value)) == list(map(str, ours))
-    if name in ("seq_len_interpolation_factor", "moe_router_topk_scaling_factor"):
-        value, ours = value or 1, ours or 1
-    if type(value) in (int, float) and type(ours) in (int, float):
-        return math.isclose(value, ours or 0, rel_tol=1e-7)
-    return bool(value == ours or not (value or ours))
-
-
-def _by_layer(value: Any, num_layers: int) -> list[int] | None:
-    """Reads "every nth layer", a list, or a sum of repeated lists such as `([0]*3+[1]*58)`."""
-    if type(value) is int and value > 0:
-        return [int(layer % value == 0) for layer in range(num_layers)]
-    if isinstance(value, list) and set(value) <= {0, 1}:
-        return value
-    text = "".join(map(str, value) if isinstance(value, list) else str(value).split())
-
-    def repeated(match: re.Match[str]) -> str:
-        return "+".join([match[1]] * min(int(match[2] or 1), num_layers + 1))[: 10 * num_layers]
-
-    text = re.sub(r"(\[[01,]*\])(?:\*(\d{1,6}))?", repeated, text)
-    while (opened := re.sub(r"\(([^()]*)\)(?:\*(\d{1,6}))?", repeated, text)) != text:
-        text = opened
-    return list(map(int, re.findall("[01]", text))) if re.fullmatch(r"[][01,+]+", text) else None
+    return is_unread(name, needed) or agrees(name, value, needed, rel_tol=1e-7)  # people round in a flag

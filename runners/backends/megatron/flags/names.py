@@ -4,6 +4,7 @@ The names are whole, and not patterns, so that a misspelt flag is never set asid
 """
 
 from runners.backends.rules.file_options import FROM_INPUT, NO_BEARING
+from runners.errors import UsageError, unknown
 
 _LOGGING = """
     log_interval log_params_norm log_num_zeros_in_grad log_throughput log_progress log_energy log_straggler
@@ -134,8 +135,16 @@ SWITCHES: dict[str, dict[str, object]] = {
 IMPLIED = ("no_position_embedding", "no_scatter_gather_tensors_in_pipeline")
 LISTS = ("recompute_modules", "offload_modules", "hierarchical_context_parallel_sizes", "mrope_section")
 # Planning reads these itself. They are here to be suggested for a misspelt flag.
-READ = (
-    *("lr_warmup_iters", "lr_warmup_samples", "lr_warmup_fraction", "lr_decay_iters", "lr_decay_samples"),
-    *("lr_wsd_decay_iters", "lr_wsd_decay_samples", "group_query_attention"),
-    "num_layers_per_virtual_pipeline_stage",
-)
+_READ = """
+    lr_warmup_iters lr_warmup_samples lr_warmup_fraction lr_decay_iters lr_decay_samples lr_wsd_decay_iters
+    lr_wsd_decay_samples group_query_attention num_layers_per_virtual_pipeline_stage
+"""
+
+
+def unknown_flag(flag: str, fields: set[str]) -> UsageError:
+    """The error for a flag that is in no table here, and is none of the installed Megatron's `fields`."""
+    choices = {*fields, *SET_ASIDE, *RENAMED, *OPPOSITES, *SWITCHES, *_READ.split()}
+    if flag.startswith("--"):
+        choices = {f"--{choice.replace('_', '-')}" for choice in choices}
+    hint = "If it is right, it is one that the cell cannot apply: take it out of options_file."
+    return unknown("Megatron-LM flag", flag, choices, hint)

@@ -26,23 +26,21 @@ _SIZES = {
 }
 _VP = "virtual_pipeline_model_parallel_size"
 _FSDP = Unapplied(reason="matrix wraps the model in Megatron's DDP", only_in_training=True)
-# Megatron-LM's own script acts on these, and a config's field does nothing without it.
-_NEVER_APPLIED = {
-    **dict.fromkeys(("use_megatron_fsdp", "use_custom_fsdp"), _FSDP),
-    **dict.fromkeys(
-        ("qk_l2_norm", "is_hybrid_model", "heterogeneous_block_specs"),
-        Unapplied(reason="matrix builds the layers of the cell's model"),
-    ),
-}
-_NOT_ON_LOCAL_LAYERS = {
-    **dict.fromkeys(
-        ("fp8", "fp4", "quant_recipe"), Unapplied(reason="only the layers of megatron_te quantise")
-    ),
+_OTHER_LAYERS = Unapplied(reason="matrix builds the layers of the cell's model")
+_QUANTISES = Unapplied(reason="only the layers of megatron_te quantise")
+NEEDS_QUANTISING_LAYERS = {
+    **dict.fromkeys(("fp8", "fp4", "quant_recipe"), _QUANTISES),
     "activation_func_fp8_input_store": Unapplied(reason="it takes a GPU's fp8", only_in_training=True),
 }
+# Megatron-LM's own script acts on these, and a config's field does nothing without it.
+_UNAPPLIED = {
+    **dict.fromkeys(("use_megatron_fsdp", "use_custom_fsdp"), _FSDP),
+    **dict.fromkeys(("qk_l2_norm", "is_hybrid_model", "heterogeneous_block_specs"), _OTHER_LAYERS),
+    **NEEDS_QUANTISING_LAYERS,
+}
 
 
-def read_flags(cell: Cell, file: OptionsFile, use_transformer_engine: bool = False) -> FileOptions:
+def read_flags(cell: Cell, file: OptionsFile) -> FileOptions:
     sheet = Sheet(cell.backend.options)
     for flag, value in _flags(file.content):
         _enter(sheet, Entry(flag, value, is_conditional=flag in file.conditional))
@@ -57,24 +55,16 @@ def read_flags(cell: Cell, file: OptionsFile, use_transformer_engine: bool = Fal
         refusals += [_expert_tp_refusal(sheet, cell), hold_to_model(sheet, cell)]
     for entry in sheet.entries.values():
         entry.require_settled()
+    switched_on = [name for name, entry in sheet.entries.items() if not is_off(entry.value)]
     return FileOptions(
         options={name: entry.value for name, entry in sheet.entries.items()} | dict.fromkeys(sheet.replaced),
         set_aside=sheet.set_aside,
         spellings={name: entry.flag for name, entry in sheet.entries.items()},
-        unapplied=_unapplied(sheet, use_transformer_engine),
+        unapplied={name: _UNAPPLIED[name] for name in switched_on if name in _UNAPPLIED},
         refusal=" ".join(filter(None, refusals)) or None,
         objections=sheet.objections,
         notes=tuple(sheet.notes),
     )
-
-
-def _unapplied(sheet: Sheet, use_transformer_engine: bool) -> dict[str, Unapplied]:
-    table = _NEVER_APPLIED if use_transformer_engine else _NEVER_APPLIED | _NOT_ON_LOCAL_LAYERS
-    return {
-        name: table[name]
-        for name, entry in sheet.entries.items()
-        if name in table and not is_off(entry.value)
-    }
 
 
 def _flags(content: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -17,16 +17,15 @@ from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from runners.backends.megatron.cpu import redirect_cuda_to_cpu
-from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.internals import (
     define_missing_router_gemm,
     has_delta_net_kernels,
     recompute_norms_without_fp8,
 )
-from runners.backends.megatron.settings.gaps import ACTIVATIONS
 from runners.backends.megatron.settings.recipe import Schedule
 from runners.backends.megatron.settings.rope import main_rope, yarn_settings
 from runners.backends.megatron.settings.translate import (
+    activation_name,
     expert_tp,
     is_latent,
     model_settings,
@@ -35,6 +34,7 @@ from runners.backends.megatron.settings.translate import (
 from runners.backends.protocol import Setup
 from runners.errors import unknown
 from runners.layout import Layout
+from runners.traits import Traits
 
 ACTIVATION_FUNCTIONS = {
     "silu": F.silu,
@@ -53,28 +53,29 @@ class Options:
     model: dict[str, Any]
     ddp: dict[str, Any]
     optimizer: dict[str, Any]
+    schedule: dict[str, Any]
+
+    @property
+    def for_training(self) -> set[str]:
+        return {*self.ddp, *self.optimizer, *self.schedule}
 
 
 def _names_by_config() -> tuple[set[str], ...]:
     configs = MLATransformerConfig, DistributedDataParallelConfig, OptimizerConfig
     transformer, ddp, optimizer = ({field.name for field in dataclasses.fields(config)} for config in configs)
-    model = set(inspect.signature(GPTModel.__init__).parameters) - {
-        "self",
-        "config",
-        "transformer_layer_spec",
-    }
+    model = set(inspect.signature(GPTModel).parameters) - {"config", "transformer_layer_spec"}
     transformer -= model  # the latent attention's config repeats two of GPTModel's arguments
-    return transformer, model, ddp, optimizer
+    return transformer, model, ddp, optimizer, set(Schedule.model_fields)
 
 
 def option_names() -> set[str]:
-    return set(Schedule.model_fields).union(*_names_by_config())
+    return set().union(*_names_by_config())
 
 
 def sort_options(options: Mapping[str, Any]) -> Options:
     known = option_names()
-    for name in options.keys() - known:
-        raise unknown("Megatron option", name, known)
+    if strangers := options.keys() - known:
+        raise unknown("Megatron option", min(strangers), known)
     values = dict(options)
     if isinstance(activation := values.get("activation_func"), str):
         if activation not in ACTIVATION_FUNCTIONS:
@@ -88,34 +89,34 @@ def start_megatron(setup: Setup, layout: Layout) -> None:
         redirect_cuda_to_cpu()
     define_missing_router_gemm()
     recompute_norms_without_fp8()
-    parallel_state.initialize_model_parallel(
-        tensor_model_parallel_size=layout.tp,
-        pipeline_model_parallel_size=layout.pp,
-        virtual_pipeline_model_parallel_size=layout.vp if layout.vp > 1 else None,
-        context_parallel_size=layout.cp,
-        expert_model_parallel_size=layout.ep,
-        expert_tensor_parallel_size=expert_tp(setup.traits, layout.tp),
-        distributed_timeout_minutes=24 * 60,  # the driver enforces the real timeout
-    )
+    sizes = layout_settings(setup.traits, layout)
+    del sizes["sequence_parallel"]
+    # The driver enforces the real timeout.
+    parallel_state.initialize_model_parallel(**sizes, distributed_timeout_minutes=24 * 60)
     tensor_parallel.model_parallel_cuda_manual_seed(setup.cell.seed)
 
 
 def parallel_settings(setup: Setup, layout: Layout) -> dict[str, Any]:
     """The fields of Megatron's ModelParallelConfig."""
+    settings = layout_settings(setup.traits, layout) | dtype_settings(setup.dtype)
+    return settings | {"use_cpu_initialization": setup.device.type == "cpu"}
+
+
+def layout_settings(traits: Traits, layout: Layout) -> dict[str, Any]:
     return {
         "tensor_model_parallel_size": layout.tp,
         "pipeline_model_parallel_size": layout.pp,
         "virtual_pipeline_model_parallel_size": layout.vp if layout.vp > 1 else None,
         "context_parallel_size": layout.cp,
         "expert_model_parallel_size": layout.ep,
-        "expert_tensor_parallel_size": expert_tp(setup.traits, layout.tp),
+        "expert_tensor_parallel_size": expert_tp(traits, layout.tp),
         "sequence_parallel": layout.sp,
-        "params_dtype": setup.dtype,
-        "pipeline_dtype": setup.dtype,
-        "bf16": setup.dtype == torch.bfloat16,
-        "fp16": setup.dtype == torch.float16,
-        "use_cpu_initialization": setup.device.type == "cpu",
     }
+
+
+def dtype_settings(dtype: torch.dtype) -> dict[str, Any]:
+    switches = {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16}
+    return {"params_dtype": dtype, "pipeline_dtype": dtype, **switches}
 
 
 def send_settings(layout: Layout, given: Mapping[str, Any]) -> dict[str, bool]:
@@ -126,18 +127,13 @@ def send_settings(layout: Layout, given: Mapping[str, Any]) -> dict[str, bool]:
     return {"overlap_p2p_comm": overlaps, "batch_p2p_comm": not overlaps}
 
 
-def activation_name(setup: Setup) -> str:
-    family = FAMILIES[setup.traits.model_type]
-    return family.constants.get("activation_func") or ACTIVATIONS[getattr(setup.config, family.activation)]
-
-
 def transformer_config(setup: Setup, layout: Layout, options: Options) -> TransformerConfig:
     balances, given = setup.cell.objective.balances, options.transformer
     settings = {
         **transformer_settings(setup.traits),
         **parallel_settings(setup, layout),
         **send_settings(layout, given),
-        "activation_func": ACTIVATION_FUNCTIONS[activation_name(setup)],
+        "activation_func": ACTIVATION_FUNCTIONS[activation_name(setup.traits)],
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "moe_router_load_balancing_type": "aux_loss" if balances or "moe_aux_loss_coeff" in given else "none",

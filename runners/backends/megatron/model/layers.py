@@ -33,17 +33,14 @@ class Edit:
     built: Callable[[nn.Module], None] = lambda _model: None
 
 
-def block_spec(
-    config: TransformerConfig,
-    use_transformer_engine: bool,
-    vp_stage: int | None = None,
-    edits: tuple[str, ...] = (),
+def local_block_spec(
+    config: TransformerConfig, vp_stage: int | None = None, edits: tuple[str, ...] = ()
 ) -> Any:
     plain = copy.copy(config)
     if "delta_net" in edits:  # Megatron's own spec for those needs Transformer Engine, so the edit adds them
         plain.experimental_attention_variant = None
-    spec = get_gpt_decoder_block_spec(plain, use_transformer_engine, config.normalization, vp_stage=vp_stage)
-    if use_transformer_engine or not (config.sequence_parallel or config.normalization == "RMSNorm"):
+    spec = get_gpt_decoder_block_spec(plain, False, config.normalization, vp_stage=vp_stage)
+    if not (config.sequence_parallel or config.normalization == "RMSNorm"):
         return spec
     changes = [EDITS[name].spec for name in edits]
     # Megatron's local norms cannot run every cell: `WrappedTorchNorm` refuses sequence parallelism and

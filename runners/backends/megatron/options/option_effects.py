@@ -1,6 +1,6 @@
 """Refuses a Megatron option that contradicts the cell or would do nothing in it.
 
-An option that no rule of `idle` covers is watched, and must be read.
+An option that no rule of `settings/idle.py` covers is watched, and must be read.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,15 +9,25 @@ from typing import Any
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.transformer import TransformerConfig
 
-from runners.backends.megatron.model.config import parallel_settings, sort_options
+from runners.backends.megatron.flags.names import unknown_flag
+from runners.backends.megatron.model.config import dtype_settings, layout_settings, option_names, sort_options
 from runners.backends.megatron.options.kernels import SOFTMAX, WHY_NO_SOFTMAX, watch_softmax
 from runners.backends.megatron.options.option_types import typed
-from runners.backends.megatron.settings.idle import PIPELINE, ROPE, claims, idle_rules
-from runners.backends.megatron.settings.recipe import Schedule
-from runners.backends.options import checks as shared
-from runners.backends.options.checks import contradiction
+from runners.backends.megatron.settings.idle import (
+    LOCAL,
+    PIPELINE,
+    ROPE,
+    claims,
+    file_rules,
+    idle_rules,
+    layer_spec_rules,
+)
+from runners.backends.options.idle import apply_idle_rules, await_reads, file_spellings, note_unwitnessed
+from runners.backends.options.reads import watch_fields
+from runners.backends.options.refusals import contradiction, no_effect
 from runners.backends.protocol import Setup
-from runners.backends.rules.idle import Rule, is_off, matches
+from runners.backends.rules.idle import Rule, matches
+from runners.base.dotted import without_paths
 
 _TRAINING = """
     *recompute* *grad* *_dropout *offload* cross_entropy_* distribute_saved_activations overlap_p2p_*
@@ -31,21 +41,42 @@ _ALIASES = """
 """
 
 
+def without_idle_flags(setup: Setup, layer_spec: str) -> Setup:
+    """Take out the flags of an `options_file` that the installed Megatron cannot act on in this cell."""
+    spellings = file_spellings(setup)
+    if not spellings:
+        return setup
+    known = option_names()
+    for name, flag in spellings.items():
+        if name not in known:
+            raise unknown_flag(flag, known)
+    on_cpu = setup.device.type == "cpu"
+    while True:  # taking one out can leave another idle
+        options = setup.options
+        flags = {name: options[name] for name in spellings if name in options}
+        rules = [*idle_rules(setup.cell, options, layer_spec, on_cpu), *layer_spec_rules(options, layer_spec)]
+        idle = apply_idle_rules(setup, flags, rules, file_rules(setup.cell, options, layer_spec, on_cpu))
+        if not idle:
+            return setup
+        setup = setup.with_options(without_paths(options, idle))
+
+
 def checked_options(
-    setup: Setup, options: Mapping[str, Any], use_transformer_engine: bool, rules: Sequence[Rule] = ()
+    setup: Setup, options: Mapping[str, Any], layer_spec: str, more_rules: Sequence[Rule] = ()
 ) -> dict[str, Any]:
     """The options as Megatron needs them. Call this before the model is built, so that its reads are seen."""
     sort_options(options)  # refuses an unknown name
     values = {name: typed(name, value) for name, value in options.items()}
-    layout, dtype = _layout_fields(setup), _dtype_fields(setup)
+    layout = layout_settings(setup.traits, setup.cell.layout)
+    dtype = dtype_settings(setup.dtype) | {"autocast_dtype": setup.dtype}
     _refuse_contradictions(setup, values, layout, dtype)
     # A reload runs under another layout, where the saving layout's sizes would be wrong.
-    values = {name: value for name, value in values.items() if name not in layout}
+    values = without_paths(values, layout)
     if not setup.is_reloading:
-        asked = {name: value for name, value in values.items() if name not in dtype and not is_off(value)}
-        _refuse_other_layers(asked, use_transformer_engine)
-        asked, on_cpu = claims(setup.cell, asked), setup.device.type == "cpu"
-        shared.refuse_idle(asked, [*idle_rules(setup.cell, values, use_transformer_engine, on_cpu), *rules])
+        apply_idle_rules(setup, values, layer_spec_rules(options, layer_spec))
+        asked = claims(setup.cell, without_paths(values, dtype))
+        rules = idle_rules(setup.cell, values, layer_spec, on_cpu=setup.device.type == "cpu")
+        apply_idle_rules(setup, asked, [*rules, *more_rules])
         _watch(setup, asked)
     return values
 
@@ -54,25 +85,13 @@ def checked_layer_options(setup: Setup, options: Mapping[str, Any]) -> dict[str,
     """The options of a backend that runs Megatron's layers under another engine's schedule and optimizer."""
     parts = sort_options(options)
     reason = "DeepSpeed runs the schedule, the loss and the optimizer"
-    schedule = options.keys() & Schedule.model_fields.keys()
-    for name in {*parts.ddp, *parts.optimizer, *schedule} - {"params_dtype", "bf16", "fp16"}:
-        raise shared.no_effect(name, reason)
+    if for_training := parts.for_training - {"params_dtype", "bf16", "fp16"}:
+        raise no_effect(min(for_training), reason)
     if options.get("recompute_granularity") == "full":
-        raise shared.no_effect("recompute_granularity", "pipeline.activation_checkpoint_interval does that")
+        raise no_effect("recompute_granularity", "pipeline.activation_checkpoint_interval does that")
     unused = " ".join(name for name in parts.model if not matches(name, f"{ROPE} position_* vocab_size"))
     rules = [(f"{PIPELINE} cross_entropy_*", True, reason), (unused, True, "no GPTModel is built")]
-    return checked_options(setup, options, False, rules)
-
-
-def _layout_fields(setup: Setup) -> dict[str, Any]:
-    fields = parallel_settings(setup, setup.cell.layout)
-    return {name: value for name, value in fields.items() if "parallel" in name}
-
-
-def _dtype_fields(setup: Setup) -> dict[str, Any]:
-    fields = parallel_settings(setup, setup.cell.layout)
-    dtypes = dict.fromkeys(("params_dtype", "pipeline_dtype", "autocast_dtype"), setup.dtype)
-    return {**dtypes, "bf16": fields["bf16"], "fp16": fields["fp16"]}
+    return checked_options(setup, options, LOCAL, rules)
 
 
 def _refuse_contradictions(
@@ -89,30 +108,16 @@ def _refuse_contradictions(
             raise contradiction(name, value, "dtype", cell.dtype.name)
 
 
-def _refuse_other_layers(asked: Mapping[str, Any], use_transformer_engine: bool) -> None:
-    """The backend chooses the layer spec. These two options only describe it, or choose within it."""
-    spec = "transformer_engine" if use_transformer_engine else "local"
-    if asked.get("transformer_impl", spec) != spec:
-        reason = (
-            f"the backend builds the {spec} layers. megatron has the local ones, and megatron_te the others"
-        )
-        raise shared.no_effect("transformer_impl", reason)
-    kernel = getattr(asked.get("attention_backend"), "name", "auto")
-    if not use_transformer_engine and kernel not in ("auto", "local"):
-        raise shared.no_effect("attention_backend", "it chooses among the kernels of megatron_te")
-
-
 def _watch(setup: Setup, asked: Mapping[str, Any]) -> None:
     options = sort_options(asked)
-    for_training = {*options.ddp, *options.optimizer, *(asked.keys() & Schedule.model_fields.keys())}
-    for_training |= {name for name in asked if matches(name, _TRAINING)}
+    for_training = options.for_training | {name for name in asked if matches(name, _TRAINING)}
     unreached = set() if setup.trains else for_training
-    shared.note_unwitnessed(setup, unreached, "no check of the cell trains")
+    note_unwitnessed(setup, unreached, "no check of the cell trains")
     # Megatron's optimizer may be the only reader of a field that its config shares with another.
     exempt = {*unreached, *options.optimizer, *_ALIASES.split()}
-    shared.await_reads(setup, {*options.transformer, *options.ddp} - exempt, "Megatron")
+    await_reads(setup, {*options.transformer, *options.ddp} - exempt, "Megatron")
     if SOFTMAX in setup.notes.awaited_options:  # Megatron reads it, and may still take its unfused path
-        setup.notes.awaited_options[SOFTMAX] = str(shared.no_effect(SOFTMAX, WHY_NO_SOFTMAX))
+        setup.notes.awaited_options[SOFTMAX] = str(no_effect(SOFTMAX, WHY_NO_SOFTMAX))
         watch_softmax(setup.notes.read_options)
-    shared.watch_fields(setup, TransformerConfig, options.transformer.keys() - exempt - {SOFTMAX})
-    shared.watch_fields(setup, DistributedDataParallelConfig, options.ddp.keys() - exempt)
+    watch_fields(setup, TransformerConfig, options.transformer.keys() - exempt - {SOFTMAX})
+    watch_fields(setup, DistributedDataParallelConfig, options.ddp.keys() - exempt)

@@ -14,7 +14,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import MLATransformerConfig
 
-from runners.backends.options.checks import wrong_type
+from runners.backends.options.refusals import wrong_type
 
 _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp8": torch.uint8}
 _WORDS = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}

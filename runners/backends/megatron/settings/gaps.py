@@ -5,19 +5,10 @@ from collections.abc import Iterator
 from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.families.family import Family
 from runners.backends.megatron.settings.rope import rope_gaps
-from runners.backends.megatron.settings.translate import OUTPUTS, biases, is_latent
+from runners.backends.megatron.settings.translate import ACTIVATIONS, OUTPUTS, biases, is_latent
 from runners.obstacles import Unjudged
 from runners.traits import ConfigFields, Traits
 
-# Maps Hugging Face's activation names to the keys of `ACTIVATION_FUNCTIONS` in config.py.
-ACTIVATIONS = {
-    "silu": "silu",
-    "swish": "silu",
-    "relu": "relu",
-    "gelu": "gelu",
-    "gelu_new": "tanh_gelu",
-    "gelu_pytorch_tanh": "tanh_gelu",
-}
 # HF config fields that reach Megatron through the traits or the parameters, or do not change the maths.
 _COVERED = """
     vocab_size hidden_size intermediate_size n_inner num_hidden_layers num_attention_heads

@@ -8,11 +8,21 @@ from runners.backends.rules.idle import Rule, is_off, matches
 from runners.cell import Cell
 from runners.obstacles import Unjudged
 
-# These say what the loss and the update are. The truth follows them, and the training checks judge them.
-_RECIPE = "calculate_per_token_loss moe_router_load_balancing_type moe_aux_loss_coeff"
-_TRANSFORMER_ENGINE = """
+# The two layer specs, under the names that the option `transformer_impl` has for them.
+LOCAL = "local"
+TRANSFORMER_ENGINE = "transformer_engine"
+_NEEDS_ENGINE = "only the layers of megatron_te use it"
+_ENGINE_OPTIONS = """
     *fp8* fp4* tp_comm_* use_te_* tp_only_amax_red first_last_layers_bf16 num_layers_at_*_in_bf16 quant_recipe
     qk_clip* symmetric_ar_type disable_parameter_transpose_cache batch_invariant_mode
+"""
+_ENGINE_FLAGS = """
+    apply_rope_fusion fused_single_qkv_rope moe_permute_fusion moe_router_fusion moe_grouped_gemm
+    delay_wgrad_compute cpu_offloading fine_grained_activation_offloading offload_modules persist_layer_norm
+    gradient_accumulation_fusion use_precision_aware_optimizer main_*_dtype exp_avg_*dtype
+"""
+_GPU_FLAGS = """
+    moe_enable_deepep moe_flex_* nccl_ub optimizer_cpu_offload optimizer_offload_* overlap_cpu_optimizer_*
 """
 PIPELINE = """
     *p2p* pipeline_model_parallel_* *_pipeline_stage account_for_*_split deallocate_pipeline_outputs
@@ -27,33 +37,34 @@ _PARTS = {
 ROPE = "rotary_* *rope* seq_len_interpolation_factor"
 _LATENT = """
     *_lora_rank qk_*head_dim v_head_dim rope_type rotary_scaling_factor original_max_position_embeddings
-    beta_*
-    mscale* cache_mla_latents
+    beta_* mscale* cache_mla_latents
 """
 _NOT_YARN = "rope_scaling* seq_len_interpolation_factor"
 _NOT_LATENT = f"softmax_scale {_NOT_YARN}"
+_FULL_RECOMPUTE = "recompute_method recompute_num_layers distribute_saved_activations"
+_GATE = "glu_linear_offset activation_func_clamp_value"
 
 
 def claims(cell: Cell, options: Mapping[str, Any]) -> dict[str, Any]:
     """The options that must show an effect: those that are on, and that nothing else accounts for."""
-    settled = f"transformer_impl {_RECIPE}"
-    if not cell.model.traits.moe_layers:
-        settled = " ".join(name for name in settled.split() if not name.startswith("moe_"))
+    # The truth follows the options of the loss, and the training checks judge them.
+    settled = "transformer_impl calculate_per_token_loss"
+    if cell.model.traits.moe_layers:
+        settled += " moe_router_load_balancing_type moe_aux_loss_coeff"
     if options.get("variable_seq_lengths"):
         settled += " moe_token_dispatcher_type"  # Megatron demands alltoall then, even with no experts
     return {name: value for name, value in options.items() if not (is_off(value) or matches(name, settled))}
 
 
-def idle_rules(
-    cell: Cell, options: Mapping[str, Any], use_transformer_engine: bool, on_cpu: bool
-) -> list[Rule]:
-    model = transformer_settings(cell.model.traits) | model_settings(cell.model.traits)
-    get, layout = (model | dict(options)).get, cell.layout
+def idle_rules(cell: Cell, options: Mapping[str, Any], layer_spec: str, on_cpu: bool) -> list[Rule]:
+    """The rules for an option of any origin."""
+    get = (transformer_settings(cell.model.traits) | model_settings(cell.model.traits) | dict(options)).get
+    layout = cell.layout
     recomputes = "selective" if get("moe_layer_recompute") else get("recompute_granularity")
     is_sharded = get("use_distributed_optimizer", layout.zero)
     absent = [part for part in get("recompute_modules") or () if part in _PARTS and not get(_PARTS[part])]
     return [
-        (_TRANSFORMER_ENGINE, not use_transformer_engine, "only the layers of megatron_te use it"),
+        (_ENGINE_OPTIONS, layer_spec == LOCAL, _NEEDS_ENGINE),
         ("fp8_* keep_fp8_*", not get("fp8"), "the option fp8 is not set"),
         ("*cuda_graph* enable_autocast masked_softmax_fusion", on_cpu, "it needs a GPU"),
         ("masked_softmax_fusion", cell.dtype.num_bytes == 4, "that kernel takes only bf16 and fp16"),
@@ -70,11 +81,7 @@ def idle_rules(
         ("cp_* *_cp_* *context_parallel*", layout.cp == 1, "the layout has no cp"),
         ("tp_* *tensor_model_parallel* distribute_saved_activations", layout.tp == 1, "the layout has no tp"),
         ("scatter_embedding_* clone_scatter_*", not layout.sp, "the layout has no sp"),
-        (
-            "recompute_method recompute_num_layers distribute_saved_activations",
-            recomputes != "full",
-            "recompute_granularity is not full",
-        ),
+        (_FULL_RECOMPUTE, recomputes != "full", "recompute_granularity is not full"),
         ("recompute_modules", recomputes != "selective", "recompute_granularity is not selective"),
         ("recompute_modules", absent, f"the model has no {', '.join(absent)}"),
         ("linear_* dsa_*", not get("experimental_attention_variant"), "the attention is the usual one"),
@@ -84,11 +91,7 @@ def idle_rules(
         (ROPE, get("position_embedding_type") in ("learned_absolute", "none"), "the model has no RoPE"),
         ("rope_scaling_factor", not get("rope_scaling"), "rope_scaling is off"),
         ("window_attn_skip_freq", not get("window_size"), "the model has no window"),
-        (
-            "glu_linear_offset activation_func_clamp_value",
-            not get("gated_linear_unit"),
-            "the MLP has no gate",
-        ),
+        (_GATE, not get("gated_linear_unit"), "the MLP has no gate"),
         ("sgd_*", get("optimizer") != "sgd", "the optimizer is not sgd"),
         ("adam_* decoupled_weight_decay", get("optimizer") == "sgd", "the optimizer is sgd"),
         ("muon_*", "muon" not in get("optimizer", ""), "the optimizer is not muon"),
@@ -106,4 +109,32 @@ def idle_rules(
         ("*init_method* init_model_*", True, "the weights are loaded, not initialised"),
         ("*inference* flash_decode mlp_chunks_for_prefill", True, "no check generates text"),
         ("fp16_lm_cross_entropy", True, "GPTModel stores it and never uses it"),
+    ]
+
+
+def layer_spec_rules(options: Mapping[str, Any], layer_spec: str) -> list[Rule]:
+    """The backend chooses the layer spec. These two options only describe it, or choose within it."""
+    reason = f"the backend builds the {layer_spec} layers; megatron and megatron_te have one kind each"
+    is_engine_kernel = options.get("attention_backend") not in ("auto", "local")
+    return [
+        ("transformer_impl", options.get("transformer_impl") != layer_spec, reason),
+        ("attention_backend", layer_spec == LOCAL and is_engine_kernel, _NEEDS_ENGINE),
+    ]
+
+
+def file_rules(cell: Cell, options: Mapping[str, Any], layer_spec: str, on_cpu: bool) -> list[Rule]:
+    """More rules, for the flags of an `options_file`. Inline, such an option goes to Megatron as it is."""
+    file = cell.backend.options_file
+    unapplied = file.reading.unapplied if file else {}
+    fuses_with_engine = options.get("cross_entropy_fusion_impl") == "te"
+    dispatcher = options.get("moe_token_dispatcher_type")
+    is_uneven = dispatcher == "alltoall" and cell.layout.tp > 1
+    return [
+        ("cross_entropy_fusion_impl", layer_spec == LOCAL and fuses_with_engine, _NEEDS_ENGINE),
+        (_ENGINE_FLAGS, layer_spec == LOCAL, _NEEDS_ENGINE),
+        *((name, True, option.reason) for name, option in unapplied.items()),
+        ("mtp_*", True, "the model has no layers that predict further tokens"),
+        (_GPU_FLAGS, on_cpu, "it needs a GPU"),
+        ("moe_token_dispatcher_type", on_cpu and dispatcher == "flex", "it needs a GPU"),
+        ("moe_token_dispatcher_type", on_cpu and is_uneven, "under tp it needs a GPU"),
     ]

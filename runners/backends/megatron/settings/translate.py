@@ -9,6 +9,27 @@ from runners.traits import Traits
 
 # The modules that write into the residual stream. One switch gives them all a bias.
 OUTPUTS = ("self_attention.linear_proj", "mlp.linear_fc2", "mlp.experts.experts.linear_fc2")
+# Maps Hugging Face's activation names to the keys of `ACTIVATION_FUNCTIONS` in model/config.py.
+ACTIVATIONS = {
+    "silu": "silu",
+    "swish": "silu",
+    "relu": "relu",
+    "gelu": "gelu",
+    "gelu_new": "tanh_gelu",
+    "gelu_pytorch_tanh": "tanh_gelu",
+}
+
+
+def needed_fields(traits: Traits) -> dict[str, Any]:
+    """Every field of Megatron's that the model determines, with the activation function by its name."""
+    return (
+        transformer_settings(traits) | model_settings(traits) | {"activation_func": activation_name(traits)}
+    )
+
+
+def activation_name(traits: Traits) -> str:
+    family = FAMILIES[traits.model_type]
+    return family.constants.get("activation_func") or ACTIVATIONS[traits.config.values[family.activation]]
 
 
 def transformer_settings(traits: Traits) -> dict[str, Any]:
