@@ -1,7 +1,6 @@
 """`python -m matrix.bisect`: finds the first release of a package whose verdict differs."""
 
 import argparse
-import shlex
 import sys
 from collections.abc import Sequence
 
@@ -17,7 +16,7 @@ from matrix.hunting.releases import Bisection, bisect, releases_between
 from matrix.hunting.trials import Trials
 from matrix.planning.rerun import as_typed
 from matrix.running.out import new_folder
-from reports.grid import cell_name, printable
+from reports.grid import cell_name, command, printable
 from runners.errors import TooOld, UsageError
 from runners.launch.launcher import Launcher
 from runners.privacy.redactor import redact_message
@@ -36,7 +35,8 @@ def main(arguments: Sequence[str]) -> int:
     overrides = [word for word in options.overrides if word != "--"]
     with interruptible(), Launcher() as launcher:
         search = _Search(options.package, overrides, Trials(launcher))
-        found = search.search(releases := releases_between(options.package, *options.releases))
+        releases = releases_between(options.package, *options.releases)
+        found = search.search(releases)
     if search.out:
         print(f"Results: {as_setting(str(search.out))}")
     if not found:
@@ -47,8 +47,7 @@ def main(arguments: Sequence[str]) -> int:
         ends = f"{options.package} {found.before} and {found.after}"
         print(f"No change: {ends} have the same verdict.{_doubt(outside)}")
         return 1
-    command = ["python", "-m", "matrix", *map(as_setting, search.arguments(found.after))]
-    print(f"To see it: {shlex.join(command)}")
+    print(f"To see it: {command(map(as_setting, search.arguments(found.after)))}")
     print(printable(f"{options.package} {_conclusion(found)}"))
     return 0
 
@@ -63,7 +62,9 @@ class _Search:
             )
         if not self.settings.names_cells:
             raise UsageError("Name the cell after --, as in: -- model=qwen2 layout=pp2 backend=deepspeed")
-        self.package, self.overrides, self.trials = package, overrides, trials
+        self.package = package
+        self.overrides = overrides
+        self.trials = trials
         self.out = self.settings.out.expanduser() if self.settings.out else None
         self._wanted: set[str] = set()  # the checks that some release has measured
         self._rows: dict[str, dict[str, CheckResult]] = {}
@@ -76,7 +77,8 @@ class _Search:
     def search(self, releases: Sequence[str]) -> Bisection[Verdict] | None:
         """Starts again whenever a release has a check that the earlier ones could not run."""
         while True:
-            wanted, found = set(self._wanted), bisect(releases, self._verdict_of)
+            wanted = set(self._wanted)
+            found = bisect(releases, self._verdict_of)
             if wanted == self._wanted:
                 return found
 
@@ -116,7 +118,7 @@ class _Search:
 
 def _rows(results: Sequence[CellResult]) -> dict[str, CheckResult]:
     return {
-        f"{check.check} of {cell_name(result)}" if results[1:] else check.check: check
+        f"{check.check} of {cell_name(result)}" if len(results) > 1 else check.check: check
         for result in results
         for check in result.checks
     }

@@ -19,7 +19,7 @@ from matrix.running.locks import claim
 from matrix.running.out import read_last_plan, read_result
 from matrix.running.ownership import clear_run, not_ours, opens_with
 from reports.formats.shrunk import Try, render_shrunk
-from reports.grid import printable
+from reports.grid import printable, status_and_place
 from runners.base.records import write_atomically
 from runners.errors import UsageError, unknown
 from runners.launch.launcher import Launcher
@@ -37,7 +37,8 @@ def main(arguments: Sequence[str]) -> int:
     options = parser.parse_args(arguments)
     out = options.out.expanduser()
     original = _read_cell(out, Path(options.cell).name)
-    failure, folder = _failure(original, options.check), out / "shrunk" / original.id
+    failure = _failure(original, options.check)
+    folder = out / "shrunk" / original.id
     report = folder / f"{failure.check}.md"
     if os.path.lexists(report) and not opens_with(report, rf"# .+ at \S+: {failure.check} \w+\r?\n".encode()):
         raise not_ours(report)
@@ -53,8 +54,7 @@ def main(arguments: Sequence[str]) -> int:
             return 1
         shrunk = replace(shrunk, refused=[_without_secrets(tried) for tried in shrunk.refused])
         write_atomically(report, render_shrunk(shrunk))
-    where = f" at {shrunk.check.where}" if shrunk.check.where else ""
-    print(printable(f"{failure.check}: {shrunk.check.status}{where}: {shrunk.check.reason}"))
+    print(printable(f"{failure.check}: {status_and_place(shrunk.check)}: {shrunk.check.reason}"))
     print(printable(f"{shrunk.summary}\nReport: {report}\n{shrunk.result.rerun}"))
     return 0
 
@@ -63,7 +63,7 @@ def _without_secrets(tried: Try) -> Try:
     return replace(
         tried,
         name=redact_message(tried.name),
-        need=tried.need and redact_message(tried.need),
+        need=replace(tried.need, text=redact_message(tried.need.text)) if tried.need else None,
         remark=redact_message(tried.remark),
     )
 
@@ -84,7 +84,9 @@ def _failure(result: CellResult, name: str | None) -> CheckResult:
     checks = {check.check: check for check in result.checks}
     if name and name not in checks:
         raise unknown(f"check of {result.id}", name, checks)
-    failures = [each for each in checks.values() if each.status in _SHRINKABLE and name in (None, each.check)]
+    failures = [
+        check for check in result.checks if check.status in _SHRINKABLE and name in (None, check.check)
+    ]
     if not failures:
         status = checks[name].status if name else result.status
         raise UsageError(

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
+from reports.grid import status_and_place
 from runners.base.records import Record
 from runners.result import CellResult, CheckResult, Status
 
@@ -40,7 +41,7 @@ class Change:
 
 
 @dataclass(frozen=True)
-class Comparison:
+class BaselineDiff:
     name: str
     changes: dict[str, list[Change]]  # by heading
     versions: list[str]
@@ -50,17 +51,18 @@ def versions_by_backend(results: Iterable[CellResult]) -> dict[str, dict[str, st
     return {result.axes.backend: result.versions for result in results if result.versions}
 
 
-def compare(baseline: Baseline, results: Sequence[CellResult], elsewhere: Collection[str]) -> Comparison:
-    """`elsewhere` are the cells that other shards run."""
+def compare(baseline: Baseline, results: Sequence[CellResult], elsewhere: Collection[str]) -> BaselineDiff:
+    """The changes since the baseline. `elsewhere` are the cells that other shards run."""
     earlier = {(row.cell, row.check): row for row in baseline.rows if row.cell not in elsewhere}
     changes: dict[str, list[Change]] = {heading: [] for heading in _HEADINGS}
     for result in results:
         for check in result.checks:
             if change := _change(earlier.pop((result.id, check.check), None), check):
-                changes[change[0]].append(Change(result.id, check.check, change[1]))
+                heading, what = change
+                changes[heading].append(Change(result.id, check.check, what))
     changes["Gone"] = [Change(row.cell, row.check, f"was {row.status}") for row in earlier.values()]
     found = {heading: listed for heading, listed in changes.items() if listed}
-    return Comparison(baseline.name, found, _version_changes(baseline, results))
+    return BaselineDiff(baseline.name, found, _version_changes(baseline, results))
 
 
 def by_cell(changes: Sequence[Change]) -> list[tuple[str, str]]:
@@ -72,23 +74,20 @@ def by_cell(changes: Sequence[Change]) -> list[tuple[str, str]]:
 
 
 def _change(before: Earlier | None, now: CheckResult) -> tuple[str, str] | None:
+    """The heading under which the check is listed, and what changed."""
     if before is None:
         return "Added", str(now.status)
-    what = f"{before.status} → {now.status}" + (
-        f" at {now.where}" if now.status is Status.FAIL and now.where else ""
-    )
+    what = f"{before.status} → {status_and_place(now) if now.status is Status.FAIL else now.status}"
     if before.status.measured and now.status in (Status.UNJUDGED, Status.SKIP, Status.UNSUPPORTED):
         return "No longer measured", f"{what}: {now.reason}"
     if before.status is Status.UNJUDGED and now.status is not Status.UNJUDGED:
         # It was not known to be wrong, so a pass is no fix.
         return "Newly failing" if now.status.fails_run() else "Other", what
-    if (now.status.fails_run() and not before.status.fails_run()) or (before.status, now.status) == (
-        Status.PASS,
-        Status.XFAIL,
-    ):
-        return (
-            "Fixed" if now.status is Status.XPASS and before.status is Status.XFAIL else "Newly failing"
-        ), what
+    if before.status is Status.XFAIL and now.status is Status.XPASS:
+        return "Fixed", what
+    met_known_fault = before.status is Status.PASS and now.status is Status.XFAIL
+    if met_known_fault or (now.status.fails_run() and not before.status.fails_run()):
+        return "Newly failing", what
     if now.status is Status.PASS and (before.status.fails_run() or before.status is Status.XFAIL):
         return "Fixed", what
     if now.status is not before.status:

@@ -1,4 +1,4 @@
-"""Cells that fail alike, as one entry."""
+"""Groups the cells that fail alike, so that a report has one entry for each cause."""
 
 import re
 import textwrap
@@ -11,24 +11,19 @@ from runners.result import CellResult, CheckResult, Status
 Failure = tuple[CellResult, list[CheckResult]]
 _NUMBER = re.compile(r"\b\d+(\.\d+)?(e[-+]?\d+)?\b|(?<=step)\d+")
 _INDEX = re.compile(r"(?<=\.)\d+(?=\.|$)")
-# How far off a cell is, which rank said so first and what to try next do not make another cause.
-_NO_PART_OF_THE_CAUSE = re.compile(
-    r"(^|(?<=; ))[^;]* times the floor(; |$)|, rank \d+|; with the known fault avoided.*"
-    r"|; [^;]* leaves it out$"
-)
 
 
 @dataclass(frozen=True)
 class FailureGroup:
     cells: Sequence[CellResult]
-    shared: str
+    shared: str  # what the cells have in common, in words
     where: str
     example: CellResult  # the simplest of the cells
     checks: Sequence[CheckResult]  # the example's that fail
 
     @property
     def title(self) -> str:
-        return self.shared + (f", at {self.where}" if self.where and self.cells[1:] else "")
+        return f"{self.shared}, at {self.where}" if self.where and len(self.cells) > 1 else self.shared
 
     @property
     def gist(self) -> str:
@@ -37,19 +32,22 @@ class FailureGroup:
 
 
 def group_failures(failing: Sequence[Failure], results: Sequence[CellResult]) -> list[FailureGroup]:
-    """A cell goes by its first check that fails, which explains the later ones."""
+    """The groups, largest first. A cell goes by its first check that fails, which explains the rest."""
+    if not failing:
+        return []
     groups: dict[tuple[str, ...], list[Failure]] = {}
     for result, checks in failing:
         groups.setdefault(_key(result, checks[0]), []).append((result, checks))
     sharing = Sharing(results if len(groups) < len(failing) else ())
     tried: dict[str, set[str]] = {key[0]: set() for key in groups}
-    for result in results if groups else ():
+    for result in results:
         for check in result.checks:
             if check.check in tried and check.status is not Status.UNSUPPORTED:
                 tried[check.check].add(result.id)
     causes = []
     for (name, _, any_index, _), group in groups.items():
-        cells, places = [result for result, _ in group], {checks[0].where for _, checks in group}
+        cells = [result for result, _ in group]
+        places = {checks[0].where for _, checks in group}
         example, checks = min(group, key=lambda failure: _complexity(failure[0]))
         where = places.pop() if len(places) == 1 else any_index
         causes.append(FailureGroup(cells, sharing.describe(cells, tried[name]), where, example, checks))
@@ -57,8 +55,8 @@ def group_failures(failing: Sequence[Failure], results: Sequence[CellResult]) ->
 
 
 def _key(result: CellResult, check: CheckResult) -> tuple[str, ...]:
-    reason = _NO_PART_OF_THE_CAUSE.sub("", check.reason.replace(result.id, ""))
-    return check.check, check.status, _INDEX.sub("*", check.where), _NUMBER.sub("#", reason).strip("; ")
+    symptom = _NUMBER.sub("#", check.symptom.replace(result.id, ""))
+    return check.check, check.status, _INDEX.sub("*", check.where), symptom
 
 
 def _complexity(result: CellResult) -> tuple[int, ...]:

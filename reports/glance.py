@@ -3,14 +3,16 @@
 import functools
 from collections import Counter
 from collections.abc import Callable
+from enum import Enum
 
-from reports.grid import counted
+from reports.grid import command, counted
+from reports.older_results import arguments_of
 from reports.report import Report
 from runners.notes import NoteKind
 from runners.result import SHARED_GPU, CellResult, Status
 
-QUESTION, GAPS = "Can I train on this?", "Not measured"
-_WRONG, _KNOWN, _UNFINISHED, _UNJUDGED, _UNTRAINED, _TRAINED, _UNSUPPORTED = range(7)
+QUESTION = "Can I train on this?"
+GAPS = "Not measured"
 _SHOW_TRAINING = {"grads", "step"}
 _HOW_CELLS_RAN: list[tuple[Callable[[CellResult], bool], str]] = [
     (lambda result: result.device == "cpu", "ran on the CPU, so GPU kernels and NCCL were not tested there"),
@@ -34,54 +36,60 @@ _WITHOUT_VERDICT = {
 }
 
 
+class _Standing(Enum):
+    """What a cell says about training, as the predicate of a sentence about such cells."""
+
+    WRONG = "failed"
+    KNOWN_FAULT = "showed a known fault of the engine, which training would meet too"
+    UNFINISHED = "ended without all verdicts"
+    UNJUDGED = "had checks that matrix could not judge"
+    UNTRAINED = "did not measure both grads and step"
+    TRAINED = "passed with grads and step"
+
+
 @functools.lru_cache(1)  # each of the reports asks
 def answer(report: Report) -> str:
-    kinds = Counter(map(_kind, report.results))
-    words = {
-        _WRONG: "failed",
-        _KNOWN: "showed a known fault of the engine, which training would meet too",
-        _UNFINISHED: "ended without all verdicts",
-        _UNJUDGED: "had checks that matrix could not judge",
-        _UNTRAINED: "did not measure both grads and step",
-        _TRAINED: "passed with grads and step",
-    }
-    word, found = "This run does not say.", kinds.keys() - {_UNSUPPORTED}
-    found = set() if report.interrupted or report.is_shard else found
-    if found == {_TRAINED}:
-        word = "Yes, as far as it was measured." if report.has_passed else word
-    elif _TRAINED in found:
-        word = "Only on some cells."
-    elif found & {_WRONG, _KNOWN}:
-        word = (
-            "No."
-            if found <= {_WRONG, _KNOWN}
-            else "Not on some cells, and for the rest this run does not say."
-        )
-    return " ".join(
-        [word, *(f"{counted(kinds[kind], 'cell')} {what}." for kind, what in words.items() if kinds[kind])]
+    """The answer to `QUESTION`, with the number of cells of each standing. Unsupported cells have none."""
+    counts = Counter(
+        _standing(result) for result in report.results if result.status is not Status.UNSUPPORTED
     )
+    details = [f"{counted(counts[kind], 'cell')} {kind.value}." for kind in _Standing if counts[kind]]
+    return " ".join([_short_answer(report, set(counts)), *details])
 
 
-def _kind(result: CellResult) -> int:
+def _short_answer(report: Report, found: set[_Standing]) -> str:
+    unknown = "This run does not say."
+    faulty = {_Standing.WRONG, _Standing.KNOWN_FAULT}
+    if report.interrupted or report.is_shard:
+        return unknown
+    if found == {_Standing.TRAINED}:
+        return "Yes, as far as it was measured." if report.has_passed else unknown
+    if _Standing.TRAINED in found:
+        return "Only on some cells."
+    if found & faulty:
+        return "No." if found <= faulty else "Not on some cells, and for the rest this run does not say."
+    return unknown
+
+
+def _standing(result: CellResult) -> _Standing:
     statuses = {check.status for check in result.checks}
     if statuses & {Status.FAIL, Status.XFAIL}:
-        return _WRONG if Status.FAIL in statuses else _KNOWN
+        return _Standing.WRONG if Status.FAIL in statuses else _Standing.KNOWN_FAULT
     if statuses & {Status.ERROR, Status.TIMEOUT, Status.MISSING}:
-        return _UNFINISHED
+        return _Standing.UNFINISHED
     if Status.UNJUDGED in statuses:
-        return _UNJUDGED
-    if {check.check for check in result.checks if check.status.measured} >= _SHOW_TRAINING:
-        return _TRAINED
-    return _UNSUPPORTED if statuses == {Status.UNSUPPORTED} else _UNTRAINED
+        return _Standing.UNJUDGED
+    measured = {check.check for check in result.checks if check.status.measured}
+    return _Standing.TRAINED if measured >= _SHOW_TRAINING else _Standing.UNTRAINED
 
 
 @functools.lru_cache(1)
 def gaps(report: Report) -> list[str]:
-    ran, lines = report.ran, _without_verdict(report)
-    if (
-        ran
-        and not (asked := dict.fromkeys(check.check for _, check in report.rows())).keys() >= _SHOW_TRAINING
-    ):
+    """The lines under `GAPS`: all that a pass of this run does not speak for."""
+    ran = report.ran
+    lines = _without_verdict(report)
+    asked = dict.fromkeys(check.check for _, check in report.rows())
+    if ran and not asked.keys() >= _SHOW_TRAINING:
         lines.append(f"Any check but {', '.join(asked)}.")
     if miniatures := list(dict.fromkeys(result.axes.model for result in ran if result.miniature)):
         names = ", ".join(miniatures) if len(miniatures) < 6 else f"{len(miniatures)} of the models"
@@ -91,10 +99,9 @@ def gaps(report: Report) -> list[str]:
     for is_meant, remark in _HOW_CELLS_RAN:
         if count := sum(map(is_meant, ran)):
             lines.append(f"{'All cells' if count == len(ran) else f'{count} of {len(ran)} cells'} {remark}.")
-    if ran and not report.is_shard and all(result.axes.dtype != "fp32" for result in ran):
-        command = ran[0].rerun.replace(f" dtype={ran[0].axes.dtype} ", " dtype=fp32 ")
+    if in_fp32 := fp32_command(report):
         lines.append(
-            f"No cell ran in fp32, and 16 bits hide small faults such as a wrong epsilon. Run: {command}"
+            f"No cell ran in fp32, and 16 bits hide small faults such as a wrong epsilon. Run: {in_fp32}"
         )
     if count := sum(NoteKind.NOT_WITNESSED in (result.note_kinds or ()) for result in ran):
         lines.append(
@@ -104,6 +111,14 @@ def gaps(report: Report) -> list[str]:
     if report.is_shard:
         lines.append(f"{counted(len(report.planned_elsewhere), 'cell')} of the sweep belong to other shards.")
     return lines
+
+
+def fp32_command(report: Report) -> str | None:
+    """The command that runs the first cell in fp32, if no cell ran in fp32."""
+    if not report.ran or report.is_shard or any(result.axes.dtype == "fp32" for result in report.ran):
+        return None
+    arguments = arguments_of(report.ran[0])
+    return command("dtype=fp32" if word.startswith("dtype=") else word for word in arguments)
 
 
 def _positions(ran: list[CellResult]) -> list[str]:
@@ -129,7 +144,8 @@ def _without_verdict(report: Report) -> list[str]:
         alike = {status, Status.UNSUPPORTED}
         whole = {result.id for result, _ in pairs if all(check.status in alike for check in result.checks)}
         names = Counter(check.check for result, check in pairs if result.id not in whole)
-        parts = [counted(len(whole), "cell")] * bool(whole)
+        parts = [counted(len(whole), "cell")] if whole else []
         parts += [f"{name} in {counted(count, 'cell')}" for name, count in names.items()]
-        lines += [f"{words.capitalize()}: {', '.join(parts)}."] * bool(parts)
+        if parts:
+            lines.append(f"{words.capitalize()}: {', '.join(parts)}.")
     return lines

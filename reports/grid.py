@@ -1,21 +1,20 @@
 """The parity table of one model, and the wording that the terminal and the Markdown share."""
 
 import re
-from collections.abc import Sequence
+import shlex
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from runners.result import SHARED_GPU, CellResult, CheckResult, Status
 
 LEGEND = "A pass shows its largest ratio of error to the measured floor, over the limit."
-
-
 _COLOUR = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _BREAKS = re.compile(r"[\t\n\r\x85\u2028\u2029]+")
 
 
 def printable(text: str) -> str:
-    """Without colour codes, and with other control characters replaced, so that none acts."""
+    """The text without colour codes, and with other control characters replaced, so that none acts."""
     return _CONTROL.sub("?", _COLOUR.sub("", text))
 
 
@@ -34,12 +33,9 @@ def grids(results: Sequence[CellResult]) -> list[Grid]:
     by_model: dict[str, list[CellResult]] = {}
     for result in results:
         axes = result.axes
-        parts = [
-            axes.model + (" (miniature)" if result.miniature else ""),
-            f"{axes.input} input",
-            axes.variant,
-        ]
-        by_model.setdefault(", ".join(filter(None, parts)), []).append(result)
+        model = f"{axes.model} (miniature)" if result.miniature else axes.model
+        title = ", ".join(filter(None, [model, f"{axes.input} input", axes.variant]))
+        by_model.setdefault(title, []).append(result)
     return [_grid(title, group) for title, group in by_model.items()]
 
 
@@ -62,22 +58,23 @@ def _verdict_text(result: CellResult) -> str:
         measured = [(check.ratio, check.limit) for check in alike if check.ratio is not None and check.limit]
         ratio = max(measured, key=lambda pair: pair[0] / pair[1], default=None)
         skipped = sum(check.status is Status.SKIP for check in result.checks)
-        return (
-            "pass"
-            + (f" {ratio[0]:.1f}/{ratio[1]:g}" if ratio else "")
-            + (f", {skipped} skipped" if skipped else "")
-        )
+        text = f"pass {ratio[0]:.1f}/{ratio[1]:g}" if ratio else "pass"
+        return f"{text}, {skipped} skipped" if skipped else text
     if status in (Status.UNSUPPORTED, Status.SKIP):
         return status
     word = status if status is Status.XFAIL else status.upper()
     if not status.measured and all(check.status in (status, Status.UNSUPPORTED) for check in result.checks):
         return word
     names = [check.check for check in alike]
-    return f"{word} {', '.join(names) if len(names) < 4 else f'{names[0]} +{len(names) - 1}'}"
+    return f"{word} {', '.join(names)}" if len(names) < 4 else f"{word} {names[0]} +{len(names) - 1}"
 
 
 def cell_name(result: CellResult) -> str:
     return " ".join(filter(None, vars(result.axes).values()))
+
+
+def status_and_place(check: CheckResult) -> str:
+    return f"{check.status} at {check.where}" if check.where else check.status
 
 
 def figures(check: CheckResult) -> str:
@@ -98,6 +95,10 @@ def same_failures(checks: Sequence[CheckResult]) -> list[tuple[str, CheckResult]
     for check in checks:
         grouped.setdefault((check.status, check.reason, check.where, check.ratio), []).append(check)
     return [(", ".join(check.check for check in group), group[0]) for group in grouped.values()]
+
+
+def command(arguments: Iterable[str]) -> str:
+    return shlex.join(["python", "-m", "matrix", *arguments])
 
 
 def counted(number: int, noun: str) -> str:

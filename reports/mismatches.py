@@ -16,12 +16,12 @@ def mismatch_rows(results: Sequence[CellResult]) -> list[tuple[str, ...]]:
             cell_name(result),
             check.check,
             against,
-            f"{each.mean_abs:.2g}",
-            f"{each.max_abs:.2g}",
-            f"{each.mean_exp_abs:.6g}",
-            f"{each.kl:.2g}",
+            f"{mismatch.mean_abs:.2g}",
+            f"{mismatch.max_abs:.2g}",
+            f"{mismatch.mean_exp_abs:.6g}",
+            f"{mismatch.kl:.2g}",
         )
         for result in results
         for check in result.checks
-        for against, each in check.mismatches.items()
+        for against, mismatch in check.mismatches.items()
     ]

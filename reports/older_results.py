@@ -1,12 +1,17 @@
 """Fills in the typed fields of results that were stored without them, from the wording of that time."""
 
 import re
+import shlex
 
 from runners.notes import NoteKind
 from runners.result import CellResult, CheckResult
 
 _NOT_TESTED = re.compile(
     r"depth= left|Only its text tower|judged by a fixed atol|not the whole product|floor of \w+ is unsteady"
+)
+_ASIDE = re.compile(
+    r"(^|(?<=; ))[^;]* times the floor(; |$)|, rank \d+|; with the known fault avoided.*"
+    r"|; [^;]* leaves it out$"
 )
 
 
@@ -17,8 +22,13 @@ def upgraded(result: CellResult) -> CellResult:
             _note_kind(note) if kind is NoteKind.REMARK else kind
             for note, kind in zip(result.notes, kinds, strict=True)
         ),
-        checks=tuple(map(_with_faults, result.checks)),
+        checks=tuple(map(_upgraded_check, result.checks)),
     )
+
+
+def arguments_of(result: CellResult) -> list[str]:
+    """The arguments of `python -m matrix` that run the cell again."""
+    return list(result.arguments) or shlex.split(result.rerun)[3:]
 
 
 def _note_kind(note: str) -> NoteKind:
@@ -27,6 +37,11 @@ def _note_kind(note: str) -> NoteKind:
     return NoteKind.NOT_TESTED if _NOT_TESTED.search(note) else NoteKind.REMARK
 
 
-def _with_faults(check: CheckResult) -> CheckResult:
+def _upgraded_check(check: CheckResult) -> CheckResult:
+    if not check.reason or check.faults or check.asides:
+        return check
     faults = (check.foreseen or check.reason).split("; also: ")
-    return check.but(faults=tuple(faults)) if len(faults) > 1 else check
+    return check.but(
+        faults=tuple(faults) if len(faults) > 1 else (),
+        asides=tuple(match[0] for match in _ASIDE.finditer(check.reason)),
+    )

@@ -1,11 +1,11 @@
 """A run's results, with the verdict that follows from them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from reports.baseline import Baseline, Comparison, compare
+from reports.baseline import Baseline, BaselineDiff, compare
 from reports.causes import FailureGroup, group_failures
 from reports.grid import counted
 from reports.older_results import upgraded
@@ -32,7 +32,7 @@ class Report:
         return bool(self.planned_elsewhere)
 
     @cached_property
-    def comparison(self) -> Comparison | None:
+    def comparison(self) -> BaselineDiff | None:
         return compare(self.baseline, self.results, self.planned_elsewhere) if self.baseline else None
 
     @cached_property
@@ -75,9 +75,8 @@ class Report:
             return None
         if not measured:
             return "nothing was measured"
-        if self.baseline and not {row.cell for row in self.baseline.rows} & {
-            each.id for each in self.results
-        }:
+        cells = {result.id for result in self.results}
+        if self.baseline and cells.isdisjoint(row.cell for row in self.baseline.rows):
             return "the baseline has none of these cells"
         if absent := [name for name in self.named_checks if name not in measured]:
             return f"{absent[0]} was asked for, but no cell measured it"
@@ -87,7 +86,9 @@ class Report:
     def exit_code(self) -> int:
         if self.interrupted:
             return 130
-        return 1 if self.failing else 2 if self.unmeasured else 0
+        if self.failing:
+            return 1
+        return 2 if self.unmeasured else 0
 
     @property
     def has_passed(self) -> bool:
@@ -124,14 +125,12 @@ class Report:
 
     def environments(self) -> list[str]:
         """Each device and set of versions, with the backends that ran on it where there are several."""
-        users: dict[str, dict[str, None]] = {}
+        users: dict[str, dict[str, None]] = defaultdict(dict)
         for result in self.results:
             if result.versions:
                 versions = ", ".join(f"{name} {version}" for name, version in result.versions.items())
                 device = "cuda" if result.device == SHARED_GPU else result.device
-                users.setdefault(f"{device} ({result.device_name}); {versions}", {})[result.axes.backend] = (
-                    None
-                )
+                users[f"{device} ({result.device_name}); {versions}"][result.axes.backend] = None
         return [
             line if len(users) == 1 else f"{', '.join(backends)}: {line}" for line, backends in users.items()
         ]

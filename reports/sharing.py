@@ -1,6 +1,5 @@
 """Says what some cells have in common that the others lack, such as "every tp cell of qwen3"."""
 
-import itertools
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
@@ -31,17 +30,21 @@ class Sharing:
                 self._having[trait].add(result.id)
 
     def describe(self, cells: Sequence[CellResult], among: Collection[str]) -> str:
-        """`among` are the ids of all cells that could have been like these."""
+        """What the cells share, in words. `among` are the ids of the cells that could be like these."""
         if len(cells) == 1:
             return re.sub(rf"(\+\S{{{_MAX_OPTIONS}}})\S+", r"\1...", cell_name(cells[0]))
-        options, chosen = dict(self._shared(cells)), list[_Trait]()
+        options = dict(self._shared(cells))
+        chosen: list[_Trait] = []
         left = {*among, *(cell.id for cell in cells)}
         while options and len(left) > len(cells) and len(chosen) < _MAX_TRAITS:
             # A list of values must rule out more cells than one value does, or it would fit by chance.
-            best = min(options, key=lambda trait: len(left & options[trait]) * (1 + 0.5 * (", " in trait[1])))
+            best = min(
+                options, key=lambda trait: len(left & options[trait]) * (1.5 if ", " in trait[1] else 1)
+            )
             narrowed = left & options.pop(best)
             if len(left) - len(narrowed) >= (len(left) - len(cells)) / 3:
-                left, chosen = narrowed, [*chosen, best]
+                left = narrowed
+                chosen.append(best)
         chosen.sort(key=lambda trait: _KINDS.index(trait[0]))
         before = "".join(f"{value} " for kind, value in chosen if kind not in _AFTER_THE_NOUN)
         after = "".join(
@@ -52,9 +55,9 @@ class Sharing:
         return f"{len(cells)} of the {counted(len(left), f'{before}cell')}{after}"
 
     def _shared(self, cells: Sequence[CellResult]) -> Iterator[tuple[_Trait, set[str]]]:
-        each_cells = [list(_traits(cell)) for cell in cells]
+        traits = [trait for cell in cells for trait in _traits(cell)]
         for kind in _KINDS:
-            values = list(dict.fromkeys(value for own, value in itertools.chain(*each_cells) if own == kind))
+            values = list(dict.fromkeys(value for own, value in traits if own == kind))
             for value in values:
                 if all(cell.id in self._having[kind, value] for cell in cells):
                     yield (kind, value), self._having[kind, value]

@@ -17,7 +17,7 @@ NO_FLOOR = (
 
 
 class Status(StrEnum):
-    """From the worst to the least notable."""
+    """The outcomes of a check, from the worst to the least notable."""
 
     FAIL = "fail"
     ERROR = "error"
@@ -57,6 +57,8 @@ class Cause(StrEnum):
 
 
 class Axes(Record):
+    """A cell's place in the matrix."""
+
     model: str
     dtype: str
     layout: str
@@ -66,21 +68,22 @@ class Axes(Record):
 
 
 class Series(Record):
-    """Measured values beside what they are held against, for plots."""
+    """Measured values beside what they are compared with, for plots."""
 
     labels: tuple[str, ...]
     values: tuple[float, ...]
     reference: tuple[float, ...]
 
     def rounded(self, digits: int) -> "Series":
-        values, reference = (
-            tuple(float(f"{value:.{digits}g}") for value in each) for each in (self.values, self.reference)
-        )
-        return self.but(values=values, reference=reference)
+        return self.but(values=_rounded(self.values, digits), reference=_rounded(self.reference, digits))
+
+
+def _rounded(values: Iterable[float], digits: int) -> tuple[float, ...]:
+    return tuple(float(f"{value:.{digits}g}") for value in values)
 
 
 class Mismatch(Record):
-    """Of the differences between two log-probabilities of each sampled token."""
+    """Statistics of the differences between two log-probabilities of each sampled token."""
 
     mean_abs: float
     max_abs: float
@@ -89,6 +92,8 @@ class Mismatch(Record):
 
 
 class CheckResult(Record):
+    """One check's verdict on one cell. `ratio` is `error` over `floor`, and passes up to `limit`."""
+
     check: str
     status: Status
     ratio: float | None = None
@@ -99,27 +104,42 @@ class CheckResult(Record):
     mean_abs: float | None = None
     where: str = ""
     reason: str = ""
+    # The parts of `reason` that do not say what went wrong: how far off, on which rank, what to try next.
+    asides: tuple[str, ...] = ()
     cause: Cause | None = None
     foreseen: str = ""  # the known fault or expectation that the check met, or should have
     faults: tuple[str, ...] = ()  # each known fault by itself, where `foreseen` names several
     # The largest error among the comparisons that failed. A known fault excuses it up to its `max_error`.
     largest_error: float | None = None
     has_nan: bool = False  # a comparison failed on values that are NaN or infinite
-    ratios: dict[str, float] = {}  # the largest ratio held against each limit, by the limit's name
+    ratios: dict[str, float] = {}  # the largest ratio under each limit, by the limit's name
     # Of a near miss that several runs of the floor cleared. `ratios` are against the first run too.
     first_ratio: float | None = None
     series: dict[str, Series] = {}
-    mismatches: dict[str, Mismatch] = {}  # the sampler's, by what it is held against
+    mismatches: dict[str, Mismatch] = {}  # the sampler's, by what it is compared with
+
+    @property
+    def symptom(self) -> str:
+        """The reason without its asides. Checks that fail alike have the same, but for the numbers."""
+        symptom = self.reason
+        for aside in self.asides:
+            symptom = symptom.replace(aside, "", 1)
+        return symptom.strip("; ")
+
+    def with_aside(self, aside: str) -> "CheckResult":
+        return self.but(reason=self.reason + aside, asides=(*self.asides, aside))
 
 
 class DtypeCost(Record):
-    """Hugging Face's own logits in the cell's dtype, against the truth."""
+    """The error of Hugging Face's own logits in the cell's dtype, compared with the truth."""
 
     max_abs: float
     mean_abs: float
 
 
 class CellResult(Record):
+    """The verdicts of one cell, with how it ran. It is stored as `result.json`."""
+
     format_version: int = FORMAT_VERSION
     id: str
     axes: Axes
@@ -133,6 +153,7 @@ class CellResult(Record):
     without_dropout: bool = False  # the model or the script asked for dropout, and it was turned off
     seconds: float = 0.0
     rerun: str = ""
+    arguments: tuple[str, ...] = ()  # those of `rerun`, after `python -m matrix`
     notes: tuple[str, ...] = ()
     note_kinds: tuple[NoteKind, ...] | None = None  # one for each note; None in older results
     run_id: str = ""  # a result left by an earlier run in the same folder does not count

@@ -16,7 +16,7 @@ Verdict = TypeVar("Verdict")
 
 
 def releases_between(package: str, *ends: str) -> list[str]:
-    """Oldest first, with both ends. A pre-release counts only as an end."""
+    """The releases, oldest first, with both ends. A pre-release counts only as an end."""
     try:
         first, last = sorted(map(Version, ends))
         listing = run_pip(Path(sys.executable), ["index", "versions", "--pre", "--", package], {})
@@ -31,11 +31,8 @@ def releases_between(package: str, *ends: str) -> list[str]:
             raise unknown(f"release of {package}", str(end), map(str, releases))
     if first == last:
         raise UsageError("Give two different releases: one from before the change and one from after it.")
-    return [
-        str(each)
-        for each in releases
-        if each in (first, last) or (first < each < last and not each.is_prerelease)
-    ]
+    between = [release for release in releases if first < release < last and not release.is_prerelease]
+    return [str(release) for release in (first, *between, last)]
 
 
 @dataclass(frozen=True)
@@ -48,10 +45,12 @@ class Bisection(Generic[Verdict]):
 
 def bisect(releases: Sequence[str], verdict_of: Callable[[str], Verdict | None]) -> Bisection[Verdict] | None:
     """Passes over a release whose verdict is None. Returns None if fewer than two have one."""
-    left, verdicts = list(releases), dict[str, Verdict]()
+    left = list(releases)
+    verdicts: dict[str, Verdict] = {}
 
     def has_verdict(place: int) -> bool:
-        if (verdict := verdict_of(left[place])) is None:
+        verdict = verdict_of(left[place])
+        if verdict is None:
             del left[place]
             return False
         verdicts[left[place]] = verdict
@@ -63,7 +62,8 @@ def bisect(releases: Sequence[str], verdict_of: Callable[[str], Verdict | None])
     if len(verdicts) < 2:
         return None
     while len(left) > 2 and verdicts[left[0]] != verdicts[left[-1]]:
-        if has_verdict(middle := len(left) // 2):
+        middle = len(left) // 2
+        if has_verdict(middle):
             left = left[middle:] if verdicts[left[middle]] == verdicts[left[0]] else left[: middle + 1]
     between = releases[releases.index(left[0]) + 1 : releases.index(left[-1])]
     passed_over = [release for release in between if release not in left]

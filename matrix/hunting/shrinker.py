@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,8 @@ from matrix.hunting.trials import Trials
 from matrix.planning.cell.backends import removable
 from matrix.planning.rerun import as_typed
 from matrix.planning.workload import Workload
-from reports.formats.shrunk import Outcome, Shrunk, Try
+from reports.formats.shrunk import CutOutcome, Shrunk, Try
+from reports.older_results import arguments_of
 from runners.backends.spec import spec_of
 from runners.cell import Cell
 from runners.declared.check_specs import IDENTICAL
@@ -24,11 +24,13 @@ MARGIN = 2
 
 
 class NotReproduced(Exception):
-    pass
+    """The check does not fail when it is run again alone."""
 
 
 @dataclass(frozen=True)
 class Case:
+    """A cell that was run, with the check that is being shrunk."""
+
     workload: Workload
     result: CellResult
     check: CheckResult
@@ -42,15 +44,19 @@ class Shrinker:
     def __init__(
         self, failure: CheckResult, trials: Trials, out: Path, on_try: Callable[[Try], None]
     ) -> None:
-        self.failure, self.trials, self.out, self.on_try = failure, trials, out, on_try
+        self.failure = failure
+        self.trials = trials
+        self.out = out
+        self.on_try = on_try
         self._cases: dict[str, Case] = {}  # by command
 
     def shrink(self, original: CellResult) -> Shrunk:
         case = self._reproduce(original)
         while True:
             # A cut that was refused may succeed after others, so the last round changes nothing.
-            start, refused = case, dict[str, Try]()
-            while cut := next((each for each in cuts(case.cell) if each.name not in refused), None):
+            start = case
+            refused: dict[str, Try] = {}
+            while cut := next((cut for cut in cuts(case.cell) if cut.name not in refused), None):
                 smaller, tried = self._try(case, cut)
                 self.on_try(tried)
                 if smaller:
@@ -61,7 +67,7 @@ class Shrinker:
                 return Shrunk(original, case.result, case.check, list(refused.values()))
 
     def _reproduce(self, original: CellResult) -> Case:
-        words = shlex.split(original.rerun)[3:]
+        words = arguments_of(original)
         if self.failure.check != IDENTICAL:
             words += [f"checks=[{self.failure.check}]", "against=null"]
         if self.failure.status is Status.XFAIL:
@@ -77,27 +83,29 @@ class Shrinker:
         return case
 
     def _try(self, case: Case, cut: Cut) -> tuple[Case | None, Try]:
-        words = [*shlex.split(case.result.rerun)[3:], *(f"{key}={to}" for key, to in cut.settings.items())]
+        words = [*case.workload.selected[0].arguments, *(f"{key}={to}" for key, to in cut.settings.items())]
         without = [*(case.workload.requests[0].settings.without or ()), *cut.without]
         try:
             smaller = self._run(self._plan_without(words, without))
         except UsageError as error:
-            return None, Try(cut.name, cut.need, Outcome.UNCLEAR, str(error))
-        outcome, check = self._outcome(smaller.check), smaller.check
-        if outcome is Outcome.FAILS and smaller.result.rerun == case.result.rerun:
-            outcome = Outcome.UNCLEAR
-        remark = f"{check.status}: {check.reason}" if outcome is Outcome.UNCLEAR else ""
-        return smaller if outcome is Outcome.FAILS else None, Try(cut.name, cut.need, outcome, remark)
+            return None, Try(cut.name, cut.need, CutOutcome.UNCLEAR, str(error))
+        outcome = self._outcome(smaller.check)
+        if outcome is CutOutcome.FAILS and smaller.result.rerun == case.result.rerun:
+            outcome = CutOutcome.UNCLEAR
+        remark = f"{smaller.check.status}: {smaller.check.reason}" if outcome is CutOutcome.UNCLEAR else ""
+        return smaller if outcome is CutOutcome.FAILS else None, Try(cut.name, cut.need, outcome, remark)
 
     def _plan_without(self, words: list[str], without: Sequence[str]) -> Workload:
-        """Also without the options that the cut leaves idle, which would make the cell an `error`."""
+        """Plans the cell without these names, nor the options left idle, which would be an `error`."""
         workload = self._plan([*words, "without=null"])
-        present, gone = removable(workload.selected[0].cell.backend), dict[str, None]()
+        present = removable(workload.selected[0].cell.backend)
+        gone: dict[str, None] = {}
         while True:
             cell = workload.selected[0].cell
             file = cell.backend.options_file
             idle = spec_of(cell.backend).idle_options(cell).keys() - (file.reading.spellings if file else {})
-            if not (more := [name for name in present if name not in gone and name in {*without, *idle}]):
+            more = [name for name in present if name not in gone and name in {*without, *idle}]
+            if not more:
                 return workload
             gone |= dict.fromkeys(more)
             workload = self._plan([*words, f"without={as_typed(tuple(gone))}"])
@@ -109,21 +117,22 @@ class Shrinker:
         return workload
 
     def _run(self, workload: Workload) -> Case:
-        if (command := workload.selected[0].rerun) not in self._cases:
+        command = workload.selected[0].rerun
+        if command not in self._cases:
             (result,) = self.trials.run(workload, self.out / f"try{len(self._cases)}")
-            check = next(each for each in result.checks if each.check == self.failure.check)
+            check = next(check for check in result.checks if check.check == self.failure.check)
             self._cases[command] = Case(workload, result, check)
         return self._cases[command]
 
-    def _outcome(self, check: CheckResult) -> Outcome:
+    def _outcome(self, check: CheckResult) -> CutOutcome:
         failure = self.failure
         if check.status in (Status.PASS, Status.XPASS):
-            return Outcome.UNCLEAR if check.first_ratio else Outcome.PASSES
+            return CutOutcome.UNCLEAR if check.first_ratio else CutOutcome.PASSES
         if not failure.status.measured:
             is_same = check.status is failure.status and _wording(check) == _wording(failure)
-            return Outcome.FAILS if is_same else Outcome.UNCLEAR
+            return CutOutcome.FAILS if is_same else CutOutcome.UNCLEAR
         is_clear = check.status is Status.FAIL and _excess(check) >= min(MARGIN, _excess(failure))
-        return Outcome.FAILS if is_clear else Outcome.UNCLEAR
+        return CutOutcome.FAILS if is_clear else CutOutcome.UNCLEAR
 
 
 def _excess(check: CheckResult) -> float:

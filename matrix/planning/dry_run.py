@@ -1,6 +1,9 @@
 """Lists what a command would run."""
 
+import math
 from collections import Counter
+
+from tabulate import tabulate
 
 from matrix.planning.planner import Task
 from matrix.planning.workload import Workload
@@ -15,12 +18,11 @@ _GPUS_ON_A_NODE = 8
 def describe_workload(workload: Workload) -> str:
     tasks = workload.selected
     rows = [("model", "dtype", "layout", "backend", "input", "ranks", "checks"), *map(_row, tasks)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ["  ".join(map(str.ljust, row, [*widths[:-1], 0])) for row in rows]
+    table = tabulate(rows, tablefmt="plain", disable_numparse=True)
     notes = dict.fromkeys(note for task in tasks for note in task.notes)
     sizes = Counter(task.cell.layout.num_ranks for task in tasks if task.cell.runnable)
     summary = _summary([task.cell for task in tasks])
-    return "\n".join([*lines, "", *notes, *(_part(size, sizes[size]) for size in sorted(sizes)), summary])
+    return "\n".join([table, "", *notes, *(_part(size, sizes[size]) for size in sorted(sizes)), summary])
 
 
 def _summary(cells: list[Cell]) -> str:
@@ -57,7 +59,7 @@ def _row(task: Task) -> tuple[str, ...]:
 
 
 def _part(num_ranks: int, num_cells: int) -> str:
-    nodes = -(-num_ranks // _GPUS_ON_A_NODE)
-    needs = f"nodes={nodes} gpus_per_node={-(-num_ranks // nodes)}"
+    nodes = math.ceil(num_ranks / _GPUS_ON_A_NODE)
+    needs = f"nodes={nodes} gpus_per_node={math.ceil(num_ranks / nodes)}"
     cells = counted(num_cells, "cell")
     return f"min_ranks={num_ranks} max_ranks={num_ranks}: {cells}, for which a GPU job needs {needs}"

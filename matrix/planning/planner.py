@@ -16,12 +16,14 @@ from matrix.planning.cell.file_options import adopt_options_file, file_notes, wi
 from matrix.planning.cell.notes import cell_notes
 from matrix.planning.cell.training import RecipeFile, follow_declarations, training_notes
 from matrix.planning.cell.twin import with_twin
+from matrix.planning.errors import prefixed
 from matrix.planning.models.adapters import with_adapter
 from matrix.planning.models.locate import describe_models, locate_model
 from matrix.planning.probe import Prober
-from matrix.planning.rerun import rerun_command
-from matrix.planning.sweep.expand import Entry
-from matrix.planning.sweep.points import Point, WhyNot
+from matrix.planning.rerun import rerun_arguments
+from matrix.planning.sweep.expand import SweepEntry
+from matrix.planning.sweep.points import ObstacleOf, Point
+from reports.grid import command
 from runners.backends.spec import BackendSpec
 from runners.base.dotted import merge_options
 from runners.base.records import Record
@@ -30,6 +32,7 @@ from runners.cell import CHECKS, Adapter, Backend, Cell, Check, Input, Limits, M
 from runners.declared.check_specs import CHECK_SPECS, IDENTICAL
 from runners.errors import UsageError
 from runners.models.training.trainable import as_declared
+from runners.notes import Note, not_tested
 from runners.obstacles import Unjudged
 
 
@@ -43,15 +46,24 @@ class Task(Record):
     """A cell, with what its report needs besides the verdicts, such as notes and the command to rerun it."""
 
     cell: Cell
-    rerun: str
-    notes: tuple[str, ...]
+    arguments: tuple[str, ...]  # of `python -m matrix`
+    notes: tuple[Note, ...]
     named_checks: tuple[Check, ...]
     calibrated_on: str
 
+    @property
+    def rerun(self) -> str:
+        return command(self.arguments)
+
 
 class Planner:
+    """Turns the points of a sweep into cells, for the settings of one job."""
+
     def __init__(self, request: JobRequest, axes: AxisResolver, prober: Prober) -> None:
-        self.settings, self.variant, self.axes, self.prober = request.settings, request.variant, axes, prober
+        self.settings = request.settings
+        self.variant = request.variant
+        self.axes = axes
+        self.prober = prober
         self.limits = validate(
             LimitsFile, merge_options(self._layered("limits"), self.settings.model_dump()["limits"]), "limits"
         )
@@ -70,25 +82,27 @@ class Planner:
         """Merges the user's files over the shipped one, so that they need to give only what they change."""
         return functools.reduce(merge_options, map(load_yaml, reversed(self.axes.catalog.files("", name))))
 
-    def plan(self, entries: Mapping[Point, Entry]) -> list[Task]:
+    def plan(self, entries: Mapping[Point, SweepEntry]) -> list[Task]:
         # Dtypes and inputs are validated first, so that a mistake in them is reported before any download.
         for point in entries:
-            self.axes.dtype(point.dtype), self._input(point.input, point.seed)
+            self.axes.dtype(point.dtype)
+            self._input(point.input, point.seed)
         for point in entries:
             self.backends.get(point.backend)
         self._describe([point.model for point in entries])
         covers = Counter(entry.coverage for entry in entries.values())
         return [self._task(point, entry, covers[entry.coverage]) for point, entry in entries.items()]
 
-    def support(self, models: Sequence[str], entry: Entry) -> WhyNot:
+    def support(self, models: Sequence[str], entry: SweepEntry) -> ObstacleOf:
+        """A function that says why no check can run at a point of these models."""
         self._describe(models)
 
-        def why_not(point: Point) -> str | None:
+        def obstacle_of(point: Point) -> str | None:
             cell = self._cell(point, entry)
             # Without the row's name, so that one obstacle reads the same in all rows.
             return None if cell.runnable else next(iter(cell.obstacles.values())).replace(point.backend, "")
 
-        return why_not
+        return obstacle_of
 
     def _describe(self, models: Sequence[str]) -> None:
         names = [name for name in dict.fromkeys(models) if name not in self._models]
@@ -102,12 +116,10 @@ class Planner:
 
     def _with_sampler(self, cell: Cell) -> Cell:
         checks = [check for check in cell.runnable if CHECK_SPECS[check].needs_sampler]
-        if not (checks and (name := cell.backend.sampler)):
+        if not (checks and cell.backend.sampler):
             return cell
-        try:
-            sampler, installed = self.backends.get(self.axes.one_row(name), is_tested=False)
-        except UsageError as error:
-            raise UsageError(f"Backend {cell.backend.name}: sampler: {error}") from None
+        with prefixed(f"Backend {cell.backend.name}: sampler"):
+            sampler, installed = self.backends.get(self.axes.one_row(cell.backend.sampler), is_tested=False)
         cell = cell.but(sampler=leave_out(cell.but(backend=sampler), ()).backend.but(checkpoint=None))
         reason = installed.decide(cell.sampler_cell, None).obstacles.get("decode")
         if sampler.lora is not None or cell.sampler_cell.autocasts != cell.autocasts:
@@ -121,31 +133,36 @@ class Planner:
     def _with_lora(self, model: Model, backend: Backend) -> Model:
         if backend.lora is None:
             return model
-        if (key := (model.name, backend.name)) not in self._adapted:
-            try:
+        key = model.name, backend.name
+        if key not in self._adapted:
+            with prefixed(f"Backend {backend.name} on {model.name}"):
                 self._adapted[key] = with_adapter(model, Adapter(config=backend.lora), self.prober)
-            except UsageError as error:
-                raise UsageError(f"Backend {backend.name} on {model.name}: {error}") from None
         return self._adapted[key]
 
-    def _task(self, point: Point, entry: Entry, num_in_cover: int) -> Task:
-        settings, installed = self.settings, self.backends.get(point.backend)[1]
+    def _task(self, point: Point, entry: SweepEntry, num_in_cover: int) -> Task:
+        settings = self.settings
+        _, installed = self.backends.get(point.backend)
         cell = self._batches.with_size(self._cell(point, entry))
         cell = self._with_twin(cell, point, entry)
-        notes = (*cell_notes(cell, installed), *file_notes(cell), *training_notes(cell, settings.lr))
+        notes = [*cell_notes(cell, installed), *file_notes(cell), *training_notes(cell, settings.lr)]
         if settings.without:
-            which = " and ".join(each.backend.name for each in (cell, cell.twin) if each)
-            notes += (f"{which} ran without {', '.join(settings.without)}.",)
+            which = " and ".join(side.backend.name for side in (cell, cell.twin) if side)
+            notes.append(not_tested(f"{which} ran without {', '.join(settings.without)}."))
+        if entry.coverage:
+            notes.append(entry.coverage.note(num_in_cover))
+        named = entry.checks if entry.names_checks else ()
         return Task(
             cell=cell,
-            rerun=rerun_command(cell, settings, self.axes.catalog.config_dirs),
-            notes=(*notes, *([entry.coverage.note(num_in_cover)] if entry.coverage else [])),
-            named_checks=(*entry.checks * entry.names_checks, *[IDENTICAL] * bool(settings.against)),
+            arguments=rerun_arguments(cell, settings, self.axes.catalog.config_dirs),
+            notes=tuple(notes),
+            named_checks=(*named, IDENTICAL) if settings.against else named,
             calibrated_on=self.limits.calibrated_on,
         )
 
-    def _cell(self, point: Point, entry: Entry, is_tested: bool = True) -> Cell:
-        settings, dtype, model = self.settings, self.axes.dtype(point.dtype), self._models[point.model]
+    def _cell(self, point: Point, entry: SweepEntry, is_tested: bool = True) -> Cell:
+        settings = self.settings
+        dtype = self.axes.dtype(point.dtype)
+        model = self._models[point.model]
         backend, installed = self.backends.get(point.backend, is_tested)
         checks = tuple(check for check in entry.checks if check != IDENTICAL)
         named = checks if entry.names_checks else ()
@@ -168,28 +185,24 @@ class Planner:
             trust_pickles=settings.trust_pickles,
         )
         if not installed.spec.runs_itself:
-            try:
+            with prefixed(f"Backend {backend.name} on {model.name}"):
                 cell = as_declared(cell, installed.spec.keeps_adapters_in_fp32)
-            except UsageError as error:
-                raise UsageError(f"Backend {backend.name} on {model.name}: {error}") from None
         cell = leave_out(adopt_options_file(cell, installed.spec), settings.without or (), is_tested)
         cell = follow_declarations(cell, installed.spec, self._recipe(model.miniature, small_eps=True))
         cell = with_unapplied_options(cell)
         return self._with_sampler(installed.decide(cell, self.reload_layout, named))
 
-    def _with_twin(self, cell: Cell, point: Point, entry: Entry) -> Cell:
-        if not (typed := self.settings.against):
+    def _with_twin(self, cell: Cell, point: Point, entry: SweepEntry) -> Cell:
+        if not self.settings.against:
             if IDENTICAL in entry.checks:
                 raise UsageError("The check identical needs a backend to compare with. Add against=BACKEND.")
             return cell
-        try:
-            typed = self.axes.canonical("backend", typed)
+        with prefixed("against"):
+            typed = self.axes.canonical("backend", self.settings.against)
             is_itself = JOINT not in typed and row_matches(point.backend, typed)
             name = point.backend if is_itself else self.axes.one_row(typed)
             same_checks = replace(entry, checks=cell.checks, names_checks=True)
             twin = self._cell(point._replace(backend=name), same_checks, is_tested=False)
-        except UsageError as error:
-            raise UsageError(f"against: {error}") from None
         return with_twin(cell, twin)
 
 

@@ -1,71 +1,54 @@
-"""The command that runs one cell again."""
+"""The arguments that run one cell again."""
 
-import shlex
+import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
+from matrix.config.files.paths import CONF
+from matrix.config.files.yaml_file import load_yaml
 from matrix.config.settings import Settings
 from runners.cell import CHECKS, Cell
 from runners.declared.check_specs import IDENTICAL
 from runners.privacy.secrets.declared import as_setting
 
-# The settings that can change a verdict, each with the default that need not be repeated.
-_CARRIED = {
-    "miniature": False,
-    "depth": None,
-    "against": None,
-    "pip": None,
-    "without": None,
-    "known_faults": True,
-    "checkpoint": None,
-    "device": "auto",
-    "seed": 0,
-    "steps": 3,
-    "lr": None,
-    "new_tokens": 128,
-    "batch_size": None,
-    "length": None,
-    "microbatches": None,
-    "column": None,
-    "reload_layout": None,
-    "timeout": None,
-    "trust_remote_code": False,
-    "trust_pickles": False,
-    "max_cpu_ranks": 16,
-    "ranks_per_gpu": None,
-}
+_WRITTEN_APART = {"axis", "sweep", "checks", "limits", "tolerances"}
+_CHOOSE_CELLS = {"shards", "shard", "min_ranks", "max_ranks", "dry_run", "resume", "fail_fast"}
+_CHANGE_NO_VERDICT = {"out", "jobs", "require_all", "baseline", "dump", "cache_gib"}
+_NOT_REPEATED = _WRITTEN_APART | _CHOOSE_CELLS | _CHANGE_NO_VERDICT
 
 
 def as_typed(value: object) -> str:
+    """A setting's value, as it is written on the command line."""
     if isinstance(value, tuple):
-        return f"[{','.join(repr(each) if ',' in each else each for each in value)}]"
+        return f"[{','.join(repr(item) if ',' in item else item for item in value)}]"
     return str(value).lower() if isinstance(value, bool) else str(value)
 
 
-def rerun_command(cell: Cell, settings: Settings, config_dirs: Sequence[Path]) -> str:
-    command = ["python", "-m", "matrix"]
-    for folder in config_dirs:
-        command += [
-            "--config-dir",
-            str(folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder),
-        ]
-    words = [
-        f"model={cell.model.name}",
-        f"dtype={cell.dtype.name}",
-        f"layout={cell.layout.name}",
-        f"backend={cell.backend.name}",
-    ]
+def rerun_arguments(cell: Cell, settings: Settings, config_dirs: Sequence[Path]) -> tuple[str, ...]:
+    """The cell's axes, and the settings that can change its verdict and differ from their defaults."""
+    values: dict[str, object] = {
+        axis: getattr(cell, axis).name for axis in ("model", "dtype", "layout", "backend")
+    }
     if cell.input.name != "random":
-        words.append(f"input={cell.input.name}")
-    if (checks := tuple(check for check in cell.checks if check != IDENTICAL)) != CHECKS:
-        words.append(f"checks={as_typed(checks)}")
-    settings = settings.but(seed=cell.seed)
-    for key, default in _CARRIED.items():
-        if (value := getattr(settings, key)) != default:
-            words.append(f"{key}={as_typed(value)}")
+        values["input"] = cell.input.name
+    checks = tuple(check for check in cell.checks if check != IDENTICAL)
+    if checks != CHECKS:
+        values["checks"] = checks
+    for key, value in settings.but(seed=cell.seed):
+        if key not in _NOT_REPEATED and value != _defaults()[key]:
+            values[key] = value
     for precision, limits in settings.limits.items():
-        words += [f"limits.{precision}.{name}={value:g}" for name, value in limits.items()]
+        values |= {f"limits.{precision}.{name}": f"{value:g}" for name, value in limits.items()}
     for check, tolerance in cell.tolerances.items():
-        words += [f"tolerances.{check}.{name}={value:g}" for name, value in tolerance]
-    pairs = (word.partition("=") for word in words)
-    return shlex.join([*command, *(f"{key}={as_setting(value)}" for key, _, value in pairs)])
+        values |= {f"tolerances.{check}.{name}": f"{value:g}" for name, value in tolerance}
+    arguments = []
+    for folder in config_dirs:
+        shortest = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
+        arguments += ["--config-dir", str(shortest)]
+    return *arguments, *(f"{key}={as_setting(as_typed(value))}" for key, value in values.items())
+
+
+@functools.cache
+def _defaults() -> dict[str, Any]:
+    return load_yaml(CONF / "config.yaml")

@@ -1,5 +1,6 @@
 """Picks the part of a sweep that one job runs."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -30,11 +31,15 @@ def assign(tasks: Sequence[Task], num_shards: int) -> list[int]:
     for index, task in enumerate(tasks):
         groups[task.cell.model.name, task.cell.dtype.name, task.cell.input.name].append(index)
     costs = [relative_cost(task.cell) for task in tasks]
-    owners, left, shard, load = [0] * len(tasks), sum(costs), 0, 0.0
-    for index in (index for group in groups.values() for index in group):
+    owners = [0] * len(tasks)
+    left = sum(costs)
+    shard, load = 0, 0.0
+    for index in itertools.chain(*groups.values()):
         # A shard's fair share is recomputed from the cost that is left, so that one huge cell does not leave
         # later shards empty.
         if load and shard < num_shards - 1 and load + costs[index] / 2 > left / (num_shards - shard):
-            shard, left, load = shard + 1, left - load, 0.0
-        owners[index], load = shard, load + costs[index]
+            left -= load
+            shard, load = shard + 1, 0.0
+        owners[index] = shard
+        load += costs[index]
     return owners

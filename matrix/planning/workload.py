@@ -29,7 +29,7 @@ class Workload:
 def plan_workload(
     requests: Sequence[JobRequest], axes: AxisResolver, prober: Prober, runs_here: bool
 ) -> Workload:
-    """Every job is validated before one starts."""
+    """Plans the cells of all jobs, so that each job is validated before one starts."""
     planned: dict[str, list[Task]] = {}
     tasks: dict[str, Task] = {}
     jobs, taken = [], set()
@@ -60,8 +60,9 @@ def _plan(request: JobRequest, axes: AxisResolver, prober: Prober, runs_here: bo
     }
     if runs_here and not settings.dry_run:
         device = choose_device(settings.device, survey_machine())
-        for point in entries if device == "cpu" else ():
-            if (num_ranks := axes.layout(point.layout).num_ranks) > settings.max_cpu_ranks:
+        for point in entries:
+            num_ranks = axes.layout(point.layout).num_ranks
+            if device == "cpu" and num_ranks > settings.max_cpu_ranks:
                 raise UsageError(
                     f"{point.layout} needs {num_ranks} CPU ranks, and the cap is {settings.max_cpu_ranks}. "
                     "Raise max_cpu_ranks=, or leave it out with max_ranks=."

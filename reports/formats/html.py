@@ -9,7 +9,7 @@ from jinja2 import Environment
 from pydantic_core import to_json
 
 from reports import glance
-from reports.baseline import Earlier, by_cell
+from reports.baseline import BaselineDiff, Earlier, by_cell
 from reports.grid import LEGEND, cell_name, cell_text, figures, grids, printable
 from reports.report import Report
 from runners.result import CellResult, Status
@@ -22,13 +22,13 @@ def render_html(report: Report) -> str:
     failing = {result.id for result, _ in report.failing}
     numbers = {result.id: number for number, result in enumerate(report.results)}
     before = {(row.cell, row.check): row for row in (report.baseline.rows if report.baseline else ())}
-    changes = _changes_by_cell(report)
+    changes = _changes_by_cell(report.comparison) if report.comparison else {}
     causes = {cell.id: number + 1 for number, cause in enumerate(report.causes) for cell in cause.cells}
     overview = {
         "cells": [
-            _overview(each, each.id in failing)
-            | {"changes": changes.get(each.id, []), "cause": str(causes.get(each.id, ""))}
-            for each in report.results
+            _overview(result, result.id in failing)
+            | {"changes": changes.get(result.id, []), "cause": str(causes.get(result.id, ""))}
+            for result in report.results
         ],
         "grids": [
             {
@@ -58,7 +58,7 @@ def render_html(report: Report) -> str:
         overview=_embed(overview),
         # A line for each cell, parsed only when that cell is opened.
         details="\n".join(
-            _embed(_details(report, each, each.id in failing, before)) for each in report.results
+            _embed(_details(report, result, result.id in failing, before)) for result in report.results
         ),
     )
 
@@ -67,17 +67,19 @@ def _harmless(value: object) -> object:
     return printable(value) if type(value) is str else value  # what is marked as safe is left alone
 
 
-def _changes_by_cell(report: Report) -> dict[str, list[str]]:
+def _changes_by_cell(diff: BaselineDiff) -> dict[str, list[str]]:
     """The headings that each cell is listed under, the gravest first."""
     found: dict[str, list[str]] = {}
-    for heading, changes in report.comparison.changes.items() if report.comparison else ():
+    for heading, changes in diff.changes.items():
         for cell in dict.fromkeys(change.cell for change in changes):
             found.setdefault(cell, []).append(heading)
     return found
 
 
 def _as_it_was(row: Earlier | None) -> str:
-    return f"{row.status}{'' if row.ratio is None else f', ratio {row.ratio:.3g}'}" if row else "not run"
+    if not row:
+        return "not run"
+    return str(row.status) if row.ratio is None else f"{row.status}, ratio {row.ratio:.3g}"
 
 
 def _overview(result: CellResult, fails: bool) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from xml.sax.saxutils import escape, quoteattr
 
-from reports.grid import figures
+from reports.grid import figures, status_and_place
 from reports.report import Report
 from runners.result import CellResult, CheckResult, Status
 
@@ -19,7 +19,7 @@ def render_junit(report: Report) -> str:
     totals: Counter[str | None] = Counter()
     for result in report.results:
         outcomes = [_outcome(report, result, check) for check in result.checks]
-        cases = "".join([_case(report, result, *each) for each in zip(result.checks, outcomes, strict=True)])
+        cases = "".join([_case(report, result, *case) for case in zip(result.checks, outcomes, strict=True)])
         head = f'name={_quoted(result.id)} time="{result.seconds:.2f}" {_counts(Counter(outcomes))}'
         suites.append(f'<testsuite {head} skipped="{outcomes.count("skipped")}">{cases}</testsuite>\n')
         totals.update(outcomes)
@@ -41,7 +41,7 @@ def _case(report: Report, result: CellResult, check: CheckResult, outcome: str |
     head = f'testcase classname={_quoted(result.id)} name={_quoted(check.check)} time="{seconds:.2f}"'
     if not outcome:
         return f"<{head}/>"
-    message = f"{check.status}{f' at {check.where}' if check.where else ''}: {report.reason(result, check)}"
+    message = f"{status_and_place(check)}: {report.reason(result, check)}"
     lines = figures(check), f"Rerun: {result.rerun}", result.log_tail if outcome == "error" else ""
     text = "" if outcome == "skipped" else escape(_legal("\n".join(filter(None, lines))))
     return (

@@ -67,12 +67,21 @@ def table(rows: Sequence[Sequence[str]], columns: Sequence[str]) -> str:
 
 def _glance(report: Report) -> Iterator[str]:
     yield f"**{glance.QUESTION}** {glance.answer(report)}"
-    if report.causes[1:]:
+    if len(report.causes) > 1:
         lines = [f"{text(cause.title)}: {text(cause.gist)}" for cause in report.causes[:_CAUSES_AT_A_GLANCE]]
-        yield bullets(lines + ["and more, below"] * (len(lines) < len(report.causes)))
-    if gaps := [line.partition("Run: ") for line in glance.gaps(report)]:
+        if len(lines) < len(report.causes):
+            lines.append("and more, below")
+        yield bullets(lines)
+    if gaps := glance.gaps(report):
         yield f"**{glance.GAPS}**"
-        yield bullets([text(before + run) + (code(command) if run else "") for before, run, command in gaps])
+        command = glance.fp32_command(report)
+        yield bullets([_ending_in_code(line, command) for line in gaps])
+
+
+def _ending_in_code(line: str, command: str | None) -> str:
+    if command and line.endswith(command):
+        return text(line.removesuffix(command)) + code(command)
+    return text(line)
 
 
 def _grids(report: Report) -> Iterator[str]:
@@ -94,19 +103,20 @@ def _failures(report: Report) -> Iterator[str]:
     if report.causes:
         yield "## Failures"
     for cause in report.causes:
-        lines = [f"Such as {text(cell_name(cause.example))}:"] if cause.cells[1:] else []
+        lines = [f"Such as {text(cell_name(cause.example))}:"] if len(cause.cells) > 1 else []
         for names, check in same_failures(cause.checks):
             where = f" at {code(check.where)}" if check.where else ""
             numbers = f" ({figures(check)})" if figures(check) else ""
             lines.append(f"**{names}** {check.status}{where}: {text(check.reason)}{numbers}")
         yield f"### {text(cause.title)}\n\n" + bullets([*lines, f"Rerun: {code(cause.example.rerun)}"])
-        if cause.cells[1:]:
+        if len(cause.cells) > 1:
             names = bullets([text(cell_name(cell)) for cell in cause.cells])
             yield f"<details><summary>All {len(cause.cells)} cells</summary>\n\n{names}\n\n</details>"
 
 
 def _baseline(report: Report) -> Iterator[str]:
-    if not (comparison := report.comparison):
+    comparison = report.comparison
+    if not comparison:
         return
     yield f"## Against the baseline {text(comparison.name)}"
     for heading, changes in comparison.changes.items():

@@ -11,17 +11,27 @@ from reports.grid import cell_name, figures
 from runners.result import CellResult, CheckResult
 
 
-class Outcome(StrEnum):
+class CutOutcome(StrEnum):
     FAILS = "still fails"
     PASSES = "the fault is gone"
     UNCLEAR = "no answer"
 
 
 @dataclass(frozen=True)
+class Need:
+    """What a fault needs, if a cut makes it go away."""
+
+    text: str
+    subject: str = ""  # shared by needs that differ only in degree, such as "tp" and "tp4"
+
+
+@dataclass(frozen=True)
 class Try:
+    """One cut that was tried, and what came of it."""
+
     name: str
-    need: str | None
-    outcome: Outcome
+    need: Need | None
+    outcome: CutOutcome
     remark: str
 
     def __str__(self) -> str:
@@ -35,22 +45,19 @@ class Shrunk:
     check: CheckResult
     refused: Sequence[Try]  # every cut of the smallest case
 
-    def _needs(self, outcome: Outcome) -> list[str]:
-        # Of "tp" and "tp4", or of two counts of layers, the later says more.
-        needs = [each.need for each in self.refused if each.need and each.outcome is outcome]
-        return list({_subject(need): need for need in needs}.values())
+    def _needs(self, outcome: CutOutcome) -> dict[str, str]:
+        """The needs by subject. Of two with one subject, the later says more."""
+        needs = [tried.need for tried in self.refused if tried.need and tried.outcome is outcome]
+        return {need.subject or need.text: need.text for need in needs}
 
     @property
     def summary(self) -> str:
-        needs = self._needs(Outcome.PASSES)
-        said = set(map(_subject, needs))
-        unclear = [need for need in self._needs(Outcome.UNCLEAR) if _subject(need) not in said]
-        first = f"The fault needs {_listed(needs)}." if needs else "No cut made the fault go away."
+        needs = self._needs(CutOutcome.PASSES)
+        unclear = [need for subject, need in self._needs(CutOutcome.UNCLEAR).items() if subject not in needs]
+        first = (
+            f"The fault needs {_listed(list(needs.values()))}." if needs else "No cut made the fault go away."
+        )
         return f"{first} Not known whether it needs {_listed(unclear)}." if unclear else first
-
-
-def _subject(need: str) -> str:
-    return need.split()[-1].rstrip("es") if need.startswith("more than") else need.rstrip("0123456789")
 
 
 def _listed(words: Sequence[str]) -> str:
@@ -62,9 +69,9 @@ def render_shrunk(shrunk: Shrunk) -> str:
 
 
 def _blocks(shrunk: Shrunk) -> Iterator[str]:
-    result, check, cell = shrunk.result, shrunk.check, shrunk.result.cell
+    result, check = shrunk.result, shrunk.check
     yield f"# {text(result.axes.backend)} at {result.axes.layout}: {check.check} {check.status}"
-    yield f"{f'At {code(check.where)}: ' if check.where else ''}{text(check.reason)}."
+    yield f"At {code(check.where)}: {text(check.reason)}." if check.where else f"{text(check.reason)}."
     yield text(shrunk.summary)
     if numbers := figures(check):
         yield "## Figures"
@@ -81,10 +88,11 @@ def _blocks(shrunk: Shrunk) -> Iterator[str]:
     yield "## To reproduce"
     yield _fenced(result.rerun, "sh")
     yield bullets([f"{name}: {text(str(value))}" for name, value in _facts(result).items() if value])
-    for title, data in {
-        "options": cell["backend"]["options"],
-        "model's config": cell["model"]["config"],
-    }.items():
+    settings = {
+        "options": result.cell["backend"]["options"],
+        "model's config": result.cell["model"]["config"],
+    }
+    for title, data in settings.items():
         if data:
             yield f"The {title}:"
             yield _fenced(json.dumps(data, indent=2), "json")
@@ -92,7 +100,7 @@ def _blocks(shrunk: Shrunk) -> Iterator[str]:
     yield bullets([text(f"{name} {version}") for name, version in result.versions.items()])
     yield "## What was tried"
     yield f"It was cut down from {code(cell_name(shrunk.original))}. No further cut keeps the failure:"
-    rows = [[text(each.name), each.outcome, text(each.remark)] for each in shrunk.refused]
+    rows = [[text(tried.name), tried.outcome, text(tried.remark)] for tried in shrunk.refused]
     yield table(rows, ["cut", "outcome", "remark"]) if rows else "Nothing is left to cut."
 
 
@@ -102,7 +110,7 @@ def _facts(result: CellResult) -> dict[str, Any]:
     rows = f"{batch['batch_size']} {batch['rows']} rows of up to {batch['length']} random tokens"
     source = batch["name"] if batch["prompts"] or batch.get("size") else rows
     return {
-        "model": f"{result.axes.model}{', with random weights' * result.miniature}",
+        "model": f"{result.axes.model}, with random weights" if result.miniature else result.axes.model,
         "layers": cell["model"]["traits"]["num_layers"],
         "dtype": result.axes.dtype,
         "device": f"{result.device} ({result.device_name})",

@@ -14,7 +14,8 @@ def append_step_summary(report: Report, path: Path) -> None:
         room = MAX_BYTES - file.tell() - len(_CUT) - 2
         if room <= 0:
             return
-        file.write(b"\n\n" if file.tell() else b"")
+        if file.tell():
+            file.write(b"\n\n")
         for block in blocks(report):
             data = f"{block}\n\n".encode(errors="backslashreplace")
             if len(data) > room:

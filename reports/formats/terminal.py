@@ -17,8 +17,10 @@ from reports.grid import (
     grids,
     printable,
     same_failures,
+    status_and_place,
 )
 from reports.report import Report
+from runners.notes import NoteKind
 from runners.result import CellResult, Status
 
 _MAX_ROWS, _MAX_FAILURES = 400, 20
@@ -44,7 +46,8 @@ def print_report(report: Report) -> None:
             console.print(plain(f"\n{grid.title}", "bold"))
             console.print(_table(grid))
         console.print(plain(f"{LEGEND}\n", "dim"))
-    if 0 < len(rows := mismatches.mismatch_rows(report.results)) <= _MAX_ROWS:
+    rows = mismatches.mismatch_rows(report.results)
+    if 0 < len(rows) <= _MAX_ROWS:
         table = Table(*mismatches.COLUMNS, box=box.SIMPLE_HEAD, show_edge=False)
         for row in rows:
             table.add_row(*map(plain, row))
@@ -54,15 +57,17 @@ def print_report(report: Report) -> None:
             console.print(plain(f"{status} ({count_of(pairs)}): {reason}", _STYLES[status]))
     for cause in report.causes[:_MAX_FAILURES]:
         _print_cause(console, cause)
-    if more := len(report.causes[_MAX_FAILURES:]):
-        console.print(plain(f"\n... and {more} more causes, which the reports list."))
+    if len(report.causes) > _MAX_FAILURES:
+        console.print(
+            plain(f"\n... and {len(report.causes) - _MAX_FAILURES} more causes, which the reports list.")
+        )
     if comparison := report.comparison:
         counts = ", ".join(f"{len(changes)} {name.lower()}" for name, changes in comparison.changes.items())
         console.print(
             plain(f"\nAgainst the baseline: {counts or 'nothing changed'}. {'; '.join(comparison.versions)}")
         )
     # The last screen is the one that a terminal shows.
-    if notes := [note for note in report.notes if note not in glance.gaps(report)]:
+    if notes := [note for note, kind in report.notes.items() if kind is not NoteKind.NOT_TESTED]:
         console.print(plain("\n".join(["", *notes])))
     if gaps := glance.gaps(report):
         console.print(plain("\n  ".join([f"\n{glance.GAPS}:", *gaps])))
@@ -73,12 +78,10 @@ def print_report(report: Report) -> None:
 
 def _print_cause(console: Console, cause: FailureGroup) -> None:
     console.print(plain(f"\n{cause.title}", "bold red"))
-    if cause.cells[1:]:
+    if len(cause.cells) > 1:
         console.print(plain(f"  such as {cell_name(cause.example)}:"))
     for names, check in same_failures(cause.checks):
-        console.print(
-            plain(f"  {names}: {check.status}{f' at {check.where}' if check.where else ''}: {check.reason}")
-        )
+        console.print(plain(f"  {names}: {status_and_place(check)}: {check.reason}"))
         if numbers := figures(check):
             console.print(plain(f"    {numbers}", "dim"))
     if cause.example.status in (Status.ERROR, Status.TIMEOUT):

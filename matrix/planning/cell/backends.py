@@ -32,13 +32,15 @@ _ANYTHING = Declarations(
 
 class Backends:
     def __init__(self, settings: Settings, axes: AxisResolver, prober: Prober) -> None:
-        self.settings, self.axes, self.prober = settings, axes, prober
+        self.settings = settings
+        self.axes = axes
+        self.prober = prober
         self._pip = read_requirements(settings.pip or (), "pip")
         self._resolved: dict[tuple[str, bool], tuple[Backend, InstalledBackend]] = {}
         self._declared: dict[str, Declarations] = {}
 
     def get(self, name: str, is_tested: bool = True) -> tuple[Backend, InstalledBackend]:
-        """A backend that only serves the tested one, as a sampler does, stays as its file has it."""
+        """The resolved backend. The settings change only a tested one, and not a sampler or a twin."""
         if (name, is_tested) not in self._resolved:
             backend = self.tested(name) if is_tested else self.axes.backend(name)
             try:
@@ -72,7 +74,8 @@ class Backends:
                     raise
                 declared = _ANYTHING
             backend = backend.but(spec=declared.spec, declared=declared)
-        _require_usable_releases(spec := spec_of(backend), versions)
+        spec = spec_of(backend)
+        _require_usable_releases(spec, versions)
         return backend, InstalledBackend(spec, versions)
 
     def _declarations(self, backend: Backend) -> Declarations:
@@ -111,8 +114,8 @@ def leave_out(cell: Cell, names: tuple[str, ...], must_have_them: bool = False) 
     backend = cell.backend
     if not (names or (backend.unset and backend.options)):
         return cell
-    for name in names if must_have_them else ():
-        if name not in removable(backend):
+    for name in names:
+        if must_have_them and name not in removable(backend):
             raise UsageError(
                 f"without: {unknown(f'option or patch of {backend.name}', name, removable(backend))}"
             )

@@ -15,10 +15,11 @@ _NAMED_COLUMNS = 8
 
 
 class Batches:
-    """Asks once for each model, input and seed. It also refuses prompts that cannot test the model."""
+    """Measures the batch once for each model, input and seed. Prompts that test nothing are refused."""
 
     def __init__(self, prober: Prober, is_dry_run: bool) -> None:
-        self._prober, self._is_dry_run = prober, is_dry_run
+        self._prober = prober
+        self._is_dry_run = is_dry_run
         self._sizes: dict[tuple[str, str, int], BatchSize] = {}
 
     def with_size(self, cell: Cell) -> Cell:
@@ -26,7 +27,8 @@ class Batches:
         # A dry run need not have fetched the tokenizer.
         if not (cell.input.prompts and cell.runnable) or (self._is_dry_run and not model.miniature):
             return cell
-        if (key := (model.name, cell.input.name, cell.seed)) not in self._sizes:
+        key = model.name, cell.input.name, cell.seed
+        if key not in self._sizes:
             files = fingerprint(model.folder) if model.folder and not model.miniature else None
             job = InputJob(folder=Path(), input=cell.input, model=model, seed=cell.seed)
             depends_on = files, metadata.version("transformers")
@@ -41,13 +43,12 @@ def batch_notes(cell: Cell) -> Iterator[str]:
     if not size or not (spec.origin or size.num_cut or size.remarks or size.num_prompts < len(spec.prompts)):
         return
     total = len(spec.prompts) + (spec.origin.num_rows - len(spec.origin.places) if spec.origin else 0)
-    is_sample = size.num_prompts < total - (spec.origin.num_empty if spec.origin else 0)
-    rows = (
-        f"{size.num_prompts:,} of {total:,} row{'s' * (total != 1)}"
-        + f", drawn with seed={cell.seed}," * is_sample
-    )
-    fillers = f" and {counted(size.num_fillers, 'built-in prompt')}" * bool(size.num_fillers)
-    sentences = [f"{rows}{fillers} gave {size.num_tokens:,} tokens, {size.num_labels:,} of them labelled."]
+    rows = f"{size.num_prompts:,} of {total:,} {'row' if total == 1 else 'rows'}"
+    if size.num_prompts < total - (spec.origin.num_empty if spec.origin else 0):
+        rows += f", drawn with seed={cell.seed},"
+    if size.num_fillers:
+        rows += f" and {counted(size.num_fillers, 'built-in prompt')}"
+    sentences = [f"{rows} gave {size.num_tokens:,} tokens, {size.num_labels:,} of them labelled."]
     if size.num_cut:
         why = "by length=" if size.cut_to == spec.length else "the most that the model allows"
         sentences.append(f"It cut {counted(size.num_cut, 'row')} to {size.cut_to:,} tokens, {why}.")
@@ -56,10 +57,11 @@ def batch_notes(cell: Cell) -> Iterator[str]:
 
 def _reading(origin: Origin) -> Iterator[str]:
     if origin.columns:
-        unread = ", ".join(origin.unread_columns[:_NAMED_COLUMNS]) + ", ..." * bool(
-            origin.unread_columns[_NAMED_COLUMNS:]
-        )
-        yield f"Read {', '.join(origin.columns)}{f'; not {unread}' * bool(unread)}."
+        read = ", ".join(origin.columns)
+        unread = ", ".join(origin.unread_columns[:_NAMED_COLUMNS])
+        if len(origin.unread_columns) > _NAMED_COLUMNS:
+            unread += ", ..."
+        yield f"Read {read}; not {unread}." if unread else f"Read {read}."
     if origin.num_empty:
-        among = f" among the {origin.num_read:,} that were read" * (origin.num_read < origin.num_rows)
+        among = f" among the {origin.num_read:,} that were read" if origin.num_read < origin.num_rows else ""
         yield f"Passed over {counted(origin.num_empty, 'empty row')}{among}."

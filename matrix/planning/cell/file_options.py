@@ -1,55 +1,38 @@
 """Gives a cell the options of its backend's `options_file`."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
+from matrix.planning.errors import prefixed
 from runners.backends.spec import BackendSpec
-from runners.base.dotted import merge_options
+from runners.base.dotted import flattened, merge_options
 from runners.cell import Cell
 from runners.declared.check_specs import CHECK_SPECS
-from runners.errors import UsageError
 from runners.obstacles import Unjudged
 from runners.options_file import by_reason
 
 
 def adopt_options_file(cell: Cell, spec: BackendSpec) -> Cell:
-    """The file's options lie over those of the extended backend, and under the inline ones."""
+    """The cell with the file's options, which override the extended backend's but not the inline ones."""
     backend = cell.backend
-    if not (file := backend.options_file):
+    file = backend.options_file
+    if not file:
         return cell
-    try:
+    with prefixed(f"Backend {backend.name}: {file.name}"):
         reading = file.reading if cell.model.obstacle else spec.file_options(cell, file)
-    except UsageError as error:
-        raise UsageError(f"Backend {backend.name}: {file.name}: {error}") from None
-    options = _laid_over(merge_options(file.inherited, reading.options), backend.options)
+    options = merge_options(
+        merge_options(file.inherited, reading.options), backend.options, null_removes=True
+    )
     # An inline option is held to the usual rules, even where the file has it too.
-    inline = set(_paths(backend.options))
+    inline = dict(flattened(backend.options))
     spellings = {path: name for path, name in reading.spellings.items() if path not in inline}
     file = file.but(content={}, reading=reading.but(options={}, spellings=spellings))
     return cell.but(backend=backend.but(options=options, options_file=file))
 
 
-def _laid_over(under: Mapping[str, Any], inline: Mapping[str, Any]) -> dict[str, Any]:
-    """An inline null takes the file's entry away."""
-    merged = dict(under)
-    for key, value in inline.items():
-        if value is None and key in merged:
-            del merged[key]
-        elif isinstance(value, dict) and isinstance(merged.get(key), dict):
-            merged[key] = _laid_over(merged[key], value)
-        else:
-            merged[key] = value
-    return merged
-
-
-def _paths(options: Mapping[str, Any]) -> Iterator[str]:
-    for key, value in options.items():
-        yield from (f"{key}.{path}" for path in _paths(value)) if isinstance(value, dict) else [key]
-
-
 def with_unapplied_options(cell: Cell) -> Cell:
-    """A pass without such an option would not speak for the training that has it."""
-    if not (file := cell.backend.options_file) or file.reading.refusal:
+    """Makes the checks `unjudged` that an option of the file would affect, if the cell cannot run it."""
+    file = cell.backend.options_file
+    if not file or file.reading.refusal:
         return cell
     reasons = {}
     for path, unapplied in file.reading.unapplied.items():
@@ -73,7 +56,8 @@ def _taking_away(path: str) -> str:
 
 
 def file_notes(cell: Cell) -> Iterator[str]:
-    if (file := cell.backend.options_file) and cell.runnable and not file.reading.refusal:
+    file = cell.backend.options_file
+    if file and cell.runnable and not file.reading.refusal:
         if file.reading.set_aside:
             yield f"{cell.backend.name} set aside from {file.name}: {by_reason(file.reading.set_aside)}."
         yield from file.reading.notes

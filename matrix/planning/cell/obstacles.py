@@ -21,19 +21,19 @@ class InstalledBackend:
     spec: BackendSpec
     versions: Mapping[str, str]
 
-    def why_not(self, cell: Cell) -> str | None:
+    def obstacle(self, cell: Cell) -> str | None:
         """The first reason why none of the cell can run."""
         return next(self._obstacles(cell), None) or first_unmet(self.spec.needs(cell), self.versions)
 
-    def why_not_at_full_size(self, cell: Cell) -> str | None:
-        return self.why_not(cell.but(model=cell.model.but(traits=cell.model.full_size)))
+    def obstacle_at_full_size(self, cell: Cell) -> str | None:
+        return self.obstacle(cell.but(model=cell.model.but(traits=cell.model.full_size)))
 
     def decide(self, cell: Cell, reload_layout: Layout | None, named: Collection[Check] = ()) -> Cell:
-        if reason := self._why_not_as_shrunk(cell) or self._why_idle(cell):
+        if reason := self._obstacle_as_shrunk(cell) or self._idle_option_obstacle(cell):
             return cell.with_obstacles(dict.fromkeys(cell.checks, reason))
         reasons = {}
         for check in cell.checks:
-            reason = self._why_not_check(CHECK_SPECS[check], cell, reload_layout)
+            reason = self._check_obstacle(CHECK_SPECS[check], cell, reload_layout)
             if isinstance(reason, UnjudgedIfNamed) and check in named:
                 reason = Unjudged(reason)
             if reason:
@@ -43,16 +43,16 @@ class InstalledBackend:
         reloads = tuple(Reload(layout=layout, restores_optimizer=restores) for layout in layouts)
         return cell.with_obstacles(reasons).but(reloads=reloads)
 
-    def _why_not_as_shrunk(self, cell: Cell) -> str | None:
+    def _obstacle_as_shrunk(self, cell: Cell) -> str | None:
         """What stops only a model's miniature is no limit of the engine."""
-        reason = self.why_not(cell)
+        reason = self.obstacle(cell)
         if isinstance(reason, Unjudged):
             return reason
-        if reason and cell.model.full_size and not self.why_not_at_full_size(cell):
+        if reason and cell.model.full_size and not self.obstacle_at_full_size(cell):
             return Unjudged(f"in the miniature, {reason}; the model itself runs there, with miniature=false")
         return reason
 
-    def _why_idle(self, cell: Cell) -> str | None:
+    def _idle_option_obstacle(self, cell: Cell) -> str | None:
         """`vary` meets every cell of a sweep, so an option that does nothing in one is no mistake."""
         idle = self.spec.idle_options(cell) if cell.backend.varied else {}
         for path in cell.backend.varied:
@@ -61,14 +61,15 @@ class InstalledBackend:
         return None
 
     def _obstacles(self, cell: Cell) -> Iterator[str]:
-        traits, layout, name = cell.model.traits, cell.layout, cell.backend.name
+        layout, name = cell.layout, cell.backend.name
         yield from (f"{name} has no {part}" for part in layout.parts if part not in self.spec.layout_parts)
         if cell.model.obstacle:
             yield Unjudged(f"{cell.model.name}: {cell.model.obstacle}")
         yield from _depth_obstacles(cell)
-        yield from undivided(traits.num_experts, "experts", "ep", layout)
+        yield from undivided(cell.model.traits.num_experts, "experts", "ep", layout)
         yield from self.spec.obstacles(cell)
-        yield from () if self.spec.runs_itself else _input_obstacles(cell)
+        if not self.spec.runs_itself:
+            yield from _input_obstacles(cell)
         if cell.backend.checkpoint and not self.spec.loads_converted_checkpoints:
             yield f"{name} cannot load a Megatron checkpoint"
         # A text tower is cut under the names of the whole multimodal model, which only our loader finds.
@@ -78,25 +79,25 @@ class InstalledBackend:
         if cell.model.adapter and not self.spec.takes_adapters:
             yield f"{name} takes no adapter"
 
-    def _why_not_check(self, check: CheckSpec, cell: Cell, reload_layout: Layout | None) -> str | None:
+    def _check_obstacle(self, check: CheckSpec, cell: Cell, reload_layout: Layout | None) -> str | None:
         if check.needs_replicas and not self._replicates(cell):
             return f"nothing is replicated at {cell.layout.name}"
         if absent := [method for method in check.methods if method not in self.spec.methods]:
             return self._lacking(f"{cell.backend.name} has no {absent[0]} method")
         if check.needs_layers and not self.spec.reports_layers:
             return self._lacking(f"{cell.backend.name} does not declare reports_layers")
-        if check.name != "weights" and (reason := _why_no_floor(cell)):
+        if check.name != "weights" and (reason := _floor_obstacle(cell)):
             return reason
         if check.generates:
-            return _why_no_sync(cell) if check.needs_sampler else self._why_not_generate(cell)
-        return self._why_not_reload(cell, reload_layout) if check.reloads else None
+            return _sync_obstacle(cell) if check.needs_sampler else self._generation_obstacle(cell)
+        return self._reload_obstacle(cell, reload_layout) if check.reloads else None
 
     def _lacking(self, reason: str) -> str:
         """A class may fall short of its engine. A script or a server is all that there is."""
         is_whole = self.spec.runs_itself or "forward" not in self.spec.methods
         return reason if is_whole else UnjudgedIfNamed(reason)
 
-    def _why_not_generate(self, cell: Cell) -> str | None:
+    def _generation_obstacle(self, cell: Cell) -> str | None:
         traits = cell.model.traits
         if cell.layout.dp > 1:
             return "each replica generates alone, so run it without dp"
@@ -110,18 +111,18 @@ class InstalledBackend:
             return Unjudged(f"near ties flip in 16 bits, and {name} reports no routing; use fp32")
         return self.spec.obstacle_to_generating(cell)
 
-    def _why_not_reload(self, cell: Cell, layout: Layout | None) -> str | None:
+    def _reload_obstacle(self, cell: Cell, layout: Layout | None) -> str | None:
         if reason := self.spec.obstacle_to_saving(cell):
             return reason
-        if layout and (
-            reason := self.spec.reload_obstacle(cell.layout, layout) or self.why_not(cell.but(layout=layout))
-        ):
-            return reworded(reason, f"cannot reload into {layout.name}: {reason}")
+        if layout:
+            reason = self.spec.reload_obstacle(cell.layout, layout) or self.obstacle(cell.but(layout=layout))
+            if reason:
+                return reworded(reason, f"cannot reload into {layout.name}: {reason}")
         return first_unmet(self.spec.needs_to_save(cell.layout), self.versions)
 
     def _reload_layouts(self, cell: Cell) -> list[Layout]:
         others = [layout for layout in self.spec.reload_layouts(cell.layout) if layout != cell.layout]
-        return [*(layout for layout in others if not self.why_not(cell.but(layout=layout))), cell.layout]
+        return [*(layout for layout in others if not self.obstacle(cell.but(layout=layout))), cell.layout]
 
     def _replicates(self, cell: Cell) -> bool:
         layout = cell.layout
@@ -129,13 +130,13 @@ class InstalledBackend:
         return layout.tp > 1 or copies_weights or (layout.pp > 1 and cell.model.traits.tied)
 
 
-def _why_no_sync(cell: Cell) -> str | None:
+def _sync_obstacle(cell: Cell) -> str | None:
     if not cell.backend.sampler:
         return f"{cell.backend.name} names no sampler"
     return Unjudged("matrix cannot hand an adapter to a sampler") if cell.model.adapter else None
 
 
-def _why_no_floor(cell: Cell) -> str | None:
+def _floor_obstacle(cell: Cell) -> str | None:
     """A jump that only some correct runs make is noise that one run of the floor cannot measure."""
     traits, is_fp32 = cell.model.traits, cell.dtype.num_bytes == 4
     if traits.moe_layers and not traits.routers and not is_fp32:

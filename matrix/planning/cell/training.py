@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
+from matrix.planning.errors import prefixed
 from runners.backends.spec import BackendSpec
 from runners.base.records import Record
 from runners.cell import Cell
 from runners.declared.check_specs import CHECK_SPECS
-from runners.errors import UsageError
 from runners.obstacles import Unjudged
 from runners.recipe import CannotFollow, Objective, Recipe
 
@@ -35,32 +35,34 @@ class RecipeFile(Record):
         return Recipe(lr=lr or usual * min(1.0, self.full_lr_steps / steps), **shared)
 
 
-def follow_declarations(cell: Cell, spec: BackendSpec, gentle: Recipe) -> Cell:
-    """The cell with its backend's objective and recipe. `gentle` replaces its own under a small Adam eps.
+def follow_declarations(cell: Cell, spec: BackendSpec, small_eps_recipe: Recipe) -> Cell:
+    """The cell with its backend's objective and recipe.
 
-    The checks that need something which the truth cannot follow become `unjudged`.
+    `small_eps_recipe` takes the place of the cell's own if the backend declares a smaller Adam eps. The
+    checks that need something which the truth cannot follow become `unjudged`.
     """
-    gaps: dict[str, str] = {}
-    try:
+    lacking: dict[str, str] = {}  # what the truth cannot follow, by check
+    with prefixed(f"Backend {cell.backend.name}"):
         try:
             recipe = spec.recipe(cell)
             if recipe.optimizer != "sgd" and recipe.eps < cell.recipe.eps:
-                recipe = spec.recipe(cell.but(recipe=gentle))
+                recipe = spec.recipe(cell.but(recipe=small_eps_recipe))
             cell = cell.but(recipe=recipe)
         except CannotFollow as what:
-            gaps |= {name: str(what) for name, check in CHECK_SPECS.items() if check.judges_updates}
+            lacking |= {name: str(what) for name, check in CHECK_SPECS.items() if check.judges_updates}
         try:
             cell = cell.but(objective=_objective(cell, spec))
         except CannotFollow as what:
-            gaps |= {name: str(what) for name, check in CHECK_SPECS.items() if check.judges_training}
-    except UsageError as error:
-        raise UsageError(f"Backend {cell.backend.name}: {error}") from None
-    lost = [check for check in cell.checks if check in gaps]
-    return cell.with_obstacles({check: Unjudged(f"the truth cannot follow {gaps[check]}") for check in lost})
+            lacking |= {name: str(what) for name, check in CHECK_SPECS.items() if check.judges_training}
+    lost = [check for check in cell.checks if check in lacking]
+    return cell.with_obstacles(
+        {check: Unjudged(f"the truth cannot follow {lacking[check]}") for check in lost}
+    )
 
 
 def _objective(cell: Cell, spec: BackendSpec) -> Objective:
-    objective, backend = spec.objective(cell).but(function=cell.backend.objective), cell.backend
+    backend = cell.backend
+    objective = spec.objective(cell).but(function=backend.objective)
     if backend.loss_mean:
         objective = objective.but(loss_mean=backend.loss_mean)
     if backend.balancing_loss and objective.balances:
@@ -78,7 +80,8 @@ def _objective(cell: Cell, spec: BackendSpec) -> Objective:
 
 
 def training_notes(cell: Cell, typed_lr: float | None) -> Iterator[str]:
-    objective, asked = cell.objective, cell.model.traits.balancing_coefficient
+    objective = cell.objective
+    asked = cell.model.traits.balancing_coefficient
     if not cell.num_steps:
         return
     on = f"{cell.model.name} on {cell.backend.in_notes}"
@@ -90,9 +93,7 @@ def training_notes(cell: Cell, typed_lr: float | None) -> Iterator[str]:
         yield f"{cell.backend.in_notes} is judged as a mean of microbatch means, not as a mean over tokens."
     if asked and not objective.balances:
         yield f"{on} trains without the balancing loss that the model's config asks for."
-    if objective.balances and (objective.balancing_loss, objective.balancing_coefficient) != (
-        "pooled",
-        asked,
-    ):
-        coefficient, definition = objective.balancing_coefficient, _DEFINITIONS[objective.balancing_loss]
+    coefficient = objective.balancing_coefficient
+    if objective.balances and (objective.balancing_loss != "pooled" or coefficient != asked):
+        definition = _DEFINITIONS[objective.balancing_loss]
         yield f"{on} has a balancing loss with the coefficient {coefficient:g}, by {definition}."

@@ -8,13 +8,13 @@ from runners.obstacles import Unjudged, reworded
 
 def with_twin(cell: Cell, twin: Cell) -> Cell:
     checks = (*cell.checks, IDENTICAL)
-    if reason := _why_not(cell, twin):
+    if reason := _obstacle(cell, twin):
         return cell.but(checks=checks).with_obstacles({IDENTICAL: reason})
     twin = twin.but(checks=(*cell.runnable, IDENTICAL), unsupported={}, unjudged={})
     return cell.but(checks=checks, twin=twin)
 
 
-def _why_not(cell: Cell, twin: Cell) -> str | None:
+def _obstacle(cell: Cell, twin: Cell) -> str | None:
     if not cell.runnable:
         return next(iter(cell.obstacles.values()))
     if spec_of(cell.backend).runs_itself != spec_of(twin.backend).runs_itself:

@@ -33,7 +33,9 @@ def fetch(
     from huggingface_hub import snapshot_download
 
     folder = fetch_config(repo, revision)
-    wanted = ["*.py"] * with_code + [SINGLE_FILE, INDEX, *_TOKENIZER_FILES] * with_weights
+    wanted = ["*.py"] if with_code else []
+    if with_weights:
+        wanted += [SINGLE_FILE, INDEX, *_TOKENIZER_FILES]
     with _explaining_failure(repo):
         if wanted:
             snapshot_download(repo, revision=folder.name, allow_patterns=["config.json", *wanted])

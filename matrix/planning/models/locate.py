@@ -14,8 +14,8 @@ from matrix.config.files.paths import CONF
 from matrix.config.files.yaml_file import load_yaml
 from matrix.config.settings import Settings
 from matrix.planning.models import hub
-from matrix.planning.models.adapters import CONFIG_FILE, read_adapter, with_adapter
-from matrix.planning.models.model_folder import checkpoint_inside, read_config, stored_keys
+from matrix.planning.models.adapters import read_adapter, with_adapter
+from matrix.planning.models.model_folder import ADAPTER_CONFIG, checkpoint_inside, read_config, stored_keys
 from matrix.planning.probe import Prober
 from runners.base.records import Record
 from runners.base.schema import validate
@@ -47,12 +47,14 @@ class Located:
 
 
 def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
-    spec, remarks = _model_file(name, catalog), []
+    spec = _model_file(name, catalog)
+    remarks = []
     if spec.source and (inner := checkpoint_inside(Path(spec.source))):
         spec = spec.but(source=str(inner))
         remarks.append(f"{name} holds one checkpoint, {inner}, which was taken.")
     located = _locate_with_adapter(name, spec, catalog, settings)
-    if (config := without_kernels(located.config)) != located.config:
+    config = without_kernels(located.config)
+    if config != located.config:
         remarks.append(f"The config of {name} names a kernel, which was left out. A backend chooses its own.")
     if located.has_wrapped_names:
         remarks.append(
@@ -73,7 +75,7 @@ def _locate_with_adapter(name: str, spec: ModelFile, catalog: Catalog, settings:
             name, spec.but(source=source, revision=adapter.config.get("revision")), catalog, settings
         )
     except UsageError as error:
-        raise UsageError(f"{name} is an adapter for {base}, by its {CONFIG_FILE}. {error}") from None
+        raise UsageError(f"{name} is an adapter for {base}, by its {ADAPTER_CONFIG}. {error}") from None
     # A miniature has other shapes, so it gets an adapter of the same kind with weights of its own.
     return replace(located, adapter=adapter if located.has_weights else adapter.but(file=None))
 
@@ -104,29 +106,29 @@ def _locate(name: str, spec: ModelFile, catalog: Catalog, settings: Settings) ->
 
 
 def describe_models(located: Sequence[Located], settings: Settings, prober: Prober) -> dict[str, Model]:
-    """A model that is refused costs only its own cells. If all are refused, it raises."""
+    """The models by name. One that is refused costs only its own cells. If all are refused, it raises."""
     refusals = []
 
-    def describe(each: Located) -> Model:
-        runs_own_code = settings.trust_remote_code and "auto_map" in each.config
+    def describe(found: Located) -> Model:
+        runs_own_code = settings.trust_remote_code and "auto_map" in found.config
         try:
-            description = _describe(each, runs_own_code, settings.depth, prober)
+            description = _describe(found, runs_own_code, settings.depth, prober)
         except UsageError as error:
-            refusals.append(f"Model {each.name}: {error}")
-            description = Description.of_untestable(each.config, str(error).rstrip("."))
+            refusals.append(f"Model {found.name}: {error}")
+            description = Description.of_untestable(found.config, str(error).rstrip("."))
         model = Model(
-            name=each.name,
-            miniature=not each.has_weights,
-            folder=each.folder,
+            name=found.name,
+            miniature=not found.has_weights,
+            folder=found.folder,
             trust_remote_code=runs_own_code,
-            has_wrapped_names=each.has_wrapped_names,
-            remarks=each.remarks,
+            has_wrapped_names=found.has_wrapped_names,
+            remarks=found.remarks,
             **dict(description),
         )
         try:
-            return with_adapter(model, each.adapter, prober) if each.adapter else model
+            return with_adapter(model, found.adapter, prober) if found.adapter else model
         except UsageError as error:
-            refusals.append(f"Model {each.name}: {error}")
+            refusals.append(f"Model {found.name}: {error}")
             return model.but(obstacle=str(error).rstrip("."))
 
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
@@ -177,9 +179,7 @@ def _not_found(source: str, catalog: Catalog) -> UsageError:
     path = Path(source)
     if os.path.isfile(source):
         return UsageError(f"{source} is a file. Give the checkpoint's folder: {path.parent}.")
-    nearby = (
-        [str(other.parent) for other in path.parent.glob("*/config.json")]
-        if os.path.isdir(path.parent)
-        else []
-    )
+    nearby = []
+    if os.path.isdir(path.parent):
+        nearby = [str(other.parent) for other in path.parent.glob("*/config.json")]
     return unknown("checkpoint folder", source, nearby or catalog.names("model"))

@@ -9,10 +9,11 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 
 from matrix.config.files.text import read_text
-from matrix.planning.models.adapters import CONFIG_FILE, WEIGHTS_FILE
 from runners.errors import UsageError
 from runners.models.checkpoint.files import INDEX, SINGLE_FILE, refuse_pointer, weight_files
 
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 # A Trainer's output folder, one model of the Hub's cache, that cache, and HF_HOME.
 _INNER_FOLDERS = ("*/", "snapshots/*/", "models--*/snapshots/*/", "hub/models--*/snapshots/*/")
 _LISTED = 20
@@ -29,17 +30,26 @@ def checkpoint_inside(folder: Path) -> Path | None:
         names = sorted(
             map(str, found), key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(20), name)
         )
-        lines = [*(f"  model={name}" for name in names[-_LISTED:]), *["  ..."] * (len(names) > _LISTED)]
+        lines = [f"  model={name}" for name in names[-_LISTED:]]
+        if len(names) > _LISTED:
+            lines.append("  ...")
         raise UsageError("\n".join([f"{folder} holds {len(found)} checkpoints. Choose one:", *lines]))
     return found[0] if found else None
 
 
 def _has_config(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in ("config.json", CONFIG_FILE))
+    return any((folder / name).is_file() for name in ("config.json", ADAPTER_CONFIG))
 
 
 def _has_weights(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in (SINGLE_FILE, INDEX, WEIGHTS_FILE))
+    return any((folder / name).is_file() for name in (SINGLE_FILE, INDEX, ADAPTER_WEIGHTS))
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(read_text(path, 1))
+    except ValueError as error:
+        raise UsageError(f"{path} is not JSON: {error}.") from None
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -50,10 +60,7 @@ def read_config(folder: Path) -> dict[str, Any]:
             "A Megatron one goes in checkpoint=."
         )
     refuse_pointer(path)
-    try:
-        config = json.loads(read_text(path, 1))
-    except ValueError as error:
-        raise UsageError(f"{path} is not JSON: {error}.") from None
+    config = read_json(path)
     if not isinstance(config, dict) or "model_type" not in config:
         raise UsageError(f"{path} has no model_type.")
     return config

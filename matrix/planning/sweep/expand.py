@@ -1,7 +1,7 @@
 """Expands a sweep into points of the matrix."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,11 +10,12 @@ from matrix.config.backend.known_faults import require_bound
 from matrix.config.command_line.compose import JobRequest
 from matrix.config.files.yaml_file import load_yaml
 from matrix.config.settings import Expectation, Selection, SweepFile
+from matrix.planning.errors import prefixed
 from matrix.planning.sweep.points import (
     Coverage,
+    ObstacleOf,
     Point,
     Values,
-    WhyNot,
     covering,
     product,
     refuse_above_limit,
@@ -30,10 +31,11 @@ DEFAULTS = {
     "backend": ("megatron",),
     "input": ("random",),
 }
+_REPLACED_IF_TYPED = {"exclude", "include", "expect", "sweeps", "tolerances"}
 
 
 @dataclass(frozen=True)
-class Entry:
+class SweepEntry:
     """What a sweep asks of one point."""
 
     checks: tuple[Check, ...]
@@ -43,7 +45,7 @@ class Entry:
     is_one_of_seeds: bool = False  # its seed then goes into its id
     coverage: Coverage | None = None  # of the cover that picked it
 
-    def joined(self, other: "Entry") -> "Entry":
+    def joined(self, other: "SweepEntry") -> "SweepEntry":
         checks = tuple(check for check in ALL_CHECKS if check in self.checks + other.checks)
         return replace(
             self,
@@ -54,11 +56,11 @@ class Entry:
 
 
 # For the names of some models and what is asked of their cells: why a cell is not supported.
-Support = Callable[[Sequence[str], Entry], WhyNot]
+Support = Callable[[Sequence[str], SweepEntry], ObstacleOf]
 
 
-def expand(request: JobRequest, axes: AxisResolver, support: Support) -> dict[Point, Entry]:
-    entries: dict[Point, Entry] = {}
+def expand(request: JobRequest, axes: AxisResolver, support: Support) -> dict[Point, SweepEntry]:
+    entries: dict[Point, SweepEntry] = {}
     for name in request.settings.sweep.name or [None]:
         _add(entries, _Expansion(request, axes, support).of(name, (), SweepFile()))
     # Two sweeps may each give one cell another seed.
@@ -69,7 +71,7 @@ def expand(request: JobRequest, axes: AxisResolver, support: Support) -> dict[Po
     }
 
 
-def _add(entries: dict[Point, Entry], more: Iterator[tuple[Point, Entry]]) -> None:
+def _add(entries: dict[Point, SweepEntry], more: list[tuple[Point, SweepEntry]]) -> None:
     for point, entry in more:
         entries[point] = entries[point].joined(entry) if point in entries else entry
         refuse_above_limit(len(entries))
@@ -85,7 +87,9 @@ def _expected_failures(entry: Expectation) -> dict[Check, ExpectedFailure]:
 class _Expansion:
     def __init__(self, request: JobRequest, axes: AxisResolver, support: Support) -> None:
         settings = request.settings
-        self.settings, self.axes, self.support = settings, axes, support
+        self.settings = settings
+        self.axes = axes
+        self.support = support
         self.typed = self._canonical(settings.sweep.axes) | self._canonical(settings.axis)
         if request.names_seed:
             self.typed["seed"] = (settings.seed,)
@@ -106,26 +110,22 @@ class _Expansion:
 
     def of(
         self, name: str | None, parents: tuple[str, ...], outer: SweepFile
-    ) -> Iterator[tuple[Point, Entry]]:
+    ) -> list[tuple[Point, SweepEntry]]:
+        """The points of the sweep `name`, which lies within `parents`. `outer` is the last of those."""
         sweep, origin = SweepFile(), "The command line"
         if name is not None:
             name = self.axes.catalog.require("sweep", name)
             if name in parents:
                 raise UsageError(f"The sweep {name} holds itself, through {parents[-1]}.")
-            origin = str(path := self.axes.catalog.file("sweep", name))
+            path = self.axes.catalog.file("sweep", name)
+            origin = str(path)
             sweep = validate(SweepFile, load_yaml(path), path)
             if not (sweep.axes.given() or sweep.include or sweep.sweeps):
                 raise UsageError(
                     f"{origin}: the sweep is empty. Give it models, dtypes, layouts and backends."
                 )
         if not parents:
-            typed = self.settings.sweep.model_fields_set & {
-                "exclude",
-                "include",
-                "expect",
-                "sweeps",
-                "tolerances",
-            }
+            typed = self.settings.sweep.model_fields_set & _REPLACED_IF_TYPED
             sweep = sweep.but(**{key: getattr(self.settings.sweep, key) for key in typed})
         sweep = sweep.but(
             seeds=outer.seeds if sweep.seeds is None else sweep.seeds,
@@ -133,22 +133,21 @@ class _Expansion:
         )
         within = (*parents, name or "")
         inner = [pair for other in sweep.sweeps or () for pair in self.of(other, within, sweep)]
-        try:
-            return iter(self._entries(sweep, inner))
-        except UsageError as error:
-            raise UsageError(f"{origin}: {error}") from None
+        with prefixed(origin):
+            return self._entries(sweep, inner)
 
-    def _entries(self, sweep: SweepFile, inner: list[tuple[Point, Entry]]) -> list[tuple[Point, Entry]]:
+    def _entries(
+        self, sweep: SweepFile, inner: list[tuple[Point, SweepEntry]]
+    ) -> list[tuple[Point, SweepEntry]]:
         own = self._canonical(sweep.axes)
         values: dict[str, tuple[Any, ...]] = {**DEFAULTS, "seed": (self.settings.seed,), **own, **self.typed}
-        includes = [self._canonical(each) for each in sweep.include or ()]
-        listed = {name for each in (own, self.typed, *includes) for name in each.get("model", ())} | {
-            point.model for point, _ in inner
-        }
-        excludes = [self._pattern(each, "exclude", listed) for each in sweep.exclude or ()]
+        includes = [self._canonical(include) for include in sweep.include or ()]
+        listed = {name for selection in (own, self.typed, *includes) for name in selection.get("model", ())}
+        listed |= {point.model for point, _ in inner}
+        excludes = [self._pattern(exclude, "exclude", listed) for exclude in sweep.exclude or ()]
         has_grid = bool(sweep.axes.given()) or not (includes or sweep.sweeps)
         pairs = [*inner, *(self._grid(sweep, values, excludes) if has_grid else ())]
-        pairs = [(point, each) for point, each in pairs if not any(map(point.matches, excludes))]
+        pairs = [(point, entry) for point, entry in pairs if not any(map(point.matches, excludes))]
         for include, written in zip(includes, sweep.include or (), strict=True):
             entry = self._entry(sweep, written.checks, len({*values["seed"], *include.get("seed", ())}))
             points = product(values | include, self.axes)
@@ -157,47 +156,44 @@ class _Expansion:
         for expectation in sweep.expect or ():
             pattern = self._pattern(expectation, "expect", listed)
             failures = _expected_failures(expectation)
-            pairs = [
-                (
-                    point,
-                    replace(each, expected_failures={**each.expected_failures, **failures})
-                    if point.matches(pattern)
-                    else each,
-                )
-                for point, each in pairs
-            ]
+            for index, (point, entry) in enumerate(pairs):
+                if point.matches(pattern):
+                    pairs[index] = (
+                        point,
+                        replace(entry, expected_failures={**entry.expected_failures, **failures}),
+                    )
         return pairs
 
-    def _grid(self, sweep: SweepFile, values: Values, excludes: list[Values]) -> list[tuple[Point, Entry]]:
+    def _grid(
+        self, sweep: SweepFile, values: Values, excludes: list[Values]
+    ) -> list[tuple[Point, SweepEntry]]:
         entry = self._entry(sweep, None, len(values["seed"]))
         if sweep.cover != "pairs":
             return [(point, entry) for point in product(values, self.axes)]
         unsupported = self.support(values["model"], entry)
 
-        def why_not(point: Point) -> str | None:
-            excluding = (f"exclude {each}" for each in excludes if point.matches(each))
+        def obstacle_of(point: Point) -> str | None:
+            excluding = (f"exclude {exclude}" for exclude in excludes if point.matches(exclude))
             return next(excluding, None) or unsupported(point)
 
-        points, found = covering(values, self.axes, why_not)
+        points, found = covering(values, self.axes, obstacle_of)
         kept = [point for point in points if not any(map(point.matches, excludes))]
         entry = replace(entry, coverage=Coverage(len(kept), found.num_held, found.num_unsupported))
         return [(point, entry) for point in kept]
 
-    def _entry(self, sweep: SweepFile, own_checks: tuple[str, ...] | None, num_seeds: int) -> Entry:
+    def _entry(self, sweep: SweepFile, own_checks: tuple[str, ...] | None, num_seeds: int) -> SweepEntry:
         named = sweep.checks if own_checks is None else own_checks
         checks = self.checks or (None if named is None else canonical_checks(named))
-        return Entry(checks or CHECKS, checks is not None, {}, sweep.tolerances, num_seeds > 1)
+        return SweepEntry(checks or CHECKS, checks is not None, {}, sweep.tolerances, num_seeds > 1)
 
     def _pattern(self, selection: Selection, key: str, listed_models: set[str]) -> Values:
-        try:
+        with prefixed(key):
             values = self._canonical(selection)
             known_models = {*listed_models, *self.axes.catalog.names("model")}
             for model in set(values.get("model", ())) - known_models:
                 raise unknown("model", model, known_models)
             for name in values.get("input", ()):
                 self.axes.input(name)
-        except UsageError as error:
-            raise UsageError(f"{key}: {error}") from None
         if not values and key == "exclude":
             raise UsageError("exclude: an entry with no axis would match every cell.")
         return values

@@ -23,7 +23,7 @@ class Space:
 
     axes: Factors
     options: Factors
-    why_not: Callable[[Row], str | None]
+    obstacle_of: Callable[[Row], str | None]
 
     @functools.cached_property
     def factors(self) -> Factors:
@@ -37,16 +37,19 @@ class Space:
         bases = []
         for values in itertools.product(*self.axes.values()):
             row = dict(zip(self.axes, values, strict=True)) | options
-            if (obstacle := self.why_not(row)) not in can_be_lifted:
-                can_be_lifted[obstacle] = bool(self.lifted(row, {}, set()))
-            bases += [row] * can_be_lifted[obstacle]
+            obstacle = self.obstacle_of(row)
+            if obstacle not in can_be_lifted:
+                can_be_lifted[obstacle] = bool(self.nearest_supported_row(row, {}, set()))
+            if can_be_lifted[obstacle]:
+                bases.append(row)
         return bases
 
-    def lifted(self, start: Row, fixed: Row, obstacles: set[str]) -> Row | None:
-        """The row, or one with other options, if it is supported. Each obstacle is searched round once."""
+    def nearest_supported_row(self, start: Row, fixed: Row, obstacles: set[str]) -> Row | None:
+        """Breadth-first search over the options that are not `fixed`. Each obstacle is expanded once."""
         queue = [start]
         for row in queue:
-            if not (obstacle := self.why_not(row)):
+            obstacle = self.obstacle_of(row)
+            if not obstacle:
                 return row
             if obstacle not in obstacles:
                 obstacles.add(obstacle)
@@ -73,13 +76,17 @@ def cover(spaces: Sequence[Space]) -> Cover:
     for space in spaces:
         for pair in space.pairs():
             homes.setdefault(pair, []).append(space)
-    left, rows = set(homes), []
-    for pair in (pair for pair in homes if pair in left):
+    left = set(homes)
+    rows = []
+    for pair in homes:
+        if pair not in left:
+            continue
         # Each pair has its own draws, so that an edit to the sweep does not shift those of the others.
         rng = random.Random(str(sorted(pair)))
         for space in _shuffled(homes[pair], rng):
             if row := _supported_row(space, dict(pair), rng):
-                rows.append(row := _improved(space, row, pair, left, rng))
+                row = _improved(space, row, pair, left, rng)
+                rows.append(row)
                 left -= set(map(frozenset, itertools.combinations(row.items(), 2)))
                 break
     return Cover(rows, len(homes) - len(left), len(left))
@@ -93,13 +100,16 @@ def _supported_row(space: Space, fixed: Row, rng: random.Random) -> Row | None:
     bases = space.possible_bases
     for name in fixed.keys() & space.axes.keys():
         bases = [base for base in bases if base[name] == fixed[name]]
-    start, obstacles = int(rng.random() * len(bases)), set[str]()
-    found = (space.lifted(base | fixed, fixed, obstacles) for base in bases[start:] + bases[:start])
+    start = int(rng.random() * len(bases))
+    obstacles: set[str] = set()
+    found = (
+        space.nearest_supported_row(base | fixed, fixed, obstacles) for base in bases[start:] + bases[:start]
+    )
     return next(filter(None, found), None)
 
 
 def _improved(space: Space, row: Row, kept: Pair, left: set[Pair], rng: random.Random) -> Row:
-    """Ties are drawn, so that rows also differ where no pair asks for it."""
+    """The row, changed to hold more of the pairs `left`. Ties are drawn, so that rows differ more."""
 
     def gain(name: str, value: Any) -> int:
         return sum(frozenset([(name, value), other]) in left for other in row.items() if other[0] != name)
@@ -107,5 +117,5 @@ def _improved(space: Space, row: Row, kept: Pair, left: set[Pair], rng: random.R
     free = [name for name in space.factors if name not in dict(kept)]
     for name in (name for _ in range(_PASSES) for name in _shuffled(free, rng)):
         ranked = sorted(_shuffled(space.factors[name], rng), key=functools.partial(gain, name), reverse=True)
-        row = next(each for value in ranked if not space.why_not(each := row | {name: value}))
+        row = row | {name: next(value for value in ranked if not space.obstacle_of(row | {name: value}))}
     return row

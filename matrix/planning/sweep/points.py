@@ -10,6 +10,7 @@ from matrix.config.axes import AxisResolver
 from matrix.config.backend.vary import UNSET, BackendRows, row_matches
 from matrix.planning.sweep.pairs import Cover, Row, Space, cover
 from runners.errors import UsageError
+from runners.notes import Note, not_tested
 
 MAX_CELLS = 100_000
 Values = Mapping[str, tuple[Any, ...]]
@@ -32,7 +33,7 @@ class Point(NamedTuple):
         )
 
 
-WhyNot = Callable[[Point], str | None]
+ObstacleOf = Callable[[Point], str | None]
 
 
 class Coverage(NamedTuple):
@@ -40,15 +41,13 @@ class Coverage(NamedTuple):
     num_pairs: int
     num_unsupported: int
 
-    def note(self, num_left: int) -> str:
-        held = f"{self.num_cells:,} cells cover {self.num_pairs:,} pairs of values, not the whole product"
-        lost = f" Only {num_left:,} of those cells are left in this run, so it lacks some of the pairs."
-        others = ""
+    def note(self, num_left: int) -> Note:
+        text = f"{self.num_cells:,} cells cover {self.num_pairs:,} pairs of values, not the whole product"
         if self.num_unsupported:
-            others = (
-                f"; the other {self.num_unsupported:,} are in no cell that is supported and can be judged"
-            )
-        return f"{held}{others}.{lost * (num_left < self.num_cells)}"
+            text += f"; the other {self.num_unsupported:,} are in no cell that is supported and can be judged"
+        if num_left < self.num_cells:
+            text += f". Only {num_left:,} of those cells are left in this run, so it lacks some of the pairs"
+        return not_tested(f"{text}.")
 
 
 def refuse_above_limit(num_cells: int) -> None:
@@ -62,13 +61,13 @@ def product(values: Values, axes: AxisResolver) -> Iterator[Point]:
     rows = [axes.rows(name) for name in values["backend"]]
     others = math.prod(len(names) for axis, names in values.items() if axis != "backend")
     refuse_above_limit(others * sum(map(len, rows)))
-    values = {**values, "backend": tuple(name for each in rows for name in each.names())}
+    values = {**values, "backend": tuple(name for file_rows in rows for name in file_rows.names())}
     return map(Point._make, itertools.product(*(values[axis] for axis in Point._fields)))
 
 
-def covering(values: Values, axes: AxisResolver, why_not: WhyNot) -> tuple[list[Point], Cover]:
-    """Few points that hold every pair that `why_not` admits."""
-    why_not = functools.cache(why_not)
+def covering(values: Values, axes: AxisResolver, obstacle_of: ObstacleOf) -> tuple[list[Point], Cover]:
+    """Few points that hold every pair that some supported point has."""
+    obstacle_of = functools.cache(obstacle_of)
     plain = {axis: values[axis] for axis in Point._fields}
     refuse_above_limit(math.prod(map(len, plain.values())))
     backends = {name: axes.rows(name) for name in values["backend"]}
@@ -79,7 +78,7 @@ def covering(values: Values, axes: AxisResolver, why_not: WhyNot) -> tuple[list[
         return Point._make(row[axis] for axis in Point._fields)._replace(backend=name)
 
     spaces = [
-        Space(plain | {"backend": (name,)}, _options(rows), lambda row: why_not(point(row)))
+        Space(plain | {"backend": (name,)}, _options(rows), lambda row: obstacle_of(point(row)))
         for name, rows in backends.items()
     ]
     found = cover(spaces)
@@ -98,7 +97,8 @@ def _options(rows: BackendRows) -> dict[str, list[str]]:
 
 def _for_values_left_out(spaces: list[Space], rows: list[Row]) -> list[Row]:
     """A row for each value that no supported cell has, so that the reports say why."""
-    shown, more = {item for row in rows for item in row.items()}, []
+    shown = {item for row in rows for item in row.items()}
+    more = []
     for space in spaces:
         first = {name: values[0] for name, values in space.factors.items()}
         for item in ((name, value) for name, values in space.factors.items() for value in values):

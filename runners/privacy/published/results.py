@@ -27,7 +27,7 @@ _AS_THEY_ARE = {
     "cell",
     "stamp",
 }
-_MAY_QUOTE_DATA = {"reason", "notes", "log_tail"}
+_MAY_QUOTE_DATA = {"reason", "asides", "notes", "log_tail"}
 _SHORTEST_OPAQUE = 12  # characters of an argument that matrix does not know
 _PLAIN = re.compile(r"(?i)true|false|none|null|\d{0,4}|<.*>|.*\{\w+\}.*")
 
