@@ -23,11 +23,14 @@ def reworded(reason: str, text: str) -> str:
     return type(reason)(text)
 
 
-def with_way_out(reason: str, check: str, judged: Sequence[str], axes: Axes) -> str:
-    """Adds the line that leaves an `unjudged` check out. `judged` are the cell's checks that run."""
-    reason = reason.rstrip(".")
+def way_out(check: str, judged: Sequence[str], axes: Axes) -> str:
+    """The end of a reason, which says how to leave an `unjudged` check out. `judged` are those that run."""
     if kept := [name for name in judged if name != IDENTICAL]:
         line = "against=null" if check == IDENTICAL else f"checks=[{','.join(kept)}]"
-        return f"{reason}; {line} leaves it out"
+        return f"; {line} leaves it out"
     cell = f"model: {axes.model}, dtype: {axes.dtype}, layout: {axes.layout}, backend: {axes.backend}"
-    return f"{reason}; exclude: [{{{cell}}}] in a sweep leaves it out"
+    return f"; exclude: [{{{cell}}}] in a sweep leaves it out"
+
+
+def with_way_out(reason: str, check: str, judged: Sequence[str], axes: Axes) -> str:
+    return reason.rstrip(".") + way_out(check, judged, axes)

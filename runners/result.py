@@ -171,5 +171,7 @@ class CellResult(Record):
         return worst({check.status for check in self.checks})
 
 
-def unmeasured(checks: Iterable[str], status: Status, reason: str) -> list[CheckResult]:
-    return [CheckResult(check=check, status=status, reason=reason) for check in checks]
+def unmeasured(
+    checks: Iterable[str], status: Status, reason: str, asides: tuple[str, ...] = ()
+) -> list[CheckResult]:
+    return [CheckResult(check=check, status=status, reason=reason, asides=asides) for check in checks]
