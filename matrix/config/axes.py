@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from matrix.config.backend.backend_file import load_backend
-from matrix.config.backend.server_keys import check_server
+from matrix.config.backend.server_keys import check_command
 from matrix.config.backend.vary import JOINT, BackendRows, split_row
 from matrix.config.catalog import Catalog
 from matrix.config.data.input_file import InputFile, from_config, from_path
@@ -60,7 +60,7 @@ class AxisResolver:
     def _backend(self, name: str) -> Backend:
         rows = self.rows(name)
         backend = rows.first()
-        check_server(backend, self.catalog.file("backend", rows.file.name))
+        check_command(backend, self.catalog.file("backend", rows.file.name))
         return backend
 
     def _layout(self, typed: str) -> Layout:

@@ -59,9 +59,3 @@ class Catalog:
 
     def file(self, group: str, name: str) -> Path:
         return self.files(group, name)[0]
-
-
-def beside(file: Path, typed: str) -> Path:
-    """Resolves a path in a config file against the working folder, or else against the file's own folder."""
-    path = Path(typed).expanduser()
-    return (file.parent / path if not path.exists() and (file.parent / path).exists() else path).absolute()

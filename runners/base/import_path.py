@@ -12,6 +12,9 @@ from typing import Any
 
 from runners.errors import UsageError
 
+# Names that earlier releases had, each with what replaces it.
+_REMOVED = {"way_round": "runners.backends.hf.workarounds", "WayRound": "runners.cell.Workaround"}
+
 
 def extend_path(folders: Sequence[Path], names_to_load: Iterable[str]) -> None:
     """Append the folders to `sys.path`, where a user's own `runners/` or `conf/` cannot shadow ours."""
@@ -37,6 +40,9 @@ def resolve(name: str) -> Any:
         _import_modules_of(name)
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, ValueError) as error:
+        for old, new in _REMOVED.items():
+            if re.search(rf"'(runners\.backends\.hf\.)?{old}'", str(error)):
+                raise UsageError(f"Cannot load {name}: `{old}` was removed. Write {new}.") from error
         raise UsageError(
             f"Cannot load {name}: {error}. Plugins load from the working folder, the config folder "
             "and installed packages."

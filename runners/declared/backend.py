@@ -9,8 +9,7 @@ from pydantic import PositiveFloat
 from runners.base.records import Record
 from runners.base.schema import as_list
 from runners.declared.check_specs import Check
-from runners.declared.script import Script
-from runners.declared.serving import Serve
+from runners.declared.commands import Script, Serve
 from runners.options_file import OptionsFile
 from runners.recipe import BalancingLoss, LossMean
 

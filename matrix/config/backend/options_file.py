@@ -9,7 +9,7 @@ import hjson
 
 from matrix.config.backend.flags import Word, as_mapping, scalar, split_words
 from matrix.config.backend.shell_script import script_words
-from matrix.config.catalog import beside
+from matrix.config.files.paths import find_path
 from matrix.config.files.text import read_text
 from matrix.config.files.yaml_file import MAX_MEGABYTES, load_yaml_value
 from runners.base.dotted import merge_options
@@ -17,17 +17,16 @@ from runners.base.records import digest
 from runners.errors import UsageError
 from runners.options_file import OptionsFile
 
-_FIRST_LINE = re.compile(r"^[ \t]*([^#\s].*)", re.MULTILINE)
 _YAML_START = re.compile(r"---|%YAML|-(\s|$)|[\w.\"'-]+\s*:(\s|$)")
 
 
 def load_options_file(backend_file: Path, typed: Any) -> OptionsFile:
     if not isinstance(typed, str) or not typed.strip():
         raise UsageError(f"{backend_file}: options_file takes the path of one file, not {typed!r}.")
-    places = beside(backend_file, typed), beside(backend_file.parent, typed)
+    folders = [Path.cwd(), backend_file.parent, backend_file.parent.parent]
     # `backend/ours.yaml` may name an `ours.yaml` in the config folder.
-    files = (place for place in places if place.is_file() and not place.samefile(backend_file))
-    if not (path := next(files, None)):
+    path = find_path(typed, folders, lambda place: place.is_file() and not place.samefile(backend_file))
+    if not path:
         raise UsageError(
             f"{backend_file}: options_file: there is no file {typed} in the working folder, "
             f"in {backend_file.parent} or in {backend_file.parent.parent}."
@@ -51,8 +50,10 @@ def over_inherited_options(base: dict[str, Any], own: dict[str, Any]) -> dict[st
 
 
 def _read(path: Path) -> tuple[Any, tuple[str, ...]]:
-    text, suffix = read_text(path, MAX_MEGABYTES), path.suffix.lower()
-    start = match[1] if (match := _FIRST_LINE.search(text)) else ""
+    """The file's content, and the flags that a shell script gives only under some condition."""
+    text = read_text(path, MAX_MEGABYTES)
+    suffix = path.suffix.lower()
+    start = next((line for line in map(str.lstrip, text.split("\n")) if line and line[0] != "#"), "")
     has_brackets = start.startswith(("{", "[", "//", "/*")) and suffix != ".sh"
     if suffix == ".json" or (has_brackets and suffix not in (".yaml", ".yml")):
         return _with_flags(_load_json(text, path), path), ()
@@ -64,7 +65,7 @@ def _read(path: Path) -> tuple[Any, tuple[str, ...]]:
 
 
 def _load_json(text: str, path: Path) -> Any:
-    """With hjson, as DeepSpeed does, so comments and trailing commas are allowed."""
+    """Parses with hjson, as DeepSpeed does, so comments and trailing commas are allowed."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         seen: dict[str, Any] = {}
@@ -101,7 +102,7 @@ def _with_flags(value: Any, path: Path) -> Any:
 
 
 def _under(key: str, value: Any, path: Path) -> Any:
-    """A flag's value is read as on a command line, where quotes mean nothing and a switch has no value."""
+    """The value under a key. A flag's is read as on a command line, where a switch has no value."""
     if key.startswith("--") and isinstance(value, str | None):
         return True if value is None else scalar(value)
     return _with_flags(value, path)

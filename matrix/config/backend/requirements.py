@@ -10,7 +10,7 @@ from urllib.request import url2pathname
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel_filename
 
-from matrix.config.catalog import beside
+from matrix.config.files.paths import beside
 from runners.base.records import file_digest
 from runners.errors import UsageError
 

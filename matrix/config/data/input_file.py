@@ -6,9 +6,9 @@ from pathlib import Path
 
 from pydantic import TypeAdapter, ValidationError
 
-from matrix.config.catalog import beside
 from matrix.config.data.indexed import is_prefix
 from matrix.config.data.sample import read_sample
+from matrix.config.files.paths import beside
 from matrix.config.files.yaml_file import load_fields, load_yaml_data
 from runners.base.records import Record
 from runners.base.schema import Names, validate

@@ -9,8 +9,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from matrix.config.catalog import Catalog, beside
-from matrix.config.files.paths import CONF
+from matrix.config.catalog import Catalog
+from matrix.config.files.paths import CONF, beside
 from matrix.config.files.yaml_file import load_yaml
 from matrix.config.settings import Settings
 from matrix.planning.models import hub

@@ -7,7 +7,7 @@ from contextlib import closing
 from typing import Any
 from urllib.parse import urlsplit
 
-from runners.declared.serving import KEY_VARIABLE
+from runners.declared.commands import KEY_VARIABLE
 from runners.errors import UsageError
 from runners.privacy.secrets.patterns import BLANK
 

@@ -3,11 +3,10 @@
 import os
 import shutil
 import sys
-from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from runners.cell import Backend
-from runners.declared.serving import LOOPBACK, PLACEHOLDER
+from runners.declared.commands import LOOPBACK
 from runners.launch.overlays import PROGRAMS
 
 # `make llama-cpp` installs into this folder.
@@ -22,10 +21,6 @@ def unfilled_command(backend: Backend) -> list[str]:
     if is_vllm and not any(word.partition("=")[0] == "--host" for word in words):
         words += ["--host", LOOPBACK]
     return words
-
-
-def fill(words: Sequence[str], values: Mapping[str, object]) -> list[str]:
-    return [PLACEHOLDER.sub(lambda match: str(values[match[1]]), word) for word in words]
 
 
 def find_program(backend: Backend) -> str | None:

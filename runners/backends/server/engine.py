@@ -12,9 +12,9 @@ import torch.distributed as dist
 
 from runners.backends.protocol import Setup
 from runners.backends.server.client import Client, Unreachable, excerpt, without_secrets
-from runners.backends.server.command import fill, find_program, unfilled_command
+from runners.backends.server.command import find_program, unfilled_command
 from runners.backends.server.process import ServerProcess, free_port
-from runners.declared.serving import LOOPBACK
+from runners.declared.commands import LOOPBACK, fill
 from runners.errors import UsageError
 from runners.generation import Generation, Request
 from runners.models.checkpoint.model_folder import make_model_folder

@@ -14,7 +14,7 @@ import psutil
 
 from runners.backends.server.client import excerpt, without_secrets
 from runners.base.processes import describe_exit, die_with
-from runners.declared.serving import LOOPBACK
+from runners.declared.commands import LOOPBACK
 from runners.errors import UsageError
 
 # A server that saw these would take itself for one of our ranks.

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from runners.declared.script import Script
+from runners.declared.commands import Script
 from runners.privacy.redactor import redactor_of
 
 ROW = {"id": 7, "text": "the patient's in bed nine", "turns": ["ok", "he needs a second dose"]}

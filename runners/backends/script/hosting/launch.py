@@ -13,7 +13,7 @@ import torch
 from runners.backends.script.hosting.outputs import Outputs
 from runners.cell import Cell
 from runners.confinement import process
-from runners.declared.script import Script
+from runners.declared.commands import SCRIPT_PLACEHOLDERS, fill
 from runners.models.checkpoint.model_folder import store_in_dtype
 
 # A path after one of these flags is written to. It stays in the scratch folder, away from the user's own.
@@ -35,11 +35,8 @@ def run_script(cell: Cell, model: Path, scratch: Path) -> None:
         "ranks": cell.layout.num_ranks,
         "zero": cell.layout.zero,
     }
-    assert tuple(values) == Script.PLACEHOLDERS
-    filled = [
-        re.sub(r"\{(\w+)\}", lambda match: str(values.get(match[1], match[0])), word)
-        for word in script.arguments
-    ]
+    assert values.keys() == set(SCRIPT_PLACEHOLDERS)
+    filled = fill(script.arguments, values)
     outputs = Outputs(scratch, confinement)
     outputs.hook_libraries()
     sys.argv = [script.program, *outputs.in_arguments(_with_found_paths(filled, script.folder))]

@@ -5,7 +5,7 @@ import sys
 from importlib.util import find_spec
 from pathlib import Path
 
-from runners.declared.script import Script
+from runners.declared.commands import Script
 
 _MERGES = {"merge_and_unload", "merge_adapter"}
 

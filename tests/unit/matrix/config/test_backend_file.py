@@ -34,6 +34,30 @@ def test_a_python_path_is_found_beside_the_file(load, write):
     assert load("env: {PYTHONPATH: site}").env == {"PYTHONPATH": str(folder)}
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("script: -m train --data ${HOME}/data", r"no shell fills in \$\{HOME\}. Write \$\{oc.env:HOME\}"),
+        ("script: -m train --port {port}", "Unknown placeholder 'port'"),
+        ("script: -m train\npatches: {after_build: a.b}", "`patches.after_build` has no effect beside"),
+        ("serve: server {port}\npatches: {before_build: a.b}", "`patches.before_build` has no effect on a"),
+        ("url: http://127.0.0.1:1\npip: vllm==1", "cannot change a server that is running"),
+    ],
+)
+def test_what_a_kind_of_backend_cannot_follow_is_refused(load, text, message):
+    with pytest.raises(UsageError, match=message):
+        load(text)
+
+
+def test_each_key_looks_for_its_path_in_its_own_order(load, write, tmp_path, monkeypatch):
+    for folder in ("", "work/"):
+        write(f"{folder}train.py", "")
+        write(f"{folder}options.json", f'{{"from": "{folder}"}}')
+    monkeypatch.chdir(tmp_path / "work")
+    assert load("script: train.py").script.program == str(tmp_path / "train.py")
+    assert load("options_file: options.json").options_file.content == {"from": "work/"}
+
+
 def test_an_optional_interpreter_is_used_once_it_exists(load, write):
     text = "python_if_present: ../env/python"
     assert load(text).python is None

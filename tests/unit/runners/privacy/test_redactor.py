@@ -9,7 +9,7 @@ import matrix
 from matrix.config.command_line.argv import parse_command_line
 from matrix.config.command_line.compose import compose_requests
 from runners.cell import Backend
-from runners.declared.script import Script
+from runners.declared.commands import Script
 from runners.errors import UsageError
 from runners.privacy.private import keyed_digest
 from runners.privacy.published.dependencies import are_unchanged, store_dependencies
