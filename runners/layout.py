@@ -8,7 +8,8 @@ from runners.errors import UsageError, unknown
 # In the order of a canonical name.
 PARTS = ("tp", "pp", "vp", "dp", "ep", "cp", "sp", "zero")
 NEEDS = {"vp": "pp", "sp": "tp", "ep": "dp"}
-_NEAR_MISSES = ("single", "sp", "zero1", *(f"{part}2" for part in PARTS[:6]))
+_SIZES = ("tp", "pp", "vp", "dp", "ep", "cp")  # the parts that are off at 1; the others are off at 0
+_NEAR_MISSES = ("single", "sp", "zero1", *(f"{part}2" for part in _SIZES))
 
 
 class Layout(Record):
@@ -32,7 +33,7 @@ class Layout(Record):
     @property
     def parts(self) -> tuple[str, ...]:
         """The kinds of parallelism that are switched on."""
-        return tuple(part for part in PARTS if getattr(self, part) > (0 if part in ("sp", "zero") else 1))
+        return tuple(part for part in PARTS if getattr(self, part) > (1 if part in _SIZES else 0))
 
     @property
     def words(self) -> tuple[str, ...]:
@@ -65,7 +66,7 @@ def parse_layout(name: str) -> Layout:
 
 
 def _problem(layout: Layout) -> str | None:
-    if min(getattr(layout, part) for part in PARTS[:6]) < 1:
+    if min(getattr(layout, part) for part in _SIZES) < 1:
         return "sizes start at 1"
     for part, needed in NEEDS.items():
         if part in layout.parts and needed not in layout.parts:

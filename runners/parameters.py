@@ -35,7 +35,7 @@ class Parameter(Record):
 
 
 class ParameterSet(Record):
-    """Both mappings are in the model's own order, and list a tied tensor only under its first name."""
+    """A model's parameters and buffers, in its own order. A tied tensor is listed under its first name."""
 
     parameters: dict[str, Parameter]
     buffers: dict[str, Parameter]

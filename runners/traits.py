@@ -12,7 +12,7 @@ LossCall = Literal["sum", "mean", "mean_of_shifted"]
 
 
 class Anatomy(Record):
-    """Module names in the Hugging Face model in memory."""
+    """The names of a Hugging Face model's main modules, as `get_submodule` takes them."""
 
     embedding: str
     blocks: str
@@ -51,7 +51,8 @@ class ConfigFields(Record):
     def get(self, name: str) -> int | None:
         """A size by its standard name. Of sizes that differ by layer, the largest."""
         value = self.values.get(self.aliases.get(name, name))
-        value = max(value, default=None) if isinstance(value, list) else value
+        if isinstance(value, list):
+            value = max(value, default=None)
         return value if isinstance(value, int) else None
 
 
@@ -69,6 +70,8 @@ class Behaviour(Record):
 
 
 class Traits(Record):
+    """All that planning and the backends know of a model: its sizes, modules, parameters and config."""
+
     model_type: str
     num_layers: int
     hidden_size: int
@@ -117,18 +120,17 @@ class Traits(Record):
 
     @property
     def tapped_modules(self) -> list[str]:
-        """What `layers` compares, in the order of the forward pass."""
-        names = self.anatomy
-        parts = [names.inside(layer, part) for layer, block in enumerate(names.parts) for part in block]
-        outputs = [*parts, *filter(None, [names.final_norm])]
-        return [
-            names.embedding,
-            *(name for name in outputs if names.local_name(name) not in self.behaviour.untappable),
-        ]
+        """The modules whose outputs `layers` compares, in the order of the forward pass."""
+        anatomy = self.anatomy
+        outputs = [anatomy.inside(layer, part) for layer, block in enumerate(anatomy.parts) for part in block]
+        if anatomy.final_norm:
+            outputs.append(anatomy.final_norm)
+        tappable = [name for name in outputs if anatomy.local_name(name) not in self.behaviour.untappable]
+        return [anatomy.embedding, *tappable]
 
     @property
     def balancing_coefficient(self) -> float:
-        """That of the experts' balancing loss, if the config asks for one. Otherwise 0."""
+        """The coefficient of the experts' load-balancing loss, or 0 if the config asks for none."""
         return self.balancing_coefficient_with({})
 
     def balancing_coefficient_with(self, changes: Mapping[str, Any]) -> float:
@@ -138,6 +140,7 @@ class Traits(Record):
 
     @property
     def routers(self) -> list[str]:
-        """Those whose choices the reference follows."""
-        is_followed = self.anatomy.router and self.num_experts and self.behaviour.shows_routing
-        return [self.anatomy.inside(layer, self.anatomy.router) for layer in self.moe_layers if is_followed]
+        """The routers whose choice of experts the reference follows."""
+        if not (self.anatomy.router and self.num_experts and self.behaviour.shows_routing):
+            return []
+        return [self.anatomy.inside(layer, self.anatomy.router) for layer in self.moe_layers]

@@ -1,6 +1,7 @@
-"""The documents that both sides read, and the microbatches that a rank makes of them."""
+"""The batch that the reference and the ranks both read, and the microbatches that a rank makes of it."""
 
 import itertools
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields, replace
@@ -26,16 +27,18 @@ class Document(Record):
 
 
 class Row(Record):
+    """One row of a batch: a single document, or several that are packed end to end."""
+
     documents: tuple[Document, ...]
     pad_left: bool = False
-    # Where a script ran it. Such rows are in the order of their ranks.
+    # Set only for a row that a script ran. Such rows are sorted by rank.
     rank: int | None = None
     microbatch: int | None = None
 
 
 @dataclass(frozen=True)
 class Microbatch:
-    """Tensors of shape [rows, length]."""
+    """The inputs and labels of one forward pass. Every tensor has the shape [rows, length]."""
 
     input_ids: Tensor
     position_ids: Tensor
@@ -54,13 +57,13 @@ class Microbatch:
         return self._map(lambda tensor: tensor[:, positions])
 
     def shard(self, rank: int, num_ranks: int) -> "Microbatch":
-        """A contiguous part of each row."""
+        """This rank's contiguous part of each row, for context parallelism."""
         return self._map(lambda tensor: tensor.chunk(num_ranks, dim=1)[rank].contiguous())
 
     def balanced_shard(self, rank: int, num_ranks: int) -> "Microbatch":
         """An early and a late part of each row, so that causal attention costs every rank the same."""
-        mine = rank, 2 * num_ranks - 1 - rank
-        return self._map(lambda tensor: torch.cat([tensor.chunk(2 * num_ranks, 1)[part] for part in mine], 1))
+        own = (rank, 2 * num_ranks - 1 - rank)
+        return self._map(lambda tensor: torch.cat([tensor.chunk(2 * num_ranks, 1)[part] for part in own], 1))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Microbatch":
         present = [field.name for field in fields(self) if getattr(self, field.name) is not None]
@@ -68,7 +71,7 @@ class Microbatch:
 
 
 def visible_positions(position_ids: Tensor) -> Tensor:
-    """[rows, 1, query, key]: causal, and within a document. Positions start again at each document."""
+    """The causal mask of packed rows, [rows, 1, query, key]. A document starts at each position 0."""
     document = (position_ids == 0).cumsum(-1)
     return (document[:, :, None] == document[:, None, :]).tril()[:, None]
 
@@ -78,6 +81,8 @@ _Placed = tuple[int, Document]
 
 
 class Batch(Record):
+    """The rows of one training step, over all ranks. Its tokens are numbered in order, without padding."""
+
     rows: tuple[Row, ...]
     packed: bool = False
 
@@ -95,16 +100,16 @@ class Batch(Record):
 
     @property
     def labelled(self) -> Tensor:
-        """For each token, whether its prediction enters the loss."""
+        """Whether each token's prediction enters the loss, [tokens]."""
         return torch.tensor([label != IGNORED for document in self.documents for label in document.labels])
 
     @property
     def is_recorded(self) -> bool:
-        """Whether a script chose it."""
+        """Whether it was recorded from a script, which chose the tokens itself."""
         return self.rows[0].rank is not None
 
     def recorded_microbatches(self) -> dict[tuple[int, int], list[int]]:
-        """By rank and microbatch, the tokens that a script ran in it."""
+        """The numbers of the tokens that a script ran, by rank and microbatch."""
         found: dict[tuple[int, int], list[int]] = defaultdict(list)
         for row, placed in zip(self.rows, self._placed_rows(), strict=True):
             tokens = (start + i for start, document in placed for i in range(len(document.ids)))
@@ -117,21 +122,19 @@ class Batch(Record):
         """A data-parallel rank's share, as `count` microbatches of one shape. Empty rows fill any gap."""
         rows = self._placed_rows()
         length = _round_up(max(map(_length, rows)), multiple_of)
-        mine = [_lay_out(row, length, spec.pad_left) for row, spec in zip(rows, self.rows, strict=True)][
-            dp_rank::dp
-        ]
-        size = -(-len(rows) // (dp * count))
-        mine += [_lay_out([], length, False)] * (size * count - len(mine))
-        return [_stack(mine[first : first + size], self.packed) for first in range(0, size * count, size)]
+        own = [_lay_out(rows[i], length, self.rows[i].pad_left) for i in range(dp_rank, len(rows), dp)]
+        size = math.ceil(len(rows) / (dp * count))
+        own += [_lay_out([], length)] * (size * count - len(own))
+        return [_stack(own[first : first + size], self.packed) for first in range(0, size * count, size)]
 
     def packed_microbatches(self, dp_rank: int, dp: int, count: int, multiple_of: int) -> list[Microbatch]:
         """A data-parallel rank's share, in which each microbatch is one row of documents end to end."""
-        mine = self._placed_rows()[dp_rank::dp]
-        rows = [list(itertools.chain(*mine[index::count])) for index in range(count)]
-        return [_stack([_lay_out(row, _round_up(_length(row), multiple_of), False)], True) for row in rows]
+        own = self._placed_rows()[dp_rank::dp]
+        rows = [list(itertools.chain(*own[index::count])) for index in range(count)]
+        return [_stack([_lay_out(row, _round_up(_length(row), multiple_of))], packed=True) for row in rows]
 
     def alone(self, max_rows: int, max_tokens: int) -> list[Microbatch]:
-        """Every document in a row of its own, unpadded. Those of one length share a microbatch."""
+        """Microbatches with each document in a row of its own, grouped by length so that none is padded."""
         by_length = defaultdict(list)
         for placed in itertools.chain(*self._placed_rows()):
             by_length[_length([placed])].append(placed)
@@ -139,7 +142,7 @@ class Batch(Record):
         for length, group in by_length.items():
             size = max(1, min(max_rows, max_tokens // length))
             for first in range(0, len(group), size):
-                rows = [_lay_out([placed], length, False) for placed in group[first : first + size]]
+                rows = [_lay_out([placed], length) for placed in group[first : first + size]]
                 microbatches.append(_stack(rows, packed=False))
         return microbatches
 
@@ -153,11 +156,11 @@ def _length(row: Sequence[_Placed]) -> int:
 
 
 def _round_up(length: int, multiple: int) -> int:
-    return -(-max(length, 2) // multiple) * multiple
+    return math.ceil(max(length, 2) / multiple) * multiple
 
 
-def _lay_out(row: Sequence[_Placed], length: int, pad_left: bool) -> list[tuple[int, ...]]:
-    """For each position, the fields of a Microbatch. Padding counts as one more document."""
+def _lay_out(row: Sequence[_Placed], length: int, pad_left: bool = False) -> list[tuple[int, ...]]:
+    """A padded row, as the five fields of a Microbatch for each position. Padding is one more document."""
     real = []
     for start, document in row:
         for position, (token, label) in enumerate(zip(document.ids, document.labels, strict=True)):

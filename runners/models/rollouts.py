@@ -9,17 +9,19 @@ from runners.cell import Cell
 from runners.generation import Request, Rollout
 from runners.models.batch import IGNORED, Batch, Document, Row
 
-NUM_PROMPTS, _NUM_SHARING = 8, 3
+NUM_PROMPTS = 8
+_NUM_SHARING = 3  # prompts that start with the same prefix
 _PREFIX = 40  # tokens: more than two of the usual cache blocks of 16
 
 
 def make_request(cell: Cell, batch: Batch) -> Request:
-    """The batch's documents, cut to unequal lengths. The first few get one long prefix in common."""
+    """Prompts made from the batch's documents, cut to unequal lengths. The first few share a long prefix."""
     documents = [document.ids for document in batch.documents]
     prefix = tuple(itertools.islice(itertools.cycle(itertools.chain(*reversed(documents))), _PREFIX))
-    room, prompts = cell.model.traits.max_positions - cell.new_tokens, []
+    room = cell.model.traits.max_positions - cell.new_tokens
+    prompts = []
     for number, ids in enumerate(itertools.islice(itertools.cycle(documents), NUM_PROMPTS)):
-        whole = (prefix * (number < _NUM_SHARING) + ids)[:room]
+        whole = (prefix + ids if number < _NUM_SHARING else ids)[:room]
         prompts.append(whole[: max(1, len(whole) - number)])
     return Request(prompts=prompts, new_tokens=cell.new_tokens, seed=cell.seed)
 
@@ -34,9 +36,9 @@ def scored_batch(rollout: Rollout) -> Batch:
 
 
 def token_numbers(request: Request, positions: Tensor) -> Tensor:
-    """For `sink.routing`: the numbers of the tokens at these positions, given as [prompts, any].
+    """The tokens' numbers in the scored batch, as `sink.routing` takes them.
 
-    Each is counted from the start of its own prompt. One that lies outside its sequence gives -1.
+    `positions` is [prompts, any], counted from the start of each prompt. One outside its sequence gives -1.
     """
     lengths = torch.tensor([len(prompt) + request.new_tokens - 1 for prompt in request.prompts])[:, None]
     numbers = lengths.cumsum(0) - lengths + positions

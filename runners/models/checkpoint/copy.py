@@ -1,4 +1,4 @@
-"""The job that copies a checkpoint as any loader can read it: under plain names, and cut to its `depth`.
+"""The job that copies a checkpoint without its wrappers' prefixes, and cut to its first `depth` blocks.
 
 `from_pretrained` only warns of a name that it does not know, and leaves that weight random.
 """
@@ -19,7 +19,7 @@ _COPIED = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
 
 
 def run(job: RestateJob) -> None:
-    model, shards = job.model, dict[str, str]()
+    model = job.model
     assert model.folder
     depth = model.traits.num_layers if model.whole_depth else None
     for path in model.folder.iterdir():
@@ -27,13 +27,17 @@ def run(job: RestateJob) -> None:
             shutil.copyfile(path, job.folder / path.name)
     if depth:
         (job.folder / "config.json").write_text(json.dumps(model.config))
+    shards: dict[str, str] = {}
     for path in weight_files(model.folder, depth):
-        file, tensors = safe_open(path, "pt"), {}
+        file = safe_open(path, "pt")
+        tensors = {}
         for key in file.keys():  # noqa: SIM118 (not a dict)
-            if (name := unwrapped_key(key)) in shards:
+            name = unwrapped_key(key)
+            if name in shards:
                 raise UsageError(f"{model.folder} stores {name} twice, under two prefixes. Remove one.")
             if is_within(name, depth):
-                tensors[name], shards[name] = file.get_tensor(key), path.name
+                tensors[name] = file.get_tensor(key)
+                shards[name] = path.name
         save_file(tensors, job.folder / path.name, metadata={"format": "pt"})
     if not (job.folder / SINGLE_FILE).exists():
         (job.folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": shards}))

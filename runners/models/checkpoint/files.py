@@ -8,7 +8,8 @@ from typing import Any
 
 from runners.errors import UsageError
 
-INDEX, SINGLE_FILE = "model.safetensors.index.json", "model.safetensors"
+INDEX = "model.safetensors.index.json"
+SINGLE_FILE = "model.safetensors"
 _POINTER = b"version https://git-lfs.github.com/spec/"
 _BLOCK = re.compile(r"(?:^|\.)(?:layers?|blocks?|h)\.(\d+)\.")
 # The kernels that a model last ran with, which some trainers save.
@@ -22,12 +23,11 @@ def weight_files(folder: Path, depth: int | None = None) -> list[Path]:
     if (folder / SINGLE_FILE).is_file():
         return [folder / SINGLE_FILE]
     if not (folder / INDEX).is_file():
-        raise UsageError(
-            f"{folder} {_why_no_weights(folder)}, or add miniature=true to test its config alone."
-        )
+        cause = _why_no_weights(folder)
+        raise UsageError(f"{folder} {cause}, or add miniature=true to test its config alone.")
     names = shard_names(folder, depth)
     if missing := [name for name in names if not (folder / name).is_file()]:
-        more = f", and {len(missing) - 1} more" * bool(missing[1:])
+        more = f", and {len(missing) - 1} more" if len(missing) > 1 else ""
         raise UsageError(
             f"{folder} lacks the shard {missing[0]}{more}, which its index lists. Download or save it again."
         )
@@ -55,7 +55,9 @@ def shard_names(folder: Path, depth: int | None = None) -> list[str]:
 
 
 def is_within(key: str, depth: int | None) -> bool:
-    return not (depth and (block := _BLOCK.search(key)) and int(block[1]) >= depth)
+    """Whether a stored tensor is kept when the model is cut to its first `depth` blocks."""
+    block = _BLOCK.search(key)
+    return not depth or not block or int(block[1]) < depth
 
 
 def refuse_pointer(path: Path) -> None:
@@ -78,11 +80,10 @@ def has_tokenizer(folder: Path) -> bool:
 
 def fingerprint(folder: Path) -> list[tuple[str, int, int, int]]:
     """Each file's size and times, which stand in for a hash: reading a large checkpoint takes minutes."""
-    stats = [(path, path.stat()) for path in sorted(folder.rglob("*")) if _counts(path, folder)]
-    return [(str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns) for path, stat in stats]
-
-
-def _counts(path: Path, folder: Path) -> bool:
-    return path.is_file() and not any(
-        part.startswith((".git", ".cache", "__pycache__")) for part in path.relative_to(folder).parts
-    )
+    found = []
+    for path in sorted(folder.rglob("*")):
+        parts = path.relative_to(folder).parts
+        if path.is_file() and not any(part.startswith((".git", ".cache", "__pycache__")) for part in parts):
+            stat = path.stat()
+            found.append((str(path), stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns))
+    return found

@@ -17,9 +17,10 @@ def load_pretrained(
         return AutoModelForCausalLM.from_pretrained(
             folder, config=config, trust_remote_code=True, **arguments
         )
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     # transformers would not find a text tower's weights under their names in the multimodal checkpoint.
     if isinstance(weights, Source) and (not folder or weights.holds_other_towers):
         names = weights.tensors if folder else weights.shapes
         state = {name: weights.read(name) for name in names if name not in weights.adapter}
-        arguments["state_dict"], folder = state, None
-    return MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].from_pretrained(folder, config=config, **arguments)
+        return model_class.from_pretrained(None, config=config, state_dict=state, **arguments)
+    return model_class.from_pretrained(folder, config=config, **arguments)

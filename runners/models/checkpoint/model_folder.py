@@ -29,7 +29,7 @@ _CHAT_TEMPLATE = (
 
 
 def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
-    """`weights` may be the user's checkpoint or a cache entry, so the script gets copies and links."""
+    """Makes the folder from copies and links, since `weights` is the user's checkpoint or a cache entry."""
     base = _mirror(weights, folder / "model")
     _restore_config(model, base / "config.json")
     if not has_tokenizer(base):
@@ -39,9 +39,10 @@ def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
     adapter = _mirror(model.adapter.file.parent, folder / "adapter")
     config = {**model.adapter.config, "base_model_name_or_path": str(base)}
     (adapter / "adapter_config.json").write_text(json.dumps(config))
-    for file in () if has_tokenizer(adapter) else base.iterdir():
-        if not file.name.startswith(("config", "model")) and not (adapter / file.name).exists():
-            (adapter / file.name).symlink_to(file)
+    if not has_tokenizer(adapter):
+        for file in base.iterdir():
+            if not file.name.startswith(("config", "model")) and not (adapter / file.name).exists():
+                (adapter / file.name).symlink_to(file)
     return adapter
 
 
@@ -65,12 +66,9 @@ def store_in_dtype(model: Model, dtype: Dtype, folder: Path) -> None:
 
 
 def _in_bf16_if_exact(values: Tensor) -> Tensor:
-    """A router's bias is not, and real checkpoints keep it in fp32. Nor would all weights be in fp16."""
-    return (
-        values.bfloat16()
-        if values.is_floating_point() and values.bfloat16().float().equal(values)
-        else values
-    )
+    """Casts to bf16 unless that rounds. It would round a router's bias, and fp16 would round weights too."""
+    is_exact = values.is_floating_point() and values.bfloat16().float().equal(values)
+    return values.bfloat16() if is_exact else values
 
 
 def likely_padding(model: Model, folder: Path) -> tuple[int, ...]:
@@ -117,10 +115,9 @@ def _own_fields(model: Model) -> dict[str, Any]:
 
 
 def _byte_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
-    """It is as long as the embedding, so `resize_token_embeddings(len(tokenizer))` changes nothing."""
-    names = (
-        {number: f"<unused{number}>" for number in range(vocab_size)} | bytes_to_unicode() | _SPECIAL_TOKENS
-    )
+    """A tokenizer of bytes, as long as the embedding so that `resize_token_embeddings` changes nothing."""
+    unused = {number: f"<unused{number}>" for number in range(vocab_size)}
+    names = unused | bytes_to_unicode() | _SPECIAL_TOKENS
     tokenizer = Tokenizer(models.BPE({name: number for number, name in names.items()}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()

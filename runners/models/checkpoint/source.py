@@ -47,7 +47,7 @@ class _Tile:
 
 
 class Source:
-    """Without a folder every weight reads as NaN, which is how ranks start before a reload."""
+    """A reader of a checkpoint. With no folder every weight is NaN, which is how ranks start a reload."""
 
     def __init__(
         self,
@@ -61,14 +61,14 @@ class Source:
         self.shapes = parameters.shapes
         self.trained = parameters.trained
         self.adapter = adapter or {}
-        self.buffers = {name: each.shape for name, each in parameters.buffers.items()}
+        self.buffers = {name: buffer.shape for name, buffer in parameters.buffers.items()}
         self.canonical = parameters.first_names | {name: name for name in self.buffers}
         self.unused: list[str] = []  # the stored tensors that the model has no place for
         self.holds_other_towers = False
         described = {**parameters.parameters, **parameters.buffers}
-        self._in_memory = {each.stored_as: name for name, each in described.items() if each.stored_as}
+        self._in_memory = {tensor.stored_as: name for name, tensor in described.items() if tensor.stored_as}
         dtype_name = str(dtype).removeprefix("torch.")
-        self._in_fp32 = {name for name, each in described.items() if dtype_name in each.fp32_under}
+        self._in_fp32 = {name for name, tensor in described.items() if dtype_name in tensor.fp32_under}
         self._tied_copies: list[tuple[str, str, _Tile]] = []
         self._tiles: dict[str, list[_Tile]] = defaultdict(list)
         self._prefix = parameters.base_prefix
@@ -113,6 +113,7 @@ class Source:
         if not self.folder:
             piece.tensor.fill_(math.nan)
         for tile in self._tiles[piece.name]:
+            # The overlap of the piece and the tile, in the coordinates of the whole parameter.
             first = tuple(map(max, piece.start, tile.start))
             stop = map(min, map(add, piece.start, piece.tensor.shape), map(add, tile.start, tile.shape))
             size = tuple(map(sub, stop, first))
@@ -137,7 +138,8 @@ class Source:
         for alias, name in self.canonical.items():
             if self._tiles[name]:
                 self._tied_copies += [(name, alias, tile) for tile in stored[alias]]
-            self._tiles[name] = self._tiles[name] or stored[alias]
+            else:
+                self._tiles[name] = stored[alias]
         # A buffer that is not stored keeps the value that the model's own code gives it.
         self.buffers = {name: shape for name, shape in self.buffers.items() if self._tiles[name]}
         for name, shape in (self.shapes | self.buffers).items():
@@ -169,6 +171,6 @@ class Source:
 
 
 def open_source(cell: Cell, folder: Path | None, adapter: Mapping[str, Tensor] | None = None) -> Source:
-    """`adapter` replaces the values that the cell's adapter starts from."""
+    """A reader of `folder` in the cell's dtype. `adapter` replaces the adapter's initial values."""
     dtype = getattr(torch, cell.dtype.torch_name)
     return Source(folder, cell.model.traits.parameters, dtype, adapter or adapter_weights(cell))

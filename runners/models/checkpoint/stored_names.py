@@ -10,7 +10,7 @@ from transformers.core_model_loading import WeightRenaming
 def stored_name_finder(model: PreTrainedModel) -> Callable[[str], str]:
     """A function from a tensor's name in memory to the name that the family's checkpoints give it."""
     conversions = get_model_conversion_mapping(model, add_legacy=False)
-    backwards = [each.reverse_transform() for each in reversed(conversions) if type(each) is WeightRenaming]
+    backwards = [step.reverse_transform() for step in reversed(conversions) if type(step) is WeightRenaming]
 
     def stored_name(name: str) -> str:
         for renaming in backwards:
@@ -23,7 +23,7 @@ def stored_name_finder(model: PreTrainedModel) -> Callable[[str], str]:
 def stores_readable_tensors(model: PreTrainedModel) -> bool:
     """Whether the family's checkpoints differ from the memory only in names and in unstacked experts."""
     return all(
-        type(each).__name__ in ("WeightRenaming", "PrefixChange")
-        or all(".*." in pattern and "experts" in pattern for pattern in each.source_patterns)
-        for each in get_model_conversion_mapping(model, add_legacy=False)
+        type(step).__name__ in ("WeightRenaming", "PrefixChange")
+        or all(".*." in pattern and "experts" in pattern for pattern in step.source_patterns)
+        for step in get_model_conversion_mapping(model, add_legacy=False)
     )

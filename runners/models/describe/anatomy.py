@@ -38,7 +38,7 @@ def has_experts(block: nn.Module) -> bool:
 
 
 def _find_blocks(model: PreTrainedModel) -> nn.ModuleList:
-    """Of the lists of modules that lie in no other list, the one with the most weights."""
+    """The list of decoder blocks: the largest `ModuleList` that lies in no other."""
     lists = [
         module
         for name, module in model.named_modules()
@@ -46,24 +46,22 @@ def _find_blocks(model: PreTrainedModel) -> nn.ModuleList:
     ]
     if not lists:
         raise Untestable(f"{type(model).__name__} has no list of blocks, so its layers cannot be compared")
-    return max(lists, key=lambda each: sum(parameter.numel() for parameter in each.parameters()))
+    return max(lists, key=lambda blocks: sum(parameter.numel() for parameter in blocks.parameters()))
 
 
 def _find_final_norm(stack: nn.Module) -> nn.Module | None:
-    norms = {name: child for name, child in stack.named_children() if is_norm(child)}
-    final = [
-        norm for name, norm in norms.items() if not re.search("embeddings|embed_|_embedding|per_layer", name)
-    ]
-    return final[-1] if final else None
+    for name, child in reversed(list(stack.named_children())):
+        if is_norm(child) and not re.search("embeddings|embed_|_embedding|per_layer", name):
+            return child
+    return None
 
 
 def _parts(block: nn.Module) -> dict[str, Role]:
-    """A block with no part that has a usual name is compared as a whole, under the name ""."""
+    """A block's attention or other mixers, then its MLPs. With none, it is compared whole, as ""."""
     roles = {name: _role_of_part(name, child) for name, child in block.named_children()}
-    parts = sorted(
-        ((name, role) for name, role in roles.items() if role), key=lambda each: each[1] is Role.MLP
-    )
-    return dict(parts) or {"": Role.OTHER}
+    mixers = {name: Role.ATTENTION for name in roles if roles[name] is Role.ATTENTION}
+    mlps = {name: Role.MLP for name in roles if roles[name] is Role.MLP}
+    return (mixers | mlps) or {"": Role.OTHER}
 
 
 def _role_of_part(name: str, child: nn.Module) -> Role | None:

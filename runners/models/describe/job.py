@@ -30,75 +30,75 @@ def run(job: DescribeJob) -> None:
     config = parse_config(job.config, job.checkpoint, job.trust_remote_code)
     tower = text_tower(config)
     try:
-        describer = _Describer(job)
-        description = describer.describe(tower or job.config)
+        description = _describe_with_trial(job, tower or job.config)
         if job.depth and job.depth < description.traits.num_layers:
-            description = describer.first_blocks(description, job.depth)
+            description = _cut_to_depth(job, description, job.depth)
     except Untestable as reason:
         description = Description.of_untestable(job.config, str(reason))
     description.but(tower_of=config.model_type if tower else None).write(job.folder / "description.json")
 
 
-class _Describer:
-    def __init__(self, job: DescribeJob) -> None:
-        self._job, self._has_own_code = job, job.trust_remote_code
+def _describe_with_trial(job: DescribeJob, fields: dict[str, Any]) -> Description:
+    config = _parse(job, fields)
+    if getattr(config, "quantization_config", None) and not job.shrink:
+        raise UsageError("Its weights are quantized. Use the original checkpoint, or miniature=true.")
+    full = describe(config, job.trust_remote_code)
+    if job.shrink:
+        fields, small = _first_working_miniature(job, config, full)
+        return Description(config=fields, traits=small, full_size=full.but(behaviour=small.behaviour))
+    if full.num_parameters <= _TRIED_AS_IT_IS:
+        return Description(config=fields, traits=_with_behaviour(job, config, full), full_size=None)
+    try:
+        behaviour = _first_working_miniature(job, config, full)[1].behaviour
+    except Untestable:
+        # The model itself may still run. A plain mean is the loss that any code can give.
+        behaviour = Behaviour(loss_call="mean" if job.trust_remote_code else "sum")
+    return Description(config=fields, traits=full.but(behaviour=behaviour), full_size=None)
 
-    def describe(self, fields: dict[str, Any]) -> Description:
-        config = self._parse(fields)
-        if getattr(config, "quantization_config", None) and not self._job.shrink:
-            raise UsageError("Its weights are quantized. Use the original checkpoint, or miniature=true.")
-        full = describe(config, self._has_own_code)
-        if self._job.shrink:
-            fields, small = self._miniature(config, full)
-            return Description(config=fields, traits=small, full_size=full.but(behaviour=small.behaviour))
-        if full.num_parameters <= _TRIED_AS_IT_IS:
-            return Description(config=fields, traits=self._tried(config, full), full_size=None)
+
+def _cut_to_depth(job: DescribeJob, whole: Description, depth: int) -> Description:
+    fields = plain_fields(_parse(job, whole.config))
+    changes = keep_layers(fields, whole.traits, depth)
+    fields = whole.config | {name: value for name, value in changes.items() if value != fields.get(name)}
+    try:
+        traits = describe(_parse(job, fields), job.trust_remote_code)
+    except (UsageError, ValueError) as error:
+        raise Untestable(f"it cannot be cut to depth={depth}: {summarize(error)}") from error
+    shapes = whole.traits.parameters.shapes
+    if traits.num_layers != depth or not traits.parameters.shapes.items() <= shapes.items():
+        raise Untestable(f"with depth={depth}, its config describes other blocks than its first ones")
+    traits = traits.but(behaviour=whole.traits.behaviour)
+    return whole.but(config=fields, traits=traits, whole_depth=whole.traits.num_layers)
+
+
+def _parse(job: DescribeJob, fields: dict[str, Any]) -> PreTrainedConfig:
+    return parse_config(fields, job.checkpoint, job.trust_remote_code)
+
+
+def _first_working_miniature(job: DescribeJob, config: PreTrainedConfig, full: Traits) -> tuple[dict, Traits]:
+    reasons = []
+    for fields in shrunk_configs(config, full, job.trust_remote_code):
         try:
-            behaviour = self._miniature(config, full)[1].behaviour
-        except Untestable:
-            # The model itself may still run. A plain mean is the loss that any code can give.
-            behaviour = Behaviour(loss_call="mean" if self._has_own_code else "sum")
-        return Description(config=fields, traits=full.but(behaviour=behaviour), full_size=None)
+            small = describe(_parse(job, fields), job.trust_remote_code)
+            require_faithful(small, full)
+            return fields, _with_behaviour(job, _parse(job, fields), small)
+        except Exception as error:  # each family validates its config in its own way
+            reasons.append(summarize(error)[:300])
+            traceback.print_exc()
+    raise Untestable(f"no miniature could be made: {reasons[0]}")
 
-    def first_blocks(self, whole: Description, depth: int) -> Description:
-        fields = plain_fields(self._parse(whole.config))
-        changes = keep_layers(fields, whole.traits, depth)
-        fields = whole.config | {name: value for name, value in changes.items() if value != fields.get(name)}
-        try:
-            traits = describe(self._parse(fields), self._has_own_code)
-        except (UsageError, ValueError) as error:
-            raise Untestable(f"it cannot be cut to depth={depth}: {summarize(error)}") from error
-        shapes = whole.traits.parameters.shapes
-        if traits.num_layers != depth or not traits.parameters.shapes.items() <= shapes.items():
-            raise Untestable(f"with depth={depth}, its config describes other blocks than its first ones")
-        traits = traits.but(behaviour=whole.traits.behaviour)
-        return whole.but(config=fields, traits=traits, whole_depth=whole.traits.num_layers)
 
-    def _parse(self, fields: dict[str, Any]) -> PreTrainedConfig:
-        return parse_config(fields, self._job.checkpoint, self._has_own_code)
-
-    def _miniature(self, config: PreTrainedConfig, full: Traits) -> tuple[dict[str, Any], Traits]:
-        reasons = []
-        for fields in shrunk_configs(config, full, self._has_own_code):
-            try:
-                require_faithful(small := describe(self._parse(fields), self._has_own_code), full)
-                return fields, self._tried(self._parse(fields), small)
-            except Exception as error:  # each family validates its config in its own way
-                reasons.append(summarize(error)[:300])
-                traceback.print_exc()
-        raise Untestable(f"no miniature could be made: {reasons[0]}")
-
-    def _tried(self, config: PreTrainedConfig, traits: Traits) -> Traits:
-        try:
-            return traits.but(behaviour=observe_behaviour(config, traits, self._has_own_code))
-        except Untestable:
-            raise
-        except Exception as error:
-            raise _refused("run", config, error) from error
+def _with_behaviour(job: DescribeJob, config: PreTrainedConfig, traits: Traits) -> Traits:
+    try:
+        return traits.but(behaviour=observe_behaviour(config, traits, job.trust_remote_code))
+    except Untestable:
+        raise
+    except Exception as error:
+        raise _refused("run", config, error) from error
 
 
 def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Traits:
-    """The traits that need no run of the model. No weights are allocated."""
+    """Reads the traits off an empty model, without running it or allocating its weights."""
     is_causal_lm = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
     if not is_causal_lm or config.is_encoder_decoder:
         raise UsageError(
@@ -112,8 +112,10 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
             model = build_empty(config, trust_remote_code, dtype=torch.bfloat16)
     except Exception as error:
         raise _refused("build", config, error) from error
-    anatomy, fields = find_anatomy(model), _config_fields(config)
-    blocks, values = model.get_submodule(anatomy.blocks), fields.values
+    anatomy = find_anatomy(model)
+    blocks = model.get_submodule(anatomy.blocks)
+    fields = _config_fields(config)
+    values = fields.values
     moe_layers = tuple(i for i, block in enumerate(blocks) if has_experts(block))
     if moe_layers and (empty := names.empty_among(values, names.EXPERTS_PER_TOKEN)):
         raise Untestable(f"its config leaves {empty[0]} empty")
@@ -121,6 +123,7 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
     hidden_size = fields.get("hidden_size") or embedding.shape[1]
     num_heads = fields.get("num_attention_heads") or 1
     parameters = list_parameters(model, anatomy)
+    num_frequencies = [len(buffer) for name, buffer in model.named_buffers() if "inv_freq" in name]
     return Traits(
         model_type=config.model_type,
         num_layers=len(blocks),
@@ -139,8 +142,7 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
         groups_per_token=(values.get("topk_group") or 0) if moe_layers else 0,
         moe_layers=moe_layers,
         recurrent_layers=tuple(i for i, block in enumerate(blocks) if _is_recurrent(block)),
-        rotary_size=2
-        * max((len(each) for name, each in model.named_buffers() if "inv_freq" in name), default=0),
+        rotary_size=2 * max(num_frequencies, default=0),
         anatomy=anatomy,
         tp_styles=_tp_styles(config),
         has_ep_plan=bool(getattr(config, "base_model_ep_plan", None)),
@@ -172,7 +174,7 @@ def _config_fields(config: PreTrainedConfig) -> ConfigFields:
 
 
 def _tp_styles(config: PreTrainedConfig) -> tuple[str, ...]:
-    """Empty if the plan splits nothing in the blocks, as that of gpt-oss."""
+    """The styles in transformers' plan for tensor parallelism. Empty if it splits no block, as in gpt-oss."""
     plan = config.base_model_tp_plan or {}
     return tuple(sorted(set(plan.values()))) if any("*" in name for name in plan) else ()
 
@@ -187,11 +189,9 @@ def _is_recurrent(block: nn.Module) -> bool:
 
 def _mlp_sizes(fields: ConfigFields, hidden_size: int) -> tuple[int, ...]:
     """The dense MLP's width, then the experts' where that differs."""
-    dense, expert = (
-        fields.get("intermediate_size") or fields.get("n_inner"),
-        fields.get("moe_intermediate_size"),
-    )
-    return (dense or 4 * hidden_size, *([expert] if expert else []))
+    dense = fields.get("intermediate_size") or fields.get("n_inner") or 4 * hidden_size
+    expert = fields.get("moe_intermediate_size")
+    return (dense, expert) if expert else (dense,)
 
 
 def _windows(config: PreTrainedConfig, values: dict[str, Any], num_layers: int) -> tuple[int | None, ...]:

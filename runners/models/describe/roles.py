@@ -16,13 +16,10 @@ from runners.traits import Anatomy
 
 
 def list_parameters(model: PreTrainedModel, anatomy: Anatomy) -> ParameterSet:
-    """`model` is built in bf16, so that a tensor which its own code creates in fp32 stands out."""
+    """Describes a model that was built in bf16, in which a tensor that its code keeps in fp32 stands out."""
     stored = model.state_dict().keys()
-    persistent = [
-        (name, each)
-        for name, each in model.named_buffers(remove_duplicate=False)
-        if name in stored and each.is_floating_point()
-    ]
+    buffers = model.named_buffers(remove_duplicate=False)
+    persistent = [(name, buffer) for name, buffer in buffers if name in stored and buffer.is_floating_point()]
     return ParameterSet(
         parameters=_describe_all(model, anatomy, model.named_parameters(remove_duplicate=False)),
         buffers=_describe_all(model, anatomy, persistent),
@@ -36,13 +33,13 @@ def _describe_all(
     names_of: dict[Tensor, list[str]] = defaultdict(list)
     for name, tensor in tensors:
         names_of[tensor].append(name)
-    described, stored_name = {}, stored_name_finder(model)
+    stored_name = stored_name_finder(model)
+    described = {}
     for tensor, (name, *tied_names) in names_of.items():
-        layer = anatomy.layer_of(name)
         described[name] = Parameter(
             shape=tuple(tensor.shape),
             role=_role(model, anatomy, name),
-            layer=layer,
+            layer=anatomy.layer_of(name),
             local_name=anatomy.local_name(name),
             tied_names=tuple(tied_names),
             trains=tensor.requires_grad,
@@ -55,13 +52,12 @@ def _describe_all(
 
 
 def _may_stay_whole(model: PreTrainedModel, name: str) -> bool:
-    owner, plan = name.rpartition(".")[0], model.config.base_model_tp_plan or {}
-    split = [
-        f"*.{glob}" for glob, style in plan.items() if "*" in glob and re.search("colwise|rowwise", style)
-    ]
+    owner = name.rpartition(".")[0]
+    plan = model.config.base_model_tp_plan or {}
+    split = [f"*.{glob}" for glob in plan if "*" in glob and re.search("colwise|rowwise", plan[glob])]
     if not split:
         return isinstance(model.get_submodule(owner), nn.Conv1d)
-    return not any(fnmatchcase(each, glob) for glob in split for each in (owner, name))
+    return not any(fnmatchcase(owner, glob) or fnmatchcase(name, glob) for glob in split)
 
 
 def _fp32_under(model: nn.Module, name: str, tensor: Tensor) -> tuple[str, ...]:
@@ -75,13 +71,15 @@ def _fp32_under(model: nn.Module, name: str, tensor: Tensor) -> tuple[str, ...]:
 
 
 def _role(model: nn.Module, anatomy: Anatomy, name: str) -> Role:
-    """The innermost module with a known job decides, so that a norm inside the attention is a norm."""
-    layer, path = anatomy.layer_of(name), name
+    """The role of the innermost module that has one, so that a norm inside the attention is a norm."""
+    layer = anatomy.layer_of(name)
     places = {anatomy.head: Role.HEAD}
     if layer is not None:
         inside = anatomy.parts[layer] | ({anatomy.router: Role.ROUTER} if anatomy.router else {})
         places = {anatomy.inside(layer, module): role for module, role in inside.items()}
-    while path := path.rpartition(".")[0]:
+    path = name
+    while "." in path:
+        path = path.rpartition(".")[0]
         if role := places.get(path) or _role_by_class(model.get_submodule(path)):
             return role
     return Role.OTHER
@@ -101,4 +99,4 @@ def _peers_of_key_bias(model: nn.Module, name: str) -> tuple[str, ...]:
         return ()
     attention = name.removesuffix(".k_proj.bias")
     present = dict(model.get_submodule(attention).named_parameters(attention))
-    return tuple(peer for letter in "qv" if (peer := f"{attention}.{letter}_proj.bias") in present)
+    return tuple(peer for peer in (f"{attention}.q_proj.bias", f"{attention}.v_proj.bias") if peer in present)

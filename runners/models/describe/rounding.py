@@ -11,20 +11,14 @@ _ROUNDINGS = (torch.round, Tensor.round, Tensor.round_)
 
 
 class WatchRounding(TorchFunctionMode):
-    """Tells activations from weights by their size, so `num_tokens` must divide no weight's."""
+    """Watches a forward pass. A tensor counts as an activation if `num_tokens` divides its size."""
 
     def __init__(self, num_tokens: int) -> None:
         super().__init__()
         self._num_tokens = num_tokens
         self.has_rounded = False
 
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        _types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, function: Callable, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if isinstance(result, Tensor) and result.is_floating_point() and result.numel():
             is_rounding = function in _ROUNDINGS or result.element_size() == 1  # a cast to fp8

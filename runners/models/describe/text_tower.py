@@ -18,12 +18,9 @@ _PLAIN = {
 
 def text_tower(config: PreTrainedConfig) -> dict[str, Any] | None:
     """The config of the text tower as a model of its own, or None if the model has none."""
-    if (
-        config.is_encoder_decoder
-        or hasattr(config, "auto_map")
-        or (text := config.get_text_config()) is config
-    ):
+    if config.is_encoder_decoder or hasattr(config, "auto_map") or config.get_text_config() is config:
         return None
+    text = config.get_text_config()
     fields = plain_fields(text)
     if text.model_type in _PLAIN:
         rope = {key: value for key, value in fields["rope_parameters"].items() if "mrope" not in key}
@@ -32,7 +29,7 @@ def text_tower(config: PreTrainedConfig) -> dict[str, Any] | None:
     elif type(text) not in MODEL_FOR_CAUSAL_LM_MAPPING:
         return None
     # The outer model owns the head, so its config decides these.
-    for name in ("tie_word_embeddings", "quantization_config"):
-        if (value := plain_fields(config).get(name)) is not None:
+    for name, value in plain_fields(config).items():
+        if name in ("tie_word_embeddings", "quantization_config") and value is not None:
             fields[name] = value
     return fields

@@ -13,26 +13,30 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from runners.errors import Untestable
 from runners.models.batch import Batch, Document, Microbatch, Row
 from runners.models.describe.rounding import WatchRounding
-from runners.models.hf.calls import forward_inputs, loss_inputs, reference_inputs
+from runners.models.hf.calls import forward_inputs, loss_inputs, main_output, reference_inputs
 from runners.models.hf.config import EAGER_KERNELS, build_empty, without_noise
 from runners.models.hf.module_runner import ModuleRunner, call_stem, materialize
 from runners.models.hf.routers import FollowRouting, logits_and_counts
 from runners.models.miniature.weights import revealing_weights
 from runners.traits import Behaviour, LossCall, Traits
 
-_ROWS, _LENGTH = 3, 7  # no other dimension of a model is likely to have these sizes
+# No other dimension of a model is likely to have these sizes.
+_ROWS = 3
+_LENGTH = 7
 _CPU = torch.device("cpu")
 
 
 def observe_behaviour(config: PreTrainedConfig, traits: Traits, trust_remote_code: bool) -> Behaviour:
-    """Raises whatever the model raises, if it does not run."""
+    """Runs a forward and a backward pass with random weights. Raises whatever the model raises."""
     build = partial(build_empty, without_noise(config), trust_remote_code, **EAGER_KERNELS)
-    model, microbatch = build(), _microbatch(traits.vocab_size)
-    _fill(model.eval())
+    model = build().eval()
+    _load_random_weights(model)
+    microbatch = _microbatch(traits.vocab_size)
     names = traits.anatomy
     first_block = f"{names.blocks}.0"
     routers = {name: FollowRouting(model.get_submodule(name), traits.num_experts) for name in traits.routers}
-    outputs, first_inputs = _record_outputs(model, [first_block, *traits.tapped_modules, *routers]), []
+    outputs = _record_outputs(model, [first_block, *traits.tapped_modules, *routers])
+    first_inputs = []
     model.get_submodule(first_block).register_forward_pre_hook(
         lambda _block, args, kwargs: first_inputs.append(args[0] if args else kwargs.get("hidden_states")),
         with_kwargs=True,
@@ -43,18 +47,13 @@ def observe_behaviour(config: PreTrainedConfig, traits: Traits, trust_remote_cod
     if not (_is_by_token(first_inputs) or _is_by_token(outputs[names.embedding])):
         raise Untestable("its hidden states do not have one row for each token")
     first = outputs[first_block][0]
+    untappable = [name for name in traits.tapped_modules[1:] if not _is_by_token(outputs[name])]
     behaviour = Behaviour(
-        untappable=tuple(
-            dict.fromkeys(
-                names.local_name(name)
-                for name in traits.tapped_modules[1:]
-                if not _is_by_token(outputs[name])
-            )
-        ),
+        untappable=tuple(dict.fromkeys(map(names.local_name, untappable))),
         taps_first_block=_is_by_token(first_inputs),
         shows_routing=all(_shows_choice(router, outputs[name], traits) for name, router in routers.items()),
         rounds_activations=rounding.has_rounded,
-        has_idle_parameters=any(each.grad is None for each in model.parameters() if each.requires_grad),
+        has_idle_parameters=any(weight.grad is None for weight in model.parameters() if weight.requires_grad),
         block_outputs=len(first) if isinstance(first, tuple | list) else None,
     )
     with torch.no_grad():
@@ -63,10 +62,11 @@ def observe_behaviour(config: PreTrainedConfig, traits: Traits, trust_remote_cod
         return behaviour.but(is_chain=is_chain, loss_call=_loss_call(model, microbatch, logits))
 
 
-def _fill(model: PreTrainedModel) -> None:
-    weights = {name: each.float() for name, each in revealing_weights(model, 0)}
-    shared = {each: nn.Parameter(weights[name]) for name, each in model.named_parameters()}
-    aliases = {name: shared[each] for name, each in model.named_parameters(remove_duplicate=False)}
+def _load_random_weights(model: PreTrainedModel) -> None:
+    weights = {name: values.float() for name, values in revealing_weights(model, 0)}
+    # All names of a tied weight get the same Parameter, so that it stays tied.
+    filled = {empty: nn.Parameter(weights[name]) for name, empty in model.named_parameters()}
+    aliases = {name: filled[empty] for name, empty in model.named_parameters(remove_duplicate=False)}
     model.load_state_dict(weights | aliases, strict=False, assign=True)
 
 
@@ -95,11 +95,10 @@ def _record_outputs(model: nn.Module, names: list[str]) -> dict[str, list[Any]]:
 
 def _is_by_token(calls: list[Any]) -> bool:
     """Whether the first call's output has the tokens along its first dimensions, in their order."""
-    values = calls[0] if calls else None
-    values = values[0] if isinstance(values, tuple | list) else values
-    return isinstance(values, Tensor) and (
-        values.shape[:2] == (_ROWS, _LENGTH) or len(values) == _ROWS * _LENGTH
-    )
+    values = main_output(calls[0]) if calls else None
+    if not isinstance(values, Tensor):
+        return False
+    return values.shape[:2] == (_ROWS, _LENGTH) or len(values) == _ROWS * _LENGTH
 
 
 def _shows_choice(router: FollowRouting, calls: list[Any], traits: Traits) -> bool:
@@ -122,32 +121,36 @@ def _is_chain(
     names = traits.anatomy
     embedding = model.get_submodule(names.embedding)
     try:
-        frame = ModuleRunner(build, traits, _CPU)
-        materialize(stem := frame.new_stem(), _CPU)
+        runner = ModuleRunner(build, traits, _CPU)
+        stem = runner.new_stem()
+        materialize(stem, _CPU)
         stem.load_state_dict(model.get_submodule(names.stack).state_dict(), strict=False)
         hidden = call_stem(stem.eval(), embedding(microbatch.input_ids), microbatch)
         for layer, block in enumerate(model.get_submodule(names.blocks)):
-            hidden = frame.call_block(layer, block, hidden, microbatch)
-        hidden = model.get_submodule(names.final_norm)(hidden) if names.final_norm else hidden
+            hidden = runner.call_block(layer, block, hidden, microbatch)
+        if names.final_norm:
+            hidden = model.get_submodule(names.final_norm)(hidden)
         if traits.tied:
-            return logits.equal(frame.call_tied_head(embedding, hidden, microbatch))
-        return logits.equal(frame.call_head(model.get_submodule(names.head), hidden, microbatch))
+            return logits.equal(runner.call_tied_head(embedding, hidden, microbatch))
+        return logits.equal(runner.call_head(model.get_submodule(names.head), hidden, microbatch))
     except Exception:  # the model's own code may do anything with its placeholders
         return False
 
 
 def _loss_call(model: PreTrainedModel, microbatch: Microbatch, logits: Tensor) -> LossCall | None:
+    """Finds out how the model must be asked for its loss, by trying each way."""
+
     def loss(call: LossCall, divisor: int = 1) -> float | None:
         try:
-            return float(
-                model(**forward_inputs(model, microbatch), **loss_inputs(call, microbatch, divisor)).loss
-            )
+            inputs = forward_inputs(model, microbatch) | loss_inputs(call, microbatch, divisor)
+            return float(model(**inputs).loss)
         except (TypeError, AttributeError):  # it takes no such argument, or returns no loss
             return None
 
     if loss("sum", 1) != loss("sum", 2):
         return "sum"
     plain = F.cross_entropy(logits.flatten(0, 1), microbatch.labels.flatten()).item()
-    if (shifted := loss("mean_of_shifted")) is None:
+    shifted = loss("mean_of_shifted")
+    if shifted is None:
         return None
     return "mean_of_shifted" if abs(shifted - plain) < 1e-5 * plain else "mean"

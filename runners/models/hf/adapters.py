@@ -22,16 +22,15 @@ _UNFOLLOWED_KEYS = ("alora_invocation_tokens", "layer_replication", "trainable_t
 
 
 def why_not_followed(config: Mapping[str, Any]) -> str | None:
-    """Of a config that peft has applied, pass `vars`: `to_dict` leaves out what peft has tied."""
-    if (kind := config.get("peft_type") or "LORA") != "LORA":
-        return f"an adapter of the type {kind}"
-    if (init := config.get("init_lora_weights", True)) not in _PLAIN_INITS:
-        return f"init_lora_weights={init}, which changes the base model"
+    """What the reference cannot follow in a peft config. Pass `vars`, as `to_dict` omits what peft tied."""
+    if (config.get("peft_type") or "LORA") != "LORA":
+        return f"an adapter of the type {config['peft_type']}"
+    if config.get("init_lora_weights", True) not in _PLAIN_INITS:
+        return f"init_lora_weights={config['init_lora_weights']}, which changes the base model"
     # peft lays two parameters over one storage, so that each also gets the other's update.
     if config.get("target_modules_to_tie"):
         return "an adapter that ensure_weight_tying shares between the embedding and the head"
-    others = (key for key in _UNFOLLOWED_KEYS if config.get(key))
-    return next((f"an adapter with {key}" for key in others), None)
+    return next((f"an adapter with {key}" for key in _UNFOLLOWED_KEYS if config.get(key)), None)
 
 
 def add_adapter(model: nn.Module, config: Mapping[str, Any]) -> Any:
@@ -47,12 +46,13 @@ def run(job: AdapterJob) -> None:
     assert job.model.adapter
     import peft
 
-    config, keys = job.model.adapter.config, [field.name for field in dataclasses.fields(peft.LoraConfig)]
+    config = job.model.adapter.config
     if reason := why_not_followed(config):
         raise UsageError(f"The truth cannot follow {reason}.")
-    # A config that peft saved may come from a later release.
-    for key in () if "peft_version" in config else sorted(config.keys() - set(keys)):
-        raise unknown("key of lora", key, keys)
+    known_keys = [field.name for field in dataclasses.fields(peft.LoraConfig)]
+    unknown_keys = config.keys() - set(known_keys)
+    if unknown_keys and "peft_version" not in config:  # a config that peft saved may be from a later release
+        raise unknown("key of lora", min(unknown_keys), known_keys)
     model = build_empty(load_config(job.model), job.model.trust_remote_code)
     try:
         wrapper = add_adapter(model, config)
@@ -64,13 +64,11 @@ def run(job: AdapterJob) -> None:
     saved = peft.get_peft_model_state_dict(wrapper, state, save_embedding_layers=False)
     stored_as = {id(tensor): key for key, tensor in saved.items()}
     base = job.model.traits.parameters
-    added = {
-        name: describe_adapter(job.model, name, each.shape).but(
-            trains=each.requires_grad, stored_as=stored_as.get(id(each))
-        )
-        for name, each in plain_parameters(model, base.first_names)
-        if name not in base
-    }
+    added = {}
+    for name, tensor in plain_parameters(model, base.first_names):
+        if name not in base:
+            parameter = describe_adapter(job.model, name, tensor.shape)
+            added[name] = parameter.but(trains=tensor.requires_grad, stored_as=stored_as.get(id(tensor)))
     # With `bias`, peft also trains some biases of the base model, and an adapter's file stores them.
     if config.get("bias", "none") != "none":
         raise UsageError("The truth cannot follow an adapter that also trains the base model's biases.")
@@ -88,14 +86,17 @@ def describe_adapter(model: Model, name: str, shape: tuple[int, ...]) -> Paramet
 
 
 def adapter_weights(cell: Cell) -> dict[str, Tensor]:
-    """Those of the adapter's file. With no file, revealing ones."""
-    adapter, parameters = cell.model.adapter, cell.model.traits.parameters
+    """The adapter's initial weights: those in its file, or random ones if it has none."""
+    adapter = cell.model.adapter
+    parameters = cell.model.traits.parameters
     names = parameters.with_role(Role.ADAPTER)
     if not adapter or not adapter.file:
         return {name: revealing_adapter(name, parameters[name].shape, cell.seed) for name in names}
-    stored, weights = load_file(adapter.file), {}
+    stored = load_file(adapter.file)
+    weights = {}
     for name in names:
-        key, shape = parameters[name].stored_as or name, parameters[name].shape
+        key = parameters[name].stored_as or name
+        shape = parameters[name].shape
         if key not in stored or tuple(stored[key].shape) != shape:
             raise UsageError(f"{adapter.file} has no {key} of the shape {shape}, which its config asks for.")
         weights[name] = stored.pop(key)
@@ -108,19 +109,18 @@ def adapter_weights(cell: Cell) -> dict[str, Tensor]:
 
 
 def blank_adapter(model: Model) -> dict[str, Tensor]:
-    """What ranks start from before a reload. They get the base model, which is not saved with it."""
+    """An adapter of NaN, for ranks that will reload it. They do get the base model, which is not saved."""
     parameters = model.traits.parameters
-    return {
-        name: torch.full(parameters[name].shape, torch.nan) for name in parameters.with_role(Role.ADAPTER)
-    }
+    names = parameters.with_role(Role.ADAPTER)
+    return {name: torch.full(parameters[name].shape, torch.nan) for name in names}
 
 
 def revealing_adapter(name: str, shape: tuple[int, ...], seed: int) -> Tensor:
-    """peft starts B at 0. That hides the adapter from the forward pass, and leaves A with no gradient."""
+    """Random values for an adapter's tensor. With peft's B = 0, it has no effect and A has no gradient."""
     generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
     noise = torch.randn(shape, generator=generator)
     if len(shape) < 2:
-        return (0.2 * noise + (not name.endswith("bias"))).bfloat16()
+        return (0.2 * noise + (0 if name.endswith("bias") else 1)).bfloat16()
     # B is small, so that pretrained weights still behave as such.
     return (noise / shape[-1] ** 0.5 * (0.05 if _is_second_factor(name) else 1)).bfloat16()
 

@@ -20,7 +20,7 @@ def autocast(cell: Cell, device: torch.device) -> AbstractContextManager[Any]:
 
 
 def forward_inputs(model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:
-    """A model with its own code may take only some of these."""
+    """The arguments of a rank's forward pass."""
     inputs = {
         "input_ids": microbatch.input_ids,
         "position_ids": microbatch.position_ids,
@@ -30,14 +30,20 @@ def forward_inputs(model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:
 
 
 def reference_inputs(model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:
-    """One unpadded document needs no positions and no mask, so the model makes its own."""
+    """The arguments of the reference's forward pass. Its rows are unpadded, and need no positions or mask."""
     return accepted(model, {"input_ids": microbatch.input_ids, "use_cache": False})
 
 
 def accepted(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:
+    """The inputs that the model's `forward` takes. A model with its own code may take only some."""
     parameters = inspect.signature(type(model).forward).parameters
-    takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
     return {name: value for name, value in inputs.items() if takes_any or name in parameters}
+
+
+def main_output(output: Any) -> Any:
+    """The hidden states in a module's output. Some modules return them first in a tuple."""
+    return output[0] if isinstance(output, tuple | list) else output
 
 
 def loss_inputs(call: LossCall | None, microbatch: Microbatch, divisor: int) -> dict[str, Any]:

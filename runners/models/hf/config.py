@@ -28,16 +28,10 @@ def parse_config(fields: dict[str, Any], folder: Path | None, trust_remote_code:
         raise UsageError("It needs its own code to run. If you trust that code, add trust_remote_code=true.")
     else:
         raise unknown("model_type", model_type, CONFIG_MAPPING.keys())
-    return _from_fields(config_class, fields, str(folder or ""))
+    return config_of_class(config_class, fields, str(folder or ""))
 
 
-def config_like(config: PreTrainedConfig, fields: dict[str, Any]) -> PreTrainedConfig:
-    return _from_fields(type(config), fields, config.name_or_path)
-
-
-def _from_fields(
-    config_class: type[PreTrainedConfig], fields: dict[str, Any], folder: str
-) -> PreTrainedConfig:
+def config_of_class(config_class: Any, fields: dict[str, Any], folder: str) -> PreTrainedConfig:
     # config.json spells an infinity {"__float__": "Infinity"}. Only transformers' file reader undoes that.
     config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(fields)))
     config.name_or_path = folder
@@ -45,7 +39,7 @@ def _from_fields(
 
 
 def plain_fields(config: PreTrainedConfig) -> dict[str, Any]:
-    """All its fields, as config.json would hold them."""
+    """All of a config's fields, as config.json would hold them."""
     return json.loads(config.to_json_string(use_diff=False))
 
 
@@ -54,7 +48,7 @@ def load_config(model: Model) -> PreTrainedConfig:
 
 
 def without_noise(config: PreTrainedConfig) -> PreTrainedConfig:
-    """A copy, without what would make two correct runs differ."""
+    """A copy of the config without dropout, or anything else that would make two correct runs differ."""
     config = copy.deepcopy(config)
     for field, value in config.to_dict().items():
         if is_noise(field) and isinstance(value, float):
@@ -70,7 +64,7 @@ def without_noise(config: PreTrainedConfig) -> PreTrainedConfig:
 
 
 def asks_for_noise(model: Model) -> bool:
-    """Whether `without_noise` turned any off."""
+    """Whether the model's own config has dropout or jitter, which `without_noise` turns off."""
     fields = parse_config(model.config, model.folder, model.trust_remote_code).to_dict()
     return any(is_noise(field) and isinstance(value, float) and value for field, value in fields.items())
 
@@ -80,7 +74,7 @@ def is_noise(field: str) -> bool:
 
 
 def build_empty(config: PreTrainedConfig, trust_remote_code: bool = False, **options: Any) -> PreTrainedModel:
-    """Parameters are on the meta device. Buffers are real, since no checkpoint has RoPE's frequencies."""
+    """The model with its parameters on the meta device. Buffers are real: no checkpoint has RoPE's."""
 
     def to_meta(_module: nn.Module, _name: str, parameter: nn.Parameter) -> nn.Parameter:
         if not parameter.is_meta:

@@ -8,16 +8,17 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from runners.models.batch import Microbatch
-from runners.models.hf.calls import accepted
+from runners.models.hf.calls import accepted, main_output
 from runners.traits import Traits
 
 
-class _Slot(nn.Module):
-    """A placeholder for a block. It records the arguments that the model passes to that block."""
+class _BlockPlaceholder(nn.Module):
+    """Stands in for a block, and records the arguments that the model passes to it."""
 
     def __init__(self, block: nn.Module, num_outputs: int | None) -> None:
         super().__init__()
@@ -32,14 +33,13 @@ class _Slot(nn.Module):
         return (hidden_states, *[None] * (self._num_outputs - 1)) if self._num_outputs else hidden_states
 
 
-class _Given(nn.Module):
-    """A placeholder for the head. It returns the `output` that was computed elsewhere and assigned to it."""
+class _HeadPlaceholder(nn.Module):
+    """Stands in for the head, and returns the `output` that was computed elsewhere and assigned to it."""
 
     def __init__(self, head: nn.Module) -> None:
         super().__init__()
-        self.weight = torch.empty(
-            0, dtype=head.weight.dtype
-        )  # some models cast the head's input to its dtype
+        # Some models cast the head's input to the dtype of its weight.
+        self.weight = torch.empty(0, dtype=head.weight.dtype)
 
     def forward(self, *_args: Any, **_kwargs: Any) -> Tensor:
         return self.output
@@ -50,21 +50,24 @@ class ModuleRunner:
 
     def __init__(self, build: Callable[[], PreTrainedModel], traits: Traits, device: torch.device) -> None:
         """`build` makes the model with no weights."""
-        self._build, self._traits, self._names = build, traits, traits.anatomy
+        self._build = build
+        self._names = traits.anatomy
+        self._block_outputs = traits.behaviour.block_outputs
         self._model = self._hollow_model()
-        self._model.set_submodule(self._names.head, _Given(self._model.get_submodule(self._names.head)))
+        head = self._model.get_submodule(self._names.head)
+        self._model.set_submodule(self._names.head, _HeadPlaceholder(head))
         # None of this needs weights, so they are left at zero.
         materialize(self._model, device)
-        self._framed: Microbatch | None = None
+        self._prepared_for: Microbatch | None = None  # whose arguments the placeholders hold
 
     def _hollow_model(self) -> PreTrainedModel:
-        model, names = self._build(), self._names
+        """The model with placeholders for its blocks, and without its embedding and final norm."""
+        model = self._build()
         model.config.output_router_logits = False  # its placeholders have no routers
-        slots = (
-            _Slot(block, self._traits.behaviour.block_outputs) for block in model.get_submodule(names.blocks)
-        )
-        model.set_submodule(names.blocks, nn.ModuleList(slots))
-        for name in filter(None, (names.embedding, names.final_norm)):
+        blocks = model.get_submodule(self._names.blocks)
+        placeholders = [_BlockPlaceholder(block, self._block_outputs) for block in blocks]
+        model.set_submodule(self._names.blocks, nn.ModuleList(placeholders))
+        for name in filter(None, (self._names.embedding, self._names.final_norm)):
             model.set_submodule(name, nn.Identity())
         return model
 
@@ -73,25 +76,21 @@ class ModuleRunner:
         return self._hollow_model().get_submodule(self._names.stack)
 
     def call_block(self, layer: int, block: nn.Module, hidden: Tensor, microbatch: Microbatch) -> Tensor:
-        if self._framed is not microbatch:
+        if self._prepared_for is not microbatch:
             with torch.no_grad():
                 call_stem(self._model.get_submodule(self._names.stack), hidden, microbatch)
-            self._framed = microbatch
+            self._prepared_for = microbatch
         args, kwargs = self._model.get_submodule(self._names.blocks)[layer].arguments
-        output = block(hidden, *args, **kwargs)
-        return output[0] if isinstance(output, tuple | list) else output
+        return main_output(block(hidden, *args, **kwargs))
 
     def call_head(self, head: Any, hidden: Tensor, _microbatch: Microbatch) -> Tensor:
         self._model.get_submodule(self._names.head).output = head(hidden)
-        self._framed = None
-        return self._model(
-            **accepted(self._model, {"inputs_embeds": hidden.detach(), "use_cache": False})
-        ).logits
+        self._prepared_for = None  # the call below overwrites the placeholders' arguments
+        inputs = accepted(self._model, {"inputs_embeds": hidden.detach(), "use_cache": False})
+        return self._model(**inputs).logits
 
     def call_tied_head(self, embedding: nn.Module, hidden: Tensor, microbatch: Microbatch) -> Tensor:
-        return self.call_head(
-            lambda values: nn.functional.linear(values, embedding.weight), hidden, microbatch
-        )
+        return self.call_head(lambda values: F.linear(values, embedding.weight), hidden, microbatch)
 
 
 def call_stem(stem: nn.Module, embedded: Tensor, microbatch: Microbatch) -> Tensor:

@@ -9,7 +9,7 @@ from torch.overrides import TorchFunctionMode
 
 
 def logits_and_counts(output: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
-    """From a router's output, its logits and how often each token goes to each expert."""
+    """A router's logits, and how often each token goes to each expert. Both are [tokens, experts]."""
     if len(output) == 2:  # Llama 4 gives every expert a weight, which is 0 if it was not chosen
         weights, logits = output
         return logits, (weights > 0).long()
@@ -18,7 +18,7 @@ def logits_and_counts(output: tuple[Tensor, ...]) -> tuple[Tensor, Tensor]:
 
 
 class FollowRouting(TorchFunctionMode):
-    """Inside a router, `topk` returns the experts that another run chose, with this run's scores."""
+    """Makes `topk` inside a router return the experts that another run chose, with this run's scores."""
 
     def __init__(self, router: nn.Module, num_experts: int) -> None:
         super().__init__()
@@ -38,13 +38,7 @@ class FollowRouting(TorchFunctionMode):
     def _leave(self, *_hook_arguments: Any) -> None:
         self.__exit__(None, None, None)
 
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        _types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, function: Callable, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = function(*args, **kwargs or {})
         if function is Tensor.masked_fill and self.group_scores is not None:
             self._unmasked = args[0]  # the router now rules out the other groups' experts

@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from runners.models.hf.calls import main_output
 from runners.models.hf.routers import logits_and_counts
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
@@ -13,13 +14,14 @@ from runners.traits import Traits
 
 
 def tap_hf_modules(taps: Taps, modules: Mapping[str, nn.Module], traits: Traits) -> None:
-    """Tap those of the Hugging Face model's modules that this rank has."""
+    """Records the layers' outputs and the routing, for those `modules` that this rank holds."""
     embedding, *outputs = traits.tapped_modules
+    first_block = traits.anatomy.inside(0, None)
     # The embedding is recorded as the first block's input, so that it includes positions and any scaling.
     if not traits.behaviour.taps_first_block:
         outputs.append(embedding)
-    elif (first_block := modules.get(f"{traits.anatomy.blocks}.0")) is not None:
-        taps.on_input(first_block, Kind.LAYER, emit_hf_layer(embedding))
+    elif first_block in modules:
+        taps.on_input(modules[first_block], Kind.LAYER, emit_hf_layer(embedding))
     for name in outputs:
         if name in modules:
             taps.on_output(modules[name], Kind.LAYER, emit_hf_layer(name))
@@ -30,8 +32,7 @@ def tap_hf_modules(taps: Taps, modules: Mapping[str, nn.Module], traits: Traits)
 
 def emit_hf_layer(name: str) -> Emit:
     def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
-        values = output[0] if isinstance(output, tuple | list) else output
-        sink.layer(name, values.reshape(*tokens.shape, -1), tokens)
+        sink.layer(name, main_output(output).reshape(*tokens.shape, -1), tokens)
 
     return emit
 

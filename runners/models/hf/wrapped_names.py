@@ -18,7 +18,7 @@ def unwrapped(name: str) -> str:
 
 
 def unwrapped_key(key: str) -> str:
-    """A stored tensor's name. DDP and DeepSpeed put `module.` in front."""
+    """A stored tensor's name without wrappers, or the `module.` that DDP and DeepSpeed put in front."""
     return re.sub(r"^(module\.)+", "", unwrapped(key))
 
 
@@ -27,7 +27,7 @@ def plain_modules(model: nn.Module) -> dict[str, nn.Module]:
 
 
 def plain_name(name: str, first_names: Mapping[str, str], adapter: str = "default") -> str:
-    """A tensor of the base model gets its usual name, and an adapter's loses the name of the adapter."""
+    """A tensor's name in the base model. For an adapter's tensor, its name without the adapter's own."""
     name = unwrapped(name)
     return first_names.get(_AROUND_BASE.sub("", name)) or re.sub(rf"\.{re.escape(adapter)}(?=\.|$)", "", name)
 
@@ -35,7 +35,7 @@ def plain_name(name: str, first_names: Mapping[str, str], adapter: str = "defaul
 def plain_parameters(
     model: nn.Module, first_names: Mapping[str, str], adapter: str = "default"
 ) -> Iterator[tuple[str, nn.Parameter]]:
-    """`model` is the Hugging Face model itself, and not peft's wrapper. Other adapters are left out."""
+    """The parameters by their plain names, without other adapters'. Pass the model, not peft's wrapper."""
     others = set(getattr(model, "peft_config", ())) - {adapter}
     for name, parameter in model.named_parameters():
         plain = plain_name(name, first_names, adapter)

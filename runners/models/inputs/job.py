@@ -29,10 +29,10 @@ def run(job: InputJob) -> None:
 def make_batch(spec: Input, model: Model, seed: int) -> Batch:
     if spec.prompts:
         return _arranged(spec, PromptDocuments(spec, model, seed).rows())
-    rng, vocab_size = random.Random(seed), model.traits.vocab_size
-    return _arranged(
-        spec, [[_random_document(n, vocab_size, rng) for n in row] for row in _random_lengths(spec, rng)]
-    )
+    rng = random.Random(seed)
+    lengths = _random_lengths(spec, rng)
+    rows = [[_random_document(length, model.traits.vocab_size, rng) for length in row] for row in lengths]
+    return _arranged(spec, rows)
 
 
 def _arranged(spec: Input, groups: list[list[Document]]) -> Batch:
@@ -46,8 +46,10 @@ def _arranged(spec: Input, groups: list[list[Document]]) -> Batch:
 
 
 def _random_lengths(spec: Input, rng: random.Random) -> list[list[int]]:
+    """For each row, the lengths of its documents. Every document has at least two tokens."""
     assert spec.length and spec.batch_size, "the driver fills these in"
-    length, rows = spec.length, range(spec.batch_size)
+    length = spec.length
+    rows = range(spec.batch_size)
     if spec.rows == "full":
         return [[length] for _ in rows]
     if spec.rows == "padded":

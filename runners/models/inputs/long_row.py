@@ -29,5 +29,5 @@ def read_long_row(folder: Path) -> Batch | None:
 
 
 def with_long_row(batch: Batch, long_row: Batch | None) -> Batch:
-    """The long row's tokens are numbered after the batch's."""
+    """The batch with the long row last, so that the other tokens keep their numbers."""
     return batch.but(rows=(*batch.rows, *long_row.rows)) if long_row else batch

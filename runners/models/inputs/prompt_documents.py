@@ -1,6 +1,7 @@
 """Chooses the prompts of a batch, cuts them to fit, and fills up with built-in ones."""
 
 import itertools
+import math
 import random
 
 from runners.cell import Input, Model
@@ -25,14 +26,19 @@ _FILLER_PROMPTS = (
 
 
 class PromptDocuments:
+    """The documents that an input's prompts give for one model. Raises if they cannot test it."""
+
     def __init__(self, spec: Input, model: Model, seed: int) -> None:
-        self._spec, self._model, self.encoder = spec, model, Encoder(model)
+        self._spec = spec
+        self._model = model
+        self.encoder = Encoder(model)
         self.length = min(spec.length or model.traits.max_positions, model.traits.max_positions)
         # Rows that come packed stay as they are. Other prompts are packed here, if the input says so.
         self._packs = spec.rows == "packed" and not any(map(is_packed, spec.prompts))
         self._num_rows = None if self._packs else spec.batch_size
         chosen = self._choose(seed)
-        self.num_prompts, self.num_cut = len(chosen), sum(len(tokens.ids) > self.length for tokens in chosen)
+        self.num_prompts = len(chosen)
+        self.num_cut = sum(len(tokens.ids) > self.length for tokens in chosen)
         self._of_prompts = [self._documents(tokens) for tokens in chosen]
         if not all(isinstance(prompt, Tokens) for prompt in spec.prompts):  # those are replayed as they are
             self._fill_up()
@@ -54,7 +60,7 @@ class PromptDocuments:
         if not self._packs:
             return self._of_prompts
         documents = self.documents
-        size = max(_LEAST_PACKED, -(-len(documents) // (self._spec.batch_size or MIN_PROMPTS)))
+        size = max(_LEAST_PACKED, math.ceil(len(documents) / (self._spec.batch_size or MIN_PROMPTS)))
         return [documents[first : first + size] for first in range(0, len(documents), size)]
 
     def remarks(self) -> list[str]:
@@ -66,7 +72,10 @@ class PromptDocuments:
         return remarks
 
     def _choose(self, seed: int) -> list[Tokens]:
-        spec, chosen, num_tokens = self._spec, dict[int, Tokens](), 0
+        """A random sample of the prompts, packed rows before others, tokenized and in their own order."""
+        spec = self._spec
+        chosen: dict[int, Tokens] = {}
+        num_tokens = 0
         has_budget = spec.origin and not spec.batch_size
         order = random.Random(seed).sample(range(len(spec.prompts)), len(spec.prompts))
         order.sort(key=lambda index: not is_packed(spec.prompts[index]))
@@ -79,14 +88,16 @@ class PromptDocuments:
         return [chosen[index] for index in sorted(chosen)]
 
     def _encode(self, index: int) -> Tokens:
-        spec, model = self._spec, self._model
+        spec = self._spec
         try:
             tokens = self.encoder.encode(spec.prompts[index])
             if not tokens.ids:
                 raise UsageError("it has no tokens. Remove it.")
-            used = [n for document in self._documents(tokens) for n in (*document.ids, *document.labels)]
-            if max(used) >= model.traits.vocab_size:
-                raise UsageError(f"it has the token {max(used)}, which {model.name} has no embedding for.")
+            largest = max(max(document.ids + document.labels) for document in self._documents(tokens))
+            if largest >= self._model.traits.vocab_size:
+                raise UsageError(
+                    f"it has the token {largest}, which {self._model.name} has no embedding for."
+                )
         except UsageError as error:
             # Prompts that the input's own file lists come before those that were drawn.
             places = spec.origin.places if spec.origin else ()
@@ -96,13 +107,14 @@ class PromptDocuments:
         return tokens
 
     def _documents(self, tokens: Tokens) -> list[Document]:
-        """Those of one row, which is cut to the length. No label leads from one document to the next."""
+        """The documents of one row, cut to the length. No label leads from one document to the next."""
         spans = list(itertools.pairwise((0, *tokens.starts, len(tokens.ids))))
         # The first document leaves half of a cut row to the others, so that the row is still packed.
         first_stop = spans[0][1]
-        most = max(-(-self.length // 2), self.length - (len(tokens.ids) - first_stop))
-        spans[0] = 0, min(first_stop, most)
-        documents, room = [], self.length
+        most = max(math.ceil(self.length / 2), self.length - (len(tokens.ids) - first_stop))
+        spans[0] = (0, min(first_stop, most))
+        documents = []
+        room = self.length
         for start, stop in spans:
             stop = min(stop, start + room)
             if stop <= start:
@@ -115,9 +127,9 @@ class PromptDocuments:
     def _fill_up(self) -> None:
         spec = self._spec
         is_chat = any(isinstance(prompt, Chat | tuple) for prompt in spec.prompts)
-        num_wanted = (spec.batch_size or MIN_PROMPTS) * (
-            _LEAST_PACKED if self._packs and spec.batch_size else 1
-        )
+        num_wanted = spec.batch_size or MIN_PROMPTS
+        if self._packs and spec.batch_size:
+            num_wanted *= _LEAST_PACKED
         num_tokens = sum(len(document.ids) for document in self.documents if _needs_attention(document))
         for text in itertools.cycle(_FILLER_PROMPTS):
             if len(self._of_prompts) >= num_wanted and (self._num_rows or num_tokens >= MIN_TOKENS):
@@ -127,19 +139,22 @@ class PromptDocuments:
             num_tokens += len(self._of_prompts[-1][0].ids)
 
     def _why_untestable(self) -> str:
-        spec, lengths = self._spec, [len(document.ids) for document in self.documents]
+        spec = self._spec
+        lengths = [len(document.ids) for document in self.documents]
         if max(lengths) == 1:
             cause = "is one token, so no token attends to another and none has a label"
         else:
             cause = "is one token or repeats one, so attention changes nothing"
-        which, fix = f"each of the {len(lengths)} prompts in the batch", "Use longer prompts"
+        which = f"each of the {len(lengths)} prompts in the batch"
+        fix = "Use longer prompts"
         if spec.length in lengths:
-            which, fix = f"{which}, cut to length={spec.length},", "Raise length"
+            which += f", cut to length={spec.length},"
+            fix = "Raise length"
         if spec.batch_size:
             fix += ", or leave batch_size unset, so that built-in prompts are added"
         return f"Input {spec.name}: for {self._model.name}, {which} {cause}. {fix}."
 
 
 def _needs_attention(document: Document) -> bool:
-    """Attention over one token, or over copies of it, returns that token's value whatever its weights are."""
+    """Whether attention's weights matter. Over one token, or copies of it, any weights give one result."""
     return len(set(document.ids)) > 1

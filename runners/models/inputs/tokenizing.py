@@ -18,13 +18,16 @@ _QUOTED = 12  # characters of a row that make an error a quotation of it
 
 
 class Encoder:
+    """Tokenizes prompts with a checkpoint's tokenizer. With none, as for a miniature, a token is a byte."""
+
     def __init__(self, model: Model) -> None:
-        self._model, self._tokenizer = model, None
+        self._model = model
+        self._tokenizer = None
         if not model.miniature and model.folder and has_tokenizer(model.folder):
             self._tokenizer = AutoTokenizer.from_pretrained(
                 model.folder, trust_remote_code=model.trust_remote_code
             )
-        self.remarks: dict[str, None] = {}
+        self.remarks: dict[str, None] = {}  # an ordered set
 
     def encode(self, prompt: Prompt) -> Tokens:
         if isinstance(prompt, Tokens):
@@ -86,7 +89,7 @@ class Encoder:
     def _labelled(
         self, text: str, spans: Sequence[CharRange] | None, chat: Chat, add_special_tokens: bool
     ) -> Tokens:
-        """With no spans, or for a question alone, every token is labelled."""
+        """The text's tokens, labelled within `spans`. With None, or for a question alone, all are."""
         ids = self._ids(text, add_special_tokens)
         if spans is None or all(message.role != "assistant" for message in chat.messages):
             return Tokens(ids=ids)
@@ -99,13 +102,13 @@ class Encoder:
 
 
 def _as_chat(messages: tuple[Message, ...]) -> Chat:
-    """A conversation that an input's own file lists."""
+    """The chat for a conversation that an input's own file lists."""
     num_asked = 0 if messages[-1].role == "assistant" else len(messages)
     return Chat(messages=messages, num_asked=num_asked, assistant_only=True)
 
 
 def _after_prompt(tokens: Tokens, prompt_ids: Sequence[int]) -> Tokens:
-    """Labels start where the whole departs from the prompt alone, since tokens may merge across the seam."""
+    """Masks the prompt's labels. It ends where the ids first differ, as tokens may merge across the seam."""
     start = num_shared(tokens.ids, prompt_ids)
     return tokens.but(labels=(IGNORED,) * start + (tokens.labels or tokens.ids)[start:])
 
@@ -115,7 +118,7 @@ def _is_learnt(message: Message) -> bool:
 
 
 def _with_parsed_arguments(chat: Chat) -> Chat:
-    """OpenAI stores a call's arguments as JSON text, and some chat templates take only a mapping."""
+    """A copy with tool calls' arguments parsed: OpenAI stores JSON text, and some templates need a dict."""
     chat = chat.model_copy(deep=True)
     for message in chat.messages:
         for call in message.extra.get("tool_calls", ()):
@@ -126,6 +129,7 @@ def _with_parsed_arguments(chat: Chat) -> Chat:
 
 
 def _quotes(error: str, chat: Chat) -> bool:
+    """Whether an error's message repeats the user's data, and so must not be shown."""
     row = "\n".join(f"{message.content}\n{message.extra}" for message in chat.messages)
     pieces = (error[start : start + _QUOTED] for start in range(len(error) - _QUOTED + 1))
     short = (message.content for message in chat.messages if len(message.content.strip()) > 3)
@@ -134,11 +138,13 @@ def _quotes(error: str, chat: Chat) -> bool:
 
 def _plain_text(messages: Sequence[Message]) -> tuple[str, list[CharRange]]:
     """The messages joined by line breaks, and where each of them lies."""
-    text, spans = "", list[CharRange]()
+    text = ""
+    spans: list[CharRange] = []
     for message in messages:
         if spans:
             text += "\n"
-        start, calls = len(text), message.extra.get("tool_calls")
+        start = len(text)
+        calls = message.extra.get("tool_calls")
         text += message.content + (json.dumps(calls, sort_keys=True) if calls else "")
         spans.append((start, len(text)))
     return text, spans

@@ -9,13 +9,14 @@ import torch
 from transformers import PreTrainedConfig
 
 from runners.errors import Untestable
-from runners.models.hf.config import build_empty, config_like, plain_fields
+from runners.models.hf.config import build_empty, config_of_class, plain_fields
 from runners.models.miniature import config_names as names
 from runners.models.miniature.layers import keep_layers, layer_structures
 from runners.traits import Traits
 
 NUM_HEADS = NUM_EXPERTS = 8  # enough for 8 ranks along any axis
-HIDDEN_SIZE, MLP_SIZE = 64, 96
+HIDDEN_SIZE = 64
+MLP_SIZE = 96
 VOCAB_SIZE = 257  # holds every byte, and is odd so that tensor parallelism must pad it
 WINDOW = 8  # shorter than every shipped input, so that the window really masks tokens
 MAX_PARAMETERS = 100_000_000
@@ -48,7 +49,7 @@ _YARN = {"original_max_position_embeddings": WINDOW, "beta_fast": 0.5, "beta_slo
 def shrunk_configs(
     config: PreTrainedConfig, traits: Traits, trust_remote_code: bool
 ) -> Iterator[dict[str, Any]]:
-    """Narrow with the model's own head size, if it seems to allow that. Then as wide as all its heads."""
+    """The configs to try: a narrow one with the model's own head size, then one as wide as all its heads."""
     full = {name: value for name, value in plain_fields(config).items() if name not in _DERIVED}
     fields = _shrink_sizes(full | keep_layers(full, traits), traits)
     fields |= _experts(full, traits) | _linear_heads(full)
@@ -63,7 +64,8 @@ def shrunk_configs(
         yield narrow
     else:
         narrow["head_dim"] = traits.head_size
-        yield from [narrow] if _reads_head_size(config, narrow, traits, trust_remote_code) else []
+        if _reads_head_size(config, narrow, traits, trust_remote_code):
+            yield narrow
     head_size = min(traits.head_size, _WIDEST_DERIVED_HEAD)
     if fields.get("rotary_dim"):
         fields["rotary_dim"] = fields["rotary_dim"] * head_size // traits.head_size
@@ -73,13 +75,14 @@ def shrunk_configs(
 
 
 def require_faithful(small: Traits, full: Traits) -> None:
-    """Called before the miniature has any weights."""
+    """Refuses a miniature that is too large to run, or that lacks a kind of layer of the full model."""
     if small.num_parameters > MAX_PARAMETERS:
-        name, _ = max(small.parameters.shapes.items(), key=lambda each: math.prod(each[1]))
+        name = max(small.parameters.shapes, key=lambda name: math.prod(small.parameters[name].shape))
         raise Untestable(f"it would have {small.num_parameters:,} parameters, since {name} does not shrink")
     lost = set().union(*layer_structures(full)) - set().union(*layer_structures(small))
     # A list within a block, as of experts, may get shorter.
-    if lost := {name for name in lost if not re.search(r"\.\d", name)}:
+    lost = {name for name in lost if not re.search(r"\.\d", name)}
+    if lost:
         raise Untestable(f"it would lose the layers that have {min(lost)}")
 
 
@@ -91,7 +94,7 @@ def _shrink(name: str, value: Any, section: Mapping[str, Any], traits: Traits) -
     if isinstance(value, dict):
         return value if name == "rope_parameters" else _shrink_sizes(value, traits)
     if isinstance(value, list):
-        return [_shrink(name, each, section, traits) for each in value]
+        return [_shrink(name, item, section, traits) for item in value]
     if isinstance(value, bool) or not isinstance(value, int | float):
         return value
     if re.fullmatch("(pad|bos|eos)_token_id", name):
@@ -99,9 +102,11 @@ def _shrink(name: str, value: Any, section: Mapping[str, Any], traits: Traits) -
     if re.fullmatch(names.HEADS, name):
         return NUM_HEADS
     if re.fullmatch(names.KV_HEADS, name):
-        return {names.first_among(section, names.HEADS) or traits.num_heads: NUM_HEADS, 1: 1}.get(
-            int(value), NUM_HEADS // 2
-        )
+        # Multi-query, multi-head and grouped attention each stay what they are.
+        if int(value) == 1:
+            return 1
+        num_heads = names.first_among(section, names.HEADS) or traits.num_heads
+        return NUM_HEADS if int(value) == num_heads else NUM_HEADS // 2
     limit = next((limit for pattern, limit in _LIMITS.items() if re.fullmatch(pattern, name)), value)
     return type(value)(limit) if value > limit or "vocab" in name else value
 
@@ -113,10 +118,16 @@ def _experts(fields: Mapping[str, Any], traits: Traits) -> dict[str, int]:
         names.EXPERTS: NUM_EXPERTS,
         names.EXPERTS_PER_TOKEN: min(traits.experts_per_token, NUM_EXPERTS // 2),
     }
-    if (num_groups := names.first_among(fields, names.EXPERT_GROUPS)) > 1:
+    num_groups = names.first_among(fields, names.EXPERT_GROUPS)
+    if num_groups > 1:
         # Groups of four, so that the experts within the chosen groups still compete.
         kept = 2 if traits.groups_per_token < num_groups else 4
         sizes |= {names.EXPERTS: 2 * NUM_EXPERTS, names.EXPERT_GROUPS: 4, "topk_group": kept}
+    return _by_name(fields, sizes)
+
+
+def _by_name(fields: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, int]:
+    """`sizes` maps patterns to sizes. Returns the size of each field whose name matches one."""
     return {name: size for pattern, size in sizes.items() for name in fields if re.fullmatch(pattern, name)}
 
 
@@ -132,7 +143,7 @@ def _shrink_rope(rope: dict[str, Any], traits: Traits) -> dict[str, Any]:
         factor = rope.get("factor") or traits.max_positions / rope["original_max_position_embeddings"]
         return {**rope, **_YARN, "factor": factor}
     # A model may have one section for each kind of layer.
-    return {key: _shrink_rope(each, traits) if isinstance(each, dict) else each for key, each in rope.items()}
+    return {key: _shrink_rope(item, traits) if isinstance(item, dict) else item for key, item in rope.items()}
 
 
 def _with_hidden_size(fields: Mapping[str, Any], traits: Traits, size: int) -> dict[str, Any]:
@@ -147,13 +158,12 @@ def _with_hidden_size(fields: Mapping[str, Any], traits: Traits, size: int) -> d
     inner = size * (fields.get("mamba_expand") or fields.get("expand") or 2)
     mamba = {
         "mamba_n_heads|mamba_num_heads": NUM_HEADS,
-        "mamba_d_head|mamba_head_dim" + "|head_dim" * ("expand" in fields): inner // NUM_HEADS,
-        "mamba_d_ssm" + "|intermediate_size" * ("expand" in fields): inner,
+        "mamba_d_head|mamba_head_dim": inner // NUM_HEADS,
+        "mamba_d_ssm": inner,
     }
-    widths |= {
-        name: value for pattern, value in mamba.items() for name in fields if re.fullmatch(pattern, name)
-    }
-    return {**fields, **widths}
+    if "expand" in fields:  # a pure Mamba model, whose fields have no prefix
+        mamba |= {"head_dim": inner // NUM_HEADS, "intermediate_size": inner}
+    return {**fields, **widths, **_by_name(fields, mamba)}
 
 
 def _reads_head_size(
@@ -162,13 +172,10 @@ def _reads_head_size(
     """Whether the attention takes its head size from `head_dim`, though the config has no such field."""
     try:
         with torch.device("meta"):
-            model = build_empty(config_like(config, fields), trust_remote_code)
+            model = build_empty(config_of_class(type(config), fields, config.name_or_path), trust_remote_code)
     except Exception:  # head_dim is a property, or must match the hidden size
         return False
     blocks = model.get_submodule(traits.anatomy.blocks)
-    sizes = {
-        getattr(module, "head_dim", None)
-        for module in blocks.modules()
-        if "Attention" in type(module).__name__
-    }
+    attentions = [module for module in blocks.modules() if "Attention" in type(module).__name__]
+    sizes = {getattr(attention, "head_dim", None) for attention in attentions}
     return not sizes or sizes - {None} == {traits.head_size}

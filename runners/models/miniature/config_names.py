@@ -16,7 +16,7 @@ OFTEN_NEEDED = f"head_dim|layer_types|indexer_\\w+|n_shared_experts|{KV_HEADS}|{
 
 
 def first_among(fields: Mapping[str, Any], pattern: str) -> int:
-    """The first such field that has a number above 0, or 0."""
+    """The first value other than 0 among the integer fields whose names match, or 0."""
     numbers = (value for name, value in fields.items() if re.fullmatch(pattern, name) and type(value) is int)
     return next(filter(None, numbers), 0)
 

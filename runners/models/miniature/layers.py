@@ -29,7 +29,7 @@ def layer_structures(traits: Traits) -> list[frozenset[str]]:
 
 
 def keep_layers(fields: dict[str, Any], traits: Traits, depth: int | None = None) -> dict[str, Any]:
-    """The fields that change when only the first `depth` layers are left, or else a miniature's."""
+    """The changes to the fields that leave only the first `depth` layers, or with None a miniature's."""
     total = traits.num_layers
     by_layer = {
         name: value
@@ -56,11 +56,13 @@ def keep_layers(fields: dict[str, Any], traits: Traits, depth: int | None = None
 
 
 def _choose(traits: Traits, lists: list[list[Any]]) -> list[int]:
-    """One layer of each kind, the last one, and as many of the earliest as fit. A short model repeats."""
+    """The layers to keep: one of each kind, the last, and the earliest that fit. A short model repeats."""
     if traits.num_layers < NUM_LAYERS:
         return [layer % traits.num_layers for layer in range(NUM_LAYERS)]
+    # A list with many different values tells every layer apart, and so does not sort them into kinds.
+    lists = [values for values in lists if len(set(map(str, values))) <= NUM_LAYERS // 2]
     kinds = [
-        (structure, *(str(each[layer]) for each in lists if len(set(map(str, each))) <= NUM_LAYERS // 2))
+        (structure, *(str(values[layer]) for values in lists))
         for layer, structure in enumerate(layer_structures(traits))
     ]
     firsts = {kinds.index(kind) for kind in kinds if kind != kinds[-1] or kinds.index(kind) < NUM_LAYERS}
@@ -70,7 +72,7 @@ def _choose(traits: Traits, lists: list[list[Any]]) -> list[int]:
 
 
 def _odd_fields(new: dict[str, Any], old: dict[str, Any], traits: Traits, kept: list[int]) -> dict[str, Any]:
-    """Those that follow a rule of their own. Each applies only if the config has it."""
+    """The changes to fields that follow a rule of their own, for those that the config has."""
     rules = {
         "decoder_sparse_step": lambda: 1,
         "mlp_only_layers": lambda: [i for i, layer in enumerate(kept) if layer not in traits.moe_layers],

@@ -63,26 +63,22 @@ def _adds_one(owner: nn.Module, name: str) -> bool:
     """Whether this is the weight of a norm that multiplies by 1 + weight, and so passes its input at 0."""
     if not (is_norm(owner) and name.endswith(".weight")):
         return False
-    zeros = {key: torch.zeros(each.shape) for key, each in owner.named_parameters()}
+    zeros = {key: torch.zeros(parameter.shape) for key, parameter in owner.named_parameters()}
     try:
         return bool(torch.func.functional_call(owner, zeros, torch.rand(1, 1, *owner.weight.shape)).any())
-    except (
-        TypeError,
-        ValueError,
-        RuntimeError,
-        AttributeError,
-    ):  # it needs a gate, or an input of another shape
+    except (TypeError, ValueError, RuntimeError, AttributeError):  # it needs a gate, or another shape
         return False
 
 
 def _softening(model: nn.Module, name: str) -> float:
-    """Shrinks the queries of an attention that scales its scores by more than is usual.
+    """The factor that shrinks the queries of an attention which scales its scores by more than is usual.
 
     With random weights its softmax would be so sharp that rounding would swamp any fault.
     """
     path, _, child = name.rpartition(".")[0].rpartition(".")
     attention = model.get_submodule(path)
-    scaling, head_size = getattr(attention, "scaling", None), getattr(attention, "head_dim", None)
+    scaling = getattr(attention, "scaling", None)
+    head_size = getattr(attention, "head_dim", None)
     is_last = child == ("q_norm" if hasattr(attention, "q_norm") else "q_proj")
     if not (is_last and isinstance(scaling, float) and head_size and scaling * head_size**0.5 > 2):
         return 1.0
@@ -90,7 +86,7 @@ def _softening(model: nn.Module, name: str) -> float:
 
 
 def _damping(model: nn.Module, name: str) -> float:
-    """Shrinks a delta net's values until its output norm's epsilon counts, and its output too.
+    """The factor that shrinks a delta net's values until its output norm's epsilon counts, and its output.
 
     Otherwise that norm blows up a head whose query and key are nearly orthogonal. The rounding of one token
     then outweighs that of all others, and no floor predicts it.

@@ -1,5 +1,6 @@
-"""What each token weighs in the objective, for the reference, which runs every document alone."""
+"""Each token's weight in the loss. The reference runs documents alone, and so needs the mean as weights."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
@@ -14,9 +15,9 @@ def count_microbatches(cell: Cell, batch: Batch) -> int:
     """The number of microbatches that each data-parallel rank runs for one batch."""
     if cell.input.microbatches:
         return cell.input.microbatches
-    count = min(USUAL_MICROBATCHES, -(-len(batch.rows) // cell.layout.dp))
+    count = min(USUAL_MICROBATCHES, math.ceil(len(batch.rows) / cell.layout.dp))
     # An interleaved schedule runs microbatches in groups of pp, so round up to a multiple of pp.
-    return count + -count % cell.layout.pp if cell.layout.vp > 1 else count
+    return math.ceil(count / cell.layout.pp) * cell.layout.pp if cell.layout.vp > 1 else count
 
 
 def microbatch_tokens(cell: Cell, batch: Batch) -> list[Tensor]:
@@ -32,13 +33,12 @@ def _microbatches_by_rank(cell: Cell, batch: Batch) -> list[list[Tensor]]:
             [torch.tensor(tokens).long() for (own, _), tokens in found if own == rank] for rank in range(dp)
         ]
     count = count_microbatches(cell, batch)
-    return [
-        [each.tokens[each.tokens >= 0] for each in batch.microbatches(rank, dp, count)] for rank in range(dp)
-    ]
+    shares = [batch.microbatches(rank, dp, count) for rank in range(dp)]
+    return [[microbatch.tokens[microbatch.tokens >= 0] for microbatch in share] for share in shares]
 
 
 def loss_weights(cell: Cell, batch: Batch) -> Tensor:
-    """For each token, the factor of its cross entropy."""
+    """The factor of each token's cross entropy in the loss, [tokens]."""
     if cell.objective.loss_mean == "tokens":
         return batch.labelled.double() / batch.num_labels
     return _mean_of_means(batch, microbatch_tokens(cell, batch))
@@ -53,10 +53,12 @@ def _mean_of_means(batch: Batch, groups: Sequence[Tensor]) -> Tensor:
 
 @dataclass(frozen=True)
 class OtherMean:
+    """A wrong way to average the loss, which may explain a failure."""
+
     name: str
-    weights: Tensor
+    weights: Tensor  # [tokens]
     hint: str = ""
-    is_any_multiple: bool = False  # its scale says nothing more
+    is_any_multiple: bool = False  # any multiple of these weights has the same cause
 
 
 def other_means(cell: Cell, batch: Batch) -> list[OtherMean]:
@@ -64,11 +66,12 @@ def other_means(cell: Cell, batch: Batch) -> list[OtherMean]:
     if cell.objective.loss_mean != "tokens" or cell.objective.function or cell.layout.cp > 1:
         return []
     by_rank = _microbatches_by_rank(cell, batch)
-    documents = torch.arange(batch.num_tokens).split([len(each.ids) for each in batch.documents])
-    declare = "; if that is meant, declare loss_mean: microbatches"
+    documents = torch.arange(batch.num_tokens).split([len(document.ids) for document in batch.documents])
     means = [
         OtherMean(
-            "the mean of microbatch means", _mean_of_means(batch, microbatch_tokens(cell, batch)), declare
+            "the mean of microbatch means",
+            _mean_of_means(batch, microbatch_tokens(cell, batch)),
+            "; if that is meant, declare loss_mean: microbatches",
         ),
         OtherMean(
             "the mean of the ranks' means",
@@ -81,7 +84,8 @@ def other_means(cell: Cell, batch: Batch) -> list[OtherMean]:
         means[0] = replace(means[0], name=f"{means[0].name}, with one microbatch on each rank")
     distinct = [OtherMean("", loss_weights(cell, batch))]
     for mean in means:
-        distinct += [] if any(mean.weights.allclose(each.weights) for each in distinct) else [mean]
+        if not any(mean.weights.allclose(earlier.weights) for earlier in distinct):
+            distinct.append(mean)
     return distinct[1:]
 
 
@@ -89,18 +93,20 @@ def last_microbatches(cell: Cell, batch: Batch) -> list[OtherMean]:
     by_rank = _microbatches_by_rank(cell, batch)
     if cell.objective.function or cell.layout.cp > 1 or len(by_rank[0]) < 2:
         return []
-    weights, last = loss_weights(cell, batch), torch.cat([rank[-1] for rank in by_rank])
+    weights = loss_weights(cell, batch)
+    last = torch.cat([rank[-1] for rank in by_rank])
     kept = torch.zeros_like(weights).index_copy(0, last, weights[last])
     return [OtherMean("the last microbatch alone", kept, ", as when zero_grad runs for each", True)]
 
 
 def balancing_weights(cell: Cell, batch: Batch, routing: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """For each router, the factor of each token's probability for each expert.
+    """For each router, the factor of each probability in the balancing loss, [tokens, experts].
 
     A microbatch's balancing loss is the sum over experts of the share of tokens that an expert got, times
     its mean probability. Given the routing, that is linear in the probabilities.
     """
-    objective, traits = cell.objective, cell.model.traits
+    objective = cell.objective
+    traits = cell.model.traits
     weights = {name: torch.zeros_like(counts, dtype=torch.float64) for name, counts in routing.items()}
     groups = microbatch_tokens(cell, batch)
     for tokens in filter(len, groups):

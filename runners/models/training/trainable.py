@@ -17,19 +17,22 @@ def with_parameters(cell: Cell, parameters: Mapping[str, Parameter]) -> Cell:
 
 
 def adapted(cell: Cell, trained: Collection[str], in_fp32: Collection[str]) -> Cell:
+    """The cell in which just the parameters `trained` train, and those `in_fp32` are held in fp32."""
     parameters = {
-        name: each.but(trains=name in trained, fp32_under=_16_BITS if name in in_fp32 else each.fp32_under)
-        for name, each in cell.model.traits.parameters.parameters.items()
+        name: old.but(trains=name in trained, fp32_under=_16_BITS if name in in_fp32 else old.fp32_under)
+        for name, old in cell.model.traits.parameters.parameters.items()
     }
     return with_parameters(cell, parameters)
 
 
 def as_declared(cell: Cell, keeps_adapters_in_fp32: bool) -> Cell:
     """The cell with what its backend file declares. Its parameters already include those of any adapter."""
-    backend, parameters = cell.backend, cell.model.traits.parameters
-    every, adapters = parameters.parameters, parameters.with_role(Role.ADAPTER)
+    backend = cell.backend
+    parameters = cell.model.traits.parameters
+    every = parameters.parameters
+    adapters = parameters.with_role(Role.ADAPTER)
     # `from_pretrained` also trains a parameter that the model's code creates with no gradient.
-    if not (adapters or backend.frozen or backend.autocast) and all(each.trains for each in every.values()):
+    if not (adapters or backend.frozen or backend.autocast) and len(parameters.trained) == len(every):
         return cell
     trained = [name for name in adapters if every[name].trains] if adapters else list(every)
     trained = sorted(set(trained) - named_by(backend.frozen, parameters))
@@ -41,15 +44,15 @@ def as_declared(cell: Cell, keeps_adapters_in_fp32: bool) -> Cell:
 
 
 def named_by(patterns: Iterable[str], parameters: ParameterSet) -> set[str]:
-    """A pattern names parameters, or modules with all that they hold. It may use any name of a tied one."""
+    """The parameters that globs name, directly, by a module that holds them, or by a tied name."""
     names: set[str] = set()
-    for pattern in patterns if parameters.parameters else ():
+    for pattern in patterns:
         matched = {
             name
             for alias, name in parameters.first_names.items()
             if fnmatchcase(alias, pattern) or fnmatchcase(alias, f"{pattern}.*")
         }
-        if not matched:
+        if not matched and parameters.parameters:  # a model that could not be described has none
             raise unknown("parameter in `frozen`", pattern, parameters.first_names, "`*` matches any text.")
         names |= matched
     return names
