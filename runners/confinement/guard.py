@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from runners.confinement.journal import Journal, Refusal, WriteRefused
+from runners.confinement.journal import Event, Journal, WriteRefused
 from runners.confinement.places import Places
 
 _WRITES = os.O_WRONLY | os.O_RDWR | os.O_TRUNC | os.O_CREAT
@@ -36,7 +36,8 @@ _CHANGES_FILE = {
 
 class Guard:
     def __init__(self, places: Places, journal: Journal) -> None:
-        self.places, self._journal = places, journal
+        self.places = places
+        self._journal = journal
 
     def start(self) -> None:
         sys.addaudithook(self._on_event)
@@ -60,7 +61,7 @@ class Guard:
                 raise OSError(errno.EXDEV, os.strerror(errno.EXDEV), arguments[0])
 
     def _check_entry(self, event: str, path: Path) -> None:
-        """A call that would change nothing gets its usual error, which callers expect."""
+        """Checks a change to a folder's entry. One that would change nothing gets its usual error."""
         if event == "os.mkdir" and os.path.lexists(path):
             return
         if event in ("os.remove", "os.rmdir") and not (self.places.allows(path) or os.path.lexists(path)):
@@ -71,7 +72,7 @@ class Guard:
         if self.places.allows(path):
             return
         if "__pycache__" not in path.parts:  # numba tries there first, and does without
-            self._journal.add(Refusal(path=_printable(path)))
+            self._journal.add(Event(kind="refused", path=_printable(path)))
         raise WriteRefused(errno.EACCES, "matrix lets a script write only in its own folders", str(path))
 
 
@@ -80,7 +81,7 @@ def _target(path: Any, dir_fd: int = -1) -> Path:
 
 
 def _entry(path: Any, dir_fd: int) -> Path:
-    """The path itself, even if it is a link."""
+    """The absolute path, with every link resolved but the last."""
     given = Path(os.fsdecode(path))
     return _target(given, dir_fd) if given.name == ".." else _target(given.parent, dir_fd) / given.name
 

@@ -9,7 +9,7 @@ from runners.privacy.private import cache_home
 
 
 def is_confined(job: Job) -> bool:
-    """Importing an `objective` may run the script that defines it.
+    """Whether the job runs a script, or imports an `objective`, which may run the script that defines it.
 
     An engine's ranks are not confined. Their patches and classes are written for matrix, and get no outputs.
     """

@@ -6,8 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
-from pydantic import TypeAdapter
-
 from runners.base.records import Record
 from runners.confinement.places import WRITABLE
 
@@ -19,31 +17,17 @@ class WriteRefused(PermissionError):
     """A script tried to change `filename`."""
 
 
-class Refusal(Record):
-    kind: Literal["refused"] = "refused"
-    path: str
-
-
-class Moved(Record):
-    """An output that was pointed at the scratch folder."""
-
-    kind: Literal["moved"] = "moved"
-    path: str
-
-
-class Unguarded(Record):
-    """The kernel does not stop all that Python cannot see."""
-
-    kind: Literal["unguarded"] = "unguarded"
-
-
-Event = Refusal | Moved | Unguarded
-_EVENT: TypeAdapter[Event] = TypeAdapter(Event)
+class Event(Record):
+    # refused: a change to `path` was stopped. moved: the output `path` was pointed at the scratch folder.
+    # unguarded: the kernel does not stop all that Python cannot see.
+    kind: Literal["refused", "moved", "unguarded"]
+    path: str = ""
 
 
 class Journal:
     def __init__(self, folder: Path, rank: int) -> None:
-        self._file, self._added = folder / f"confinement{rank}.jsonl", set[Event]()
+        self._file = folder / f"confinement{rank}.jsonl"
+        self._added: set[Event] = set()
         self._file.write_bytes(b"")  # a dumped job may run again
 
     def add(self, event: Event) -> None:
@@ -51,18 +35,19 @@ class Journal:
             self._added.add(event)
             with self._file.open("a", encoding="utf-8") as file:
                 file.write(event.model_dump_json() + "\n")
-            if isinstance(event, Refusal):
+            if event.kind == "refused":
                 os.write(2, f"matrix: refused a change to {event.path}\n".encode())
 
 
 def notes(folder: Path, name: str) -> list[str]:
-    """For the report on the backend `name`, whose ranks had this folder."""
-    events, found = _read(folder), []
-    if moved := _paths(events, Moved):
+    """The report's notes on the backend `name`, from the journals that its ranks wrote in `folder`."""
+    events = _read(folder)
+    found = []
+    if moved := _paths(events, "moved"):
         found.append(f"{name} got an empty folder of its own in place of {moved}.")
-    if refused := _paths(events, Refusal):
+    if refused := _paths(events, "refused"):
         found.append(f"{name} tried to change {refused}. That was refused, and it carried on.")
-    if Unguarded() in events:
+    if Event(kind="unguarded") in events:
         found.append(
             f"This kernel cannot confine {name}, which takes user namespaces or the Landlock of Linux 6.2. "
             "Only its writes through Python were held to its own folders, not those of native code or of "
@@ -77,11 +62,11 @@ def explain(error: BaseException, message: str, folder: Path, refusal: int | Non
         if isinstance(cause, WriteRefused):
             return f"the script tried to change {cause.filename}, outside its own folders. {_FIX}"
     events = _read(folder)
-    if refused := _paths(events, Refusal):
+    if refused := _paths(events, "refused"):
         return f"matrix refused the script a change to {refused}. {_FIX}. After that, {message}"
     if refusal and (line := _line_with(os.strerror(refusal), error)):
         return f"a script may write only in its own folders, and this one met: {line}. {_FIX}. Then {message}"
-    if moved := _paths(events, Moved):
+    if moved := _paths(events, "moved"):
         return f"{message} (it got an empty folder of its own in place of {moved})"
     return message
 
@@ -89,11 +74,11 @@ def explain(error: BaseException, message: str, folder: Path, refusal: int | Non
 def _read(folder: Path) -> list[Event]:
     files = sorted(folder.glob("confinement*.jsonl"))
     # Another rank may be half-way through its last line.
-    return [_EVENT.validate_json(line) for file in files for line in file.read_bytes().split(b"\n")[:-1]]
+    return [Event.model_validate_json(line) for file in files for line in file.read_bytes().split(b"\n")[:-1]]
 
 
-def _paths(events: list[Event], kind: type[Refusal | Moved]) -> str:
-    paths = list(dict.fromkeys(event.path for event in events if isinstance(event, kind)))
+def _paths(events: list[Event], kind: Literal["refused", "moved"]) -> str:
+    paths = list(dict.fromkeys(event.path for event in events if event.kind == kind))
     return f"{paths[0]} and {len(paths) - 1} more" if len(paths) > 2 else " and ".join(paths)
 
 
@@ -104,7 +89,7 @@ def _chain(error: BaseException | None) -> Iterator[BaseException]:
 
 
 def _line_with(answer: str, error: BaseException) -> str | None:
-    """Native code and other programs give the kernel's answer only as text."""
+    """A line of the log or the error that has `answer`. Native code gives the kernel's error only as text."""
     texts = [text for cause in _chain(error) for text in (getattr(cause, "stderr", None), cause)]
     for text in (_log_tail(), *reversed(texts)):
         for line in (text.decode(errors="replace") if isinstance(text, bytes) else str(text)).splitlines():

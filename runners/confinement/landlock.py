@@ -22,7 +22,7 @@ _WITH_REFER, WITH_TRUNCATE, WITH_EVERY_THREAD = 2, 3, 8
 
 
 def version() -> int:
-    """0 if the kernel has no Landlock, or a container forbids it."""
+    """The version of Landlock's ABI, or 0 if the kernel has none or a container forbids it."""
     try:
         return libc.call("syscall", _CREATE_RULESET, None, 0, _ASK_VERSION) if sys.platform == "linux" else 0
     except OSError:

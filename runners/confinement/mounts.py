@@ -29,10 +29,12 @@ def restrict(places: Places, covers: Path, may_leave_root: bool) -> Places | Non
 
     In a user namespace root can no longer read other users' private files, hence `may_leave_root`.
     """
+    if sys.platform != "linux":
+        return None
     choices = [_NEW_MOUNTS]
     if may_leave_root or os.geteuid() != 0:
         choices.append(_NEW_USER | _NEW_MOUNTS)
-    for flags in choices if sys.platform == "linux" else ():
+    for flags in choices:
         if _works_in_child(flags, places, covers):
             try:
                 _unshare(flags)
@@ -43,7 +45,7 @@ def restrict(places: Places, covers: Path, may_leave_root: bool) -> Places | Non
 
 
 def _works_in_child(flags: int, places: Places, covers: Path) -> bool:
-    """A kernel may grant the namespace and then forbid mounts, as Ubuntu's does. There is no way back."""
+    """Tries it in a child, as it cannot be undone, and Ubuntu grants the namespace but forbids mounts."""
     child = os.fork()
     if child == 0:
         code = 1
@@ -111,7 +113,7 @@ def _show(original: Path, path: Path) -> None:
 
 
 def _mount_points() -> dict[Path, int]:
-    """Each with the options to keep. The last mount at a point hides the earlier ones."""
+    """Every mount point, with the flags that a remount must keep. A later mount hides an earlier one."""
     kept = {}
     for line in Path("/proc/self/mountinfo").read_bytes().splitlines():
         escaped, options = line.split(b" ")[4:6]

@@ -78,7 +78,7 @@ def entries(folder: Path) -> list[Path]:
 
 
 def usual_places(own: Iterable[Path], precious: Iterable[Path]) -> Places:
-    """`precious` paths are protected even inside a cache, as are the folders in shared memory."""
+    """A script's own folders, devices and caches. `precious` paths and folders in /dev/shm stay closed."""
     # GPU drivers, MPS and MPI talk through files in these.
     drivers = ("/dev/mqueue", "/dev/hugepages", os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
     logs = filter(os.path.isfile, map(real, ("/dev/stdout", "/dev/stderr")))
@@ -108,7 +108,7 @@ def shared_folders() -> list[Path]:
 
 
 def keep_compiled_kernels() -> None:
-    """Inductor's cache lies in TMPDIR, and would otherwise move to the script's own and be lost."""
+    """Pins Inductor's cache, which would otherwise follow TMPDIR into the script's own and be lost."""
     with suppress(KeyError, OSError):  # a container's user may have no name
         folder = os.path.join(tempfile.gettempdir(), f"torchinductor_{getpass.getuser()}")
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", folder)

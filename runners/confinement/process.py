@@ -12,7 +12,7 @@ import psutil
 
 from runners.confinement import landlock, mounts
 from runners.confinement.guard import Guard
-from runners.confinement.journal import Journal, Unguarded
+from runners.confinement.journal import Event, Journal
 from runners.confinement.places import Places, keep_compiled_kernels, real, usual_places
 from runners.confinement.renames import copy_where_rename_fails
 
@@ -37,9 +37,9 @@ def current() -> Confinement | None:
 
 
 def confine(folder: Path, own: Iterable[Path], precious: Iterable[Path]) -> None:
-    """There is no way back. Call it before any library starts a thread, which older kernels would leave free.
+    """Confines this process for good. `folder` is the job's, and `own` are its other folders.
 
-    `folder` is the job's, and `own` are its other folders.
+    Call it before any library starts a thread, which older kernels would leave free.
     """
     global _current
     journal = Journal(folder, int(os.environ.get("RANK", 0)))
@@ -54,7 +54,7 @@ def confine(folder: Path, own: Iterable[Path], precious: Iterable[Path]) -> None
         landlock.restrict(places.writable, version)
     is_enforced = bool(mounted) or version >= landlock.WITH_TRUNCATE
     if not is_enforced or (has_threads and version < landlock.WITH_EVERY_THREAD):
-        journal.add(Unguarded())
+        journal.add(Event(kind="unguarded"))
     enforced = mounted or Places({}).opening(places.writable if is_enforced else [Path("/")])
     sys.dont_write_bytecode = True
     copy_where_rename_fails()

@@ -27,12 +27,14 @@ importlib.import_module(sys.argv.pop(1)).main()
 
 
 def python_command(python: Path, module: str) -> list[str]:
-    """Runs the module's `main` in any interpreter."""
+    """The command that runs a module's `main` in any interpreter."""
     return [str(python), "-P", "-u", "-c", _BOOTSTRAP, runners.__file__, module]
 
 
 @dataclass
 class Process:
+    """The driver's view of one forked job."""
+
     pid: int | None = None
     exit_code: int | None = None
     lost: bool = False  # its parent died
@@ -54,7 +56,7 @@ class Process:
 
 
 class ParentClient:
-    """`changed` guards every `Process` and is notified whenever one starts or ends."""
+    """One parent process. `changed` guards every `Process`, and is notified when one starts or ends."""
 
     def __init__(self, python: Path, env: Mapping[str, str], log: Path, changed: threading.Condition) -> None:
         self.log = log
@@ -87,7 +89,8 @@ class ParentClient:
         with self._changed:
             if not self.alive:
                 return Process(exit_code=1, lost=True)
-            self._processes[key := next(self._counter)] = process
+            key = next(self._counter)
+            self._processes[key] = process
         self._send({"id": key, "spec": str(spec), "log": str(log), "env": env, "preload": preload})
         return process
 
@@ -122,15 +125,18 @@ class ParentClient:
             self.alive = False
             for process in self._processes.values():
                 process.kill()
-                process.exit_code, process.lost = 1, True
+                process.exit_code = 1
+                process.lost = True
             self._changed.notify_all()
 
     def _take(self, reply: dict[str, Any]) -> None:
         if "versions" in reply:
             self.installation = reply["installation"]
-            self.versions, self.cold_modules = reply["versions"], reply["cold"]
+            self.versions = reply["versions"]
+            self.cold_modules = reply["cold"]
         elif "pid" in reply:
             self._processes[reply["id"]].pid = reply["pid"]
         else:
             process = self._processes.pop(reply["id"])
-            process.exit_code, process.order = reply["exit"], next(self._counter)
+            process.exit_code = reply["exit"]
+            process.order = next(self._counter)

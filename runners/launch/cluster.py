@@ -1,5 +1,6 @@
 """Starts the ranks of one job across the nodes of a Slurm allocation: one torchrun on each."""
 
+import math
 import os
 import shutil
 import signal
@@ -38,15 +39,9 @@ def num_allocated_nodes() -> int:
     return int(os.environ.get("SLURM_JOB_NUM_NODES", 1))
 
 
-def why_cannot_span() -> str | None:
-    if missing := [name for name in ("srun", "scontrol", "sinfo") if not shutil.which(name)]:
-        return f"the cell spans nodes, and PATH has no {' or '.join(missing)}, as inside a container; {_FIX}"
-    return None
-
-
 def share_out(num_ranks: int, ranks_on_a_node: int, num_nodes: int) -> tuple[int, ...]:
     """How many ranks each node gets, when they are spread evenly over as few nodes as possible."""
-    used = min(num_nodes, -(-num_ranks // ranks_on_a_node))
+    used = min(num_nodes, math.ceil(num_ranks / ranks_on_a_node))
     return tuple(num_ranks // used + (node < num_ranks % used) for node in range(used))
 
 
@@ -57,16 +52,13 @@ class SpanningJob:
         self.log = logs[0].with_name(f"{spec.stem}-nodes.log")
         self._srun: subprocess.Popen[bytes] | None = None
         try:
-            if reason := why_cannot_span():
-                raise UsageError(reason)
-            plan = NodePlan(
-                spec=spec, logs=tuple(logs), shares=shares, address=_first_node(), port=_free_port()
-            )
+            address = _first_node()
         except UsageError as error:
             # Recording the error as a crash of rank 0 fails this cell alone, and lets the run go on.
             Crash(time=0, message=str(error), is_usage_error=True).write(crash_file(spec, 0))
             return
-        plan.write(request := spec.with_suffix(".span.json"))
+        plan = spec.with_suffix(".span.json")
+        NodePlan(spec=spec, logs=tuple(logs), shares=shares, address=address, port=_free_port()).write(plan)
         inherited = {
             name: value
             for name, value in os.environ.items()
@@ -76,7 +68,7 @@ class SpanningJob:
         options = "--overlap", "--whole", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", "--label"
         with self.log.open("ab") as log:
             self._srun = subprocess.Popen(
-                ["srun", *step, *options, *python_command(python, "runners.starters.node"), str(request)],
+                ["srun", *step, *options, *python_command(python, "runners.starters.node"), str(plan)],
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
@@ -104,6 +96,9 @@ class SpanningJob:
 
 
 def _first_node() -> str:
+    """The address of the allocation's first node. Raises if Slurm's commands do not work here."""
+    if missing := " or ".join(name for name in ("srun", "scontrol", "sinfo") if not shutil.which(name)):
+        raise UsageError(f"the cell spans nodes, and PATH has no {missing}, as inside a container; {_FIX}")
     name = _first_word("scontrol", "show", "hostnames", os.environ.get("SLURM_JOB_NODELIST", ""))
     return _first_word("sinfo", "--all", "--noheader", f"--nodes={name}", "--format=%o")
 

@@ -75,7 +75,7 @@ def job_environment(
 
 
 def _search_path(backend: Backend | None) -> str:
-    """As if the job's environment were activated: engines run its `ninja` to compile their kernels."""
+    """PATH as if the job's virtual environment were active, since engines run its `ninja`."""
     programs = str(Path(backend.python if backend and backend.python else sys.executable).parent)
     if backend and "PATH" in backend.env:  # it is there to choose programs, so it stays first
         return os.pathsep.join([backend.env["PATH"], programs])
@@ -89,7 +89,7 @@ def _unusual_packages(backend: Backend) -> list[str]:
     Leaving the usual packages out keeps that variable empty for most backends.
     """
     in_faults = (name for fault in backend.known_faults for name in (*fault.versions, *fault.without))
-    laid_over = (canonicalize_name(Requirement(each).name) for each in backend.pip)
+    laid_over = (canonicalize_name(Requirement(requirement).name) for requirement in backend.pip)
     return sorted({*backend.packages, *in_faults, *laid_over} - set(_USUAL_PACKAGES))
 
 
@@ -109,16 +109,12 @@ def _names_hub_kernel(options: Mapping[str, Any]) -> bool:
 
 
 def hide_packages() -> None:
+    """Makes the import of each hidden package fail in this process."""
     hidden = os.environ.get(_HIDDEN, "").split()
     # Before 5.27, transformers fetches some kernels whatever USE_HUB_KERNELS says, and fails to import beside
     # a new release of the `kernels` package.
-    if os.environ.get("USE_HUB_KERNELS") == "NO" and _has_transformers_before("5.27"):
-        hidden.append("kernels")
+    with suppress(metadata.PackageNotFoundError):
+        is_old = Version(metadata.version("transformers")) < Version("5.27")
+        if is_old and os.environ.get("USE_HUB_KERNELS") == "NO":
+            hidden.append("kernels")
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]
-
-
-def _has_transformers_before(release: str) -> bool:
-    try:
-        return Version(metadata.version("transformers")) < Version(release)
-    except metadata.PackageNotFoundError:
-        return False

@@ -22,7 +22,9 @@ from runners.provenance.inventory import Inventory
 from runners.provenance.reads import Reads, report
 from runners.result import Status
 
-_GRACE_SECONDS, _SIGNAL_SECONDS = 0.3, 1.5
+_GRACE_SECONDS = 0.3  # for the other ranks to end by themselves, once one has failed
+_SIGNAL_SECONDS = 1.5  # for a signal to arrive and take effect
+_ENDED_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGHUP)  # exit codes
 
 
 class JobFailed(Exception):
@@ -39,6 +41,8 @@ class Stopped(Exception):
 
 
 class Launcher:
+    """Runs jobs for any number of threads. It keeps one warm parent for each interpreter and environment."""
+
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._parents: dict[tuple[object, ...], ParentClient] = {}
@@ -101,7 +105,7 @@ class Launcher:
             raise Stopped
 
     def run(self, job: BaseJob, spec: Path, site: Site, logs: Sequence[Path], timeout: float) -> float:
-        """Run one process for each log. Returns the seconds they took, not counting a parent's imports."""
+        """Runs one process for each log. Returns the seconds they took, not counting a parent's imports."""
         job.write(spec)
         shares = share_out(len(logs), site.ranks_on_a_node or len(logs), site.num_nodes)
         try:
@@ -125,18 +129,18 @@ class Launcher:
             for rank, log in enumerate(logs)
         ]
         with self._changed:
-            self._changed.wait_for(lambda: all(each.pid or each.lost for each in processes))
+            self._changed.wait_for(lambda: all(process.pid or process.lost for process in processes))
             start = time.monotonic()
             in_time = self._changed.wait_for(lambda: self._stopped or _is_decided(processes), timeout)
             if not in_time:
                 for process in processes:
                     process.dump_stacks()
-            self._changed.wait_for(lambda: not any(each.running for each in processes), _GRACE_SECONDS)
+            self._changed.wait_for(lambda: _have_ended(processes), _GRACE_SECONDS)
             failed = {rank: process for rank, process in enumerate(processes) if process.exit_code}
             for process in processes:
                 process.kill()
-            self._changed.wait_for(lambda: not any(each.running for each in processes))
-            if any(each.lost or each.exit_code in (-signal.SIGTERM, -signal.SIGHUP) for each in processes):
+            self._changed.wait_for(lambda: _have_ended(processes))
+            if any(process.lost or process.exit_code in _ENDED_FROM_OUTSIDE for process in processes):
                 # A scheduler that ends the whole job may signal the ranks before the driver. Wait for the
                 # driver's own signal, so that their deaths are not recorded as errors of the cell.
                 self._changed.wait_for(lambda: self._stopped, _SIGNAL_SECONDS)
@@ -174,35 +178,33 @@ class Launcher:
 
     def _overlay_environment(self, site: Site) -> dict[str, str]:
         """Puts the backend's `pip` first on the search path. A failed install is tried once in a run."""
-        if not (site.backend and (pip := site.backend.pip)):
+        if not (site.backend and site.backend.pip):
             return {}
-        env, bare = site.backend.env, replace(site, device="cpu", backend=site.backend.but(pip=()))
+        pip = site.backend.pip
+        env = site.backend.env
+        key = (site.python, pip, tuple(env.items()))
         with self._installing:
-            if (key := (site.python, pip, tuple(env.items()))) not in self._overlays:
+            if key not in self._overlays:
+                installed = self.installation(replace(site, device="cpu", backend=site.backend.but(pip=())))
                 try:
-                    self._overlays[key] = overlay(
-                        site.python, pip, self.installation(bare), env, self._held_overlays
-                    )
+                    self._overlays[key] = overlay(site.python, pip, installed, env, self._held_overlays)
                 except PipFailed as failure:
                     self.raise_if_stopped()
                     self._overlays[key] = f"pip could not install {', '.join(pip)}: {failure}"
-        if isinstance(found := self._overlays[key], str):
+        found = self._overlays[key]
+        if isinstance(found, str):
             raise JobFailed(Status.ERROR, found)
-        under = env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))
-        return {
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(found), under])),
-            PROGRAMS: str(found / "bin"),
-        }
+        folders = [str(found), env.get("PYTHONPATH", os.environ.get("PYTHONPATH"))]
+        return {"PYTHONPATH": os.pathsep.join(filter(None, folders)), PROGRAMS: str(found / "bin")}
 
     def _parent(self, site: Site) -> ParentClient:
-        backend, python = site.backend, site.python
-        env = job_environment(site.device, backend, site.env) | self._overlay_environment(site)
-        key = (python, tuple(sorted(env.items())), site.starts_cold, backend is not None)
+        env = job_environment(site.device, site.backend, site.env) | self._overlay_environment(site)
+        key = (site.python, tuple(sorted(env.items())), site.starts_cold, site.backend is not None)
         with self._changed:
             self.raise_if_stopped()
             if key not in self._parents or not self._parents[key].alive:
                 log = Path(self._logs.name) / f"parent{time.monotonic_ns()}.log"
-                self._parents[key] = ParentClient(python, {**os.environ, **env}, log, self._changed)
+                self._parents[key] = ParentClient(site.python, {**os.environ, **env}, log, self._changed)
             return self._parents[key]
 
     def _lost(self, parent: ParentClient) -> Exception:
@@ -232,7 +234,11 @@ def _out_of_time(spec: Path, logs: Sequence[Path]) -> JobFailed:
 
 
 def _is_decided(processes: Sequence[Process]) -> bool:
-    return any(each.exit_code for each in processes) or not any(each.running for each in processes)
+    return any(process.exit_code for process in processes) or _have_ended(processes)
+
+
+def _have_ended(processes: Sequence[Process]) -> bool:
+    return not any(process.running for process in processes)
 
 
 def _first_failure(spec: Path, failed: dict[int, Process], logs: Sequence[Path]) -> JobFailed:

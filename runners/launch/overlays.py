@@ -57,7 +57,7 @@ def overlay(
     env: Mapping[str, str],
     holds: ExitStack | None = None,
 ) -> Path:
-    """The folder, installed if need be. No run evicts it until `holds` is closed.
+    """The folder that has these requirements, installed if need be. No run evicts it until `holds` closes.
 
     `installation` is a digest of what the interpreter has already.
     """
@@ -75,7 +75,7 @@ def overlay(
 
 
 def _is_whole(folder: Path) -> bool:
-    """With a file gone, Python might import the installed release under this one's name."""
+    """Whether no file is gone or cut short. Python might else import another release in its place."""
     with suppress(OSError, ValueError):
         sizes = json.loads((folder / _MANIFEST).read_bytes())
         return all((folder / name).stat().st_size == size for name, size in sizes.items())
@@ -103,8 +103,8 @@ def _lacking(python: Path, requirements: Sequence[str], env: Mapping[str, str]) 
     """What pip would add to the interpreter. `--target` alone would fetch every need again, torch too."""
     # What the interpreter has already is copied too, if a checkout on the search path could hide it.
     may_be_hidden = {**os.environ, **env}.get("PYTHONPATH")
-    as_typed = [each for each in requirements if Requirement(each).url or may_be_hidden]
+    as_typed = [line for line in requirements if Requirement(line).url or may_be_hidden]
     report = run_pip(python, ["install", "--dry-run", "--quiet", "--report=-", *requirements], env)
     found = json.loads(report)["install"]
-    by_name = [each["metadata"] for each in found if not (each["is_direct"] and each["requested"])]
-    return [*as_typed, *(f"{each['name']}=={each['version']}" for each in by_name)]
+    by_name = [entry["metadata"] for entry in found if not (entry["is_direct"] and entry["requested"])]
+    return [*as_typed, *(f"{package['name']}=={package['version']}" for package in by_name)]

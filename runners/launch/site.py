@@ -10,7 +10,7 @@ from runners.cell import Backend, Device
 
 @dataclass(frozen=True)
 class Site:
-    """A job with no backend gets this interpreter, and a process free of any engine."""
+    """A job's interpreter, environment and hardware. With no backend: this interpreter, and no engine."""
 
     device: Device = "cpu"
     device_name: str = ""

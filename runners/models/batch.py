@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -66,8 +66,9 @@ class Microbatch:
         return self._map(lambda tensor: torch.cat([tensor.chunk(2 * num_ranks, 1)[part] for part in own], 1))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Microbatch":
-        present = [field.name for field in fields(self) if getattr(self, field.name) is not None]
-        return replace(self, **{name: change(getattr(self, name)) for name in present})
+        return replace(
+            self, **{name: change(value) for name, value in vars(self).items() if value is not None}
+        )
 
 
 def visible_positions(position_ids: Tensor) -> Tensor:

@@ -21,13 +21,13 @@ def is_harmless(value: str) -> bool:
 
 
 def may_be_password(value: str) -> bool:
-    """For a value whose name says that it is a secret. A switch may have such a name too."""
+    """Whether a value with a secret's name may be one. A switch can have such a name too."""
     is_word = is_own_text(value.lower()) and not value.isdigit()
     return len(value) >= SHORTEST_SECRET or (len(value) >= _SHORTEST_NAMED and not is_word)
 
 
 def is_number(value: str) -> bool:
-    """Of a size that settings have."""
+    """Whether it is a number of at most seven digits before the point, as settings are."""
     return bool(_NUMBER.fullmatch(value))
 
 

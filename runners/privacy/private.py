@@ -70,7 +70,7 @@ def release(inner: Path) -> None:
 
 
 def _lock_of(inner: Path) -> Path:
-    """The lock file also names the pointer that keeps the folder."""
+    """The lock file of the private folder that holds `inner`. It names the pointer that keeps the folder."""
     return _root() / f"{inner.relative_to(_root()).parts[0]}.lock"
 
 

@@ -28,7 +28,8 @@ class Redactor:
     def __init__(
         self, labels: Labels, rows: Sequence[KnownRows] = (), forms: Sequence[SpanFinder] = ()
     ) -> None:
-        self.labels, self._finders = labels, [*(known.spans for known in rows), *forms]
+        self.labels = labels
+        self._finders = [*(known.spans for known in rows), *forms]
         self._values = _compiled(tuple(labels.items()))
         self._filled = {
             value: reference_to(name) for name, value in declared().filled.items() if not is_own_text(value)
@@ -38,11 +39,11 @@ class Redactor:
         return self._values(text)
 
     def whole(self, value: str) -> str:
-        """For one value of a config. If a variable gave all of it, it is not too short to be known."""
+        """Redacts one value of a config. One that a variable gave whole is replaced however short it is."""
         return self._filled.get(value) or self.secrets(value)
 
     def output(self, text: str) -> str:
-        """For what a job said, which may also quote the data."""
+        """Redacts what a job printed, which may also quote the data."""
         text = self.secrets(text)
         return blank(text, [span for find in self._finders for span in find(text)])
 
@@ -70,7 +71,7 @@ _compiled = functools.lru_cache(64)(_SecretBlanker)
 
 
 def _pattern_of(value: str) -> str:
-    """A short value counts only as a word of its own, and not as the digits of a fraction."""
+    """The pattern of a value. A short one matches only as a word of its own, and not inside a fraction."""
     escaped = re.escape(value)
     return escaped if len(value) >= SHORTEST_SECRET else rf"(?<![\w.]){escaped}(?!\w|\.\d)"
 
@@ -84,7 +85,7 @@ def _in_base64(value: str) -> Iterator[str]:
 
 
 def _spellings(value: str) -> Iterator[str]:
-    """As Python, JSON, a URL, base64 and the name of a row of `vary` write it."""
+    """The value as Python, JSON, a URL, base64 and the name of a row of `vary` write it."""
     escaped = repr(value)[1:-1], json.dumps(value)[1:-1], quote(value, safe="", errors="replace")
     encoded = () if is_path(value) else _in_base64(value)
     for spelling in {*escaped, *encoded, unquote(value), " ".join(value.split()), value.lower()} - {value}:
@@ -93,7 +94,7 @@ def _spellings(value: str) -> Iterator[str]:
 
 
 def redact_message(text: str) -> str:
-    """For what the driver prints of its own."""
+    """Redacts one of the driver's own messages."""
     return Redactor(command_values(public=" ".join(sys.argv))).secrets(text)
 
 

@@ -26,7 +26,7 @@ class Dependencies(Record):
 
 
 class Inventory:
-    """Looks at each package and search folder once, so it serves one run."""
+    """The state of the installed packages and search folders. Each is read once, so it serves one run."""
 
     def __init__(self) -> None:
         self._start = time.time_ns()
@@ -91,15 +91,12 @@ def _survey_folder(path: str) -> tuple[set[str], list[str]]:
     """The names that a folder offers for import, and digests of its .pth files, which add other folders."""
     with suppress(OSError), os.scandir(path) as listing:
         entries = list(listing)
-        modules = {each.name.partition(".")[0] for each in entries if each.name.endswith((".py", ".so"))}
-        packages = {each.name for each in entries if os.path.exists(os.path.join(each.path, "__init__.py"))}
-        return modules | packages, sorted(signature(each.path) for each in entries if _is_pth(each.path))
+        modules = {entry.name.partition(".")[0] for entry in entries if entry.name.endswith((".py", ".so"))}
+        packages = {entry.name for entry in entries if os.path.exists(os.path.join(entry, "__init__.py"))}
+        # Outside site-packages, a .pth file is a checkpoint of torch's.
+        pth = [entry.path for entry in entries if entry.name.endswith(".pth") and path.endswith("-packages")]
+        return modules | packages, sorted(map(signature, pth))
     return set(), []
-
-
-def _is_pth(path: str) -> bool:
-    # Elsewhere, a .pth file is a checkpoint of torch's.
-    return path.endswith(".pth") and os.path.dirname(path).endswith("-packages")
 
 
 def installation_digest() -> str:

@@ -2,15 +2,16 @@
 
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
 from runners.base.records import Record, digest, file_digest
 
-ABSENT, UNSTEADY = "absent", "changed while it was in use"
-WORKING_FOLDER, EVERY_VARIABLE = ".", "*"  # among the variables
+ABSENT = "absent"  # the signature of a file that does not exist
+WORKING_FOLDER = "."  # among the variables: a relative path was read
+EVERY_VARIABLE = "*"
 _MAX_HASHED_BYTES = 1 << 24
 
 
@@ -30,12 +31,12 @@ class Reads(Record):
         return self.but(files=files)
 
 
-def joined(parts: Iterable[Reads]) -> Reads:
-    parts, files = list(parts), dict[str, str]()
+def joined(parts: Collection[Reads]) -> Reads:
+    files: dict[str, str] = {}
     for part in parts:
         for path, mark in part.files.items():
             if files.setdefault(path, mark) != mark:
-                files[path] = UNSTEADY
+                files[path] = "changed while it was in use"
     names = {
         field: frozenset[str]().union(*(getattr(part, field) for part in parts))
         for field in ("packages", "imports", "search_path", "variables", "users_variables")

@@ -72,8 +72,8 @@ def seen() -> Reads:
     with suppress(OSError):
         maps = Path("/proc/self/maps").read_text(errors="replace")
         # Mappings that are shared and writable are the process's own scratch space.
-        for path in set(re.findall(r" r..p \S+ \S+ \d+ +(/.*)| r-.s \S+ \S+ \d+ +(/.*)", maps)):
-            if not (file := "".join(path)).startswith(_SYSTEM_LIBRARIES) and os.path.isfile(file):
+        for file in set(re.findall(r" (?:r..p|r-.s) \S+ \S+ \d+ +(/.*)", maps)):
+            if not file.startswith(_SYSTEM_LIBRARIES) and os.path.isfile(file):
                 _note(file)
     return Reads(
         files=dict(_files),
@@ -88,8 +88,8 @@ def seen() -> Reads:
 def _note(given: Any) -> None:
     if not isinstance(given, str | bytes | os.PathLike) or getattr(_signing, "is_on", False):
         return
-    name = os.fsdecode(given)
-    if installed := _INSTALLED.match(name := _source_of(name)):
+    name = _source_of(os.fsdecode(given))
+    if installed := _INSTALLED.match(name):
         if installed[0] not in _packages and not _IGNORED.match(name):
             _packages.add(os.path.abspath(installed[0]))
         return
@@ -111,7 +111,7 @@ def _is_text(name: object) -> bool:
 
 
 def _source_of(path: str) -> str:
-    """Python opens only the bytecode of a module whose source seems unchanged."""
+    """The source file of a .pyc. Python opens only the bytecode of a module that seems unchanged."""
     with suppress(ValueError):
         return source_from_cache(path) if path.endswith(".pyc") else path
     return path
@@ -129,7 +129,7 @@ def _on_event(event: str, arguments: tuple[Any, ...]) -> None:
             _note(arguments[1])  # a file is given only for an extension module
         elif event == "subprocess.Popen":
             # What another program reads cannot be seen, so the files on its command line stand for it.
-            for word in (word for each in arguments[1] for word in re.split(r"[\s=]", os.fsdecode(each))):
+            for word in re.split(r"[\s=]", " ".join(map(os.fsdecode, arguments[1]))):
                 if not word.startswith((*_SYSTEM_LIBRARIES, "/bin/", sys.prefix)) and os.path.isfile(word):
                     _note(word)
         elif _package_of(sys._getframe(1)) not in _IMPORT_SYSTEM:
@@ -164,7 +164,7 @@ def _noting_path(test: Callable[..., bool]) -> Callable[..., bool]:
 
 
 class _ImportWatcher:
-    """Finds nothing. It sees the imports that fail too, which a new file or package would change."""
+    """A finder that only notes each import, also one that fails, which a new file would change."""
 
     @staticmethod
     def find_spec(name: str, path: Iterable[str] | None = None, _target: object = None) -> None:

@@ -36,10 +36,9 @@ def _run_torchrun(plan: NodePlan) -> int:
     node = int(os.environ["SLURM_PROCID"])
     place = f"--nnodes={len(plan.shares)}", f"--node-rank={node}", f"--nproc-per-node={plan.shares[node]}"
     meeting = f"--master-addr={plan.address}", f"--master-port={plan.port}"
+    rank_command = [*python_command(Path(sys.executable), __name__), sys.argv[1]]
     try:
-        run.main(
-            [*place, *meeting, "--no-python", *python_command(Path(sys.executable), __name__), sys.argv[1]]
-        )
+        run.main([*place, *meeting, "--no-python", *rank_command])
     except ChildFailedError as error:
         for rank, failure in error.failures.items():
             # torchrun itself ends the others with SIGTERM, and gloo aborts those whose peer is gone.

@@ -34,7 +34,8 @@ class Parent:
     def __init__(self) -> None:
         # Libraries print as they load, which would corrupt the replies. So the pipes move to new descriptors,
         # and standard output goes to the log.
-        self._requests, self._replies = os.dup(0), os.dup(1)
+        self._requests = os.dup(0)
+        self._replies = os.dup(1)
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.dup2(2, 1)
         handover = json.loads(os.environ.pop(_HANDOVER, "{}"))
@@ -64,7 +65,8 @@ class Parent:
                     os.read(self._wake_read, 4096)
                 self._reap()
                 if self._requests in ready:
-                    if not (data := os.read(self._requests, 65536)):
+                    data = os.read(self._requests, 65536)
+                    if not data:
                         return
                     self._unhandled += data
         finally:
@@ -79,15 +81,18 @@ class Parent:
         if "spec" not in request:
             return
         sys.stdout.flush()
-        parent, spec = os.getpid(), request["spec"]
-        temporary = dict(self._temporary.values()).get(spec) or _name_temporary()
+        parent = os.getpid()
+        temporary = dict(self._temporary.values()).get(request["spec"])
+        if not temporary:
+            temporary = os.path.join(tempfile.gettempdir(), f"matrix-{secrets.token_urlsafe(6)}")
         pid = os.fork()
         if pid == 0:
             self._become_job(request, parent, temporary)
         # The child also calls setpgid, so that its group exists whichever process runs first.
         with suppress(OSError):
             os.setpgid(pid, pid)
-        self._children[pid], self._temporary[pid] = request["id"], (spec, temporary)
+        self._children[pid] = request["id"]
+        self._temporary[pid] = (request["spec"], temporary)
         self._reply(id=request["id"], pid=pid)
 
     def _preload(self, modules: list[str]) -> None:
@@ -162,12 +167,8 @@ class Parent:
         os.write(self._replies, json.dumps(message).encode() + b"\n")
 
 
-def _name_temporary() -> str:
-    return os.path.join(tempfile.gettempdir(), f"matrix-{secrets.token_urlsafe(6)}")
-
-
 def _remove(folder: str) -> None:
-    """In a child, since every later job would inherit the watch's notes of what was listed."""
+    """Deletes the folder from a child process, or every later job would count its listing as a read."""
     child = os.fork()
     if child == 0:
         try:

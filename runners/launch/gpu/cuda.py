@@ -32,9 +32,8 @@ def require_cuda() -> None:
     try:
         torch.cuda.init()
     except (AssertionError, RuntimeError) as error:
-        cause = (
-            str(error).partition("\n")[0].partition(". ")[0] if torch.version.cuda else "it is a CPU build"
-        )
+        first_sentence = str(error).partition("\n")[0].partition(". ")[0]
+        cause = first_sentence if torch.version.cuda else "it is a CPU build"
         raise UsageError(
             f"This machine has a GPU, but torch {torch.__version__} cannot use it: {cause}. "
             "Install a torch that can, or add device=cpu."

@@ -42,11 +42,8 @@ def message_operators() -> dict[str, Any]:
 
     They are looked up, since releases of torch add more. No public function lists a namespace.
     """
-    names = [
-        name.removeprefix("c10d::")
-        for name in torch._C._dispatch_get_all_op_names()
-        if name.startswith("c10d::")
-    ]
+    every = torch._C._dispatch_get_all_op_names()
+    names = [name.removeprefix("c10d::") for name in every if name.startswith("c10d::")]
     operators = {name: getattr(torch.ops.c10d, name).default for name in names}
     return {name: op for name, op in operators.items() if "c10d.Work" in str(op._schema).partition("->")[2]}
 
@@ -59,7 +56,8 @@ class _Transfer:
         returned = operator.redispatch(DispatchKeySet(DispatchKey.CPU), *staged)
         self.returns_tensors = isinstance(returned, tuple)
         self.work = dist.Work.unbox(returned[-1] if self.returns_tensors else returned)
-        self.outputs, self._staged_outputs = tree_leaves(arguments[0]), tree_leaves(staged[0])
+        self.outputs = tree_leaves(arguments[0])
+        self._staged_outputs = tree_leaves(staged[0])
 
     def copy_back(self) -> None:
         for output, staged in zip(self.outputs, self._staged_outputs, strict=True):
@@ -96,7 +94,8 @@ def _send(transfer: _Transfer) -> dist.Work:
 
 def _receive(transfer: _Transfer) -> dist.Work:
     """Leaves the receive pending until `wait`, since two ranks may both receive before either sends."""
-    _pending.add(work := _Receiving(transfer))
+    work = _Receiving(transfer)
+    _pending.add(work)
     return work
 
 

@@ -60,7 +60,8 @@ def left_in_cgroups(process: Path) -> Iterator[int]:
 def granted_by_slurm(env: Mapping[str, str]) -> int | None:
     """The bytes that Slurm gave the job on this node. None if unknown, or if it asked for 0 (all)."""
     for request, count in _SLURM_REQUESTS.items():
-        mib, times = env.get(request, ""), env.get(count, "") if count else "1"
+        mib = env.get(request, "")
+        times = env.get(count, "") if count else "1"
         if mib.isdecimal() and times.isdecimal():
             return (int(mib) * int(times) << 20) or None
     return None
@@ -75,8 +76,8 @@ def _cgroups(process: Path) -> Iterator[tuple[Path, _CgroupNames]]:
             own["cgroup" if controllers else "cgroup2"] = Path(path)
     for line in _read(process / "mountinfo").splitlines():
         place, _, source = line.partition(" - ")
-        kind, options = source.partition(" ")[0], source.rpartition(" ")[2].split(",")
-        if kind not in own or (kind == "cgroup" and "memory" not in options):
+        kind = source.partition(" ")[0]
+        if kind not in own or (kind == "cgroup" and "memory" not in source.rpartition(" ")[2].split(",")):
             continue
         # A container may mount only a part of the tree.
         top, mount = (Path(_unescaped(field)) for field in place.split()[3:5])
@@ -96,8 +97,8 @@ def _read(path: Path) -> str:
 
 
 def _held_by_our_processes() -> int:
-    held, ours = 0, psutil.Process()
-    for process in (ours, *ours.children(recursive=True)):
+    held = 0
+    for process in (psutil.Process(), *psutil.Process().children(recursive=True)):
         with suppress(psutil.Error):
             memory = process.memory_info()
             held += memory.rss - getattr(memory, "shared", 0)

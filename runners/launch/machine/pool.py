@@ -42,9 +42,10 @@ class Pool:
     ) -> Iterator[tuple[Gpu, ...]]:
         """Waits until the demand can be met, calling `keep_waiting`, which may raise to give up."""
         with self._returned:
-            self._line.append(ticket := object())
+            ticket = object()
+            self._line.append(ticket)
             try:
-                while (uuids := self._take(demand) if self._line[0] is ticket else None) is None:
+                while (uuids := self._take(ticket, demand)) is None:
                     keep_waiting()
                     self._returned.wait(_RETRY_SECONDS)
             finally:
@@ -57,11 +58,12 @@ class Pool:
                 self._lender.give_back(uuids, demand.gpu_share)
                 self._book(demand, -1)
 
-    def _take(self, demand: Demand) -> tuple[str, ...] | None:
+    def _take(self, ticket: object, demand: Demand) -> tuple[str, ...] | None:
+        """The GPUs for the first in line, or None if it must wait. A cell that runs alone always fits."""
         has_room = demand.num_cores <= self._cores and demand.memory <= self._memory
-        return (
-            self._lender.take(demand.num_gpus, demand.gpu_share) if has_room or not self._num_loans else None
-        )
+        if self._line[0] is not ticket or (self._num_loans and not has_room):
+            return None
+        return self._lender.take(demand.num_gpus, demand.gpu_share)
 
     def _book(self, demand: Demand, sign: int) -> None:
         self._cores -= sign * demand.num_cores

@@ -31,9 +31,9 @@ def parse_config(fields: dict[str, Any], folder: Path | None, trust_remote_code:
     return config_of_class(config_class, fields, str(folder or ""))
 
 
-def config_of_class(config_class: Any, fields: dict[str, Any], folder: str) -> PreTrainedConfig:
+def config_of_class(kind: type[PreTrainedConfig], fields: dict[str, Any], folder: str) -> PreTrainedConfig:
     # config.json spells an infinity {"__float__": "Infinity"}. Only transformers' file reader undoes that.
-    config = config_class.from_dict(config_class._decode_special_floats(copy.deepcopy(fields)))
+    config = kind.from_dict(kind._decode_special_floats(copy.deepcopy(fields)))
     config.name_or_path = folder
     return config
 

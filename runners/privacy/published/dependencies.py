@@ -27,7 +27,7 @@ def _stand_ins(redactor: Redactor) -> dict[str, str]:
 
 
 def _sealed(dependencies: Dependencies, stand_ins: dict[str, str]) -> Dependencies:
-    """A file that was read may hold nothing but a password, so its digest is keyed too."""
+    """The record without secrets. A file may hold nothing but a password, so its digest is keyed too."""
     reads = dependencies.reads
     files = {file: keyed_digest(file, mark) for file, mark in reads.files.items()}
     return Dependencies(

@@ -16,7 +16,8 @@ _WITHOUT_LOGS = ("work", "dump")
 
 @contextmanager
 def copying_logs(private: Path, public: Path, redactor: Redactor) -> Iterator[None]:
-    copier, has_ended = _Copier(private, public, redactor), threading.Event()
+    copier = _Copier(private, public, redactor)
+    has_ended = threading.Event()
 
     def follow() -> None:
         while not has_ended.wait(_POLL_SECONDS):
@@ -35,7 +36,9 @@ def copying_logs(private: Path, public: Path, redactor: Redactor) -> Iterator[No
 
 class _Copier:
     def __init__(self, private: Path, public: Path, redactor: Redactor) -> None:
-        self._private, self._public, self._redactor = private, public, redactor
+        self._private = private
+        self._public = public
+        self._redactor = redactor
         self._copied: dict[Path, int] = {}  # bytes, by log
 
     def copy(self, is_last: bool) -> None:

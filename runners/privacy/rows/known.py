@@ -47,12 +47,12 @@ class KnownRows:
 
 
 def _mark(words: list[str]) -> int:
-    """A long word counts by its start, since a language without spaces is cut inside one."""
+    """A hash of the words' starts, since a language without spaces is cut inside a word."""
     return hash(tuple(word[:_SHORTEST] for word in words))
 
 
 def _is_telling(word: str) -> bool:
-    """An id, or a sentence without spaces."""
+    """Whether one word gives a row away, as an id or a sentence without spaces does."""
     return len(word) >= _SHORTEST and not (word.isascii() and word.replace("_", "").isalpha())
 
 
@@ -87,7 +87,7 @@ def _rows_of(file: Path, _changed: int) -> KnownRows:
 
 
 def _json_strings(text: str) -> Iterator[str]:
-    """Of a text that may be cut short. A lone mapping with no list of rows is a config, and has none."""
+    """The strings in JSON that may be cut short. A lone mapping with no list is a config, and has none."""
     with suppress(ValueError):
         if isinstance(whole := json.loads(text), dict) and "\n" in text.strip():
             yield from strings_in([value for value in whole.values() if isinstance(value, list)])

@@ -19,7 +19,7 @@ _FILE_NAME = re.compile(r"[\w./~-]*\.[a-z]+\b")
 
 
 class NamedFiles:
-    """Those that a variable names, and those that a script's flags, source or config files name."""
+    """The files that a variable names, or a script's flags, source or config files."""
 
     def __init__(self, backend: Backend) -> None:
         variables = [*backend.env.values(), *os.environ.values()]

@@ -27,7 +27,7 @@ def declared() -> DeclaredValues:
 
 
 def set_declared(values: DeclaredValues) -> None:
-    """For a new command, or for a job that runs apart from the command that read the files."""
+    """Replaces the noted values: for a new command, or for a job that did not read the files itself."""
     global _declared
     _declared = values
 
@@ -46,7 +46,7 @@ def reference_to(name: str) -> str:
 
 
 def references() -> dict[str, str]:
-    """By value, the reference that gave it."""
+    """For each value that may be secret, the `${oc.env:NAME}` that gave it."""
     return {
         _without_last_slash(value): reference_to(name)
         for name, value in _declared.filled.items()
@@ -76,5 +76,5 @@ def as_setting(text: str) -> str:
 
 
 def _without_last_slash(value: str) -> str:
-    """A folder loses it on its way into a cell."""
+    """The value as a cell has it, where a folder's path has no slash at its end."""
     return value.rstrip("/") if os.path.isdir(value) else value

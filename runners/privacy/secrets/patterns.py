@@ -76,7 +76,7 @@ def url_spans(text: str) -> Iterator[Span]:
 
 
 def blank(text: str, spans: list[Span]) -> str:
-    """Spans that overlap become one."""
+    """Replaces each span with `BLANK`. Spans that overlap become one."""
     parts, end = [], 0
     for number, (start, stop) in enumerate(sorted(spans)):
         if start > end or number == 0:

@@ -23,7 +23,7 @@ _PLACEHOLDER = re.compile(r"\{\w+\}")
 
 
 def command_values(public: str) -> Labels:
-    """Those of the environment and of the configs. One with a plain name is no secret if `public` has it."""
+    """The secrets of the environment and the configs. A doubtful one is none if `public` shows it anyway."""
     labels = {
         value: BLANK
         for value, is_certain in _inherited(tuple(os.environ.items())).items()
@@ -118,9 +118,8 @@ def _option_secrets(options: Any, name: str = "") -> Iterator[str]:
 
 
 def _looks_generated(value: str) -> bool:
-    return (
-        len(value) >= 8 and "://" not in value and bool(_GENERATED.search(value)) and not is_harmless(value)
-    )
+    is_long_word = len(value) >= 8 and "://" not in value
+    return is_long_word and bool(_GENERATED.search(value)) and not is_harmless(value)
 
 
 def secrets_in(text: str) -> list[str]:
@@ -128,6 +127,6 @@ def secrets_in(text: str) -> list[str]:
 
 
 def _with_parts(value: str) -> list[str]:
-    """A program may print one word or line of a value, or the password in it."""
+    """The value, its words and any password in it, since a program may print one of them alone."""
     words = [word for word in value.split() if not word.startswith("-")]
     return [part for part in (value, *words, *secrets_in(value)) if not is_harmless(part)]

@@ -12,7 +12,7 @@ import torch
 from transformers import TrainingArguments
 
 from runners.backends.script.wrapping import around
-from runners.confinement.journal import Moved
+from runners.confinement.journal import Event
 from runners.confinement.places import caches, opened, real
 from runners.confinement.process import Confinement
 
@@ -51,7 +51,7 @@ class Outputs:
         is_stream = given.startswith("/dev/std") or (os.path.exists(path) and path.is_char_device())
         if is_stream or any(map(path.is_relative_to, allowed)):
             return given
-        self._confinement.journal.add(Moved(path=str(path)))
+        self._confinement.journal.add(Event(kind="moved", path=str(path)))
         return self._stand_in(path)
 
     def _stand_in(self, path: Path) -> str:
