@@ -34,7 +34,7 @@ def main(shape: str, folder: Path, depth: int | None) -> None:
     fields = load_yaml(CONF / "model" / "qwen2-7b.yaml")["config"] | SHAPES[shape]
     config = parse_config(fields, None, False)
     config.save_pretrained(folder)
-    sizes = {name: each.numel() for name, each in build_empty(config).named_parameters()}
+    sizes = {name: weight.numel() for name, weight in build_empty(config).named_parameters()}
     files = {name: f"model-{number:05}.safetensors" for number, name in enumerate(sizes)}
     written = parse_config(fields | ({"num_hidden_layers": depth} if depth else {}), None, False)
     for name, weight in revealing_weights(build_empty(written), seed=0):

@@ -45,7 +45,7 @@ def time_python(arguments: Sequence[object], watch: Watch | None = None, **env: 
         start = time.perf_counter()
         process = psutil.Popen(
             [sys.executable, *map(str, arguments)],
-            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **{key: str(each) for key, each in env.items()}},
+            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **{key: str(item) for key, item in env.items()}},
             stdout=log,
             stderr=subprocess.STDOUT,
         )

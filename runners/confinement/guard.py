@@ -72,7 +72,7 @@ class Guard:
         if self.places.allows(path):
             return
         if "__pycache__" not in path.parts:  # numba tries there first, and does without
-            self._journal.add(Event(kind="refused", path=_printable(path)))
+            self._journal.add(Event(kind="refused", path=bytes(path).decode(errors="replace")))
         raise WriteRefused(errno.EACCES, "matrix lets a script write only in its own folders", str(path))
 
 
@@ -92,7 +92,3 @@ def _folder_of(dir_fd: int) -> str:
     if sys.platform == "darwin":
         return os.fsdecode(fcntl.fcntl(dir_fd, fcntl.F_GETPATH, bytes(1024)).rstrip(b"\0"))
     return f"/proc/self/fd/{dir_fd}"
-
-
-def _printable(path: Path) -> str:
-    return bytes(path).decode(errors="replace")

@@ -113,8 +113,8 @@ def hide_packages() -> None:
     hidden = os.environ.get(_HIDDEN, "").split()
     # Before 5.27, transformers fetches some kernels whatever USE_HUB_KERNELS says, and fails to import beside
     # a new release of the `kernels` package.
-    with suppress(metadata.PackageNotFoundError):
-        is_old = Version(metadata.version("transformers")) < Version("5.27")
-        if is_old and os.environ.get("USE_HUB_KERNELS") == "NO":
-            hidden.append("kernels")
+    if os.environ.get("USE_HUB_KERNELS") == "NO":
+        with suppress(metadata.PackageNotFoundError):
+            if Version(metadata.version("transformers")) < Version("5.27"):
+                hidden.append("kernels")
     sys.modules.update(dict.fromkeys(hidden))  # type: ignore[arg-type]

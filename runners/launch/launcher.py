@@ -124,10 +124,8 @@ class Launcher:
     def _run_here(self, spec: Path, site: Site, logs: Sequence[Path], timeout: float) -> float:
         parent = self._parent(site)
         preload = () if site.starts_cold else site.preload
-        processes = [
-            parent.start(spec, log, _rank_env(site, rank, len(logs)), preload)
-            for rank, log in enumerate(logs)
-        ]
+        envs = [_rank_env(site, rank, len(logs)) for rank in range(len(logs))]
+        processes = [parent.start(spec, log, env, preload) for log, env in zip(logs, envs, strict=True)]
         with self._changed:
             self._changed.wait_for(lambda: all(process.pid or process.lost for process in processes))
             start = time.monotonic()

@@ -66,9 +66,8 @@ class Microbatch:
         return self._map(lambda tensor: torch.cat([tensor.chunk(2 * num_ranks, 1)[part] for part in own], 1))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Microbatch":
-        return replace(
-            self, **{name: change(value) for name, value in vars(self).items() if value is not None}
-        )
+        changed = {name: change(tensor) for name, tensor in vars(self).items() if tensor is not None}
+        return replace(self, **changed)
 
 
 def visible_positions(position_ids: Tensor) -> Tensor:

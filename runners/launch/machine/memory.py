@@ -4,14 +4,13 @@ import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 
-@dataclass(frozen=True)
-class _CgroupNames:
+class _CgroupNames(NamedTuple):
     """What one version of cgroups calls its figures."""
 
     limits: tuple[str, ...]

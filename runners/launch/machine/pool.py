@@ -1,14 +1,17 @@
 """Decides when a cell may start, so that the cells that run at once fit the machine."""
 
+import fcntl
 import os
+import tempfile
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from fractions import Fraction
+from pathlib import Path
+from typing import IO
 
 from runners.launch.machine.devices import Gpu, Machine
-from runners.launch.machine.gpu_locks import GpuLender
 
 # Nothing tells us when another run releases a GPU, so a waiting cell polls. The interval varies by process,
 # so that two runs do not keep retrying at the same moment and blocking each other.
@@ -70,3 +73,50 @@ class Pool:
         self._memory -= sign * demand.memory
         self._num_loans += sign
         self._returned.notify_all()
+
+
+class GpuLender:
+    """Lends shares of GPUs, and locks other runs out of a GPU while any share is lent. Not thread-safe."""
+
+    def __init__(self, uuids: Sequence[str]) -> None:
+        self._used = dict.fromkeys(uuids, Fraction(0))
+        self._locks: dict[str, IO[str]] = {}
+
+    def take(self, count: int, share: Fraction) -> tuple[str, ...] | None:
+        """Takes a share of each of the `count` least busy GPUs, or returns None.
+
+        It takes all or none, so that two runs cannot deadlock with each holding half of what it needs.
+        """
+        taken: list[str] = []
+        for uuid in sorted(self._used, key=self._used.__getitem__):
+            if len(taken) < count and self._used[uuid] + share <= 1 and self._lock(uuid):
+                self._used[uuid] += share
+                taken.append(uuid)
+        if len(taken) == count:
+            return tuple(taken)
+        self.give_back(taken, share)
+        return None
+
+    def give_back(self, uuids: Sequence[str], share: Fraction) -> None:
+        for uuid in uuids:
+            self._used[uuid] -= share
+            if not self._used[uuid]:
+                self._locks.pop(uuid).close()
+
+    def _lock(self, uuid: str) -> bool:
+        if uuid in self._locks:
+            return True
+        path = Path(tempfile.gettempdir()) / f"matrix-{uuid.replace('/', '_')}.lock"
+        # Creating and opening are separate steps, because in a sticky folder such as /tmp Linux may refuse
+        # O_CREAT on a file that another user owns.
+        with suppress(FileExistsError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))
+            path.chmod(0o644)
+        file = path.open()
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            return False
+        self._locks[uuid] = file
+        return True

@@ -1,12 +1,14 @@
-"""Writes weights as a Hugging Face checkpoint."""
+"""Writes weights as a Hugging Face checkpoint, and says under which names transformers stores them."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming
 
 from runners.cell import Model
-from runners.models.checkpoint.stored_names import stores_readable_tensors
 from runners.models.hf.config import build_empty, load_config
 
 
@@ -14,4 +16,26 @@ def save_checkpoint(model: Model, weights: Mapping[str, Tensor], folder: Path) -
     module = build_empty(load_config(model), model.trust_remote_code)
     module.load_state_dict(weights, strict=False, assign=True)
     module.tie_weights()
-    module.save_pretrained(folder, save_original_format=stores_readable_tensors(module))
+    module.save_pretrained(folder, save_original_format=_stores_readable_tensors(module))
+
+
+def stored_name_finder(model: PreTrainedModel) -> Callable[[str], str]:
+    """A function from a tensor's name in memory to the name that the family's checkpoints give it."""
+    conversions = get_model_conversion_mapping(model, add_legacy=False)
+    backwards = [step.reverse_transform() for step in reversed(conversions) if type(step) is WeightRenaming]
+
+    def stored_name(name: str) -> str:
+        for renaming in backwards:
+            name, _ = renaming.rename_source_key(name)
+        return name
+
+    return stored_name
+
+
+def _stores_readable_tensors(model: PreTrainedModel) -> bool:
+    """Whether the family's checkpoints differ from the memory only in names and in unstacked experts."""
+    return all(
+        type(step).__name__ in ("WeightRenaming", "PrefixChange")
+        or all(".*." in pattern and "experts" in pattern for pattern in step.source_patterns)
+        for step in get_model_conversion_mapping(model, add_legacy=False)
+    )

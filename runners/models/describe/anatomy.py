@@ -6,7 +6,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from runners.errors import Untestable
-from runners.models.hf.norms import is_norm
+from runners.models.hf.calls import is_norm
 from runners.parameters import Role
 from runners.traits import Anatomy
 

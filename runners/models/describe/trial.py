@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from runners.errors import Untestable
 from runners.models.batch import Batch, Document, Microbatch, Row
-from runners.models.describe.rounding import WatchRounding
 from runners.models.hf.calls import forward_inputs, loss_inputs, main_output, reference_inputs
 from runners.models.hf.config import EAGER_KERNELS, build_empty, without_noise
 from runners.models.hf.module_runner import ModuleRunner, call_stem, materialize
@@ -24,6 +24,7 @@ from runners.traits import Behaviour, LossCall, Traits
 _ROWS = 3
 _LENGTH = 7
 _CPU = torch.device("cpu")
+_ROUNDINGS = (torch.round, Tensor.round, Tensor.round_)
 
 
 def observe_behaviour(config: PreTrainedConfig, traits: Traits, trust_remote_code: bool) -> Behaviour:
@@ -154,3 +155,19 @@ def _loss_call(model: PreTrainedModel, microbatch: Microbatch, logits: Tensor) -
     if shifted is None:
         return None
     return "mean_of_shifted" if abs(shifted - plain) < 1e-5 * plain else "mean"
+
+
+class WatchRounding(TorchFunctionMode):
+    """Notices fake quantisation of activations, which are the tensors whose size `num_tokens` divides."""
+
+    def __init__(self, num_tokens: int) -> None:
+        super().__init__()
+        self._num_tokens = num_tokens
+        self.has_rounded = False
+
+    def __torch_function__(self, function: Callable, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = function(*args, **kwargs or {})
+        if isinstance(result, Tensor) and result.is_floating_point() and result.numel():
+            is_rounding = function in _ROUNDINGS or result.element_size() == 1  # a cast to fp8
+            self.has_rounded |= is_rounding and result.numel() % self._num_tokens == 0
+        return result

@@ -76,13 +76,9 @@ def run(job: AdapterJob) -> None:
 
 
 def describe_adapter(model: Model, name: str, shape: tuple[int, ...]) -> Parameter:
-    anatomy = model.traits.anatomy
-    return Parameter(
-        shape=tuple(shape),
-        role=Role.ADAPTER,
-        layer=anatomy.layer_of(name),
-        local_name=anatomy.local_name(name),
-    )
+    layer = model.traits.anatomy.layer_of(name)
+    local_name = model.traits.anatomy.local_name(name)
+    return Parameter(shape=tuple(shape), role=Role.ADAPTER, layer=layer, local_name=local_name)
 
 
 def adapter_weights(cell: Cell) -> dict[str, Tensor]:

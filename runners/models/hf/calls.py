@@ -1,4 +1,4 @@
-"""How a Hugging Face model is called, and asked for its loss."""
+"""How a Hugging Face model is called and asked for its loss, and how its modules are read."""
 
 import inspect
 from contextlib import AbstractContextManager, nullcontext
@@ -68,3 +68,8 @@ def divided_loss(call: LossCall | None, output: Any, microbatch: Microbatch, div
     count = int((microbatch.labels != IGNORED).sum())
     # The mean over no labels is NaN, though its gradient is zero.
     return loss * (count / divisor) if count else loss.nan_to_num() * 0
+
+
+def is_norm(module: nn.Module) -> bool:
+    """Whether it is a norm, by its class's name, since the families' norms have no common base class."""
+    return "Norm" in type(module).__name__

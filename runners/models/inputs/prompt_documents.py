@@ -42,6 +42,7 @@ class PromptDocuments:
         self._of_prompts = [self._documents(tokens) for tokens in chosen]
         if not all(isinstance(prompt, Tokens) for prompt in spec.prompts):  # those are replayed as they are
             self._fill_up()
+        self.num_fillers = len(self._of_prompts) - len(chosen)
         if not any(map(_needs_attention, self.documents)):
             raise UsageError(self._why_untestable())
         if all(label == IGNORED for document in self.documents for label in document.labels):
@@ -51,10 +52,6 @@ class PromptDocuments:
     @property
     def documents(self) -> list[Document]:
         return list(itertools.chain(*self._of_prompts))
-
-    @property
-    def num_fillers(self) -> int:
-        return len(self._of_prompts) - self.num_prompts
 
     def rows(self) -> list[list[Document]]:
         if not self._packs:
@@ -89,15 +86,14 @@ class PromptDocuments:
 
     def _encode(self, index: int) -> Tokens:
         spec = self._spec
+        model = self._model
         try:
             tokens = self.encoder.encode(spec.prompts[index])
             if not tokens.ids:
                 raise UsageError("it has no tokens. Remove it.")
             largest = max(max(document.ids + document.labels) for document in self._documents(tokens))
-            if largest >= self._model.traits.vocab_size:
-                raise UsageError(
-                    f"it has the token {largest}, which {self._model.name} has no embedding for."
-                )
+            if largest >= model.traits.vocab_size:
+                raise UsageError(f"it has the token {largest}, which {model.name} has no embedding for.")
         except UsageError as error:
             # Prompts that the input's own file lists come before those that were drawn.
             places = spec.origin.places if spec.origin else ()

@@ -42,10 +42,8 @@ class RenderedChat:
         """The tokens, labelled in the template's own `{% generation %}` blocks. None if it has none."""
         if not self._tokenizer.is_fast:
             return None
-        template = self._tokenizer.get_chat_template(
-            self._options.get("chat_template"), self._options["tools"]
-        )
-        if not _MARKS_TURNS.search(template):
+        name = self._options.get("chat_template")
+        if not _MARKS_TURNS.search(self._tokenizer.get_chat_template(name, self._options["tools"])):
             return None
         with_mask = {"tokenize": True, "return_dict": True, "return_assistant_tokens_mask": True}
         marked = self._render(len(self._messages), self._chat.awaits_answer, **with_mask)

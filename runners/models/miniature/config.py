@@ -132,10 +132,9 @@ def _by_name(fields: Mapping[str, Any], sizes: Mapping[str, int]) -> dict[str, i
 
 
 def _linear_heads(fields: Mapping[str, Any]) -> dict[str, int]:
-    sizes = dict.fromkeys(("linear_num_heads", "linear_num_value_heads", "linear_num_key_heads"), NUM_HEADS)
-    if fields.get("linear_num_key_heads") != fields.get("linear_num_value_heads"):
-        sizes["linear_num_key_heads"] = NUM_HEADS // 2
-    return {name: size for name, size in sizes.items() if name in fields}
+    is_grouped = fields.get("linear_num_key_heads") != fields.get("linear_num_value_heads")
+    key_heads = NUM_HEADS // 2 if is_grouped else NUM_HEADS
+    return _by_name(fields, {"linear_num_(value_)?heads": NUM_HEADS, "linear_num_key_heads": key_heads})
 
 
 def _shrink_rope(rope: dict[str, Any], traits: Traits) -> dict[str, Any]:

@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 
 from runners.jobs.specs import MiniatureJob
 from runners.models.checkpoint.save import save_checkpoint
+from runners.models.hf.calls import is_norm
 from runners.models.hf.config import build_empty, load_config
-from runners.models.hf.norms import is_norm
 
 
 def run(job: MiniatureJob) -> None:

@@ -11,8 +11,7 @@ import pytest
 
 from runners.launch.cluster import share_out
 from runners.launch.machine.devices import Gpu, Machine, visible_gpus
-from runners.launch.machine.gpu_locks import GpuLender
-from runners.launch.machine.pool import Demand, Pool
+from runners.launch.machine.pool import Demand, GpuLender, Pool
 
 GPUS = tuple(Gpu(f"GPU-{letter * 8}", "made up", 80 << 30) for letter in "abcdefgh")
 MACHINE = Machine(num_cores=64, memory=1 << 40, cpu_name="", gpus=GPUS)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from runners.models.describe.rounding import WatchRounding
+from runners.models.describe.trial import WatchRounding
 
 ACTIVATIONS, WEIGHT = (3, 7, 16), (16, 16)
 
