@@ -60,12 +60,8 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _without_secrets(tried: Try) -> Try:
-    return replace(
-        tried,
-        name=redact_message(tried.name),
-        need=replace(tried.need, text=redact_message(tried.need.text)) if tried.need else None,
-        remark=redact_message(tried.remark),
-    )
+    need = replace(tried.need, text=redact_message(tried.need.text)) if tried.need else None
+    return Try(redact_message(tried.name), need, tried.outcome, redact_message(tried.remark))
 
 
 def _show(tried: object) -> None:

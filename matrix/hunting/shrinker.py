@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from matrix.hunting.cuts import Cut, cuts
@@ -40,15 +40,13 @@ class Case:
         return self.workload.selected[0].cell
 
 
+@dataclass
 class Shrinker:
-    def __init__(
-        self, failure: CheckResult, trials: Trials, out: Path, on_try: Callable[[Try], None]
-    ) -> None:
-        self.failure = failure
-        self.trials = trials
-        self.out = out
-        self.on_try = on_try
-        self._cases: dict[str, Case] = {}  # by command
+    failure: CheckResult
+    trials: Trials
+    out: Path
+    on_try: Callable[[Try], None]
+    _cases: dict[str, Case] = field(default_factory=dict)  # by command
 
     def shrink(self, original: CellResult) -> Shrunk:
         case = self._reproduce(original)

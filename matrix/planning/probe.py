@@ -44,10 +44,9 @@ class Prober:
             return {}
 
     def require_cuda(self, gpu: Gpu) -> None:
+        site = clean_site([], Site("cuda", gpus=(gpu.selector,)))
         with tempfile.TemporaryDirectory(prefix="matrix-") as folder:
-            self._run(
-                CudaJob(folder=Path()), Path(folder), clean_site([], Site("cuda", gpus=(gpu.selector,)))
-            )
+            self._run(CudaJob(folder=Path()), Path(folder), site)
 
     def _run(self, job: BaseJob, folder: Path, site: Site) -> None:
         with tempfile.TemporaryDirectory(prefix="matrix-") as scratch:

@@ -41,7 +41,10 @@ def blocks(report: Report) -> Iterator[str]:
     if report.notes:
         yield "## Notes"
         yield bullets([text(note) for note in report.notes])
-    yield from _grids(report)
+    for grid in grids(report.results):
+        yield f"## {text(grid.title)}"
+        yield _grid(grid)
+    yield LEGEND
     for status, heading in _HEADINGS.items():
         if reasons := report.reasons(status):
             yield f"## {heading}"
@@ -74,21 +77,10 @@ def _glance(report: Report) -> Iterator[str]:
         yield bullets(lines)
     if gaps := glance.gaps(report):
         yield f"**{glance.GAPS}**"
-        command = glance.fp32_command(report)
-        yield bullets([_ending_in_code(line, command) for line in gaps])
-
-
-def _ending_in_code(line: str, command: str | None) -> str:
-    if command and line.endswith(command):
-        return text(line.removesuffix(command)) + code(command)
-    return text(line)
-
-
-def _grids(report: Report) -> Iterator[str]:
-    for grid in grids(report.results):
-        yield f"## {text(grid.title)}"
-        yield _grid(grid)
-    yield LEGEND
+        lines = [text(line) for line in gaps]
+        if command := glance.fp32_command(report):
+            lines = [line.replace(text(command), code(command)) for line in lines]
+        yield bullets(lines)
 
 
 def _grid(grid: Grid) -> str:

@@ -62,19 +62,15 @@ Support = Callable[[Sequence[str], SweepEntry], ObstacleOf]
 def expand(request: JobRequest, axes: AxisResolver, support: Support) -> dict[Point, SweepEntry]:
     entries: dict[Point, SweepEntry] = {}
     for name in request.settings.sweep.name or [None]:
-        _add(entries, _Expansion(request, axes, support).of(name, (), SweepFile()))
+        for point, entry in _Expansion(request, axes, support).of(name, (), SweepFile()):
+            entries[point] = entries[point].joined(entry) if point in entries else entry
+            refuse_above_limit(len(entries))
     # Two sweeps may each give one cell another seed.
     num_seeds = Counter(point._replace(seed=0) for point in entries)
     return {
         point: replace(entry, is_one_of_seeds=True) if num_seeds[point._replace(seed=0)] > 1 else entry
         for point, entry in entries.items()
     }
-
-
-def _add(entries: dict[Point, SweepEntry], more: list[tuple[Point, SweepEntry]]) -> None:
-    for point, entry in more:
-        entries[point] = entries[point].joined(entry) if point in entries else entry
-        refuse_above_limit(len(entries))
 
 
 def _expected_failures(entry: Expectation) -> dict[Check, ExpectedFailure]:
