@@ -1,7 +1,7 @@
 """One point of the matrix, resolved down to plain values."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Literal
 
@@ -104,18 +104,23 @@ class Reload(Record):
     restores_optimizer: bool
 
 
-class Cell(Record):
+class Computation(Record):
+    """What is computed, whichever backend computes it. A cell and its reference both have these."""
+
     model: Model
     dtype: Dtype
     layout: Layout
-    backend: Backend
     input: Input
-    checks: tuple[Check, ...]
     seed: int
+    objective: Objective = Objective()
+
+
+class Cell(Computation):
+    backend: Backend
+    checks: tuple[Check, ...]
     steps: int
     recipe: Recipe
     limits: Limits
-    objective: Objective = Objective()
     tolerances: dict[Check, Tolerance] = {}
     unsupported: dict[Check, str] = {}  # check: reason
     unjudged: dict[Check, str] = {}  # the same
@@ -169,6 +174,12 @@ class Cell(Record):
     def runnable(self) -> tuple[Check, ...]:
         left_out = self.unsupported.keys() | self.unjudged.keys()
         return tuple(check for check in self.checks if check not in left_out)
+
+    def without(self, checks: Collection[Check]) -> "Cell":
+        return self.but(checks=tuple(check for check in self.checks if check not in checks))
+
+    def checks_that_need(self, run: str) -> tuple[Check, ...]:
+        return tuple(check for check in self.runnable if run in CHECK_SPECS[check].runs)
 
     def wants(self, *checks: Check) -> bool:
         return any(check in self.runnable for check in checks)

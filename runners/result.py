@@ -9,11 +9,6 @@ from runners.notes import NoteKind
 
 FORMAT_VERSION = 1
 SHARED_GPU = "cuda-shared"  # the device of a cell whose ranks shared a GPU, so that NCCL did not run
-ALSO = "; also: "  # between the known faults that one check has met
-NO_FLOOR = (
-    "Hugging Face's own model overflows in this dtype, so there is no floor to judge by; "
-    "use bf16, or a dtype file with a lower loss_scale"
-)
 
 
 class Status(StrEnum):
@@ -51,7 +46,8 @@ class Cause(StrEnum):
     """Why a check did not pass, where the code that runs next must know. `reason` has it in words."""
 
     NO_FLOOR = "no_floor"  # Hugging Face's own model overflows in the cell's dtype
-    NOT_FINITE = "not_finite"  # the cell's values are NaN or infinite
+    NOISY_FLOOR = "noisy_floor"  # the floor is so high that zeros would pass
+    SMALL_UPDATE = "small_update"  # the same of an update, which a larger learning rate would mend
     CONTRADICTED = "contradicted"  # the ranks ran in another dtype or layout than the cell names
     FORWARD_DIFFERS = "forward_differs"  # the difference is already there in the forward pass
 

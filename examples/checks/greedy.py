@@ -10,7 +10,7 @@ from runners.declared.phases import FORWARD, Kind
 from runners.judge.assemble import Malformed, whole
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, failures
-from runners.judge.reference.job import floor_key
+from runners.judge.reference.tensors import floor_key
 from runners.result import CheckResult
 
 

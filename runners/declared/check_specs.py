@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from runners.declared.phases import CONTINUED, DECODE, EVERY_STEP, FIRST_STEP, FORWARD, INITIAL, TRAINED, Kind
+from runners.declared.runs import AGAINST, RELOAD, SAMPLER
 
 # The engine methods that a rank calls to get through each phase, in the order in which it ends them.
 _METHODS = {
@@ -23,9 +24,10 @@ _METHODS = {
 class CheckSpec:
     name: str
     records: Mapping[str, set[Kind]]  # what the ranks must record, by phase
+    runs: tuple[str, ...] = ()  # the runs that it needs besides the main one
     needs_layers: bool = False  # the backend must report every layer's output
     needs_replicas: bool = False  # the layout must put something on more than one rank
-    needs_sampler: bool = False  # another backend gets the trained weights
+    compares_all: bool = False  # it judges all that the other checks record, so it is lost with any of them
     is_usual: bool = True  # it runs unless other checks are named
 
     @property
@@ -40,12 +42,16 @@ class CheckSpec:
         return tuple(dict.fromkeys(used))
 
     @property
+    def needs_sampler(self) -> bool:
+        return SAMPLER in self.runs
+
+    @property
     def trains(self) -> bool:
         return "train_step" in self.methods
 
     @property
     def judges_training(self) -> bool:
-        """Whether it holds a loss, a gradient or an update against the truth."""
+        """Whether it compares a loss, a gradient or an update with the truth."""
         return self.trains and not (self.needs_replicas or self.needs_sampler)
 
     @property
@@ -59,7 +65,7 @@ class CheckSpec:
     @property
     def reloads(self) -> bool:
         """Whether a second set of ranks must load what the first has saved."""
-        return CONTINUED in self.records
+        return RELOAD in self.runs
 
     @property
     def last_phase(self) -> str:
@@ -82,10 +88,14 @@ _TABLE = (
         needs_replicas=True,
     ),
     CheckSpec("step", {EVERY_STEP: _OF_AN_UPDATE, TRAINED: {Kind.WEIGHT}}),
-    CheckSpec("reload", {EVERY_STEP: _OF_AN_UPDATE, TRAINED: {Kind.WEIGHT}, CONTINUED: _OF_AN_UPDATE}),
+    CheckSpec(
+        "reload",
+        {EVERY_STEP: _OF_AN_UPDATE, TRAINED: {Kind.WEIGHT}, CONTINUED: _OF_AN_UPDATE},
+        runs=(RELOAD,),
+    ),
     CheckSpec("decode", {DECODE: set()}, is_usual=False),
-    CheckSpec("sync", {TRAINED: {Kind.WEIGHT}}, needs_sampler=True, is_usual=False),
-    CheckSpec(IDENTICAL, {}, is_usual=False),  # it compares what the cell's other checks record
+    CheckSpec("sync", {TRAINED: {Kind.WEIGHT}}, runs=(SAMPLER,), is_usual=False),
+    CheckSpec(IDENTICAL, {}, runs=(AGAINST,), compares_all=True, is_usual=False),
 )
 CHECK_SPECS = {spec.name: spec for spec in _TABLE}
 if TYPE_CHECKING:
@@ -101,6 +111,6 @@ def recorded_by(checks: tuple[str, ...]) -> dict[str, set[Kind]]:
     for check in checks:
         for phase, needed in CHECK_SPECS[check].records.items():
             kinds[phase] = kinds.get(phase, set()) | needed
-    if IDENTICAL in checks and FORWARD in kinds:
+    if FORWARD in kinds and any(CHECK_SPECS[check].compares_all for check in checks):
         kinds[FORWARD].add(Kind.LAYER)  # to name the first module that differs
     return kinds

@@ -48,6 +48,10 @@ def phase_file(folder: Path, phase: str, rank: int) -> Path:
     return folder / f"{phase}.rank{rank}.safetensors"
 
 
+def has_ended(folder: Path, phase: str, num_ranks: int) -> bool:
+    return all(phase_file(folder, phase, rank).exists() for rank in range(num_ranks))
+
+
 class Kind(StrEnum):
     LAYER = "layer"
     LOGITS = "logits"
@@ -64,5 +68,4 @@ class Kind(StrEnum):
     GRAD = "grad"
     WEIGHT = "weight"
     MASTER = "master"
-    UPDATE = "update"
     MISMATCH = "mismatch"  # a weight's difference from the source, in place of its values

@@ -11,6 +11,7 @@ def clean_site(model_types: list[str], like: Site) -> Site:
     """The site of the reference and the judge: no engine is loaded there, and it has at most one GPU."""
     preload = (
         "runners.judge.verdicts",
+        "runners.judge.reference.job",
         "runners.judge.scripts.replay",
         "runners.models.describe.job",
         "runners.models.miniature.weights",
@@ -21,8 +22,9 @@ def clean_site(model_types: list[str], like: Site) -> Site:
 
 def reference_site(cell: Cell, like: Site) -> Site:
     site = clean_site([cell.model.traits.model_type], like)
-    # Any script may bring an adapter.
-    preload = (*site.preload, *["peft"] * bool(cell.model.adapter or cell.backend.script))
+    preload = site.preload
+    if cell.model.adapter or cell.backend.script:  # any script may bring an adapter
+        preload += ("peft",)
     return replace(
         site, preload=preload, env=tf32.variables_in(cell.backend.env) if like.device == "cuda" else {}
     )
@@ -32,7 +34,7 @@ def engine_site(cell: Cell, like: Site) -> Site:
     preload = (
         "runners.backends.rank.job",
         *cell.backend.preload,
-        *["peft"] * bool(cell.model.adapter),
+        *(["peft"] if cell.model.adapter else []),
         *_modeling([cell.model.traits.model_type]),
     )
     return replace(like, backend=cell.backend, preload=preload)

@@ -6,7 +6,7 @@ With MATRIX_STREAM=1 a miniature is beyond all of them, so that a quick run test
 import os
 from dataclasses import dataclass
 
-from runners.cell import Cell
+from runners.cell import Cell, Computation
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ TINY = Footprint(0, 0, 1 << 15, 1 << 12, 8, 1 << 13, 1 << 13, 4)
 FOOTPRINT = TINY if os.environ.get("MATRIX_STREAM") == "1" else Footprint()
 
 
-def is_large(cell: Cell) -> bool:
+def is_large(cell: Computation) -> bool:
     return 8 * cell.model.traits.num_parameters > FOOTPRINT.held_model_bytes
 
 

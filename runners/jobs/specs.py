@@ -1,4 +1,4 @@
-"""The specs of the jobs that make up a cell, and what they hand back."""
+"""The specs of the jobs: all that each is given."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -7,8 +7,8 @@ from pydantic import Field
 
 from runners.base.records import Record
 from runners.cell import Backend, Cell, Device, Input, Model, Reload
+from runners.jobs.reference import ReferenceSpec
 from runners.parameters import Parameter
-from runners.result import CheckResult, DtypeCost
 from runners.traits import Traits
 
 
@@ -85,8 +85,10 @@ class CellJob(BaseJob):
     device: Device
 
 
-class ReferenceJob(CellJob):
+class ReferenceJob(BaseJob):
     kind: Literal["reference"] = "reference"
+    spec: ReferenceSpec
+    device: Device
     weights: Path
 
 
@@ -104,14 +106,8 @@ class RankJob(CellJob):
 class HandoverJob(CellJob):
     kind: Literal["handover"] = "handover"
     weights: Path
-    ranks: Path
+    trace: Path
     handover: Path
-
-
-class SyncFolders(Record):
-    handover: Path
-    sampler: Path
-    rescored: Path
 
 
 class ScriptJob(CellJob):
@@ -120,84 +116,20 @@ class ScriptJob(CellJob):
     shares_gpus: bool = False
 
 
-def progress_file(folder: Path, rank: int) -> Path:
-    """It says in a few words how far a script has come, in case it hangs."""
-    return folder / f"progress{rank}.txt"
-
-
 class ReplayJob(CellJob):
     kind: Literal["replay"] = "replay"
     weights: Path
-    ranks: Path
-
-
-class Replayed(Record):
-    cell: Cell  # as the script really ran it, with the checks that can be judged
-    results: tuple[CheckResult, ...]  # of the others
-    notes: tuple[str, ...] = ()
-
-
-class RankReport(Record):
-    engine: dict[str, str]
-    called: tuple[str, ...]
-    notes: tuple[str, ...]
-    objections: dict[str, str]
-    doubts: tuple[str, ...] = ()  # why what was loaded may be another model
-    unread_options: dict[str, str] = {}  # the error for each, if no other rank read it
-    fusions: dict[str, bool] = {}  # for each that was turned on, whether its kernel ran on this rank
-    tf32: bool
-
-
-class TwinFolders(Record):
-    ranks: Path
-    reloaded: Path
-    sync: SyncFolders
-    reload: Reload | None
+    trace: Path
 
 
 class JudgeJob(CellJob):
     kind: Literal["judge"] = "judge"
     weights: Path
     reference: Path
-    ranks: Path
-    reloaded: Path
-    reload: Reload | None
+    traces: dict[str, Path]  # by the name of the run
     dump: Path
-    sync: SyncFolders | None = None
-    twin: TwinFolders | None = None
+    unknown_loss: str | None = None  # why matrix cannot say whether a script's loss is right
     can_lower_clip: bool = False  # in another run
-
-
-class StrongerRun(Record):
-    """What `step` needs, where it would have passed a fault."""
-
-    rate_factor: float
-    decay_factor: float
-    clip_factor: float
-    levels_rates: bool
-    steps: int
-    missed: str  # that fault
-
-
-class Verdicts(Record):
-    checks: tuple[CheckResult, ...]
-    dtype_cost: DtypeCost | None
-    notes: tuple[str, ...]
-    num_positions: int | None = None
-    num_trained_positions: int | None = None
-    without_dropout: bool = False
-    has_nan_forward: bool = False  # a forward pass was not finite, and no overflow came before it
-    stronger_run: StrongerRun | None = None
-
-
-class Clip(Record):
-    """The gradient clipping threshold, which the reference chooses for itself and the ranks."""
-
-    threshold: float
-
-
-class FloorSettings(Record):
-    tf32: bool
 
 
 Job = Annotated[

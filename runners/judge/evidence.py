@@ -1,4 +1,4 @@
-"""The inputs of a cell's checks: what its ranks recorded, the source weights and the reference."""
+"""The inputs of a cell's checks: its traces, the source weights and the reference."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -9,61 +9,61 @@ import torch
 from torch import Tensor
 
 from runners.cell import Cell, Check
-from runners.declared.phases import FIRST_STEP, FORWARD, UNTRAINED, phase_file, step_phase
-from runners.jobs.specs import JudgeJob, StrongerRun
+from runners.declared.phases import FIRST_STEP, FORWARD, UNTRAINED
+from runners.declared.runs import MAIN
+from runners.jobs.outputs import StrongerRun
+from runners.jobs.reference import ReferenceSpec
+from runners.jobs.specs import JudgeJob
 from runners.judge.assemble import Assembly, Malformed, whole
 from runners.judge.compare.activations import Comparer
 from runners.judge.compare.routing import read_routing, regrets, same_routing
 from runners.judge.findings import Finding, broken
-from runners.judge.reference.job import Comparison, Reference
-from runners.judge.reference.model import Routing
+from runners.judge.reference.comparison import Comparison, truth_of
+from runners.judge.reference.model import ReferenceModel, Routing
 from runners.judge.reference.optimizer import Replay
-from runners.judge.reference.plan import first_tokens, read_plan
+from runners.judge.reference.tensors import Reference
 from runners.models.batch import Batch
 from runners.models.checkpoint.source import Source, open_source
-from runners.models.inputs.long_row import read_long_row, with_long_row
+from runners.models.inputs.long_row import with_long_row
+from runners.notes import not_witnessed
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
+from runners.trace.reader import Trace
 
 _FEW_PARAMETERS = 2_000_000  # several checks read the same tensors, which for such a model are kept
 
 
 class Evidence:
     def __init__(self, job: JudgeJob, num_redraws: int = 0) -> None:
-        self.job, self.cell, self.num_redraws = job, job.cell, num_redraws
+        self.job = job
+        self.cell = job.cell
+        self.num_redraws = num_redraws
         self.traits = job.cell.model.traits
         self.source = open_source(job.cell, job.weights)
         self.shared = Reference.open(job.reference)
-        self.training = read_plan(job.cell, job.reference, self.shared.clip)
-        self.plan = self.training.steps
-        self.batch = self.plan[0].batch
-        self.long_row = read_long_row(job.reference)
+        self.traces = {run: Trace(folder) for run, folder in job.traces.items()}
+        self.trace = self.traces[MAIN]
+        self.steps = self.trace.steps
+        self.batch = self.trace.batch
+        self.long_row = self.trace.first.long_row
         self.forward_batch = with_long_row(self.batch, self.long_row)
         self.stronger_run: StrongerRun | None = None
         self.comparers: dict[Check, Comparer] = {}
         self.notes: list[str] = []
-        self._recordings: dict[str, Recording] = {}
         self._assembled: dict[tuple[Recording, Kind, str], Assembly] = {}
-        # The optimizer's state and the masters after the last step, once a check has followed all steps.
+        # The optimizer's state and the master weights after the last step, once a check has followed all.
         self.replayed: tuple[Replay, Mapping[str, Tensor]] | None = None
 
     def not_witnessed(self, what: str, why: str) -> None:
-        self.notes.append(f"Not witnessed on {self.cell.backend.in_notes}: {what}, because {why}.")
+        self.notes.append(not_witnessed(self.cell.backend.in_notes, f"{what}, because {why}"))
 
     def has(self, phase: str) -> bool:
-        """Whether every rank has ended this phase."""
-        return all(
-            phase_file(self.job.ranks, phase, rank).exists() for rank in range(self.cell.layout.num_ranks)
-        )
+        return self.trace.has(phase)
 
     def ranks(self, phase: str) -> Recording:
-        if phase not in self._recordings:
-            batches = {step_phase(number): step.batch for number, step in enumerate(self.plan)}
-            num_ranks = self.cell.layout.num_ranks
-            firsts = first_tokens(batches.get(phase, self.batch), num_ranks)
-            self._recordings[phase] = Recording.open(self.job.ranks, phase, num_ranks, firsts)
-        return self._recordings[phase]
+        """What the main run's ranks recorded in this phase."""
+        return self.trace.recording(phase)
 
     def parameter(self, recording: Recording, kind: Kind, name: str, truth: Tensor | None = None) -> Assembly:
         """The values may be shared, so they must not be changed."""
@@ -125,8 +125,13 @@ class Evidence:
         """The truth and the floor, for steps that start from the cell's own weights."""
         return self.compare(self.cell, self.source, self.batch)
 
-    def compare(self, cell: Cell, source: Source, batch: Batch) -> Comparison:
-        return Comparison(cell, source, self.job.device, batch, num_redraws=self.num_redraws)
+    def compare(self, cell: Cell, source: Source, batch: Batch, with_floor: bool = True) -> Comparison:
+        return Comparison(
+            ReferenceSpec.of(cell), source, self.job.device, batch, with_floor, self.num_redraws
+        )
+
+    def truth(self, cell: Cell, source: Source) -> ReferenceModel:
+        return truth_of(ReferenceSpec.of(cell), source, self.job.device).in_fp64()
 
     def comparer(self, check: Check, reference: Reference | None = None) -> Comparer:
         self.comparers[check] = Comparer(
@@ -161,7 +166,7 @@ class Evidence:
             )
         if all(same_routing(routing, self.shared.routing(phase)) for phase, routing in follow.items()):
             return self.shared
-        comparison = Comparison(self.cell, self.source, self.job.device, self.batch, with_floor=False)
+        comparison = self.compare(self.cell, self.source, self.batch, with_floor=False)
         return Reference(comparison.run(follow, self.long_row).truth, self.shared.floors, self.shared.clip)
 
     def routing_findings(self, phase: str) -> list[Finding]:

@@ -6,7 +6,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from runners.result import NO_FLOOR, CheckResult, Series, Status
+from runners.result import Cause, CheckResult, Series, Status
+
+_NO_FLOOR = (
+    "Hugging Face's own model overflows in this dtype, so there is no floor to judge by; "
+    "use bf16, or a dtype file with a lower loss_scale"
+)
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,8 @@ class Finding:
     is_relative: bool = False  # whether `error` is relative, so that all zeros would score 1
     rule: str = ""  # the name of the limit
     subject: str = ""  # what was measured, such as "its gradient"
+    is_of_update: bool = False  # a larger learning rate would lower its floor
+    cause: Cause | None = None
 
     @property
     def ratio(self) -> float | None:
@@ -39,6 +46,11 @@ def broken(where: str, what: object) -> Finding:
     return Finding(where, str(what), math.inf)
 
 
+def contradiction(where: str, what: str) -> Finding:
+    """The ranks ran in another layout or dtype than the cell names."""
+    return Finding(where, what, math.inf, cause=Cause.CONTRADICTED)
+
+
 def not_finite(where: str, what: str) -> Finding:
     return Finding(where, what, math.nan)
 
@@ -48,31 +60,31 @@ def failures(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def explained(findings: Iterable[Finding], cause: str | None) -> list[Finding]:
+    """Adds the cause to the reason of each finding that fails."""
     return [
-        replace(each, what=f"{each.what}; {cause}") if cause and each.excess > 1 else each
-        for each in findings
+        replace(finding, what=f"{finding.what}; {cause}") if cause and finding.excess > 1 else finding
+        for finding in findings
     ]
 
 
 def conclude(
     check: str, findings: Sequence[Finding], series: dict[str, Series] | None = None, first: bool = False
 ) -> CheckResult:
-    """Report the worst finding; with `first`, the first that fails."""
+    """A check's verdict. It reports the worst finding; with `first`, the first that fails."""
     if not findings:
         return CheckResult(check=check, status=Status.FAIL, reason="the backend reported nothing to compare")
-    if overflowed := [each for each in findings if each.floor is not None and not math.isfinite(each.floor)]:
-        return CheckResult(check=check, status=Status.ERROR, where=overflowed[0].where, reason=NO_FLOOR)
+    for finding in findings:
+        if finding.floor is not None and not math.isfinite(finding.floor):
+            return CheckResult(
+                check=check, status=Status.ERROR, where=finding.where, reason=_NO_FLOOR, cause=Cause.NO_FLOOR
+            )
     failed = failures(findings)
-    if not failed and (noise := noise_that_hides_everything(findings)):
-        floor, subject = noise
-        fix = "raise the rate" if "update" in subject else "lower lr= or use fp32"
-        reason = f"the floor is {min(floor, 100):.0%} of the signal, so zeros would pass; {fix}"
-        return CheckResult(check=check, status=Status.ERROR, reason=reason)
-    chosen = (
-        failed[0]
-        if failed and first
-        else max(findings, key=lambda each: (each.excess, each.floor is not None))
-    )
+    if not failed and (too_noisy := _too_noisy(check, findings)):
+        return too_noisy
+    if failed and first:
+        chosen = failed[0]
+    else:
+        chosen = max(findings, key=lambda finding: (finding.excess, finding.floor is not None))
     # When a bit-exact check passes, every error is 0, so there is no worst place to name.
     is_quiet = not failed and chosen.floor is None
     return CheckResult(
@@ -86,10 +98,11 @@ def conclude(
         mean_abs=chosen.mean_abs,
         where="" if is_quiet else chosen.where,
         reason=chosen.what if failed else "",
+        cause=chosen.cause if failed else None,
         largest_error=max(map(_bounded_error, failed), default=None),
         has_nan=any(math.isnan(bad.error) or not math.isfinite(bad.max_abs or 0) for bad in failed),
         ratios=_largest_ratios(findings),
-        series={title: each.rounded(_digits(title)) for title, each in (series or {}).items()},
+        series={title: plot.rounded(_digits(title)) for title, plot in (series or {}).items()},
     )
 
 
@@ -102,20 +115,27 @@ def _digits(title: str) -> int:
 
 
 def _largest_ratios(findings: Sequence[Finding]) -> dict[str, float]:
-    ranked = sorted((each for each in findings if each.rule), key=lambda each: each.excess)
-    return {each.rule: each.ratio or 0.0 for each in ranked}
+    ranked = sorted((finding for finding in findings if finding.rule), key=lambda finding: finding.excess)
+    return {finding.rule: finding.ratio or 0.0 for finding in ranked}
 
 
 def _bounded_error(finding: Finding) -> float:
     return math.inf if finding.floor is None or math.isnan(finding.error) else finding.error
 
 
-def noise_that_hides_everything(findings: Sequence[Finding]) -> tuple[float, str] | None:
+def _too_noisy(check: str, findings: Sequence[Finding]) -> CheckResult | None:
+    """An error, if the floors of some subject are so high that all zeros would pass."""
     by_subject = defaultdict(list)
-    for each in findings:
-        if each.is_relative and each.floor and each.limit:
-            by_subject[each.subject].append((each.floor, each.limit))
-    for subject, relative in by_subject.items():
-        if statistics.median(floor * limit for floor, limit in relative) >= 1:
-            return statistics.median(floor for floor, _ in relative), subject
+    for finding in findings:
+        if finding.is_relative and finding.floor and finding.limit:
+            by_subject[finding.subject].append((finding.floor, finding.limit, finding.is_of_update))
+    for relative in by_subject.values():
+        if statistics.median(floor * limit for floor, limit, _ in relative) < 1:
+            continue
+        floor = statistics.median(floor for floor, _, _ in relative)
+        is_of_update = any(flag for _, _, flag in relative)
+        fix = "raise the rate" if is_of_update else "lower lr= or use fp32"
+        reason = f"the floor is {min(floor, 100):.0%} of the signal, so zeros would pass; {fix}"
+        cause = Cause.SMALL_UPDATE if is_of_update else Cause.NOISY_FLOOR
+        return CheckResult(check=check, status=Status.ERROR, reason=reason, cause=cause)
     return None

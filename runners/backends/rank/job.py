@@ -1,4 +1,4 @@
-"""The job of one rank: join the others, build the engine, exercise it and report."""
+"""The job of one rank: join the others, build the engine, put it through its phases, and report."""
 
 import os
 from collections.abc import Callable
@@ -12,10 +12,11 @@ from runners.backends.options.idle import note_idle
 from runners.backends.options.reads import watch_options
 from runners.backends.options.refusals import report_file_mismatches
 from runners.backends.protocol import Engine, Setup
-from runners.backends.rank.phases import Exercise
+from runners.backends.rank.phases import PhaseRunner
 from runners.backends.rank.rates import RaisedRates
 from runners.base.import_path import resolve
-from runners.jobs.specs import CellJob, RankJob, RankReport, ScriptJob
+from runners.jobs.outputs import RankReport, report_file
+from runners.jobs.specs import CellJob, RankJob, ScriptJob
 from runners.launch.gpu.cuda import require_cuda
 from runners.launch.gpu.staging import STAGED_BACKEND, stage_through_host
 from runners.launch.gpu.tf32 import uses_tf32
@@ -44,7 +45,7 @@ def run(job: RankJob) -> None:
     watch = CallWatch(backend.must_call)
     watch.start()
     try:
-        Exercise(job, engine, setup).run()
+        PhaseRunner(job, engine, setup).run()
     finally:
         if close := getattr(engine, "close", None):
             close()
@@ -60,7 +61,7 @@ def run(job: RankJob) -> None:
         fusions={name: name in setup.notes.called_kernels for name in setup.notes.fusions},
         tf32=uses_tf32(job.device),
     )
-    report.write(job.folder / f"rank{dist.get_rank()}.json")
+    report.write(report_file(job.folder, dist.get_rank()))
     # Wait for all ranks, because one that exits early would break transfers that its peers still have open.
     dist.barrier()
 

@@ -26,28 +26,43 @@ from runners.declared.phases import (
     TRAINED,
     WEIGHTS_ONLY,
     continued_phase,
-    phase_file,
     step_phase,
 )
 from runners.generation import Rollout, rollout_file
+from runners.jobs.outputs import BATCH
 from runners.jobs.specs import RankJob
 from runners.models.checkpoint.source import open_source
 from runners.models.inputs.long_row import read_long_row
 from runners.models.rollouts import make_request, scored_batch
 from runners.observe.pieces import Kind, Piece
-from runners.observe.product_counts import counting_work, work_file
 from runners.observe.sink import Sink
+from runners.trace.records import RankStep, RankTrace
+from runners.trace.writer import TraceWriter
 
 
-class Exercise:
+class PhaseRunner:
     """Beside what the checks compare, it records the outlines and counts that witness layout and dtype."""
 
     def __init__(self, job: RankJob, engine: Engine, setup: Setup) -> None:
-        self.job, self.engine, self.setup = job, engine, setup
-        self.cell, self.recorded = job.cell, job.cell.recorded
+        self.job = job
+        self.engine = engine
+        self.setup = setup
+        self.cell = job.cell
+        self.recorded = job.cell.recorded
+        self.long_row = None if job.reload else read_long_row(job.batch.parent)
+        record = RankTrace(
+            layout=setup.layout,
+            steps=tuple(_planned_steps(job)),
+            given_batch=setup.batch,
+            long_row=self.long_row,
+            reload=job.reload,
+            update=job.update,
+        )
+        self.trace = TraceWriter(job.folder, dist.get_rank(), record)
         self._reports_weights = hasattr(engine, "weights")
 
     def run(self) -> None:
+        self.trace.save_record()
         if self.job.reload:
             self._reload()
             return
@@ -66,8 +81,7 @@ class Exercise:
         if self.cell.saves_and_reloads:
             self.job.checkpoint.mkdir(exist_ok=True)
             self.engine.save(self.job.checkpoint)
-            if self.cell.reloads[0].restores_optimizer:
-                self._continue(self.cell.recipe.num_continued_steps)
+            self._continue()
         # A merged model cannot be saved with its adapter, or train any further.
         if TRAINED in self.recorded and self.cell.model.adapter:
             self._record_merged()
@@ -123,15 +137,15 @@ class Exercise:
     def _forward(self, kinds: Collection[Kind]) -> None:
         with self._phase(FORWARD, kinds, self._outlined_by_token(Kind.LOGITS)) as sink, torch.no_grad():
             self.engine.forward(self.setup.batch, sink)
-            if not self.job.reload and (long_row := read_long_row(self.job.batch.parent)):
+            if self.long_row:
                 with sink.numbering_from(self.setup.batch.num_tokens):
-                    self.engine.forward(long_row, sink)
+                    self.engine.forward(self.long_row, sink)
 
     def _decode(self) -> None:
         rollout = self._generate(DECODE)
         if self.job.update:
             self.engine.update_weights(self.job.update)
-            scored_batch(self._generate(SYNCED)).write(self.job.folder / "batch.json")
+            scored_batch(self._generate(SYNCED)).write(self.job.folder / BATCH)
         elif "forward" in spec_of(self.cell.backend).methods:
             with self._phase(RESCORED, {Kind.LOGITS}) as sink, torch.no_grad():
                 self.engine.forward(scored_batch(rollout), sink)
@@ -146,11 +160,9 @@ class Exercise:
         return rollout
 
     def _step(self, phase: str, kinds: Collection[Kind]) -> None:
-        outlined = set()
-        if phase == FIRST_STEP:
-            outlined = self._outlined_by_token(Kind.TOKEN_LOSS) | (
-                {Kind.MASTER} if self.cell.layout.zero else set()
-            )
+        outlined = self._outlined_by_token(Kind.TOKEN_LOSS) if phase == FIRST_STEP else set()
+        if phase == FIRST_STEP and self.cell.layout.zero:
+            outlined.add(Kind.MASTER)
         with self._phase(phase, kinds, outlined) as sink:
             self.engine.train_step(self.setup.batch, sink)
             if Kind.MASTER in kinds:
@@ -159,12 +171,13 @@ class Exercise:
                 self._outline_weights(sink, Kind.MASTER)
 
     def _outlined_by_token(self, kind: Kind) -> set[Kind]:
-        layout = self.cell.layout
-        return {
-            each
-            for each, is_needed in {kind: layout.dp * layout.cp > 1, Kind.LAYER: layout.sp}.items()
-            if is_needed
-        }
+        """The kinds whose outlines show how the ranks share out the tokens."""
+        layout, outlined = self.cell.layout, set()
+        if layout.dp * layout.cp > 1:
+            outlined.add(kind)
+        if layout.sp:
+            outlined.add(Kind.LAYER)
+        return outlined
 
     def _record_weights(self, phase: str, kinds: Collection[Kind]) -> None:
         with self._phase(phase, kinds) as sink:
@@ -172,12 +185,11 @@ class Exercise:
             if Kind.MASTER in kinds:
                 sink.extend(Kind.MASTER, self.engine.weights(master=True))
 
-    def _continue(self, num_steps: int) -> None:
-        for step in range(num_steps):
+    def _continue(self) -> None:
+        for step in range(_num_continued_steps(self.job)):
             self._step(continued_phase(step), self.recorded[CONTINUED])
 
     def _reload(self) -> None:
-        assert self.job.reload
         source = self.setup.source
         for piece in self.engine.weights():
             values = piece.tensor if piece.held is None else piece.tensor[piece.held]
@@ -189,7 +201,7 @@ class Exercise:
         self.engine.load(self.job.checkpoint)
         self._record_weights(INITIAL, {Kind.WEIGHT})
         self._forward({Kind.LOGITS})
-        self._continue(self.cell.recipe.num_continued_steps if self.job.reload.restores_optimizer else 1)
+        self._continue()
         # The steps have moved the masters, so they are stale unless this load refreshes them.
         if load_weights := getattr(self.engine, "load_weights", None):
             with suppress(NotImplementedError):
@@ -201,9 +213,30 @@ class Exercise:
         self, name: str, kinds: Collection[Kind] = (), outlined: Collection[Kind] = ()
     ) -> Iterator[Sink]:
         print(f"matrix: phase {name}", flush=True)
-        sink, place = Sink({Kind.ROUTING, *kinds}, outlined), (self.job.folder, name, dist.get_rank())
+        sink = Sink({Kind.ROUTING, *kinds}, outlined)
         counts = name in (FORWARD, DECODE, FIRST_STEP) and not self.job.reload
-        with counting_work(self.cell, sink, work_file(*place)) if counts else nullcontext():
+        with self.trace.counting_products(self.cell, name, sink) if counts else nullcontext():
             yield sink
-        sink.save(phase_file(*place))
+        self.trace.save_phase(name, sink)
         sink.pieces.clear()
+
+
+def _planned_steps(job: RankJob) -> Iterator[RankStep]:
+    recipe, num_steps = job.cell.recipe, job.cell.num_steps
+    if not job.reload:
+        for number in range(num_steps):
+            yield RankStep(phase=step_phase(number), rate=recipe.rate(number), clip=job.clip)
+    starts_afresh = job.reload and not job.reload.restores_optimizer
+    for number in range(_num_continued_steps(job)):
+        rate = recipe.rate(0 if starts_afresh else num_steps + number)
+        yield RankStep(phase=continued_phase(number), rate=rate, clip=job.clip)
+
+
+def _num_continued_steps(job: RankJob) -> int:
+    """After a save or a load. Without the optimizer's state, only the run that loads takes a step."""
+    cell = job.cell
+    if not cell.saves_and_reloads:
+        return 0
+    if cell.reloads[0].restores_optimizer:
+        return cell.recipe.num_continued_steps
+    return 1 if job.reload else 0

@@ -13,21 +13,25 @@ import torch
 
 from runners.backends.hooks.patches import CallWatch, add_plugin_paths, apply_patches
 from runners.backends.rank.job import join_ranks, take_device
+from runners.backends.script.adapter import ModelAdapter
 from runners.backends.script.hosting.devices import join_when_asked, treat_cpus_as_devices
 from runners.backends.script.hosting.launch import run_script
 from runners.backends.script.hosting.offline import keep_to_this_machine
+from runners.backends.script.recording.hf_adapter import HfAdapter
 from runners.backends.script.recording.recorder import Recorder
 from runners.backends.script.steps.torch_steps import TorchSteps
 from runners.backends.script.wrapping import RaisedInHook, around, ours
 from runners.base.records import write_atomically
 from runners.confinement import journal
 from runners.errors import UsageError, summarize
-from runners.jobs.specs import RankReport, ScriptJob, progress_file
+from runners.jobs.outputs import RankReport, progress_file, report_file
+from runners.jobs.specs import ScriptJob
 from runners.launch.gpu.tf32 import uses_tf32
 from runners.models.checkpoint.model_folder import likely_padding, make_model_folder
 from runners.models.hf.adapters import reveal_new_adapters
-from runners.models.training.transcript import transcript_file
+from runners.notes import not_tested
 from runners.recipe import CannotFollow
+from runners.trace.records import trace_file
 
 
 class _Enough(BaseException):
@@ -45,16 +49,15 @@ class _ScriptRank:
         self.rank = int(os.environ["RANK"])
         add_plugin_paths(self.cell.backend)
         apply_patches(self.cell.backend.patches.before_build)
-        self.recorder = Recorder(job, self.rank, self._after_step)
+        self.adapter: ModelAdapter = HfAdapter(self.cell.model.traits)
+        self.recorder = Recorder(job, self.rank, self.adapter, self._after_step)
+        self.trace = self.recorder.trace
         self.calls = CallWatch(self.cell.backend.must_call)
-        self.notes: list[str] = []
 
     def run(self) -> None:
         self._set_hooks()
         model = make_model_folder(self.cell.model, self.job.weights, self.job.folder / f"given{self.rank}")
-        self.recorder.transcript = self.recorder.transcript.but(
-            padding_ids=likely_padding(self.cell.model, model)
-        )
+        self.trace.update(padding_ids=likely_padding(self.cell.model, model))
         (scratch := self.job.folder / "scratch").mkdir(exist_ok=True)
         self._note_progress()
         self.calls.start()
@@ -71,7 +74,7 @@ class _ScriptRank:
                 raise
             traceback.print_exc()
             raise UsageError(f"the script {_describe_end(error)} {self._progress()}") from None
-        if not (self.recorder.transcript.steps or self.recorder.transcript.obstacle):
+        if not (self.trace.record.steps or self.trace.record.obstacle):
             raise UsageError(self._why_no_step())
         self._report()
 
@@ -91,7 +94,7 @@ class _ScriptRank:
             traceback.print_exc()
             what = f"matrix's own hook raised {summarize(error)[:400].rstrip('.')}, {self._progress()}"
             raise UsageError(f"{what}. That is a fault of matrix, and says nothing of the script") from None
-        self.recorder.transcript = self.recorder.transcript.but(obstacle=str(error))
+        self.trace.update(obstacle=str(error))
 
     def _set_hooks(self) -> None:
         recorder, steps = self.recorder, TorchSteps(self.recorder, self.cell.recipe.clip_factor)
@@ -163,14 +166,14 @@ class _ScriptRank:
         self._report()
         # A rank that left early would break the transfers that its peers still have open.
         while not all(
-            transcript_file(self.job.folder, rank).exists() for rank in range(self.cell.layout.num_ranks)
+            trace_file(self.job.folder, rank).exists() for rank in range(self.cell.layout.num_ranks)
         ):
             time.sleep(0.02)
         raise _Enough
 
     def _progress(self) -> str:
         recorder = self.recorder
-        if num_steps := len(recorder.transcript.steps):
+        if num_steps := len(self.trace.record.steps):
             return f"after step {num_steps}"
         if recorder.watch.passes:
             return "in its first step"
@@ -182,7 +185,7 @@ class _ScriptRank:
     def _why_no_step(self) -> str:
         watch, kind = self.recorder.watch, self.cell.model.traits.model_type
         if not watch.has_model:
-            others = f", only {watch.built[-1]}" if watch.built else ""
+            others = f", only {self.adapter.built[-1]}" if self.adapter.built else ""
             return (
                 f"the script ended and built no model of the type {kind}{others}. It must load {{model}} "
                 "with transformers, in the process that it is started in"
@@ -200,26 +203,22 @@ class _ScriptRank:
             notes.append(f"Dropout was turned off in {name}, as it is in the truth.")
         if recorder.num_idle_passes:
             notes.append(
-                f"No backward pass reached some forward passes of {name}, so they were not replayed."
+                not_tested(
+                    f"No backward pass reached some forward passes of {name}, so they were not replayed."
+                )
             )
         notes += journal.notes(self.job.folder, name)
-        model = recorder.model.model if recorder.model else None
-        details = (
-            {"layer_spec": "transformers", "attention": str(model.config._attn_implementation)}
-            if model
-            else {}
-        )
-        if held := recorder.transcript.model:
+        details = recorder.model.details if recorder.model else {}
+        if held := self.trace.record.model:
             details["zero_stage"] = str(held.zero_stage)
         report = RankReport(
             engine=details,
             called=tuple(self.calls.called),
             notes=tuple(notes),
-            objections={},
             tf32=uses_tf32(self.job.device),
         )
-        report.write(self.job.folder / f"rank{self.rank}.json")
-        recorder.transcript.write(transcript_file(self.job.folder, self.rank))
+        report.write(report_file(self.job.folder, self.rank))
+        self.trace.save_record()
 
 
 def _listed(tensors: Any) -> list[Any]:

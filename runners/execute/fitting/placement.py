@@ -41,7 +41,7 @@ class Placement:
                 break
             if lost := [check for check in cell.runnable if check in costliest]:
                 skipped |= dict.fromkeys(lost, reworded(reason, reason + self._depth_that_fits(cell, folder)))
-            cell = cell.but(checks=tuple(check for check in cell.checks if check not in skipped))
+            cell = cell.without(skipped)
         return cell, skipped
 
     def device_label(self, cell: Cell) -> str:

@@ -10,7 +10,7 @@ from dataclasses import replace
 from runners.cell import Cell, Device
 from runners.declared.check_specs import IDENTICAL
 from runners.execute.measurement import Measurement
-from runners.result import CheckResult, Status
+from runners.result import Cause, CheckResult, Status
 
 _PATCH = "runners.launch.gpu.cuda.use_deterministic_kernels"
 _VARIABLES = {
@@ -44,14 +44,11 @@ def without_noise(
 
 def _may_be_noise(cell: Cell, result: CheckResult) -> bool:
     assert cell.twin
-    ours, theirs, traits = cell.backend, cell.twin.backend, cell.model.traits
+    ours, theirs = cell.backend, cell.twin.backend
     # A backend is held against itself to ask whether it is deterministic as it stands.
     if result.status is not Status.FAIL or (ours.name, ours.pip) == (theirs.name, theirs.pip):
         return False
-    is_in_the_forward_pass = result.where == traits.anatomy.head or any(
-        name.startswith(f"{result.where}.") for name in traits.parameters.parameters
-    )
-    return bool(traits.moe_layers) or not is_in_the_forward_pass
+    return bool(cell.model.traits.moe_layers) or result.cause is not Cause.FORWARD_DIFFERS
 
 
 def _deterministic(cell: Cell) -> Cell:

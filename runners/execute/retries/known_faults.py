@@ -9,10 +9,11 @@ from packaging.specifiers import SpecifierSet
 
 from runners.base.dotted import merge_options, value_at
 from runners.cell import Cell, Check, Device, ExpectedFailure, KnownFault, Workaround
-from runners.result import ALSO, CheckResult, Status
+from runners.result import CheckResult, Status
 
 Results = Mapping[str, CheckResult]
 Measure = Callable[[Cell], Results]
+_ALSO = "; also: "
 
 # The conditions on a cell's model, input and recipe that a known fault can list under `traits`.
 FAULT_TRAITS = {
@@ -78,24 +79,24 @@ def _take_workaround(cell: Cell, way: Workaround) -> Cell:
     )
 
 
-def weigh(
+def apply_known_faults(
     cell: Cell, faults: Sequence[KnownFault], results: Results, measure: Measure
 ) -> dict[str, CheckResult]:
     """Marks the results that accepted faults cover as `xfail` or `xpass`. Any other fault is only named."""
-    weighed = _excuse(cell, [fault for fault in faults if fault.is_accepted], results, measure)
+    marked = _excuse(cell, [fault for fault in faults if fault.is_accepted], results, measure)
     suspects = {}
     for check, result in results.items():
         listed = [fault for fault in faults if check in fault.checks]
         unaccepted = [fault for fault in listed if not fault.is_accepted]
-        if weighed[check].status.fails_run() and any(_could_cause(result, fault) for fault in unaccepted):
+        if marked[check].status.fails_run() and any(_could_cause(result, fault) for fault in unaccepted):
             suspects[check] = listed
     for check, again in _run_controls(cell, suspects, measure).items():
         unaccepted = [fault for fault in suspects[check] if not fault.is_accepted]
         if again.status is Status.PASS:
-            weighed[check] = _blamed(results[check], unaccepted)
+            marked[check] = _blamed(results[check], unaccepted)
         else:
-            weighed[check] = _still_wrong(results[check], again, unaccepted[0])
-    return weighed
+            marked[check] = _still_wrong(results[check], again, unaccepted[0])
+    return marked
 
 
 def _excuse(
@@ -105,31 +106,32 @@ def _excuse(
 
     So if it has a workaround, the cell runs again with that, and the check must then pass.
     """
-    weighed = dict(results)
+    marked = dict(results)
     listing = {check: [fault for fault in faults if check in fault.checks] for check in results}
     covering: dict[Check, KnownFault] = {}
     for check, result in results.items():
         certain = [fault for fault in listing[check] if fault.strict]
         # A near miss that was cleared may have been the fault.
         if certain and result.status is Status.PASS and not result.first_ratio:
-            weighed[check] = _foreseen(result, certain[-1].reason)
+            marked[check] = _foreseen(result, certain[-1].reason)
         elif fault := next((fault for fault in listing[check] if _covers(fault, result)), None):
             covering[check] = fault
         elif listing[check] and result.status is Status.FAIL:
-            weighed[check] = _past_bound(result, max(listing[check], key=lambda fault: fault.max_error))
+            marked[check] = _past_bound(result, max(listing[check], key=lambda fault: fault.max_error))
     measured = _run_controls(cell, {check: listing[check] for check in covering}, measure)
     for check, fault in covering.items():
         again = measured.get(check, results[check])
         unavoided = [other for other in listing[check] if check not in measured or not other.workaround]
         if again.status is Status.PASS:
-            reason = _name_all(fault, listing[check]) + _caveat(cell, _control(cell, listing[check]))
-            weighed[check] = _foreseen(results[check].but(status=Status.FAIL), reason)
+            *others, last = _all_reasons(fault, listing[check])
+            caveat = _caveat(cell, _control(cell, listing[check]))
+            marked[check] = _foreseen(results[check].but(status=Status.FAIL), *others, last + caveat)
         elif left := next((other for other in unavoided if _covers(other, again)), None):
             doubt = f"a second fault with an error up to {left.max_error:g} is not ruled out"
-            weighed[check] = _foreseen(results[check], f"{left.reason}; no workaround avoids it, so {doubt}")
+            marked[check] = _foreseen(results[check], f"{left.reason}; no workaround avoids it, so {doubt}")
         else:
-            weighed[check] = _still_wrong(results[check], again, fault)
-    return weighed
+            marked[check] = _still_wrong(results[check], again, fault)
+    return marked
 
 
 def _run_controls(cell: Cell, faults: Mapping[Check, Sequence[KnownFault]], measure: Measure) -> Results:
@@ -152,7 +154,8 @@ def _still_wrong(first: CheckResult, again: CheckResult, fault: KnownFault) -> C
 
 def _blamed(result: CheckResult, faults: Sequence[KnownFault]) -> CheckResult:
     """The check passed with these faults avoided, so any of them may have had a part in its failure."""
-    named = _name_all(faults[0], faults)
+    reasons = _all_reasons(faults[0], faults)
+    named = _ALSO.join(reasons)
     ways = [fault.workaround for fault in faults if fault.workaround]
     patches = ", ".join(dict.fromkeys(patch for way in ways for patch in way.after_build))
     names = ", ".join(dict.fromkeys(fault.name for fault in faults if fault.name))
@@ -161,17 +164,17 @@ def _blamed(result: CheckResult, faults: Sequence[KnownFault]) -> CheckResult:
         f"its workaround, patches: {{after_build: [{patches}]}}, which your training must then call as well. "
         f"To accept the fault instead, give the backend file accept_faults: [{names}]"
     )
-    return result.but(status=Status.FAIL, foreseen=named, reason=reason)
+    return result.but(status=Status.FAIL, foreseen=named, faults=reasons, reason=reason)
 
 
 def _control(cell: Cell, faults: Sequence[KnownFault]) -> Cell:
     return reduce(_take_workaround, (fault.workaround for fault in faults if fault.workaround), cell)
 
 
-def _name_all(covering: KnownFault, listed: Sequence[KnownFault]) -> str:
+def _all_reasons(covering: KnownFault, listed: Sequence[KnownFault]) -> tuple[str, ...]:
     """The control avoided the other faults too, so any of them may have had a part in the failure."""
     avoided = (fault.reason for fault in listed if fault.workaround)
-    return ALSO.join(dict.fromkeys([covering.reason, *avoided]))
+    return tuple(dict.fromkeys([covering.reason, *avoided]))
 
 
 def _caveat(cell: Cell, control: Cell) -> str:
@@ -215,20 +218,19 @@ def _past_bound(result: CheckResult, expected: ExpectedFailure) -> CheckResult:
     return result.but(reason=f"{result.reason}; not covered by the entry ({expected.reason}), since {why}")
 
 
-def weigh_expected(result: CheckResult, expected: ExpectedFailure) -> CheckResult:
+def mark_expected(result: CheckResult, expected: ExpectedFailure) -> CheckResult:
     if result.status is Status.FAIL and not _within_bound(result, expected):
         return _past_bound(result, expected)
     return _foreseen(result, expected.reason)
 
 
-def _foreseen(result: CheckResult, reason: str) -> CheckResult:
+def _foreseen(result: CheckResult, *faults: str) -> CheckResult:
     """Like pytest's strict xfail: a check that should fail but passes is an `xpass`, and fails the run."""
+    named = _ALSO.join(faults)
     if result.status is Status.FAIL:
-        return result.but(status=Status.XFAIL, foreseen=reason, reason=f"{reason} ({result.reason})")
-    if result.status is Status.PASS:
-        return result.but(
-            status=Status.XPASS,
-            foreseen=reason,
-            reason=f"passed, though listed as failing; remove the entry: {reason}",
-        )
-    return result
+        status, reason = Status.XFAIL, f"{named} ({result.reason})"
+    elif result.status is Status.PASS:
+        status, reason = Status.XPASS, f"passed, though listed as failing; remove the entry: {named}"
+    else:
+        return result
+    return result.but(status=status, foreseen=named, faults=faults, reason=reason)

@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from runners.backends.spec import spec_of
 from runners.cell import TRAINING_CHECKS, Cell
-from runners.declared.check_specs import CHECK_SPECS, IDENTICAL
+from runners.declared.check_specs import CHECK_SPECS
 from runners.execute.measurement import Measurement
-from runners.result import NO_FLOOR, CheckResult, Status
+from runners.result import Cause, CheckResult, Status
 
 _BACK_OFF = 16
 
@@ -23,7 +23,7 @@ def backed_off(cell: Cell, first: Measurement, measure: Callable[[Cell], Measure
     if scale <= _BACK_OFF or not any(map(_overflowed, first.results.values())):
         return first
     # No scale reaches a forward pass, and a script has a scale of its own.
-    if first.has_nan_forward or spec_of(cell.backend).runs_itself:
+    if first.judged.has_nan_forward or spec_of(cell.backend).runs_itself:
         return first
     lower = cell.dtype.but(loss_scale=scale / _BACK_OFF)
     second = measure(cell.but(dtype=lower, twin=cell.twin and cell.twin.but(dtype=lower)))
@@ -45,14 +45,14 @@ def scale_notes(cell: Cell, measured: Measurement) -> tuple[str, ...]:
 
 def _overflowed(result: CheckResult) -> bool:
     is_not_finite = result.ratio is not None and not math.isfinite(result.ratio)
-    return result.check in TRAINING_CHECKS and (is_not_finite or result.reason == NO_FLOOR)
+    return result.check in TRAINING_CHECKS and (is_not_finite or result.cause is Cause.NO_FLOOR)
 
 
 def _stands(result: CheckResult) -> bool:
     """Whether something went wrong in this check that no overflow explains."""
     if result.status is Status.PASS or _overflowed(result):
         return False
-    if result.check == IDENTICAL:
+    if CHECK_SPECS[result.check].compares_all:
         return False
     if not CHECK_SPECS[result.check].trains:
         return True

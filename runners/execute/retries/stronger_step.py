@@ -6,7 +6,7 @@ from dataclasses import replace
 from runners.backends.spec import spec_of
 from runners.cell import Cell
 from runners.execute.measurement import Measurement
-from runners.jobs.specs import StrongerRun
+from runners.jobs.outputs import StrongerRun
 from runners.result import CheckResult, Status
 
 # The first factor can fall short, where rounding hid how far the weights were meant to move.
@@ -17,17 +17,17 @@ def strengthened(cell: Cell, first: Measurement, measure: Callable[[Cell, int], 
     """`measure` gets a cell and the number of the run. Only an `unjudged` result of `step` is replaced."""
     last, wanted = first, None
     for number in range(1, _MAX_RUNS + 1):
-        if not last.stronger_run or last.results["step"].status is not Status.UNJUDGED:
+        if not last.judged.stronger_run or last.results["step"].status is not Status.UNJUDGED:
             break
-        wanted = _on_top_of(wanted, last.stronger_run)
+        wanted = _on_top_of(wanted, last.judged.stronger_run)
         scale = last.lowered_scale or cell.dtype.loss_scale
         last = measure(_stronger(cell.but(dtype=cell.dtype.but(loss_scale=scale)), wanted), number)
     if not wanted:
         return first
-    assert first.stronger_run
+    assert first.judged.stronger_run
     how = _describe(cell, wanted)
     result = _joined(first.results["step"], last.results["step"], how)
-    missed = first.stronger_run.missed
+    missed = first.judged.stronger_run.missed
     note = f"On {cell.backend.in_notes}, `step` could have missed {missed}, so it ran again {how}."
     return replace(
         first,

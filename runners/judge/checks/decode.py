@@ -1,7 +1,6 @@
 """The `decode` check: what an engine generates through its cache has the truth's log-probabilities."""
 
 from runners.declared.phases import DECODE, RESCORED
-from runners.generation import Rollout, rollout_file
 from runners.judge.evidence import Evidence
 from runners.judge.findings import conclude
 from runners.judge.generation.rollouts import Scoring, note_what_was_not_crossed
@@ -9,7 +8,7 @@ from runners.result import CheckResult
 
 
 def judge(evidence: Evidence) -> CheckResult:
-    rollout = Rollout.read(rollout_file(evidence.job.ranks, DECODE))
+    rollout = evidence.trace.rollout(DECODE)
     note_what_was_not_crossed(evidence, rollout)
     evidence.release_comparison()
     cell = evidence.cell.but(checks=("decode",))

@@ -1,21 +1,22 @@
 """The `identical` check: each recorded tensor has the bits that it has in the cell's twin."""
 
 from collections.abc import Iterator
-from pathlib import Path
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 
 from runners.declared import phases
 from runners.declared.check_specs import IDENTICAL
-from runners.generation import Rollout, rollout_file
-from runners.jobs.specs import JudgeJob
+from runners.declared.runs import MAIN, RELOAD, RESCORE, SAMPLER, of_twin
+from runners.generation import Rollout
 from runners.judge.assemble import Malformed, RankPieces, assemble
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude
 from runners.observe.pieces import Kind, Piece
 from runners.observe.recording import Recording
-from runners.result import CheckResult, Status
+from runners.result import Cause, CheckResult, Status
+from runners.trace.reader import Trace
 
 # In the order in which a pass computes them.
 _NOUNS = {
@@ -32,12 +33,14 @@ _NOUNS = {
 }
 # A backend need not report these, so one that lacks them may still be identical in all the rest.
 _OPTIONAL = {Kind.LAYER, Kind.ROUTING, Kind.TOKEN_LOSS, Kind.GRAD_NORM}
+_WHEN = {RELOAD: "after the reload, ", SAMPLER: "in the sampler, ", RESCORE: "on the sampled tokens, "}
+_BEFORE_TRAINING = {phases.INITIAL, phases.EXPORTED, phases.UNTRAINED, phases.FORWARD}
 
 
 def judge(evidence: Evidence) -> CheckResult:
-    if gap := _unrecorded(evidence.job):
+    if gap := _unrecorded(evidence):
         return CheckResult(check=IDENTICAL, status=Status.ERROR, reason=gap)
-    comparison = _Comparison(evidence)
+    comparison = _Search(evidence)
     findings = []
     for finding in comparison.findings():
         findings.append(finding)
@@ -49,36 +52,27 @@ def judge(evidence: Evidence) -> CheckResult:
     return conclude(IDENTICAL, findings)
 
 
-def _unrecorded(job: JudgeJob) -> str | None:
+def _unrecorded(evidence: Evidence) -> str | None:
     """A script may end early and without an error."""
-    assert job.cell.twin and job.twin
-    asked = job.cell.twin  # the cell itself has only the checks that are still to be judged
+    asked = evidence.cell.twin  # the cell itself has only the checks that are still to be judged
+    assert asked
     needed = [*map(phases.step_phase, range(asked.num_steps)), *asked.recorded.keys() & {phases.TRAINED}]
-    for cell, folder in ((job.cell, job.ranks), (asked, job.twin.ranks)):
-        for phase in (phase for phase in needed if not phases.phase_file(folder, phase, 0).exists()):
-            return f"{cell.backend.name} ended before the phase {phase}, so that cannot be compared"
+    for cell, run in ((evidence.cell, MAIN), (asked, of_twin(MAIN))):
+        for phase in needed:
+            if not evidence.traces[run].has(phase):
+                return f"{cell.backend.name} ended before the phase {phase}, so that cannot be compared"
     return None
 
 
-def _jobs(job: JudgeJob) -> Iterator[tuple[str, Path, Path, int]]:
-    """Each set of ranks that both cells ran: when, the two folders, and the number of ranks."""
-    assert job.twin
-    yield "", job.ranks, job.twin.ranks, job.cell.layout.num_ranks
-    if job.reload and job.reload == job.twin.reload:
-        yield "after the reload, ", job.reloaded, job.twin.reloaded, job.reload.layout.num_ranks
-    if job.sync:
-        yield "in the sampler, ", job.sync.sampler, job.twin.sync.sampler, 1
-        yield "on the sampled tokens, ", job.sync.rescored, job.twin.sync.rescored, job.cell.layout.num_ranks
+class _Search:
+    """Goes through both sides' traces in the order in which their tensors were computed."""
 
-
-class _Comparison:
     def __init__(self, evidence: Evidence) -> None:
-        assert evidence.cell.twin and evidence.job.twin
-        self.evidence, self.other = evidence, evidence.cell.twin.backend.name
+        assert evidence.cell.twin
+        self.evidence = evidence
+        self.other = evidence.cell.twin.backend.name
         self.with_nan: list[str] = []
         self._unwitnessed: set[str] = set()
-        if evidence.job.reload and evidence.job.reload != evidence.job.twin.reload:
-            self._note("what follows the reload", "the two reload in different ways")
 
     def _note(self, what: str, why: str) -> None:
         if what not in self._unwitnessed:
@@ -86,26 +80,34 @@ class _Comparison:
             self.evidence.not_witnessed(f"identity with {self.other} in {what}", why)
 
     def findings(self) -> Iterator[Finding]:
-        for job, ours, theirs, num_ranks in _jobs(self.evidence.job):
+        for run, ours, theirs in self._runs_of_both():
             for phase in phases.in_order(self.evidence.cell.steps):
-                recordings = [
-                    Recording.open(folder, phase, num_ranks)
-                    for folder in (ours, theirs)
-                    if phases.phase_file(folder, phase, 0).exists()
-                ]
-                when = f"{job}in the phase {phase}"
+                recordings = [trace.open(phase) for trace in (ours, theirs) if trace.has(phase)]
+                when = f"{_WHEN.get(run, '')}in the phase {phase}"
                 if len(recordings) == 2:
-                    yield from self._rollouts(when, rollout_file(ours, phase), rollout_file(theirs, phase))
-                    yield from self._phase(when, *recordings)
+                    if ours.has_rollout(phase) and theirs.has_rollout(phase):
+                        yield from self._rollouts(when, ours.rollout(phase), theirs.rollout(phase))
+                    cause = Cause.FORWARD_DIFFERS if run == MAIN and phase in _BEFORE_TRAINING else None
+                    yield from (replace(found, cause=cause) for found in self._phase(when, *recordings))
                 elif recordings and any(map(recordings[0].names, _NOUNS)):
                     self._note(f"the phase {phase}", "only one of the two has it")
 
-    def _rollouts(self, when: str, ours: Path, theirs: Path) -> Iterator[Finding]:
-        if not (ours.exists() and theirs.exists()):
-            return
-        pairs = zip(Rollout.read(ours).generations, Rollout.read(theirs).generations, strict=True)
+    def _runs_of_both(self) -> list[tuple[str, Trace, Trace]]:
+        traces, pairs = self.evidence.traces, []
+        for run in (MAIN, *_WHEN):
+            ours, theirs = traces.get(run), traces.get(of_twin(run))
+            if ours and theirs and ours.first.reload == theirs.first.reload:
+                pairs.append((run, ours, theirs))
+            elif ours and run == RELOAD:
+                self._note("what follows the reload", "the two reload in different ways")
+            elif ours or (theirs and run != RELOAD):
+                self._note(f"the run {run}", "only one of the two has it")
+        return pairs
+
+    def _rollouts(self, when: str, ours: Rollout, theirs: Rollout) -> Iterator[Finding]:
+        pairs = zip(ours.generations, theirs.generations, strict=True)
         for number, (one, other) in enumerate(pairs):
-            steps = [list(zip(each.tokens, each.log_probs, strict=False)) for each in (one, other)]
+            steps = [list(zip(side.tokens, side.log_probs, strict=False)) for side in (one, other)]
             if steps[0] != steps[1]:
                 first = next((i for i, (a, b) in enumerate(zip(*steps, strict=False)) if a != b), "last")
                 what = f"{when}, the token or its log-probability differs from {self.other}'s"
@@ -140,7 +142,8 @@ class _Comparison:
             return broken(where, f"{subject} cannot be held against {self.other}'s: {problem}")
         differs = one.view(torch.int64) != other.view(torch.int64)
         if not differs.any():
-            self.with_nan += [where] * bool(one.isnan().any())
+            if one.isnan().any():
+                self.with_nan.append(where)
             return Finding(where, "", 0.0, max_abs=0.0)
         distances = (one - other)[differs].abs()
         largest, count = distances.max().item(), f"{int(differs.sum()):,} of {differs.numel():,} elements"

@@ -17,7 +17,7 @@ def judge(evidence: Evidence) -> CheckResult:
         evidence.not_witnessed(
             "the logits of other tokens than the labels", "it gives only log-probabilities"
         )
-    elif evidence.batch.is_recorded and (pieces := recording.pieces(kind)):
+    elif evidence.trace.chose_its_tokens and (pieces := recording.pieces(kind)):
         # A script may ask for the logits of some positions only.
         rows = torch.zeros(evidence.batch.num_tokens, dtype=torch.bool)
         rows[torch.cat([piece.tokens for _, piece in pieces])] = True

@@ -12,7 +12,7 @@ def judge(evidence: Evidence) -> CheckResult:
     comparer, recording = evidence.comparer("loss"), evidence.ranks(FIRST_STEP)
     key, head = (FIRST_STEP, Kind.TOKEN_LOSS, ""), evidence.traits.anatomy.head
     findings, pieces = compare_loss(evidence, comparer, 0), recording.pieces(Kind.TOKEN_LOSS)
-    if pieces or not evidence.batch.is_recorded:
+    if pieces or not evidence.trace.chose_its_tokens:
         findings = (
             comparer.by_token(head, key, pieces, evidence.cell.layout.tp, evidence.batch.labelled) + findings
         )

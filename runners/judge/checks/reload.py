@@ -17,21 +17,20 @@ from runners.declared.phases import (
     TRAINED,
     WEIGHTS_ONLY,
     continued_phase,
-    phase_file,
 )
+from runners.declared.runs import RELOAD
 from runners.judge.assemble import Malformed
 from runners.judge.compare.routing import read_routing, regrets
 from runners.judge.compare.split import SplitCheck
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, failures
-from runners.judge.reference.job import Reference
+from runners.judge.reference.tensors import Reference
 from runners.judge.training.resumed import fresh_step, resumed_steps
 from runners.judge.training.steps import Step
 from runners.models.checkpoint.save import save_checkpoint
 from runners.models.checkpoint.source import open_source
 from runners.observe import spill
 from runners.observe.pieces import Kind
-from runners.observe.recording import Recording
 from runners.result import CheckResult
 
 
@@ -41,25 +40,26 @@ def judge(evidence: Evidence) -> CheckResult:
 
 class _Reload:
     def __init__(self, evidence: Evidence) -> None:
-        assert evidence.job.reload
-        self.evidence, self.plan = evidence, evidence.job.reload
-        self.cell = evidence.cell.but(layout=self.plan.layout)
-        self.export = evidence.job.ranks / "export"
+        self.evidence = evidence
+        self.trace = evidence.traces[RELOAD]
+        self.layout = self.trace.layout
+        self.cell = evidence.cell.but(layout=self.layout)
+        self.export = evidence.job.folder / "export"
         self.saved: dict[str, Tensor] = {}
-
-    def reloaded(self, phase: str) -> Recording:
-        return Recording.open(self.evidence.job.reloaded, phase, self.plan.layout.num_ranks)
 
     def judge(self) -> CheckResult:
         findings = list(self._compare_weights())
         if not failures(findings):
             findings += [*self._compare_behaviour(), *self._compare_weights_only()]
-        into = f"reloaded into {self.plan.layout.name}"
-        return conclude("reload", [replace(each, what=f"{into}: {each.what}") for each in findings])
+        into = f"reloaded into {self.layout.name}"
+        # What contradicts this run's layout says nothing of the main run's.
+        return conclude(
+            "reload", [replace(found, what=f"{into}: {found.what}", cause=None) for found in findings]
+        )
 
     def _compare_weights(self) -> Iterator[Finding]:
-        evidence, loaded = self.evidence, self.reloaded(INITIAL)
-        split = SplitCheck(evidence.traits, self.plan.layout)
+        evidence, loaded = self.evidence, self.trace.open(INITIAL)
+        split = SplitCheck(evidence.traits, self.layout)
         source, reported = evidence.source, evidence.ranks(TRAINED).names(Kind.WEIGHT)
         self.saved |= {name: source.read(name) for name in source.buffers}
         for name in [*source.shapes, *(name for name in source.buffers if name in reported)]:
@@ -88,7 +88,7 @@ class _Reload:
     def _compare_behaviour(self) -> Iterator[Finding]:
         evidence = self.evidence
         save_checkpoint(self.cell.model, self.saved, self.export)
-        recordings = {FORWARD: self.reloaded(FORWARD), FIRST_STEP: self.reloaded(continued_phase(0))}
+        recordings = {FORWARD: self.trace.open(FORWARD), FIRST_STEP: self.trace.recording(continued_phase(0))}
         follow = {}
         for phase, recording in recordings.items():
             follow[phase], problems = read_routing(self.cell, recording, evidence.batch.num_tokens)
@@ -98,21 +98,21 @@ class _Reload:
         source = open_source(self.cell, self.export, adapter)
         comparison = evidence.compare(self.cell, source, evidence.batch)
         for name in source.shapes:
-            largest = spill.largest_difference(comparison.truth.weights.weight(name), self.saved[name])
+            largest = spill.largest_difference(comparison.truth.weight(name), self.saved[name])
             yield Finding(name, "the weight changed in the exported checkpoint", largest, max_abs=largest)
         reference = comparison.run(follow)
         del comparison
         comparer = evidence.comparer("reload", reference)
         logits = recordings[FORWARD].pieces(Kind.LOGITS)
         yield from comparer.by_token(
-            evidence.traits.anatomy.head, (FORWARD, Kind.LOGITS, ""), logits, self.plan.layout.tp
+            evidence.traits.anatomy.head, (FORWARD, Kind.LOGITS, ""), logits, self.layout.tp
         )
         for phase, routing in follow.items():
             yield from failures(regrets(self.cell, reference, phase, routing))
-        if self.plan.restores_optimizer:
-            yield from resumed_steps(evidence, comparer, self.reloaded, self._reference_for)
+        if self.trace.first.reload and self.trace.first.reload.restores_optimizer:
+            yield from resumed_steps(evidence, comparer, self.trace, self._reference_for)
         else:
-            yield from fresh_step(evidence, comparer, recordings[FIRST_STEP], self.saved)
+            yield from fresh_step(evidence, comparer, self.trace, self.saved)
 
     def _reference_for(self, step: Step) -> Reference:
         evidence = self.evidence
@@ -122,9 +122,9 @@ class _Reload:
 
     def _compare_weights_only(self) -> Iterator[Finding]:
         """Stale masters would overwrite the loaded weights in the next step."""
-        if not phase_file(self.evidence.job.reloaded, WEIGHTS_ONLY, 0).exists():
+        if not self.trace.has(WEIGHTS_ONLY):
             return
-        loaded = self.reloaded(WEIGHTS_ONLY)
+        loaded = self.trace.open(WEIGHTS_ONLY)
         source = self.evidence.source
         for kind, name in [
             *((Kind.WEIGHT, n) for n in source.shapes),

@@ -12,7 +12,7 @@ from runners.judge.compare.routing import read_routing, regrets
 from runners.judge.compare.split import unexpected_names
 from runners.judge.evidence import Evidence
 from runners.judge.explain.causes import gradient_cause
-from runners.judge.findings import Finding, broken, conclude, explained, failures, noise_that_hides_everything
+from runners.judge.findings import Finding, broken, conclude, explained, failures
 from runners.judge.reference.optimizer import Replay, total_norm
 from runners.judge.training.downhill import Downhill
 from runners.judge.training.losses import compare_loss
@@ -29,7 +29,7 @@ from runners.judge.training.steps import (
 from runners.judge.training.strength import movement, stronger_run, without_disorder
 from runners.observe import spill
 from runners.observe.pieces import Kind
-from runners.result import NO_FLOOR, CheckResult, Status
+from runners.result import Cause, CheckResult, Status
 
 
 def judge(evidence: Evidence) -> CheckResult:
@@ -39,24 +39,24 @@ def judge(evidence: Evidence) -> CheckResult:
     findings: list[Finding] = []
     downhill, moves, decays, norms = Downhill(), [], [], []
     for number in range(cell.num_steps):
-        plan, phase = evidence.plan[number], step_phase(number)
+        phase = step_phase(number)
         older, before = before, masters
-        step = Step(evidence, evidence.ranks(phase), masters, plan.rate, plan.clip, plan.recipes)
+        step = Step(evidence, evidence.trace, phase, masters)
         findings += _judge_step(step, number, comparer, replay, older)
-        if plan.batch.is_recorded and not failures(findings):
+        if evidence.trace.chose_its_tokens and not failures(findings):
             findings += downhill.findings(step, phase)
         # After a wrong step the weights may be anything, and the reference may overflow at them.
         if failures(findings):
             return conclude("step", findings, comparer.series)
         masters = {**before, **step.after}
-        moves.append(movement(before, masters, plan))
-        if plan.rate >= max(other.rate for other in evidence.plan):
+        moves.append(movement(before, masters, step.traced))
+        if step.rate >= max(other.rate for other in evidence.steps):
             decays = step.decays
         norms.append(step.reported_norm or total_norm(step.gradients))
-    obstacle = next(filter(None, (plan.obstacle for plan in evidence.plan)), None)
+    obstacle = next(filter(None, (traced.obstacle for traced in evidence.steps)), None)
     if step.reports_gradients and not obstacle and cell.saves_and_reloads:
         evidence.replayed = replay, masters
-    if not obstacle and not any(plan.rate for plan in evidence.plan):
+    if not obstacle and not any(traced.rate for traced in evidence.steps):
         reason = (
             f"the rate is 0 in all {cell.num_steps} steps, so no update was tested; raise steps= or the rate"
         )
@@ -65,22 +65,22 @@ def judge(evidence: Evidence) -> CheckResult:
     findings += _trained_weights(evidence, masters)
     if cell.model.adapter and not failures(findings):
         merged = compare_merged(evidence, comparer, masters)
-        if evidence.batch.is_recorded and (wrong := failures(merged)):
+        if evidence.trace.chose_its_tokens and (wrong := failures(merged)):
             reason = (
                 f"the script is stopped before it merges, and peft's merge alone goes wrong: {wrong[0].what}"
             )
             return CheckResult(check="step", status=Status.UNJUDGED, where=wrong[0].where, reason=reason)
         findings += merged
     result = conclude("step", findings, comparer.series)
-    if result.status is Status.FAIL or result.reason == NO_FLOOR:
+    if result.status is Status.FAIL or result.cause is Cause.NO_FLOOR:
         return result
     if obstacle:
         reason = f"the truth cannot follow {obstacle}. Each step's loss and gradient were right"
         return CheckResult(check="step", status=Status.UNJUDGED, reason=reason)
-    noise = noise_that_hides_everything(findings)
-    if stronger and (not noise or "update" in noise[1]):
+    if stronger and result.cause is not Cause.NOISY_FLOOR:
         evidence.stronger_run = stronger
-        return result.but(status=Status.UNJUDGED, reason=f"its steps could have missed {stronger.missed}")
+        reason = f"its steps could have missed {stronger.missed}"
+        return result.but(status=Status.UNJUDGED, reason=reason, cause=None)
     return result
 
 
@@ -88,11 +88,11 @@ def _judge_step(
     step: Step, number: int, comparer: Comparer, replay: Replay, older: Mapping[str, Tensor]
 ) -> list[Finding]:
     evidence, cell, recording = step.evidence, step.evidence.cell, step.recording
-    phase, plan = step_phase(number), evidence.plan[number]
-    routing, problems = read_routing(cell, recording, plan.batch.num_tokens)
+    phase, traced = step_phase(number), step.traced
+    routing, problems = read_routing(cell, recording, traced.batch.num_tokens)
     if phase != FIRST_STEP or not step.reports_gradients:
-        comparer.reference = evidence.comparison.at(step.before, phase, routing, plan.batch)
-    comparer.batch = plan.batch
+        comparer.reference = evidence.comparison.at(step.before, phase, routing, traced.batch)
+    comparer.batch = traced.batch
     compared = [*regrets(cell, comparer.reference, phase, routing), *compare_loss(evidence, comparer, number)]
     stand_in, gradients = None if step.reports_gradients else StandIn.of(comparer, phase), []
     if step.reports_gradients:
@@ -101,23 +101,23 @@ def _judge_step(
         )
     is_finite = not failures(gradients) or all(map(spill.is_finite, step.gradients.values()))
     cause = gradient_cause(evidence, comparer, number, step.before) if failures(gradients) else None
-    follows_update = any(earlier.rate for earlier in evidence.plan[:number])
+    follows_update = any(earlier.rate for earlier in evidence.steps[:number])
     if not cause and follows_update and gradients and is_finite and failures([*compared, *gradients]):
         cause = stale_weights(evidence, comparer, number, step.before, older)
         compared = explained(compared, cause)
     if not cause:
         compared, gradients = without_disorder(cell, compared), without_disorder(cell, gradients)
-    measured = [*gradients, *(missing_masters(step, phase) if plan.needs_masters else ())]
-    # Of a script, the update says no more about a gradient that is already wrong. Nor does one that follows
-    # from a NaN, whose floor would be NaN too and read as an overflow of the reference.
-    if is_finite and not (plan.batch.is_recorded and failures(measured)):
+    measured = [*gradients, *(missing_masters(step, phase) if traced.first.needs_masters else ())]
+    # Skip the update if a script's gradient has already failed, or if the gradient has a NaN. The floor would
+    # then be NaN too, and read as an overflow of the reference.
+    if is_finite and not (evidence.trace.chose_its_tokens and failures(measured)):
         measured += left_out(step)
-        if plan.follows_clip:
+        if not traced.first.clip_obstacle:
             updates = compare_updates(
                 comparer, step, step.predictions(replay, stand_in), f"update of {phase}", stand_in
             )
             measured = [
-                *without_disorder(cell, list(compare_clip(comparer, step, phase, plan.kept))),
+                *without_disorder(cell, list(compare_clip(comparer, step, phase))),
                 *measured,
                 *updates,
             ]
@@ -134,7 +134,11 @@ def _trained_weights(evidence: Evidence, masters: Mapping[str, Tensor]) -> Itera
             drift = evidence.distance_from_cast(trained, Kind.WEIGHT, name, master)
             what = "the weight is not its master, cast to the dtype"
             if name not in masters:
-                what = "training changed it" + ", though it is frozen" * (name in source.shapes)
+                what = (
+                    "training changed it, though it is frozen"
+                    if name in source.shapes
+                    else "training changed it"
+                )
             yield Finding(name, what, drift, max_abs=drift)
             if exported:
                 drift = evidence.distance_from_cast(exported, Kind.WEIGHT, name, master)

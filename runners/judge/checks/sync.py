@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from runners.declared.phases import DECODE, FORWARD, SYNCED, phase_file
-from runners.generation import Rollout, rollout_file
+from runners.declared.phases import DECODE, FORWARD, SYNCED
+from runners.declared.runs import RESCORE, SAMPLER
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, conclude, explained, failures
 from runners.judge.generation.handover import trained_weights
@@ -11,21 +11,19 @@ from runners.judge.generation.rollouts import Scoring, note_what_was_not_crossed
 from runners.judge.witness.setup import dtype_contradictions
 from runners.models.checkpoint.source import open_source
 from runners.observe.pieces import Kind
-from runners.observe.product_counts import Work, work_file
 from runners.observe.recording import Recording
 from runners.result import CheckResult, Status
 
 
 def judge(evidence: Evidence) -> CheckResult:
-    cell, folders = evidence.cell, evidence.job.sync
-    assert folders
-    if findings := trained_weights(cell, evidence.source, evidence.job.ranks)[1]:
+    cell = evidence.cell
+    if findings := trained_weights(cell, evidence.source, evidence.trace)[1]:
         return conclude("sync", findings, first=True)
     evidence.release_comparison()
-    sampler, recording = cell.sampler_cell, Recording.open(folders.sampler, SYNCED)
-    rollout = Rollout.read(rollout_file(folders.sampler, SYNCED))
+    sampler, trace = cell.sampler_cell, evidence.traces[SAMPLER]
+    recording, rollout = trace.recording(SYNCED), trace.rollout(SYNCED)
     note_what_was_not_crossed(evidence, rollout)
-    scoring = Scoring(evidence, sampler, open_source(sampler, folders.handover), rollout, recording)
+    scoring = Scoring(evidence, sampler, open_source(sampler, trace.first.update), rollout, recording)
     findings, comparer = scoring.compare("sync")
     stale, before = failures(_weights(recording)), scoring.truth_at(evidence.source)
     if failures(findings) and not stale:
@@ -33,18 +31,15 @@ def judge(evidence: Evidence) -> CheckResult:
         findings = explained(
             findings, "it still serves the old weights" if is_old else _cause(evidence, recording)
         )
-    work = Work.read(work_file(folders.sampler, DECODE, 0))
+    (work,) = trace.product_counts(DECODE)
     findings += dtype_contradictions(evidence, [("the sampler", work)], " in its sampler")
     result = conclude("sync", stale or findings, comparer.series, first=bool(stale))
     if result.status is Status.PASS and scoring.agree(before, scoring.truth):
         reason = "training changed the model so little that a stale sampler would pass; raise lr="
         return CheckResult(check="sync", status=Status.ERROR, reason=reason)
-    ranks = cell.layout.num_ranks
-    has_scores = phase_file(folders.rescored, FORWARD, ranks - 1).exists()
+    rescored = evidence.traces[RESCORE]
     return result.but(
-        mismatches=scoring.mismatches(
-            Recording.open(folders.rescored, FORWARD, ranks) if has_scores else None
-        )
+        mismatches=scoring.mismatches(rescored.open(FORWARD) if rescored.has(FORWARD) else None)
     )
 
 
@@ -57,9 +52,8 @@ def _weights(recording: Recording) -> Iterator[Finding]:
 
 
 def _cause(evidence: Evidence, after: Recording) -> str:
-    assert evidence.job.sync
-    folder = evidence.job.sync.sampler
-    rollout, recording = Rollout.read(rollout_file(folder, DECODE)), Recording.open(folder, DECODE)
+    trace = evidence.traces[SAMPLER]
+    rollout, recording = trace.rollout(DECODE), trace.open(DECODE)
     first = Scoring(evidence, evidence.cell.sampler_cell, evidence.source, rollout, recording)
     if not first.agree(first.sampled, first.truth):
         return "the sampler was wrong before the update too"

@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from runners.declared.phases import EXPORTED, INITIAL
-from runners.jobs.specs import RankReport
 from runners.judge.assemble import Malformed, count_copies, require_coverage
 from runners.judge.compare.split import SplitCheck, unexpected_names
 from runners.judge.evidence import Evidence
@@ -21,8 +20,8 @@ def judge(evidence: Evidence) -> CheckResult:
             evidence.not_witnessed("`export`", "with an adapter only `step` judges it")
     elif evidence.cell.backend.export:
         findings += _weight_findings(evidence, evidence.ranks(EXPORTED), "in the export, ", None)
-    result, report = conclude("weights", findings, first=True), evidence.job.ranks / "rank0.json"
-    doubts = RankReport.read(report).doubts if report.exists() else ()
+    result, report = conclude("weights", findings, first=True), evidence.trace.report
+    doubts = report.doubts if report else ()
     if doubts and result.status is Status.PASS:
         return result.but(status=Status.UNJUDGED, reason=f"every tensor is right, but {doubts[0]}")
     return result

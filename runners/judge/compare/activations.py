@@ -10,7 +10,7 @@ from runners.judge.assemble import Malformed, RankPieces, assemble, require_cove
 from runners.judge.compare.split import too_many_copies
 from runners.judge.findings import Finding, broken, failures
 from runners.judge.floors.distances import LEAST_SIZE, Errors, absolute_errors, activation_errors, at_least
-from runners.judge.reference.job import Reference, floor_key
+from runners.judge.reference.tensors import Reference, floor_key
 from runners.models.batch import Batch
 from runners.observe.pieces import Kind
 from runners.result import Series

@@ -13,8 +13,8 @@ from torch import Tensor
 from runners.cell import Cell
 from runners.judge.assemble import Malformed, whole
 from runners.judge.findings import Finding, broken
-from runners.judge.reference.job import Reference, floor_key
 from runners.judge.reference.model import Routing
+from runners.judge.reference.tensors import Reference, floor_key
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 

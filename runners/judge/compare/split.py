@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
 from runners.judge.assemble import RankPieces
-from runners.judge.findings import Finding, broken
+from runners.judge.findings import Finding, broken, contradiction
 from runners.layout import Layout
 from runners.parameters import Role
 from runners.traits import Traits
@@ -37,22 +37,26 @@ class SplitCheck:
         allowed = replicas * (1 if follows_tp else layout.tp)
         rank, share = shares.most_common(1)[0]
         if follows_tp and layout.tp > 1 and share == math.prod(shape):
-            yield broken(name, f"rank {rank} holds all of it, though {layout.name} splits it")
+            yield contradiction(name, f"rank {rank} holds all of it, though {layout.name} splits it")
         elif is_expert and share > math.prod(shape) // layout.ep:
-            yield broken(name, f"rank {rank} holds more than its share of the experts under {layout.name}")
+            yield contradiction(
+                name, f"rank {rank} holds more than its share of the experts under {layout.name}"
+            )
         elif copies > allowed:
-            yield broken(name, f"{copies} ranks hold the same elements, where {layout.name} has {allowed}")
+            yield contradiction(
+                name, f"{copies} ranks hold the same elements, where {layout.name} has {allowed}"
+            )
 
     def stages(self) -> Iterator[Finding]:
         layout, blocks = self._layout, self._traits.anatomy.blocks
         stages = {frozenset(layers) for layers in self._layers.values()}
         if len(stages) != layout.pp:
-            yield broken(
+            yield contradiction(
                 blocks, f"the layers lie in {len(stages)} stages, where {layout.name} has {layout.pp}"
             )
         for stage in stages:
             if (num_runs := sum(layer - 1 not in stage for layer in stage)) != layout.vp:
-                yield broken(
+                yield contradiction(
                     blocks, f"a stage has {num_runs} runs of layers, where {layout.name} has {layout.vp}"
                 )
 
@@ -63,12 +67,14 @@ def optimizer_is_split(layout: Layout, name: str, copies: int) -> Iterator[Findi
     Up to tp copies are allowed, because a parameter that tp does not split is replicated on every tp rank.
     """
     if layout.zero and copies > layout.tp:
-        yield broken(name, f"{copies} ranks keep its optimizer state, though {layout.name} splits that")
+        yield contradiction(
+            name, f"{copies} ranks keep its optimizer state, though {layout.name} splits that"
+        )
 
 
 def too_many_copies(where: str, copies: int, allowed: int) -> Iterator[Finding]:
     if copies > allowed:
-        yield broken(where, f"{copies} ranks compute the same token, where the layout has {allowed}")
+        yield contradiction(where, f"{copies} ranks compute the same token, where the layout has {allowed}")
 
 
 def unexpected_names(found: list[str], shapes: Mapping[str, object]) -> Iterator[Finding]:

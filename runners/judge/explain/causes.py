@@ -16,7 +16,7 @@ from runners.judge.compare.activations import Comparer
 from runners.judge.compare.factors import name_factor
 from runners.judge.evidence import Evidence
 from runners.judge.floors.distances import activation_errors
-from runners.judge.reference.job import floor_key
+from runners.judge.reference.tensors import floor_key
 from runners.models.batch import Batch
 from runners.models.training.token_weights import OtherMean, last_microbatches, other_means
 from runners.observe import spill
@@ -70,7 +70,7 @@ def gradient_cause(
             return "it still holds the gradient of the step before, as when zero_grad is missing"
     if not plain.rest > 1.5 * floor:
         return None
-    batch = evidence.plan[number].batch
+    batch = evidence.steps[number].batch
     fits = [
         (
             _Fit.of(own, gradient_at(evidence, masters or {}, batch, reference.routing(phase), mean.weights)),
@@ -105,7 +105,7 @@ def gradient_at(
 ) -> Gradient:
     """The truth's. `weights` are the factors of the tokens' cross entropies, in place of the objective's."""
     truth = evidence.comparison.truth
-    truth.weights.set(masters or evidence.initial_masters())
+    truth.set_weights(masters or evidence.initial_masters())
     truth.backward(batch, Sink({Kind.ROUTING}), routing, weights=weights)
     return {name: each.cpu() for name, each in truth.gradients.items()}
 
@@ -114,8 +114,10 @@ def input_causes(evidence: Evidence, check: CheckSpec) -> Iterator[str]:
     """What is amiss with the rows or the loop, to add to the reason of a check that fails."""
     if _later_documents_alone_are_wrong(evidence):
         yield "packed documents attend to each other: only the first of each row is right"
-    yield from evidence.plan[0].forward_doubts
-    yield from evidence.plan[0].training_doubts if check.trains else ()
+    if evidence.steps:
+        yield from evidence.steps[0].forward_doubts
+        if check.trains:
+            yield from evidence.steps[0].training_doubts
 
 
 def _later_documents_alone_are_wrong(evidence: Evidence) -> bool:

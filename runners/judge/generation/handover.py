@@ -1,7 +1,6 @@
 """The job that writes what a trainer hands to its sampler, as a Hugging Face checkpoint."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from torch import Tensor
 
@@ -15,19 +14,20 @@ from runners.models.checkpoint.source import Source, open_source
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
+from runners.trace.reader import Trace
 
 
 def run(job: HandoverJob) -> None:
     """It writes nothing if the export is not the trained model. The judge then says why."""
     source = open_source(job.cell, job.weights)
-    weights, findings = trained_weights(job.cell, source, job.ranks)
+    weights, findings = trained_weights(job.cell, source, Trace(job.trace))
     if not findings:
         save_checkpoint(job.cell.model, weights, job.handover)
 
 
-def trained_weights(cell: Cell, source: Source, ranks: Path) -> tuple[dict[str, Tensor], list[Finding]]:
+def trained_weights(cell: Cell, source: Source, trace: Trace) -> tuple[dict[str, Tensor], list[Finding]]:
     """The trainer's weights, and what is wrong with them or with its `export`."""
-    trained = Recording.open(ranks, TRAINED, cell.layout.num_ranks)
+    trained = trace.open(TRAINED)
     weights = {name: source.read(name) for name in source.buffers}
     for name in [*source.shapes, *(name for name in source.buffers if name in trained.names(Kind.WEIGHT))]:
         try:
@@ -41,9 +41,7 @@ def trained_weights(cell: Cell, source: Source, ranks: Path) -> tuple[dict[str, 
         weights[name] = spill.keep(assembly.values, source.dtype_of(name))
     if not cell.backend.export:
         return weights, []
-    return weights, list(
-        _export_faults(Recording.open(ranks, EXPORTED_AGAIN, cell.layout.num_ranks), weights, source)
-    )
+    return weights, list(_export_faults(trace.open(EXPORTED_AGAIN), weights, source))
 
 
 def _export_faults(exported: Recording, weights: dict[str, Tensor], source: Source) -> Iterator[Finding]:

@@ -1,4 +1,4 @@
-"""Holds the log-probabilities of generated tokens against those of one pass of the truth."""
+"""Compares the log-probabilities of generated tokens with those of one pass of the truth."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -15,7 +15,7 @@ from runners.judge.compare.routing import read_routing, regrets
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, failures
 from runners.judge.floors.distances import at_least
-from runners.judge.reference.job import Comparison, floor_key
+from runners.judge.reference.tensors import floor_key
 from runners.models.checkpoint.source import Source
 from runners.models.rollouts import scored_batch
 from runners.observe.pieces import Kind, Piece
@@ -94,8 +94,7 @@ class Scoring:
             yield "only the longest prompt is right, as when left padding is counted as positions"
 
     def truth_at(self, source: Source) -> Tensor:
-        other = Comparison(self._cell, source, self._evidence.job.device, self.batch, with_floor=False)
-        return self._by_prompt(-other.truth.token_losses(self.batch, {}))
+        return self._by_prompt(-self._evidence.truth(self._cell, source).token_losses(self.batch, {}))
 
     def mismatches(self, trainer: Recording | None) -> dict[str, Mismatch]:
         """`trainer` has the logits of a forward pass over the same tokens."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from runners.cell import Cell
+from runners.cell import Computation
 from runners.models.checkpoint.load import load_pretrained
 from runners.models.checkpoint.source import Source
 from runners.models.hf.adapters import add_adapter
@@ -18,9 +18,9 @@ from runners.observe import spill
 
 class HeldWeights:
     def __init__(
-        self, cell: Cell, source: Source, device: torch.device, dtype_of: Callable[[str], torch.dtype]
+        self, spec: Computation, source: Source, device: torch.device, dtype_of: Callable[[str], torch.dtype]
     ) -> None:
-        described, self._source = cell.model, source
+        described, self._source = spec.model, source
         self.model = load_pretrained(
             described, source, load_config(described), dtype=source.dtype, **EAGER_KERNELS
         )

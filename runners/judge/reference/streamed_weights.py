@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from runners.cell import Cell
+from runners.cell import Computation
 from runners.jobs import footprint
 from runners.models.checkpoint.source import Source
 from runners.models.hf.adapters import add_adapter
@@ -53,9 +53,9 @@ def _unwatched(method: Callable[..., Any]) -> Callable[..., Any]:
 
 class StreamedWeights:
     def __init__(
-        self, cell: Cell, source: Source, device: torch.device, dtype_of: Callable[[str], torch.dtype]
+        self, spec: Computation, source: Source, device: torch.device, dtype_of: Callable[[str], torch.dtype]
     ) -> None:
-        described, self._source, self._device, self._dtype_of = cell.model, source, device, dtype_of
+        described, self._source, self._device, self._dtype_of = spec.model, source, device, dtype_of
         self.model = build_empty(
             load_config(described), described.trust_remote_code, dtype=source.dtype, **EAGER_KERNELS
         )

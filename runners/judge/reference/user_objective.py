@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from runners.base.import_path import extend_path, resolve
-from runners.cell import Cell
 from runners.errors import UsageError, summarize
+from runners.jobs.reference import ReferenceSpec
 from runners.models.batch import Batch
 from runners.models.training.token_weights import microbatch_tokens
 from runners.objective import Scored
@@ -19,11 +19,11 @@ class Linearised:
     weights: Tensor  # for each token, the derivative of the loss by its cross entropy
 
 
-def linearise(cell: Cell, batch: Batch, losses: Tensor, initial_losses: Tensor) -> Linearised:
+def linearise(spec: ReferenceSpec, batch: Batch, losses: Tensor, initial_losses: Tensor) -> Linearised:
     """Given each token's cross entropy now, and before training."""
-    name = cell.objective.function
+    name = spec.objective.function
     assert name
-    extend_path(cell.backend.plugin_paths, [name])
+    extend_path(spec.plugin_paths, [name])
     losses, labelled = losses.double().requires_grad_(), batch.labelled
     lengths = [len(document.ids) for document in batch.documents]
     by_first_token = {
@@ -38,7 +38,7 @@ def linearise(cell: Cell, batch: Batch, losses: Tensor, initial_losses: Tensor) 
     }
     microbatches = [
         [by_first_token[token] for token in tokens.tolist() if token in by_first_token]
-        for tokens in microbatch_tokens(cell, batch)
+        for tokens in microbatch_tokens(spec, batch)
     ]
     function = resolve(name)
     try:

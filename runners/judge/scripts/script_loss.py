@@ -2,28 +2,29 @@
 
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from contextlib import suppress
 
 import torch
 from torch import Tensor
 
 from runners.cell import Cell
-from runners.declared.phases import step_phase
+from runners.declared.phases import FIRST_STEP
+from runners.jobs.reference import ReferenceSpec
 from runners.jobs.specs import ReplayJob
 from runners.judge.assemble import Malformed, assemble, whole
 from runners.judge.compare.factors import usual_factors
-from runners.judge.reference.model import ReferenceModel
-from runners.judge.reference.plan import StepPlan, first_tokens
+from runners.judge.reference.comparison import truth_of
 from runners.judge.reference.recorded_gradient import RecordedGradient
 from runners.models.batch import Batch
 from runners.models.checkpoint.source import open_source
 from runners.models.training.token_weights import loss_weights, other_means
-from runners.models.training.transcript import RecordedStep, loss_tolerance
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.observe.sink import Sink
 from runners.recipe import RECORDED
+from runners.trace.reader import Trace
+from runners.trace.records import loss_tolerance
 
 HOW_TO_DECLARE = (
     "If it is meant, give the backend file `objective: recorded`, or a function as its `objective`"
@@ -31,13 +32,11 @@ HOW_TO_DECLARE = (
 FP32_SUM = 3e-6  # how closely a sum of token losses in fp32 meets the exact one
 
 
-def why_unknown(
-    job: ReplayJob, plan: Sequence[StepPlan], steps: Sequence[Sequence[RecordedStep]]
-) -> str | None:
+def why_unknown(cell: Cell, trace: Trace) -> str | None:
     """None for a mean cross entropy, and for the usual mistakes in one, which the checks name."""
-    cell = job.cell
-    for number, (step, ranks) in enumerate(zip(plan, steps, strict=True)):
-        shapes, recording = {rank.loss_shape for rank in ranks}, _open(job, number, step.batch)
+    for step in trace.steps:
+        ranks, recording = step.ranks, trace.open(step.first.phase)
+        shapes = {rank.loss_shape for rank in ranks}
         if "unseen" in shapes or not all(rank.is_finite for rank in ranks):
             return None
         if _has_value_of_a_mean(cell, step.batch, recording):
@@ -49,11 +48,6 @@ def why_unknown(
         if is_clear and not _has_weights_of_a_mean(cell, step.batch, recording):
             return "it gives the tokens' cross entropies unequal weights"
     return None
-
-
-def _open(job: ReplayJob, number: int, batch: Batch) -> Recording:
-    num_ranks = job.cell.layout.num_ranks
-    return Recording.open(job.ranks, step_phase(number), num_ranks, first_tokens(batch, num_ranks))
 
 
 def _means(cell: Cell, batch: Batch) -> list[Tensor]:
@@ -82,18 +76,18 @@ def _has_weights_of_a_mean(cell: Cell, batch: Batch, recording: Recording) -> bo
     return False
 
 
-def with_recorded_gradients(job: ReplayJob, plan: Sequence[StepPlan], rescaled: float | None) -> Cell:
+def with_recorded_gradients(job: ReplayJob, trace: Trace) -> Cell:
     """The cell, with an objective that is the script's own gradient at its logits.
 
-    The ranks' gradients are summed or averaged, and then multiplied by `rescaled`. Where that was not seen,
-    it may be any usual count. The first gradient shows which.
+    The ranks' gradients are summed or averaged, and the script may then multiply them by a factor. Where that
+    was not seen, it may be any usual count. The first gradient shows which.
     """
-    cell, folder, first = job.cell, job.folder / "recorded", plan[0].batch
+    cell, folder = job.cell, job.folder / "recorded"
+    first, rescaled = trace.batch, trace.steps[0].first.rescaled
     gradients = [
-        RecordedGradient.of(_open(job, number, step.batch), step.batch.num_tokens)
-        for number, step in enumerate(plan)
+        RecordedGradient.of(trace.open(step.first.phase), step.batch.num_tokens) for step in trace.steps
     ]
-    scale = _scale_of_first_gradient(job, first, gradients[0])
+    scale = _scale_of_first_gradient(job, trace, gradients[0])
 
     def factors(batch: Batch) -> dict[str, float]:
         if rescaled:
@@ -101,16 +95,16 @@ def with_recorded_gradients(job: ReplayJob, plan: Sequence[StepPlan], rescaled: 
         return {"sum": 1.0, **usual_factors(cell, batch)}
 
     name = min(factors(first), key=lambda name: abs(math.log(scale / factors(first)[name])))
-    for number, (step, gradient) in enumerate(zip(plan, gradients, strict=True)):
-        gradient.times(factors(step.batch).get(name, 1.0)).write(folder, step_phase(number))
+    for step, gradient in zip(trace.steps, gradients, strict=True):
+        gradient.times(factors(step.batch).get(name, 1.0)).write(folder, step.first.phase)
     return cell.but(objective=cell.objective.but(function=RECORDED, recorded_in=folder))
 
 
-def _scale_of_first_gradient(job: ReplayJob, batch: Batch, gradient: RecordedGradient) -> float:
-    truth = ReferenceModel(job.cell, open_source(job.cell, job.weights), torch.device(job.device))
+def _scale_of_first_gradient(job: ReplayJob, trace: Trace, gradient: RecordedGradient) -> float:
+    truth = truth_of(ReferenceSpec.of(job.cell), open_source(job.cell, job.weights), job.device).in_fp64()
     truth.recorded = gradient
-    truth.backward(batch, Sink({Kind.ROUTING}), {})
-    return gradient_scale(_open(job, 0, batch), truth.gradients)
+    truth.backward(trace.batch, Sink({Kind.ROUTING}), {})
+    return gradient_scale(trace.open(FIRST_STEP), truth.gradients)
 
 
 def gradient_scale(recording: Recording, truth: Mapping[str, Tensor]) -> float:

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 
 from runners.cell import Cell
 from runners.judge.compare.factors import usual_factors
-from runners.models.batch import Batch
-from runners.models.training.transcript import RecordedStep
+from runners.trace.reader import TracedStep
+from runners.trace.records import RankStep
 
-Steps = Sequence[Sequence[RecordedStep]]  # by step, and then by rank
+Steps = Sequence[TracedStep]
 # A loss scale that a script fixes itself is one of these.
 STATIC_SCALES = (*(2.0**power for power in range(1, 25)), *(10.0**power for power in range(1, 7)))
 _ROUNDING = 2e-3
@@ -17,7 +17,7 @@ _SETTLING = 2
 
 
 def dropped_step_faults(cell: Cell, steps: Steps) -> Iterator[str]:
-    if count := sum(rank.num_dropped_nan_passes for ranks in steps for rank in ranks):
+    if count := sum(rank.num_dropped_nan_passes for step in steps for rank in step.ranks):
         yield (
             f"the forward pass or the loss gave NaN or infinity in {count} of the script's microbatches, "
             "which it then dropped. No loss scale reaches a forward pass"
@@ -27,11 +27,11 @@ def dropped_step_faults(cell: Cell, steps: Steps) -> Iterator[str]:
 
 
 def num_skipped(steps: Steps) -> int:
-    return sum(len(ranks[0].skipped_scales) for ranks in steps)
+    return sum(len(step.first.skipped_scales) for step in steps)
 
 
 def dropped_batches(steps: Steps) -> str | None:
-    if count := sum(rank.num_dropped_batches for ranks in steps for rank in ranks):
+    if count := sum(rank.num_dropped_batches for step in steps for rank in step.ranks):
         return (
             f"{count} of the script's batches went forward and never backward, as when it drops a NaN loss. "
             "If they are an evaluation, run them under no_grad or model.eval()"
@@ -42,7 +42,7 @@ def dropped_batches(steps: Steps) -> str | None:
 def unexplained_skip(steps: Steps) -> str | None:
     """Steps that were skipped below a scale that had fitted. Those may have had a NaN at any scale."""
     fitted = 0.0
-    for first, *_ in steps:
+    for first in (step.first for step in steps):
         if first.skipped_scales and (scale := min(first.skipped_scales)) * _SETTLING <= fitted:
             return (
                 f"the script skipped a step at a loss scale of {scale:g}, after {fitted:g} had fitted. "
@@ -52,19 +52,19 @@ def unexplained_skip(steps: Steps) -> str | None:
     return None
 
 
-def static_scale(step: RecordedStep) -> float:
+def static_scale(step: RankStep) -> float:
     """What the script's own code divided its gradients by, if that is a usual loss scale."""
     return next((scale for scale in STATIC_SCALES if _is_near(step.rescaled or 1.0, 1 / scale)), 1.0)
 
 
-def clip_by_hand(cell: Cell, batch: Batch, ranks: Sequence[RecordedStep]) -> str | None:
+def clip_by_hand(cell: Cell, step: TracedStep) -> str | None:
     """The recorded gradient is then a clipped one, which says nothing against the truth's."""
-    if any(rank.is_clamped for rank in ranks):
+    if any(rank.is_clamped for rank in step.ranks):
         return "a clip by value in the script's own code"
-    factor = ranks[0].rescaled
+    factor = step.first.rescaled
     if not factor or factor > 1:
         return None
-    counts = (1.0, *usual_factors(cell, batch).values())
+    counts = (1.0, *usual_factors(cell, step.batch).values())
     if any(_is_near(factor, count) for count in (*counts, *(1 / scale for scale in STATIC_SCALES))):
         return None
     return f"the script's own code, which multiplies the gradients by {factor:.3g} as a clip does"

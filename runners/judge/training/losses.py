@@ -23,13 +23,13 @@ _NEAR = 0.25  # the usual factors are 2 or more, and another mean moves a loss b
 
 
 def compare_loss(evidence: Evidence, comparer: Comparer, number: int) -> list[Finding]:
-    phase, batch = step_phase(number), evidence.plan[number].batch
+    phase, batch = step_phase(number), evidence.steps[number].batch
     pieces: RankPieces = evidence.ranks(phase).pieces(Kind.LOSS)
     if evidence.cell.objective.recorded_in:
         is_finite = math.isfinite(_mean(pieces))
         return [] if is_finite else [not_finite("", f"the loss of {phase} is not finite")]
-    if batch.is_recorded:
-        pieces = _as_trained_on(evidence, number, pieces)
+    if evidence.trace.chose_its_tokens:
+        pieces = _without_later_divisor(evidence, number, pieces)
     findings = comparer.scalar(phase, Kind.LOSS, pieces)
     if not pieces:
         return findings
@@ -42,23 +42,28 @@ def compare_loss(evidence: Evidence, comparer: Comparer, number: int) -> list[Fi
     return explained(findings, cause)
 
 
-def is_first_loss_unexplained(evidence: Evidence) -> bool:
-    """Whether a script's first loss is finite and wrong, and no usual mistake accounts for that."""
+def is_unseen_and_unexplained(evidence: Evidence) -> bool:
+    """Whether a script's first loss is fused, finite and wrong, and no usual mistake accounts for that."""
+    cell = evidence.cell
+    if not cell.num_steps or cell.objective.function:
+        return False
+    if not any(rank.loss_shape == "unseen" for rank in evidence.steps[0].ranks):
+        return False
     comparer = Comparer(evidence.cell, evidence.reference, evidence.cell.tolerances.get("loss"))
-    pieces = _as_trained_on(evidence, 0, evidence.ranks(FIRST_STEP).pieces(Kind.LOSS))
+    pieces = _without_later_divisor(evidence, 0, evidence.ranks(FIRST_STEP).pieces(Kind.LOSS))
     value, truth = _mean(pieces), evidence.reference.tensor(FIRST_STEP, Kind.LOSS).item()
     if not math.isfinite(value) or not failures(comparer.scalar(FIRST_STEP, Kind.LOSS, pieces)):
         return False
     return not (
-        evidence.plan[0].training_doubts or name_factor(value / truth, evidence.cell, evidence.batch, 0.005)
+        evidence.steps[0].training_doubts or name_factor(value / truth, evidence.cell, evidence.batch, 0.005)
     )
 
 
-def _as_trained_on(evidence: Evidence, number: int, pieces: RankPieces) -> RankPieces:
-    """Each rank of a script reports what it ran backward from, and DDP averages the ranks' gradients.
+def _without_later_divisor(evidence: Evidence, number: int, pieces: RankPieces) -> RankPieces:
+    """The mean of the losses that a script's ranks ran backward from, as DDP averages their gradients.
 
-    A script may sum them instead, or divide them later, by a count or by a loss scale of its own. That
-    factor is the one by which its first loss is far off and its first gradient is not.
+    A script may call backward on a summed or scaled loss, and divide the gradients later. That divisor is
+    estimated in the first step, as (loss / true loss) / (gradient / true gradient), and taken out.
     """
     first, reference = evidence.ranks(FIRST_STEP), evidence.reference
     off_by = _mean(first.pieces(Kind.LOSS)) / (reference.tensor(FIRST_STEP, Kind.LOSS).item() or math.nan)
@@ -72,7 +77,7 @@ def _as_trained_on(evidence: Evidence, number: int, pieces: RankPieces) -> RankP
 
 def _divisors(evidence: Evidence, number: int) -> dict[str, float]:
     scales = {f"a loss scale of {scale:g}": scale for scale in STATIC_SCALES}
-    return usual_factors(evidence.cell, evidence.plan[number].batch) | scales
+    return usual_factors(evidence.cell, evidence.steps[number].batch) | scales
 
 
 def _first_gradient_scale(evidence: Evidence) -> float:

@@ -7,7 +7,6 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from runners.cell import Cell
@@ -20,7 +19,6 @@ from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, explained, failures
 from runners.judge.floors.distances import LEAST_SIZE, at_least, parameter_errors
 from runners.judge.floors.parameter_floors import ParameterFloor
-from runners.judge.reference.model import ReferenceModel
 from runners.judge.training.merged_layers import UnmergedLayers
 from runners.models.checkpoint.save import save_checkpoint
 from runners.models.checkpoint.source import open_source
@@ -38,7 +36,7 @@ def compare_merged(evidence: Evidence, comparer: Comparer, masters: Weights) -> 
     """`masters` are those after the last step. Ranks that went on training have recorded later ones."""
     tie = _adapted_tie(evidence.traits.parameters)
     if not evidence.has(MERGED):
-        if not evidence.cell.backend.script:
+        if not evidence.trace.chose_its_tokens:
             evidence.not_witnessed("the merged export", "the backend gave none")
         elif tie:
             why = f"the script makes none. Before you merge, untie {tie[1]} from {tie[0]}"
@@ -123,16 +121,15 @@ def _compare_logits(
     """The merged model is saved and opened again. It runs in fp64, so that its weights alone are judged."""
     cell, batch = evidence.cell.but(checks=("logits",)), evidence.batch
     comparison = evidence.compare(cell, evidence.source, batch)
-    for model in filter(None, (comparison.truth, comparison.floor)):
-        model.weights.set(masters)
+    comparison.set_weights(masters)
     reference = comparison.run()
-    del comparison, model
+    del comparison
     plain, source = _without_adapter(cell, merged), evidence.source
     weights = {name: merged[name] for name in plain.model.traits.parameters.parameters}
     weights |= {name: merged[name] if name in merged else source.read(name) for name in source.buffers}
     with tempfile.TemporaryDirectory(dir=evidence.job.folder) as folder:
         save_checkpoint(plain.model, weights, Path(folder))
-        opened = ReferenceModel(plain, open_source(plain, Path(folder)), torch.device(evidence.job.device))
+        opened = evidence.truth(plain, open_source(plain, Path(folder)))
         opened.forward(batch, sink := Sink({Kind.LOGITS}), reference.routing(FORWARD))
     findings = Comparer(cell, reference, comparer.tolerance).by_token(
         evidence.traits.anatomy.head, (FORWARD, Kind.LOGITS, ""), Recording.of(sink).pieces(Kind.LOGITS), 1

@@ -12,43 +12,43 @@ from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, failures
 from runners.judge.floors.distances import at_least
 from runners.judge.floors.parameter_floors import ParameterFloors
-from runners.judge.reference.job import Reference, floor_key
 from runners.judge.reference.optimizer import Prediction, Replay, total_norm
+from runners.judge.reference.tensors import Reference, floor_key
 from runners.judge.training.steps import StandIn, Step, compare_updates
 from runners.observe import spill
 from runners.observe.pieces import Kind
-from runners.observe.recording import Recording
 from runners.recipe import NO_CLIP
+from runners.trace.reader import Trace
 
 
 def fresh_step(
-    evidence: Evidence, comparer: Comparer, recording: Recording, saved: Mapping[str, Tensor]
+    evidence: Evidence, comparer: Comparer, reloaded: Trace, saved: Mapping[str, Tensor]
 ) -> Iterator[Finding]:
     """After a load of the weights alone, the step is a new optimizer's first."""
     cell = evidence.cell
     before = {name: spill.keep(saved[name], torch.float32) for name in evidence.source.trained}
-    step = Step(evidence, recording, before, cell.recipe.rate(0), cell.recipe.fresh_clip)
+    step = Step(evidence, reloaded, continued_phase(0), before)
     stand_in = None if step.reports_gradients else StandIn.of(comparer, FIRST_STEP)
     if step.reports_gradients:
-        yield from compare_gradients(comparer, FIRST_STEP, evidence.gradient_reader(recording))
+        yield from compare_gradients(comparer, FIRST_STEP, evidence.gradient_reader(step.recording))
     yield from compare_updates(comparer, step, step.predictions(Replay(cell), stand_in), "update", stand_in)
 
 
 def resumed_steps(
     evidence: Evidence,
     comparer: Comparer,
-    reloaded: Callable[[str], Recording],
+    reloaded: Trace,
     reference_for: Callable[[Step], Reference],
 ) -> list[Finding]:
     """After a load with the optimizer's state, the steps are those of the run that was not interrupted."""
-    cell, clip = evidence.cell, evidence.shared.clip
+    cell = evidence.cell
     replay, masters = evidence.replayed or _replay_training(evidence)
     replays, befores = (replay, replay.copy()), [masters, masters]
     findings: list[Finding] = []
-    for number in range(cell.recipe.num_continued_steps):
-        phase, rate = continued_phase(number), cell.recipe.rate(cell.num_steps + number)
-        resumed = Step(evidence, reloaded(phase), befores[0], rate, clip)
-        unbroken = Step(evidence, evidence.ranks(phase), befores[1], rate, clip)
+    phases = [continued_phase(number) for number in range(cell.recipe.num_continued_steps)]
+    for number, phase in enumerate(phases):
+        resumed = Step(evidence, reloaded, phase, befores[0])
+        unbroken = Step(evidence, evidence.trace, phase, befores[1])
         if missing := [name for name in evidence.source.trained if name not in unbroken.after]:
             return [broken(missing[0], "the run that saved did not report all of its master")]
         noun = f"update of {step_phase(cell.num_steps + number)}"
@@ -62,7 +62,7 @@ def resumed_steps(
         if failures(findings):
             break
         befores = [resumed.after, unbroken.after]
-    if not any(cell.recipe.rate(cell.num_steps + n) for n in range(cell.recipe.num_continued_steps)):
+    if not any(reloaded.step(phase).rate for phase in phases):
         evidence.not_witnessed("the reloaded optimizer's state", "the schedule's rate is 0 after the load")
     return findings
 
@@ -79,8 +79,7 @@ def _replay_training(evidence: Evidence) -> tuple[Replay, Mapping[str, Tensor]]:
     cell, replay = evidence.cell, Replay(evidence.cell)
     masters: Mapping[str, Tensor] = evidence.initial_masters()
     for number in range(cell.num_steps):
-        recording = evidence.ranks(step_phase(number))
-        step = Step(evidence, recording, masters, cell.recipe.rate(number), evidence.shared.clip)
+        step = Step(evidence, evidence.trace, step_phase(number), masters)
         for _ in step.predictions(replay):
             pass
         masters = step.after
@@ -111,7 +110,7 @@ def _norm(comparer: Comparer, resumed: Step, unbroken: Step) -> Iterator[Finding
     # A norm that is just as wrong without the reload is a fault of training, which `step` reports.
     if unbroken.reported_norm and (other := total_norm(unbroken.gradients)):
         expected.append(own * unbroken.reported_norm / other)
-    error = min(abs(resumed.reported_norm / each - 1) for each in expected)
+    error = min(abs(resumed.reported_norm / norm - 1) for norm in expected)
     floor = comparer.reference.floors[floor_key(FIRST_STEP, Kind.GRAD_NORM)].rms
     what = f"the gradient norm is {resumed.reported_norm:.7g}, but its own gradient has {own:.7g}"
     yield Finding("", what, error, at_least(floor, comparer.least_floor), comparer.limits.norm, rule="norm")
@@ -129,7 +128,7 @@ def _corrected(
         if name not in unbroken.gradients:
             yield name, own
             continue
-        other = next(prediction for each, prediction in others if each == name)
+        other = next(prediction for found, prediction in others if found == name)
         shift = _update_of(unbroken, name).sub_(other.update)
         yield name, Prediction(own.update.add_(shift), own.rounded.add_(shift))
 

@@ -80,7 +80,7 @@ class _Search:
     ) -> None:
         phase, reference = step_phase(number), comparer.reference
         self._evidence, self._masters, self._older = evidence, masters, older
-        self._batch, self._routing = evidence.plan[number].batch, reference.routing(phase)
+        self._batch, self._routing = evidence.steps[number].batch, reference.routing(phase)
         own, _ = assembled_gradients(evidence, phase)
         self._truth = {name: reference.tensor(phase, Kind.GRAD, name) for name in own}
         floors = reference.gradient_floors(phase)

@@ -4,8 +4,8 @@ So the rounding of one step does not count against the next, and all steps have 
 """
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
@@ -29,26 +29,26 @@ from runners.judge.reference.optimizer import (
 from runners.judge.training.decay import Decay, with_decay_findings
 from runners.observe import spill
 from runners.observe.pieces import Kind
-from runners.observe.recording import Recording
 from runners.recipe import NO_CLIP, Recipe
+from runners.trace.reader import Trace
 
 _FEW_ELEMENTS = 16
 _NO_MASTER = "the optimizer keeps no fp32 master, so it rounds small updates away"
 _CLIP_TOLERANCE = 0.02  # a clip in bf16 rounds its norm, its factor and each product
 
 
-@dataclass
 class Step:
-    """What a set of ranks recorded of one optimizer step."""
+    """One optimizer step of a trace, with its tensors put together."""
 
-    evidence: Evidence
-    recording: Recording
-    before: Mapping[str, Tensor]  # the masters
-    rate: float
-    clip: float
-    # A script's own for each parameter, in place of the cell's. None for an optimizer with no model.
-    recipes: Mapping[str, Recipe | None] | None = None
-    decays: list[Decay] = field(default_factory=list)  # filled in as the updates are compared
+    def __init__(self, evidence: Evidence, trace: Trace, phase: str, before: Mapping[str, Tensor]) -> None:
+        self.evidence = evidence
+        self.traced = trace.step(phase)
+        self.recording = trace.recording(phase)
+        self.before = before  # the master weights
+        self.rate = self.traced.rate
+        self.clip = self.traced.first.clip
+        self.recipes = self.traced.recipes
+        self.decays: list[Decay] = []  # filled in as the updates are compared
 
     @property
     def reports_gradients(self) -> bool:
@@ -125,7 +125,7 @@ def compare_updates(
     noun: str,
     stand_in: StandIn | None = None,
 ) -> list[Finding]:
-    cell, each = step.evidence.cell, ParameterComparer(comparer, noun)
+    cell, updates = step.evidence.cell, ParameterComparer(comparer, noun)
     for name, prediction in predictions:
         recipe = step.recipe(name) or cell.recipe
         expected, size = prediction.update, update_size(prediction.update, step.before[name])
@@ -138,24 +138,26 @@ def compare_updates(
         try:
             update = step.update(name, expected)
         except Malformed as problem:
-            each.add_problem(name, problem)
+            updates.add_problem(name, problem)
             continue
         if _has_lost_precision(step.before[name], update, expected, step.evidence.source.dtype):
-            each.add_problem(name, _NO_MASTER)
-        each.add(name, update, expected, size, floor)
+            updates.add_problem(name, _NO_MASTER)
+        updates.add(name, update, expected, size, floor)
         if not comparer.tolerance:
             step.decays.append(
                 Decay.of(name, step.before[name], update, expected, floor.overall * size, recipe)
             )
-    findings = each.findings()
+    findings = updates.findings()
     findings = with_decay_findings(findings, step.decays, comparer.limits.scale, noun)
     if failures(findings):
-        each.plot_worst()
+        updates.plot_worst()
     # In a warm-up the first rates are too small to show anything, which must not count as a noisy floor.
-    is_telling = step.rate >= max(
-        map(cell.recipe.rate, range(len(cell.recipe.rates[: cell.steps]))), default=0
-    )
-    return findings if is_telling else [replace(finding, is_relative=False) for finding in findings]
+    peak = max(map(cell.recipe.rate, range(len(cell.recipe.rates[: cell.steps]))), default=0)
+    is_at_peak_rate = step.rate >= peak
+    return [
+        replace(finding, is_of_update=True, is_relative=finding.is_relative and is_at_peak_rate)
+        for finding in findings
+    ]
 
 
 def left_out(step: Step) -> Iterator[Finding]:
@@ -185,17 +187,15 @@ def _has_lost_precision(before: Tensor, update: Tensor, expected: Tensor, dtype:
     return bool(wanted.sum() >= _FEW_ELEMENTS)
 
 
-def compare_clip(comparer: Comparer, step: Step, phase: str, kept: Sequence[float]) -> Iterator[Finding]:
-    """`kept` is the share of the gradient that reached the optimizer on each rank, where that was seen.
-
-    With a small eps, Adam's update hardly shows whether the gradient was clipped.
-    """
+def compare_clip(comparer: Comparer, step: Step, phase: str) -> Iterator[Finding]:
+    """Judges the clip by itself: with a small eps, Adam's update hardly shows whether there was one."""
+    applied = step.traced.applied_clip_factors
     if step.clip >= NO_CLIP:
         return
-    if kept:
+    if applied:
         norm = total_norm(step.gradients)
         due = clip_factor(step.clip, norm)
-        if wrong := [share for share in kept if not math.isclose(share, due, rel_tol=_CLIP_TOLERANCE)]:
+        if wrong := [share for share in applied if not math.isclose(share, due, rel_tol=_CLIP_TOLERANCE)]:
             fate = "never ran" if wrong[0] > 1 - _CLIP_TOLERANCE else "is wrong"
             what = f"the optimizer got a gradient of norm {wrong[0] * norm:.3g} in {phase}"
             yield broken("", f"the clip at {step.clip:g} {fate}: {what}, not {due * norm:.3g}")

@@ -12,19 +12,19 @@ from torch import Tensor
 
 from runners.cell import Cell
 from runners.declared.phases import step_phase
-from runners.jobs.specs import StrongerRun
+from runners.jobs.outputs import StrongerRun
 from runners.judge.compare.activations import Comparer
 from runners.judge.evidence import Evidence
 from runners.judge.explain.causes import gradient_at
 from runners.judge.findings import Finding
 from runners.judge.floors.redraws import MOST_RAISED
-from runners.judge.reference.job import floor_key
 from runners.judge.reference.optimizer import total_norm
-from runners.judge.reference.plan import StepPlan
+from runners.judge.reference.tensors import floor_key
 from runners.judge.training.decay import Decay, factor_to_see
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.recipe import NO_CLIP
+from runners.trace.reader import TracedStep
 
 # How far a step should move the weights, so that even one small stale module shows: by so many of the dtype's
 # rounding steps, and at least by the second figure. In bf16, our own recipe moves a miniature about that far.
@@ -37,9 +37,11 @@ _IDLE_CLIP = 1e4  # a threshold this far above the norm only serves to log it
 _STALE, _NO_DECAY, _NO_CLIP = "a forward pass on old weights", "a lost weight decay", "a wrong clip"
 
 
-def movement(before: Mapping[str, Tensor], after: Mapping[str, Tensor], plan: StepPlan) -> float:
+def movement(before: Mapping[str, Tensor], after: Mapping[str, Tensor], step: TracedStep) -> float:
     """A matrix's largest change in a step, over its RMS: the upper quartile of those near the top rate."""
-    slow = {name for group in plan.groups or () if group.rate < _ENOUGH * plan.rate for name in group.names}
+    slow = {
+        name for group in step.first.groups or () if group.rate < _ENOUGH * step.rate for name in group.names
+    }
     names, shares = [name for name in before if name not in slow], []
     for name in [name for name in names if before[name].ndim > 1] or names:
         if change := spill.largest_difference(before[name], after[name]):
@@ -62,7 +64,7 @@ def stronger_run(
 ) -> StrongerRun | None:
     """`moves` and `norms` are each step's, and `older` the masters from before the last step but one."""
     cell = evidence.cell
-    is_followed = any(plan.rate for plan in evidence.plan[:-1])  # some update is, by a forward pass
+    is_followed = any(step.rate for step in evidence.steps[:-1])  # some update is, by a forward pass
     moved = max(_UNSEEN_MOVE, *(moves[:-1] if is_followed else moves))
     wanted = max(_LEAST_WANTED_MOVE, _WANTED_MOVE * torch.finfo(evidence.source.dtype).eps)
     stale_factor = 1.0 if moved >= _ENOUGH * wanted else wanted / moved
@@ -89,7 +91,7 @@ def stronger_run(
 
 
 def _factor_to_reach_clip(evidence: Evidence, norms: Sequence[float]) -> float:
-    clip, norm = evidence.plan[-1].clip, max(norms)
+    clip, norm = evidence.steps[-1].first.clip, max(norms)
     if clip >= NO_CLIP or norm > clip:
         return 1.0
     if clip < _IDLE_CLIP * norm and evidence.job.can_lower_clip:
@@ -101,9 +103,9 @@ def _factor_to_reach_clip(evidence: Evidence, norms: Sequence[float]) -> float:
 def _has_slow_group(evidence: Evidence, reach: float) -> bool:
     """Whether a script's slowest group stays too near, if the fastest goes this share of the wanted way."""
     shares = [
-        min(group.rate for group in plan.groups if group.rate) / plan.rate
-        for plan in evidence.plan[:-1]
-        if plan.groups and plan.rate > 0
+        min(group.rate for group in step.first.groups if group.rate) / step.rate
+        for step in evidence.steps[:-1]
+        if step.first.groups and step.rate > 0
     ]
     share = max(shares, default=1.0)
     return share < _ENOUGH and share * reach < _ENOUGH and not evidence.cell.recipe.levels_rates
@@ -119,7 +121,7 @@ def _excess_of(evidence: Evidence, comparer: Comparer, older: Mapping[str, Tenso
     """By how many limits the last gradient would be off, if it were that at these weights."""
     number = evidence.cell.num_steps - 1
     phase, reference = step_phase(number), comparer.reference
-    stale = gradient_at(evidence, older, evidence.plan[number].batch, reference.routing(phase))
+    stale = gradient_at(evidence, older, evidence.steps[number].batch, reference.routing(phase))
     truth = {name: reference.tensor(phase, Kind.GRAD, name) for name in stale}
     error = math.hypot(*(_distance(stale[name], truth[name]) for name in stale)) / (
         total_norm(truth) or math.inf

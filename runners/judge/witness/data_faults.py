@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, not_finite
-from runners.judge.reference.plan import StepPlan
+from runners.judge.scripts.script_steps import dropped_step_faults
 from runners.models.batch import IGNORED, Batch, Document
 
 _MISPLACED = {
@@ -17,23 +17,22 @@ _RUN = 3  # of one special token, which no text has
 
 
 def data_faults(evidence: Evidence) -> Iterator[Finding]:
-    if not evidence.batch.is_recorded:
+    if not evidence.trace.chose_its_tokens:
         return
-    yield from (not_finite("", fault) for fault in evidence.training.nan_faults)
-    batches = [step.batch for step in evidence.plan]
+    yield from (not_finite("", fault) for fault in dropped_step_faults(evidence.cell, evidence.steps))
+    batches = [step.batch for step in evidence.steps]
     for one, other in itertools.combinations(range(evidence.cell.layout.dp), 2):
         if all(_have_same_documents(batch, one, other) for batch in batches):
             yield broken("", f"two ranks trained on the same documents, {one} and {other}, in every step")
     # Other losses may well use a batch again, as PPO's epochs do.
-    if not (evidence.cell.objective.function or evidence.training.unknown_loss):
+    if not (evidence.cell.objective.function or evidence.job.unknown_loss):
         yield from (broken("", fault) for fault in _repeats(batches, evidence.cell.layout.dp))
-    if fault := next(filter(None, map(_wrong_labels, evidence.plan)), None):
+    padding_ids = evidence.trace.first.padding_ids
+    if fault := next(filter(None, (_wrong_labels(batch, padding_ids) for batch in batches)), None):
         yield broken("", fault)
-    for step in evidence.plan:
-        for what in dict.fromkeys(
-            filter(None, (_unmasked(each, step.padding_ids) for each in step.batch.documents))
-        ):
-            yield broken("", what)
+    for batch in batches:
+        faults = (_unmasked(document, padding_ids) for document in batch.documents)
+        yield from (broken("", fault) for fault in dict.fromkeys(faults) if fault)
 
 
 def _repeats(batches: Sequence[Batch], num_ranks: int) -> Iterator[str]:
@@ -51,19 +50,19 @@ def _microbatches(batch: Batch, rank: int) -> list[list[Document]]:
     return [[document for row in rows for document in row.documents] for _, rows in groups]
 
 
-def _wrong_labels(step: StepPlan) -> str | None:
+def _wrong_labels(batch: Batch, padding_ids: Collection[int]) -> str | None:
     """Nothing follows a document's last position, and unmasked padding may follow its end token."""
     pairs = [
         (label, token)
-        for document in step.batch.documents
+        for document in batch.documents
         for label, token in zip(document.labels, document.ids[1:], strict=False)
         if label != IGNORED
     ]
-    wrong = [pair for pair in pairs if pair[0] != pair[1] and not set(pair) <= set(step.padding_ids)]
+    wrong = [pair for pair in pairs if pair[0] != pair[1] and not set(pair) <= set(padding_ids)]
     if not wrong:
-        return _wrapped_labels(step.batch)
+        return _wrapped_labels(batch)
     for offset, what in _MISPLACED.items():
-        if _share_labelled_at(step.batch, offset) > 0.95:
+        if _share_labelled_at(batch, offset) > 0.95:
             return f"the labels make each position predict {what}"
     return f"the labels are misaligned: {len(wrong)} of {len(pairs)} in a step are not the next token"
 

@@ -9,7 +9,7 @@ from runners.observe.pieces import Kind
 
 
 def num_trained_positions(evidence: Evidence) -> int | None:
-    return max((_longest(plan.batch) for plan in evidence.plan[: evidence.cell.num_steps]), default=None)
+    return max((_longest(step.batch) for step in evidence.steps[: evidence.cell.num_steps]), default=None)
 
 
 def num_positions(evidence: Evidence) -> int | None:

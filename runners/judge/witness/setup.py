@@ -9,7 +9,6 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
 from runners.declared.phases import DECODE, FIRST_STEP, FORWARD, INITIAL
-from runners.jobs.specs import RankReport
 from runners.judge.assemble import Malformed, count_copies
 from runners.judge.compare.split import SplitCheck, optimizer_is_split, too_many_copies
 from runners.judge.evidence import Evidence
@@ -17,7 +16,7 @@ from runners.judge.findings import Finding, broken
 from runners.judge.witness.data_faults import data_faults
 from runners.models.training.token_weights import microbatch_tokens
 from runners.observe.pieces import Kind
-from runners.observe.product_counts import Work, work_file
+from runners.observe.product_counts import Work
 from runners.parameters import Role
 
 # A rank that does this share of the whole model's products for its tokens has not split the model.
@@ -26,7 +25,11 @@ _WHOLE = 0.95
 
 def contradictions(evidence: Evidence) -> list[Finding]:
     phases = (FORWARD, DECODE, FIRST_STEP)
-    works = [(f"rank {rank}", work) for phase in phases for rank, work in enumerate(_work(evidence, phase))]
+    works = [
+        (f"rank {rank}", work)
+        for phase in phases
+        for rank, work in enumerate(evidence.trace.product_counts(phase))
+    ]
     _note_equal_counts(evidence)
     try:
         return [
@@ -49,11 +52,6 @@ def _note_equal_counts(evidence: Evidence) -> None:
             evidence.not_witnessed("how the loss is averaged", "all label counts are equal")
 
 
-def _work(evidence: Evidence, phase: str) -> list[Work]:
-    paths = [work_file(evidence.job.ranks, phase, rank) for rank in range(evidence.cell.layout.num_ranks)]
-    return [Work.read(path) for path in paths if path.exists()] if evidence.has(phase) else []
-
-
 def dtype_contradictions(
     evidence: Evidence, works: Sequence[tuple[str, Work]], where: str = ""
 ) -> Iterator[Finding]:
@@ -61,7 +59,9 @@ def dtype_contradictions(
     # An adapter may compute in fp32. It trains and the weights beside it do not, so it has more products.
     adapter = sum(math.prod(parameters[name].shape) for name in parameters.with_role(Role.ADAPTER))
     in_blocks = sum(
-        math.prod(each.shape) for each in parameters.parameters.values() if each.layer is not None
+        math.prod(parameter.shape)
+        for parameter in parameters.parameters.values()
+        if parameter.layer is not None
     )
     least_share = 0.5 * max(1, in_blocks - adapter) / (in_blocks + adapter)
     for who, work in works:
@@ -99,11 +99,12 @@ def _share_of_work(evidence: Evidence) -> Iterator[Finding]:
     traits, layout = evidence.traits, evidence.cell.layout
     used = traits.experts_per_token / max(1, traits.num_experts)
     whole = sum(
-        math.prod(each.shape) * (used if each.role is Role.EXPERT else 1)
-        for each in traits.parameters.parameters.values()
-        if each.layer is not None and len(each.shape) > 1
+        math.prod(parameter.shape) * (used if parameter.role is Role.EXPERT else 1)
+        for parameter in traits.parameters.parameters.values()
+        if parameter.layer is not None and len(parameter.shape) > 1
     )
-    for rank, work in enumerate(_work(evidence, FORWARD) if layout.tp * layout.pp > 1 else []):
+    works = evidence.trace.product_counts(FORWARD) if layout.tp * layout.pp > 1 else []
+    for rank, work in enumerate(works):
         # Under sp, a rank may report logits for only its part of the positions that it computed.
         positions = work.positions * (layout.tp if layout.sp else 1)
         beyond_head = sum(work.like_head.values()) - positions * traits.vocab_size * traits.hidden_size
@@ -117,8 +118,11 @@ def _share_of_work(evidence: Evidence) -> Iterator[Finding]:
 
 def _tokens(evidence: Evidence) -> Iterator[Finding]:
     layout, traits, seen = evidence.cell.layout, evidence.traits, set()
-    records = [(FORWARD, Kind.LOGITS, ""), (FIRST_STEP, Kind.TOKEN_LOSS, "")] * (layout.dp * layout.cp > 1)
-    records += [(phase, Kind.LAYER, traits.tapped_modules[1]) for phase in (FORWARD, FIRST_STEP) if layout.sp]
+    records = []
+    if layout.dp * layout.cp > 1:
+        records += [(FORWARD, Kind.LOGITS, ""), (FIRST_STEP, Kind.TOKEN_LOSS, "")]
+    if layout.sp:
+        records += [(phase, Kind.LAYER, traits.tapped_modules[1]) for phase in (FORWARD, FIRST_STEP)]
     is_shared_out = False
     for phase, kind, name in records:
         if not evidence.has(phase) or not (pieces := evidence.ranks(phase).pieces(kind, name)):
@@ -135,7 +139,7 @@ def _tokens(evidence: Evidence) -> Iterator[Finding]:
         is_shared_out |= kind is not Kind.LAYER and len(set(map(frozenset, tokens_of.values()))) > 1
     if layout.sp and Kind.LAYER not in seen:
         evidence.not_witnessed("sp", "the backend reported no layer's output")
-    if layout.dp * layout.cp > 1 and not (is_shared_out or evidence.batch.is_recorded):
+    if layout.dp * layout.cp > 1 and not (is_shared_out or evidence.trace.chose_its_tokens):
         evidence.not_witnessed(
             f"how {layout.name} shares out the tokens", "no two ranks reported different ones"
         )
@@ -158,8 +162,8 @@ def _optimizer(evidence: Evidence) -> Iterator[Finding]:
 
 def _zero_stage(evidence: Evidence) -> Iterator[Finding]:
     """Every stage splits the masters alike, so only the engine's own word tells stage 2 from stage 1."""
-    layout, path = evidence.cell.layout, evidence.job.ranks / "rank0.json"
-    stage = RankReport.read(path).engine.get("zero_stage") if path.exists() else None
+    layout, report = evidence.cell.layout, evidence.trace.report
+    stage = report.engine.get("zero_stage") if report else None
     if stage and stage != str(layout.zero):
         yield broken("", f"the engine runs ZeRO stage {stage}, though the cell says {layout.name}")
     elif not stage and layout.zero == 2:

@@ -13,7 +13,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor
 
-from runners.cell import Cell
+from runners.cell import Computation
 from runners.errors import UsageError
 from runners.models.checkpoint.files import weight_files
 from runners.models.hf.adapters import adapter_weights
@@ -170,7 +170,9 @@ class Source:
         return None
 
 
-def open_source(cell: Cell, folder: Path | None, adapter: Mapping[str, Tensor] | None = None) -> Source:
+def open_source(
+    cell: Computation, folder: Path | None, adapter: Mapping[str, Tensor] | None = None
+) -> Source:
     """A reader of `folder` in the cell's dtype. `adapter` replaces the adapter's initial values."""
     dtype = getattr(torch, cell.dtype.torch_name)
     return Source(folder, cell.model.traits.parameters, dtype, adapter or adapter_weights(cell))

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from runners.cell import Cell, Model
+from runners.cell import Computation, Model
 from runners.errors import UsageError, summarize, unknown
 from runners.jobs.specs import AdapterJob, AdapterParameters
 from runners.models.hf.config import build_empty, load_config
@@ -81,7 +81,7 @@ def describe_adapter(model: Model, name: str, shape: tuple[int, ...]) -> Paramet
     return Parameter(shape=tuple(shape), role=Role.ADAPTER, layer=layer, local_name=local_name)
 
 
-def adapter_weights(cell: Cell) -> dict[str, Tensor]:
+def adapter_weights(cell: Computation) -> dict[str, Tensor]:
     """The adapter's initial weights: those in its file, or random ones if it has none."""
     adapter = cell.model.adapter
     parameters = cell.model.traits.parameters

@@ -7,13 +7,13 @@ Some faults begin only at a late position, as when positions are cast to bf16, w
 import random
 from pathlib import Path
 
-from runners.cell import Cell
+from runners.cell import Computation
 from runners.models.batch import Batch, Document, Row
 
 LONG_ROW_FILE = "long_row.json"  # beside batch.json
 
 
-def make_long_row(cell: Cell) -> Batch | None:
+def make_long_row(cell: Computation) -> Batch | None:
     traits = cell.model.traits
     length = min(cell.input.long_row or 0, traits.max_positions)
     if cell.input.prompts or length <= (cell.input.length or 0):

@@ -7,11 +7,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from runners.cell import USUAL_MICROBATCHES, Cell
+from runners.cell import USUAL_MICROBATCHES, Computation
 from runners.models.batch import Batch
 
 
-def count_microbatches(cell: Cell, batch: Batch) -> int:
+def count_microbatches(cell: Computation, batch: Batch) -> int:
     """The number of microbatches that each data-parallel rank runs for one batch."""
     if cell.input.microbatches:
         return cell.input.microbatches
@@ -20,12 +20,12 @@ def count_microbatches(cell: Cell, batch: Batch) -> int:
     return math.ceil(count / cell.layout.pp) * cell.layout.pp if cell.layout.vp > 1 else count
 
 
-def microbatch_tokens(cell: Cell, batch: Batch) -> list[Tensor]:
+def microbatch_tokens(cell: Computation, batch: Batch) -> list[Tensor]:
     """The tokens of each microbatch, one data-parallel rank after another."""
     return [tokens for rank in _microbatches_by_rank(cell, batch) for tokens in rank]
 
 
-def _microbatches_by_rank(cell: Cell, batch: Batch) -> list[list[Tensor]]:
+def _microbatches_by_rank(cell: Computation, batch: Batch) -> list[list[Tensor]]:
     dp = cell.layout.dp
     if batch.is_recorded:
         found = batch.recorded_microbatches().items()
@@ -37,7 +37,7 @@ def _microbatches_by_rank(cell: Cell, batch: Batch) -> list[list[Tensor]]:
     return [[microbatch.tokens[microbatch.tokens >= 0] for microbatch in share] for share in shares]
 
 
-def loss_weights(cell: Cell, batch: Batch) -> Tensor:
+def loss_weights(cell: Computation, batch: Batch) -> Tensor:
     """The factor of each token's cross entropy in the loss, [tokens]."""
     if cell.objective.loss_mean == "tokens":
         return batch.labelled.double() / batch.num_labels
@@ -61,7 +61,7 @@ class OtherMean:
     is_any_multiple: bool = False  # any multiple of these weights has the same cause
 
 
-def other_means(cell: Cell, batch: Batch) -> list[OtherMean]:
+def other_means(cell: Computation, batch: Batch) -> list[OtherMean]:
     """The averages that are commonly taken in place of the mean over tokens, where they differ from it."""
     if cell.objective.loss_mean != "tokens" or cell.objective.function or cell.layout.cp > 1:
         return []
@@ -89,7 +89,7 @@ def other_means(cell: Cell, batch: Batch) -> list[OtherMean]:
     return distinct[1:]
 
 
-def last_microbatches(cell: Cell, batch: Batch) -> list[OtherMean]:
+def last_microbatches(cell: Computation, batch: Batch) -> list[OtherMean]:
     by_rank = _microbatches_by_rank(cell, batch)
     if cell.objective.function or cell.layout.cp > 1 or len(by_rank[0]) < 2:
         return []
@@ -99,7 +99,7 @@ def last_microbatches(cell: Cell, batch: Batch) -> list[OtherMean]:
     return [OtherMean("the last microbatch alone", kept, ", as when zero_grad runs for each", True)]
 
 
-def balancing_weights(cell: Cell, batch: Batch, routing: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def balancing_weights(cell: Computation, batch: Batch, routing: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """For each router, the factor of each probability in the balancing loss, [tokens, experts].
 
     A microbatch's balancing loss is the sum over experts of the share of tokens that an expert got, times

@@ -6,7 +6,7 @@ from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from matrix.config.files.paths import ROOT
 from runners.cell import KnownFault, Workaround
-from runners.execute.retries.known_faults import applies, weigh, weigh_expected
+from runners.execute.retries.known_faults import applies, apply_known_faults, mark_expected
 from runners.result import CheckResult
 
 PINNED = {"megatron-core": "0.16.1"}
@@ -63,7 +63,9 @@ def test_only_a_passing_control_excuses_a_fault_that_is_rare_or_crashes(
     fault = KnownFault(
         reason="Known", checks=["grads"], max_error=2, workaround={"after_build": ["undo"]}, **keys
     )
-    weighed = weigh(plan_cell("checks=[grads]"), [fault], results(first), lambda _: results(control))
+    weighed = apply_known_faults(
+        plan_cell("checks=[grads]"), [fault], results(first), lambda _: results(control)
+    )
     assert weighed["grads"].status == verdict
 
 
@@ -83,8 +85,8 @@ def grads(status, **figures):
 def test_an_entry_covers_only_what_it_says(plan_cell, figures, covers_nan, verdict):
     fault = KnownFault(reason="Known", checks=["grads"], max_error=2, strict=False, covers_nan=covers_nan)
     results = grads("fail", **figures)
-    assert weigh(plan_cell("checks=[grads]"), [fault], results, None)["grads"].status == verdict
-    assert weigh_expected(results["grads"], fault).status == verdict
+    assert apply_known_faults(plan_cell("checks=[grads]"), [fault], results, None)["grads"].status == verdict
+    assert mark_expected(results["grads"], fault).status == verdict
 
 
 @pytest.mark.parametrize(
@@ -100,7 +102,9 @@ def test_accepting_one_fault_accepts_no_other(plan_cell, cures, verdict, said):
         for name in ("first", "second")
     )
     faults = [first, second.but(is_accepted=False)]
-    result = weigh(plan_cell("checks=[grads]"), faults, grads("fail", largest_error=1), measure)["grads"]
+    result = apply_known_faults(plan_cell("checks=[grads]"), faults, grads("fail", largest_error=1), measure)[
+        "grads"
+    ]
     assert result.status == verdict
     assert said in result.reason
 
@@ -110,5 +114,7 @@ def test_a_fault_that_is_not_accepted_changes_no_status(plan_cell, status):
     fault = KnownFault(
         reason="Known", checks=["grads"], max_error=2, workaround={"after_build": ["undo"]}, is_accepted=False
     )
-    weighed = weigh(plan_cell("checks=[grads]"), [fault], grads(status), lambda _: grads("timeout"))
+    weighed = apply_known_faults(
+        plan_cell("checks=[grads]"), [fault], grads(status), lambda _: grads("timeout")
+    )
     assert weighed["grads"].status == status

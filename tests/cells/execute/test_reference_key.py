@@ -5,12 +5,12 @@ import os
 import pytest
 
 from runners.base.records import digest
-from runners.execute.caching.reference_key import reference_arguments
+from runners.execute.stages.inputs import reference_key
 
 
 @pytest.fixture
 def key(plan_cell):
-    return lambda *arguments: digest(reference_arguments(plan_cell("backend=hf", "dtype=bf16", *arguments)))
+    return lambda *arguments: digest(reference_key(plan_cell("backend=hf", "dtype=bf16", *arguments)))
 
 
 @pytest.mark.parametrize(
@@ -45,4 +45,4 @@ def test_it_changes_when_a_checkpoint_is_written_again(key, tiny_checkpoint):
 def test_it_changes_with_trust_in_the_models_own_code(plan_cell, tiny_checkpoint):
     cell = plan_cell("backend=hf", f"model={tiny_checkpoint}")
     trusting = cell.but(model=cell.model.but(trust_remote_code=True))
-    assert reference_arguments(trusting) != reference_arguments(cell)
+    assert reference_key(trusting) != reference_key(cell)

@@ -3,10 +3,13 @@ import shutil
 import pytest
 
 from runners.declared.phases import FIRST_STEP
-from runners.jobs.specs import JudgeJob, MiniatureJob, Verdicts
+from runners.jobs.outputs import Verdicts
+from runners.jobs.reference import ReferenceSpec
+from runners.jobs.specs import JudgeJob, MiniatureJob
 from runners.judge import verdicts
 from runners.judge.floors.redraws import NUM_REDRAWS
-from runners.judge.reference.job import Comparison, Floors, open_source
+from runners.judge.reference.comparison import Comparison
+from runners.judge.reference.tensors import Floors, open_source
 from runners.models.inputs.job import make_batch
 from runners.models.miniature import weights as miniature
 
@@ -19,7 +22,12 @@ def larger(model):
 def test_redraws_leave_a_steady_floor_as_it_is(plan_cell, tmp_path):
     cell = plan_cell("model=llama", "dtype=bf16", "backend=hf", "checks=[grads]")
     miniature.run(MiniatureJob(folder=tmp_path, model=cell.model, seed=0))
-    arguments = cell, open_source(cell, tmp_path), "cpu", make_batch(cell.input, cell.model, 0)
+    arguments = (
+        ReferenceSpec.of(cell),
+        open_source(cell, tmp_path),
+        "cpu",
+        make_batch(cell.input, cell.model, 0),
+    )
     once, redrawn = (
         Comparison(*arguments, num_redraws=number).run().gradient_floors(FIRST_STEP)
         for number in (0, NUM_REDRAWS)

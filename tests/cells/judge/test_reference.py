@@ -9,11 +9,13 @@ from transformers.masking_utils import eager_mask
 from runners.declared.phases import FIRST_STEP
 from runners.jobs import footprint
 from runners.jobs.footprint import Footprint
+from runners.jobs.reference import ReferenceSpec
 from runners.jobs.specs import MiniatureJob
 from runners.judge.floors import kinks
 from runners.judge.floors.blurred_kinks import TrueKinks
 from runners.judge.reference import long_inputs
-from runners.judge.reference.job import Comparison, open_source
+from runners.judge.reference.comparison import Comparison
+from runners.judge.reference.tensors import open_source
 from runners.models.batch import Microbatch
 from runners.models.inputs.job import make_batch
 from runners.models.miniature import weights as miniature
@@ -23,7 +25,12 @@ from runners.observe.pieces import Kind
 def both_references(plan_cell, folder, monkeypatch, limits, *arguments):
     cell = plan_cell(*arguments, "checks=[layers,logits,grads]")
     miniature.run(MiniatureJob(folder=folder, model=cell.model, seed=0))
-    arguments = cell, open_source(cell, folder), "cpu", make_batch(cell.input, cell.model, 0)
+    arguments = (
+        ReferenceSpec.of(cell),
+        open_source(cell, folder),
+        "cpu",
+        make_batch(cell.input, cell.model, 0),
+    )
     held = Comparison(*arguments).run()
     monkeypatch.setattr(footprint, "FOOTPRINT", limits)
     comparison = Comparison(*arguments)
@@ -86,7 +93,7 @@ def test_an_fp32_floor_takes_the_truths_side_at_kinks_in_experts(plan_cell, tmp_
     cell = plan_cell("model=gpt_oss", "checks=[grads]")
     miniature.run(MiniatureJob(folder=tmp_path, model=cell.model, seed=0))
     reference = Comparison(
-        cell, open_source(cell, tmp_path), "cpu", make_batch(cell.input, cell.model, 0)
+        ReferenceSpec.of(cell), open_source(cell, tmp_path), "cpu", make_batch(cell.input, cell.model, 0)
     ).run()
     assert len(reference.kink_effects(FIRST_STEP)) == 12
     assert max(each.rms for each in reference.gradient_floors(FIRST_STEP).values()) < 1e-4

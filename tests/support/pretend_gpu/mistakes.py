@@ -51,9 +51,11 @@ _BY_BACKEND_AND_JOB = {
 def planting(main):
     def plant_and_run(spec):
         job = json.loads(spec.read_bytes())
-        if "cell" in job and (
-            plant := _BY_BACKEND_AND_JOB.get((job["cell"]["backend"]["name"], job["kind"]))
-        ):
+        backend = job["cell"]["backend"]["name"] if "cell" in job else None
+        # A reference knows no backend, so it goes by the input, which no other cell here has.
+        if job["kind"] == "reference" and job["spec"]["input"]["rows"] == "packed":
+            backend = "reference_left_on_gpu"
+        if plant := _BY_BACKEND_AND_JOB.get((backend, job["kind"])):
             plant()
         return main(spec)
 

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runners.models.batch import IGNORED
-from runners.models.training.transcript import LossShape, loss_tolerance
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
+from runners.trace.records import LossShape, loss_tolerance
 
 
 @dataclass

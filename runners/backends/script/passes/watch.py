@@ -10,15 +10,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from transformers import PreTrainedModel
 
+from runners.backends.script.adapter import ModelAdapter
 from runners.backends.script.passes.loss_gradient import Outputs, reaches_weights
 from runners.backends.script.passes.quiet import turn_off_noise
 from runners.backends.script.passes.rows import Inputs, kept_positions, shifted, targets_from_gradient
-from runners.backends.script.wrapping import around, ours
+from runners.backends.script.wrapping import ours
 from runners.models.batch import IGNORED
-from runners.models.hf.taps import tap_hf_modules
-from runners.models.hf.wrapped_names import plain_modules
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps
@@ -70,31 +68,26 @@ class _EagerTaps(Taps):
 class PassWatch:
     """Hooks every model of the cell's kind that the script builds. `torch.compile` leaves the hooks out."""
 
-    def __init__(self, traits: Traits, before_pass: Callable[[int], Collection[Kind]]) -> None:
+    def __init__(
+        self, traits: Traits, adapter: ModelAdapter, before_pass: Callable[[int], Collection[Kind]]
+    ) -> None:
         """`before_pass` gets the number of positions, and returns the kinds of tensor to record."""
-        self._traits, self._before_pass = traits, before_pass
+        self._traits = traits
+        self._adapter = adapter
+        self._before_pass = before_pass
         self.passes: list[Pass] = []
-        self.built: list[str] = []  # the classes of all models
-        self.has_model = self.had_noise = False
-        self._taps, self._tapped, self._watching = _EagerTaps(), set[int](), ExitStack()
+        self.has_model = False
+        self.had_noise = False
+        self._taps = _EagerTaps()
+        self._tapped: set[int] = set()
+        self._watching = ExitStack()
         self._current: Pass | None = None
+        adapter.find_models(self._hook_model)
 
-        @around("post_init", PreTrainedModel)
-        def _(original: Callable[..., None], model: nn.Module) -> None:
-            original(model)
-            self._hook_model(model)
-
-    @ours
-    def _hook_model(self, model: nn.Module) -> None:
-        self.built.append(type(model).__name__)
-        modules, names = dict(model.named_modules()), self._traits.anatomy
-        if model.config.model_type != self._traits.model_type or not {names.stack, names.head} <= set(
-            modules
-        ):
-            return
+    def _hook_model(self, model: nn.Module, stack: nn.Module) -> None:
         self.has_model = True
         # The blocks' owner is hooked, since a fused loss may call it and skip the model's own `forward`.
-        vars(stack := modules[names.stack])[_MODEL] = [model]
+        vars(stack)[_MODEL] = [model]
         stack.register_forward_pre_hook(_as_hook(self._start), with_kwargs=True)
         stack.register_forward_hook(_as_hook(self._see_hidden_states), with_kwargs=True)
         model.register_forward_hook(_as_hook(self._see_output), with_kwargs=True)
@@ -116,7 +109,7 @@ class PassWatch:
         kinds = self._before_pass(named["input_ids"].numel())
         if id(model) not in self._tapped:
             self._tapped.add(id(model))
-            tap_hf_modules(self._taps, plain_modules(model), self._traits)
+            self._adapter.tap(self._taps, model)
         autocasts = torch.is_autocast_enabled(named["input_ids"].device.type)
         self._current = current = Pass(model, Inputs.of(named), Sink(kinds), autocasts, stack.training)
         self.passes.append(current)

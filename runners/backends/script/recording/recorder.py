@@ -1,6 +1,6 @@
-"""Turns a script's passes and updates into the phases that any backend records."""
+"""Turns a script's passes and updates into a trace."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 
@@ -8,12 +8,12 @@ import torch
 
 from runners.backends.rank.rates import RaisedRates
 from runners.backends.rank.weight_diffs import mismatches
+from runners.backends.script.adapter import ModelAdapter, TrainedModel
 from runners.backends.script.passes.watch import Pass, PassWatch
 from runners.backends.script.recording.doubts import forward_doubts, training_doubts
 from runners.backends.script.recording.merging import calls_merge
 from runners.backends.script.recording.optimizers import read_recipe, rounds_its_updates
 from runners.backends.script.recording.step_loss import StepLoss
-from runners.backends.script.recording.trained_model import TrainedModel
 from runners.backends.script.recording.trainer_settings import TrainerSettings
 from runners.backends.script.steps.stepping import Clipping, Stepper
 from runners.backends.script.wrapping import ours
@@ -25,19 +25,18 @@ from runners.declared.phases import (
     MERGED,
     TRAINED,
     UNTRAINED,
-    phase_file,
     step_phase,
 )
 from runners.errors import UsageError
 from runners.jobs.specs import ScriptJob
 from runners.models.batch import IGNORED
 from runners.models.checkpoint.source import open_source
-from runners.models.training.transcript import Group, LossShape, RecordedStep, Transcript
 from runners.observe.pieces import Kind, Piece
-from runners.observe.product_counts import counting_work, work_file
 from runners.observe.sink import Sink
 from runners.parameters import Role
-from runners.recipe import CannotFollow
+from runners.recipe import NO_CLIP, CannotFollow
+from runners.trace.records import Group, LossShape, RankStep, RankTrace
+from runners.trace.writer import TraceWriter
 
 _OF_THE_LOSS = {Kind.TOKEN_LOSS, Kind.TOKEN_WEIGHT, Kind.LOGIT_GRAD}
 _OF_A_STEP = {Kind.ROUTING, *_OF_THE_LOSS}
@@ -65,12 +64,15 @@ class _OpenStep:
 
 
 class Recorder:
-    def __init__(self, job: ScriptJob, rank: int, on_step: Callable[[], None]) -> None:
+    def __init__(self, job: ScriptJob, rank: int, adapter: ModelAdapter, on_step: Callable[[], None]) -> None:
         """`on_step` is called after each step is recorded."""
-        self._job, self._cell, self._rank, self._on_step = job, job.cell, rank, on_step
-        self.watch = PassWatch(job.cell.model.traits, self._before_pass)
+        self._job = job
+        self._cell = job.cell
+        self._adapter = adapter
+        self._on_step = on_step
+        self.watch = PassWatch(job.cell.model.traits, adapter, self._before_pass)
         self.trainer = TrainerSettings()
-        self.transcript = Transcript()
+        self.trace = TraceWriter(job.folder, rank, RankTrace(layout=job.cell.layout))
         self._rates = RaisedRates(job.cell.recipe)
         self.loss = StepLoss()
         self._skipped_scales: list[float] = []
@@ -82,7 +84,7 @@ class Recorder:
 
     @property
     def is_done(self) -> bool:
-        return len(self.transcript.steps) >= max(1, self._cell.num_steps)
+        return len(self.trace.record.steps) >= max(1, self._cell.num_steps)
 
     def _before_pass(self, num_positions: int) -> Collection[Kind]:
         self.close_step()
@@ -90,12 +92,11 @@ class Recorder:
             self._on_step()
         if (count := len(self.watch.passes)) >= _MAX_PASSES:
             raise UsageError(f"the script never steps: it ran {count} forward passes with no optimizer step")
-        if self.transcript.steps:
+        if self.trace.record.steps:
             return _OF_A_STEP
         if not self._counting:
             self._counting = ExitStack()
-            path = work_file(self._job.folder, FIRST_STEP, self._rank)
-            self._counting.enter_context(counting_work(self._cell, Sink(()), path))
+            self._counting.enter_context(self.trace.counting_products(self._cell, FIRST_STEP, Sink(())))
         self._require_room(num_positions + sum(each.inputs.ids.numel() for each in self.watch.passes))
         return {*_OF_A_STEP, *self._cell.recorded.get(FORWARD, ())}
 
@@ -117,10 +118,10 @@ class Recorder:
         if len({id(each.model) for each in passes}) > 1:
             raise CannotFollow("a script that trains several models")
         if not self.model:
-            self.model = TrainedModel(passes[0].model, self._cell.model.traits.parameters)
+            self.model = self._adapter.open(passes[0].model)
         names = {parameter: name for name, parameter in self.model.parameters.items()}
         groups = stepper.groups(list(names))
-        if not self.transcript.model:
+        if not self.trace.record.model:
             self._record_start(self.model, stepper, passes[0].autocasts)
         if not self._open:
             sink = Sink({Kind.LOSS, Kind.GRAD, Kind.GRAD_NORM, Kind.MASTER})
@@ -128,7 +129,7 @@ class Recorder:
             self._open.sink.loss(self.loss.value / stepper.loss_scale)
         step, members = self._open, {names[each] for *_, held in groups for each in held}
         if self._cell.num_steps:
-            # Another optimizer's parameters may not be clipped or unscaled yet, so its own step has the say.
+            # Each gradient is read at the step of the optimizer that owns it: only then is it unscaled.
             fresh = members - step.stepped if step.stepped else set(names.values())
             step.sink.pieces = [each for each in step.sink.pieces if each[1].name not in fresh]
             step.sink.gradients(each for each in self.model.gradients(stepper) if each.name in fresh)
@@ -148,9 +149,9 @@ class Recorder:
 
     @ours
     def after_update(self, stepper: Stepper, clipping: Clipping, is_whole: bool) -> None:
-        assert self._open and self.transcript.model
+        assert self._open and self.trace.record.model
         self._open.clipping = clipping
-        if is_whole and self._open.stepped >= set(self.transcript.model.trained):
+        if is_whole and self._open.stepped >= set(self.trace.record.model.trained):
             self.close_step()
 
     def skip_update(self, loss_scale: float) -> None:
@@ -180,7 +181,7 @@ class Recorder:
             raise UsageError(
                 "The script does not train the adapter that it gets as {model}. Name its base model."
             )
-        self.transcript = self.transcript.but(model=held)
+        self.trace.update(model=held)
         cell = held.applied_to(self._cell)
         source = open_source(
             cell.but(model=cell.model.but(adapter=self._cell.model.adapter)), self._job.weights
@@ -190,15 +191,15 @@ class Recorder:
         sink.pieces += mismatches(
             model.weights(stepper), source, unchecked=() if self._cell.model.adapter else held.adapter_shapes
         )
-        self._save(INITIAL, sink)
+        self.trace.save_phase(INITIAL, sink)
         masters = model.masters(stepper) if EVERY_STEP in self._cell.recorded else ()
-        self._record(UNTRAINED, {Kind.WEIGHT: adapter, Kind.MASTER: masters})
+        self.trace.save_pieces(UNTRAINED, {Kind.WEIGHT: adapter, Kind.MASTER: masters})
 
     @ours
     def close_step(self) -> None:
         if not (step := self._open) or not self.model:
             return
-        number, recorded = len(self.transcript.steps), self._cell.recorded
+        number, recorded = len(self.trace.record.steps), self._cell.recorded
         self._count_idle_passes(step.passes)
         shape = self.loss.read_shape(
             step.passes, getattr(torch, self._cell.dtype.torch_name), step.loss_scale
@@ -211,29 +212,33 @@ class Recorder:
             step.sink.extend(Kind.MASTER, self.model.masters(step.stepper))
         by_token = _joined(step.passes)
         step.sink.pieces += [(kind, piece) for kind, piece in by_token if kind in _OF_A_STEP]
-        self._save(step_phase(number), step.sink)
+        self.trace.save_phase(step_phase(number), step.sink)
         if not number and self._counting:
             self._counting.close()
             (forward := Sink(())).pieces.extend(each for each in by_token if each[0] not in _OF_THE_LOSS)
-            self._save(FORWARD, forward)
-        steps = (*self.transcript.steps, self._transcribe(step, shape, has_whole_gradient))
-        self.transcript = self.transcript.but(steps=steps, had_noise=self.watch.had_noise)
+            self.trace.save_phase(FORWARD, forward)
+        steps = (*self.trace.record.steps, self._describe_step(step, shape, has_whole_gradient))
+        self.trace.update(steps=steps, had_noise=self.watch.had_noise)
         self._skipped_scales, self._num_dropped_nan_passes, self._num_dropped_batches = [], 0, 0
         if self.is_done and TRAINED in recorded:
             weights, masters = self.model.weights(step.stepper), self.model.masters(step.stepper)
-            self._record(TRAINED, {Kind.WEIGHT: weights, Kind.MASTER: masters})
+            self.trace.save_pieces(TRAINED, {Kind.WEIGHT: weights, Kind.MASTER: masters})
             script = self._cell.backend.script
             if script and calls_merge(script) and (merged := self.model.merged(step.stepper)):
-                self._record(MERGED, {Kind.WEIGHT: merged})
+                self.trace.save_pieces(MERGED, {Kind.WEIGHT: merged})
         self._on_step()
 
-    def _transcribe(self, step: _OpenStep, shape: LossShape, has_whole_gradient: bool) -> RecordedStep:
+    def _describe_step(self, step: _OpenStep, shape: LossShape, has_whole_gradient: bool) -> RankStep:
         passes, coefficient = step.passes, self.trainer.balancing_coefficient
         if coefficient is None:
             coefficient = getattr(passes[0].model.config, "router_aux_loss_coef", None) or 0.0
-        return RecordedStep(
+        return RankStep(
+            phase=step_phase(len(self.trace.record.steps)),
+            rate=max((group.rate for group in step.groups), default=0.0),
             rows=[
-                row for i, each in enumerate(passes) for row in each.inputs.rows(each.targets, self._rank, i)
+                row
+                for i, each in enumerate(passes)
+                for row in each.inputs.rows(each.targets, self.trace.rank, i)
             ],
             forward_doubts=list(forward_doubts(passes, self._cell.model.traits)),
             training_doubts=list(training_doubts(passes, step.clipping, self.num_idle_passes)),
@@ -246,8 +251,8 @@ class Recorder:
             loss_shape=shape,
             has_whole_gradient=has_whole_gradient,
             groups=step.groups,
-            clip=step.clipping.threshold,
-            kept=step.clipping.kept,
+            clip=NO_CLIP if step.clipping.threshold is None else step.clipping.threshold,
+            applied_clip_factor=step.clipping.applied_factor,
             rescaled=step.clipping.rescaled,
             is_clamped=step.clipping.is_clamped,
             clip_obstacle=step.clipping.obstacle,
@@ -256,15 +261,6 @@ class Recorder:
             skipped_scales=self._skipped_scales,
             num_dropped_nan_passes=self._num_dropped_nan_passes,
         )
-
-    def _record(self, phase: str, pieces: dict[Kind, Iterable[Piece]]) -> None:
-        sink = Sink(pieces.keys())
-        for kind, each in pieces.items():
-            sink.extend(kind, each)
-        self._save(phase, sink)
-
-    def _save(self, phase: str, sink: Sink) -> None:
-        sink.save(phase_file(self._job.folder, phase, self._rank))
 
 
 def _joined(passes: list[Pass]) -> list[tuple[Kind, Piece]]:

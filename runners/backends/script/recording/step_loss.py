@@ -14,7 +14,7 @@ from runners.backends.script.passes.loss_gradient import (
     shape_of,
 )
 from runners.backends.script.passes.watch import Pass
-from runners.models.training.transcript import LossShape, loss_tolerance
+from runners.trace.records import LossShape, loss_tolerance
 
 
 @dataclass

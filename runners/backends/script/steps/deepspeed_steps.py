@@ -73,7 +73,7 @@ class _EngineSteps:
         norm = self._reader.norm() if own else None
         if not asked or 0 < own <= asked:
             return Clipping(own or None, norm)
-        return Clipping(asked, norm, kept=min(1.0, own / norm) if norm else 1.0)
+        return Clipping(asked, norm, applied_factor=min(1.0, own / norm) if norm else 1.0)
 
     def groups(self, parameters: Sequence[nn.Parameter]) -> list[tuple[Any, dict[str, Any], list[Any]]]:
         optimizer, known = self._engine.basic_optimizer, set(parameters)

@@ -158,7 +158,7 @@ class TorchSteps:
         now = [(parameter, tensor) for parameter, tensor in pairs if tensor.grad is not None]
         before = math.hypot(*(_local_norm(self._unclipped(parameter)) for parameter, _ in now))
         after = math.hypot(*(_local_norm(tensor.grad) for _, tensor in now)) / self._pending_scale
-        self.clipping.kept = after / before if before else None
+        self.clipping.applied_factor = after / before if before else None
         self.clipping.is_empty = not now
         outlines = {parameter: Outline.of(_local(self._unclipped(parameter))) for parameter, _ in now}
         self.clipping.rescaled = common_factor(self._from_backward, outlines)

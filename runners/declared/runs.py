@@ -1,0 +1,12 @@
+"""The names of a cell's runs. A run is one set of ranks, and leaves one trace."""
+
+MAIN = "ranks"  # every cell has it
+RELOAD = "reloaded"  # starts from the main run's checkpoint
+SAMPLER = "sampler"  # another backend, which gets the main run's trained weights
+RESCORE = "rescored"  # the cell's own backend scores what the sampler generated; it comes with SAMPLER
+AGAINST = "against"  # all of the cell's other runs, on the backend that it is compared with
+
+
+def of_twin(run: str) -> str:
+    """The name under which the judge finds the other backend's trace of this run."""
+    return f"{AGAINST}/{run}"

@@ -1,0 +1,71 @@
+"""What the jobs of a cell hand back to the executor. None of it needs torch."""
+
+from pathlib import Path
+
+from runners.base.records import Record
+from runners.cell import Cell
+from runners.notes import Note
+from runners.result import CheckResult, DtypeCost
+
+# The files that a job writes in its folder.
+BATCH, SUMMARY, REPLAYED, VERDICTS = "batch.json", "summary.json", "replayed.json", "verdicts.json"
+
+
+class ReferenceSummary(Record):
+    clip: float  # the threshold that the reference chose for itself and the ranks
+    tf32: bool  # whether the floor used TF32
+
+
+class RankReport(Record):
+    """A rank writes it last, so its absence means that the rank died."""
+
+    engine: dict[str, str]
+    called: tuple[str, ...]  # the user's hooks that ran
+    notes: tuple[Note, ...]
+    objections: dict[str, str] = {}  # for each place where the loaded model is another, the reason
+    doubts: tuple[str, ...] = ()  # why what was loaded may be another model
+    unread_options: dict[str, str] = {}  # the error for each, if no other rank read it
+    fusions: dict[str, bool] = {}  # for each that was turned on, whether its kernel ran on this rank
+    tf32: bool
+
+
+def report_file(folder: Path, rank: int) -> Path:
+    return folder / f"rank{rank}.json"
+
+
+def read_reports(folder: Path, num_ranks: int) -> list[RankReport]:
+    return [RankReport.read(report_file(folder, rank)) for rank in range(num_ranks)]
+
+
+def progress_file(folder: Path, rank: int) -> Path:
+    """It says in a few words how far a script has come, in case it hangs."""
+    return folder / f"progress{rank}.txt"
+
+
+class Replayed(Record):
+    cell: Cell  # as the script really ran it, with the checks that can be judged
+    results: tuple[CheckResult, ...]  # of the other checks
+    unknown_loss: str | None = None  # why matrix cannot say whether the script's loss is right
+    notes: tuple[Note, ...] = ()
+
+
+class StrongerRun(Record):
+    """What another run of `step` needs, where this one would have passed a fault."""
+
+    rate_factor: float
+    decay_factor: float
+    clip_factor: float
+    levels_rates: bool
+    steps: int
+    missed: str  # that fault
+
+
+class Verdicts(Record):
+    checks: tuple[CheckResult, ...] = ()
+    dtype_cost: DtypeCost | None = None
+    notes: tuple[Note, ...] = ()
+    num_positions: int | None = None
+    num_trained_positions: int | None = None
+    without_dropout: bool = False
+    has_nan_forward: bool = False  # a forward pass was not finite, and no overflow came before it
+    stronger_run: StrongerRun | None = None

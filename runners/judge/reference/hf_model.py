@@ -1,0 +1,277 @@
+"""Hugging Face's class as the truth."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from runners.errors import unknown
+from runners.jobs import footprint
+from runners.jobs.footprint import is_large
+from runners.jobs.reference import ReferenceSpec
+from runners.judge.assemble import assemble
+from runners.judge.floors.kinks import AtKinks
+from runners.judge.reference.fp64 import StayInFloat64
+from runners.judge.reference.held_weights import HeldWeights
+from runners.judge.reference.long_inputs import Parts
+from runners.judge.reference.model import Routing
+from runners.judge.reference.recorded_gradient import RecordedGradient
+from runners.judge.reference.streamed_weights import StreamedWeights
+from runners.judge.reference.user_objective import linearise
+from runners.models.batch import Batch, Microbatch
+from runners.models.checkpoint.source import Source
+from runners.models.hf.calls import divided_loss, loss_inputs, reference_inputs
+from runners.models.hf.routers import FollowRouting, logits_and_counts
+from runners.models.hf.taps import emit_hf_layer, tap_hf_modules
+from runners.models.training.token_weights import balancing_weights, loss_weights
+from runners.observe import spill
+from runners.observe.pieces import Kind
+from runners.observe.recording import Recording
+from runners.observe.sink import Sink
+from runners.observe.taps import Emit, Taps
+from runners.observe.user_taps import match_taps
+
+# Microbatches are kept small so that the floor accumulates its gradients, and therefore rounds them, about as
+# often as an engine does.
+_MAX_ROWS, _MAX_TOKENS = 4, 2048
+
+
+class HfTruth:
+    def __init__(self, spec: ReferenceSpec, source: Source, device: torch.device) -> None:
+        self._arguments = spec, source, device
+        self._exact = HfModel(*self._arguments)
+
+    def in_fp64(self) -> "HfModel":
+        return self._exact
+
+    def in_cells_dtype(self) -> "HfModel":
+        return HfModel(*self._arguments, truth=self._exact)
+
+
+class HfModel:
+    """A `ReferenceModel`. Given the `truth`, it is that one's floor."""
+
+    def __init__(
+        self, spec: ReferenceSpec, source: Source, device: torch.device, truth: "HfModel | None" = None
+    ) -> None:
+        self.spec = spec
+        self.device = device
+        self.exact = truth is None
+        self._source = source
+        self.weights = (StreamedWeights if is_large(spec) else HeldWeights)(
+            spec, source, device, self._dtype_of
+        )
+        self.model = self.weights.model
+        self.model.eval()
+        self.model.config.output_router_logits = False  # `backward` adds the balancing loss itself
+        if self.exact:
+            for buffer in self.model.buffers():
+                if buffer.is_floating_point():
+                    buffer.data = buffer.data.double()
+        modules = dict(self.model.named_modules())
+        self._taps = Taps()
+        tap_hf_modules(self._taps, modules, spec.model.traits)
+        for name in extra_taps(spec, modules):
+            self._taps.on_output(modules[name], Kind.LAYER, emit_hf_layer(name))
+        traits = spec.model.traits
+        self._routers = {name: FollowRouting(modules[name], traits.num_experts) for name in traits.routers}
+        self.parts: Parts = Parts(self.model, traits, device, truth.parts if truth else None)
+        self._router_logits: dict[str, Tensor] = {}  # of the last pass, still in autograd's graph
+        for name in traits.routers:
+            self._taps.on_output(modules[name], Kind.ROUTING, self._watch_router(name))
+        self.gradients: dict[str, Tensor] = {}
+        self.recorded: RecordedGradient | None = None  # in place of a loss
+        self.loss_gain = 1.0  # how far the loss can move if every token's cross entropy moves by 1
+
+    def weight(self, name: str) -> Tensor:
+        return self.weights.weight(name)
+
+    def set_weights(self, masters: Mapping[str, Tensor]) -> None:
+        self.weights.set(masters)
+
+    def tapped_modules(self) -> list[nn.Module]:
+        return [self.model.get_submodule(name) for name in self.spec.model.traits.tapped_modules]
+
+    def _watch_router(self, name: str) -> Emit:
+        def emit(sink: Sink, output: tuple[Tensor, ...], tokens: Tensor) -> None:
+            router, self._router_logits[name] = self._routers[name], logits_and_counts(output)[0]
+            for kind, scores in (
+                (Kind.ROUTER_SCORES, router.scores),
+                (Kind.GROUP_SCORES, router.group_scores),
+            ):
+                if scores is not None:
+                    # Some routers rule experts out with minus infinity, which has no error to measure.
+                    sink.by_token(kind, name, scores.clamp(min=-1e4).view(*tokens.shape, -1), tokens)
+
+        return emit
+
+    def _dtype_of(self, name: str) -> torch.dtype:
+        return torch.float64 if self.exact else self._source.dtype_of(name)
+
+    def _passes(
+        self,
+        batch: Batch,
+        sink: Sink,
+        routing: Routing,
+        kinks: AtKinks | None = None,
+        with_loss: bool = False,
+    ) -> Iterator[tuple[Microbatch, Any]]:
+        """Each microbatch with the model's output; or each part of one, if its logits are too many."""
+        for microbatch, parts in self._microbatches(batch):
+            attention = self.parts.attention(microbatch.tokens.shape[1])
+            for name, router in self._routers.items():
+                router.counts = routing[name][microbatch.tokens.flatten()] if routing else None
+            moved = microbatch.to(self.device)
+            inputs = reference_inputs(self.model, moved)
+            if with_loss:
+                inputs |= loss_inputs(self.spec.model.traits.behaviour.loss_call, moved, batch.num_labels)
+            with attention:
+                if len(parts) == 1:
+                    with self._running(sink, microbatch, kinks):
+                        output = self.model(**inputs)
+                    yield microbatch, output
+                    continue
+                head = self.parts.head(inputs)
+                for positions in parts:
+                    with self._running(sink, microbatch, kinks):
+                        logits = head.logits(positions.to(self.device))
+                    yield microbatch.at(positions), SimpleNamespace(logits=logits)
+                head.finish_backward()
+                self.weights.end_pass()
+
+    def _microbatches(self, batch: Batch) -> list[tuple[Microbatch, tuple[Tensor, ...]]]:
+        """Each with the positions that its head takes at once."""
+        spec, objective = self.spec, self.spec.objective
+        max_rows = _MAX_ROWS if spec.runs_backward else len(batch.documents)
+        if is_large(spec) and (spec.accumulates_in_fp32 or spec.dtype.num_bytes == 4):
+            max_rows = footprint.FOOTPRINT.streamed_rows  # a sum in fp32 adds no rounding to speak of
+        # The model's own loss needs all logits, and a balancing loss goes back together with the other one.
+        is_whole = torch.is_grad_enabled() and (objective.is_models_own or objective.balances)
+        return [
+            (microbatch, (microbatch.tokens[0],) if is_whole else self.parts.positions(microbatch))
+            for microbatch in batch.alone(max_rows, _MAX_TOKENS)
+        ]
+
+    def _summed_wide(self, batch: Batch) -> list[str]:
+        """The gradients not summed in their own dtype. An engine rounds the head's once for all parts."""
+        if self.spec.accumulates_in_fp32:
+            return list(self._source.trained)
+        is_split = any(len(parts) > 1 for _, parts in self._microbatches(batch))
+        head = f"{self.spec.model.traits.anatomy.head}."
+        return [first for name, first in self._source.canonical.items() if is_split and name.startswith(head)]
+
+    @contextmanager
+    def _running(self, sink: Sink, microbatch: Microbatch, kinks: AtKinks | None) -> Iterator[None]:
+        with (
+            self.weights.running(),
+            self._taps.watching(sink, microbatch.tokens),
+            StayInFloat64() if self.exact else self._autocast(),
+            kinks or nullcontext(),
+        ):
+            yield
+        for router in self._routers.values():
+            router.counts = None
+
+    def _autocast(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self._source.dtype) if self.spec.autocasts else nullcontext()
+
+    @torch.no_grad()
+    def forward(self, batch: Batch, sink: Sink, routing: Routing) -> None:
+        for microbatch, output in self._passes(batch, sink, routing):
+            sink.logits(output.logits, microbatch.tokens)
+            if sink.wants(Kind.TOKEN_LOSS):
+                sink.token_losses(self._losses(output.logits, microbatch), microbatch.labelled_tokens)
+
+    def _losses(self, logits: Tensor, microbatch: Microbatch) -> Tensor:
+        """The cross entropy [rows, length] of logits [rows, length, vocabulary]. It is 0 without a label."""
+        wide = logits.flatten(0, 1).to(torch.float64 if self.exact else torch.float32)
+        labels = microbatch.labels.to(self.device)
+        return F.cross_entropy(wide, labels.flatten(), reduction="none").view_as(labels)
+
+    def backward(
+        self,
+        batch: Batch,
+        sink: Sink,
+        routing: Routing,
+        kinks: AtKinks | None = None,
+        weights: Tensor | None = None,
+    ) -> float:
+        spec, loss_scale = self.spec, 1.0 if self.exact else self.spec.dtype.loss_scale
+        wide = torch.float64 if self.exact else torch.float32
+        balancing, own = {}, None
+        if self._routers and not routing:
+            # A router that follows lists its choices in another order, which would move each kink's place.
+            routing = self._own_routing(batch)
+        if self.recorded:
+            weights = self.recorded.weights
+        elif spec.objective.function:
+            own = linearise(spec, batch, self.token_losses(batch, routing), self._initial_losses(batch))
+            weights = own.weights
+        weights = (loss_weights(spec, batch) if weights is None else weights).to(self.device)
+        self.loss_gain = weights.abs().sum().item() if own else 1.0
+        if spec.objective.balances:
+            balancing = balancing_weights(spec, batch, routing)
+        self.gradients = {}
+        self.weights.start_gradients(wide, loss_scale, self._summed_wide(batch))
+        total = own.loss if own else 0.0
+        for microbatch, output in self._passes(batch, sink, routing, kinks, spec.objective.is_models_own):
+            losses, tokens = self._losses(output.logits, microbatch), microbatch.tokens.flatten()
+            sink.token_losses(losses, microbatch.labelled_tokens)
+            loss = losses.flatten().double() @ weights[tokens]
+            if self.recorded:
+                loss = loss + self.recorded.product_with(output.logits.flatten(0, 1).to(wide), tokens)
+            elif spec.objective.is_models_own:
+                loss = divided_loss(
+                    spec.model.traits.behaviour.loss_call, output, microbatch, batch.num_labels
+                )
+            imbalance = sum(
+                (self._router_logits[name].to(wide).softmax(-1) * factors[tokens].to(self.device)).sum()
+                for name, factors in balancing.items()
+            )
+            ((loss + imbalance) * loss_scale).backward()
+            # Megatron only adds the balancing loss's gradient, and leaves it out of the loss that it reports.
+            reported = imbalance if spec.objective.balancing_loss == "pooled" else 0
+            # With the user's objective, `loss` only stands in for its gradient.
+            total += float(torch.as_tensor(reported).detach()) if own else (loss + reported).item()
+            self.weights.end_pass()
+        self.gradients = self.weights.take_gradients()
+        sink.loss(total)
+        # On the device, since a floor's norm has the rounding of the sum there.
+        norm = torch.stack([grad.to(self.device).norm() for grad in self.gradients.values()]).norm().item()
+        sink.grad_norm(norm)
+        return norm
+
+    @torch.no_grad()
+    def token_losses(self, batch: Batch, routing: Routing, temperature: float = 1.0) -> Tensor:
+        losses = torch.zeros(batch.num_tokens, dtype=torch.float64)
+        for microbatch, output in self._passes(batch, Sink(()), routing):
+            losses[microbatch.tokens] = self._losses(output.logits / temperature, microbatch).to(losses)
+        return losses
+
+    def _initial_losses(self, batch: Batch) -> Tensor:
+        initial = {name: spill.keep(self._source.read(name)) for name in self.weights.masters}
+        now = dict(self.weights.masters)
+        self.weights.set(initial)
+        losses = self.token_losses(batch, {})
+        self.weights.set(now)
+        return losses
+
+    def _own_routing(self, batch: Batch) -> Routing:
+        self.forward(batch, sink := Sink({Kind.ROUTING}), {})
+        recording, shape = Recording.of(sink), (batch.num_tokens, self.spec.model.traits.num_experts)
+        return {name: assemble(recording.pieces(Kind.ROUTING, name), shape).values for name in self._routers}
+
+
+def extra_taps(spec: ReferenceSpec, names: Mapping[str, object]) -> list[str]:
+    """The HF modules that the backend's `taps` add to the usual ones."""
+    wanted: dict[str, str] = {}
+    for pattern in spec.taps:
+        if not (matched := match_taps({pattern: pattern}, names)):
+            raise unknown("HF module in taps", pattern, (re.sub(r"\b\d+\b", "*", name) for name in names))
+        wanted |= matched
+    return [name for name in wanted if name not in spec.model.traits.tapped_modules]
