@@ -2,14 +2,24 @@
 
 from collections.abc import Callable, Iterator
 from functools import partial
+from typing import Any
 
-from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+from deepspeed.pipe import LayerSpec, PipelineModule
 from megatron.core import tensor_parallel
 from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.utils import sharded_state_dict_default
 from torch import Tensor, nn
 
-from runners.backends.deepspeed.drivers.pipeline import Block, Feed, Pipeline, Step, call_plainly
+from runners.backends.deepspeed.drivers.pipeline import (
+    Block,
+    Build,
+    Feed,
+    Pipeline,
+    PipelineLayer,
+    call_plainly,
+    end_layers,
+    named_modules,
+)
 from runners.backends.deepspeed.drivers.reading import Reader
 from runners.backends.deepspeed.engine import DeepSpeedEngine
 from runners.backends.deepspeed.options.config import model_options
@@ -61,40 +71,27 @@ class MegatronLayers:
         spec = local_block_spec(config)
         shape = self.arguments["vocab_size"], config.hidden_size
         common = {"config": config, "init_method": config.init_method}
-
-        def step(name: str, build: Callable[[], nn.Module]) -> tuple[Feed, Callable[[], nn.Module]]:
-            return feed, lambda: self._owned.setdefault(name, build().to(self.setup.device, self.setup.dtype))
-
-        words = (
-            Step,
-            *step(_WORDS, partial(tensor_parallel.VocabParallelEmbedding, *shape, **common)),
-            call_plainly,
-        )
         head = partial(tensor_parallel.ColumnParallelLinear, *shape[::-1], bias=False, **common)
-        first, last = LayerSpec(*words), LayerSpec(Step, *step("output_layer", head), _call_head)
+        call_tied_head = None
         if self.setup.traits.tied:
-            tie = partial(TiedLayerSpec, "embedding", *words, tied_weight_attr=["inner.weight"])
-            tied_head = partial(_call_tied_head, head(skip_weight_param_allocation=True))
-            first, last = tie(), tie(forward_fn=lambda layer, flow: layer(flow, tied_head))
-        blocks = [
-            LayerSpec(
-                Block,
-                *step(f"decoder.layers.{i}", partial(build_module, layer, config=config, layer_number=i + 1)),
-                self._call_block,
+            call_tied_head = partial(_call_tied_head, head(skip_weight_param_allocation=True))
+        words = self._builder(_WORDS, tensor_parallel.VocabParallelEmbedding, *shape, **common)
+        first, last = end_layers(feed, words, self._builder("output_layer", head), _call_head, call_tied_head)
+        stem = self._builder("embedding", _Stem, self.setup, self._rope is None)
+        layers = [first, LayerSpec(PipelineLayer, feed, stem, _call_stem)]
+        for i, layer in enumerate(spec.layer_specs):
+            block = self._builder(
+                f"decoder.layers.{i}", build_module, layer, config=config, layer_number=i + 1
             )
-            for i, layer in enumerate(spec.layer_specs)
-        ]
-        norm = partial(
-            spec.layer_norm, config=config, hidden_size=config.hidden_size, eps=config.layernorm_epsilon
-        )
-        stem = LayerSpec(Step, *step("embedding", partial(_Stem, self.setup, self._rope is None)), _call_stem)
-        return [
-            first,
-            stem,
-            *blocks,
-            LayerSpec(Step, *step("decoder.final_layernorm", norm), call_plainly),
-            last,
-        ]
+            layers.append(LayerSpec(Block, feed, block, self._call_block))
+        sizes = {"hidden_size": config.hidden_size, "eps": config.layernorm_epsilon}
+        norm = self._builder("decoder.final_layernorm", spec.layer_norm, config=config, **sizes)
+        return [*layers, LayerSpec(PipelineLayer, feed, norm, call_plainly), last]
+
+    def _builder(self, name: str, make: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> Build:
+        """A function that builds a module on the stage that gets it, and keeps it under `name`."""
+        setup = self.setup
+        return lambda: self._owned.setdefault(name, make(*args, **kwargs).to(setup.device, setup.dtype))
 
     def _call_block(self, block: nn.Module, hidden: Tensor, microbatch: Microbatch) -> Tensor:
         angles = self._rope(len(hidden)) if self._rope else None
@@ -105,12 +102,7 @@ class MegatronLayers:
         self.setup.after_build(module)
         self._parameter_map = self._map_parameters()
         self._parameter_map.freeze()
-        modules = {
-            name: child
-            for prefix, owned in self._owned.items()
-            for name, child in owned.named_modules(prefix=prefix)
-        }
-        observe.tap_modules(modules, self.setup, feed.taps)
+        observe.tap_modules(named_modules(self._owned), self.setup, feed.taps)
         for name, parameter in module.named_parameters():
             # Each tp rank applies the QK norms to its own heads only, so their gradients must be summed over
             # tp. Megatron does that in `finalize_model_grads`, which DeepSpeed never calls.

@@ -89,10 +89,15 @@ class Setup:
         return count_microbatches(self.cell.but(layout=self.layout), self.batch)
 
     def microbatches_for(self, batch: Batch) -> int:
-        """Fewer for another batch with few rows, since an empty microbatch costs as much as a full one."""
+        """The number of microbatches for this batch: fewer for few rows, as an empty one costs as much."""
         if batch is self.batch or self.layout.vp > 1:
             return self.num_microbatches
         return min(self.num_microbatches, -(-len(batch.rows) // self.layout.dp))
+
+    def microbatches(self, batch: Batch, dp_rank: int, multiple_of: int = 1) -> list[Microbatch]:
+        """One data-parallel rank's microbatches, on the device, with lengths that `multiple_of` divides."""
+        mine = batch.microbatches(dp_rank, self.layout.dp, self.microbatches_for(batch), multiple_of)
+        return [microbatch.to(self.device) for microbatch in mine]
 
     def loss_divisor(self, microbatch: Microbatch) -> int:
         """What a microbatch's summed loss is divided by, to give its share of the batch's loss."""
@@ -110,7 +115,8 @@ class Setup:
             return self.source.folder
         weights = {name: self.source.read(name) for name in self.source.shapes}
         # `save_pretrained` writes on rank 0 only, so all ranks share one folder and wait until it is written.
-        save_checkpoint(self.cell.model, weights, folder := self.scratch.parent / "blank")
+        folder = self.scratch.parent / "blank"
+        save_checkpoint(self.cell.model, weights, folder)
         torch.distributed.barrier()
         return folder
 

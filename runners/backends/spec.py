@@ -12,19 +12,20 @@ from typing import Any
 from pydantic import NonNegativeFloat
 
 from runners.backends.releases import Need
-from runners.backends.rules.file_options import as_it_is
+from runners.backends.rules.file_options import read_options, require_no_flags
 from runners.base.import_path import extend_path, resolve
 from runners.base.records import Record
-from runners.base.schema import validate
 from runners.cell import Cell
 from runners.declared.backend import Backend, Declarations
 from runners.errors import UsageError
 from runners.layout import Layout
+from runners.obstacles import Unjudged
 from runners.options_file import FileOptions, OptionsFile
 from runners.recipe import Objective, Recipe
 
 ENGINE_METHODS = ("forward", "train_step", "weights", "save", "load")
 SAMPLER_METHODS = ("generate", "update_weights")
+_NUM_BYTES = 256
 
 
 class BackendSpec:
@@ -70,7 +71,8 @@ class BackendSpec:
 
     def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
         """This cell's options from the backend's `options_file`. The cell has only the inline ones so far."""
-        return as_it_is(file)
+        require_no_flags(file, "a JSON or YAML mapping")
+        return FileOptions(options=file.content)
 
     def recipe(self, cell: Cell) -> Recipe:
         """`cell.recipe`, with what the backend's options declare of the optimizer, its clip and its rates.
@@ -137,16 +139,16 @@ class _Balancing(Record):
 
 
 def hugging_face_objective(cell: Cell, config_changes: Mapping[str, Any]) -> Objective:
-    """A loss that the model asks for counts even if the options turn it off, so that dropping it fails."""
+    """A transformers model's loss. Its balancing loss counts even if the options turn it off."""
     traits = cell.model.traits
-    given = {name: value for name, value in config_changes.items() if name in _Balancing.model_fields}
-    changes = validate(_Balancing, given, "options").model_dump(exclude_none=True)
+    changes = read_options(_Balancing, config_changes).model_dump(exclude_none=True)
     if coefficient := traits.balancing_coefficient_with(changes) or traits.balancing_coefficient:
         return Objective(balancing_loss="pooled", balancing_coefficient=coefficient)
     return Objective()
 
 
 def undivided(count: int, things: str, part: str, layout: Layout) -> Iterator[str]:
+    """Yield a reason if the layout's `part` does not divide `count`."""
     if count % getattr(layout, part):
         yield f"{count} {things} do not divide by {part}{getattr(layout, part)}"
 
@@ -160,6 +162,12 @@ def undivided_heads(cell: Cell, part: str) -> Iterator[str]:
     yield from undivided(traits.num_heads, "heads", part, cell.layout)
     if getattr(cell.layout, part) % traits.num_kv_heads:
         yield from undivided(traits.num_kv_heads, "KV heads", part, cell.layout)
+
+
+def tokenizer_obstacles(cell: Cell) -> Iterator[str]:
+    """Why the cell has no folder to give as `{model}` to a script or a server."""
+    if cell.model.miniature and cell.model.traits.vocab_size < _NUM_BYTES:
+        yield Unjudged(f"a miniature's byte tokenizer needs a vocabulary of {_NUM_BYTES} or more")
 
 
 class _DeclaredSpec(BackendSpec):

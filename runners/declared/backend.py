@@ -28,7 +28,7 @@ class Workaround(Record):
 class ExpectedFailure(Record):
     reason: str
     max_error: PositiveFloat
-    covers_nan: bool = False  # and infinite values, which have no error to hold against the bound
+    covers_nan: bool = False  # and infinite values, which have no error to compare with the bound
 
 
 class KnownFault(ExpectedFailure):
@@ -106,7 +106,7 @@ class Backend(Record):
 
     @property
     def in_notes(self) -> str:
-        """A note that named each row of `vary` would be printed hundreds of times."""
+        """Its name in a note. All rows of `vary` share one, or the note would show hundreds of times."""
         return f"a row of {self.name.partition('+')[0]}" if self.varied else self.name
 
     @property

@@ -22,7 +22,8 @@ class DeepSpeedEngine:
         attach_to_process_group(setup.device)
         self.setup = setup
         self.driver = self._make_driver()
-        self.details, self.modules = self.driver.details, self.driver.modules
+        self.details = self.driver.details
+        self.modules = self.driver.modules
         if setup.layout.zero:
             self.details["zero_stage"] = str(int(self.driver.runtime.engine.zero_optimization_stage()))
 
@@ -41,7 +42,8 @@ class DeepSpeedEngine:
 
     def weights(self, master: bool = False) -> Iterable[Piece]:
         yield from self.driver.runtime.weights(master)
-        yield from () if master else self.driver.buffers()
+        if not master:
+            yield from self.driver.buffers()
 
     def merged_weights(self) -> Iterable[Piece]:
         assert isinstance(self.driver, WholeModel), "a pipeline takes no adapter"

@@ -61,7 +61,8 @@ def watch_parameter_groups() -> dict[Any, list[list[nn.Parameter]]]:
 
     They show only when `_do_optimizer_sanity_check` gets the optimizer. ZeRO then swaps in flat partitions.
     """
-    found, check = {}, deepspeed.DeepSpeedEngine._do_optimizer_sanity_check
+    found = {}
+    check = deepspeed.DeepSpeedEngine._do_optimizer_sanity_check
 
     def observed(engine: Any, optimizer: Any) -> Any:
         found[engine] = [list(group["params"]) for group in optimizer.param_groups]
@@ -79,7 +80,8 @@ def watch_fp32_norm(callback: Callable[[Tensor], None]) -> None:
     clip = deepspeed.runtime.engine.clip_grad_norm_
 
     def observed(*args: Any, **kwargs: Any) -> Tensor:
-        callback(norm := clip(*args, **kwargs))
+        norm = clip(*args, **kwargs)
+        callback(norm)
         return norm
 
     deepspeed.runtime.engine.clip_grad_norm_ = observed

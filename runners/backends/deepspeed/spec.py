@@ -69,8 +69,8 @@ class _DeepSpeedRuntime(BackendSpec):
     def reload_layouts(self, saved: Layout) -> list[Layout]:
         if saved.pp == 1:
             return []
-        deeper, flat = saved.but(pp=2 * saved.pp), saved.but(pp=1)
-        return [deeper, flat] if deeper.num_ranks <= 4 else [flat]
+        depths = [2 * saved.pp, 1] if 2 * saved.num_ranks <= 4 else [1]
+        return [saved.but(pp=pp) for pp in depths]
 
     def reload_obstacle(self, saved: Layout, loaded: Layout) -> str | None:
         if saved.pp == 1:
@@ -90,7 +90,8 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
         yield from map(Unjudged, self._what_matrix_lacks(cell))
 
     def _what_deepspeed_lacks(self, cell: Cell) -> Iterator[str]:
-        traits, layout = cell.model.traits, cell.layout
+        traits = cell.model.traits
+        layout = cell.layout
         if layout.tp > 1 and layout.pp > 1:
             yield "DeepSpeed's AutoTP does not work inside its pipeline"
         if layout.cp > 1 and layout.tp * layout.pp > 1:
@@ -115,7 +116,8 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
             yield f"a pipeline needs a plain chain of embedding, blocks and head, unlike {traits.model_type}"
 
     def _what_matrix_lacks(self, cell: Cell) -> Iterator[str]:
-        traits, layout = cell.model.traits, cell.layout
+        traits = cell.model.traits
+        layout = cell.layout
         if (cell.model.adapter or cell.autocasts) and layout.tp * layout.pp * layout.cp > 1:
             yield "on deepspeed, matrix runs an adapter or autocast only with dp and zero"
         if cell.autocasts and cell.dtype.name == "fp16":
@@ -163,7 +165,10 @@ class MegatronDeepSpeedSpec(_DeepSpeedRuntime):
     def obstacles(self, cell: Cell) -> Iterator[str]:
         yield from megatron.layer_obstacles(cell)
         traits = cell.model.traits
-        if what := megatron.beyond_plain_layers(traits) or (traits.parameters.buffers and "a router's bias"):
+        what = megatron.beyond_plain_layers(traits) or (
+            "a router's bias" if traits.parameters.buffers else ""
+        )
+        if what:
             yield Unjudged(f"megatron_deepspeed builds only Megatron's plain layers, without {what}")
         if cell.backend.build:
             yield Unjudged(_TAKES_NO_BUILD)

@@ -25,7 +25,9 @@ def adapt(setup: Setup, model: nn.Module, saved: Path | None = None) -> Any:
 
     `saved` is a folder to load the adapter from, in place of the cell's own.
     """
-    adapter, described, wrapper = setup.cell.model.adapter, setup.traits.parameters, None
+    adapter = setup.cell.model.adapter
+    described = setup.traits.parameters
+    wrapper = None
     if adapter and adapter.file and not setup.is_reloading:
         saved = adapter.file.parent
     if adapter and saved:

@@ -33,10 +33,10 @@ def _runs(tensor: DTensor, dim: int) -> list[tuple[int, slice]]:
     They are found by having torch shard a tensor of indices with the same placements as the data.
     """
     placements = [
-        each if getattr(each, "dim", None) in (dim, dim - tensor.ndim) else Replicate()
-        for each in tensor.placements
+        placement if getattr(placement, "dim", None) in (dim, dim - tensor.ndim) else Replicate()
+        for placement in tensor.placements
     ]
-    if all(each.is_replicate() for each in placements):
+    if all(placement.is_replicate() for placement in placements):
         return [(0, slice(None))]
     shape = [size if axis == dim else 1 for axis, size in enumerate(tensor.shape)]
     everything = torch.arange(tensor.shape[dim], device=tensor.device).view(shape)

@@ -41,7 +41,7 @@ from runners.observe.taps import Taps
 
 
 class HfEngine:
-    """transformers has no optimizer of its own: torch's AdamW steps fp32 copies of the weights."""
+    """A transformers model under its own parallelism. torch's AdamW updates fp32 master weights."""
 
     spec = HfSpec
 
@@ -98,11 +98,7 @@ class HfEngine:
         return [(name, parameter) for name, parameter in self._parameters() if parameter.requires_grad]
 
     def _microbatches(self, batch: Batch) -> list[Microbatch]:
-        setup = self.setup
-        mine = batch.microbatches(
-            dist.get_rank() // setup.layout.tp, setup.layout.dp, setup.microbatches_for(batch)
-        )
-        return [microbatch.to(setup.device) for microbatch in mine]
+        return self.setup.microbatches(batch, dp_rank=dist.get_rank() // self.setup.layout.tp)
 
     def forward(self, batch: Batch, sink: Sink) -> None:
         self.runner.eval()
@@ -112,7 +108,8 @@ class HfEngine:
 
     def train_step(self, batch: Batch, sink: Sink) -> None:
         self.runner.train()
-        layout, loss_scale = self.setup.layout, self.setup.cell.dtype.loss_scale
+        layout = self.setup.layout
+        loss_scale = self.setup.cell.dtype.loss_scale
         microbatches = self._microbatches(batch)
         total = torch.zeros((), device=self.setup.device)
         for microbatch in microbatches:
@@ -137,8 +134,7 @@ class HfEngine:
         parameters = self._trained()
         for name, parameter in parameters:
             if (gradient := parameter.grad) is not None:
-                # A DTensor gradient may still be a `Partial` sum, which redistributing reduces over the
-                # ranks.
+                # A DTensor gradient may still be a `Partial` sum, which redistributing reduces.
                 if isinstance(gradient, DTensor):
                     gradient = gradient.redistribute(placements=parameter.placements)
                 self.masters[name].grad = gradient.float() / self.setup.cell.dtype.loss_scale
@@ -162,7 +158,8 @@ class HfEngine:
 
     def weights(self, master: bool = False) -> Iterator[Piece]:
         yield from self._pieces(self.masters if master else dict(self._parameters()))
-        yield from buffer_pieces(self.setup, () if master else self.model.named_buffers())
+        if not master:
+            yield from buffer_pieces(self.setup, self.model.named_buffers())
 
     def generate(self, request: Request, sink: Sink) -> list[Generation]:
         self.model.eval()

@@ -18,15 +18,15 @@ def generate(
     width = max(map(len, request.prompts))
     ids = torch.tensor([(0,) * (width - len(prompt)) + prompt for prompt in request.prompts])
     padding = torch.tensor([[width - len(prompt)] for prompt in request.prompts])
-    watching, num_fed = ExitStack(), 0
+    watching = ExitStack()
+    num_fed = 0
 
     def watch_pass(_model: Any, _arguments: Any, options: dict[str, Any]) -> None:
         nonlocal num_fed
-        first, num_fed = num_fed, num_fed + options["input_ids"].shape[1]
+        columns = num_fed + torch.arange(options["input_ids"].shape[1])
+        num_fed += len(columns)
         watching.close()
-        watching.enter_context(
-            taps.watching(sink, token_numbers(request, torch.arange(first, num_fed) - padding))
-        )
+        watching.enter_context(taps.watching(sink, token_numbers(request, columns - padding)))
 
     # A checkpoint's own settings would add penalties and stop tokens.
     model.generation_config = GenerationConfig(

@@ -22,10 +22,8 @@ from runners.observe.taps import Taps
 
 def configure(setup: Setup, options: Mapping[str, Any]) -> tuple[PreTrainedConfig, dict[str, Any]]:
     """Return a copy of the config with the options applied, and the loading arguments that choose kernels."""
-    config, kernels = (
-        copy.deepcopy(setup.config),
-        {"attn_implementation": "sdpa" if setup.traits.has_sdpa else "eager"},
-    )
+    config = copy.deepcopy(setup.config)
+    kernels = {"attn_implementation": "sdpa" if setup.traits.has_sdpa else "eager"}
     apply_options(setup, config, options)
     return config, kernels | {name: options[name] for name in KERNEL_OPTIONS if name in options}
 
@@ -51,9 +49,8 @@ def load_model(
 
 def tap_model(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> None:
     theirs = setup.user_taps(modules)
-    tap_hf_modules(
-        taps, {name: modules[name] for name in modules if name not in theirs.values()}, setup.traits
-    )
+    ours = {name: module for name, module in modules.items() if name not in theirs.values()}
+    tap_hf_modules(taps, ours, setup.traits)
     for their_name, hf_name in theirs.items():
         taps.on_output(modules[their_name], Kind.LAYER, emit_hf_layer(hf_name))
 

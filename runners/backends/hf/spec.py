@@ -35,7 +35,8 @@ class HfSpec(BackendSpec):
     takes_adapters = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
-        traits, layout = cell.model.traits, cell.layout
+        traits = cell.model.traits
+        layout = cell.layout
         if layout.zero in (1, 2):
             yield "hf has only zero3, which is FSDP2"
         if layout.tp > 1 and not traits.tp_styles:

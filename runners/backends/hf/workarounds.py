@@ -46,7 +46,8 @@ def sum_unplanned_qk_norm_gradients(model: PreTrainedModel) -> None:
     group = model._mesh_manager.get_mesh("tp").get_group()  # transformers has no public getter
 
     def add_up(_parameter: nn.Parameter, new: Tensor) -> Tensor:
-        dist.all_reduce(total := new.clone(), group=group)
+        total = new.clone()
+        dist.all_reduce(total, group=group)
         return total
 
     _hook_gradients(model, ["*.self_attn.[qk]_norm"], add_up)

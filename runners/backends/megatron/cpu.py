@@ -114,11 +114,10 @@ def _report_cuda_types_to_optimizers() -> None:
 
     def type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         answer = real_type(tensor, *args, **kwargs)
-        if isinstance(answer, str) and sys._getframe(1).f_globals["__name__"].startswith(
-            "megatron.core.optimizer"
-        ):
-            return answer.replace("torch.", "torch.cuda.")
-        return answer
+        if not isinstance(answer, str):
+            return answer
+        is_optimizer = sys._getframe(1).f_globals["__name__"].startswith("megatron.core.optimizer")
+        return answer.replace("torch.", "torch.cuda.") if is_optimizer else answer
 
     torch.Tensor.type = type_name
 

@@ -52,11 +52,14 @@ from runners.observe.taps import Taps
 
 
 class MegatronEngine:
+    """GPTModel with the local layer spec, under Megatron's own schedule, DDP and optimizer."""
+
     spec = MegatronSpec
     _layer_spec = LOCAL
 
     def __init__(self, setup: Setup) -> None:
-        self.setup = setup = without_idle_flags(setup, self._layer_spec)
+        setup = without_idle_flags(setup, self._layer_spec)
+        self.setup = setup
         backend = setup.cell.backend
         checkpoint = ConvertedCheckpoint(backend.checkpoint, setup) if backend.checkpoint else None
         saved_options = checkpoint.check_config() if checkpoint else {}
@@ -130,9 +133,8 @@ class MegatronEngine:
         for chunk in self.modules:
             state = chunk.sharded_state_dict(metadata=checkpoint_metadata())
             parameter_map.add(dict(chunk.named_parameters()), state)
-            parameter_map.add_buffers(
-                {name: each for name, each in chunk.named_buffers() if name in state}, state
-            )
+            saved_buffers = {name: buffer for name, buffer in chunk.named_buffers() if name in state}
+            parameter_map.add_buffers(saved_buffers, state)
         return parameter_map
 
     def _describe(self) -> dict[str, str]:
@@ -142,11 +144,9 @@ class MegatronEngine:
         return {"layer_spec": layer_spec, "attention": type(kernel).__name__}
 
     def microbatches(self, batch: Batch, multiple_of: int = 1) -> list[Microbatch]:
-        setup, layout = self.setup, self.setup.layout
-        dp_rank = parallel_state.get_data_parallel_rank()
-        multiple_of *= layout.tp if layout.sp else 1
-        mine = batch.microbatches(dp_rank, layout.dp, setup.microbatches_for(batch), multiple_of)
-        return [microbatch.to(setup.device) for microbatch in mine]
+        if self.setup.layout.sp:
+            multiple_of *= self.setup.layout.tp
+        return self.setup.microbatches(batch, parallel_state.get_data_parallel_rank(), multiple_of)
 
     def _run_schedule(self, batch: Batch, sink: Sink, training: bool) -> list[dict[str, Tensor]]:
         microbatches = self.microbatches(batch)
@@ -193,7 +193,7 @@ class MegatronEngine:
     def train_step(self, batch: Batch, sink: Sink) -> None:
         self.training.zero_gradients()
         if losses := self._run_schedule(batch, sink, training=True):
-            total = torch.stack([each["share"] for each in losses]).sum()
+            total = torch.stack([loss["share"] for loss in losses]).sum()
             dist.all_reduce(total, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
             sink.loss(total)
         sink.gradients(self.parameter_map.pieces(self.training.read_gradient))
@@ -201,10 +201,10 @@ class MegatronEngine:
             sink.grad_norm(norm)
 
     def weights(self, master: bool = False) -> Iterator[Piece]:
-        if self.setup.trains and not master:
-            self.training.gather_weights()
         if master:
             return self.parameter_map.pieces(self.training.read_master)
+        if self.setup.trains:
+            self.training.gather_weights()
         return self.parameter_map.pieces(lambda weight: (weight.detach(), None), with_buffers=True)
 
     def generate(self, request: Request, sink: Sink) -> list[Generation]:
@@ -230,9 +230,8 @@ class MegatronEngine:
         fork_checkpoint_queue()
         self.training.gather_weights()
         scheduler = self.training.scheduler.state_dict()
-        dist_checkpointing.save(
-            {**self._training_state(is_loading=False), "scheduler": scheduler}, str(folder)
-        )
+        state = self._training_state(is_loading=False) | {"scheduler": scheduler}
+        dist_checkpointing.save(state, str(folder))
 
     def load(self, folder: Path) -> None:
         prepare_torch_adam_for_load(self.training.optimizer)

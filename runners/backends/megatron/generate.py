@@ -20,12 +20,14 @@ from runners.observe.taps import Taps
 
 def generate(model: nn.Module, setup: Setup, request: Request, taps: Taps, sink: Sink) -> list[Generation]:
     lengths = [len(prompt) for prompt in request.prompts]
-    total, rows = max(lengths) + request.new_tokens, len(lengths)
-    ids = torch.tensor(
-        [prompt + (0,) * (total - len(prompt)) for prompt in request.prompts], device=setup.device
-    )
-    log_probs, ends = torch.zeros(ids.shape, device=setup.device), torch.tensor(lengths, device=setup.device)
-    context, generator = StaticInferenceContext(rows, total), torch.Generator().manual_seed(request.seed)
+    total = max(lengths) + request.new_tokens
+    rows = len(lengths)
+    padded = [prompt + (0,) * (total - len(prompt)) for prompt in request.prompts]
+    ids = torch.tensor(padded, device=setup.device)  # [rows, total]
+    log_probs = torch.zeros(ids.shape, device=setup.device)
+    ends = torch.tensor(lengths, device=setup.device)
+    context = StaticInferenceContext(rows, total)
+    generator = torch.Generator().manual_seed(request.seed)
     model.eval()
     for stop in range(min(lengths), total):
         positions = torch.arange(context.sequence_len_offset, stop).expand(rows, -1)
@@ -33,14 +35,15 @@ def generate(model: nn.Module, setup: Setup, request: Request, taps: Taps, sink:
             logits = _run_stages(model, setup, ids[:, context.sequence_len_offset : stop], positions, context)
         context.sequence_len_offset = stop
         context.enable_decode_mode()
-        chosen = torch.zeros(2, rows, dtype=torch.float64, device=setup.device)
+        chosen = torch.zeros(2, rows, dtype=torch.float64, device=setup.device)  # tokens, log-probabilities
         if logits is not None:
             logits = logits[:, -1, : setup.traits.vocab_size].float().cpu()
             sampled = torch.multinomial((logits / request.temperature).softmax(-1), 1, generator=generator)
             chosen.copy_(torch.cat([sampled.double(), logits.log_softmax(-1).gather(-1, sampled)], 1).t())
         if dist.get_world_size() > 1:  # the last rank is on the last stage
             dist.broadcast(chosen, dist.get_world_size() - 1)
-        ids[:, stop], log_probs[:, stop] = ids[:, stop].where(stop < ends, chosen[0].long()), chosen[1]
+        ids[:, stop] = ids[:, stop].where(stop < ends, chosen[0].long())
+        log_probs[:, stop] = chosen[1]
     return [
         Generation(tokens=row[first:][: request.new_tokens], log_probs=own[first:][: request.new_tokens])
         for row, own, first in zip(ids.tolist(), log_probs.tolist(), lengths, strict=True)

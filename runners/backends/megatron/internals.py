@@ -78,7 +78,8 @@ def delta_net_module() -> Any:
     module: Any = importlib.import_module("megatron.core.ssm.gated_delta_net")
     reader = getattr(module, "common", module)  # megatron-core 0.21 has made a package of it
     if not reader.HAVE_FLA or not torch.cuda.is_available():
-        reader.HAVE_FLA, reader.l2norm = True, _l2norm
+        reader.HAVE_FLA = True
+        reader.l2norm = _l2norm
     return module
 
 
@@ -137,8 +138,9 @@ def prepare_sgd_for_load(optimizer: Any) -> None:
 
     def create_momenta(sgd: Any, _config: Any = None) -> None:
         for group in sgd.param_groups:
-            for parameter in group["params"] if group["momentum"] else ():
-                sgd.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
+            for parameter in group["params"]:
+                if group["momentum"]:
+                    sgd.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
     for part in getattr(optimizer, "chained_optimizers", [optimizer]):
         if getattr(part, "init_state_fn", False) is None:

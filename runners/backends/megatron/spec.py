@@ -28,7 +28,8 @@ OLDEST_RELEASES = {**BackendSpec.oldest_releases, "megatron-core": "0.13"}
 
 def layer_obstacles(cell: Cell) -> Iterator[str]:
     """Yield the reasons why Megatron's layers cannot run the cell, whichever engine schedules them."""
-    traits, layout = cell.model.traits, cell.layout
+    traits = cell.model.traits
+    layout = cell.layout
     if gaps := list(find_gaps(traits)):
         yield from map(_gap_as_obstacle, gaps)
         return
@@ -41,11 +42,8 @@ def layer_obstacles(cell: Cell) -> Iterator[str]:
     if traits.moe_layers and layout.tp > 1 and not layout.sp:
         yield "Megatron's experts need sp under tp"
     yield from undivided(settings.get("linear_num_key_heads", 0), "key heads of the delta net", "tp", layout)
-    latent = (
-        settings.get("q_lora_rank") or 0,
-        settings.get("kv_lora_rank", 0) + settings.get("qk_pos_emb_head_dim", 0),
-    )
-    for size in latent:
+    kv_latent = settings.get("kv_lora_rank", 0) + settings.get("qk_pos_emb_head_dim", 0)
+    for size in (settings.get("q_lora_rank") or 0, kv_latent):
         yield from undivided(size, "latent channels", "tp", layout)
     if settings.get("attention_output_gate") and layout.tp > traits.num_kv_heads:
         yield "Megatron's gated attention cannot replicate KV heads"
@@ -74,20 +72,20 @@ def beyond_plain_layers(traits: Traits) -> str | None:
 
 
 def layer_needs(cell: Cell) -> list[Need]:
-    traits, needs = cell.model.traits, []
+    traits = cell.model.traits
+    needs = []
     family = FAMILIES.get(traits.model_type)
     if family and {"experimental_attention_variant", "moe_shared_expert_gate"} & family.constants.keys():
         needs.append(Need(f"on Megatron, {traits.model_type}", "megatron-core", "0.16"))
     # Earlier releases clamp at 7 whatever the config says, so a correct Megatron would differ from the truth.
     if traits.model_type == "gpt_oss" and traits.config.values.get("swiglu_limit", 7) != 7:
-        needs.append(
-            Need(Unjudged("a truth for gpt-oss with a swiglu_limit other than 7"), "transformers", "5.19")
-        )
+        truth = Unjudged("a truth for gpt-oss with a swiglu_limit other than 7")
+        needs.append(Need(truth, "transformers", "5.19"))
     return needs
 
 
 def idle_layer_options(cell: Cell, options: Mapping[str, Any], layer_spec: str = LOCAL) -> dict[str, str]:
-    """The device is not known yet, so an option that needs a GPU is left for the ranks to refuse."""
+    """The idle options that planning can find. One that needs a GPU is left for the ranks to refuse."""
     reducing = without_peers("overlap_grad_reduce bucket_size average_in_collective", cell.layout)
     return idle_among(claims(cell, options), [*idle_rules(cell, options, layer_spec, on_cpu=False), reducing])
 
@@ -127,9 +125,8 @@ class MegatronSpec(BackendSpec):
         return declared_objective(cell)
 
     def needs_to_save(self, layout: Layout) -> list[Need]:
-        return (
-            [Need("a zero1 checkpoint that can be resharded", "megatron-core", "0.15")] if layout.zero else []
-        )
+        need = Need("a zero1 checkpoint that can be resharded", "megatron-core", "0.15")
+        return [need] if layout.zero else []
 
     def obstacle_to_generating(self, cell: Cell) -> str | None:
         if cell.model.traits.recurrent_layers:
@@ -140,9 +137,8 @@ class MegatronSpec(BackendSpec):
 
     def obstacle_to_saving(self, cell: Cell) -> str | None:
         parameters = cell.model.traits.parameters.parameters.values()
-        trained, frozen = (
-            {each.local_name for each in parameters if each.trains is flag} for flag in (True, False)
-        )
+        trained = {parameter.local_name for parameter in parameters if parameter.trains}
+        frozen = {parameter.local_name for parameter in parameters if not parameter.trains}
         if trained & frozen and not cell.backend.options.get("hetereogenous_dist_checkpoint"):
             return "Megatron saves the optimizer state of all layers as one tensor, so none can be frozen"
         return None
@@ -157,7 +153,9 @@ class MegatronSpec(BackendSpec):
         return f"Megatron cannot move optimizer state into or out of {differing[0]}" if differing else None
 
     def training_bytes(self, cell: Cell) -> int:
-        return 4 + 4 * (cell.dtype.num_bytes < 4) + 8 * makes_update(cell)  # an fp32 weight is its own master
+        master = 4 if cell.dtype.num_bytes < 4 else 0  # an fp32 weight is its own master
+        moments = 8 if makes_update(cell) else 0
+        return 4 + master + moments
 
     def restores_optimizer(self, layout: Layout) -> bool:
         return True
@@ -174,11 +172,9 @@ class TransformerEngineSpec(MegatronSpec):
         return reading.but(unapplied=without_paths(reading.unapplied, NEEDS_QUANTISING_LAYERS))
 
     def _attention_obstacles(self, cell: Cell) -> Iterator[str]:
-        family = FAMILIES.get(cell.model.traits.model_type)
-        if family and family.edits:
-            yield Unjudged(
-                f"the layers of {cell.model.traits.model_type} are built only from Megatron's local spec"
-            )
+        model_type = cell.model.traits.model_type
+        if model_type in FAMILIES and FAMILIES[model_type].edits:
+            yield Unjudged(f"the layers of {model_type} are built only from Megatron's local spec")
         if cell.input.needs_mask:
             yield Unjudged("matrix gives Transformer Engine's attention no packing or left padding")
         if cell.layout.cp > 1 and cell.dtype.num_bytes == 4:

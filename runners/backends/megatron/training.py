@@ -28,7 +28,8 @@ class Training:
         self.models = [DistributedDataParallel(config, ddp_config, chunk) for chunk in chunks]
         self.optimizer = self._make_optimizer(setup, config, options)
         self.scheduler = self._make_scheduler(setup, options)
-        self._gathers_late, self._has_gathered = ddp_config.overlap_param_gather, True
+        self._gathers_late = ddp_config.overlap_param_gather
+        self._has_gathered = True
         config.finalize_model_grads_func = finalize_model_grads
         config.grad_scale_func = self.optimizer.scale_loss
         if ddp_config.overlap_grad_reduce:
@@ -61,7 +62,7 @@ class Training:
         return get_megatron_optimizer(OptimizerConfig(**settings | options.optimizer), self.models)
 
     def _make_scheduler(self, setup: Setup, options: Options) -> OptimizerParamScheduler:
-        """Even a constant rate needs one: it is what turns off the weight decay of norms and biases."""
+        """Even a constant learning rate needs one, to turn off the weight decay of norms and biases."""
         settings = optimizer_settings(setup.cell.recipe) | options.optimizer
         schedule = read_schedule(setup.options)
         return OptimizerParamScheduler(
@@ -105,7 +106,8 @@ class Training:
     def read_master(self, parameter: nn.Parameter) -> tuple[Tensor, Tensor | None] | None:
         if not parameter.requires_grad:
             return None
-        master, held = getattr(parameter, "main_param", None), self._held(parameter)
+        master = getattr(parameter, "main_param", None)
+        held = self._held(parameter)
         if master is None:  # an fp32 weight is its own master
             return parameter.detach(), held
         if held is None:
@@ -119,7 +121,6 @@ class Training:
 def _scale_of_summed_loss(setup: Setup) -> float:
     """The loss scale for Megatron's summed loss, as a power of two.
 
-    The dtype's scale is meant for a mean loss. A sum is `num_labels` times larger, so it needs that much
-    less.
+    The dtype's scale is for a mean loss. A sum is `num_labels` times larger, and needs that much less.
     """
     return max(2.0, 2.0 ** round(math.log2(setup.cell.dtype.loss_scale / setup.batch.num_labels)))

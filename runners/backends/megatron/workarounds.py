@@ -28,7 +28,8 @@ def keep_mask_under_window(model: nn.Module) -> None:
 
 
 def _apply_given_mask_too(softmax: Any) -> None:
-    apply_mask, given = softmax.mask_func, None
+    apply_mask = softmax.mask_func
+    given = None
 
     def remember(_module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         nonlocal given

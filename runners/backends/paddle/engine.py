@@ -24,9 +24,10 @@ class PaddleEngine:
     spec = PaddleSpec
 
     def __init__(self, setup: Setup) -> None:
-        for name in setup.options:
+        if name := next(iter(setup.options), None):
             raise UsageError(f"paddle takes no options. Remove {name}, or set it in an after_build patch.")
-        self.setup, self.tp_rank = setup, 0
+        self.setup = setup
+        self.tp_rank = 0
         paddle.set_device("cpu")
         if setup.device.type != "cpu":
             setup.notes.note(f"{setup.cell.backend.name} ran on the CPU, and only the reference on a GPU.")
@@ -42,11 +43,13 @@ class PaddleEngine:
     def weights(self, master: bool = False) -> Iterator[Piece]:
         source = self.setup.source
         for name, parameter in self.model.state_dict().items():
-            values, offset = _to_torch(parameter), [0] * parameter.ndim
+            values = _to_torch(parameter)
+            offset = [0] * parameter.ndim
             if parameter.is_distributed:
                 offset[parameter.split_axis] = self.tp_rank * parameter.shape[parameter.split_axis]
             if name.endswith("_proj.weight"):  # Paddle's linear layers are [in, out]
-                values, offset = values.T, offset[::-1]
+                values = values.T
+                offset = offset[::-1]
             elif name.endswith(("embed_tokens.weight", "lm_head.weight")):
                 values = values[: self._num_real_tokens(offset[0])]
             yield Piece(source.canonical.get(name, name), values, tuple(offset))
@@ -81,7 +84,8 @@ class PaddleEngine:
         return output if self.pipeline.is_pipeline_last_stage() else None
 
     def _tapping(self, sink: Sink, tokens: Tensor) -> ExitStack:
-        layers, hooks = layers_by_hf_name(self.model), ExitStack()
+        layers = layers_by_hf_name(self.model)
+        hooks = ExitStack()
         names = {name: name for name in self.setup.traits.tapped_modules if name in layers}
         for ours, hf_name in (names | self.setup.user_taps(layers)).items():
 

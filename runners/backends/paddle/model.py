@@ -17,7 +17,8 @@ from runners.backends.protocol import Setup
 def load_model(setup: Setup, tp_rank: int) -> paddle.nn.Layer:
     config = LlamaConfig.from_pretrained(str(setup.hf_folder))
     config.vocab_size += _num_padding_rows(setup)
-    config.tensor_model_parallel_size, config.tensor_parallel_rank = setup.layout.tp, tp_rank
+    config.tensor_model_parallel_size = setup.layout.tp
+    config.tensor_parallel_rank = tp_rank
     config.pipeline_model_parallel_size = setup.layout.pp
     config.tensor_parallel_output = True  # each rank keeps its own columns of the logits
     config.fuse_rms_norm = False  # the fused norm has no CPU kernel

@@ -14,7 +14,8 @@ class PaddleSpec(BackendSpec):
     reads_model_folder = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
-        traits, layout = cell.model.traits, cell.layout
+        traits = cell.model.traits
+        layout = cell.layout
         if cell.dtype.num_bytes != 4:
             yield f"Paddle's CPU build has no matrix product in {cell.dtype.name}"
         if layout.pp > 2:

@@ -40,7 +40,8 @@ class _Connection(socketserver.StreamRequestHandler):
                 self.wfile.write(self._answer(command=self._number("i"), key=self._group + self._bytes()))
 
     def _answer(self, command: int, key: bytes) -> bytes:
-        values, changed = self.server.values, self.server.changed
+        values = self.server.values
+        changed = self.server.changed
         if command == _ADD:
             amount = self._number("q")
             with changed:

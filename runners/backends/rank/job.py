@@ -7,7 +7,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from runners.backends.hooks.patches import CallWatch, add_plugin_paths, apply_patches
+from runners.backends.hooks.call_watch import CallWatch
+from runners.backends.hooks.patches import add_plugin_paths, apply_patches
 from runners.backends.options.idle import note_idle
 from runners.backends.options.reads import watch_options
 from runners.backends.options.refusals import report_file_mismatches

@@ -1,23 +1,27 @@
-"""What every spec's reading of an `options_file` shares. Imports no torch."""
+"""What every spec's reading of options and of an `options_file` shares. Imports no torch."""
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypeVar
 
+from runners.base.records import Record
+from runners.base.schema import validate
 from runners.cell import Cell
 from runners.errors import UsageError
-from runners.options_file import FileOptions, OptionsFile
+from runners.options_file import OptionsFile
 
 NO_BEARING = "no bearing on the numbers"
 FROM_INPUT = "the cell's input sets the batch"
 SHORT_WARMUP = 2
 # At a lower rate, an update is hardly larger than the rounding of an fp32 weight near 1.
 _LEAST_RATE = 1e-5
+_Record = TypeVar("_Record", bound=Record)
 
 
-def as_it_is(file: OptionsFile) -> FileOptions:
-    require_no_flags(file, "a JSON or YAML mapping")
-    return FileOptions(options=file.content)
+def read_options(record: type[_Record], options: Mapping[str, Any]) -> _Record:
+    """The record, validated from those of the options that are its fields."""
+    given = {name: value for name, value in options.items() if name in record.model_fields}
+    return validate(record, given, "options")
 
 
 def require_no_flags(file: OptionsFile, wanted: str) -> None:
@@ -28,7 +32,7 @@ def require_no_flags(file: OptionsFile, wanted: str) -> None:
 
 
 def layout_refusal(cell: Cell, claims: Mapping[str, tuple[str, Any]]) -> str | None:
-    """`claims` has, for each part of a layout that the file sets, its entry as written and the size."""
+    """How a file contradicts the layout. `claims` maps each part that it sets to its entry and the size."""
     differing = [entry for part, (entry, size) in claims.items() if size != getattr(cell.layout, part)]
     if not differing:
         return None
@@ -43,10 +47,10 @@ def layout_refusal(cell: Cell, claims: Mapping[str, tuple[str, Any]]) -> str | N
 
 
 def dtype_refusal(cell: Cell, switches: Mapping[str, tuple[str, Any]]) -> str | None:
-    """`switches` has, for `bf16` and `fp16` where the file sets them, its entry and whether it is on."""
+    """How a file contradicts the dtype. `switches` maps `bf16` and `fp16` to its entry and on or off."""
     chosen = {"bfloat16": "bf16", "float16": "fp16"}.get(cell.dtype.torch_name)
     on = [name for name, (_, is_on) in switches.items() if is_on]
-    if on[1:]:
+    if len(on) > 1:
         raise UsageError("it switches on both bf16 and fp16. Keep one.")
     for name in (*on, *switches):
         if bool(switches[name][1]) != (name == chosen):
@@ -64,7 +68,7 @@ def is_too_slow(warmup: Any, peak: Any) -> bool:
     return bool(are_numbers and warmup > SHORT_WARMUP and peak / warmup < _LEAST_RATE)
 
 
-def shortened(cell: Cell, entry: str) -> str:
+def short_warmup_note(cell: Cell, entry: str) -> str:
     return (
         f"{cell.backend.name} warms up for {SHORT_WARMUP} steps in place of {entry}, "
         "whose first rates are too low to judge."

@@ -11,7 +11,8 @@ from typing import Any
 
 import torch
 
-from runners.backends.hooks.patches import CallWatch, add_plugin_paths, apply_patches
+from runners.backends.hooks.call_watch import CallWatch
+from runners.backends.hooks.patches import add_plugin_paths, apply_patches
 from runners.backends.rank.job import join_ranks, take_device
 from runners.backends.script.adapter import ModelAdapter
 from runners.backends.script.hosting.devices import join_when_asked, treat_cpus_as_devices

@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator
 
-from runners.backends.rules.model_folder import tokenizer_obstacles
-from runners.backends.spec import BackendSpec
+from runners.backends.spec import BackendSpec, tokenizer_obstacles
 from runners.cell import Cell
 from runners.obstacles import Unjudged, UnjudgedIfNamed
 

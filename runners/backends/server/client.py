@@ -22,7 +22,8 @@ class Refused(UsageError):
 
 class Client:
     def __init__(self, url: str, timeout: float) -> None:
-        self._url, self._timeout = urlsplit(url), timeout
+        self._url = urlsplit(url)
+        self._timeout = timeout
         self._headers = {"Content-Type": "application/json"}
         if key := os.environ.get(KEY_VARIABLE, "").strip():
             if not (key.isascii() and key.isprintable()):

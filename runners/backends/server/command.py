@@ -26,7 +26,8 @@ def unfilled_command(backend: Backend) -> list[str]:
 def find_program(backend: Backend) -> str | None:
     """The backend's own environment comes first, whether or not it is activated."""
     assert backend.serve
-    python, folder = Path(backend.python or sys.executable), backend.serve.folder
+    python = Path(backend.python or sys.executable)
+    folder = backend.serve.folder
     program = os.path.expanduser(backend.serve.words[0].replace("{config}", str(folder)))
     if os.sep in program:
         return shutil.which(str(folder / program))

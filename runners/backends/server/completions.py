@@ -37,7 +37,8 @@ class CompletionsServer(Server):
 
     def read(self, reply: Any) -> Answer:
         choice = reply["choices"][0]
-        logprobs, tokens = choice.get("logprobs") or {}, choice.get("token_ids")
+        logprobs = choice.get("logprobs") or {}
+        tokens = choice.get("token_ids")
         names = logprobs.get("tokens")
         # Older releases of vLLM give the ids only in this form.
         if tokens is None and names and all(name.startswith("token_id:") for name in names):

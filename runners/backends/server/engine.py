@@ -38,7 +38,8 @@ class Server:
     path: str  # where a prompt is posted
 
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.is_first = setup, dist.get_rank() == 0
+        self.setup = setup
+        self.is_first = dist.get_rank() == 0
         self.details: dict[str, str] = {}
         self._process: ServerProcess | None = None
         if not self.is_first:
@@ -61,12 +62,12 @@ class Server:
         """Ask a ready server whatever the requests need."""
 
     def placeholders(self, command: list[str]) -> dict[str, object]:
-        setup, serve = self.setup, self.setup.cell.backend.serve
-        assert serve
+        setup = self.setup
+        assert setup.cell.backend.serve
         return {
             "model": make_model_folder(setup.cell.model, setup.hf_folder, setup.scratch),
             "scratch": setup.scratch,
-            "config": serve.folder,
+            "config": setup.cell.backend.serve.folder,
             "dtype": setup.cell.dtype.name,
             "torch_dtype": setup.cell.dtype.torch_name,
             "ranks": setup.layout.num_ranks,
@@ -139,13 +140,14 @@ class Server:
 
 
 def _require_whole(answer: Answer, number: int, wanted: int) -> None:
-    tokens, log_probs = answer.tokens, answer.log_probs
+    tokens = answer.tokens
+    log_probs = answer.log_probs
     if tokens is not None and len(tokens) < wanted:
         raise UsageError(
             f"the server truncated prompt {number + 1}: {len(tokens)} of {wanted} tokens, "
             f"with the finish reason {excerpt(answer.finish_reason)}"
         )
-    if not log_probs or not all(type(each) in (int, float) for each in log_probs):
+    if not log_probs or not all(type(log_prob) in (int, float) for log_prob in log_probs):
         raise UsageError(f"the server answered prompt {number + 1} without log-probabilities")
-    if tokens is None or not all(type(each) is int for each in tokens):
+    if tokens is None or not all(type(token) is int for token in tokens):
         raise UsageError(f"the server answered prompt {number + 1} without token ids")

@@ -27,8 +27,10 @@ class LlamaCppServer(Server):
     _asks_sampler = False
 
     def placeholders(self, command: list[str]) -> dict[str, object]:
-        values, cell = super().placeholders(command), self.setup.cell
-        prompts, ggml_type = make_request(cell, self.setup.batch).prompts, _GGML_TYPES[cell.dtype.torch_name]
+        values = super().placeholders(command)
+        cell = self.setup.cell
+        prompts = make_request(cell, self.setup.batch).prompts
+        ggml_type = _GGML_TYPES[cell.dtype.torch_name]
         gguf = self.setup.scratch / "model.gguf"
         if any("{gguf}" in word for word in command):
             source = llama_cpp_source(cell.backend)

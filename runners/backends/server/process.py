@@ -102,14 +102,12 @@ class ServerProcess:
         for process in self._living():
             with suppress(psutil.Error):
                 # psutil 6 renamed the method.
-                for each in (getattr(process, "net_connections", None) or process.connections)("tcp"):
-                    is_served = each.status == psutil.CONN_LISTEN and each.laddr.port == port
-                    if (
-                        is_served
-                        and not ipaddress.ip_address(each.laddr.ip.removeprefix("::ffff:")).is_loopback
-                    ):
+                connections = (getattr(process, "net_connections", None) or process.connections)("tcp")
+                addresses = [found.laddr for found in connections if found.status == psutil.CONN_LISTEN]
+                for host in [address.ip for address in addresses if address.port == port]:
+                    if not ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback:
                         raise UsageError(
-                            f"the server listened on {each.laddr.ip}, where other machines can reach it, "
+                            f"the server listened on {host}, where other machines can reach it, "
                             f"and was stopped. Give it the host {LOOPBACK} in `serve`."
                         )
 

@@ -25,8 +25,8 @@ class SglangServer(Server):
         about = reply["meta_info"]
         scored = about.get("output_token_logprobs") or []  # each is [log-probability, id, text]
         return Answer(
-            tokens=[each[1] for each in scored] or reply.get("output_ids"),
-            log_probs=[each[0] for each in scored],
+            tokens=[entry[1] for entry in scored] or reply.get("output_ids"),
+            log_probs=[entry[0] for entry in scored],
             finish_reason=about.get("finish_reason"),
             num_cached=about.get("cached_tokens"),
         )

@@ -4,9 +4,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from runners.backends.rules.model_folder import tokenizer_obstacles
 from runners.backends.server.command import LLAMA_CPP, find_program, unfilled_command
-from runners.backends.spec import BackendSpec, undivided_heads
+from runners.backends.spec import BackendSpec, tokenizer_obstacles, undivided_heads
 from runners.cell import Backend, Cell
 from runners.obstacles import Unjudged
 

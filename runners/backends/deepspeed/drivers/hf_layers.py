@@ -3,11 +3,18 @@
 from collections.abc import Iterator
 from functools import partial
 
-from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
+from deepspeed.pipe import LayerSpec, PipelineModule
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from runners.backends.deepspeed.drivers.pipeline import Block, Feed, Step, call_plainly
+from runners.backends.deepspeed.drivers.pipeline import (
+    Block,
+    Feed,
+    PipelineLayer,
+    call_plainly,
+    end_layers,
+    named_modules,
+)
 from runners.backends.deepspeed.drivers.reading import Reader
 from runners.backends.deepspeed.options.config import model_options
 from runners.backends.hf.model import (
@@ -19,6 +26,7 @@ from runners.backends.hf.model import (
     tap_model,
 )
 from runners.backends.protocol import Setup
+from runners.base.dotted import without_paths
 from runners.models.batch import Microbatch
 from runners.models.hf.config import build_empty
 from runners.models.hf.module_runner import ModuleRunner, call_stem, materialize
@@ -28,7 +36,8 @@ from runners.observe.sink import Sink
 
 class HfLayers:
     def __init__(self, setup: Setup) -> None:
-        self.setup, self.names = setup, setup.traits.anatomy
+        self.setup = setup
+        self.names = setup.traits.anatomy
         # This model has no weights yet. Each stage takes the modules that it needs from it and fills them.
         self.model = self._empty_model()
         self.details = describe_kernels(self.model.config)
@@ -43,27 +52,21 @@ class HfLayers:
 
     def specs(self, feed: Feed) -> list[LayerSpec]:
         names = self.names
-        embedding = Step, feed, partial(self._take, names.embedding), call_plainly
-        first, last = (
-            LayerSpec(*embedding),
-            LayerSpec(Step, feed, partial(self._take, names.head), self._runner.call_head),
+        runner = self._runner
+        first, last = end_layers(
+            feed,
+            partial(self._take, names.embedding),
+            partial(self._take, names.head),
+            runner.call_head,
+            runner.call_tied_head if self.setup.traits.tied else None,
         )
-        if self.setup.traits.tied:
-            tie = partial(TiedLayerSpec, "embedding", *embedding, tied_weight_attr=["inner.weight"])
-            first, last = tie(), tie(forward_fn=lambda step, flow: step(flow, self._runner.call_tied_head))
-        blocks = [
-            LayerSpec(
-                Block, feed, partial(self._take, f"{names.blocks}.{i}"), partial(self._runner.call_block, i)
-            )
-            for i in range(self.setup.traits.num_layers)
-        ]
-        stem = LayerSpec(Step, feed, self._take_stem, call_stem)
-        norms = [
-            LayerSpec(Step, feed, partial(self._take, name), call_plainly)
-            for name in [names.final_norm]
-            if name
-        ]
-        return [first, stem, *blocks, *norms, last]
+        layers = [first, LayerSpec(PipelineLayer, feed, self._take_stem, call_stem)]
+        for number in range(self.setup.traits.num_layers):
+            build = partial(self._take, f"{names.blocks}.{number}")
+            layers.append(LayerSpec(Block, feed, build, partial(runner.call_block, number)))
+        if names.final_norm:
+            layers.append(LayerSpec(PipelineLayer, feed, partial(self._take, names.final_norm), call_plainly))
+        return [*layers, last]
 
     def _take(self, name: str) -> nn.Module:
         return self._own(name, self.model.get_submodule(name))
@@ -73,8 +76,9 @@ class HfLayers:
 
     def _own(self, prefix: str, module: nn.Module) -> nn.Module:
         materialize(module, self.setup.device)
-        for name, parameter in module.named_parameters(prefix):
-            self.setup.source.fill(Piece(name := self.setup.source.canonical[name], parameter))
+        for own_name, parameter in module.named_parameters(prefix):
+            name = self.setup.source.canonical[own_name]
+            self.setup.source.fill(Piece(name, parameter))
             if not self.setup.traits.parameters[name].trains:
                 parameter.requires_grad_(False)
         for piece in buffer_pieces(self.setup, module.named_buffers(prefix)):
@@ -84,13 +88,7 @@ class HfLayers:
 
     def finish(self, module: PipelineModule, feed: Feed) -> None:
         self.setup.after_build(module)
-        modules = {
-            name: child
-            for prefix, owned in self._owned.items()
-            if prefix != self.names.stack
-            for name, child in owned.named_modules(prefix=prefix)
-        }
-        tap_model(modules, self.setup, feed.taps)
+        tap_model(named_modules(without_paths(self._owned, [self.names.stack])), self.setup, feed.taps)
 
     def pieces(self, read: Reader) -> Iterator[Piece]:
         for prefix, module in self._owned.items():

@@ -1,11 +1,12 @@
 """Drives a DeepSpeed PipelineModule, which may hold Hugging Face's layers or Megatron's."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any, Protocol
 
 import torch
-from deepspeed.pipe import LayerSpec, PipelineModule
+from deepspeed.pipe import LayerSpec, PipelineModule, TiedLayerSpec
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import Tensor, nn
 
@@ -19,6 +20,7 @@ from runners.observe.taps import Taps
 
 # What passes between layers: the values, and the number of their microbatch.
 Flow = tuple[Tensor, Tensor]
+Build = Callable[[], nn.Module]
 Call = Callable[[nn.Module, Tensor, Microbatch], Tensor]
 
 
@@ -37,13 +39,14 @@ class Feed:
         return self.taps.watching(self.sink, self[number].tokens)
 
 
-class Step(nn.Module):
-    """One layer of the pipeline."""
+class PipelineLayer(nn.Module):
+    """A module of the model, called with the microbatch that reaches it."""
 
-    def __init__(self, feed: Feed, build: Callable[[], nn.Module], call: Call) -> None:
+    def __init__(self, feed: Feed, build: Build, call: Call) -> None:
         super().__init__()
         self.inner = build()
-        self._feed, self._call = feed, call
+        self._feed = feed
+        self._call = call
 
     def forward(self, flow: Flow, call: Call | None = None) -> Flow:
         values, number = flow
@@ -51,7 +54,7 @@ class Step(nn.Module):
             return (call or self._call)(self.inner, values, self._feed[number]), number
 
 
-class Block(Step):
+class Block(PipelineLayer):
     """A transformer block. It has its own class because `partition_method` balances stages by class name."""
 
 
@@ -59,7 +62,25 @@ def call_plainly(module: nn.Module, values: Tensor, _microbatch: Microbatch) -> 
     return module(values)
 
 
+def end_layers(
+    feed: Feed, build_embedding: Build, build_head: Build, call_head: Call, call_tied_head: Call | None
+) -> tuple[LayerSpec, LayerSpec]:
+    """The embedding and the head. With `call_tied_head`, the head is a tied copy of the embedding."""
+    embedding = PipelineLayer, feed, build_embedding, call_plainly
+    if not call_tied_head:
+        return LayerSpec(*embedding), LayerSpec(PipelineLayer, feed, build_head, call_head)
+    tie = partial(TiedLayerSpec, "embedding", *embedding, tied_weight_attr=["inner.weight"])
+    return tie(), tie(forward_fn=lambda layer, flow: layer(flow, call_tied_head))
+
+
+def named_modules(owned: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
+    """Every module inside a stage's own, which are given by their names in the whole model."""
+    return dict(pair for prefix, module in owned.items() for pair in module.named_modules(prefix=prefix))
+
+
 class Layers(Protocol):
+    """A model, cut into the layers of a pipeline."""
+
     details: dict[str, str]
 
     def specs(self, feed: Feed) -> list[LayerSpec]: ...
@@ -77,7 +98,9 @@ class Layers(Protocol):
 
 class Pipeline:
     def __init__(self, setup: Setup, layers: Layers) -> None:
-        self.setup, self.layers, layout = setup, layers, setup.layout
+        self.setup = setup
+        self.layers = layers
+        layout = setup.layout
         self.feed = Feed()
         self.module = PipelineModule(
             layers.specs(self.feed),
@@ -87,23 +110,24 @@ class Pipeline:
         )
         layers.finish(self.module, self.feed)
         self.modules = [self.module]
-        self.details, self.buffers = layers.details, layers.buffers
+        self.details = layers.details
+        self.buffers = layers.buffers
         microbatch_size = len(self._microbatches(setup.batch)[0].input_ids)
         self.runtime = Runtime(setup, self.module, microbatch_size, layers.pieces)
 
     def _microbatches(self, batch: Batch) -> list[Microbatch]:
-        dp_rank = self.module.mpu().get_data_parallel_rank()
-        mine = batch.microbatches(dp_rank, self.setup.layout.dp, self.setup.microbatches_for(batch))
-        return [microbatch.to(self.setup.device) for microbatch in mine]
+        return self.setup.microbatches(batch, self.module.mpu().get_data_parallel_rank())
 
     def _data(self, batch: Batch, sink: Sink) -> Iterator[Any]:
-        self.feed.sink, self.feed.microbatches = sink, self._microbatches(batch)
+        self.feed.sink = sink
+        self.feed.microbatches = self._microbatches(batch)
         self.runtime.engine.reset_activation_shape()  # the stages keep that of the batch before
         numbers = torch.arange(len(self.feed.microbatches))[:, None]
         return (((self.feed[number].input_ids, number), number) for number in numbers)
 
     def _loss(self, flow: Flow, number: Tensor) -> Tensor:
-        setup, microbatch = self.setup, self.feed[number]
+        setup = self.setup
+        microbatch = self.feed[number]
         total = self.layers.loss(flow[0], microbatch, self.feed.sink)
         # DeepSpeed averages the loss over microbatches and dp ranks, which this factor undoes.
         return total * (setup.num_microbatches * setup.layout.dp / setup.loss_divisor(microbatch))

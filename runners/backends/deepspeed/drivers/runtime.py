@@ -68,13 +68,13 @@ def _optimizer_arguments(setup: Setup, module: nn.Module) -> dict[str, Any]:
     # DeepSpeed silently prefers an optimizer that it is handed to the one in its config.
     if "optimizer" in setup.options or not (setup.trains or "scheduler" in setup.options):
         return {}
-    if not any(parameter.requires_grad for parameter in module.parameters()):
+    if not _trained(module):
         raise UsageError(
             "`frozen` leaves a stage of DeepSpeed's pipeline with nothing to train. Use fewer stages."
         )
     # A factory is called after AutoTP has replaced the parameters.
-    return {
-        "optimizer": lambda _: make_optimizer(
-            (p for p in module.parameters() if p.requires_grad), setup.cell.recipe
-        )
-    }
+    return {"optimizer": lambda _: make_optimizer(_trained(module), setup.cell.recipe)}
+
+
+def _trained(module: nn.Module) -> list[nn.Parameter]:
+    return [parameter for parameter in module.parameters() if parameter.requires_grad]

@@ -31,7 +31,8 @@ from runners.observe.taps import Taps
 
 class WholeModel:
     def __init__(self, setup: Setup) -> None:
-        self.setup, layout = setup, setup.layout
+        self.setup = setup
+        layout = setup.layout
         options = model_options(setup)
         self.model = load_model(setup, options, None)
         self.wrapper = adapt(setup, self.model)
@@ -42,10 +43,8 @@ class WholeModel:
         if layout.tp > 1:
             sections["tensor_parallel"] = {"autotp_size": layout.tp}
         if layout.cp > 1:
-            sections |= {
-                "mpu": install_ulysses(self.model, layout.cp, keeps_kernel(setup.cell, options)),
-                "sequence_parallel_size": layout.cp,
-            }
+            sections["mpu"] = install_ulysses(self.model, layout.cp, keeps_kernel(setup.cell, options))
+            sections["sequence_parallel_size"] = layout.cp
         setup.after_build(self.model)
         self.modules = [self.wrapper or self.model]
         self.details = describe_kernels(self.model.config)
@@ -58,20 +57,18 @@ class WholeModel:
     def _find_offsets(self) -> dict[str, tuple[int, ...]]:
         """Find where each of this rank's shards starts in the whole parameter.
 
-        AutoTP cuts contiguous shards in rank order. Their sizes can differ, so the ranks exchange their
-        shapes.
+        AutoTP cuts contiguous shards in rank order. Their sizes can differ, so ranks exchange shapes.
         """
         mine = {name: gathered_shape(p) for name, p in named_parameters(self.setup, self.model)}
         shapes: list[Any] = [None] * dist.get_world_size()
         dist.all_gather_object(shapes, mine)
-        rank, source = dist.get_rank(), self.setup.source
-        group = shapes[rank - rank % self.setup.layout.tp :][: self.setup.layout.tp]
+        tp_rank = dist.get_rank() % self.setup.layout.tp
+        earlier_peers = shapes[dist.get_rank() - tp_rank :][:tp_rank]
         offsets = {}
         for name, shape in mine.items():
-            whole = source.shapes.get(name, shape)
             offsets[name] = tuple(
-                sum(peer[name][dim] for peer in group[: rank % len(group)]) if shape[dim] != size else 0
-                for dim, size in enumerate(whole)
+                sum(peer[name][dim] for peer in earlier_peers) if shape[dim] != size else 0
+                for dim, size in enumerate(self.setup.source.shapes.get(name, shape))
             )
         return offsets
 
@@ -87,15 +84,12 @@ class WholeModel:
         return buffer_pieces(self.setup, self.model.named_buffers())
 
     def _microbatches(self, batch: Batch) -> list[Microbatch]:
-        setup, layout, rank = self.setup, self.setup.layout, dist.get_rank()
-        share = rank // (layout.tp * layout.cp), layout.dp, setup.microbatches_for(batch)
-        if layout.cp > 1:
-            mine = [
-                row.shard(rank % layout.cp, layout.cp) for row in batch.packed_microbatches(*share, layout.cp)
-            ]
-        else:
-            mine = batch.microbatches(*share)
-        return [microbatch.to(setup.device) for microbatch in mine]
+        layout = self.setup.layout
+        dp_rank = dist.get_rank() // (layout.tp * layout.cp)
+        if layout.cp == 1:
+            return self.setup.microbatches(batch, dp_rank)
+        rows = batch.packed_microbatches(dp_rank, layout.dp, self.setup.microbatches_for(batch), layout.cp)
+        return [row.shard(dist.get_rank() % layout.cp, layout.cp).to(self.setup.device) for row in rows]
 
     def forward(self, batch: Batch, sink: Sink) -> None:
         self.runtime.engine.eval()
@@ -110,7 +104,8 @@ class WholeModel:
         self.runtime.step(sink, lambda: self._train(batch, sink))
 
     def _train(self, batch: Batch, sink: Sink) -> Tensor:
-        engine, layout = self.runtime.engine, self.setup.layout
+        engine = self.runtime.engine
+        layout = self.setup.layout
         engine.train()
         total = torch.zeros((), device=self.setup.device)
         for microbatch in self._microbatches(batch):

@@ -5,6 +5,7 @@ from typing import Any
 
 from deepspeed.runtime.zero.config import DeepSpeedZeroConfig
 
+from runners.backends.deepspeed.settings.config_file import LAYOUT_OPTIONS, STAGE
 from runners.backends.deepspeed.settings.idle import claims, file_rules, idle_rules, unless_auto
 from runners.backends.options.idle import apply_idle_rules, note_unwitnessed
 from runners.backends.options.refusals import contradiction, require_type_of
@@ -16,10 +17,10 @@ from runners.errors import unknown
 # The sections that say what the update is. The truth follows them, and the training checks judge them.
 RECIPE_SECTIONS = ("optimizer", "scheduler", "gradient_clipping")
 # DeepSpeed copies any key of `pipeline`, and later looks up only these.
-_PIPELINE_KEYS = (
-    *("stages", "partition", "seed_layers", "activation_checkpoint_interval", "use_reentrant"),
-    *("pipe_partitioned", "grad_partitioned"),
-)
+_PIPELINE_KEYS = """
+    stages partition seed_layers activation_checkpoint_interval use_reentrant
+    pipe_partitioned grad_partitioned
+"""
 # A forward pass does not reach these.
 _TRAINING = """
     *grad* *communication_data_type fp16.* bf16.* pipeline.activation_* pipeline.use_reentrant checkpoint.*
@@ -57,44 +58,43 @@ def _refuse_unknown_keys(options: Mapping[str, Any]) -> None:
     """Check the sections where a watch misses a misspelt key. ZeRO's drops any key set to `auto`."""
     fields = DeepSpeedZeroConfig.model_fields
     zero_keys = [*fields, *(field.alias for field in fields.values() if field.alias)]
-    for section, keys in {"pipeline": _PIPELINE_KEYS, "zero_optimization": zero_keys}.items():
+    for section, keys in {"pipeline": _PIPELINE_KEYS.split(), "zero_optimization": zero_keys}.items():
         for key, value in (options.get(section) or {}).items():
             if key not in keys:
-                raise unknown("DeepSpeed option", f"{section}.{key}", [f"{section}.{each}" for each in keys])
+                raise unknown("DeepSpeed option", f"{section}.{key}", [f"{section}.{name}" for name in keys])
             if key in ("seed_layers", "use_reentrant"):
                 require_type_of(True, f"{section}.{key}", value)
 
 
 def _fixed_by_cell(setup: Setup, ours: Mapping[str, Any]) -> dict[str, tuple[str, tuple[Any, ...]]]:
     """The options that only repeat a setting, each with that setting and the values that agree with it."""
-    layout, dtype = setup.cell.layout, setup.cell.dtype
-    rows, num_microbatches = ours["train_micro_batch_size_per_gpu"], setup.num_microbatches
-    tp = (layout.tp,) if layout.tp > 1 else (0, 1)
+    layout = setup.cell.layout
+    rows = ours["train_micro_batch_size_per_gpu"]
+    sizes = {path: getattr(layout, part) for path, part in LAYOUT_OPTIONS.items()}
+    if layout.zero:
+        sizes = {STAGE: layout.zero} | sizes
+    # For tensor parallelism, 0 also means none.
+    no_tp = [path for path, part in LAYOUT_OPTIONS.items() if part == "tp" and layout.tp == 1]
     return {
-        **({"zero_optimization.stage": ("layout", (layout.zero,))} if layout.zero else {}),
-        "tensor_parallel.autotp_size": ("layout", tp),
-        "tensor_parallel.tp.tp_size": ("layout", tp),
-        "sequence_parallel_size": ("layout", (layout.cp,)),
-        "data_parallel_size": ("layout", (layout.dp,)),
-        "expert_parallel.autoep_size": ("layout", (layout.ep,)),
-        "pipeline.stages": ("layout", (layout.pp,)),
+        **{path: ("layout", (0, 1) if path in no_tp else (size,)) for path, size in sizes.items()},
         "bf16.enabled": ("dtype", (ours["bf16"]["enabled"],)),
         "fp16.enabled": ("dtype", (ours["fp16"]["enabled"],)),
-        "data_types.param_dtype": ("dtype", _names_of_dtype(dtype.name, dtype.torch_name)),
-        "gradient_accumulation_steps": ("microbatches", (num_microbatches,)),
+        "data_types.param_dtype": ("dtype", _names_of_dtype(setup)),
+        "gradient_accumulation_steps": ("microbatches", (setup.num_microbatches,)),
         "train_micro_batch_size_per_gpu": ("batch_size", (rows,)),
-        "train_batch_size": ("batch_size", (rows * num_microbatches * layout.dp,)),
+        "train_batch_size": ("batch_size", (rows * setup.num_microbatches * layout.dp,)),
     }
 
 
-def _names_of_dtype(name: str, torch_name: str) -> tuple[str, ...]:
-    return name, torch_name, f"torch.{torch_name}"
+def _names_of_dtype(setup: Setup) -> tuple[str, ...]:
+    return setup.cell.dtype.name, setup.cell.dtype.torch_name, f"torch.{setup.cell.dtype.torch_name}"
 
 
 def _refuse_contradictions(
     setup: Setup, values: Mapping[str, Any], fixed: Mapping[str, tuple[str, tuple[Any, ...]]]
 ) -> None:
-    layout, dtype = setup.cell.layout, setup.cell.dtype
+    layout = setup.cell.layout
+    dtype = setup.cell.dtype
     chosen = {
         "layout": layout.name,
         "dtype": dtype.name,
@@ -104,11 +104,11 @@ def _refuse_contradictions(
     limited = dict(fixed)
     if layout.dp * layout.cp > 1:
         # Stage 1 leaves every rank its whole weights and gradients, and avoids some known faults.
-        limited.setdefault("zero_optimization.stage", ("layout", (0, 1)))
+        limited.setdefault(STAGE, ("layout", (0, 1)))
     if values.get("torch_autocast.enabled") and dtype.num_bytes == 4:
         limited["torch_autocast.enabled"] = ("dtype", (False,))
     elif values.get("torch_autocast.enabled"):
-        limited["torch_autocast.dtype"] = ("dtype", _names_of_dtype(dtype.name, dtype.torch_name))
+        limited["torch_autocast.dtype"] = ("dtype", _names_of_dtype(setup))
     for path, (setting, agreeing) in limited.items():
         if (value := values.get(path)) not in (*agreeing, None, "auto"):
             raise contradiction(path, value, setting, chosen[setting])

@@ -39,9 +39,10 @@ def reject_unread(options: Mapping[str, Any], config: dict[str, Any], prefix: st
         return
     # The config lacks the options that the cell's settings stand in for.
     for key in [key for key in options if key in dict.keys(config)]:
-        value, path = dict.get(config, key), f"{prefix}{key}"
+        value = dict.get(config, key)
+        path = f"{prefix}{key}"
         if key not in asked:
-            raise unknown("DeepSpeed option", path, [f"{prefix}{each}" for each in asked])
+            raise unknown("DeepSpeed option", path, [f"{prefix}{name}" for name in asked])
         if path not in RECIPE_SECTIONS:
             require_type_of(asked[key], path, value)
             if isinstance(value, dict) and isinstance(options[key], dict):

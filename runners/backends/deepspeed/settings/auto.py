@@ -10,8 +10,9 @@ _SHORTEST_WARMUP = 2  # DeepSpeed lengthens a shorter one
 
 
 def filled_options(cell: Cell) -> dict[str, Any]:
-    """Planning and the ranks both call this, so a recipe that was read from the result must give it again."""
-    recipe, options = cell.recipe, dict(cell.backend.options)
+    """The options with `auto` filled in. A recipe that planning read from them must give them again."""
+    recipe = cell.recipe
+    options = dict(cell.backend.options)
     if options.get("gradient_clipping") == "auto":
         del options["gradient_clipping"]
     ours = recipe.model_dump(mode="json", include={"lr", "betas", "eps", "weight_decay", "momentum"})
@@ -19,7 +20,7 @@ def filled_options(cell: Cell) -> dict[str, Any]:
     # A warm-up from 0 gives DeepSpeed's first two steps the rate 0, so a shorter cell would test no update.
     start = 0.0 if cell.steps > _SHORTEST_WARMUP else 1.0
     schedule = {
-        "warmup_min_lr": start and peak,
+        "warmup_min_lr": peak if start else 0.0,
         "warmup_min_ratio": start,
         "warmup_max_lr": peak,
         "warmup_num_steps": _SHORTEST_WARMUP,

@@ -10,17 +10,12 @@ from runners.base.dotted import flattened, is_within, value_at, without_paths
 from runners.cell import Cell
 from runners.options_file import FileOptions, OptionsFile, Unapplied
 
-_DROPPED = {
-    **dict.fromkeys(("train_batch_size", "train_micro_batch_size_per_gpu"), FROM_INPUT),
-    "gradient_accumulation_steps": FROM_INPUT,
-    **dict.fromkeys(
-        ("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state"), NO_BEARING
-    ),
-}
+_BATCH = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+_LOGGING = ("steps_per_print", "wall_clock_breakdown", "memory_breakdown", "dump_state")
 _COMMENTS = ("_", "//", "#", "comment", "$schema")
 # These are switched off and not removed, so that DeepSpeed still refuses a misspelt key in them.
 _MONITORS = ("tensorboard", "wandb", "csv_monitor", "comet", "flops_profiler", "comms_logger", "autotuning")
-_LAYOUT = {
+LAYOUT_OPTIONS = {
     "tensor_parallel.autotp_size": "tp",
     "tensor_parallel.tp.tp_size": "tp",
     "pipeline.stages": "pp",
@@ -28,11 +23,11 @@ _LAYOUT = {
     "expert_parallel.autoep_size": "ep",
     "sequence_parallel_size": "cp",
 }
-_STAGE = "zero_optimization.stage"
-_COMPRESSIONS = (
-    *("weight_quantization", "activation_quantization"),
-    *("sparse_pruning", "row_pruning", "head_pruning", "channel_pruning"),
-)
+STAGE = "zero_optimization.stage"
+_COMPRESSIONS = """
+    weight_quantization activation_quantization sparse_pruning row_pruning head_pruning channel_pruning
+"""
+_NO_COMPRESSION = Unapplied(reason="matrix compresses no layer")
 # The engine takes these, but they act only through a call that the training script makes.
 _UNAPPLIED = {
     "compile.deepcompile": Unapplied(reason="matrix does not compile the engine"),
@@ -41,12 +36,10 @@ _UNAPPLIED = {
     ),
     # Later releases refuse these.
     **{
-        f"compression_training.{kind}.shared_parameters.enabled": Unapplied(
-            reason="matrix compresses no layer"
-        )
-        for kind in _COMPRESSIONS
+        f"compression_training.{kind}.shared_parameters.enabled": _NO_COMPRESSION
+        for kind in _COMPRESSIONS.split()
     },
-    "compression_training.layer_reduction.enabled": Unapplied(reason="matrix compresses no layer"),
+    "compression_training.layer_reduction.enabled": _NO_COMPRESSION,
     "sparse_attention.mode": Unapplied(reason="matrix does not replace the attention"),
     "progressive_layer_drop.enabled": Unapplied(reason="the model drops no layer", only_in_training=True),
 }
@@ -54,7 +47,8 @@ _UNAPPLIED = {
 
 def read_config_file(cell: Cell, file: OptionsFile) -> FileOptions:
     shared.require_no_flags(file, "DeepSpeed's JSON")
-    options, inline = copy.deepcopy(file.content), cell.backend.options
+    options = copy.deepcopy(file.content)
+    inline = cell.backend.options
     if "bfloat16" in options and "bf16" not in options:  # its former name, which DeepSpeed still takes
         options["bf16"] = options.pop("bfloat16")
     set_aside = dict(_set_aside(options, cell))
@@ -62,12 +56,12 @@ def read_config_file(cell: Cell, file: OptionsFile) -> FileOptions:
     claims = {path: value for path, value in flattened(options) if not _is_replaced(path, inline)}
     claims = {path: value for path, value in claims.items() if value not in (None, "auto")}
     switches = {
-        name: (f"{path}: {str(claims[path]).lower()}", claims[path])
-        for name in ("bf16", "fp16")
-        if claims.get(path := f"{name}.enabled") in (True, False)
+        path.removesuffix(".enabled"): (f"{path}: {str(claims[path]).lower()}", claims[path])
+        for path in ("bf16.enabled", "fp16.enabled")
+        if claims.get(path) in (True, False)
     }
     refusals = shared.layout_refusal(cell, _layout_claims(cell, claims)), shared.dtype_refusal(cell, switches)
-    if value_at(options, _STAGE) in (cell.layout.zero, "auto") and not _is_replaced(_STAGE, inline):
+    if value_at(options, STAGE) in (cell.layout.zero, "auto") and not _is_replaced(STAGE, inline):
         # It only repeats the layout, and the known faults without ZeRO hold where no option names a stage.
         del options["zero_optimization"]["stage"]
     notes = tuple(_shorten_warmup(options, claims, cell))
@@ -82,11 +76,11 @@ def read_config_file(cell: Cell, file: OptionsFile) -> FileOptions:
 
 
 def _set_aside(options: dict[str, Any], cell: Cell) -> Iterator[tuple[str, str]]:
-    """Takes out of `options`, or switches off, what it yields."""
+    """Yield each entry that the cell does not use, with the reason, and remove it or switch it off."""
     for key, value in list(options.items()):
-        if reason := _DROPPED.get(key) or (key.startswith(_COMMENTS) and NO_BEARING):
+        if key in _BATCH or key in _LOGGING or key.startswith(_COMMENTS):
             del options[key]
-            yield key, reason
+            yield key, FROM_INPUT if key in _BATCH else NO_BEARING
         elif not isinstance(value, dict):
             continue
         elif key in _MONITORS:
@@ -110,30 +104,30 @@ def _unapplied(values: Mapping[str, Any]) -> Iterator[tuple[str, Unapplied]]:
 def _layout_claims(cell: Cell, values: Mapping[str, Any]) -> dict[str, tuple[str, int]]:
     claims = {
         part: (f"{path}: {values[path]}", shared.whole_number(path, values[path], least=0) or 1)
-        for path, part in _LAYOUT.items()
+        for path, part in LAYOUT_OPTIONS.items()
         if path in values
     }
-    if _STAGE in values:
-        stage, layout = shared.whole_number(_STAGE, values[_STAGE], least=0), cell.layout
+    if STAGE in values:
+        stage = shared.whole_number(STAGE, values[STAGE], least=0)
         # As with inline options: one rank may run any stage, and stage 1 leaves a layout as it is.
-        if layout.zero or (stage > 1 and layout.num_ranks > 1):
-            claims["zero"] = f"{_STAGE}: {stage}", stage
+        if cell.layout.zero or (stage > 1 and cell.layout.num_ranks > 1):
+            claims["zero"] = f"{STAGE}: {stage}", stage
     return claims
 
 
 def _shorten_warmup(options: dict[str, Any], values: Mapping[str, Any], cell: Cell) -> Iterator[str]:
-    """Yields a note if it does. DeepSpeed's default warm-up is logarithmic, and rises fast enough."""
-    path, rate = "scheduler.params.warmup_num_steps", values.get("optimizer.params.lr", cell.recipe.lr)
+    """Shorten a slow linear warm-up, and yield a note. The default, logarithmic one rises fast enough."""
+    path = "scheduler.params.warmup_num_steps"
+    rate = values.get("optimizer.params.lr", cell.recipe.lr)
     is_linear = values.get("scheduler.params.warmup_type") == "linear"
     if is_linear and shared.is_too_slow(values.get(path), values.get("scheduler.params.warmup_max_lr", rate)):
         options["scheduler"]["params"]["warmup_num_steps"] = shared.SHORT_WARMUP
-        yield shared.shortened(cell, f"{path}: {values[path]}")
+        yield shared.short_warmup_note(cell, f"{path}: {values[path]}")
 
 
 def _for_offload(options: Mapping[str, Any], inline: Mapping[str, Any]) -> dict[str, bool]:
     """With no `optimizer` section the cell brings torch's, which DeepSpeed offloads only if it is told to."""
-    values = dict(flattened(options))
-    offloads = values.get("zero_optimization.offload_optimizer.device") in ("cpu", "nvme")
+    offloads = dict(flattened(options)).get("zero_optimization.offload_optimizer.device") in ("cpu", "nvme")
     is_settled = {"optimizer", "zero_force_ds_cpu_optimizer"} & {*options, *inline}
     return {"zero_force_ds_cpu_optimizer": False} if offloads and not is_settled else {}
 

@@ -13,10 +13,11 @@ _STAGE_3 = """
 """
 _STAGES_1_AND_2 = "allgather_partitions allgather_bucket_size round_robin_gradients use_multi_rank_*"
 _DYNAMIC_SCALE = "fp16.initial_scale_power fp16.loss_scale_window fp16.*hysteresis fp16.min_loss_scale"
-_SWITCHED = (
-    *("torch_autocast", "hybrid_engine", "expert_parallel", "autotuning", "flops_profiler", "comms_logger"),
-    *("tensorboard", "wandb", "csv_monitor", "comet"),
-)
+_OFFLOADS = ("zero_optimization.offload_param", "zero_optimization.offload_optimizer")
+_SWITCHED = """
+    torch_autocast hybrid_engine expert_parallel autotuning flops_profiler comms_logger tensorboard wandb
+    csv_monitor comet
+"""
 
 
 def unless_auto(value: Any) -> Any:
@@ -24,7 +25,7 @@ def unless_auto(value: Any) -> Any:
 
 
 def claims(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A section that is switched off, or left for the dtype to switch, makes no claim with its other keys."""
+    """The options that must show an effect: all but those of a section that is off, or left to the dtype."""
     return {
         path: value
         for path, value in values.items()
@@ -35,19 +36,18 @@ def claims(values: Mapping[str, Any]) -> dict[str, Any]:
 
 def file_rules(values: Mapping[str, Any]) -> list[Rule]:
     """More rules, for the entries of an `options_file`."""
-    sections = "zero_optimization.offload_param", "zero_optimization.offload_optimizer"
     return [
         (f"{name}.*", values.get(f"{name}.device") in (None, "none", "auto"), "nothing is offloaded")
-        for name in sections
+        for name in _OFFLOADS
     ]
 
 
 def idle_rules(cell: Cell, values: Mapping[str, Any], is_pipeline: bool) -> list[Rule]:
-    layout, torch_name = cell.layout, cell.dtype.torch_name
+    """The rules for an option of any origin."""
+    layout = cell.layout
+    is_scale_fixed = values.get("fp16.loss_scale") != 0
     stage = layout.zero or unless_auto(values.get("zero_optimization.stage")) or 0
-    uses_nvme = "nvme" in (
-        values.get(f"zero_optimization.offload_{what}.device") for what in ("param", "optimizer")
-    )
+    uses_nvme = any(values.get(f"{section}.device") == "nvme" for section in _OFFLOADS)
 
     def of_zero(patterns: str) -> str:
         return " ".join(f"zero_optimization.{pattern}" for pattern in patterns.split())
@@ -57,16 +57,12 @@ def idle_rules(cell: Cell, values: Mapping[str, Any], is_pipeline: bool) -> list
         (of_zero(_STAGE_3), stage != 3, "only ZeRO stage 3 uses it"),
         (of_zero(_STAGES_1_AND_2), stage == 3, "ZeRO stage 3 does not use it"),
         (of_zero("overlap_comm"), is_pipeline, "DeepSpeed's pipeline switches it off"),
-        ("fp16.*", torch_name != "float16", "the dtype is not fp16"),
-        ("bf16.*", torch_name != "bfloat16", "the dtype is not bf16"),
-        (
-            _DYNAMIC_SCALE,
-            values.get("fp16.loss_scale") != 0,
-            "the scale is fixed unless fp16.loss_scale is 0",
-        ),
+        ("fp16.*", cell.dtype.torch_name != "float16", "the dtype is not fp16"),
+        ("bf16.*", cell.dtype.torch_name != "bfloat16", "the dtype is not bf16"),
+        (_DYNAMIC_SCALE, is_scale_fixed, "the scale is fixed unless fp16.loss_scale is 0"),
         *(
             (f"{name}.*", not values.get(f"{name}.enabled"), f"{name}.enabled is not set")
-            for name in _SWITCHED
+            for name in _SWITCHED.split()
         ),
         ("vocabulary_size", True, "DeepSpeed uses it only for a warning"),
         ("pipeline.*", not is_pipeline, "the layout has no pp"),

@@ -6,6 +6,8 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
 from runners.backends.deepspeed.settings.auto import filled_options
+from runners.backends.rules.file_options import read_options
+from runners.base.dotted import value_at
 from runners.base.records import Record
 from runners.base.schema import validate
 from runners.cell import Cell
@@ -13,21 +15,15 @@ from runners.errors import unknown
 from runners.recipe import STEPS_AFTER_RELOAD, CannotFollow, Recipe
 
 # DeepSpeed matches its own names in any case, and looks any other up in `torch.optim`.
-_OWN_OPTIMIZERS = (
-    *("adam", "adamw", "adagrad", "lamb", "lion", "muadam", "muadamw", "muon", "musgd"),
-    *("onebitadam", "onebitlamb", "zerooneadam"),
-)
-_TORCH_OPTIMIZERS = (
-    *("SGD", "ASGD", "Adadelta", "Adafactor", "Adamax", "LBFGS"),
-    *("NAdam", "RAdam", "RMSprop", "Rprop", "SparseAdam"),
-)
-_OTHER_SCHEDULERS = (
-    *("LRRangeTest", "OneCycle", "ConstantLR", "CosineAnnealingLR", "CosineAnnealingWarmRestarts"),
-    *("CyclicLR", "ExponentialLR", "LinearLR", "MultiStepLR", "OneCycleLR", "PolynomialLR", "StepLR"),
-)
+_OWN_OPTIMIZERS = "adam adamw adagrad lamb lion muadam muadamw muon musgd onebitadam onebitlamb zerooneadam"
+_TORCH_OPTIMIZERS = "SGD ASGD Adadelta Adafactor Adamax LBFGS NAdam RAdam RMSprop Rprop SparseAdam"
+_OTHER_SCHEDULERS = """
+    LRRangeTest OneCycle ConstantLR CosineAnnealingLR CosineAnnealingWarmRestarts CyclicLR ExponentialLR
+    LinearLR MultiStepLR OneCycleLR PolynomialLR StepLR
+"""
 _STATE_IN_16_BITS = {
-    "bf16": ("bf16_master_weights_and_grads", "bf16_optimizer_states"),
-    "fp16": ("fp16_master_weights_and_grads",),
+    "bf16": ("bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"),
+    "fp16": ("fp16.fp16_master_weights_and_grads",),
 }
 
 
@@ -79,7 +75,7 @@ class _Warmup(Record):
     def length(self) -> int:
         return max(2, self.warmup_num_steps)
 
-    def warmth(self, iteration: int) -> float:
+    def share_of_peak(self, iteration: int) -> float:
         if iteration >= self.length:
             return 1.0
         return math.log(iteration + 1, self.length) if self.warmup_type == "log" else iteration / self.length
@@ -94,7 +90,7 @@ class _WarmupLR(_Warmup):
 
     def rate(self, iteration: int, lr: float) -> float:
         peak = lr if self.warmup_max_lr is None else self.warmup_max_lr
-        share = 0.0 if iteration < 0 else self.warmth(iteration)
+        share = 0.0 if iteration < 0 else self.share_of_peak(iteration)
         return self.warmup_min_lr + share * (peak - self.warmup_min_lr)
 
 
@@ -102,9 +98,9 @@ class _WarmupDecayLR(_WarmupLR):
     total_num_steps: PositiveInt
     warmup_max_lr: NonNegativeFloat | None = 1e-3
 
-    def warmth(self, iteration: int) -> float:
+    def share_of_peak(self, iteration: int) -> float:
         if iteration < self.length:
-            return super().warmth(iteration)
+            return super().share_of_peak(iteration)
         return max(0.0, (self.total_num_steps - iteration) / max(1, self.total_num_steps - self.length))
 
 
@@ -116,11 +112,11 @@ class _WarmupCosineLR(_Warmup):
     def rate(self, iteration: int, lr: float) -> float:
         if iteration < 0:
             return 0.0
-        least, share = self.warmup_min_ratio, self.warmth(iteration)
-        if iteration >= self.length:
-            progress = min(1.0, (iteration + 1 - self.length) / max(1, self.total_num_steps - self.length))
-            least, share = self.cos_min_ratio, (1 + math.cos(math.pi * progress)) / 2
-        return lr * (least + (1 - least) * share)
+        if iteration < self.length:
+            return lr * (self.warmup_min_ratio + (1 - self.warmup_min_ratio) * self.share_of_peak(iteration))
+        progress = min(1.0, (iteration + 1 - self.length) / max(1, self.total_num_steps - self.length))
+        share = (1 + math.cos(math.pi * progress)) / 2
+        return lr * (self.cos_min_ratio + (1 - self.cos_min_ratio) * share)
 
 
 _SCHEDULERS: dict[str, type[_Warmup]] = {
@@ -131,17 +127,15 @@ _SCHEDULERS: dict[str, type[_Warmup]] = {
 
 
 def declared_recipe(cell: Cell) -> Recipe:
-    options = {name: value for name, value in filled_options(cell).items() if name in _Declared.model_fields}
-    declared = validate(_Declared, options, "options")
+    declared = read_options(_Declared, filled_options(cell))
     # The scheduler is read first, so that a mistake in it is refused even beside an optimizer with no model.
     schedule = _read_scheduler(declared.scheduler) if declared.scheduler else None
     recipe = cell.recipe.but(clip=declared.gradient_clipping)
     if declared.optimizer:
         recipe = recipe.but(decays_vectors=True, **_read_optimizer(declared.optimizer))
-    for section, keys in _STATE_IN_16_BITS.items():
-        given = cell.backend.options.get(section)
-        if cell.dtype.name == section and isinstance(given, dict) and (on := list(filter(given.get, keys))):
-            raise CannotFollow(f"DeepSpeed's {section}.{on[0]}")
+    for path in _STATE_IN_16_BITS.get(cell.dtype.name, ()):
+        if value_at(cell.backend.options, path):
+            raise CannotFollow(f"DeepSpeed's {path}")
     if not declared.scheduler:
         return recipe
     if not schedule:
@@ -152,10 +146,10 @@ def declared_recipe(cell: Cell) -> Recipe:
 
 
 def _read_scheduler(section: _Section) -> _Warmup | None:
-    if section.type in _OTHER_SCHEDULERS:
+    if section.type in _OTHER_SCHEDULERS.split():
         return None
     if section.type not in _SCHEDULERS:
-        raise unknown("scheduler.type", section.type, [*_SCHEDULERS, *_OTHER_SCHEDULERS])
+        raise unknown("scheduler.type", section.type, [*_SCHEDULERS, *_OTHER_SCHEDULERS.split()])
     return validate(_SCHEDULERS[section.type], section.params, "scheduler.params")
 
 
@@ -164,7 +158,8 @@ def _read_optimizer(section: _Section) -> dict[str, Any]:
         sgd = validate(_Sgd, section.params, "optimizer.params")
         _require_defaults(sgd, "dampening")
         return {"optimizer": "sgd", **sgd.model_dump(include={"lr", "momentum", "weight_decay", "nesterov"})}
-    if (name := section.type.lower()) in ("adam", "adamw"):
+    name = section.type.lower()
+    if name in ("adam", "adamw"):
         adam = validate(_Adam, section.params, "optimizer.params")
         _require_defaults(adam, "bias_correction", "amsgrad", "fp32_optimizer_states")
         is_decoupled = name == "adamw" or adam.adam_w_mode
@@ -175,9 +170,9 @@ def _read_optimizer(section: _Section) -> dict[str, Any]:
             "weight_decay": usual_decay if adam.weight_decay is None else adam.weight_decay,
             **adam.model_dump(include={"lr", "betas", "eps"}),
         }
-    if name in _OWN_OPTIMIZERS or section.type in _TORCH_OPTIMIZERS:
+    if name in _OWN_OPTIMIZERS.split() or section.type in _TORCH_OPTIMIZERS.split():
         raise CannotFollow(f"DeepSpeed's optimizer {section.type}")
-    raise unknown("optimizer.type", section.type, [*_OWN_OPTIMIZERS, *_TORCH_OPTIMIZERS])
+    raise unknown("optimizer.type", section.type, f"{_OWN_OPTIMIZERS} {_TORCH_OPTIMIZERS}".split())
 
 
 def _require_defaults(params: Record, *names: str) -> None:

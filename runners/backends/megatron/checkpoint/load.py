@@ -42,7 +42,8 @@ _APPLIED_FIELDS = frozenset(
 
 class ConvertedCheckpoint:
     def __init__(self, folder: Path, setup: Setup) -> None:
-        self.folder, self.setup = folder, setup
+        self.folder = folder
+        self.setup = setup
         self._name = f"{folder.parent.name}/{folder.name}"
         metadata = read_metadata(folder, setup.cell.trust_pickles)
         self._common = read_common_state(folder, metadata, setup.cell.trust_pickles)
@@ -127,7 +128,7 @@ class ConvertedCheckpoint:
             "dp_cp_group": checkpoint_metadata()["dp_cp_group"],
             "non_homogeneous_layers": any(re.search(r"decoder\.layers\.\d", key) for key in self._tensors),
         }
-        for parameter in (parameter for chunk in chunks for parameter in chunk.parameters()):
+        for parameter in nn.ModuleList(chunks).parameters():
             # Start from NaN, so that a parameter that is never loaded cannot pass a check.
             parameter.fill_(math.nan)
         whole = {f"model{i}": chunk.sharded_state_dict(metadata=layout) for i, chunk in enumerate(chunks)}
@@ -150,12 +151,15 @@ class ConvertedCheckpoint:
         on_ranks: list[Any] = [None] * dist.get_world_size()
         mine = {shard.key: (tuple(shard.global_shape), shard.allow_shape_mismatch) for shard in shards}
         dist.all_gather_object(on_ranks, mine)
-        needed = {key: value for each in on_ranks for key, value in each.items()}
+        needed = {key: value for shapes in on_ranks for key, value in shapes.items()}
         problems = {}
         for key, (shape, is_padded) in needed.items():
             if key not in self._tensors:
                 problems[key] = "the checkpoint has no such tensor"
-            elif (found := tuple(self._tensors[key].size))[is_padded:] != shape[is_padded:]:
+                continue
+            found = tuple(self._tensors[key].size)
+            first_dim = 1 if is_padded else 0
+            if found[first_dim:] != shape[first_dim:]:
                 problems[key] = f"the checkpoint's tensor has the shape {found}, not {shape}"
         for key in sorted(self._tensors.keys() - needed.keys()):
             self.setup.notes.object_to(key, "the checkpoint has a tensor that the HF model has not")

@@ -52,7 +52,7 @@ _STANDARD_DATA = re.compile(
 _DAMAGE = (pickle.UnpicklingError, EOFError, AttributeError, ImportError, LookupError, TypeError, ValueError)
 
 
-class StandIn:
+class InertObject:
     """Takes the place of a pickled class or function, and only keeps what the pickle hands to it."""
 
     path = ""
@@ -66,7 +66,7 @@ class StandIn:
     def __setitem__(self, key: Any, value: Any) -> None:
         self.state = {**(self.state or {}), key: value}
 
-    def __call__(self, *_: Any) -> "StandIn":
+    def __call__(self, *_: Any) -> "InertObject":
         return self
 
     def extend(self, items: Any) -> None: ...
@@ -86,12 +86,13 @@ class _InertUnpickler(pickle.Unpickler):
         self._trust_pickles = trust_pickles
 
     def find_class(self, module: str, name: str) -> Any:
-        if (path := f"{module}.{name}") in _CONTAINERS:
+        path = f"{module}.{name}"
+        if path in _CONTAINERS:
             return _CONTAINERS[path]
         is_standard = module.partition(".")[0] in {*sys.stdlib_module_names, "__builtin__"}
         if is_standard and not _STANDARD_DATA.fullmatch(path) and not self._trust_pickles:
             raise pickle.UnpicklingError(f"GLOBAL {path}")
-        return type("StandIn", (StandIn,), {"path": path})
+        return type("InertObject", (InertObject,), {"path": path})
 
     def persistent_load(self, pid: Any) -> None:
         """Leave out a tensor's storage, since no setting is a tensor."""
@@ -117,7 +118,7 @@ def read_metadata(folder: Path, trust_pickles: bool) -> Any:
 
 
 def read_common_state(folder: Path, metadata: Any, trust_pickles: bool) -> dict[str, Any]:
-    """Read the non-tensor state, such as the training arguments, with a `StandIn` for each object."""
+    """Read the non-tensor state, such as training arguments, with an `InertObject` for each object."""
 
     def load(source: Path | io.BytesIO, path: Path) -> Any:
         try:
@@ -132,7 +133,8 @@ def read_common_state(folder: Path, metadata: Any, trust_pickles: bool) -> dict[
     for index, place in metadata.storage_data.items():
         # Newer megatron-core releases write no common.pt, and keep this state in the checkpoint's data files.
         if index.fqn.startswith("common_state/"):
-            with (path := folder / place.relative_path).open("rb") as file:
+            path = folder / place.relative_path
+            with path.open("rb") as file:
                 file.seek(place.offset)
                 state = load(io.BytesIO(file.read(place.length)), path)
             if isinstance(state, io.BytesIO):
@@ -143,7 +145,7 @@ def read_common_state(folder: Path, metadata: Any, trust_pickles: bool) -> dict[
 
 def as_dict(value: Any) -> dict[str, Any]:
     """The items of a mapping or the attributes of an object, and nothing for any other value."""
-    fields = value.state if isinstance(value, StandIn) else value
+    fields = value.state if isinstance(value, InertObject) else value
     return fields if isinstance(fields, dict) else {}
 
 

@@ -11,15 +11,9 @@ import yaml
 from megatron.core.transformer import TransformerConfig
 
 from runners.backends.megatron.checkpoint.pickles import as_dict
+from runners.backends.megatron.flags.names import RENAMED_IN_MODEL
 from runners.errors import UsageError
 
-_ARGUMENT_NAMES = {
-    "norm_epsilon": "layernorm_epsilon",
-    "num_experts": "num_moe_experts",
-    "use_rope_scaling": "rope_scaling",
-    "apply_layernorm_1p": "layernorm_zero_centered_gamma",
-    "rotary_seq_len_interpolation_factor": "seq_len_interpolation_factor",
-}
 _ACTIVATION_NAMES = {"fast_gelu": "tanh_gelu", "openai_gelu": "tanh_gelu", "gelu_pytorch_tanh": "tanh_gelu"}
 _STOCK_LAYER_SPEC = re.compile(r"local|(default|local|transformer_engine(_full)?)_layer_spec|get_gpt_\w+")
 # YAML 1.1 reads a number such as 1e-6, which has no point, as a string.
@@ -53,7 +47,8 @@ def _from_yaml(path: Path, section: str) -> dict[str, Any]:
         raise UsageError(f"{path} has no readable `{section}` section. Repair or remove it.") from None
     if isinstance(saved.get("transformer"), dict):
         # The model is built from the nested `TransformerConfig`, and from the outer section's other fields.
-        nested, own = saved.pop("transformer"), {each.name for each in dataclasses.fields(TransformerConfig)}
+        nested = saved.pop("transformer")
+        own = {field.name for field in dataclasses.fields(TransformerConfig)}
         saved = nested | saved | {name: value for name, value in nested.items() if name in own}
     saved = {
         str(name): float(value) if isinstance(value, str) and _EXPONENT_FORM.fullmatch(value) else value
@@ -69,17 +64,18 @@ def _from_yaml(path: Path, section: str) -> dict[str, Any]:
 
 
 def _from_arguments(arguments: Mapping[Any, Any]) -> dict[str, Any]:
-    saved = {str(name): value for name, value in arguments.items() if name not in _ARGUMENT_NAMES}
-    saved |= {field: arguments[flag] for flag, field in _ARGUMENT_NAMES.items() if flag in arguments}
+    saved = {str(name): value for name, value in arguments.items() if name not in RENAMED_IN_MODEL}
+    saved |= {field: arguments[flag] for flag, field in RENAMED_IN_MODEL.items() if flag in arguments}
     if "untie_embeddings_and_output_weights" in saved:
         saved["share_embeddings_and_output_weights"] = not saved["untie_embeddings_and_output_weights"]
     if saved.get("group_query_attention") is False:
         saved["num_query_groups"] = saved.get("num_attention_heads")
     flags = {"swiglu": "silu"} | {name: name for name in ("squared_relu", "quick_geglu", "openai_gelu")}
     chosen = next((function for flag, function in flags.items() if saved.get(flag)), None)
-    if function := chosen or saved.get("activation_func") or ("swiglu" in saved and "gelu"):
+    function = chosen or saved.get("activation_func")
+    if function or "swiglu" in saved:
         is_fused = saved.get("bias_gelu_fusion") and saved.get("add_bias_linear")
-        saved["activation_func"] = _activation(function, bool(is_fused))
+        saved["activation_func"] = _activation(function or "gelu", bool(is_fused))
     if "swiglu" in saved or chosen:
         saved["gated_linear_unit"] = any(map(saved.get, ("swiglu", "quick_geglu", "gated_linear_unit")))
     return saved | _custom_layers(saved.get("spec"))

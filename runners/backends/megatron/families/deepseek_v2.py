@@ -35,10 +35,8 @@ def expert_settings(values: Values) -> dict[str, Any]:
         "moe_shared_expert_intermediate_size": values["moe_intermediate_size"] * values["n_shared_experts"]
     }
     if limits_groups(values):
-        settings |= {
-            "moe_router_num_groups": values["n_group"],
-            "moe_router_group_topk": values["topk_group"],
-        }
+        settings["moe_router_num_groups"] = values["n_group"]
+        settings["moe_router_group_topk"] = values["topk_group"]
     return settings
 
 
@@ -48,15 +46,11 @@ def limits_groups(values: Values) -> bool:
 
 def group_gaps(values: Values, experts_that_score: int) -> Iterator[str]:
     """Megatron scores a group by as many of its best experts as a token takes from each group on average."""
-    if (
-        limits_groups(values)
-        and (its := values["num_experts_per_tok"] // values["topk_group"]) != experts_that_score
-    ):
+    if not limits_groups(values):
+        return
+    its = values["num_experts_per_tok"] // values["topk_group"]
+    if its != experts_that_score:
         yield f"groups that are scored by their best {experts_that_score} experts (it would take {its})"
-
-
-def _gaps(values: Values) -> Iterator[str]:
-    return group_gaps(values, 1)
 
 
 # HF's router computes in fp32.
@@ -72,6 +66,6 @@ WITH_SHARED_EXPERTS = mixtral.FAMILY.but(
 )
 FAMILY = WITH_SHARED_EXPERTS.but(**LATENT_ATTENTION).but(
     constants={"moe_router_pre_softmax": True},  # HF's router ignores norm_topk_prob
-    gaps=_gaps,
+    gaps=lambda values: group_gaps(values, 1),
     harmless={"topk_method"},
 )

@@ -32,7 +32,7 @@ class Family:
     computed: Callable[[Values], dict[str, Any]] = lambda _values: {}
     # What Megatron cannot express of this HF config, though its fields are known.
     gaps: Callable[[Values], Iterable[str]] = lambda _values: ()
-    # Where the layers differ from Megatron's plain ones: keys of `EDITS` in backends/megatron/layers.py.
+    # Where the layers differ from Megatron's plain ones: keys of `EDITS` in model/layers.py.
     edits: tuple[str, ...] = ()
 
     def but(self, **changes: Any) -> "Family":

@@ -8,14 +8,14 @@ _MATRICES = {"in_proj_qkvz": ("query", "key", "value", "z"), "in_proj_ba": ("bet
 
 def _by_key_head(parts: tuple[str, ...], part: str) -> Runs:
     def runs(values: Values) -> list[tuple[int, int]]:
-        num_heads, key = values["linear_num_key_heads"], values["linear_key_head_dim"]
+        num_heads = values["linear_num_key_heads"]
+        key = values["linear_key_head_dim"]
         ratio = values["linear_num_value_heads"] // num_heads
         value = ratio * values["linear_value_head_dim"]
         widths = {"query": key, "key": key, "value": value, "z": value, "beta": ratio, "alpha": ratio}
-        sizes = [widths[each] for each in parts]
-        return [
-            (head * sum(sizes) + sum(sizes[: parts.index(part)]), widths[part]) for head in range(num_heads)
-        ]
+        sizes = [widths[name] for name in parts]
+        first = sum(sizes[: parts.index(part)])
+        return [(head * sum(sizes) + first, widths[part]) for head in range(num_heads)]
 
     return runs
 

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from runners.backends.megatron.flags.sheet import Sheet
+from runners.backends.megatron.flags.parsed import ParsedFlags
 from runners.backends.megatron.settings.fields import agrees, is_unread
 from runners.backends.megatron.settings.translate import needed_fields
 from runners.backends.rules.idle import matches
@@ -54,52 +54,52 @@ _DEFAULTS = {
 }
 
 
-def hold_to_model(sheet: Sheet, cell: Cell) -> str | None:
+def compare_with_model(flags: ParsedFlags, cell: Cell) -> str | None:
     """Takes out the flags that only repeat the model. Returns why the others cannot run with it, if so."""
     model = cell.model
     misfits = []
     needed = _needed(model.traits)
-    for name, entry in list(sheet.entries.items()):
+    for name, entry in list(flags.entries.items()):
         is_absent_part = name in _OF_PARTS and not needed.get(name)
         if model.miniature and matches(name, _SIZES + _STAGES) and not is_absent_part:
-            sheet.put_aside(name, "a miniature has its own sizes")
+            flags.put_aside(name, "a miniature has its own sizes")
         elif name in _TRAINING or not (name in needed or matches(name, _SIZES)):
             continue
         elif _agrees(name, entry.settled_value(), needed):
-            del sheet.entries[name]
+            del flags.entries[name]
         elif name not in needed and not is_absent_part:
-            sheet.put_aside(name, "the model has no such part")
+            flags.put_aside(name, "the model has no such part")
         elif model.full_size and _agrees(name, entry.value, _needed(model.full_size)):
-            sheet.put_aside(name, "a miniature has its own sizes")
+            flags.put_aside(name, "a miniature has its own sizes")
         else:
             difference = f"{entry} differs from {model.name}, which has {name}={needed.get(name)}"
             if matches(name, _SIZES + _STRUCTURE):
                 misfits.append(difference)
             else:
-                sheet.objections[name] = difference
+                flags.objections[name] = difference
     if not misfits:
         return None
     return f"{'; '.join(misfits[:3])}. Correct the file, or choose its model with model=."
 
 
-def hold_defaults_to_model(sheet: Sheet, cell: Cell, file_name: str) -> None:
+def compare_defaults_with_model(flags: ParsedFlags, cell: Cell, file_name: str) -> None:
     """The cell takes from its model what the file leaves out, where Megatron-LM would take its defaults."""
-    if "num_layers" not in sheet.entries:  # the file does not set out to describe a model
+    if "num_layers" not in flags.entries:  # the file does not set out to describe a model
         return
     needed = _needed(cell.model.full_size or cell.model.traits)
     lacking = {
         name: flag
         for name, (default, flag) in _DEFAULTS.items()
-        if name in needed and sheet.value(name) is None and not _agrees(name, default, needed)
+        if name in needed and flags.value(name) is None and not _agrees(name, default, needed)
     }
-    if all(map(sheet.value, _REQUIRED)) and "use_checkpoint_args" not in sheet.unused:
+    if all(map(flags.value, _REQUIRED)) and "use_checkpoint_args" not in flags.unused:
         for name, flag in lacking.items():
-            sheet.objections[name] = (
+            flags.objections[name] = (
                 f"it lacks {flag}, so Megatron-LM would take {name}={_DEFAULTS[name][0]}, "
                 f"where {cell.model.name} has {needed[name]}"
             )
     elif lacking:
-        sheet.notes.append(
+        flags.notes.append(
             f"{file_name} lacks {', '.join(lacking.values())}. The cell took the values of "
             f"{cell.model.name}, but with its defaults Megatron-LM would build another model."
         )

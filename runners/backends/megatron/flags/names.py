@@ -80,12 +80,14 @@ _GROUPS = {
 SET_ASIDE = {name: reason for reason, names in _GROUPS.items() for name in names.split()}
 
 # Flag: the field that takes its value.
-RENAMED = {
+RENAMED_IN_MODEL = {
     "norm_epsilon": "layernorm_epsilon",
     "apply_layernorm_1p": "layernorm_zero_centered_gamma",
     "num_experts": "num_moe_experts",
     "use_rope_scaling": "rope_scaling",
     "rotary_seq_len_interpolation_factor": "seq_len_interpolation_factor",
+}
+RENAMED = RENAMED_IN_MODEL | {
     "encoder_num_layers": "num_layers",
     "model_parallel_size": "tensor_model_parallel_size",
     "num_virtual_stages_per_pipeline_rank": "virtual_pipeline_model_parallel_size",

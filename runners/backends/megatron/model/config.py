@@ -128,7 +128,8 @@ def send_settings(layout: Layout, given: Mapping[str, Any]) -> dict[str, bool]:
 
 
 def transformer_config(setup: Setup, layout: Layout, options: Options) -> TransformerConfig:
-    balances, given = setup.cell.objective.balances, options.transformer
+    balances = setup.cell.objective.balances
+    given = options.transformer
     settings = {
         **transformer_settings(setup.traits),
         **parallel_settings(setup, layout),
@@ -145,17 +146,16 @@ def transformer_config(setup: Setup, layout: Layout, options: Options) -> Transf
     if setup.traits.moe_layers:
         # Under tp, the "alltoall" dispatcher all-gathers tensors of unequal sizes, which gloo cannot do.
         settings["moe_token_dispatcher_type"] = "allgather" if layout.tp > 1 else "alltoall"
-    if setup.traits.num_layers % (layout.pp * layout.vp):
-        settings["pipeline_model_parallel_layout"] = _uneven_stages(
-            setup.traits.num_layers, layout.pp * layout.vp
-        )
+    num_stages = layout.pp * layout.vp
+    if setup.traits.num_layers % num_stages:
+        settings["pipeline_model_parallel_layout"] = _uneven_stages(setup.traits.num_layers, num_stages)
     if setup.traits.recurrent_layers and not has_delta_net_kernels(setup.device):
         settings["deterministic_mode"] = True  # which selects the delta net's own path in torch
         if hasattr(TransformerConfig, "gdn_kernel_backend"):  # in later releases, this does
             settings["gdn_kernel_backend"] = "torch"
     if is_latent(setup.traits):
         rope = {
-            name: options.model[name] for name in ("rotary_base", "rotary_percent") if name in options.model
+            name: options.model[name] for name in options.model.keys() & {"rotary_base", "rotary_percent"}
         }
         return MLATransformerConfig(**settings | rope | options.transformer)
     config = TransformerConfig(**settings | options.transformer)

@@ -65,9 +65,8 @@ def edit_model(model: nn.Module, edits: tuple[str, ...]) -> None:
 
 def _in_attention(parts: Parts, **modules: Any) -> Parts:
     attention = parts.self_attention
-    return replace(
-        parts, self_attention=replace(attention, submodules=replace(attention.submodules, **modules))
-    )
+    attention = replace(attention, submodules=replace(attention.submodules, **modules))
+    return replace(parts, self_attention=attention)
 
 
 def _tagged_norms(parts: Parts, config: TransformerConfig, _layer: int) -> Parts:

@@ -13,8 +13,7 @@ from torch import Tensor, nn
 class TaggedNorm:
     """Builds torch's own norm, with the `sequence_parallel` attribute set on its parameters.
 
-    Under sequence parallelism, `finalize_model_grads` sums the gradients of such parameters over the tp
-    ranks.
+    Under sequence parallelism, `finalize_model_grads` sums such parameters' gradients over tp.
     """
 
     def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float, **_: Any) -> nn.Module:
@@ -34,9 +33,8 @@ class TaggedNorm:
 class _OnePlusWeight(nn.RMSNorm):
     def forward(self, values: Tensor) -> Tensor:
         # In 16 bits, 1 + weight would round most of a small weight away.
-        return F.rms_norm(values.float(), self.normalized_shape, 1 + self.weight.float(), self.eps).type_as(
-            values
-        )
+        normed = F.rms_norm(values.float(), self.normalized_shape, 1 + self.weight.float(), self.eps)
+        return normed.type_as(values)
 
 
 class UncentredNorm(TaggedNorm):

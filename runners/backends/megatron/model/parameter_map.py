@@ -71,12 +71,13 @@ class ParameterMap:
 
     def add(self, parameters: Mapping[str, nn.Parameter], sharded_state: Mapping[str, Any]) -> None:
         """Locate the parameters. Both mappings are keyed by the parameters' names on this rank."""
-        self._stretches |= {each: self._find(sharded_state[name]) for name, each in parameters.items()}
+        self._stretches |= {tensor: self._find(sharded_state[name]) for name, tensor in parameters.items()}
 
     def add_buffers(self, buffers: Mapping[str, Tensor], sharded_state: Mapping[str, Any]) -> None:
         """Those that the Hugging Face model has too. Megatron may keep others for its own bookkeeping."""
         for name, buffer in buffers.items():
-            if (found := self._find(sharded_state[name]))[0].name in self._setup.source.buffers:
+            found = self._find(sharded_state[name])
+            if found[0].name in self._setup.source.buffers:
                 self._buffers[buffer] = found
 
     def pieces(
@@ -96,9 +97,8 @@ class ParameterMap:
             # The source has no values for the rows that pad the vocabulary, so they stay zero.
             tensor.zero_()
             for stretch in stretches:
-                (source or self._setup.source).fill(
-                    piece := Piece(stretch.name, stretch.cut(tensor), stretch.offset)
-                )
+                piece = Piece(stretch.name, stretch.cut(tensor), stretch.offset)
+                (source or self._setup.source).fill(piece)
                 stretch.put_back(tensor, piece.tensor)
 
     def freeze(self) -> None:
@@ -107,7 +107,8 @@ class ParameterMap:
         for parameter, stretches in self._stretches.items():
             names = dict.fromkeys(stretch.name for stretch in stretches if stretch.name in described)
             frozen = [name for name in names if not described[name].trains]
-            if frozen and (trained := [name for name in names if name not in frozen]):
+            trained = [name for name in names if described[name].trains]
+            if frozen and trained:
                 raise UsageError(
                     f"Megatron keeps {frozen[0]} and {trained[0]} in one tensor. Freeze both or neither."
                 )
@@ -135,36 +136,40 @@ class ParameterMap:
             yield _Stretch(slice(None), shard.key, (), False, False)
             return
         family = self._family
-        is_in_out = (family.transposed and module in family.block) or (
-            family.alternates_gate_and_up and bool(outer)
-        )
+        is_expert = bool(outer)
+        is_in_out = family.transposed and module in family.block
+        is_in_out |= family.alternates_gate_and_up and is_expert
         transposed = is_in_out and bool(columns)
         sizes = [self._setup.source.tensors.get(name, (0,))[len(outer) + transposed] for name in names]
         for start, name, hf_start, size in self._row_map(module, names, sizes):
-            low, high = max(start, first), min(start + size, first + shard.local_shape[0])
+            low = max(start, first)
+            high = min(start + size, first + shard.local_shape[0])
             if low < high:
                 rows = slice(first_local_row + low - first, first_local_row + high - first)
                 offset = (hf_start + low - start, *columns)
-                yield _Stretch(
-                    rows, name, (*outer, *(offset[::-1] if transposed else offset)), transposed, bool(outer)
-                )
+                hf_offset = offset[::-1] if transposed else offset
+                yield _Stretch(rows, name, (*outer, *hf_offset), transposed, is_expert)
 
     def _hf_names(self, key: str, outer: list[int]) -> tuple[list[str], str]:
         """The names of the HF parameters that Megatron stacks under `key`, and the family's entry for it.
 
         If the layer number is not in the key, it is popped from `outer`, which leaves only an expert's index.
         """
-        prefix, table = "", self._family.outer
+        prefix = ""
+        table = self._family.outer
         if match := _BLOCK_KEY.fullmatch(key):
             layer = int(match[1]) if match[1] else outer.pop(0)
-            prefix, table, key = f"{self._setup.traits.anatomy.blocks}.{layer}.", self._family.block, match[2]
+            prefix = f"{self._setup.traits.anatomy.blocks}.{layer}."
+            table = self._family.block
+            key = match[2]
         for fused, plain in FUSED_NORMS.items():
             key = key.replace(fused, plain)
         module, _, kind = key.rpartition(".")
         suffix = "" if outer else f".{kind}"
         names = [f"{prefix}{name}{suffix}" for name in table.get(module, ())]
         if key in self._family.tensors:
-            names, module = [prefix + self._family.tensors[key]], key
+            names = [prefix + self._family.tensors[key]]
+            module = key
         canonical = self._setup.source.canonical
         return [canonical[name] for name in names] if all(name in canonical for name in names) else [], module
 
@@ -185,7 +190,8 @@ class ParameterMap:
     def _grouped_by_kv_head(self, names: list[str]) -> Iterator[_Run]:
         """Megatron keeps each KV head beside its queries and their gates, if any: q q g g k v, and again."""
         traits = self._setup.traits
-        size, per_group = traits.head_size, traits.num_heads // traits.num_kv_heads
+        size = traits.head_size
+        per_group = traits.num_heads // traits.num_kv_heads
         query, key, value = names if len(names) == 3 else names * 3
         first_key = traits.num_heads * size if len(names) == 1 else 0
         first_value = first_key + traits.num_kv_heads * size if len(names) == 1 else 0
@@ -193,9 +199,8 @@ class ParameterMap:
             heads = range(group * per_group, (group + 1) * per_group)
             if self._family.constants.get("attention_output_gate"):
                 # HF has each head's gate right after its query.
-                yield from (
-                    (query, (2 * head + is_gate) * size, size) for is_gate in (0, 1) for head in heads
-                )
+                yield from ((query, 2 * head * size, size) for head in heads)
+                yield from ((query, (2 * head + 1) * size, size) for head in heads)
             else:
                 yield query, heads[0] * size, per_group * size
             yield key, first_key + group * size, size

@@ -17,8 +17,9 @@ _PLAIN_ARGUMENTS = ("rotary_base", "rope_scaling", "rope_scaling_factor", "seq_l
 
 
 def build_rotary(config: TransformerConfig, arguments: Mapping[str, Any]) -> RotaryEmbedding:
-    """From GPTModel's arguments."""
-    share, on_cpu = arguments["rotary_percent"], config.use_cpu_initialization
+    """A rotary embedding as GPTModel would build it from these arguments."""
+    share = arguments["rotary_percent"]
+    on_cpu = config.use_cpu_initialization
     if arguments["position_embedding_type"] == "rope":
         plain = {name: arguments[name] for name in _PLAIN_ARGUMENTS if name in arguments}
         return RotaryEmbedding(
@@ -43,7 +44,8 @@ def fit_rotary(model: nn.Module, arguments: Mapping[str, Any], traits: Traits) -
         model.rotary_pos_emb = build_rotary(model.config, arguments)
     by_layer = rope.rope_by_layer(traits)
     for layer in model.decoder.layers:
-        if (own := by_layer[layer.layer_number - 1]) != rope.main_rope(traits):
+        own = by_layer[layer.layer_number - 1]
+        if own != rope.main_rope(traits):
             _give_own_rotary(layer.self_attention, rope.model_arguments(own, traits))
 
 

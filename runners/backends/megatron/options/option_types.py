@@ -1,18 +1,20 @@
-"""Holds each Megatron option to its field's annotation, which Megatron's dataclasses do not enforce."""
+"""Checks each Megatron option against its annotation, which Megatron's dataclasses do not enforce."""
 
 import enum
 import functools
 import inspect
 import typing
 from collections.abc import Callable
+from contextlib import suppress
 from types import NoneType, UnionType
-from typing import Any, Literal
+from typing import Any, Literal, Optional
 
 import torch
 from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import MLATransformerConfig
+from pydantic import TypeAdapter, ValidationError
 
 from runners.backends.options.refusals import wrong_type
 
@@ -33,56 +35,39 @@ def _annotations() -> dict[str, Any]:
 
 
 def typed(name: str, value: Any) -> Any:
-    """The value as Megatron needs it. YAML can give a dtype or a member of an enum only by its name."""
+    """The value as Megatron needs it, if it fits the option's annotation."""
     annotation = _annotations().get(name, Any)
-    try:
-        return value if value is None else _convert(value, annotation)
-    except LookupError:
-        raise wrong_type(name, value, _in_words(annotation)) from None
+    or_null: Any = Optional[annotation]  # noqa: UP045 (not every annotation takes `|`)
+    adapter = TypeAdapter[Any](or_null, config={"arbitrary_types_allowed": True})
+    for reading in _readings(value, annotation):
+        with suppress(ValidationError):
+            adapter.validate_python(reading, strict=True)  # lax validation takes the text "no" for false
+            return value if isinstance(reading, tuple) else reading
+    raise wrong_type(name, value, _in_words(annotation))
 
 
-def _convert(value: Any, annotation: Any) -> Any:
-    """Raises `LookupError` if the value does not fit."""
-    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
-    if origin in (typing.Union, UnionType):
-        for member in arguments:
-            try:
-                return _convert(value, member)
-            except LookupError:
-                continue
-    elif origin is Literal:
-        if value in arguments:
-            return value
-    elif origin in (list, tuple):
-        if isinstance(value, list | tuple):
-            return [_convert(item, arguments[0]) for item in value] if arguments else value
-    elif origin is bool:
-        if value in (True, False):
-            return bool(value)
-    elif origin in (int, float):
-        if type(value) in (int, float) and (origin is float or value % 1 == 0):
-            return int(value) if origin is int else value
-    elif origin is torch.dtype:
-        return _DTYPES.get(str(value)) or _torch_dtype(str(value))
-    elif isinstance(origin, enum.EnumMeta):
-        return value if isinstance(value, origin) else origin[str(value)]
-    elif origin is Any or not isinstance(origin, type) or isinstance(value, origin):
-        return value
-    raise LookupError
-
-
-def _torch_dtype(name: str) -> torch.dtype:
-    if not isinstance(dtype := getattr(torch, name.removeprefix("torch."), None), torch.dtype):
-        raise LookupError
-    return dtype
+def _readings(value: Any, annotation: Any) -> list[Any]:
+    """What a value from YAML may stand for, in order. It gives a dtype or an enum's member by name."""
+    if isinstance(value, str):
+        dtype = _DTYPES.get(value) or getattr(torch, value.removeprefix("torch."), None)
+        enums = [
+            kind for kind in (annotation, *typing.get_args(annotation)) if isinstance(kind, enum.EnumMeta)
+        ]
+        members: list[Any] = [kind[value] for kind in enums if value in kind.__members__]
+        return [value, *members, dtype] if isinstance(dtype, torch.dtype) else [value, *members]
+    if type(value) in (int, float) and value % 1 == 0:
+        return [value, int(value), bool(value)] if value in (0, 1) else [value, int(value)]
+    return [value, tuple(value)] if isinstance(value, list) else [value]
 
 
 def _in_words(annotation: Any) -> str:
-    origin, arguments = typing.get_origin(annotation) or annotation, typing.get_args(annotation)
+    origin = typing.get_origin(annotation) or annotation
+    arguments = typing.get_args(annotation)
     if origin in (typing.Union, UnionType):
         return " or ".join(_in_words(member) for member in arguments if member is not NoneType)
     if origin in (list, tuple):
-        return f"a list, each {_in_words(arguments[0])}" if arguments else "a list"
+        length = f" of {len(arguments)}" if origin is tuple and ... not in arguments else ""
+        return f"a list{length}, each {_in_words(arguments[0])}" if arguments else "a list"
     if origin is Literal or origin is torch.dtype or isinstance(origin, enum.EnumMeta):
         return f"one of {', '.join(map(str, arguments or getattr(origin, '__members__', _DTYPES)))}"
     kind = "function" if origin is Callable else "object"

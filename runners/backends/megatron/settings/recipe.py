@@ -6,22 +6,18 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from runners.backends.rules.file_options import read_options
 from runners.base.records import Record
-from runners.base.schema import validate
+from runners.base.schema import as_list
 from runners.cell import Cell
 from runners.errors import UsageError
 from runners.recipe import STEPS_AFTER_RELOAD, CannotFollow, Objective, Recipe
 
 # Options that change the loss or the update in a way that the truth has no model of, if they are set.
-_OTHER_LOSSES = (
-    "moe_z_loss_coeff",
-    "moe_router_enable_expert_bias",
-    "moe_router_bias_update_rate",
-)
-_OTHER_UPDATES = (
-    *("decoupled_lr", "decoupled_min_lr", "apply_wd_to_qk_layernorm", "use_precision_aware_optimizer"),
-    "qk_clip",
-)
+_OTHER_LOSSES = "moe_z_loss_coeff moe_router_enable_expert_bias moe_router_bias_update_rate"
+_OTHER_UPDATES = """
+    decoupled_lr decoupled_min_lr apply_wd_to_qk_layernorm use_precision_aware_optimizer qk_clip
+"""
 _DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
@@ -54,9 +50,9 @@ class Schedule(Record):
             return least
         if self.lr_decay_style == "inverse-square-root":
             return max(least, peak * math.sqrt(max(warmup, 1) / max(step, 1)))
-        style, start = str(self.lr_decay_style), warmup
-        if style == "WSD":
-            style, start = self.lr_wsd_decay_style, self.end - (self.wsd_decay_steps or 0)
+        is_wsd = self.lr_decay_style == "WSD"
+        style = self.lr_wsd_decay_style if is_wsd else self.lr_decay_style
+        start = self.end - (self.wsd_decay_steps or 0) if is_wsd else warmup
         return least + (peak - least) * _DECAYS[style](max(0, step - start) / (self.end - start))
 
 
@@ -79,10 +75,6 @@ class _Loss(Record):
     moe_aux_loss_coeff: NonNegativeFloat | list[NonNegativeFloat] = 0.0
 
 
-def _given(record: type[Record], options: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in options.items() if name in record.model_fields}
-
-
 def optimizer_settings(recipe: Recipe) -> dict[str, Any]:
     """The recipe under the names of Megatron's `OptimizerConfig`."""
     return {
@@ -96,7 +88,7 @@ def optimizer_settings(recipe: Recipe) -> dict[str, Any]:
 
 
 def read_schedule(options: Mapping[str, Any]) -> Schedule:
-    schedule = validate(Schedule, given := _given(Schedule, options), "options")
+    schedule = read_options(Schedule, options)
     style = schedule.lr_decay_style
     used = {
         "init_lr": schedule.lr_warmup_steps > 0,
@@ -105,7 +97,7 @@ def read_schedule(options: Mapping[str, Any]) -> Schedule:
         "lr_wsd_decay_style": style == "WSD",
     }
     for name, is_used in used.items():
-        if name in given and not is_used:
+        if name in options and not is_used:
             warmup = schedule.lr_warmup_steps
             raise UsageError(f"{name} has no effect with lr_decay_style {style} and {warmup} warm-up steps.")
         if is_used and getattr(schedule, name) is None:
@@ -117,7 +109,7 @@ def read_schedule(options: Mapping[str, Any]) -> Schedule:
 
 def declared_recipe(cell: Cell) -> Recipe:
     options = cell.backend.options
-    declared = validate(_Optimizer, optimizer_settings(cell.recipe) | _given(_Optimizer, options), "options")
+    declared = read_options(_Optimizer, optimizer_settings(cell.recipe) | options)
     schedule = read_schedule(options)
     if declared.optimizer not in ("adam", "sgd"):
         raise CannotFollow(f"Megatron's optimizer {declared.optimizer}")
@@ -138,15 +130,16 @@ def declared_recipe(cell: Cell) -> Recipe:
 
 
 def declared_objective(cell: Cell) -> Objective:
-    options, asked_coefficient = cell.backend.options, cell.model.traits.balancing_coefficient
-    declared = validate(_Loss, _given(_Loss, options), "options")
+    options = cell.backend.options
+    asked_coefficient = cell.model.traits.balancing_coefficient
+    declared = read_options(_Loss, options)
     objective = Objective(loss_mean="tokens" if declared.calculate_per_token_loss else "microbatches")
-    _refuse_if_set(("mtp_num_layers",), options)
+    _refuse_if_set("mtp_num_layers", options)
     if not cell.model.traits.moe_layers:
         return objective
     _refuse_if_set(_OTHER_LOSSES, options)
-    kinds, coefficients = declared.moe_router_load_balancing_type, declared.moe_aux_loss_coeff
-    kinds = kinds if isinstance(kinds, list) else [kinds]
+    kinds = as_list(declared.moe_router_load_balancing_type)
+    coefficients = declared.moe_aux_loss_coeff
     coefficients = coefficients if isinstance(coefficients, list) else [coefficients] * len(kinds)
     by_kind = dict(zip(kinds, coefficients, strict=False))
     for kind, coefficient in by_kind.items():
@@ -158,7 +151,7 @@ def declared_objective(cell: Cell) -> Objective:
     return objective
 
 
-def _refuse_if_set(names: tuple[str, ...], options: Mapping[str, Any]) -> None:
-    for name in names:
+def _refuse_if_set(names: str, options: Mapping[str, Any]) -> None:
+    for name in names.split():
         if options.get(name):
             raise CannotFollow(f"Megatron's {name}")

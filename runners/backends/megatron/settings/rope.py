@@ -22,20 +22,21 @@ def rope_by_layer(traits: Traits) -> list[Rope]:
 
 
 def main_rope(traits: Traits) -> Rope:
-    """The one that GPTModel is built with. Where layers differ, that of a layer with no window."""
+    """The RoPE that GPTModel is built with. Where layers differ, that of a layer with no window."""
     return rope_by_layer(traits)[traits.windows.index(None) if None in traits.windows else 0]
 
 
 def rope_gaps(traits: Traits, is_latent: bool) -> Iterator[str]:
-    for rope in {str(each): each for each in rope_by_layer(traits)}.values():
+    for rope in {str(rope): rope for rope in rope_by_layer(traits)}.values():
         kind = rope.get("rope_type", "default")
-        if kind not in ("default", "yarn", *(() if is_latent else ("linear", "llama3"))):
+        if kind not in (("default", "yarn") if is_latent else ("default", "yarn", "linear", "llama3")):
             yield f"rope_type={kind}"
         fixed: dict[str, Any] = dict(_LLAMA3_CONSTANTS) if kind == "llama3" else {}
-        fixed |= {"truncate": True} if is_latent else {}
-        yield from (
-            f"RoPE with {key}={rope[key]}" for key in fixed if rope.get(key) not in (None, fixed[key])
-        )
+        if is_latent:
+            fixed["truncate"] = True
+        for key, value in fixed.items():
+            if rope.get(key) not in (None, value):
+                yield f"RoPE with {key}={rope[key]}"
         if kind == "yarn" and rope != main_rope(traits):
             yield "YaRN that differs between layers"
 
@@ -64,7 +65,8 @@ def yarn_settings(rope: Rope, traits: Traits, is_latent: bool) -> dict[str, Any]
     length = rope["original_max_position_embeddings"]
     factor = rope.get("factor") or traits.max_positions / length
     growth = 0.1 * math.log(max(factor, 1))
-    mscale, all_dim = rope.get("mscale"), rope.get("mscale_all_dim") or 0.0
+    mscale = rope.get("mscale")
+    all_dim = rope.get("mscale_all_dim") or 0.0
     # Megatron scales by (1 + growth × mscale) / (1 + growth × mscale_all_dim), and takes no factor as such.
     if growth and (rope.get("attention_factor") or not (mscale and all_dim)):
         scale = rope.get("attention_factor") or 1 + growth

@@ -34,7 +34,8 @@ def activation_name(traits: Traits) -> str:
 
 def transformer_settings(traits: Traits) -> dict[str, Any]:
     """The arguments of `TransformerConfig` that describe the model, except for the activation function."""
-    family, values = FAMILIES[traits.model_type], traits.config.values
+    family = FAMILIES[traits.model_type]
+    values = traits.config.values
     biased = biases(family, traits)
     settings = {
         "num_layers": traits.num_layers,
@@ -54,10 +55,8 @@ def transformer_settings(traits: Traits) -> dict[str, Any]:
     }
     if is_latent(traits):
         own = rope.main_rope(traits)
-        settings |= {
-            "rotary_base": own["rope_theta"],
-            "rope_type": "yarn" if own["rope_type"] == "yarn" else "rope",
-        }
+        settings["rotary_base"] = own["rope_theta"]
+        settings["rope_type"] = "yarn" if own["rope_type"] == "yarn" else "rope"
         settings |= {"mscale_all_dim": 0.0, **rope.yarn_settings(own, traits, is_latent=True)}
     return {
         name: value for name, value in settings.items() if traits.moe_layers or not name.startswith("moe_")
@@ -65,7 +64,8 @@ def transformer_settings(traits: Traits) -> dict[str, Any]:
 
 
 def _window_settings(traits: Traits) -> dict[str, Any]:
-    if not (window := max(size or 0 for size in traits.windows)):
+    window = max(size or 0 for size in traits.windows)
+    if not window:
         return {}
     # HF's window includes the current token, whereas Megatron counts only the tokens before it.
     settings: dict[str, Any] = {"window_size": (window - 1, 0)}
@@ -106,13 +106,13 @@ def is_latent(traits: Traits) -> bool:
 
 
 def expert_tp(traits: Traits, tp: int) -> int:
-    """Megatron refuses to split experts that have biases."""
+    """How many ranks each expert is split over. Megatron refuses to split experts that have biases."""
     return 1 if traits.moe_layers and transformer_settings(traits)["add_bias_linear"] else tp
 
 
 def biases(family: Family, traits: Traits) -> dict[str, bool]:
     """For each of the family's modules that some block of the model has, whether it has a bias."""
-    present = {each.local_name for each in traits.parameters.parameters.values()}
+    present = {parameter.local_name for parameter in traits.parameters.parameters.values()}
     return {
         ours: f"{theirs[0]}.bias" in present or family.tensors.get(f"{ours}.bias") in present
         for ours, theirs in family.block.items()

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from runners.backends.hooks.patches import CallWatch
+from runners.backends.hooks.call_watch import CallWatch
 from runners.errors import UsageError
 
 X = torch.ones(2)

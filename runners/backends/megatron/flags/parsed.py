@@ -9,19 +9,21 @@ from runners.errors import UsageError
 
 
 @dataclass(frozen=True)
-class Entry:
-    flag: str  # as the file spells it
+class Flag:
+    """One flag of the file, with its value."""
+
+    name: str  # as the file spells it
     value: Any
     is_conditional: bool = False
     written: str | None = None  # the flag with its value in the file, if `value` was derived from that
 
     def __str__(self) -> str:
         if self.written or self.value is True:
-            return self.written or self.flag
+            return self.written or self.name
         values = self.value if isinstance(self.value, list) else [self.value]
-        return " ".join([self.flag, *map(str, values)])
+        return " ".join([self.name, *map(str, values)])
 
-    def giving(self, value: Any) -> "Entry":
+    def with_value(self, value: Any) -> "Flag":
         return replace(self, value=value, written=str(self))
 
     def require_settled(self) -> None:
@@ -41,19 +43,19 @@ class Entry:
     def require_switch(self) -> bool:
         self.require_settled()
         if not isinstance(self.value, bool):
-            raise UsageError(f"{self.flag} takes no value, not {self.value!r}.")
+            raise UsageError(f"{self.name} takes no value, not {self.value!r}.")
         return self.value
 
     def count(self, least: int = 1) -> int:
         self.require_settled()
-        return whole_number(self.flag, self.value, least)
+        return whole_number(self.name, self.value, least)
 
 
 @dataclass
-class Sheet:
+class ParsedFlags:
     inline: Mapping[str, Any]  # the backend file's own options
-    entries: dict[str, Entry] = field(default_factory=dict)  # by megatron-core's name
-    unused: dict[str, Entry] = field(default_factory=dict)  # those set aside, by Megatron-LM's name
+    entries: dict[str, Flag] = field(default_factory=dict)  # by megatron-core's name
+    unused: dict[str, Flag] = field(default_factory=dict)  # those set aside, by Megatron-LM's name
     set_aside: dict[str, str] = field(default_factory=dict)
     replaced: list[str] = field(default_factory=list)  # the fields that the inline options give too
     objections: dict[str, str] = field(default_factory=dict)
@@ -61,7 +63,7 @@ class Sheet:
 
     def put_aside(self, name: str, reason: str) -> None:
         if entry := self.entries.pop(name, None):
-            self.set_aside[entry.flag] = reason
+            self.set_aside[entry.name] = reason
 
     def give_way_to_inline(self) -> None:
         self.replaced = [name for name in self.entries if name in self.inline]
@@ -69,7 +71,6 @@ class Sheet:
             self.put_aside(name, "`options` replaces it")
 
     def value(self, name: str, default: Any = None) -> Any:
-        """What the option comes to, once the inline ones are laid over the file's."""
-        entry = self.entries.get(name)
-        value = self.inline.get(name, entry and entry.value)
+        """The option's inline value if it has one, and else the file's."""
+        value = self.inline.get(name, self.entries[name].value if name in self.entries else None)
         return default if value is None else value
