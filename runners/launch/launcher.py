@@ -30,10 +30,11 @@ _ENDED_FROM_OUTSIDE = (-signal.SIGTERM, -signal.SIGHUP)  # exit codes
 class JobFailed(Exception):
     """A job crashed or ran out of time. `log` is that of the process which is to blame."""
 
-    def __init__(self, status: Status, reason: str, log: Path | None = None) -> None:
+    def __init__(self, status: Status, reason: str, log: Path | None = None, asides: tuple[str, ...] = ()):
         super().__init__(reason)
         self.status = status
         self.log = log
+        self.asides = asides  # the parts of the reason that differ between failures with one cause
 
 
 class Stopped(Exception):
@@ -257,5 +258,5 @@ def _first_failure(spec: Path, failed: dict[int, Process], logs: Sequence[Path])
         message = crashes[rank].message
         if crashes[rank].is_usage_error:
             return JobFailed(Status.ERROR, message, logs[rank])
-    who = spec.stem if len(logs) == 1 else f"{spec.stem}, rank {rank}"
-    return JobFailed(Status.ERROR, f"{who}: {message}", logs[rank])
+    asides = (f", rank {rank}",) if len(logs) > 1 else ()
+    return JobFailed(Status.ERROR, f"{spec.stem}{''.join(asides)}: {message}", logs[rank], asides)
