@@ -160,6 +160,13 @@ class Cell(Computation):
         return cell.but(checks=("decode",), unsupported={}, unjudged={})
 
     @property
+    def scorer_cell(self) -> "Cell":
+        """What the trainer runs to score the sampler's tokens: a forward pass from the trained weights."""
+        return self.but(
+            checks=("logits",), unsupported={}, backend=self.backend.but(checkpoint=None, export=None)
+        )
+
+    @property
     def obstacles(self) -> dict[Check, str]:
         """Why each check that does not run cannot, with the reason's kind."""
         return self.unsupported | {check: Unjudged(reason) for check, reason in self.unjudged.items()}

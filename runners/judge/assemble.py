@@ -98,8 +98,8 @@ def _in_parts(piece: Piece) -> Iterator[Piece]:
         if not isinstance(rows, slice):
             yield piece
             continue
-        held, tokens = (None if each is None else each[rows] for each in (piece.held, piece.tokens))
-        first = piece.start[0] + rows.start * (tokens is None)
+        held, tokens = (None if mask is None else mask[rows] for mask in (piece.held, piece.tokens))
+        first = piece.start[0] + (rows.start if tokens is None else 0)
         yield Piece(piece.name, piece.tensor[rows], (first, *piece.start[1:]), held, tokens)
 
 

@@ -62,6 +62,6 @@ def _watching_products(see: Callable[[Tensor, Tensor], None]) -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         for name, first in _PRODUCTS.items():
             overloads = getattr(torch.ops.aten, name)
-            for operator in (getattr(overloads, each) for each in overloads.overloads()):
+            for operator in (getattr(overloads, overload) for overload in overloads.overloads()):
                 library.impl(operator, partial(pass_on, operator, first), _LAST_STOP.name, with_keyset=True)
         yield

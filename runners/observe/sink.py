@@ -102,8 +102,8 @@ class Sink:
         packer, entries = Packer(), []
         for kind, piece in self.pieces:
             fields = [
-                None if each is None else packer.add(each)
-                for each in (piece.tensor, piece.held, piece.tokens)
+                None if tensor is None else packer.add(tensor)
+                for tensor in (piece.tensor, piece.held, piece.tokens)
             ]
             entries.append([kind, piece.name, [int(start) for start in piece.offset], fields])
         packer.save(path, {"pieces": json.dumps(entries)})

@@ -80,7 +80,7 @@ def elementwise(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 
 def each_part(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     """The one number that the function gives for each part. As a tensor, whose `max` keeps a NaN."""
-    return torch.stack([function(*(each[rows] for each in tensors)) for rows in parts(tensors[0].shape)])
+    return torch.stack([function(*(tensor[rows] for tensor in tensors)) for rows in parts(tensors[0].shape)])
 
 
 def largest_difference(one: Tensor, other: Tensor) -> float:

@@ -127,7 +127,7 @@ class _ScriptRank:
                 steps.see_gradients(recorder.watch.passes[-1].model.parameters())
 
         @around("backward", torch.autograd)
-        def _(
+        def watch_backward(
             original: Callable[..., None], tensors: Any, grad_tensors: Any = None, *rest: Any, **more: Any
         ) -> None:
             if not depth[0]:
@@ -142,14 +142,16 @@ class _ScriptRank:
 
         # The hooks need breaks in the graph.
         @around("compile", torch)
-        def _(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        def allow_graph_breaks(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             return original(*arguments, **{**options, "fullgraph": False})
 
     def _hook_peft(self) -> None:
         import peft
 
         @around("__init__", peft.PeftModel)
-        def _(original: Callable[..., None], wrapper: Any, *arguments: Any, **options: Any) -> None:
+        def watch_new_wrapper(
+            original: Callable[..., None], wrapper: Any, *arguments: Any, **options: Any
+        ) -> None:
             original(wrapper, *arguments, **options)
             see_wrapper(wrapper)
 
@@ -193,7 +195,7 @@ class _ScriptRank:
             )
         if not watch.passes:
             return "the script exited early: it built the model, and ran no training pass"
-        if not any(each.is_trained for each in watch.passes):
+        if not any(forward.is_trained for forward in watch.passes):
             return f"the script never steps: it ran {len(watch.passes)} forward passes, and no backward pass"
         return f"the script never steps: it ended after {len(watch.passes)} passes with no optimizer step"
 

@@ -68,9 +68,9 @@ class Placement:
         If each of the cell's ranks has its own GPU, a layout that also needs no sharing is preferred, so that
         the whole cell stays on NCCL.
         """
-        fitting = [each for each in cell.reloads if not self._lacks_ranks(each.layout.num_ranks)]
+        fitting = [reload for reload in cell.reloads if not self._lacks_ranks(reload.layout.num_ranks)]
         if self._ranks_on_a_gpu(cell.layout.num_ranks) == 1:
-            fitting.sort(key=lambda each: self._ranks_on_a_gpu(each.layout.num_ranks) > 1)
+            fitting.sort(key=lambda reload: self._ranks_on_a_gpu(reload.layout.num_ranks) > 1)
         return cell.but(reloads=tuple(fitting[:1]) or cell.reloads)
 
     @property
@@ -122,8 +122,10 @@ class Placement:
     def _gpu_bytes(self, cell: Cell) -> int:
         """The peak on the fullest GPU. The reference ends before the ranks start, so the larger counts."""
         ranks = max(
-            sizing.launch_bytes(each) // each.layout.num_ranks * self._ranks_on_a_gpu(each.layout.num_ranks)
-            for each in sizing.launches(cell)
+            sizing.launch_bytes(launched)
+            // launched.layout.num_ranks
+            * self._ranks_on_a_gpu(launched.layout.num_ranks)
+            for launched in sizing.launches(cell)
         )
         contexts = self._ranks_on_a_gpu(_most_ranks(cell)) * sizing.CUDA_PROCESS_BYTES
         return max(sizing.reference_bytes(cell), ranks) + contexts
@@ -150,7 +152,7 @@ def _free_disk(folder: Path) -> int:
 
 
 def _ranks_of_jobs(cell: Cell) -> list[int]:
-    return [each.layout.num_ranks for each in sizing.launches(cell)]
+    return [launched.layout.num_ranks for launched in sizing.launches(cell)]
 
 
 def _most_ranks(cell: Cell) -> int:

@@ -16,7 +16,7 @@ CUDA_PROCESS_BYTES = _GIB  # a process's CUDA context and libraries, on the GPU 
 
 def num_tokens(cell: Cell) -> int:
     generates = any(CHECK_SPECS[check].generates for check in cell.runnable)
-    return _input_tokens(cell) + generates * 8 * (cell.new_tokens + 16)
+    return _input_tokens(cell) + (8 * (cell.new_tokens + 16) if generates else 0)
 
 
 def _input_tokens(cell: Cell) -> int:
@@ -44,7 +44,10 @@ def _attention_scores(cell: Cell) -> int:
 
 
 def _sizes(cell: Cell) -> dict[str, int]:
-    return {name: math.prod(each.shape) for name, each in cell.model.traits.parameters.parameters.items()}
+    return {
+        name: math.prod(parameter.shape)
+        for name, parameter in cell.model.traits.parameters.parameters.items()
+    }
 
 
 def _num_trained(cell: Cell) -> int:
@@ -91,10 +94,10 @@ def reference_bytes(cell: Cell) -> int:
         # The truth's pass has only its own recordings beside it. The floor's are added afterwards.
         passing = _kept_bytes(cell, 8) + _forward_peak(cell, tokens, 8, 16 * scores, 16 * logits)
         return PROCESS_BYTES + _reference_weights(cell) + max(passing, _kept_bytes(cell, 16))
-    of_a_layer = tokens * _activations_of_a_layer(cell) + scores * (not is_long)
+    of_a_layer = tokens * _activations_of_a_layer(cell) + (0 if is_long else scores)
     num_saved = 1 if is_large(cell) else traits.num_layers
     # Attention in parts keeps every layer's keys and values for the backward pass.
-    keys = 2 * tokens * traits.num_layers * traits.num_kv_heads * traits.head_size * is_long
+    keys = 2 * tokens * traits.num_layers * traits.num_kv_heads * traits.head_size if is_long else 0
     activations = 8 * (keys + num_saved * of_a_layer + max(3 * scores, 4 * logits))
     # A tensor too small to spill stays in memory, in each of its copies.
     small = sum(size for size in _sizes(cell).values() if 4 * size < FOOTPRINT.least_spilled_bytes)
@@ -117,7 +120,7 @@ def _reference_weights(cell: Cell) -> int:
         blocks[name if parameters[name].layer is None else parameters[name].layer] += count
     # Going forward, one block is loaded. Going back, one weight is, with its gradient.
     largest = max(sizes.values())
-    return max(8 * max(blocks.values()) + size * largest, 16 * largest * bool(cell.num_steps))
+    return max(8 * max(blocks.values()) + size * largest, 16 * largest if cell.num_steps else 0)
 
 
 def launches(cell: Cell) -> list[Cell]:
@@ -134,11 +137,13 @@ def launch_bytes(cell: Cell) -> int:
     """Of all ranks in the cell's own layout."""
     traits, layout, size, spec = cell.model.traits, cell.layout, cell.dtype.num_bytes, spec_of(cell.backend)
     # The first and the last stage each hold a tied embedding.
-    tied = traits.vocab_size * traits.hidden_size * (traits.tied and layout.pp > 1)
-    trained = _num_trained(cell) and _num_trained(cell) + tied * (not cell.model.adapter)
+    tied = traits.vocab_size * traits.hidden_size if traits.tied and layout.pp > 1 else 0
+    trained = _num_trained(cell)
+    if trained and not cell.model.adapter:
+        trained += tied
     model = size * (sum(_sizes(cell).values()) + tied) + spec.training_bytes(cell) * trained
     # A gradient is copied while it is read, and an optimizer has a temporary of the same size.
-    passing = 4 * max(_sizes(cell).values()) * layout.pp * bool(trained)
+    passing = 4 * max(_sizes(cell).values()) * layout.pp if trained else 0
     share = layout.dp * (cell.input.microbatches or USUAL_MICROBATCHES)
     tokens = max(_longest_row(cell), num_tokens(cell) // share)
     scores = traits.num_heads * _longest_row(cell) * tokens * spec.holds_attention_scores(cell)
@@ -148,7 +153,7 @@ def launch_bytes(cell: Cell) -> int:
         activations = traits.num_layers * of_a_layer + 8 * scores + 12 * logits
     else:
         # The loss takes 16-bit logits to fp32 first.
-        activations = _forward_peak(cell, tokens, size, 10 * scores, (8 + size * (size < 4)) * logits)
+        activations = _forward_peak(cell, tokens, size, 10 * scores, (8 + size if size < 4 else 8) * logits)
     # Logits beyond the budget go straight to disk, and use none of it.
     keeps_logits = size * logits <= FOOTPRINT.kept_bytes * layout.tp * layout.cp
     keeps_layers = Kind.LAYER in cell.recorded.get(FORWARD, ())
@@ -201,8 +206,12 @@ def relative_cost(cell: Cell) -> float:
 def at_depth(cell: Cell, depth: int) -> Cell:
     """The cell with only its first blocks, as far as these estimates look."""
     traits = cell.model.traits
-    kept = {name: each for name, each in traits.parameters.parameters.items() if (each.layer or 0) < depth}
-    count = sum(math.prod(each.shape) for each in kept.values())
+    kept = {
+        name: parameter
+        for name, parameter in traits.parameters.parameters.items()
+        if (parameter.layer or 0) < depth
+    }
+    count = sum(math.prod(parameter.shape) for parameter in kept.values())
     traits = traits.but(
         num_layers=depth, num_parameters=count, parameters=traits.parameters.but(parameters=kept)
     )

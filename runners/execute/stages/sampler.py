@@ -30,11 +30,8 @@ def run(attempt: Attempt) -> None:
     except JobFailed as failure:
         reason = f"{failure} (in the sampler {sampler.cell.backend.name})"
         raise JobFailed(failure.status, reason, failure.log) from None
-    scorer = cell.but(
-        checks=("logits",), unsupported={}, backend=cell.backend.but(checkpoint=None, export=None)
-    )
     rescore = trainer.but(
-        folder=attempt.work / RESCORE, cell=scorer, weights=handover, batch=sampler.folder / BATCH
+        folder=attempt.work / RESCORE, cell=cell.scorer_cell, weights=handover, batch=sampler.folder / BATCH
     )
     attempt.launch("rescore", rescore, engine_site(cell, attempt.bench.site), cell.layout.num_ranks)
     attempt.traces |= {SAMPLER: sampler.folder, RESCORE: rescore.folder}

@@ -1,6 +1,5 @@
 """Says what a wrong loss or gradient is, where it is a known mistake: a factor, another mean, a stale sum."""
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -38,8 +37,8 @@ class _Fit:
 
         scale = dot(own, candidate) / (dot(candidate, candidate) or math.inf)
         rest = {
-            name: spill.elementwise(partial(torch.sub, alpha=scale), each, candidate[name])
-            for name, each in own.items()
+            name: spill.elementwise(partial(torch.sub, alpha=scale), grad, candidate[name])
+            for name, grad in own.items()
         }
         return cls(scale, math.sqrt(dot(rest, rest) / (dot(own, own) or math.nan)))
 
@@ -64,7 +63,7 @@ def gradient_cause(
     noise, plain = floor * comparer.limits.parameter, _Fit.of(own, truth)
     if earlier and earlier.keys() == own.keys():
         added = _Fit.of(
-            {name: spill.elementwise(torch.sub, each, truth[name]) for name, each in own.items()}, earlier
+            {name: spill.elementwise(torch.sub, grad, truth[name]) for name, grad in own.items()}, earlier
         )
         if added.scale > 0 and added.rest < 0.3:
             return "it still holds the gradient of the step before, as when zero_grad is missing"
@@ -78,7 +77,7 @@ def gradient_cause(
         )
         for mean in [*other_means(cell, batch), *last_microbatches(cell, batch)]
     ]
-    fit, mean = min(fits, key=lambda each: each[0].rest, default=(plain, None))
+    fit, mean = min(fits, key=lambda pair: pair[0].rest, default=(plain, None))
     if mean and fit.rest <= min(noise, 0.7 * plain.rest):
         return describe_mean(evidence, batch, mean, fit.scale, 0.02)
     return None
@@ -96,8 +95,8 @@ def assembled_gradients(evidence: Evidence, phase: str) -> tuple[dict[str, Tenso
     recording = evidence.ranks(phase)
     names = [name for name in evidence.source.trained if name in recording.names(Kind.GRAD)]
     assemblies = {name: evidence.parameter(recording, Kind.GRAD, name) for name in names}
-    differing = [name for name, each in assemblies.items() if each.conflict]
-    return {name: each.values for name, each in assemblies.items()}, differing
+    differing = [name for name, assembly in assemblies.items() if assembly.conflict]
+    return {name: assembly.values for name, assembly in assemblies.items()}, differing
 
 
 def gradient_at(
@@ -107,7 +106,7 @@ def gradient_at(
     truth = evidence.comparison.truth
     truth.set_weights(masters or evidence.initial_masters())
     truth.backward(batch, Sink({Kind.ROUTING}), routing, weights=weights)
-    return {name: each.cpu() for name, each in truth.gradients.items()}
+    return {name: grad.cpu() for name, grad in truth.gradients.items()}
 
 
 def input_causes(evidence: Evidence, check: CheckSpec) -> Iterator[str]:
@@ -122,8 +121,10 @@ def input_causes(evidence: Evidence, check: CheckSpec) -> Iterator[str]:
 
 def _later_documents_alone_are_wrong(evidence: Evidence) -> bool:
     rows = evidence.batch.rows
-    lengths = ((i > 0, len(each.ids)) for row in rows for i, each in enumerate(row.documents))
-    is_later = torch.tensor(list(itertools.chain.from_iterable([flag] * count for flag, count in lengths)))
+    # For each token, whether another document comes before its own in the row.
+    is_later = torch.tensor(
+        [i > 0 for row in rows for i, document in enumerate(row.documents) for _ in document.ids]
+    )
     final = evidence.traits.tapped_modules[-1]
     for key in (FORWARD, Kind.LAYER, final), (FORWARD, Kind.LOGITS, ""), (FIRST_STEP, Kind.TOKEN_LOSS, ""):
         if not is_later.any() or not evidence.has(key[0]) or floor_key(*key) not in evidence.reference.floors:

@@ -33,7 +33,9 @@ class Scoring:
     ) -> None:
         self._evidence, self._cell, self._request = evidence, cell, rollout.request
         self.batch = scored_batch(rollout)
-        self.sampled = torch.tensor([each.log_probs for each in rollout.generations], dtype=torch.float64)
+        self.sampled = torch.tensor(
+            [generation.log_probs for generation in rollout.generations], dtype=torch.float64
+        )
         self._routing, self._problems = read_routing(cell, recording, self.batch.num_tokens)
         self._comparison = evidence.compare(cell, source, self.batch)
         self._reference = self._comparison.score(DECODE, self._routing)
@@ -55,7 +57,7 @@ class Scoring:
         findings = comparer.by_token("", _KEY, [(0, piece)], 1, labelled)
         if failures(findings):
             where, what = self._first_wrong()
-            findings = [replace(each, where=where, what=what) for each in findings]
+            findings = [replace(finding, where=where, what=what) for finding in findings]
         errors = (self.sampled - self.truth).abs()
         comparer.series["error by position"] = Series(
             labels=tuple(map(str, range(1, errors.shape[1] + 1))),
@@ -104,7 +106,7 @@ class Scoring:
             logits = whole(trainer.pieces(Kind.LOGITS) if trainer else [], shape).values[self.batch.labelled]
         except Malformed:
             return found
-        chosen = torch.tensor([label for each in self.batch.documents for label in each.labels])[
+        chosen = torch.tensor([label for document in self.batch.documents for label in document.labels])[
             self.batch.labelled
         ]
         scored = logits.gather(-1, chosen[:, None])[:, 0] - logits.logsumexp(-1)

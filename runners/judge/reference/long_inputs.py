@@ -39,11 +39,11 @@ def _attend(
     module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: _Mask, **options: Any
 ) -> Any:
     eager, dtypes = sys.modules[type(module).__module__].eager_attention_forward, (key.dtype, value.dtype)
-    # Such as sinks, which a streamed block unloads before its backward pass.
+    # Keep the attention's own parameters, such as sinks: streaming unloads them before the recomputation.
     own_weights = dict(module._parameters)
     if needs_gradient := torch.is_grad_enabled():
         # So that the parts' gradients are summed in fp32, as within one matrix product.
-        key, value = (each.to(torch.promote_types(each.dtype, torch.float32)) for each in (key, value))
+        key, value = (tensor.to(torch.promote_types(tensor.dtype, torch.float32)) for tensor in (key, value))
 
     def attend(first: int, rows: Tensor) -> Tensor:
         # The backward pass runs this again, outside the modes of the forward one.

@@ -30,7 +30,7 @@ class _Optimizers:
 
     def copy(self) -> "_Optimizers":
         other = _Optimizers(self._dtype)
-        other._moments = {name: list(map(spill.keep, each)) for name, each in self._moments.items()}
+        other._moments = {name: list(map(spill.keep, of_one)) for name, of_one in self._moments.items()}
         other._num_steps = self._num_steps.copy()
         return other
 
@@ -44,7 +44,7 @@ class _Optimizers:
         update = spill.zeros(before.shape, torch.float64)
         for rows in [...] if recipe.muon else spill.parts(before.shape):
             master = before[rows].to(self._dtype, copy=True)
-            moments = [[each[rows]] for each in self._moments[name]]
+            moments = [[moment[rows]] for moment in self._moments[name]]
             _step(master, gradient(rows).to(self._dtype), moments, self._num_steps[name], recipe, decay)
             torch.sub(master.double(), before[rows], out=update[rows])
         self._num_steps[name] += 1
@@ -102,7 +102,7 @@ class Prediction:
 class Replay:
     def __init__(self, cell: Cell) -> None:
         self._cell, self._dtype = cell, getattr(torch, cell.dtype.torch_name)
-        self._exact, self._rounded = (_Optimizers(each) for each in (torch.float64, torch.float32))
+        self._exact, self._rounded = (_Optimizers(dtype) for dtype in (torch.float64, torch.float32))
 
     def predict(
         self,

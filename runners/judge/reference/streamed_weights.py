@@ -63,13 +63,13 @@ class StreamedWeights:
             add_adapter(self.model, described.adapter.config)
         for name, buffer in self.model.named_buffers():
             buffer.data = (source.read(name) if name in source.buffers else buffer.data).to(device)
-        names = {id(each): name for name, each in plain_parameters(self.model, source.canonical)}
+        names = {id(parameter): name for name, parameter in plain_parameters(self.model, source.canonical)}
         self._units = {
             unit: [
-                (owner, key, names[id(each)])
+                (owner, key, names[id(parameter)])
                 for owner in owners
-                for key, each in owner._parameters.items()
-                if each is not None
+                for key, parameter in owner._parameters.items()
+                if parameter is not None
             ]
             for unit, owners in _units(self.model, self.model.get_submodule(described.traits.anatomy.blocks))
         }
@@ -190,7 +190,7 @@ def _units(module: nn.Module, blocks: nn.Module) -> Iterator[tuple[nn.Module, li
     Code inside one may use any of its weights directly, without calling the module that holds it.
     """
     if not isinstance(module, nn.ModuleList | nn.ModuleDict) and not any(
-        each is blocks for each in module.modules()
+        inner is blocks for inner in module.modules()
     ):
         yield module, list(module.modules())
         return

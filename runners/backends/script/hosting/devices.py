@@ -17,7 +17,9 @@ def join_when_asked(join: Callable[[Callable[..., None], str], None]) -> None:
     """The script's own call joins the ranks, on the cell's transport and with no port open to the network."""
 
     @around("init_process_group", dist, distributed_c10d, device_mesh)
-    def _(original: Callable[..., None], backend: str | None = None, *_rest: Any, **_options: Any) -> None:
+    def join_our_way(
+        original: Callable[..., None], backend: str | None = None, *_rest: Any, **_options: Any
+    ) -> None:
         join(original, backend or "")
 
 
@@ -25,12 +27,12 @@ def treat_cpus_as_devices() -> None:
     """Without this, accelerate runs each CPU rank as if it were alone, and ignores DeepSpeed and FSDP."""
 
     @around("_prepare_backend", PartialState)
-    def _(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    def take_cpus_for_ranks(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         backend, kind = original(*arguments, **options)
         return ("gloo", DistributedType.MULTI_CPU) if kind == DistributedType.NO else (backend, kind)
 
     @around("__init__", AcceleratorState)
-    def _(original: Callable[..., None], state: Any, *arguments: Any, **options: Any) -> None:
+    def keep_fsdp(original: Callable[..., None], state: Any, *arguments: Any, **options: Any) -> None:
         original(state, *arguments, **options)
         plugin = options.get("fsdp_plugin")
         if plugin and state.distributed_type == DistributedType.MULTI_CPU:

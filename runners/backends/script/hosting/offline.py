@@ -19,7 +19,7 @@ def keep_to_this_machine() -> None:
     """conf/script.yaml has the variables that silence the trackers which a script calls itself."""
 
     @around("__post_init__", TrainingArguments)
-    def _(original: Callable[..., None], arguments: TrainingArguments) -> None:
+    def report_to_nobody(original: Callable[..., None], arguments: TrainingArguments) -> None:
         arguments.push_to_hub, arguments.report_to = False, "none"
         original(arguments)
 
@@ -30,7 +30,7 @@ def keep_to_this_machine() -> None:
 
     # It would store the token in place of the user's own.
     @around("login", huggingface_hub)
-    def _(
+    def keep_the_token_in_memory(
         _original: Callable[..., None], token: str | None = None, *_arguments: Any, **_options: Any
     ) -> None:
         if token:

@@ -64,7 +64,7 @@ class Outputs:
 
         # The path may come from the script's code or from its config file.
         @around("__post_init__", TrainingArguments)
-        def _(original: Callable[..., None], arguments: TrainingArguments) -> None:
+        def redirect_folders(original: Callable[..., None], arguments: TrainingArguments) -> None:
             for name in ("output_dir", "logging_dir"):
                 if folder := getattr(arguments, name, None):
                     setattr(arguments, name, self.moved(os.fspath(folder), name))
@@ -72,12 +72,14 @@ class Outputs:
 
         # These two write from native code, and name no path when they fail.
         @around("save", torch)
-        def _(original: Callable[..., None], obj: Any, f: Any, *arguments: Any, **options: Any) -> None:
+        def check_torch_save(
+            original: Callable[..., None], obj: Any, f: Any, *arguments: Any, **options: Any
+        ) -> None:
             guard.check(f)
             original(obj, f, *arguments, **options)
 
         @around("serialize_file", safetensors.torch)
-        def _(
+        def check_safetensors_save(
             original: Callable[..., None], tensors: Any, file: Any, *arguments: Any, **options: Any
         ) -> None:
             guard.check(file)
@@ -91,7 +93,7 @@ class Outputs:
 
         # `map` caches its result beside a dataset from `load_from_disk`. No public setting moves that file.
         @around("_get_cache_file_path", datasets.Dataset)
-        def _(original: Callable[..., str], *arguments: Any) -> str:
+        def redirect_dataset_cache(original: Callable[..., str], *arguments: Any) -> str:
             file = original(*arguments)
             return file if self._confinement.guard.places.allows(real(file)) else self._stand_in(real(file))
 

@@ -89,7 +89,7 @@ def targets_from_gradient(gradient: Tensor, next_ids: Tensor) -> Tensor:
     For any function of a label's log-probability, the label's column is the one whose sign differs.
     """
     signed = gradient * gradient.sign().float().sum(-1, keepdim=True).sign().to(gradient.dtype)
-    least, targets = (each.cpu() for each in signed.min(-1))
+    least, targets = (found.cpu() for found in signed.min(-1))
     # Where the label is all but certain, its column is 0, like those of the columns that underflowed.
     at_next = signed.gather(-1, next_ids.clamp(min=0)[..., None].to(signed.device))[..., 0].cpu()
     targets = next_ids.where((at_next == least) & (next_ids != IGNORED), targets)

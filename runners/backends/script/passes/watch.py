@@ -101,7 +101,7 @@ class PassWatch:
         (model,) = vars(stack)[_MODEL]
         self.had_noise |= turn_off_noise(model)
         self._current = None
-        if not (torch.is_grad_enabled() and any(each.requires_grad for each in model.parameters())):
+        if not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in model.parameters())):
             return
         named = _by_name(stack, arguments, options)
         if named.get("input_ids") is None:

@@ -9,18 +9,18 @@ from runners.traits import Traits
 
 
 def forward_doubts(passes: Sequence[Pass], traits: Traits) -> Iterator[str]:
-    inputs = [each.inputs for each in passes]
+    inputs = [forward.inputs for forward in passes]
     if not traits.rotary_size and any(
-        not each.has_positions and not each.is_real[:, 0].all() for each in inputs
+        not given.has_positions and not given.is_real[:, 0].all() for given in inputs
     ):
         yield "rows are padded on the left and have no position_ids, so their positions count the padding"
 
 
 def training_doubts(passes: Sequence[Pass], clipping: Clipping, num_idle_passes: int) -> Iterator[str]:
     after_real = before_real = 0
-    for each in passes:
-        is_real = each.inputs.is_real
-        is_labelled = (each.targets != IGNORED) & ~is_real
+    for forward in passes:
+        is_real = forward.inputs.is_real
+        is_labelled = (forward.targets != IGNORED) & ~is_real
         count = int((is_labelled[:, :-1] & is_real[:, 1:]).sum())
         before_real, after_real = before_real + count, after_real + int(is_labelled.sum()) - count
     if after_real:

@@ -79,7 +79,10 @@ class HfTrainedModel:
     def describe(self, stepper: Stepper, autocasts: bool) -> HeldModel:
         """Raises `CannotFollow` unless it is the cell's model, with or without a LoRA adapter."""
         parameters, config = self.parameters, self._adapter_config()
-        shapes = {name: tuple(getattr(each, "ds_shape", each.shape)) for name, each in parameters.items()}
+        shapes = {
+            name: tuple(getattr(parameter, "ds_shape", parameter.shape))
+            for name, parameter in parameters.items()
+        }
         if getattr(self.model, "is_quantized", False):
             raise CannotFollow("a quantized model")
         for name in dict.fromkeys(self._base.values()):
@@ -92,16 +95,20 @@ class HfTrainedModel:
         if added and not config:
             raise CannotFollow(f"a parameter that the script adds to the model, {next(iter(added))}")
         is_sharded = any(
-            isinstance(each, DTensor) and not all(place.is_replicate() for place in each.placements)
-            for each in parameters.values()
+            isinstance(parameter, DTensor) and not all(place.is_replicate() for place in parameter.placements)
+            for parameter in parameters.values()
         )
         return HeldModel(
             adapter=config,
             adapter_shapes=added,
-            trained=[name for name, each in parameters.items() if each.requires_grad],
-            in_fp32=[name for name, each in parameters.items() if self._dtype(name, each) == torch.float32],
+            trained=[name for name, parameter in parameters.items() if parameter.requires_grad],
+            in_fp32=[
+                name
+                for name, parameter in parameters.items()
+                if self._dtype(name, parameter) == torch.float32
+            ],
             autocasts=autocasts,
-            zero_stage=3 * is_sharded if stepper.zero_stage is None else stepper.zero_stage,
+            zero_stage=(3 if is_sharded else 0) if stepper.zero_stage is None else stepper.zero_stage,
         )
 
     def _adapter_config(self) -> dict[str, Any] | None:
@@ -122,7 +129,7 @@ class HfTrainedModel:
         for name, parameter in self.parameters.items():
             dtype = self._dtype(name, parameter)
             yield from (
-                replace(each, tensor=each.tensor.to(dtype)) for each in stepper.weight(name, parameter)
+                replace(piece, tensor=piece.tensor.to(dtype)) for piece in stepper.weight(name, parameter)
             )
         for name, buffer in self.model.named_buffers():
             if unwrapped(name) in self._described.buffers:
@@ -130,7 +137,8 @@ class HfTrainedModel:
 
     def masters(self, stepper: Stepper) -> Iterator[Piece]:
         for name, parameter in self.parameters.items():
-            yield from stepper.master(name, parameter) if parameter.requires_grad else ()
+            if parameter.requires_grad:
+                yield from stepper.master(name, parameter)
 
     def gradients(self, stepper: Stepper) -> Iterator[Piece]:
         for name, parameter in self.parameters.items():
@@ -146,14 +154,14 @@ class HfTrainedModel:
             return merged_pieces(wrapper, self._base)
         reshard(self.model)
         merged = merged_parameters(wrapper, self._base)
-        return [piece for name, each in merged.items() for piece in local_pieces(name, each)]
+        return [piece for name, weight in merged.items() for piece in local_pieces(name, weight)]
 
 
 def _active_adapter(model: nn.Module) -> str | None:
     if not getattr(model, "peft_config", None):
         return None
     wrapper = wrapper_of(model)
-    layers = (each.active_adapters for each in model.modules() if hasattr(each, "lora_A"))
+    layers = (module.active_adapters for module in model.modules() if hasattr(module, "lora_A"))
     active = wrapper.active_adapters if wrapper else next(layers, list(model.peft_config))
     if len(active) != 1:
         raise CannotFollow(f"{len(active)} adapters at once")

@@ -97,7 +97,7 @@ class Recorder:
         if not self._counting:
             self._counting = ExitStack()
             self._counting.enter_context(self.trace.counting_products(self._cell, FIRST_STEP, Sink(())))
-        self._require_room(num_positions + sum(each.inputs.ids.numel() for each in self.watch.passes))
+        self._require_room(num_positions + sum(forward.inputs.ids.numel() for forward in self.watch.passes))
         return {*_OF_A_STEP, *self._cell.recorded.get(FORWARD, ())}
 
     def _require_room(self, num_tokens: int) -> None:
@@ -111,11 +111,15 @@ class Recorder:
 
     @ours
     def before_update(self, stepper: Stepper) -> bool:
-        passes = self._open.passes if self._open else [each for each in self.watch.passes if each.is_trained]
+        passes = (
+            self._open.passes
+            if self._open
+            else [forward for forward in self.watch.passes if forward.is_trained]
+        )
         if not passes:
             self.num_idle_updates += 1
             return False
-        if len({id(each.model) for each in passes}) > 1:
+        if len({id(forward.model) for forward in passes}) > 1:
             raise CannotFollow("a script that trains several models")
         if not self.model:
             self.model = self._adapter.open(passes[0].model)
@@ -127,12 +131,12 @@ class Recorder:
             sink = Sink({Kind.LOSS, Kind.GRAD, Kind.GRAD_NORM, Kind.MASTER})
             self._open = _OpenStep(stepper, sink, passes, stepper.loss_scale)
             self._open.sink.loss(self.loss.value / stepper.loss_scale)
-        step, members = self._open, {names[each] for *_, held in groups for each in held}
+        step, members = self._open, {names[parameter] for *_, held in groups for parameter in held}
         if self._cell.num_steps:
             # Each gradient is read at the step of the optimizer that owns it: only then is it unscaled.
             fresh = members - step.stepped if step.stepped else set(names.values())
-            step.sink.pieces = [each for each in step.sink.pieces if each[1].name not in fresh]
-            step.sink.gradients(each for each in self.model.gradients(stepper) if each.name in fresh)
+            step.sink.pieces = [(kind, piece) for kind, piece in step.sink.pieces if piece.name not in fresh]
+            step.sink.gradients(piece for piece in self.model.gradients(stepper) if piece.name in fresh)
         step.stepped |= members
         step.needs_masters &= all(rounds_its_updates(optimizer) for optimizer, *_ in groups)
         for optimizer, group, held in groups:
@@ -144,14 +148,16 @@ class Recorder:
             except CannotFollow as what:
                 step.obstacle = str(what)
             rate = float(settings.get("lr") or 0.0)
-            step.groups.append(Group(names=[names[each] for each in held], rate=rate, recipe=recipe))
+            step.groups.append(
+                Group(names=[names[parameter] for parameter in held], rate=rate, recipe=recipe)
+            )
         return True
 
     @ours
-    def after_update(self, stepper: Stepper, clipping: Clipping, is_whole: bool) -> None:
+    def after_update(self, stepper: Stepper, clipping: Clipping, weights_are_updated: bool) -> None:
         assert self._open and self.trace.record.model
         self._open.clipping = clipping
-        if is_whole and self._open.stepped >= set(self.trace.record.model.trained):
+        if weights_are_updated and self._open.stepped >= set(self.trace.record.model.trained):
             self.close_step()
 
     def skip_update(self, loss_scale: float) -> None:
@@ -186,7 +192,7 @@ class Recorder:
         source = open_source(
             cell.but(model=cell.model.but(adapter=self._cell.model.adapter)), self._job.weights
         )
-        adapter = [each for each in model.weights(stepper) if each.name in held.adapter_shapes]
+        adapter = [piece for piece in model.weights(stepper) if piece.name in held.adapter_shapes]
         sink = Sink(())
         sink.pieces += mismatches(
             model.weights(stepper), source, unchecked=() if self._cell.model.adapter else held.adapter_shapes
@@ -215,7 +221,8 @@ class Recorder:
         self.trace.save_phase(step_phase(number), step.sink)
         if not number and self._counting:
             self._counting.close()
-            (forward := Sink(())).pieces.extend(each for each in by_token if each[0] not in _OF_THE_LOSS)
+            forward = Sink(())
+            forward.pieces += [(kind, piece) for kind, piece in by_token if kind not in _OF_THE_LOSS]
             self.trace.save_phase(FORWARD, forward)
         steps = (*self.trace.record.steps, self._describe_step(step, shape, has_whole_gradient))
         self.trace.update(steps=steps, had_noise=self.watch.had_noise)
@@ -237,13 +244,13 @@ class Recorder:
             rate=max((group.rate for group in step.groups), default=0.0),
             rows=[
                 row
-                for i, each in enumerate(passes)
-                for row in each.inputs.rows(each.targets, self.trace.rank, i)
+                for i, forward in enumerate(passes)
+                for row in forward.inputs.rows(forward.targets, self.trace.rank, i)
             ],
             forward_doubts=list(forward_doubts(passes, self._cell.model.traits)),
             training_doubts=list(training_doubts(passes, step.clipping, self.num_idle_passes)),
             needs_masters=step.needs_masters,
-            has_logits=all(each.sink.num_positions for each in passes),
+            has_logits=all(forward.sink.num_positions for forward in passes),
             is_finite=all(one.is_finite for one in passes),
             balancing_coefficient=coefficient if step.balances else 0.0,
             num_dropped_batches=self._num_dropped_batches,
@@ -266,10 +273,10 @@ class Recorder:
 def _joined(passes: list[Pass]) -> list[tuple[Kind, Piece]]:
     """The passes' pieces, with this rank's tokens numbered through."""
     pieces, first = [], 0
-    for each in passes:
-        each.report_token_losses()
-        for kind, piece in each.sink.pieces:
+    for forward in passes:
+        forward.report_token_losses()
+        for kind, piece in forward.sink.pieces:
             assert piece.tokens is not None
             pieces.append((kind, replace(piece, tokens=piece.tokens + first)))
-        first += int(each.inputs.is_real.sum())
+        first += int(forward.inputs.is_real.sum())
     return pieces

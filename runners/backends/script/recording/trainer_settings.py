@@ -13,6 +13,8 @@ class TrainerSettings:
         self.balancing_coefficient: float | None = None  # TRL's, in place of that of the model's config
 
         @around("train", Trainer)
-        def _(original: Callable[..., Any], trainer: Trainer, *arguments: Any, **options: Any) -> Any:
+        def read_settings(
+            original: Callable[..., Any], trainer: Trainer, *arguments: Any, **options: Any
+        ) -> Any:
             self.balancing_coefficient = getattr(trainer, "router_aux_loss_coef", None)
             return original(trainer, *arguments, **options)

@@ -19,18 +19,18 @@ def watch_deepspeed(listener: Listener, plain: TorchSteps) -> None:
     parameter_groups = internals.watch_parameter_groups()
 
     @around("__init__", DeepSpeedEngine)
-    def _(original: Callable[..., None], engine: Any, *arguments: Any, **options: Any) -> None:
+    def watch_new_engine(original: Callable[..., None], engine: Any, *arguments: Any, **options: Any) -> None:
         original(engine, *arguments, **options)
         if engine in parameter_groups:
             _EngineSteps(engine, parameter_groups[engine], listener, plain)
 
     @around("gradient_clipping", DeepSpeedEngine)
-    def _(original: Callable[..., float], engine: Any) -> float:
+    def scale_threshold(original: Callable[..., float], engine: Any) -> float:
         return original(engine) * plain.clip_factor
 
     # Under DeepSpeed this does nothing, so a threshold that the engine's config lacks is never applied.
     @around("clip_grad_norm_", Accelerator)
-    def _(
+    def watch_accelerates_clip(
         original: Callable[..., Any],
         accelerator: Any,
         parameters: Any,
@@ -65,7 +65,7 @@ class _EngineSteps:
         if not self._engine.was_step_applied():
             self._listener.skip_update(self.loss_scale)
         elif is_watched:
-            self._listener.after_update(self, self._clipping(), is_whole=True)
+            self._listener.after_update(self, self._clipping(), weights_are_updated=True)
 
     @ours
     def _clipping(self) -> Clipping:
@@ -78,7 +78,7 @@ class _EngineSteps:
     def groups(self, parameters: Sequence[nn.Parameter]) -> list[tuple[Any, dict[str, Any], list[Any]]]:
         optimizer, known = self._engine.basic_optimizer, set(parameters)
         return [
-            (optimizer, group, [each for each in members if each in known])
+            (optimizer, group, [member for member in members if member in known])
             for group, members in zip(optimizer.param_groups, self._parameter_groups, strict=True)
         ]
 

@@ -45,8 +45,8 @@ class Listener(Protocol):
     def before_update(self, stepper: Stepper) -> bool:
         """Returns whether it is a step of the watched model."""
 
-    def after_update(self, stepper: Stepper, clipping: Clipping, is_whole: bool) -> None:
-        """`is_whole` says that the model's weights are already the new ones."""
+    def after_update(self, stepper: Stepper, clipping: Clipping, weights_are_updated: bool) -> None:
+        """Until `weights_are_updated`, only the master weights are the new ones."""
 
     def skip_update(self, loss_scale: float) -> None:
         """The gradient overflowed, so the engine drops it."""

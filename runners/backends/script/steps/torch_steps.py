@@ -40,7 +40,7 @@ class TorchSteps:
         for name, owner in ("_clip_grads_with_norm_", clip_grad), ("clip_grads_with_norm_", nn.utils):
 
             @around(name, owner)
-            def _(
+            def watch_clip(
                 original: Any, parameters: Any, max_norm: float, total_norm: Tensor, *rest: Any, **more: Any
             ) -> None:
                 parameters = _listed(parameters)
@@ -52,12 +52,14 @@ class TorchSteps:
         for name, owner in ("_get_total_norm", clip_grad), ("get_total_norm", nn.utils):
 
             @around(name, owner)
-            def _(original: Any, tensors: Any, norm_type: float = 2.0, *rest: Any, **more: Any) -> Tensor:
+            def watch_norm(
+                original: Any, tensors: Any, norm_type: float = 2.0, *rest: Any, **more: Any
+            ) -> Tensor:
                 self._norm_type = float(norm_type)
                 return original(tensors, norm_type, *rest, **more)
 
         @around("clip_grad_value_", nn.utils, clip_grad)
-        def _(original: Any, parameters: Any, *rest: Any, **more: Any) -> None:
+        def watch_clip_by_value(original: Any, parameters: Any, *rest: Any, **more: Any) -> None:
             self._keep_unclipped(parameters := _listed(parameters))
             self.clipping.obstacle = "clip_grad_value_"
             original(parameters, *rest, **more)
@@ -67,7 +69,9 @@ class TorchSteps:
         clipping, norm = self.clipping, float(_whole(total_norm))
         if self._norm_type != 2:
             clipping.obstacle = f"a clip by the {self._norm_type:g}-norm"
-        is_repeat = all(each in clipping.unclipped for each in parameters if each.grad is not None)
+        is_repeat = all(
+            parameter in clipping.unclipped for parameter in parameters if parameter.grad is not None
+        )
         if clipping.norm is not None and is_repeat:  # as when a huge threshold serves to log the norm
             threshold = min(threshold, clipping.threshold or threshold)
         elif clipping.norm is not None and (clipping.threshold, clipping.norm) != (threshold, norm):
@@ -98,12 +102,12 @@ class TorchSteps:
 
     def _watch_scaler(self) -> None:
         @around("scale", torch.amp.GradScaler)
-        def _(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        def watch_scale(original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
             self.loss_scale = scaler.get_scale()
             return original(scaler, outputs)
 
         @around("update", torch.amp.GradScaler)
-        def _(original: Callable[..., None], scaler: Any, *rest: Any, **more: Any) -> None:
+        def watch_skipped_step(original: Callable[..., None], scaler: Any, *rest: Any, **more: Any) -> None:
             if scaler.is_enabled() and not (self._has_stepped or self.depth):
                 self._listener.skip_update(self.loss_scale)
             original(scaler, *rest, **more)
@@ -131,7 +135,7 @@ class TorchSteps:
         self.depth -= 1
         if not self.depth and self._is_watched:
             self._is_watched, self._has_stepped = False, True
-            self._listener.after_update(self, self.clipping, is_whole=not self._masters)
+            self._listener.after_update(self, self.clipping, weights_are_updated=not self._masters)
 
     def groups(self, parameters: Sequence[Tensor]) -> list[tuple[Any, dict[str, Any], list[Tensor]]]:
         held = [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
@@ -146,9 +150,15 @@ class TorchSteps:
     def _find_masters(self, parameters: Sequence[Tensor], held: list[Tensor]) -> None:
         """An fp32 tensor of the optimizer is the master of the first parameter that it rounds to."""
         known, direct = {*parameters, *self._masters.values()}, set(held)
-        free = [each for each in parameters if each.requires_grad and each not in direct]
-        for tensor in (each for each in held if each not in known and each.dtype == torch.float32):
-            candidates = (each for each in free if each not in self._masters and each.shape == tensor.shape)
+        free = [parameter for parameter in parameters if parameter.requires_grad and parameter not in direct]
+        for tensor in (
+            candidate for candidate in held if candidate not in known and candidate.dtype == torch.float32
+        ):
+            candidates = (
+                parameter
+                for parameter in free
+                if parameter not in self._masters and parameter.shape == tensor.shape
+            )
             for parameter in candidates:
                 if _local(tensor).to(parameter.device, parameter.dtype).equal(_local(parameter)):
                     self._masters[parameter] = tensor
