@@ -4,7 +4,7 @@ import argparse
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from matrix.config.files.paths import hide_working_folder
@@ -32,7 +32,9 @@ MARGIN = 1.5  # a new limit is this many times the largest ratio seen
 # A ratio of more than this many times its limit is a fault, not rounding, and must not set a new limit.
 FAULT_ABOVE = 3
 # Fewer cells than this would miss the tail that a limit has to cover.
-ENOUGH_CELLS, ENOUGH_OF_A_PRECISION = 80, 20
+ENOUGH_CELLS = 80
+ENOUGH_OF_A_PRECISION = 20
+_COLUMNS = ["cell", "check", "dtype", "precision", "rule", "ratio", "limit"]
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -46,27 +48,13 @@ def main(arguments: Sequence[str]) -> int:
     settings = compose_requests(parse_command_line(command))[0].settings
     if settings.out and not settings.dry_run:
         _require_own_limits(settings.out.expanduser())
-    if not (outcome := execute(command)):
+    outcome = execute(command)
+    if not outcome:
         return 0
-    report, plan = outcome.report, read_plan(outcome.out)
-    ratios = pandas.DataFrame(
-        (
-            result.id,
-            check.check,
-            result.axes.dtype,
-            _precision(result.cell),
-            rule,
-            ratio,
-            result.cell["limits"][rule],
-        )
-        for result in (read_result(outcome.out, cell, plan.run_id) for cell in plan.cells if cell.selected)
-        for check in result.checks
-        if not check.foreseen
-        for rule, ratio in check.ratios.items()
-    )
+    report = outcome.report
+    ratios = pandas.DataFrame(_ratios(outcome.out), columns=_COLUMNS)
     if ratios.empty:
         return report.exit_code
-    ratios.columns = ["cell", "check", "dtype", "precision", "rule", "ratio", "limit"]
     print(f"\n{spread(ratios).to_markdown(index=False, floatfmt='.2f')}\n")
     alarms = [result for result, _ in report.failing if result.status is not Status.MISSING]
     print(f"Alarms: {len(alarms)} in {len(report.ran)} cells.")
@@ -79,7 +67,8 @@ def main(arguments: Sequence[str]) -> int:
         return 1
     path = outcome.out / LIMITS
     limits: dict[str, object] = {**derive_limits(ratios)}
-    if shortfall := "the run was interrupted" if report.interrupted else find_shortfall(ratios):
+    shortfall = "the run was interrupted" if report.interrupted else find_shortfall(ratios)
+    if shortfall:
         print(
             f"These limits are not marked as calibrated: {shortfall}. Run the whole sweep, or more --seeds."
         )
@@ -94,8 +83,9 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _require_own_limits(out: Path) -> None:
-    """Limits are ours if a multirun left them, and nobody has laid them out otherwise or added a comment."""
-    if not os.path.lexists(path := out / LIMITS):
+    """Refuses to replace limits, unless a multirun left them and nobody has reformatted them since."""
+    path = out / LIMITS
+    if not os.path.lexists(path):
         return
     try:
         text = path.read_text()
@@ -106,8 +96,15 @@ def _require_own_limits(out: Path) -> None:
         raise not_ours(path)
 
 
-def _precision(cell: dict) -> str:
-    return "fp32" if cell["dtype"]["num_bytes"] == 4 else "half"
+def _ratios(out: Path) -> Iterator[tuple[object, ...]]:
+    """A row of `_COLUMNS` for each ratio in the run that no known fault accounts for."""
+    plan = read_plan(out)
+    for result in (read_result(out, cell, plan.run_id) for cell in plan.cells if cell.selected):
+        for check in (check for check in result.checks if not check.foreseen):
+            for rule, ratio in check.ratios.items():
+                precision = "fp32" if result.cell["dtype"]["num_bytes"] == 4 else "half"
+                limit = result.cell["limits"][rule]
+                yield result.id, check.check, result.axes.dtype, precision, rule, ratio, limit
 
 
 def spread(ratios: pandas.DataFrame) -> pandas.DataFrame:
@@ -128,10 +125,11 @@ def find_shortfall(ratios: pandas.DataFrame) -> str | None:
     Only cells that measured `step` count, since those have been held to every limit that applies to them.
     """
     trained = ratios[ratios.check == "step"]
-    if (count := trained.cell.nunique()) < ENOUGH_CELLS:
-        return f"`step` was measured in {count} cells, and it takes {ENOUGH_CELLS}"
+    if trained.cell.nunique() < ENOUGH_CELLS:
+        return f"`step` was measured in {trained.cell.nunique()} cells, and it takes {ENOUGH_CELLS}"
     for precision in ("fp32", "half"):
-        if (count := trained[trained.precision == precision].cell.nunique()) < ENOUGH_OF_A_PRECISION:
+        count = trained[trained.precision == precision].cell.nunique()
+        if count < ENOUGH_OF_A_PRECISION:
             return f"`step` was measured in {count} {precision} cells, and it takes {ENOUGH_OF_A_PRECISION}"
     return None
 

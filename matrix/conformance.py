@@ -32,7 +32,7 @@ class BackendConformance:
         (folder / "sweep").mkdir()
         sweep = {"layouts": list(cls.layouts), "dtypes": list(cls.dtypes), "include": others}
         (folder / "sweep" / "conformance.yaml").write_text(yaml.safe_dump(sweep))
-        folders = [f"--config-dir={each}" for each in (cls.config_dir, folder) if each]
+        folders = [f"--config-dir={path}" for path in (cls.config_dir, folder) if path]
         cell = f"backend={cls.backend}", f"model={cls.model}", f"out={folder / 'out'}"
         return matrix.run([*folders, "+sweep=conformance", *cell])
 
@@ -58,7 +58,5 @@ class BackendConformance:
 
 def _require_none(rows: pandas.DataFrame) -> None:
     if not rows.empty:
-        pytest.fail(
-            rows[["cell", "check", "status", "ratio", "where", "reason"]].to_string(index=False),
-            pytrace=False,
-        )
+        shown = rows[["cell", "check", "status", "ratio", "where", "reason"]]
+        pytest.fail(shown.to_string(index=False), pytrace=False)

@@ -46,13 +46,14 @@ def main(arguments: Sequence[str]) -> int:
             plan.write(out / PLAN)
         else:
             begin_run(out, plan)
-        for cell in plan.cells if list(plans) != [out.resolve()] else ():
-            _collect(cell, plans, out, plan.run_id)
+        if list(plans) != [out.resolve()]:
+            for cell in plan.cells:
+                _collect(cell, plans, out, plan.run_id)
         return publish(out, plan).exit_code
 
 
 def _joined(plans: dict[Path, RunPlan], out: Path) -> RunPlan:
-    """Every cell that any run planned counts, so that a shard that never came back shows as missing."""
+    """One plan with every cell that any run planned, so that a shard that never came back is missing."""
     cells: dict[str, PlannedCell] = {}
     for folder, plan in plans.items():
         for cell in plan.cells:
@@ -74,7 +75,8 @@ def _joined(plans: dict[Path, RunPlan], out: Path) -> RunPlan:
 def _collect(cell: PlannedCell, plans: dict[Path, RunPlan], out: Path, run_id: str) -> None:
     found = {folder: read_result(folder, cell, plan.run_id) for folder, plan in plans.items()}
     folder = min(found, key=lambda folder: _precedence(found[folder]))
-    source, target = cell_folder(folder, cell.id), cell_folder(out.resolve(), cell.id)
+    source = cell_folder(folder, cell.id)
+    target = cell_folder(out.resolve(), cell.id)
     if source == target:
         return
     (out / WITHDRAWN_PLAN).unlink(missing_ok=True)
@@ -86,7 +88,7 @@ def _collect(cell: PlannedCell, plans: dict[Path, RunPlan], out: Path, run_id: s
 
 
 def _precedence(result: CellResult) -> tuple[int, ...]:
-    """Where two runs have one cell, the worse verdict stands: a second try must not hide a failure."""
+    """Sorts two results of one cell, the worse verdict first: a second try must not hide a failure."""
     is_damaged = "result.json" in result.checks[0].reason
     if result.status is Status.MISSING:
         return (1, not is_damaged)

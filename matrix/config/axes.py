@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 
 from matrix.config.backend.backend_file import load_backend
-from matrix.config.backend.server_keys import check_command
+from matrix.config.backend.commands import check_command
 from matrix.config.backend.vary import JOINT, BackendRows, split_row
 from matrix.config.catalog import Catalog
 from matrix.config.data.input_file import InputFile, from_config, from_path
@@ -20,6 +20,8 @@ _DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float
 
 
 class AxisResolver:
+    """Resolves names against the catalog. Each file is read once, however many cells use it."""
+
     def __init__(self, catalog: Catalog) -> None:
         self.catalog = catalog
         self.canonical = functools.cache(self._canonical)
@@ -83,11 +85,12 @@ class AxisResolver:
         return from_config(name, self.catalog.file("input", name))
 
     def _is_input_file(self, typed: str) -> bool:
-        """A file at hand wins over a config of the same name, such as `chat.yaml` over the shipped `chat`."""
-        path, name = Path(typed).expanduser(), self.catalog.name_of("input", typed)
-        return bool(
-            name and path.suffix and path.is_file() and not path.samefile(self.catalog.file("input", name))
-        )
+        """Whether a file hides the config of its name, as `./chat.yaml` hides the shipped `chat`."""
+        path = Path(typed).expanduser()
+        name = self.catalog.name_of("input", typed)
+        if not (name and path.suffix and path.is_file()):
+            return False
+        return not path.samefile(self.catalog.file("input", name))
 
 
 def _names_data(typed: str) -> bool:

@@ -50,11 +50,8 @@ class Catalog:
         if paths[1:] and paths[0].parent == paths[1].parent:
             raise UsageError(f"{paths[0]} and {paths[1].name} have the same name. Remove one.")
         if paths[1:]:
-            self._announce(
-                "Using %s in place of %s.",
-                paths[0],
-                "the shipped one" if CONF in paths[1].parents else paths[1],
-            )
+            hidden = "the shipped one" if CONF in paths[1].parents else paths[1]
+            self._announce("Using %s in place of %s.", paths[0], hidden)
         return paths
 
     def file(self, group: str, name: str) -> Path:

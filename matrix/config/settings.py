@@ -38,9 +38,6 @@ class Expectation(Selection):
     covers_nan: bool = False
 
 
-Selections = Annotated[tuple[Selection, ...] | None, BeforeValidator(as_list)]
-
-
 class SweepFile(Record):
     description: str | None = None
     models: Names = None
@@ -52,7 +49,7 @@ class SweepFile(Record):
     cover: Literal["all", "pairs"] | None = None
     checks: Names = None
     sweeps: Names = None  # other sweeps, whose cells are added to this one
-    exclude: Selections = None
+    exclude: Annotated[tuple[Selection, ...] | None, BeforeValidator(as_list)] = None
     include: Annotated[tuple[Inclusion, ...] | None, BeforeValidator(as_list)] = None
     expect: Annotated[tuple[Expectation, ...] | None, BeforeValidator(as_list)] = None
     tolerances: dict[Check, Tolerance] = {}

@@ -42,13 +42,13 @@ def read_baseline(path: Path) -> Baseline:
 def _read_csv(path: Path) -> tuple[Earlier, ...]:
     # Excel saves in the code page of its locale. The columns that are read here are ASCII in all of them.
     lines = list(io.StringIO(read_text(path, MAX_MEGABYTES, errors="replace")))
-    header = find_header(lines, lambda names: set(_NEEDED) <= set(_column_names(names)), COMMA_FIRST)
+    header = find_header(lines, lambda row: set(_NEEDED) <= set(map(str.lower, _plain(row))), COMMA_FIRST)
     if not header:
         raise UsageError(f"{path} is not a parity.csv: it has no header with {', '.join(_NEEDED)}.")
-    names = _column_names(header.names)
+    names = [name.lower() for name in _plain(header.names)]
     rows: dict[tuple[str, str], Earlier] = {}
     for line, fields in rows_under(header, lines, path):
-        row = _parse(dict(zip(names, map(_plain, fields), strict=False)), f"{path}, line {line}")
+        row = _parse(dict(zip(names, _plain(fields), strict=False)), f"{path}, line {line}")
         if rows.setdefault((row.cell, row.check), row).status != row.status:
             raise UsageError(f"{path}, line {line}: a second, different status. Keep one.")
     if not rows:
@@ -56,12 +56,9 @@ def _read_csv(path: Path) -> tuple[Earlier, ...]:
     return tuple(rows.values())
 
 
-def _column_names(header: list[str]) -> list[str]:
-    return [_plain(name).lower() for name in header]
-
-
-def _plain(field: str) -> str:
-    return field.strip().removeprefix("'")  # that mark keeps a spreadsheet from running a formula
+def _plain(fields: list[str]) -> list[str]:
+    """The fields without the mark that keeps a spreadsheet from running a field as a formula."""
+    return [field.strip().removeprefix("'") for field in fields]
 
 
 def _parse(fields: dict[str, str], place: str) -> Earlier:

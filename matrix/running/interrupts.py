@@ -44,9 +44,10 @@ def interruptible() -> Iterator[None]:
 
 
 def ignore_interrupts() -> None:
-    """Until the `interruptible` block ends."""
-    for number in _INTERRUPTS if _takes_signals() else ():
-        signal.signal(number, signal.SIG_IGN)
+    """Ignores Ctrl-C, SIGTERM and SIGHUP until the `interruptible` block ends."""
+    if _takes_signals():
+        for number in _INTERRUPTS:
+            signal.signal(number, signal.SIG_IGN)
 
 
 def _takes_signals() -> bool:
@@ -104,7 +105,8 @@ def _forgiving(stream: TextIO) -> TextIO:
 
 
 def exit_code_of(command: Callable[[], int]) -> int:
-    sys.stdout, sys.stderr = _forgiving(sys.stdout), _forgiving(sys.stderr)
+    sys.stdout = _forgiving(sys.stdout)
+    sys.stderr = _forgiving(sys.stderr)
     atexit.register(gc.freeze)  # else Python scans every result on its way out, for seconds in a large sweep
     try:
         return command()
@@ -115,10 +117,11 @@ def exit_code_of(command: Callable[[], int]) -> int:
         print("Interrupted.", file=sys.stderr)
         return 130
     except OSError as error:
+        place = f" at {error.filename}" if error.filename else ""
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            _complain(f"error: The disk is full{_at(error)}. Make room, then run again with resume=true.")
+            _complain(f"error: The disk is full{place}. Make room, then run again with resume=true.")
             return 1
-        _complain(f"error: {error.strerror or error}{_at(error)}.")
+        _complain(f"error: {error.strerror or error}{place}.")
         return 2
     except Exception:
         _complain(traceback.format_exc().rstrip())
@@ -130,7 +133,3 @@ def _complain(message: str) -> None:
     from runners.privacy.redactor import redact_message
 
     print(redact_message(message), file=sys.stderr)
-
-
-def _at(error: OSError) -> str:
-    return f" at {error.filename}" if error.filename else ""

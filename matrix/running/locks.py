@@ -7,7 +7,8 @@ from pathlib import Path
 
 from runners.errors import UsageError
 
-_DRIVER_LOCK, _JOBS_LOCK = ".lock", ".jobs.lock"
+_DRIVER_LOCK = ".lock"
+_JOBS_LOCK = ".jobs.lock"
 
 
 @contextmanager
@@ -28,6 +29,7 @@ def claim(out: Path) -> Iterator[None]:
 
 @contextmanager
 def work_in(out: Path) -> Iterator[None]:
+    """Marks the folder as in use by a job. Any number of jobs may hold it."""
     with (out / _JOBS_LOCK).open("a+") as jobs:
         fcntl.flock(jobs, fcntl.LOCK_SH)
         yield

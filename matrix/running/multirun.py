@@ -45,12 +45,12 @@ def run_multirun(line: CommandLine, jobs: Sequence[Assignment], launcher: Launch
             with copying_logs(folder, public, Redactor(command_values(public=""))):
                 _launch(line, jobs, launcher, folder)
         finally:
-            if not slurm.queued(slurm.submitted_from(folder)):
+            if not slurm.queued(folder):
                 release(folder)
 
 
 def _launch(line: CommandLine, jobs: Sequence[Assignment], launcher: Launcher, folder: Path) -> None:
-    out, run_id = jobs[0].out, jobs[0].run_id
+    out = jobs[0].out
     for number, work in enumerate(jobs):
         work.write(folder / f"job{number}.json")
 
@@ -66,20 +66,21 @@ def _launch(line: CommandLine, jobs: Sequence[Assignment], launcher: Launcher, f
             cause = " ".join(redact_message(str(error)).split())
             print(f"error: The launcher lost a job: {type(error).__name__}: {cause[:400]}", file=sys.stderr)
         # submitit gives up at the first job that is lost, while others still run or wait in the queue.
-        slurm.wait_until_gone(slurm.submitted_from(folder))
+        slurm.wait_until_gone(folder)
         wait_for_jobs(out)
     except KeyboardInterrupt as interrupt:
         # Nobody asked to stop if the login shell is merely gone, so jobs keep their place in Slurm's queue.
-        if isinstance(interrupt, HungUp) and slurm.queued(slurm.submitted_from(folder)):
+        if isinstance(interrupt, HungUp) and slurm.queued(folder):
             raise
-        stop_jobs(out, run_id)
-        slurm.cancel(slurm.submitted_from(folder))
+        stop_jobs(out, jobs[0].run_id)
+        slurm.cancel(folder)
         raise
 
 
 @contextmanager
 def _as_hydra_application(arguments: list[str], launcher: Launcher) -> Iterator[None]:
-    callers_arguments, sys.argv = sys.argv, ["matrix", *arguments]
+    callers_arguments = sys.argv
+    sys.argv = ["matrix", *arguments]
     _drivers_launcher[os.getpid()] = launcher
     os.environ["HYDRA_FULL_ERROR"] = "1"  # otherwise `hydra.main` prints a job's exception and exits
     try:
@@ -112,13 +113,11 @@ def _run_in_slurm(work: Assignment) -> None:
     # a preemption's grace time.
     requeue = getattr(signal, "SIG" + os.environ.get("SUBMITIT_PREEMPT_SIGNAL", "USR2"))
     while True:
-        left = tuple(
-            task for task in work.tasks if not has_verdicts(work.out, shown_id(task.cell), work.run_id)
-        )
+        left = [task for task in work.tasks if not has_verdicts(work.out, shown_id(task.cell), work.run_id)]
         # Slurm signals the ranks too. The cells are stopped before submitit's handler runs, so that the
         # ranks' deaths are not recorded as errors in the meantime.
         with stopping_first(signal.SIGTERM, requeue) as received, Launcher() as launcher:
-            _run_cells(work.but(tasks=left), launcher)
+            _run_cells(work.but(tasks=tuple(left)), launcher)
         # If the signal only warned of a preemption, keep working. Slurm could count a job that exits now as
         # complete, and never requeue it.
         if not received or not slurm.was_only_warned():

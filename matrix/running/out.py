@@ -23,6 +23,8 @@ class PlannedCell(Record):
 
 
 class RunPlan(Record):
+    """`plan.json`: every cell of a run. One with no result is reported as `missing`."""
+
     format_version: int = FORMAT_VERSION
     run_id: str
     title: str
@@ -35,16 +37,14 @@ class RunPlan(Record):
 
 def new_folder() -> Path:
     Path("outputs").mkdir(exist_ok=True)
-    folder = (
-        Path("outputs")
-        / Path(tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir="outputs")).name
-    )
+    made = tempfile.mkdtemp(prefix=time.strftime("%Y-%m-%d_%H-%M-%S_"), dir="outputs")
+    folder = Path("outputs", Path(made).name)
     folder.chmod(folder.parent.stat().st_mode)
     return folder
 
 
 def begin_run(out: Path, plan: RunPlan) -> None:
-    """Makes a folder that has been claimed that of this plan."""
+    """Writes the plan into a claimed folder, and withdraws any earlier run there."""
     require_ours(out, (cell.id for cell in plan.cells))
     if holds_a_run(out):
         withdraw(out)

@@ -13,8 +13,10 @@ from pathlib import Path
 
 from runners.errors import UsageError
 
-PLAN, CSV = "plan.json", "parity.csv"
-WITHDRAWN_PLAN, WITHDRAWN_CSV = ".withdrawn-plan", ".withdrawn"
+PLAN = "plan.json"
+CSV = "parity.csv"
+WITHDRAWN_PLAN = ".withdrawn-plan"
+WITHDRAWN_CSV = ".withdrawn"
 _PLAN = rb'\{\s*"format_version":\s*\d+,\s*"run_id":'
 _RESULT = rb'\{\s*"format_version":\s*\d+,\s*"id":'
 _CSV = rb"cell,model,dtype,layout,backend,input,"
@@ -42,7 +44,7 @@ def opens_with(path: Path, pattern: bytes) -> bool:
 
 
 def holds_a_run(out: Path) -> bool:
-    """A plan that is damaged is known by the results beside it."""
+    """Whether the folder has a plan of ours. A damaged one is known by the results beside it."""
     if opens_with(out / PLAN, _PLAN):
         return True
     try:
@@ -55,7 +57,7 @@ def holds_a_run(out: Path) -> bool:
 
 
 def own_reports(out: Path) -> list[Path]:
-    """Those in a folder that holds a run."""
+    """The reports that matrix wrote, in a folder that holds a run."""
     return [out / name for name, opening in _REPORTS.items() if opens_with(out / name, opening)]
 
 
@@ -67,7 +69,9 @@ def require_ours(out: Path, cell_ids: Iterable[str] = ()) -> None:
     for name, opening in _OPENINGS.items():
         if os.path.lexists(out / name) and not (is_run and (name == PLAN or opens_with(out / name, opening))):
             raise not_ours(out / name)
-    for cell_id in () if is_run or not (out / "cells").exists() else cell_ids:
+    if is_run or not (out / "cells").exists():
+        return
+    for cell_id in cell_ids:
         folder = out / "cells" / cell_id
         if any(folder.glob("*")) and not opens_with(folder / "result.json", _RESULT):
             raise not_ours(folder)

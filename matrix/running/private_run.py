@@ -21,7 +21,8 @@ _CPU_LIMITS = "The limits were calibrated on a CPU. `python -m matrix.calibrate`
 
 
 def run_cell(runner: Runner, task: Task, folder: Path) -> CellResult:
-    cell, redactor = task.cell, redactor_of(task.cell)
+    cell = task.cell
+    redactor = redactor_of(cell)
     clear_cell(folder)
     folder.mkdir(parents=True, exist_ok=True)
     # A cell with nothing to run starts no job, and so writes nothing.
@@ -53,7 +54,7 @@ def _run_jobs(runner: Runner, cell: Cell, folder: Path, redactor: Redactor) -> C
 
 
 def _store_dump(private: Path, folder: Path, redactor: Redactor) -> None:
-    """Of the cell, and of each other try in a folder of its own. The jobs' files stay where they are."""
+    """Moves the dump of the cell and of each other try to `out`. The jobs' files stay private."""
     for inner in list(private.glob("*/")):
         if inner.name == "dump":
             shutil.move(inner, folder / "dump")

@@ -1,7 +1,7 @@
 """Makes the reports of a run from its files. A single run, a multirun and a merge all end here."""
 
 import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,8 +9,8 @@ from typing import Annotated, Any
 from pydantic import GetPydanticSchema
 from pydantic_core import core_schema
 
-from matrix.running.out import PlannedCell, RunPlan, read_result
-from matrix.running.withdrawal import forget_withdrawn
+from matrix.running.out import RunPlan, read_result
+from matrix.running.ownership import WITHDRAWN_CSV
 from reports.formats.files import write_reports
 from reports.formats.terminal import print_report
 from reports.report import Report
@@ -21,7 +21,7 @@ _LEFT_UNREAD = GetPydanticSchema(lambda *_: core_schema.typed_dict_schema({}, ex
 
 
 class _ReportedResult(CellResult):
-    """No report shows the resolved cell, which takes a fifth of the time to read a result."""
+    """A result without its resolved cell, which no report shows and which takes a fifth of the reading."""
 
     cell: Annotated[dict[str, Any], _LEFT_UNREAD] = {}
 
@@ -44,7 +44,7 @@ def _without_collection() -> Iterator[None]:
 
 @_without_collection()
 def publish(out: Path, plan: RunPlan, interrupted: bool = False) -> Report:
-    selected: Sequence[PlannedCell] = [cell for cell in plan.cells if cell.selected]
+    selected = [cell for cell in plan.cells if cell.selected]
     report = Report(
         title=plan.title,
         results=[read_result(out, cell, plan.run_id, _ReportedResult) for cell in selected],
@@ -56,7 +56,7 @@ def publish(out: Path, plan: RunPlan, interrupted: bool = False) -> Report:
     )
     try:
         write_reports(report, out)
-        forget_withdrawn(out)
+        (out / WITHDRAWN_CSV).unlink(missing_ok=True)
     finally:
         print_report(report)
     print(f"Reports: {as_setting(str(out / 'parity.md'))}")

@@ -1,7 +1,7 @@
 """Runs one job's cells on this machine, several at once, and writes each result."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from matrix.planning.planner import Task
@@ -29,22 +29,27 @@ class Scheduler:
         on_result: Callable[[CellResult], None],
         follows_driver: bool = False,
     ) -> None:
-        self.work, self.launcher, self.on_result = work, launcher, on_result
-        self.follows_driver = follows_driver
+        self.work = work
+        self.launcher = launcher
+        self.on_result = on_result
+        self.follows_driver = follows_driver  # it stops when the driver has gone
+        settings = work.settings
         machine = survey_machine()
-        placement = Placement(
-            machine, choose_device(work.device, machine), work.max_cpu_ranks, work.ranks_per_gpu
-        )
-        pool = Pool(machine, limit_cores=work.jobs is None)
-        cache = open_cache(work.cache_gib, launcher.inventory)
-        self.runner = Runner(launcher, cache, placement, pool, work.timeout)
-        self.num_workers = work.jobs or max(2, machine.num_cores + 1, len(machine.gpus))
+        device = choose_device(settings.device, machine)
+        placement = Placement(machine, device, settings.max_cpu_ranks, settings.ranks_per_gpu)
+        pool = Pool(machine, limit_cores=settings.jobs is None)
+        cache = open_cache(settings.cache_gib, launcher.inventory)
+        self.runner = Runner(launcher, cache, placement, pool, settings.timeout)
+        self.num_workers = settings.jobs or max(2, machine.num_cores + 1, len(machine.gpus))
         self._lock = threading.Lock()
 
     def run(self) -> None:
         if self._must_stop():
             return
-        self._queue = iter(self._in_order(self._left_to_run()))
+        tasks = self._left_to_run()
+        if self.runner.device != "cpu":  # the largest cells go first, and the small ones fill the gaps
+            tasks.sort(key=lambda task: -task.cell.layout.num_ranks)
+        self._queue = iter(tasks)
         with ThreadPoolExecutor(self.num_workers) as pool:
             try:
                 working = {pool.submit(self._work_through) for _ in range(self.num_workers)}
@@ -65,8 +70,11 @@ class Scheduler:
         return is_stopped(out, self.work.run_id) or (self.follows_driver and not has_driver(out))
 
     def _left_to_run(self) -> list[Task]:
-        tasks = [task for task in self.work.tasks if not (self.work.resume and self._keep_earlier(task))]
-        kinds = {(cell.backend.name, cell.model.name): cell for task in tasks if (cell := task.cell).runnable}
+        tasks = list(self.work.tasks)
+        if self.work.settings.resume:
+            tasks = [task for task in tasks if not self._keep_earlier(task)]
+        runnable = [task.cell for task in tasks if task.cell.runnable]
+        kinds = {(cell.backend.name, cell.model.name): cell for cell in runnable}
         for cell in kinds.values():
             self.runner.warm_up(cell)
         return tasks
@@ -79,39 +87,29 @@ class Scheduler:
                 return
             self._run_one(task)
 
-    def _in_order(self, tasks: Sequence[Task]) -> list[Task]:
-        """On GPUs the largest cells go first, and the small ones fill the gaps."""
-        if self.runner.device == "cpu":
-            return list(tasks)
-        return sorted(tasks, key=lambda task: -task.cell.layout.num_ranks)
-
     def _run_one(self, task: Task) -> None:
         self._deliver(run_cell(self.runner, task, cell_folder(self.work.out, shown_id(task.cell))), task)
         if task.cell.runnable and not task.cell.model.miniature:
             self.runner.cache.trim()
 
     def _deliver(self, result: CellResult, task: Task) -> None:
-        result = result.but(run_id=self.work.run_id, rerun=task.rerun)
+        result = result.but(run_id=self.work.run_id, rerun=task.rerun, arguments=task.arguments)
         result.write(cell_folder(self.work.out, result.id) / "result.json")
         self.on_result(result)
-        if self.work.fail_fast and any(
-            check.status.fails_run(self.work.require_all) for check in result.checks
-        ):
+        settings = self.work.settings
+        if settings.fail_fast and any(row.status.fails_run(settings.require_all) for row in result.checks):
             stop_jobs(self.work.out, self.work.run_id)
 
     def _keep_earlier(self, task: Task) -> bool:
+        """Delivers the earlier result if it is complete and still holds. Returns whether it did."""
         folder = cell_folder(self.work.out, shown_id(task.cell))
+        runnable = task.cell.runnable
         try:
             earlier = CellResult.read(folder / "result.json")
-            is_kept = (
-                bool(task.cell.runnable)
-                and all(
-                    check.status.measured for check in earlier.checks if check.check in task.cell.runnable
-                )
-                and is_unchanged(self.runner, task.cell, earlier, folder)
-            )
+            is_complete = all(row.status.measured for row in earlier.checks if row.check in runnable)
+            if not (runnable and is_complete and is_unchanged(self.runner, task.cell, earlier, folder)):
+                return False
         except (OSError, ValueError, JobFailed):
             return False
-        if is_kept:
-            self._deliver(earlier, task)
-        return is_kept
+        self._deliver(earlier, task)
+        return True

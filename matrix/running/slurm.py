@@ -1,10 +1,9 @@
-"""Asks Slurm's queue about jobs."""
+"""Asks Slurm's queue about the jobs of a multirun, which is named by its Hydra folder."""
 
 import os
 import shutil
 import subprocess
 import time
-from collections.abc import Collection
 from pathlib import Path
 
 _POLL_SECONDS = 2
@@ -12,29 +11,31 @@ _MAX_UNANSWERED = 30
 _KILL_WAIT_SECONDS = 60  # twice Slurm's default time from SIGTERM to SIGKILL
 
 
-def submitted_from(folder: Path) -> set[str]:
+def _submitted_from(folder: Path) -> set[str]:
     """The ids of the job arrays that submitit has sent to Slurm for this multirun."""
     return {script.parent.name.partition("_")[0] for script in folder.glob(".submitit/*/*_submission.sh")}
 
 
-def wait_until_gone(ids: Collection[str]) -> None:
+def wait_until_gone(folder: Path) -> None:
     """Waits until squeue no longer lists the jobs. submitit may give up on one that Slurm has requeued."""
+    ids = _submitted_from(folder)
     num_unanswered = 0
     while ids and shutil.which("squeue") and num_unanswered < _MAX_UNANSWERED:
         listed = _ask("--me", "--format=%F")
-        if listed is not None and not set(ids) & set(listed):
+        if listed is not None and not ids & set(listed):
             return
         # squeue can fail when the controller is busy, which does not mean that the jobs have ended.
         num_unanswered = num_unanswered + 1 if listed is None else 0
         time.sleep(_POLL_SECONDS)
 
 
-def queued(ids: Collection[str]) -> list[str]:
-    return sorted(set(ids) & set(_ask("--me", "--format=%F") or ())) if ids else []
+def queued(folder: Path) -> list[str]:
+    ids = _submitted_from(folder)
+    return sorted(ids & set(_ask("--me", "--format=%F") or ())) if ids else []
 
 
-def cancel(ids: Collection[str]) -> None:
-    if waiting := queued(ids):
+def cancel(folder: Path) -> None:
+    if waiting := queued(folder):
         subprocess.run(["scancel", *waiting], check=False)
 
 

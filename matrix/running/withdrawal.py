@@ -22,8 +22,9 @@ _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 
 def withdraw_typed_out(arguments: Sequence[str]) -> None:
-    """For the `out` of a command line that nothing has checked yet."""
-    if any(_ONLY_PRINTS.fullmatch(word) for word in arguments) or not (out := _typed_out(arguments)):
+    """Withdraws the verdict in the `out` of a command line that nothing has checked yet."""
+    out = _typed_out(arguments)
+    if not out or any(map(_ONLY_PRINTS.fullmatch, arguments)):
         return
     # The command itself reports a folder that is busy or cannot be written.
     with suppress(UsageError, OSError):
@@ -33,8 +34,9 @@ def withdraw_typed_out(arguments: Sequence[str]) -> None:
 
 
 def withdraw_merged_out(arguments: Sequence[str]) -> None:
-    """For a merge's command line. A run's own results stay valid, so only a merge's are withdrawn."""
-    if any(word in ("-h", "--help") for word in arguments) or not (out := _typed_out(arguments)):
+    """The same for a merge. A run's own results stay valid, so only a merge's are withdrawn."""
+    out = _typed_out(arguments)
+    if not out or "-h" in arguments or "--help" in arguments:
         return
     with suppress(UsageError, OSError):
         if holds_a_run(out):
@@ -54,16 +56,17 @@ def withdraw(out: Path) -> None:
     if not holds_a_run(out):
         return
     if plan := _plan_data(out):
+        draft = out / f".{PLAN}.{uuid.uuid4().hex[:8]}"
         if not ((out / WITHDRAWN_PLAN).exists() or (out / WITHDRAWN_CSV).exists()):
-            shutil.copyfile(out / PLAN, draft := _draft(out))
+            shutil.copyfile(out / PLAN, draft)
             draft.replace(out / WITHDRAWN_PLAN)
-        (draft := _draft(out)).write_text(json.dumps({**plan, "run_id": uuid.uuid4().hex}, indent=1))
+        draft.write_text(json.dumps({**plan, "run_id": uuid.uuid4().hex}, indent=1))
         draft.replace(out / PLAN)
     withdraw_reports(out)
 
 
 def withdraw_reports(out: Path) -> None:
-    """The CSV stays under a hidden name, since it may be the baseline of the run after a killed one."""
+    """Removes the reports. The CSV stays under a hidden name, as the baseline for after a killed run."""
     for report in own_reports(out):
         if report.name == CSV:
             report.replace(out / WITHDRAWN_CSV)
@@ -71,12 +74,8 @@ def withdraw_reports(out: Path) -> None:
             report.unlink()
 
 
-def forget_withdrawn(out: Path) -> None:
-    (out / WITHDRAWN_CSV).unlink(missing_ok=True)
-
-
 def _typed_out(arguments: Sequence[str]) -> Path | None:
-    """The last one, also where it has dashes that it should not have."""
+    """The last `out` of a command line, also where it has dashes that it should not have."""
     typed = None
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):
         key, equals, value = (part.strip() for part in word.partition("="))
@@ -96,12 +95,8 @@ def _path(typed: str) -> Path:
 
 
 def _plan_data(out: Path) -> dict[str, Any]:
-    """Empty if the plan is damaged. No merge can read it then."""
+    """The plan as plain data. It is empty if the plan is damaged, and no merge can read it then."""
     try:
         return json.loads((out / PLAN).read_bytes())
     except ValueError:
         return {}
-
-
-def _draft(out: Path) -> Path:
-    return out / f".{PLAN}.{uuid.uuid4().hex[:8]}"

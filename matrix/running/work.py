@@ -2,8 +2,8 @@
 
 import uuid
 from pathlib import Path
-from typing import Literal
 
+from matrix.config.settings import Settings
 from matrix.planning.planner import Task
 from matrix.planning.workload import Workload
 from matrix.running.out import PlannedCell, RunPlan
@@ -19,16 +19,7 @@ class Assignment(Record):
     run_id: str
     tasks: tuple[Task, ...]
     declared: DeclaredValues
-    # The rest are the settings of the same names.
-    device: Literal["auto", "cpu", "cuda"]
-    jobs: int | None
-    timeout: float | None
-    resume: bool
-    fail_fast: bool
-    require_all: bool
-    max_cpu_ranks: int
-    ranks_per_gpu: int | None
-    cache_gib: float
+    settings: Settings
 
 
 def make_plan(workload: Workload) -> RunPlan:
@@ -44,13 +35,11 @@ def make_plan(workload: Workload) -> RunPlan:
         )
         for cell_id, task in workload.tasks.items()
     ]
-    sweeps = dict.fromkeys(
-        name for request in workload.requests for name in request.settings.sweep.name or ()
-    )
+    sweeps = [name for request in workload.requests for name in request.settings.sweep.name or ()]
     named_checks = dict.fromkeys(check for task in workload.tasks.values() for check in task.named_checks)
     return RunPlan(
         run_id=uuid.uuid4().hex,
-        title=", ".join(map(as_setting, sweeps)),
+        title=", ".join(map(as_setting, dict.fromkeys(sweeps))),
         cells=tuple(cells),
         named_checks=tuple(named_checks),
         require_all=workload.requests[0].settings.require_all,
@@ -58,14 +47,8 @@ def make_plan(workload: Workload) -> RunPlan:
 
 
 def share_out_work(workload: Workload, out: Path, run_id: str) -> list[Assignment]:
-    settings = Assignment.model_fields.keys() - {"out", "run_id", "tasks", "declared"}
+    out = out.absolute()
     return [
-        Assignment(
-            out=out.absolute(),
-            run_id=run_id,
-            tasks=tuple(job),
-            declared=declared(),
-            **{key: getattr(request.settings, key) for key in settings},
-        )
+        Assignment(out=out, run_id=run_id, tasks=tuple(job), declared=declared(), settings=request.settings)
         for request, job in zip(workload.requests, workload.jobs, strict=True)
     ]

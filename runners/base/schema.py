@@ -33,7 +33,7 @@ def validate(schema: type[_Model], data: Any, origin: object) -> _Model:
         return schema.model_validate(data)
     except ValidationError as error:
         # A misspelt key is reported both as unknown and as missing. The unknown key is the more useful error.
-        problem = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+        problem = min(error.errors(), key=lambda found: found["type"] != "extra_forbidden")
         raise UsageError(f"{origin}: {_explain(schema, problem)}") from None
 
 
@@ -50,9 +50,8 @@ def _explain(schema: type[BaseModel], problem: Any) -> str:
         return str(unknown(f"{place} value", str(problem["input"]), choices))
     if problem["type"] == "value_error":
         return f"{place}: {problem['ctx']['error']}."
-    return (
-        f"{place or 'the file'}: {problem['msg'].removeprefix('Input ')}, not {str(problem['input'])[:60]!r}."
-    )
+    wanted = problem["msg"].removeprefix("Input ")
+    return f"{place or 'the file'}: {wanted}, not {str(problem['input'])[:60]!r}."
 
 
 def _keys_at(schema: type[BaseModel], path: list[Any]) -> list[str]:

@@ -6,7 +6,9 @@ from runners.base.records import Record
 
 # Unless `batch_size` says otherwise, a batch has at least 8 documents. It takes more, up to 32 from a file,
 # while they fit in this many tokens.
-MIN_PROMPTS, USUAL_PROMPTS, USUAL_TOKENS = 8, 32, 8192
+MIN_PROMPTS = 8
+USUAL_PROMPTS = 32
+USUAL_TOKENS = 8192
 MIN_TOKENS = 256  # with fewer, the ratio of a correct run is too noisy
 
 

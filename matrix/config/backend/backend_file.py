@@ -7,12 +7,11 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from matrix.config.backend.commands import SERVER_KEYS, over_inherited_server, read_script
 from matrix.config.backend.kinds import check_kind
 from matrix.config.backend.known_faults import with_checked_faults
 from matrix.config.backend.options_file import load_options_file, over_inherited_options
 from matrix.config.backend.requirements import over_requirements, read_requirements
-from matrix.config.backend.script_line import read_script
-from matrix.config.backend.server_keys import SERVER_KEYS, over_inherited_server
 from matrix.config.backend.vary import over_inherited_vary, read_vary, refuse_clashes
 from matrix.config.catalog import Catalog
 from matrix.config.files.paths import CONF, beside

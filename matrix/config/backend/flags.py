@@ -23,14 +23,14 @@ class Word(NamedTuple):
 
 
 def split_words(word: Word) -> list[Word]:
-    """Scripts and lists often hold a flag and its value, or many flags, in one string."""
+    """Splits a string that holds a flag and its value, or many flags, as scripts and lists often do."""
     if not re.search(r"(^|\s)(--[A-Za-z]|\$)", word.text):
         return [word]
     return [word._replace(text=part.strip("'\"")) for part in word.text.split() if part != "\\"]
 
 
 def as_mapping(words: Iterable[Word], path: Path) -> dict[str, Any]:
-    """A flag with no value is true, and one with several has a list. Of repeats the last counts."""
+    """Each flag's value: true if it has none, a list if it has several. Of repeats, the last counts."""
     flags: dict[str, list[str]] = {}
     values: list[str] | None = None
     for word in words:
@@ -45,7 +45,7 @@ def as_mapping(words: Iterable[Word], path: Path) -> dict[str, Any]:
         else:
             values.append(word.text)
     typed = {name: list(map(scalar, texts)) or [True] for name, texts in flags.items()}
-    return {name: each if each[1:] else each[0] for name, each in typed.items()}
+    return {name: scalars if len(scalars) > 1 else scalars[0] for name, scalars in typed.items()}
 
 
 def scalar(text: str) -> Any:

@@ -3,7 +3,7 @@
 from operator import attrgetter
 from pathlib import Path
 
-from matrix.config.backend.server_keys import check_command
+from matrix.config.backend.commands import check_command
 from matrix.config.files.paths import CONF
 from matrix.config.files.yaml_file import load_yaml
 from runners.cell import Backend

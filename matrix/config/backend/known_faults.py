@@ -52,11 +52,9 @@ def _check_fault(fault: KnownFault, catalog: Catalog, where: str) -> None:
         raise UsageError(f"{where}: `crashes` needs a `workaround`, or it would excuse any crash.")
     if not fault.workaround:  # with one, the run that avoids the fault bounds what else can be wrong
         require_bound(fault.max_error, fault.checks, where)
+    parts = [re.sub(r"^!|\d+$", "", word) for word in fault.layout + fault.reload_layout]
     conditions = [
-        *(
-            ("layout part", re.sub(r"^!|\d+$", "", word), PARTS)
-            for word in fault.layout + fault.reload_layout
-        ),
+        *(("layout part", part, PARTS) for part in parts),
         *(("trait", word.removeprefix("!"), FAULT_TRAITS) for word in fault.traits),
         *(("dtype", word, catalog.names("dtype")) for word in fault.dtypes),
     ]

@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ from matrix.config.backend.flags import Word, as_mapping, scalar, split_words
 from matrix.config.backend.shell_script import script_words
 from matrix.config.files.paths import find_path
 from matrix.config.files.text import read_text
-from matrix.config.files.yaml_file import MAX_MEGABYTES, load_yaml_value
+from matrix.config.files.yaml_file import MAX_MEGABYTES, load_yaml_data, with_environment
 from runners.base.dotted import merge_options
 from runners.base.records import digest
 from runners.errors import UsageError
@@ -58,7 +59,7 @@ def _read(path: Path) -> tuple[Any, tuple[str, ...]]:
     if suffix == ".json" or (has_brackets and suffix not in (".yaml", ".yml")):
         return _with_flags(_load_json(text, path), path), ()
     if has_brackets or _YAML_START.match(start):
-        return _with_flags(load_yaml_value(path, is_untyped=True), path), ()
+        return _with_flags(with_environment(load_yaml_data(path, is_untyped=True), path), path), ()
     words = script_words(text, path)
     conditional = (word.text.partition("=")[0] for word in words if word.is_flag and word.is_conditional)
     return as_mapping(words, path), tuple(conditional)
@@ -68,12 +69,10 @@ def _load_json(text: str, path: Path) -> Any:
     """Parses with hjson, as DeepSpeed does, so comments and trailing commas are allowed."""
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        seen: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in seen:
+        for key, count in Counter(key for key, _ in pairs).items():
+            if count > 1:
                 raise UsageError(f"{path}: {key} is given twice. Keep one.")
-            seen[key] = value
-        return seen
+        return dict(pairs)
 
     try:
         return hjson.loads(text, object_pairs_hook=unique)

@@ -17,14 +17,14 @@ from runners.errors import UsageError
 
 def read_requirements(typed: Iterable[Any], origin: str, file: Path = Path("file")) -> tuple[str, ...]:
     try:
-        return over_requirements((), [_read(str(each).strip(), file) for each in typed])
+        return over_requirements((), [_read(str(text).strip(), file) for text in typed])
     except UsageError as error:
         raise UsageError(f"{origin}: {error}") from None
 
 
 def over_requirements(under: Iterable[str], over: Iterable[str]) -> tuple[str, ...]:
-    """The later requirement of a package replaces the earlier one."""
-    return tuple({canonicalize_name(Requirement(each).name): each for each in (*under, *over)}.values())
+    """Joins two lists of requirements. A package's later requirement replaces its earlier one."""
+    return tuple({canonicalize_name(Requirement(text).name): text for text in (*under, *over)}.values())
 
 
 def _read(typed: str, file: Path) -> str:
@@ -54,7 +54,7 @@ def _read(typed: str, file: Path) -> str:
 
 
 def _archive(path: Path) -> str:
-    """With a digest of its content, so that a rebuilt file gets a new folder."""
+    """The requirement for a wheel or an sdist, with a digest, so that a rebuilt file gets a new folder."""
     if not path.is_file():
         raise UsageError(f"{path} is not a file. Name a wheel; a checkout goes in env.PYTHONPATH.")
     try:

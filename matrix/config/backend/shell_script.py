@@ -1,16 +1,24 @@
 """Finds the flags in a plain list or in a shell script. The script is read, and never run."""
 
 import re
+import shlex
+from collections.abc import Iterator
 from pathlib import Path
 
 from matrix.config.backend.flags import Word, split_words
-from matrix.config.backend.statements import CHAINED, statements
 from runners.errors import UsageError
 
+_CHAINED = "&&"
+_PUNCTUATION = "();&|<>\n"
+# shlex would also take a `#` inside a word for a comment. Quotes are matched so that they are skipped.
+_COMMENT = re.compile(r"""("(?:\\.|[^"\\])*"|'[^']*')|\\[ \t]+#[^\n]*\n|(?<![^\s(])#[^\n]*""", re.DOTALL)
+_CONTINUATION = re.compile(r"\\[ \t]*(\n|\Z)")
+_COMPUTED = re.compile(r"\$\((?:[^()]|\((?:[^()]|\([^()]*\))*\))*\)|`[^`]*`")
+_DESCRIPTOR = re.compile(r"(?<=\s)\d(?=>)")
 _MAX_CHARACTERS = 1_000_000  # of one variable, since each assignment can double it
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\+?)=(.*)", re.DOTALL)
 _VARIABLE = re.compile(r"\$(\w+)|\$\{(\w+)(?:\[[@*]\])?(?::?[-=]([^{}]*))?\}")
-_PREFIXES = ("then", "else", "do", "{", "export", "local", "declare", "readonly", "-a", CHAINED)
+_PREFIXES = ("then", "else", "do", "{", "export", "local", "declare", "readonly", "-a", _CHAINED)
 _HOUSEKEEPING = ("[", "[[", "}", "set", "unset", "cd", "mkdir", "echo", "exit", "ulimit")
 _IS_EQUAL = {"=": True, "==": True, "-eq": True, "!=": False, "-ne": False}
 
@@ -18,12 +26,53 @@ _IS_EQUAL = {"=": True, "==": True, "-eq": True, "!=": False, "-ne": False}
 def script_words(text: str, path: Path) -> list[Word]:
     """The arguments of the Python program that the script starts, or else all the flags that it has."""
     script = _Script(path)
-    for statement in statements(text, path):
+    for statement in _statements(text, path):
         script.read(statement)
     return script.words()
 
 
+def _statements(text: str, path: Path) -> Iterator[list[str]]:
+    """The words of each statement. An array is `NAME=`, `(` and its words. `&&` starts a chained one."""
+    words: list[str] = []
+    in_array = is_redirected = False
+    for token in _tokens(text, path):
+        if token.strip(_PUNCTUATION) or not token:
+            if not is_redirected and token not in ("$@", "${@}", "$*"):
+                words.append(token)
+            is_redirected = False
+            continue
+        for mark in re.findall(r"&&|\|\||>&|.", token, re.DOTALL):
+            if in_array:
+                in_array = mark != ")"
+            elif mark in ("(", ")"):
+                in_array = mark == "(" and bool(words) and words[-1].endswith("=")
+                words.append(mark)
+            elif mark in ("<", ">", ">&"):
+                is_redirected = True
+            elif words != [_CHAINED]:
+                yield words
+                words = [_CHAINED] if mark in ("&&", "||") else []
+                is_redirected = False
+    if in_array:
+        raise UsageError(f"{path}: the array {words[0][:60]}( is left open. Close it with `)`.")
+
+
+def _tokens(text: str, path: Path) -> list[str]:
+    text = _COMMENT.sub(lambda match: match[1] or " ", text.replace("\xa0", " "))
+    text = _DESCRIPTOR.sub("", _COMPUTED.sub("$…", _CONTINUATION.sub(" ", text)))
+    lexer = shlex.shlex(f"{text}\n", posix=True, punctuation_chars=_PUNCTUATION)
+    lexer.whitespace = " \t"
+    lexer.whitespace_split = True
+    lexer.commenters = ""
+    try:
+        return list(lexer)
+    except ValueError:
+        raise UsageError(f"{path}: a quote is left open. Close it.") from None
+
+
 class _Script:
+    """Follows a script's variables and conditions, a statement at a time."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         # For each open `if`, `case` or loop, whether each of its tests so far holds. None is not known.
@@ -36,17 +85,18 @@ class _Script:
         self.strays: list[str] = []
 
     def read(self, statement: list[str]) -> None:
-        is_chained = statement[:1] == [CHAINED]
+        is_chained = statement[:1] == [_CHAINED]
         statement = self._follow_blocks(statement)
         is_skipped = any(True in tests[:-1] or tests[-1] is False for tests in self.blocks)
         if not statement or is_skipped or statement[0] in _HOUSEKEEPING:
             return
-        is_conditional = any(None in tests for tests in self.blocks)
-        if (match := _ASSIGNMENT.fullmatch(statement[0])) and statement[1:2] == ["("]:
-            self._assign(match, statement[2:], is_conditional or is_chained)
-        elif all(matches := [_ASSIGNMENT.fullmatch(text) for text in statement]):
+        is_conditional = is_chained or any(None in tests for tests in self.blocks)
+        matches = [_ASSIGNMENT.fullmatch(text) for text in statement]
+        if matches[0] and statement[1:2] == ["("]:
+            self._assign(matches[0], statement[2:], is_conditional)
+        elif all(matches):
             for match in filter(None, matches):
-                self._assign(match, [match[3]], is_conditional or is_chained)
+                self._assign(match, [match[3]], is_conditional)
         else:
             self._command(self._expand(statement))
 
@@ -64,7 +114,7 @@ class _Script:
             return []
         if first in ("elif", "else"):
             self.blocks[-1].append(first == "else" or self._test(rest))
-        if first == CHAINED and self.awaits_then:
+        if first == _CHAINED and self.awaits_then:
             self.blocks[-1][-1] = None
         self.awaits_then = first == "elif" or (self.awaits_then and first != "then")
         if first in _PREFIXES or rest[:1] == [")"]:  # the latter is a label of a `case`
@@ -80,7 +130,8 @@ class _Script:
 
     def _assign(self, match: re.Match[str], texts: list[str], is_conditional: bool) -> None:
         name = match[1]
-        before, words = self.variables.get(name, []), self._expand(texts)
+        before = self.variables.get(name, [])
+        words = self._expand(texts)
         self.used.discard(name)
         if match[2]:
             words = [*before, *words]
@@ -117,9 +168,10 @@ class _Script:
         return words
 
     def _value(self, match: re.Match[str]) -> str:
-        """A variable that the file does not set, and that has no default, stays as it is written."""
-        if (words := self.variables.get(match[1] or match[2])) is not None:
-            return " ".join(word.text for word in words)
+        """A variable's text. One that the file does not set, and that has no default, stays as written."""
+        name = match[1] or match[2]
+        if name in self.variables:
+            return " ".join(word.text for word in self.variables[name])
         return match[0] if match[3] is None else match[3]
 
     def words(self) -> list[Word]:

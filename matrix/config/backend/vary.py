@@ -12,7 +12,9 @@ from runners.base.dotted import flattened, is_within, merge_options, nested
 from runners.cell import Backend
 from runners.errors import UsageError, unknown
 
-JOINT, UNSET, DEFAULTS = "+", "null", "defaults"
+JOINT = "+"
+UNSET = "null"
+DEFAULTS = "defaults"  # the row that sets no option
 Choices = dict[str, dict[str, Any]]  # label: the options that it sets, by dotted path
 
 
@@ -29,7 +31,7 @@ def _axes(typed: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def refuse_clashes(vary: Mapping[str, Choices], file: Path) -> None:
-    """One value would replace the other, and the row's name would still claim both."""
+    """Refuses two axes that set one option: one value would be lost, and the row's name claim both."""
     settings = [
         (axis, path, value)
         for axis, choices in vary.items()
@@ -70,7 +72,7 @@ def _label(value: Any) -> str:
 
 
 def over_inherited_vary(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict[str, Choices]:
-    """`vary: {}` drops the inherited axes, and an option that the file sets stops varying."""
+    """A file's axes and the inherited ones. `vary: {}` drops those, and so does setting their option."""
     if own.get("vary") == {}:
         return {}
     options = own.get("options")
@@ -78,7 +80,7 @@ def over_inherited_vary(base: Mapping[str, Any], own: Mapping[str, Any]) -> dict
     inherited = {
         axis: choices
         for axis, choices in base.get("vary", {}).items()
-        if not any(fixed.keys() & each.keys() for each in choices.values())
+        if not any(fixed.keys() & changes.keys() for changes in choices.values())
     }
     return inherited | own.get("vary", {})
 
@@ -90,7 +92,8 @@ def split_row(name: str) -> tuple[str, list[str]]:
 
 def row_matches(row: str, pattern: str) -> bool:
     """Whether the row has every value that the pattern names. A file's name alone matches all its rows."""
-    (file, words), (wanted_file, wanted) = split_row(row), split_row(pattern)
+    file, words = split_row(row)
+    wanted_file, wanted = split_row(pattern)
     axes = {word.partition("=")[0] for word in words}
     return file == wanted_file and all(
         word.partition("=")[0] not in axes if word.endswith(f"={UNSET}") else word in words for word in wanted
@@ -107,7 +110,7 @@ class BackendRows:
 
     @classmethod
     def pick(cls, file: Backend, words: Sequence[str]) -> "BackendRows":
-        """With no words, all rows. Otherwise an axis that they leave out is unset, if it can be."""
+        """The rows that `option=value` words pick, or all. Other axes are unset where they can be."""
         if words and not file.vary:
             raise UsageError(f"{file.name} has no `vary`, so it has no row {JOINT.join(words)}.")
         axes = {axis.lower(): axis for axis in file.vary}
@@ -119,11 +122,13 @@ class BackendRows:
             if label not in file.vary[axes[typed]]:
                 raise unknown(f"value of {typed}", label, file.vary[axes[typed]])
             named[axes[typed]] = label
-        labels = {
-            axis: (named[axis],) if axis in named else (UNSET,) if words and UNSET in choices else (*choices,)
-            for axis, choices in file.vary.items()
-        }
-        spelt = [f"{axis}={named[axis]}" for axis in file.vary if axis in named] or [DEFAULTS] * bool(words)
+        labels = {axis: tuple(choices) for axis, choices in file.vary.items()}
+        if not words:
+            return cls(file, labels, file.name)
+        for axis in labels:
+            if axis in named or UNSET in labels[axis]:
+                labels[axis] = (named.get(axis, UNSET),)
+        spelt = [f"{axis}={named[axis]}" for axis in file.vary if axis in named] or [DEFAULTS]
         return cls(file, labels, JOINT.join([file.name, *spelt]))
 
     def __len__(self) -> int:
@@ -134,22 +139,18 @@ class BackendRows:
 
     def name(self, labels: Sequence[str]) -> str:
         words = [f"{axis}={label}" for axis, label in zip(self.labels, labels, strict=True) if label != UNSET]
-        return JOINT.join([self.file.name, *(words or [DEFAULTS] * bool(self.labels))])
-
-    @property
-    def _paths(self) -> dict[str, None]:
-        return {
-            path: None for choices in self.file.vary.values() for each in choices.values() for path in each
-        }
+        return JOINT.join([self.file.name, *(words or [DEFAULTS])]) if self.labels else self.file.name
 
     def first(self) -> Backend:
+        """The backend of the first row."""
         chosen = {axis: labels[0] for axis, labels in self.labels.items()}
         given = (item for axis, label in chosen.items() for item in self.file.vary[axis][label].items())
         changes = {path: value for path, value in given if value is not None}
-        varied, options = tuple(changes), self.file.options
+        options = self.file.options
         for path, value in changes.items():
             options = merge_options(options, nested(path, value))
-        # Else an inherited value would make a row the same as its neighbour.
-        unset = tuple(path for path in self._paths if not any(is_within(each, path) for each in varied))
+        # Unset what only other rows set, or an inherited value would make this row the same as one of them.
+        paths = (path for choices in self.file.vary.values() for row in choices.values() for path in row)
+        unset = [path for path in dict.fromkeys(paths) if not any(is_within(own, path) for own in changes)]
         name = self.name(list(chosen.values()))
-        return self.file.but(name=name, options=options, vary={}, varied=varied, unset=unset)
+        return self.file.but(name=name, options=options, vary={}, varied=tuple(changes), unset=tuple(unset))

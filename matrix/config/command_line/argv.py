@@ -4,6 +4,7 @@ Hydra takes `model=` for a config group once `conf/model/` exists, rejects paths
 wants its flags first, and accepts a misspelt `+key=` in silence.
 """
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from hydra.core.override_parser.types import Quote, QuotedString
 from matrix.config.settings import AXES, Settings
 from runners.errors import UsageError, unknown
 
+_KEYS = [*AXES, *(key for key in Settings.model_fields if key != "axis")]
 _PATH_KEYS = ("out", "checkpoint", "baseline")
 _LIST_KEYS = ("checks", "pip", "without", "column")
 _ITEM = re.compile(r"""\s*(?:"[^"]*"|'[^']*')\s*(?=,|$)|[^,]+""")  # quotes keep a comma
@@ -32,7 +34,8 @@ class CommandLine:
 
 
 def parse_command_line(arguments: Sequence[str]) -> CommandLine:
-    line, overrides = CommandLine(), []
+    line = CommandLine()
+    overrides = []
     words = iter(arguments)
     for word in words:
         if not word.startswith("-"):
@@ -59,14 +62,10 @@ def _take_flag(line: CommandLine, flag: str, value: str, rest: Iterator[str]) ->
         if (value or next(rest, "job")) != "job":
             raise UsageError("--cfg prints the settings of the job: write --cfg job.")
         line.wants_settings = True
-    elif (setting := flag.lstrip("-").replace("-", "_")) in _keys():
+    elif (setting := flag.lstrip("-").replace("-", "_")) in _KEYS:
         raise UsageError(f"Settings take no dashes: write {setting}=VALUE.")
     else:
         raise unknown("flag", flag, _FLAGS)
-
-
-def _keys() -> list[str]:
-    return [*AXES, *(key for key in Settings.model_fields if key != "axis")]
 
 
 def _rewrite(word: str, multirun: bool) -> tuple[str, str]:
@@ -81,8 +80,8 @@ def _rewrite(word: str, multirun: bool) -> tuple[str, str]:
             raise UsageError("Hydra's files go under the results' folder. Choose that with out=.")
         return typed_key, value
     head, is_nested, _ = key.partition(".")
-    if head not in _keys() or (is_nested and head not in _SECTIONS):
-        raise unknown("setting", key, _keys())
+    if head not in _KEYS or (is_nested and head not in _SECTIONS):
+        raise unknown("setting", key, _KEYS)
     if not value:
         raise UsageError(f"{key}= has no value.")
     if key == "sweep":
@@ -102,19 +101,12 @@ def _names(value: str, multirun: bool) -> str:
     """Quotes names for Hydra. `a,b` becomes a list, or under -m a job for each; `[a,b]` stays a list."""
     if value == "null" or (multirun and re.fullmatch(r"choice\(.*\)", value)):
         return value
-    if value != _unquoted(value) or _exists(value):
+    if value != _unquoted(value) or os.path.exists(value):
         return quoted(_unquoted(value))
     is_list = value.startswith("[") and value.endswith("]")
-    names = [
-        quoted(_unquoted(name.strip()))
-        for name in _ITEM.findall(value[1:-1] if is_list else value)
-        if name.strip()
-    ]
+    items = map(str.strip, _ITEM.findall(value[1:-1] if is_list else value))
+    names = [quoted(_unquoted(item)) for item in items if item]
     return ",".join(names) if not is_list and (multirun or len(names) == 1) else f"[{','.join(names)}]"
-
-
-def _exists(path: str) -> bool:
-    return len(path) < 256 and Path(path).exists()
 
 
 def _unquoted(value: str) -> str:

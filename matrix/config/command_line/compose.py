@@ -22,8 +22,7 @@ from runners.errors import UsageError
 from runners.privacy.secrets.declared import note_references
 
 MAX_JOBS = 10_000
-# These settings cannot vary between jobs, since a multirun has one folder, one set of reports and one exit
-# code.
+# These cannot vary between jobs, since a multirun has one folder, one set of reports and one exit code.
 _SHARED = ("out", "dry_run", "resume", "require_all", "baseline", "shards")
 # These settings only choose cells or how they are run. Varying any other gives different cells with the same
 # axes, so its value becomes their `variant` and tells them apart.
@@ -47,8 +46,8 @@ def compose_requests(line: CommandLine) -> list[JobRequest]:
     if math.prod(map(len, choices)) > MAX_JOBS:
         raise UsageError(f"That is over {MAX_JOBS:,} jobs. Put the axes in a sweep, and use shards=.")
     varies = [
-        len(each) > 1 and not text.lstrip("+").startswith(_NOT_VARIANTS)
-        for text, each in zip(line.overrides, choices, strict=True)
+        len(values) > 1 and not text.lstrip("+").startswith(_NOT_VARIANTS)
+        for text, values in zip(line.overrides, choices, strict=True)
     ]
     return [
         JobRequest(
@@ -67,11 +66,13 @@ def _parse(text: str, multirun: bool) -> Override:
         raise UsageError(
             f"Cannot read {text.lstrip('+')}. Lists are written [a,b], and text with spaces needs quotes."
         ) from None
-    if override.is_sweep_override() and not multirun:
+    if not override.is_sweep_override():
+        return override
+    if not multirun:
         raise UsageError(f"{override.key_or_group} has several values. Add -m to run a job for each.")
-    if override.is_sweep_override() and override.key_or_group in _SHARED:
+    if override.key_or_group in _SHARED:
         raise UsageError(f"All jobs of a multirun share {override.key_or_group}. Give it one value.")
-    if override.is_sweep_override() and not (override.is_choice_sweep() or override.is_range_sweep()):
+    if not (override.is_choice_sweep() or override.is_range_sweep()):
         raise UsageError(f"List the values of {override.key_or_group}, or give a range().")
     return override
 

@@ -34,9 +34,8 @@ _LAYOUTS = "  Or join parts, as in tp2_pp2: tpN ppN dpN cpN; vpN with pp; sp wit
 
 def help_text(catalog: Catalog) -> str:
     sections = [listing(catalog, group) for group in ("sweep", "model", "backend", "input", "layout")]
-    return "\n".join(
-        [_USAGE, "\n\n".join(sections), _LAYOUTS, "", f"Dtypes: {', '.join(catalog.names('dtype'))}"]
-    )
+    dtypes = f"Dtypes: {', '.join(catalog.names('dtype'))}"
+    return "\n".join([_USAGE, "\n\n".join(sections), _LAYOUTS, "", dtypes])
 
 
 def listing(catalog: Catalog, group: str) -> str:

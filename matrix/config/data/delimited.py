@@ -3,12 +3,11 @@
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 
 from matrix.config.data.columns import Columns, is_name, plain_name
 from matrix.config.data.fields import joins_texts
-from matrix.config.data.table import Table, first_lines, streamed
+from matrix.config.data.table import Table, first_lines, listed, streamed
 from matrix.config.files.csv_file import TAB_FIRST, Header, csv_rows, find_header, lenient_rows, rows_under
 from matrix.config.files.text import read_lines
 from runners.errors import UsageError
@@ -18,24 +17,17 @@ _LINES_LOOKED_AT = 200
 _CHARACTERS_LOOKED_AT = 500_000
 _WORD = re.compile(r"[\w.-]*|Unnamed: \d+")
 _NOT_DIVIDING = re.compile(r"<\||\|>|(?<=\d),(?=\d{3}\b)")  # in a special token, or between thousands
-_DIVIDED_WORDS = re.compile(r"\w+([^\w\s]\w+)+")
 
 
 def read_delimited(path: Path, columns: Columns, delimiters: str) -> Table:
-    """The rows under the header. A file of one column may have none."""
-
-    def rows() -> Iterator[tuple[int, list[str]]]:
-        return csv_rows(read_lines(path), path, delimiters[0])
-
     header = _header_with_text(path, columns, delimiters)
     if header:
         return _under_header(path, header)
     names = _first_row_of_table(path, is_expected=True)
     if not names:
-        _, names = next(rows(), (0, []))
-        has_header = names and (_WORD.fullmatch(names[0]) or _DIVIDED_WORDS.fullmatch(names[0]))
-        if not has_header and all(len(fields) == 1 for _, fields in rows()):
-            return streamed(rows, lambda _, fields: fields[0])
+        _, names = next(csv_rows(read_lines(path), path, delimiters[0]), (0, []))
+    if not names:
+        return listed([])
     raise UsageError(
         f"{path}: {columns.ambiguous(names)} If it only has a prompt on each line, name it .txt."
     )

@@ -24,13 +24,15 @@ class Fields:
     """One row's values, by their columns' plain names."""
 
     def __init__(self, values: dict[str, Any], used: dict[str, None]) -> None:
-        self.values, self._used = values, used
+        self.values = values
+        self._used = used
         self.filled = {name: value for name, value in values.items() if not _is_empty(value)}
 
     def first(self, names: Sequence[str]) -> str | None:
         return next((name for name in names if name in self.filled), None)
 
     def take(self, name: str | None) -> Any:
+        """A column's value, decoded if a table holds it as text. The column then counts as read."""
         if name is None or name not in self.filled:
             return None
         self._used[name] = None
@@ -47,7 +49,7 @@ class Fields:
 
 
 def read_bare(row: Any) -> Prompt | None:
-    """A row that has no columns."""
+    """The prompt of a row that has no columns: a conversation, token ids or a text."""
     if is_conversation(row):
         return _chat(Fields({}, {}), as_messages(row))
     return as_tokens(row) if isinstance(row, list) else _text(row)
@@ -70,7 +72,8 @@ def read_fields(fields: Fields, main: str | None, answer: str | None, context: s
     if _has_messages(asked):
         return _chat(fields, _turns(asked, "user"), _turns(answered, "assistant"))
     if _has_messages(answered):
-        question, ending = _turns(asked, "user"), _turns(answered, "assistant")
+        question = _turns(asked, "user")
+        ending = _turns(answered, "assistant")
         if question[0] in ending:  # a chosen answer often repeats its prompt
             return _with_prompt_inside(fields, answered, fields.take("rejected"))
         return _chat(fields, question, ending)
@@ -83,16 +86,16 @@ def read_fields(fields: Fields, main: str | None, answer: str | None, context: s
         return _text(asked)
     # TRL has no reading of these columns. LLaMA-Factory makes a chat of them, and labels its answers.
     chat = _chat(fields, _turns(asked, "user") + _turns(answered, "assistant"))
-    return chat and chat.but(assistant_only=True)
+    return chat.but(assistant_only=True) if chat else None
 
 
 def _with_prompt_inside(fields: Fields, chosen: Any, rejected: Any) -> Prompt | None:
-    """As TRL finds it: the prompt is what the two answers start with."""
+    """A preference row with no prompt column. As in TRL, the prompt is what both answers start with."""
     if _has_messages(chosen):
         messages = _turns(chosen, "assistant")
         others = _turns(rejected, "assistant") if _has_messages(rejected) else messages
-        shared, last = 0, min(len(messages), len(others)) - 1
-        while shared < last and messages[shared] == others[shared]:
+        shared = 0
+        while shared < min(len(messages), len(others)) - 1 and messages[shared] == others[shared]:
             shared += 1
         return _chat(fields, messages[:shared], messages[shared:])
     if not (isinstance(chosen, str) and isinstance(rejected, str)):
@@ -104,7 +107,7 @@ def _with_prompt_inside(fields: Fields, chosen: Any, rejected: Any) -> Prompt | 
 def _chat(
     fields: Fields, messages: tuple[Message, ...], completion: tuple[Message, ...] | None = None
 ) -> Chat | None:
-    """With a completion, even an empty one, the messages are its prompt."""
+    """A chat with the row's history, system prompt and tools. `messages` are any completion's prompt."""
     messages = _history(fields.take("history")) + messages
     if not messages or messages[0].role != "system":
         messages = _turns(fields.take(fields.first(("system", "system_prompt"))), "system") + messages

@@ -33,7 +33,8 @@ def read_indexed(index_path: Path) -> Table:
     if version != 1 or code not in _TOKEN_TYPES:
         raise UsageError(f"{index_path} is a Megatron index of a kind that is not read. Save it as Parquet.")
     token_type = _TOKEN_TYPES[code]
-    offsets_at, edges_at = _HEADER.size + 4 * num_sequences, _HEADER.size + 12 * num_sequences
+    offsets_at = _HEADER.size + 4 * num_sequences
+    edges_at = offsets_at + 8 * num_sequences
     if index_path.stat().st_size < edges_at + 8 * num_edges:
         raise _damaged(index_path)
 

@@ -34,7 +34,7 @@ class InputFile:
     assistant_only: bool = False
 
     def drawn(self, seed: int, column: Sequence[str] | None, **sizes: int | None) -> Input:
-        """With the command line's settings, and a sample of its data set."""
+        """The input with the command line's sizes, and with a sample of its data set as prompts."""
         spec = self.spec.but(**{key: value for key, value in sizes.items() if value})
         if spec.length == 1:
             raise UsageError("A row of one token has nothing to predict. Set length to 2 or more.")
@@ -56,15 +56,12 @@ class InputFile:
 
 def from_path(name: str) -> InputFile:
     path = Path(name).expanduser()
-    if path.is_dir() or is_prefix(path):
-        return InputFile(Input(name=name), path)
-    if not path.is_file():
-        raise UsageError(
-            f"Cannot read {path}: {'it is not a plain file' if path.exists() else 'No such file'}."
-        )
-    is_yaml = path.suffix.lower() in (".yaml", ".yml")
-    if is_yaml and isinstance(value := load_yaml_data(path), dict) and value.keys() & _SETTINGS:
-        return from_config(name, path)
+    if not (path.is_file() or path.is_dir() or is_prefix(path)):
+        raise UsageError(f"Cannot read {path}: {'not a plain file' if path.exists() else 'No such file'}.")
+    if path.is_file() and path.suffix.lower() in (".yaml", ".yml"):
+        content = load_yaml_data(path)
+        if isinstance(content, dict) and content.keys() & _SETTINGS:
+            return from_config(name, path)
     return InputFile(Input(name=name), path)
 
 
@@ -73,9 +70,8 @@ def from_config(name: str, path: Path) -> InputFile:
     if isinstance(fields.get("prompts"), str):
         fields["prompts"] = [fields["prompts"]]
     _check_prompts(fields.get("prompts"), path)
-    keys = validate(
-        _DataKeys, {key: fields.pop(key) for key in _DataKeys.model_fields if key in fields}, path
-    )
+    data_keys = {key: fields.pop(key) for key in _DataKeys.model_fields if key in fields}
+    keys = validate(_DataKeys, data_keys, path)
     spec = validate(Input, {**fields, "name": name}, path).but(origin=None, size=None)
     if not (spec.prompts or keys.file or (spec.batch_size and spec.length)):
         raise UsageError(f"{path}: give `prompts` or a `file` of them; or `batch_size` and `length`.")
@@ -84,7 +80,7 @@ def from_config(name: str, path: Path) -> InputFile:
 
 
 def _check_prompts(prompts: object, path: Path) -> None:
-    """The usual message for a bad value would quote it."""
+    """Refuses a bad prompt without quoting it, as the usual message for a bad value would."""
     try:
         TypeAdapter(tuple[Prompt, ...]).validate_python(prompts or ())
     except ValidationError as error:

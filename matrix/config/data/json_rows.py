@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,21 +27,14 @@ def read_json(path: Path, columns: Columns) -> Table:
         except (ValueError, RecursionError) as error:
             raise _not_json(path, number, error) from None
 
-    is_too_large = path.stat().st_size > MAX_JSON_MEGABYTES * 10**6
-    try:
+    with suppress(RowTooLarge):  # the line may hold a list of all rows
         start = [line for _, line in first_lines(path, 2)]
-    except RowTooLarge as error:
-        if is_too_large:
-            raise UsageError(
-                f"{error} A list of rows is over the limit of {MAX_JSON_MEGABYTES} MB: save it as JSON Lines."
-            ) from None
-        start = []  # the line may hold a list of all rows
-    if len(start) == 2 and all(map(is_json, start)):
-        return line_by_line(path, parse)
-    if is_too_large:
+        if len(start) == 2 and all(map(is_json, start)):
+            return line_by_line(path, parse)
+    if path.stat().st_size > MAX_JSON_MEGABYTES * 10**6:
         raise UsageError(
-            f"{path} does not start with a JSON value on each line, so it is read whole, and it is over the "
-            f"limit of {MAX_JSON_MEGABYTES} MB. JSON Lines and Parquet have no limit."
+            f"{path} does not start with a JSON value on each line, within the limit for a row, and as a "
+            f"whole it is over the limit of {MAX_JSON_MEGABYTES} MB. JSON Lines and Parquet have no limit."
         )
     return _read_whole(path, columns)
 

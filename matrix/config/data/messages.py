@@ -41,11 +41,13 @@ def _message(fields: dict[str, Any]) -> Message:
     extra = {name: value for name, value in fields.items() if name not in _OWN_KEYS}
     if "loss_weight" in fields:  # LLaMA-Factory's name for OpenAI's `weight`
         extra["weight"] = fields["loss_weight"]
-    content, calls = fields.get("content", fields.get("value")), extra.pop("tool_calls", None)
+    content = fields.get("content", fields.get("value"))
+    calls = extra.pop("tool_calls", None)
     if not calls and fields.get("function_call"):
         calls = [fields["function_call"]]
     if role == "function_call" and isinstance(_from_json(content), dict | list):
-        content, calls = None, content
+        calls = content
+        content = None
     if isinstance(content, list):
         # LLaMA-Factory keeps these among the parts.
         if reasoning := _parts(content, "reasoning"):

@@ -8,8 +8,8 @@ from pathlib import Path
 from pydantic_core import PydanticSerializationError, to_json
 
 from matrix.config.data.columns import Columns
+from matrix.config.data.formats import open_table
 from matrix.config.data.table import BadRow
-from matrix.config.data.tables import open_table
 from runners.declared.prompts import Origin, Prompt, is_packed
 from runners.errors import UsageError
 
@@ -22,17 +22,21 @@ def read_sample(
     """At most `size` prompts, in the file's order. The same rows give the same sample in every format."""
     if column[2:]:
         raise UsageError("column= takes the name of the text, or those of a prompt and its answer.")
-    columns, rng = Columns(column), random.Random(seed)
+    columns = Columns(column)
+    rng = random.Random(seed)
     table = open_table(path, columns)
-    num_read, num_filled = min(table.num_rows, max(MAX_ROWS_READ, 2 * size)), 0
+    num_read = min(table.num_rows, max(MAX_ROWS_READ, 2 * size))
+    num_filled = 0
     wanted = set(random.Random(seed).sample(range(table.num_rows), num_read))
 
     def lots() -> Iterator[tuple[float, int, str, Prompt]]:
+        """Each prompt with a random number. Those with the smallest numbers are drawn."""
         nonlocal num_filled
         has_packed = False
         for place, row in table.fetch(wanted):
             try:
-                to_json(prompt := columns.prompt(row))
+                prompt = columns.prompt(row)
+                to_json(prompt)  # as a job's file will hold it
             except BadRow as error:
                 raise UsageError(f"{path}, {place}: {error}") from None
             except (PydanticSerializationError, ValueError, RecursionError):
@@ -42,12 +46,14 @@ def read_sample(
                 lot = rng.random()
                 # However few rows are packed, one is drawn: only they show a leak across documents.
                 if is_packed(prompt) and not has_packed:
-                    lot, has_packed = -1.0, True
+                    lot = -1.0
+                    has_packed = True
                 yield lot, num_filled, place, prompt
 
     drawn = sorted(heapq.nsmallest(size, lots()), key=lambda lot: lot[1])
     if not drawn:
-        raise UsageError(f"{path} has no prompts{': all rows that were read are empty' * bool(num_read)}.")
+        why = ": all rows that were read are empty" if num_read else ""
+        raise UsageError(f"{path} has no prompts{why}.")
     origin = Origin(
         file=str(path),
         num_rows=table.num_rows,

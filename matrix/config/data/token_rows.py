@@ -13,10 +13,8 @@ _LABEL_MASKS = ("completion_mask", "assistant_masks")
 _NUMBERINGS = ("seq_idx", "segment_ids", "document_ids")  # each token has the number of its document
 _LENGTH_COLUMNS = ("seq_lengths", "seq_lens")
 OFFSET_COLUMNS = ("cu_seqlens", "cu_seq_lens", "cu_seq_lens_q", "seq_start_id")
-TOKEN_COLUMNS = (
-    *("input_ids", "labels", "attention_mask", "position_ids"),
-    *(*_LABEL_MASKS, *_NUMBERINGS, *_LENGTH_COLUMNS, *OFFSET_COLUMNS),
-)
+_USUAL_COLUMNS = ("input_ids", "labels", "attention_mask", "position_ids")
+TOKEN_COLUMNS = _USUAL_COLUMNS + _LABEL_MASKS + _NUMBERINGS + _LENGTH_COLUMNS + OFFSET_COLUMNS
 
 
 def is_whole(value: Any) -> bool:
@@ -24,7 +22,7 @@ def is_whole(value: Any) -> bool:
 
 
 def as_tokens(ids: Any, take: Callable[[str], Any] = lambda name: None) -> Tokens | None:
-    """`take` gives the row's other columns. None if the row is all padding."""
+    """A row's tokens without its padding, or None if that is all. `take` gives its other columns."""
     ids = _numbers("input_ids", ids)
 
     def of_tokens(name: str) -> list[int] | None:
@@ -36,7 +34,8 @@ def as_tokens(ids: Any, take: Callable[[str], Any] = lambda name: None) -> Token
             raise BadRow(f"it has {len(ids)} input_ids, but {len(values)} {name}.")
         return values
 
-    labels, mask = _labels(ids, of_tokens), of_tokens("attention_mask")
+    labels = _labels(ids, of_tokens)
+    mask = of_tokens("attention_mask")
     kept = list(itertools.compress(range(len(ids)), mask) if mask else range(len(ids)))
     if not kept:
         return None
@@ -46,7 +45,8 @@ def as_tokens(ids: Any, take: Callable[[str], Any] = lambda name: None) -> Token
         starts |= {n for n in range(1, len(kept)) if numbers[kept[n]] != numbers[kept[n - 1]]}
     if positions := of_tokens("position_ids"):
         starts |= {n for n in range(1, len(kept)) if positions[kept[n]] <= positions[kept[n - 1]]}
-    return _without_last_padding([ids[i] for i in kept], labels and [labels[i] for i in kept], sorted(starts))
+    kept_labels = [labels[i] for i in kept] if labels else None
+    return _without_last_padding([ids[i] for i in kept], kept_labels, sorted(starts))
 
 
 def _numbers(name: str, values: Any) -> list[int]:
@@ -61,7 +61,7 @@ def _numbers(name: str, values: Any) -> list[int]:
 
 
 def _labels(ids: list[int], of_tokens: Callable[[str], list[int] | None]) -> list[int] | None:
-    """As in TRL, `labels` stand as they are. Without them, a token needs the mark of every mask."""
+    """The row's `labels`, or else, as in TRL, the tokens that every mask marks."""
     if labels := of_tokens("labels"):
         return labels
     masks = list(filter(None, map(of_tokens, _LABEL_MASKS)))
@@ -71,7 +71,7 @@ def _labels(ids: list[int], of_tokens: Callable[[str], list[int] | None]) -> lis
 
 
 def _starts_by_offsets(take: Callable[[str], Any], kept: list[int], num_ids: int) -> set[int]:
-    """Counted among the tokens that are kept."""
+    """Where the columns of lengths and offsets start a document, as indices into `kept`."""
     starts: set[int] = set()
     for name in (*_LENGTH_COLUMNS, *OFFSET_COLUMNS):
         values = take(name)
@@ -90,10 +90,10 @@ def _starts_by_offsets(take: Callable[[str], Any], kept: list[int], num_ids: int
 
 
 def _without_last_padding(ids: list[int], labels: list[int] | None, starts: list[int]) -> Tokens:
-    """With no mask to hide it, a packed row's padding looks like documents of one token, with no label."""
+    """Drops a packed row's unmasked padding, which looks like unlabelled documents of one token."""
     stop = len(ids)
     while starts and len(set(ids[starts[-1] : stop])) == 1:
         if set((labels or ids)[starts[-1] + 1 : stop]) - {_IGNORED}:
             break
         stop = starts.pop()
-    return Tokens(ids=ids[:stop], labels=labels and labels[:stop], starts=starts)
+    return Tokens(ids=ids[:stop], labels=labels[:stop] if labels else None, starts=starts)

@@ -38,7 +38,9 @@ for _kind, _pattern in _SCALARS.items():
 
 
 def load_yaml(path: Path) -> dict[str, Any]:
-    if not isinstance(data := load_yaml_value(path), dict | None):
+    """A file of keys and values, with `${oc.env:NAME}` filled in."""
+    data = with_environment(load_yaml_data(path), path)
+    if not isinstance(data, dict | None):
         raise UsageError(f"{path} should hold lines of the form `key: value`.")
     note_given(strings_in(data.get("env") if data else None))
     return data or {}
@@ -48,12 +50,8 @@ def load_fields(path: Path) -> dict[str, Any]:
     return {key: value for key, value in load_yaml(path).items() if key != "description"}
 
 
-def load_yaml_value(path: Path, is_untyped: bool = False) -> Any:
-    return _with_environment(load_yaml_data(path, is_untyped), path)
-
-
 def load_yaml_data(path: Path, is_untyped: bool = False) -> Any:
-    """With no variable filled in."""
+    """The value in a YAML file, with no variable filled in. `is_untyped` reads `no` as false throughout."""
     text = read_text(path, MAX_MEGABYTES)
     try:
         loader = _Loader(text)
@@ -78,12 +76,12 @@ def _count_values(node: yaml.Node, counted: dict[int, int], path: Path) -> int:
     if id(node) not in counted:
         children = node.value if isinstance(node, yaml.SequenceNode) else []
         if isinstance(node, yaml.MappingNode):
-            children, seen = [child for pair in node.value for child in pair], set()
+            children = [child for pair in node.value for child in pair]
+            seen = set()
             for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):
                 if key.value in seen:
-                    raise UsageError(
-                        f"{path}, line {key.start_mark.line + 1}: {key.value} is given twice. Keep one."
-                    )
+                    line = key.start_mark.line + 1
+                    raise UsageError(f"{path}, line {line}: {key.value} is given twice. Keep one.")
                 seen.add(key.value)
         counted[id(node)] = 1 + sum(_count_values(child, counted, path) for child in children)
     return counted[id(node)]
@@ -101,12 +99,12 @@ def _tag_old_booleans(node: yaml.Node | None, is_untyped: bool) -> None:
         node.tag = "tag:yaml.org,2002:bool"
 
 
-def _with_environment(value: Any, path: Path) -> Any:
+def with_environment(value: Any, path: Path) -> Any:
     """Fills in `${oc.env:NAME}`. Other interpolations stay text: they can expand without bound."""
     if isinstance(value, dict):
-        return {key: _with_environment(child, path) for key, child in value.items()}
+        return {key: with_environment(child, path) for key, child in value.items()}
     if isinstance(value, list):
-        return [_with_environment(child, path) for child in value]
+        return [with_environment(child, path) for child in value]
     if not isinstance(value, str):
         return value
     note_references(value)

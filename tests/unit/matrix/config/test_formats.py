@@ -191,9 +191,11 @@ def test_prose_and_code_are_lines_of_text(write, lines):
     assert prompts(write("p.txt", "\n".join(lines))) == lines
 
 
-def test_a_csv_file_of_prompts_may_start_with_a_long_word(write):
+def test_a_long_first_word_is_not_shown_as_a_columns_name(write):
     lines = ("語" * 200 + "? Say.", "Another one.")
-    assert prompts(write("p.csv", "\n".join(lines))) == lines
+    assert prompts(write("p.txt", "\n".join(lines))) == lines
+    with pytest.raises(UsageError, match="no header that names its text"):
+        prompts(write("p.csv", "\n".join(lines)))
 
 
 def _json(row):

@@ -1,0 +1,142 @@
+"""Reads a backend file's `script`, `serve` and `url`. No message repeats what may be a server's secret."""
+
+import ast
+import re
+import shlex
+from collections.abc import Collection, Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from matrix.config.files.paths import find_path
+from runners.cell import Backend
+from runners.declared import commands
+from runners.declared.commands import KEY_VARIABLE, LOOPBACK, PLACEHOLDER, Script, Serve
+from runners.errors import UsageError, unknown
+
+_LAUNCHER = re.compile(r"torchrun|accelerate|deepspeed|srun|torch\.distributed\.(run|launch)")
+# The optional libraries, each with a module that takes seconds to import.
+_SLOW_IMPORTS = {"datasets": "datasets", "peft": "peft", "trl": "trl.trainer.sft_trainer"}
+SERVER_KEYS = {"serve", "url"}
+_SECRET_FLAG = re.compile(
+    r"(--([\w-]+[-_])?(api[-_]?keys?|hf[-_]token|password|secret))(=.*)?|(\w*API_KEY)=.*"
+)
+
+
+def read_script(typed: Any, file: Path) -> dict[str, Any]:
+    """The fields of a backend that follow from its `script`: the script itself, and what it imports."""
+    words = _split(typed, file, "script")
+    if words and re.fullmatch(r"python[\d.]*", words[0]):
+        words = words[2:] if words[1:2] == ["-u"] else words[1:]
+    is_module = words[:1] == ["-m"]
+    if is_module:
+        words = words[1:]
+    program, *arguments = words or [""]
+    if not program or _LAUNCHER.fullmatch(program):
+        raise UsageError(f"{file}: script: start it with the Python file. matrix launches the ranks itself.")
+    _check_placeholders(arguments, commands.SCRIPT_PLACEHOLDERS, file, "script")
+    if variable := re.search(r"\$\{(\w+)\}", " ".join(arguments)):
+        raise UsageError(f"{file}: script: no shell fills in {variable[0]}. Write ${{oc.env:{variable[1]}}}.")
+    folder = file.parent.parent.absolute()
+    if is_module:
+        imported = {program.partition(".")[0]}
+    else:
+        path = find_path(program, [folder, file.parent, Path.cwd()], Path.is_file)
+        if not path:
+            raise UsageError(f"{file}: script: {program} is not a file in {folder} or in the working folder.")
+        program = str(path)
+        imported = _top_level_imports(path)
+    packages = sorted(imported & _SLOW_IMPORTS.keys())
+    return {
+        "script": Script(program=program, is_module=is_module, arguments=arguments, folder=folder),
+        "packages": packages,
+        "preload": [_SLOW_IMPORTS[package] for package in packages],
+    }
+
+
+def _top_level_imports(path: Path) -> set[str]:
+    """The packages that the script imports unconditionally."""
+    try:
+        statements = ast.parse(path.read_bytes()).body
+    except (SyntaxError, ValueError):
+        return set()  # its own interpreter may be newer, or will name the mistake
+    names = [alias.name for node in statements if isinstance(node, ast.Import) for alias in node.names]
+    names += [node.module or "" for node in statements if isinstance(node, ast.ImportFrom)]
+    return {name.partition(".")[0] for name in names}
+
+
+def over_inherited_server(base: dict[str, Any], own: dict[str, Any], file: Path) -> dict[str, Any]:
+    """The fields that a file's own `serve` or `url` replaces. Inherited options go with their command."""
+    if not own.keys() & SERVER_KEYS:
+        return {}
+    if own.keys() >= SERVER_KEYS:
+        raise UsageError(f"{file}: `serve` starts a server, and `url` names a running one. Keep one.")
+    if "target" not in own and not base.keys() & SERVER_KEYS:
+        raise UsageError(
+            f"{file}: `serve` and `url` need a server's protocol. Remove `extends`, or name one."
+        )
+    keys = {"serve": None, "url": None, "options": own.get("options", {})}
+    if "url" in own:
+        spec = own.get("spec", "runners.backends.server.spec.RunningServerSpec")
+        return keys | {"url": _read_url(own["url"], file), "spec": spec}
+    return keys | {"serve": _read_serve(own["serve"], file)}
+
+
+def _read_serve(typed: Any, file: Path) -> Serve:
+    serve = Serve(words=tuple(_split(typed, file, "serve")), folder=file.parent.parent.absolute())
+    if not serve.words or re.match(r"\w+=", serve.words[0]):
+        raise UsageError(f"{file}: serve: start it with the program. Variables go in `env`.")
+    return serve
+
+
+def _read_url(typed: Any, file: Path) -> str:
+    try:
+        url = urlsplit(str(typed))
+        is_valid = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        is_valid = False
+    if not is_valid:
+        raise UsageError(f"{file}: url: write it as http://HOST:PORT.")
+    if "@" in url.netloc or url.query or url.fragment:
+        raise UsageError(
+            f"{file}: url: reports show it, so it takes no password or query. Set {KEY_VARIABLE}."
+        )
+    return str(typed)
+
+
+def check_command(backend: Backend, file: Path) -> None:
+    """Refuses a `serve` that has a secret, an unknown placeholder, no port or a public address."""
+    if not backend.serve:
+        return
+    # A word may be a whole command, as after `sh -c`.
+    words = " ".join(backend.serve_command).split()
+    for word in words:
+        if secret := _SECRET_FLAG.fullmatch(word):
+            raise UsageError(
+                f"{file}: reports show the command, so it takes no {secret[1] or secret[5]}. "
+                f"Give the server its secret in `env`, and matrix its key in {KEY_VARIABLE}."
+            )
+    is_llama_cpp = "LlamaCpp" in f"{backend.target} {backend.spec}"
+    known = commands.LLAMA_CPP_PLACEHOLDERS if is_llama_cpp else commands.SERVE_PLACEHOLDERS
+    _check_placeholders(words, known, file, "serve")
+    if "port" not in PLACEHOLDER.findall(" ".join(words)):
+        raise UsageError(f"{file}: serve: it has no {{port}}, so matrix could not find the server. Add it.")
+    for host in re.findall(r"--host[ =](\S+)", " ".join(words)):
+        if host not in (LOOPBACK, "localhost"):
+            raise UsageError(f"{file}: serve: a server listens on loopback only. Write --host {LOOPBACK}.")
+
+
+def _split(typed: Any, file: Path, key: str) -> list[str]:
+    """Splits a command that is given as text or as a list."""
+    if isinstance(typed, list):
+        return list(map(str, typed))
+    try:
+        return shlex.split(re.sub(r"\\\s", " ", str(typed)))
+    except ValueError as error:
+        raise UsageError(f"{file}: {key}: {error}.") from None
+
+
+def _check_placeholders(words: Sequence[str], known: Collection[str], file: Path, key: str) -> None:
+    for name in PLACEHOLDER.findall(" ".join(words)):
+        if name not in known:
+            raise UsageError(f"{file}: {key}: {unknown('placeholder', name, known)}")
