@@ -19,9 +19,9 @@ def is_confined(job: Job) -> bool:
 
 def confine_job(job: Job, spec: Path) -> None:
     assert isinstance(job, ScriptJob | ReplayJob | JudgeJob) and job.cell.backend.script
-    own, given, adapter = [spec.parent], entries(job.weights), job.cell.model.adapter
-    if isinstance(job, JudgeJob):
-        own.append(job.dump.parent)
+    own = [spec.parent, job.dump.parent] if isinstance(job, JudgeJob) else [spec.parent]
+    given = entries(job.weights)
+    adapter = job.cell.model.adapter
     if adapter and adapter.file:
         given += entries(adapter.file.parent)
     # Any of these may lie in a cache that is writable, as the files of a Hub model do.

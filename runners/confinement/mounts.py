@@ -69,7 +69,8 @@ def _unshare(flags: int) -> None:
 
 def _arrange(places: Places, covers: Path) -> Places:
     _mount(None, Path("/"), _RECURSIVE | _SLAVE)  # no later mount reaches the rest of the machine
-    working_folder, own_rules = os.getcwd(), sorted(places.rules)
+    working_folder = os.getcwd()
+    own_rules = sorted(places.rules)
     for number, folder in enumerate(shared_folders()):
         if folder != Path("/") and os.access(folder, os.R_OK) and not places.allows(folder):
             places = _cover(folder, covers / str(number), places)

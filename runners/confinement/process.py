@@ -47,7 +47,8 @@ def confine(folder: Path, own: Iterable[Path], precious: Iterable[Path]) -> None
     temporary.mkdir(mode=0o700, exist_ok=True)
     keep_compiled_kernels()
     places = usual_places([folder, *own, _take_temporary(temporary / "t")], precious)
-    has_threads, version = psutil.Process().num_threads() > 1, landlock.version()
+    has_threads = psutil.Process().num_threads() > 1
+    version = landlock.version()
     mounted = mounts.restrict(places, temporary, may_leave_root=version < landlock.WITH_TRUNCATE)
     places = mounted or places
     if version:

@@ -6,7 +6,6 @@ copies are made there and the engines stay as they are.
 """
 
 import functools
-from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -30,10 +29,9 @@ def stage_through_host() -> torch.library.Library:
     """Reroutes the `c10d` operators for every process group of this process, so all must use gloo."""
     library = torch.library.Library("c10d", "IMPL")
     for name, operator in message_operators().items():
-        carry = _send if name == "send" else _receive if name.startswith("recv_") else _collect
         # The dispatch key BackendSelect comes just before the kernel of any device, so CPU tensors take the
         # same path as CUDA tensors.
-        library.impl(name, functools.partial(_stage, operator, carry), "BackendSelect")
+        library.impl(name, functools.partial(_stage, name, operator), "BackendSelect")
     return library
 
 
@@ -69,10 +67,15 @@ def _to_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
-def _stage(operator: Any, carry: Callable[[_Transfer], dist.Work], *arguments: Any) -> Any:
+def _stage(name: str, operator: Any, *arguments: Any) -> Any:
     transfer = _Transfer(operator, arguments)
-    work = carry(transfer).boxed()
-    return (arguments[0], work) if transfer.returns_tensors else work
+    if name == "send":
+        work = transfer.work
+    elif name.startswith("recv_"):
+        work = _PendingReceive(transfer)
+    else:
+        work = _collect(transfer)
+    return (arguments[0], work.boxed()) if transfer.returns_tensors else work.boxed()
 
 
 def _collect(transfer: _Transfer) -> dist.Work:
@@ -88,21 +91,13 @@ def _collect(transfer: _Transfer) -> dist.Work:
     return _create_work_from_future(done)
 
 
-def _send(transfer: _Transfer) -> dist.Work:
-    return transfer.work
+class _PendingReceive(dist.Work):
+    """A receive that finishes only at `wait`, since two ranks may both receive before either sends."""
 
-
-def _receive(transfer: _Transfer) -> dist.Work:
-    """Leaves the receive pending until `wait`, since two ranks may both receive before either sends."""
-    work = _Receiving(transfer)
-    _pending.add(work)
-    return work
-
-
-class _Receiving(dist.Work):
     def __init__(self, transfer: _Transfer) -> None:
         super().__init__()
         self._transfer = transfer
+        _pending.add(self)
 
     def wait(self, timeout: timedelta = timedelta(0)) -> bool:
         if self in _pending:

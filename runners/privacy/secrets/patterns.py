@@ -77,7 +77,8 @@ def url_spans(text: str) -> Iterator[Span]:
 
 def blank(text: str, spans: list[Span]) -> str:
     """Replaces each span with `BLANK`. Spans that overlap become one."""
-    parts, end = [], 0
+    parts = []
+    end = 0
     for number, (start, stop) in enumerate(sorted(spans)):
         if start > end or number == 0:
             parts += [text[end:start], BLANK]
