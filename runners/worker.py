@@ -1,6 +1,7 @@
 """The entry point of every job: `python -m runners.worker spec.json`."""
 
 import faulthandler
+import functools
 import importlib
 import os
 import shlex
@@ -10,35 +11,41 @@ import sys
 import tempfile
 import time
 import traceback
+from operator import or_
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import TypeAdapter
+from pydantic import Discriminator, TypeAdapter
 
 from runners.confinement import journal, process
 from runners.confinement.jobs import confine_job, is_confined
 from runners.errors import UsageError, summarize
-from runners.jobs.endings import Crash, crash_file, done_file
-from runners.jobs.specs import Job, RankJob, ScriptJob
+from runners.jobs import specs
+from runners.jobs.outputs import Crash, crash_file, done_file
+from runners.jobs.specs import RankJob, ScriptJob
 from runners.launch.environment import hide_packages, job_environment
 from runners.privacy.published.specs import whole_spec
 from runners.provenance import watch
 
-_MODULES = {
-    "describe": "runners.models.describe.job",
-    "input": "runners.models.inputs.job",
-    "adapter": "runners.models.hf.adapters",
-    "inspect": "runners.backends.rank.inspect_class",
-    "cuda": "runners.launch.gpu.cuda",
-    "miniature": "runners.models.miniature.weights",
-    "restate": "runners.models.checkpoint.copy",
-    "reference": "runners.judge.reference.job",
-    "rank": "runners.backends.rank.job",
-    "handover": "runners.judge.generation.handover",
-    "script": "runners.backends.script.rank",
-    "replay": "runners.judge.scripts.replay",
-    "judge": "runners.judge.verdicts",
+# The module whose `run` takes each kind of spec.
+_MODULES: dict[type[specs.BaseJob], str] = {
+    specs.DescribeJob: "runners.models.describe.job",
+    specs.InputJob: "runners.models.inputs.job",
+    specs.AdapterJob: "runners.models.hf.adapters",
+    specs.InspectJob: "runners.backends.rank.inspect_class",
+    specs.CudaJob: "runners.launch.gpu.cuda",
+    specs.MiniatureJob: "runners.models.miniature.weights",
+    specs.RestateJob: "runners.models.checkpoint.copy",
+    specs.ReferenceJob: "runners.judge.reference.job",
+    specs.RankJob: "runners.backends.rank.job",
+    specs.HandoverJob: "runners.judge.generation.handover",
+    specs.ScriptJob: "runners.backends.script.rank",
+    specs.ReplayJob: "runners.judge.scripts.replay",
+    specs.JudgeJob: "runners.judge.verdicts",
 }
-_JOB: TypeAdapter[Job] = TypeAdapter(Job)
+_JOB: TypeAdapter[specs.BaseJob] = TypeAdapter(
+    Annotated[functools.reduce(or_, _MODULES), Discriminator("kind")]
+)
 
 
 def main(spec: Path) -> int:
@@ -51,7 +58,7 @@ def main(spec: Path) -> int:
         job.folder.mkdir(parents=True, exist_ok=True)
         if is_confined(job):
             confine_job(job, spec)  # before its imports, which may start threads
-        module = importlib.import_module(_MODULES[job.kind])
+        module = importlib.import_module(_MODULES[type(job)])
         if threads := os.environ.get("MATRIX_THREADS"):
             importlib.import_module("torch").set_num_threads(int(threads))
         if spill := sys.modules.get("runners.observe.spill"):  # not imported here, since it needs torch

@@ -23,7 +23,7 @@ from runners.models.checkpoint.source import Source
 from runners.models.training.token_weights import count_microbatches
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
-from runners.observe.user_taps import match_taps
+from runners.observe.taps import match_taps
 from runners.traits import Traits
 
 

@@ -4,11 +4,11 @@ from pathlib import Path
 
 from runners.confinement import process
 from runners.confinement.places import entries
-from runners.jobs.specs import CellJob, Job, JudgeJob, ReplayJob, ScriptJob
+from runners.jobs.specs import BaseJob, CellJob, JudgeJob, ReplayJob, ScriptJob
 from runners.privacy.private import cache_home
 
 
-def is_confined(job: Job) -> bool:
+def is_confined(job: BaseJob) -> bool:
     """Whether the job runs a script, or imports an `objective`, which may run the script that defines it.
 
     An engine's ranks are not confined. Their patches and classes are written for matrix, and get no outputs.
@@ -17,7 +17,7 @@ def is_confined(job: Job) -> bool:
     return isinstance(job, ScriptJob) or (has_objective and isinstance(job, ReplayJob | JudgeJob))
 
 
-def confine_job(job: Job, spec: Path) -> None:
+def confine_job(job: BaseJob, spec: Path) -> None:
     assert isinstance(job, ScriptJob | ReplayJob | JudgeJob) and job.cell.backend.script
     own = [spec.parent, job.dump.parent] if isinstance(job, JudgeJob) else [spec.parent]
     given = entries(job.weights)

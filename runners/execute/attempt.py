@@ -86,5 +86,7 @@ class Attempt:
     def record_failure(self, failure: JobFailed, checks: Iterable[Check]) -> None:
         """It also ends each check that compares everything, since something was never recorded."""
         comparing_all = [check for check in self.cell.runnable if CHECK_SPECS[check].compares_all]
-        self.measurement.add(unmeasured([*checks, *comparing_all], failure.status, str(failure)))
+        self.measurement.add(
+            unmeasured([*checks, *comparing_all], failure.status, str(failure), failure.asides)
+        )
         self.measurement.failed_log = self.measurement.failed_log or failure.log

@@ -7,7 +7,7 @@ from typing import Any
 
 from runners.cell import Cell, Check
 from runners.execute.measurement import Measurement
-from runners.obstacles import Unjudged, with_way_out
+from runners.obstacles import Unjudged, way_out
 from runners.result import CellResult, CheckResult, Status
 
 _LOG_TAIL_LINES, _LOG_TAIL_BYTES = 30, 6000
@@ -54,7 +54,7 @@ def _with_ways_out(cell: Cell, results: list[CheckResult]) -> tuple[CheckResult,
     not_run = Status.UNJUDGED, Status.SKIP, Status.UNSUPPORTED
     judged = [result.check for result in results if result.status not in not_run]
     return tuple(
-        result.but(reason=with_way_out(result.reason, result.check, judged, cell.axes))
+        result.but(reason=result.reason.rstrip(".")).with_aside(way_out(result.check, judged, cell.axes))
         if result.status is Status.UNJUDGED
         else result
         for result in results

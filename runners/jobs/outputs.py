@@ -1,4 +1,4 @@
-"""What the jobs of a cell hand back to the executor. None of it needs torch."""
+"""What jobs hand back to the driver. None of it needs torch."""
 
 from pathlib import Path
 
@@ -69,3 +69,17 @@ class Verdicts(Record):
     without_dropout: bool = False
     has_nan_forward: bool = False  # a forward pass was not finite, and no overflow came before it
     stronger_run: StrongerRun | None = None
+
+
+class Crash(Record):
+    time: float
+    message: str
+    is_usage_error: bool
+
+
+def crash_file(spec: Path, rank: int) -> Path:
+    return spec.with_suffix(f".crash{rank}.json")
+
+
+def done_file(spec: Path, rank: int) -> Path:
+    return spec.with_suffix(f".done{rank}")

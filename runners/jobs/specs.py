@@ -1,9 +1,7 @@
 """The specs of the jobs: all that each is given."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
-
-from pydantic import Field
+from typing import Any, Literal
 
 from runners.base.records import Record
 from runners.cell import Backend, Cell, Device, Input, Model, Reload
@@ -13,6 +11,7 @@ from runners.traits import Traits
 
 
 class BaseJob(Record):
+    kind: str  # the worker has a line for each
     folder: Path  # where the job writes
 
 
@@ -130,21 +129,3 @@ class JudgeJob(CellJob):
     dump: Path
     unknown_loss: str | None = None  # why matrix cannot say whether a script's loss is right
     can_lower_clip: bool = False  # in another run
-
-
-Job = Annotated[
-    DescribeJob
-    | InputJob
-    | AdapterJob
-    | InspectJob
-    | CudaJob
-    | MiniatureJob
-    | RestateJob
-    | ReferenceJob
-    | RankJob
-    | HandoverJob
-    | ScriptJob
-    | ReplayJob
-    | JudgeJob,
-    Field(discriminator="kind"),
-]

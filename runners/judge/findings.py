@@ -27,6 +27,7 @@ class Finding:
     rule: str = ""  # the name of the limit
     subject: str = ""  # what was measured, such as "its gradient"
     is_of_update: bool = False  # a larger learning rate would lower its floor
+    aside: str = ""  # the part of `what` that only says how far off it is
     cause: Cause | None = None
 
     @property
@@ -99,6 +100,7 @@ def conclude(
         where="" if is_quiet else chosen.where,
         reason=chosen.what if failed else "",
         cause=chosen.cause if failed else None,
+        asides=(chosen.aside,) if failed and chosen.aside else (),
         largest_error=max(map(_bounded_error, failed), default=None),
         has_nan=any(math.isnan(bad.error) or not math.isfinite(bad.max_abs or 0) for bad in failed),
         ratios=_largest_ratios(findings),

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from runners.base.records import Record
 from runners.errors import UsageError
-from runners.jobs.endings import Crash, crash_file
+from runners.jobs.outputs import Crash, crash_file
 from runners.launch.client import python_command
 
 # Only these SLURM_ variables are passed to srun. The others describe the step that this process runs in, and

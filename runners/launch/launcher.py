@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from runners.base.processes import describe_exit
-from runners.jobs.endings import Crash, crash_file, done_file
+from runners.jobs.outputs import Crash, crash_file, done_file
 from runners.jobs.specs import BaseJob
 from runners.launch.client import ParentClient, Process
 from runners.launch.cluster import SpanningJob, share_out

@@ -1,6 +1,7 @@
 """Hooks that send the outputs of a model's modules to the sink."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -46,3 +47,16 @@ class Taps:
             self._fired.add(emit)
             with torch.no_grad():
                 emit(self._current[0], value, self._current[1])
+
+
+def match_taps(patterns: Mapping[str, str], names: Iterable[str]) -> dict[str, str]:
+    """Maps each of `names` that matches a pattern of a backend file's `taps` to its Hugging Face name.
+
+    A `*` matches one part of a dotted name. The matched parts fill the `*`s of the HF name in order.
+    """
+    matched = {}
+    for name in names:
+        for theirs, hf_name in patterns.items():
+            if match := re.fullmatch(re.escape(theirs).replace(r"\*", "([^.]+)"), name):
+                matched[name] = hf_name.replace("*", "{}").format(*match.groups())
+    return matched

@@ -13,7 +13,7 @@ import psutil
 from runners import worker
 from runners.base.processes import describe_exit
 from runners.confinement.process import TEMPORARY
-from runners.jobs.endings import Crash, crash_file
+from runners.jobs.outputs import Crash, crash_file
 from runners.launch.client import python_command
 from runners.launch.cluster import NodePlan
 from runners.launch.environment import hide_packages

@@ -11,8 +11,7 @@ from runners.backends.protocol import Setup
 from runners.models.batch import IGNORED, Microbatch, visible_positions
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
-from runners.observe.taps import Emit, Taps
-from runners.observe.user_taps import match_taps
+from runners.observe.taps import Emit, Taps, match_taps
 
 
 def blocked_positions(microbatch: Microbatch) -> Tensor | None:

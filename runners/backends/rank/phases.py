@@ -11,23 +11,7 @@ from runners.backends.rank.generating import roll_out
 from runners.backends.rank.weight_diffs import mismatches
 from runners.backends.spec import spec_of
 from runners.base.import_path import resolve
-from runners.declared.phases import (
-    CONTINUED,
-    DECODE,
-    EVERY_STEP,
-    EXPORTED,
-    EXPORTED_AGAIN,
-    FIRST_STEP,
-    FORWARD,
-    INITIAL,
-    MERGED,
-    RESCORED,
-    SYNCED,
-    TRAINED,
-    WEIGHTS_ONLY,
-    continued_phase,
-    step_phase,
-)
+from runners.declared import phases
 from runners.generation import Rollout, rollout_file
 from runners.jobs.outputs import BATCH
 from runners.jobs.specs import RankJob
@@ -67,41 +51,41 @@ class PhaseRunner:
             self._reload()
             return
         self._initial_weights()
-        if FORWARD in self.recorded or self._needs_forward_as_witness():
-            self._forward(self.recorded.get(FORWARD, ()))
-        if DECODE in self.recorded:
+        if phases.FORWARD in self.recorded or self._needs_forward_as_witness():
+            self._forward(self.recorded.get(phases.FORWARD, ()))
+        if phases.DECODE in self.recorded:
             self._decode()
-        for phase in map(step_phase, range(self.cell.num_steps)):
-            self._step(phase, {*self.recorded.get(EVERY_STEP, ()), *self.recorded.get(phase, ())})
-        if TRAINED in self.recorded:
-            self._record_weights(TRAINED, self.recorded[TRAINED])
+        for phase in map(phases.step_phase, range(self.cell.num_steps)):
+            self._step(phase, {*self.recorded.get(phases.EVERY_STEP, ()), *self.recorded.get(phase, ())})
+        if phases.TRAINED in self.recorded:
+            self._record_weights(phases.TRAINED, self.recorded[phases.TRAINED])
             if self.cell.backend.export and not self.cell.model.adapter:
-                with self._phase(EXPORTED_AGAIN, {Kind.WEIGHT}) as sink:
+                with self._phase(phases.EXPORTED_AGAIN, {Kind.WEIGHT}) as sink:
                     sink.extend(Kind.WEIGHT, self._export())
         if self.cell.saves_and_reloads:
             self.job.checkpoint.mkdir(exist_ok=True)
             self.engine.save(self.job.checkpoint)
             self._continue()
         # A merged model cannot be saved with its adapter, or train any further.
-        if TRAINED in self.recorded and self.cell.model.adapter:
+        if phases.TRAINED in self.recorded and self.cell.model.adapter:
             self._record_merged()
 
     def _initial_weights(self) -> None:
-        if INITIAL in self.recorded:
-            with self._phase(INITIAL) as sink:
+        if phases.INITIAL in self.recorded:
+            with self._phase(phases.INITIAL) as sink:
                 sink.pieces += mismatches(self.engine.weights(), self.setup.source)
         elif self.cell.layout.splits_weights:
-            with self._phase(INITIAL, outlined={Kind.WEIGHT}) as sink:
+            with self._phase(phases.INITIAL, outlined={Kind.WEIGHT}) as sink:
                 self._outline_weights(sink, Kind.WEIGHT)
                 self._reports_weights = bool(sink.pieces)
         # An export that keeps its first result shows only if it is also called before training.
         # One that merges an adapter may leave a model that cannot train, so it is called only at the end.
         if (
             self.cell.backend.export
-            and self.recorded.keys() & {INITIAL, TRAINED}
+            and self.recorded.keys() & {phases.INITIAL, phases.TRAINED}
             and not self.cell.model.adapter
         ):
-            with self._phase(EXPORTED) as sink:
+            with self._phase(phases.EXPORTED) as sink:
                 sink.pieces += mismatches(self._export(), self.setup.source)
 
     def _outline_weights(self, sink: Sink, kind: Kind) -> None:
@@ -115,7 +99,7 @@ class PhaseRunner:
     def _needs_forward_as_witness(self) -> bool:
         if self.cell.num_steps:
             return self.cell.layout.splits_weights and not self._reports_weights
-        if DECODE in self.recorded:  # it witnesses the dtype itself
+        if phases.DECODE in self.recorded:  # it witnesses the dtype itself
             return False
         # On a real checkpoint, a pass would cost far more than the check of the weights that was asked for.
         return self.cell.model.miniature
@@ -130,24 +114,27 @@ class PhaseRunner:
         merge = self._export if self.cell.backend.export else getattr(self.engine, "merged_weights", None)
         if not merge:
             return
-        with self._phase(MERGED, {Kind.WEIGHT, Kind.MASTER}) as sink:
+        with self._phase(phases.MERGED, {Kind.WEIGHT, Kind.MASTER}) as sink:
             sink.extend(Kind.MASTER, self.engine.weights(master=True))
             sink.extend(Kind.WEIGHT, merge())
 
     def _forward(self, kinds: Collection[Kind]) -> None:
-        with self._phase(FORWARD, kinds, self._outlined_by_token(Kind.LOGITS)) as sink, torch.no_grad():
+        with (
+            self._phase(phases.FORWARD, kinds, self._outlined_by_token(Kind.LOGITS)) as sink,
+            torch.no_grad(),
+        ):
             self.engine.forward(self.setup.batch, sink)
             if self.long_row:
                 with sink.numbering_from(self.setup.batch.num_tokens):
                     self.engine.forward(self.long_row, sink)
 
     def _decode(self) -> None:
-        rollout = self._generate(DECODE)
+        rollout = self._generate(phases.DECODE)
         if self.job.update:
             self.engine.update_weights(self.job.update)
-            scored_batch(self._generate(SYNCED)).write(self.job.folder / BATCH)
+            scored_batch(self._generate(phases.SYNCED)).write(self.job.folder / BATCH)
         elif "forward" in spec_of(self.cell.backend).methods:
-            with self._phase(RESCORED, {Kind.LOGITS}) as sink, torch.no_grad():
+            with self._phase(phases.RESCORED, {Kind.LOGITS}) as sink, torch.no_grad():
                 self.engine.forward(scored_batch(rollout), sink)
 
     def _generate(self, phase: str) -> Rollout:
@@ -155,13 +142,13 @@ class PhaseRunner:
         with self._phase(phase) as sink, torch.no_grad():
             rollout = roll_out(self.engine, request, self.setup.traits.vocab_size, sink)
             rollout.write(rollout_file(self.job.folder, phase))
-            if phase == SYNCED and self._reports_weights:
+            if phase == phases.SYNCED and self._reports_weights:
                 sink.pieces += mismatches(self.engine.weights(), open_source(self.cell, self.job.update))
         return rollout
 
     def _step(self, phase: str, kinds: Collection[Kind]) -> None:
-        outlined = self._outlined_by_token(Kind.TOKEN_LOSS) if phase == FIRST_STEP else set()
-        if phase == FIRST_STEP and self.cell.layout.zero:
+        outlined = self._outlined_by_token(Kind.TOKEN_LOSS) if phase == phases.FIRST_STEP else set()
+        if phase == phases.FIRST_STEP and self.cell.layout.zero:
             outlined.add(Kind.MASTER)
         with self._phase(phase, kinds, outlined) as sink:
             self.engine.train_step(self.setup.batch, sink)
@@ -187,7 +174,7 @@ class PhaseRunner:
 
     def _continue(self) -> None:
         for step in range(_num_continued_steps(self.job)):
-            self._step(continued_phase(step), self.recorded[CONTINUED])
+            self._step(phases.continued_phase(step), self.recorded[phases.CONTINUED])
 
     def _reload(self) -> None:
         source = self.setup.source
@@ -199,14 +186,14 @@ class PhaseRunner:
                     f"{piece.name} is not NaN before the load. Build the model from setup.source."
                 )
         self.engine.load(self.job.checkpoint)
-        self._record_weights(INITIAL, {Kind.WEIGHT})
+        self._record_weights(phases.INITIAL, {Kind.WEIGHT})
         self._forward({Kind.LOGITS})
         self._continue()
         # The steps have moved the masters, so they are stale unless this load refreshes them.
         if load_weights := getattr(self.engine, "load_weights", None):
             with suppress(NotImplementedError):
                 load_weights(self.job.checkpoint)
-                self._record_weights(WEIGHTS_ONLY, {Kind.WEIGHT, Kind.MASTER})
+                self._record_weights(phases.WEIGHTS_ONLY, {Kind.WEIGHT, Kind.MASTER})
 
     @contextmanager
     def _phase(
@@ -214,7 +201,7 @@ class PhaseRunner:
     ) -> Iterator[Sink]:
         print(f"matrix: phase {name}", flush=True)
         sink = Sink({Kind.ROUTING, *kinds}, outlined)
-        counts = name in (FORWARD, DECODE, FIRST_STEP) and not self.job.reload
+        counts = name in (phases.FORWARD, phases.DECODE, phases.FIRST_STEP) and not self.job.reload
         with self.trace.counting_products(self.cell, name, sink) if counts else nullcontext():
             yield sink
         self.trace.save_phase(name, sink)
@@ -225,11 +212,11 @@ def _planned_steps(job: RankJob) -> Iterator[RankStep]:
     recipe, num_steps = job.cell.recipe, job.cell.num_steps
     if not job.reload:
         for number in range(num_steps):
-            yield RankStep(phase=step_phase(number), rate=recipe.rate(number), clip=job.clip)
+            yield RankStep(phase=phases.step_phase(number), rate=recipe.rate(number), clip=job.clip)
     starts_afresh = job.reload and not job.reload.restores_optimizer
     for number in range(_num_continued_steps(job)):
         rate = recipe.rate(0 if starts_afresh else num_steps + number)
-        yield RankStep(phase=continued_phase(number), rate=rate, clip=job.clip)
+        yield RankStep(phase=phases.continued_phase(number), rate=rate, clip=job.clip)
 
 
 def _num_continued_steps(job: RankJob) -> int:

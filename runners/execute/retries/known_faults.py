@@ -148,8 +148,8 @@ def _run_controls(cell: Cell, faults: Mapping[Check, Sequence[KnownFault]], meas
 def _still_wrong(first: CheckResult, again: CheckResult, fault: KnownFault) -> CheckResult:
     avoided = f"with the known fault avoided ({fault.reason})"
     if first.status is Status.FAIL and not again.status.measured:
-        return first.but(reason=f"{first.reason}; {avoided}, it is {again.status}: {again.reason}")
-    return again.but(reason=f"{again.reason}; {avoided}")
+        return first.with_aside(f"; {avoided}, it is {again.status}: {again.reason}")
+    return again.with_aside(f"; {avoided}")
 
 
 def _blamed(result: CheckResult, faults: Sequence[KnownFault]) -> CheckResult:

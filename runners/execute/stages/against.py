@@ -14,7 +14,7 @@ def run(attempt: Attempt, record_traces: Callable[[Attempt], None]) -> None:
     for result in twin.measurement.results.values():
         if not result.status.measured:
             reason = f"{result.reason} (on {twin.cell.backend.name}, which the cell is held against)"
-            raise JobFailed(result.status, reason, twin.measurement.failed_log)
+            raise JobFailed(result.status, reason, twin.measurement.failed_log, result.asides)
     attempt.traces |= {of_twin(name): folder for name, folder in twin.traces.items()}
 
 

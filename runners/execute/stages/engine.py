@@ -80,5 +80,5 @@ def run_reload(attempt: Attempt) -> None:
     except JobFailed as failure:
         # The backend chose this layout, so the user may never have asked for it.
         reason = f"{failure} (while reloading into {reload.layout.name}; reload_layout= picks another)"
-        raise JobFailed(failure.status, reason, failure.log) from None
+        raise JobFailed(failure.status, reason, failure.log, failure.asides) from None
     attempt.traces[RELOAD] = job.folder

@@ -29,7 +29,7 @@ def run(attempt: Attempt) -> None:
         attempt.launch("sampler", sampler, engine_site(sampler.cell, attempt.bench.site), 1)
     except JobFailed as failure:
         reason = f"{failure} (in the sampler {sampler.cell.backend.name})"
-        raise JobFailed(failure.status, reason, failure.log) from None
+        raise JobFailed(failure.status, reason, failure.log, failure.asides) from None
     rescore = trainer.but(
         folder=attempt.work / RESCORE, cell=cell.scorer_cell, weights=handover, batch=sampler.folder / BATCH
     )

@@ -10,14 +10,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from runners.declared.phases import (
-    FIRST_STEP,
-    FORWARD,
-    INITIAL,
-    TRAINED,
-    WEIGHTS_ONLY,
-    continued_phase,
-)
+from runners.declared import phases
 from runners.declared.runs import RELOAD
 from runners.judge.assemble import Malformed
 from runners.judge.compare.routing import read_routing, regrets
@@ -51,20 +44,21 @@ class _Reload:
         findings = list(self._compare_weights())
         if not failures(findings):
             findings += [*self._compare_behaviour(), *self._compare_weights_only()]
-        into = f"reloaded into {self.layout.name}"
-        # What contradicts this run's layout says nothing of the main run's.
-        return conclude(
-            "reload", [replace(found, what=f"{into}: {found.what}", cause=None) for found in findings]
-        )
+        into = f"reloaded into {self.layout.name}: "
+        # What contradicts this run's layout says nothing of the main run's, so the cause is dropped.
+        reworded = [
+            replace(one, what=into + one.what, aside=into + one.aside, cause=None) for one in findings
+        ]
+        return conclude("reload", reworded)
 
     def _compare_weights(self) -> Iterator[Finding]:
-        evidence, loaded = self.evidence, self.trace.open(INITIAL)
+        evidence, loaded = self.evidence, self.trace.open(phases.INITIAL)
         split = SplitCheck(evidence.traits, self.layout)
-        source, reported = evidence.source, evidence.ranks(TRAINED).names(Kind.WEIGHT)
+        source, reported = evidence.source, evidence.ranks(phases.TRAINED).names(Kind.WEIGHT)
         self.saved |= {name: source.read(name) for name in source.buffers}
         for name in [*source.shapes, *(name for name in source.buffers if name in reported)]:
             try:
-                saved = evidence.parameter(evidence.ranks(TRAINED), Kind.WEIGHT, name)
+                saved = evidence.parameter(evidence.ranks(phases.TRAINED), Kind.WEIGHT, name)
                 restored = evidence.parameter(loaded, Kind.WEIGHT, name, saved.values)
             except Malformed as problem:
                 yield broken(name, problem)
@@ -88,7 +82,10 @@ class _Reload:
     def _compare_behaviour(self) -> Iterator[Finding]:
         evidence = self.evidence
         save_checkpoint(self.cell.model, self.saved, self.export)
-        recordings = {FORWARD: self.trace.open(FORWARD), FIRST_STEP: self.trace.recording(continued_phase(0))}
+        recordings = {
+            phases.FORWARD: self.trace.open(phases.FORWARD),
+            phases.FIRST_STEP: self.trace.recording(phases.continued_phase(0)),
+        }
         follow = {}
         for phase, recording in recordings.items():
             follow[phase], problems = read_routing(self.cell, recording, evidence.batch.num_tokens)
@@ -103,9 +100,9 @@ class _Reload:
         reference = comparison.run(follow)
         del comparison
         comparer = evidence.comparer("reload", reference)
-        logits = recordings[FORWARD].pieces(Kind.LOGITS)
+        logits = recordings[phases.FORWARD].pieces(Kind.LOGITS)
         yield from comparer.by_token(
-            evidence.traits.anatomy.head, (FORWARD, Kind.LOGITS, ""), logits, self.layout.tp
+            evidence.traits.anatomy.head, (phases.FORWARD, Kind.LOGITS, ""), logits, self.layout.tp
         )
         for phase, routing in follow.items():
             yield from failures(regrets(self.cell, reference, phase, routing))
@@ -118,13 +115,13 @@ class _Reload:
         evidence = self.evidence
         routing, _ = read_routing(self.cell, step.recording, evidence.batch.num_tokens)
         comparison = evidence.compare(self.cell, evidence.source, evidence.batch)
-        return comparison.at(step.before, FIRST_STEP, routing)
+        return comparison.at(step.before, phases.FIRST_STEP, routing)
 
     def _compare_weights_only(self) -> Iterator[Finding]:
         """Stale masters would overwrite the loaded weights in the next step."""
-        if not self.trace.has(WEIGHTS_ONLY):
+        if not self.trace.has(phases.WEIGHTS_ONLY):
             return
-        loaded = self.trace.open(WEIGHTS_ONLY)
+        loaded = self.trace.open(phases.WEIGHTS_ONLY)
         source = self.evidence.source
         for kind, name in [
             *((Kind.WEIGHT, n) for n in source.shapes),

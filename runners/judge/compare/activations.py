@@ -130,12 +130,12 @@ class Comparer:
         rule: str,
         is_relative: bool = False,
     ) -> Finding:
-        what = f"{subject}: {error / floor:.3g} times the floor"
+        what = aside = f"{subject}: {error / floor:.3g} times the floor"
         if not math.isfinite(errors.max_abs):
             what = f"NaN or infinity in {subject}"
         limit = getattr(self.limits, rule)
         figures = error, floor, limit, errors.max_abs, errors.mean_abs
-        return Finding(where, what, *figures, is_relative, rule, subject)
+        return Finding(where, what, *figures, is_relative, rule, subject, aside=aside)
 
     def within_tolerance(self, where: str, values: Tensor, truth: Tensor) -> list[Finding]:
         if not self.tolerance:

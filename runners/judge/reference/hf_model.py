@@ -33,8 +33,7 @@ from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.observe.sink import Sink
-from runners.observe.taps import Emit, Taps
-from runners.observe.user_taps import match_taps
+from runners.observe.taps import Emit, Taps, match_taps
 
 # Microbatches are kept small so that the floor accumulates its gradients, and therefore rounds them, about as
 # often as an engine does.

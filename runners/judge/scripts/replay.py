@@ -15,16 +15,9 @@ from runners.jobs.reference import ReferenceSpec
 from runners.jobs.specs import ReferenceJob, ReplayJob
 from runners.judge.assemble import whole
 from runners.judge.reference.job import write_reference
+from runners.judge.scripts import script_steps
 from runners.judge.scripts.script_loss import why_unknown, with_recorded_gradients
-from runners.judge.scripts.script_steps import (
-    Steps,
-    clip_by_hand,
-    dropped_batches,
-    dropped_step_faults,
-    num_skipped,
-    static_scale,
-    unexplained_skip,
-)
+from runners.judge.scripts.script_steps import Steps
 from runners.notes import not_witnessed
 from runners.observe.pieces import Kind
 from runners.recipe import NO_CLIP, RECORDED
@@ -106,14 +99,14 @@ def _unfollowed(cell: Cell, steps: Steps, is_recorded: bool) -> Iterator[CheckRe
         )
         yield from _results(cell, lambda spec: spec.judges_training, Status.UNJUDGED, reason)
     for number, step in enumerate(steps):
-        if clip := clip_by_hand(cell, step):
+        if clip := script_steps.clip_by_hand(cell, step):
             reason = f"the truth cannot follow {clip}; it follows torch's clip_grad_norm_"
             yield from _results(cell, lambda spec: spec.judges_updates, Status.UNJUDGED, reason)
             if not number:
                 yield from _results(cell, lambda spec: spec.name == "grads", Status.UNJUDGED, reason)
     # Larger rates than the script's own can make a gradient jump.
-    if not (cell.recipe.is_raised or any(dropped_step_faults(cell, steps))) and (
-        doubt := dropped_batches(steps) or unexplained_skip(steps)
+    if not (cell.recipe.is_raised or any(script_steps.dropped_step_faults(cell, steps))) and (
+        doubt := script_steps.dropped_batches(steps) or script_steps.unexplained_skip(steps)
     ):
         yield from _results(cell, lambda spec: spec.judges_updates, Status.UNJUDGED, doubt)
 
@@ -124,7 +117,7 @@ def _with_training(cell: Cell, steps: Steps) -> Cell:
     recipe = next((group.recipe for group in first.groups or () if group.recipe), cell.recipe).but(
         rate_factor=1.0, decay_factor=1.0
     )
-    loss_scale = first.loss_scale * (static_scale(first) if cell.dtype.name == "fp16" else 1)
+    loss_scale = first.loss_scale * (script_steps.static_scale(first) if cell.dtype.name == "fp16" else 1)
     clip = first.clip
     recipe = recipe.but(rates=tuple(abs(step.rate) for step in steps), clip=0.0 if clip >= NO_CLIP else clip)
     objective, coefficient = cell.objective, max(rank.balancing_coefficient for rank in steps[0].ranks)
@@ -158,7 +151,7 @@ def _notes(planned: Cell, cell: Cell, held: HeldModel, steps: Steps) -> Iterator
     frozen = [key for key, parameter in parameters.parameters.items() if not parameter.trains]
     if frozen and not (held.adapter or cell.backend.frozen):
         yield f"{name} freezes {len(frozen)} of the parameters, starting with {frozen[0]}."
-    if count := num_skipped(steps):
+    if count := script_steps.num_skipped(steps):
         yield f"{name} skipped {count} of its steps, in which the gradient was not finite."
     if planned.objective.function == RECORDED:
         yield not_witnessed(name, "its loss, because `objective: recorded` takes its word for that")

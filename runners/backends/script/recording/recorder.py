@@ -17,16 +17,7 @@ from runners.backends.script.recording.step_loss import StepLoss
 from runners.backends.script.recording.trainer_settings import TrainerSettings
 from runners.backends.script.steps.stepping import Clipping, Stepper
 from runners.backends.script.wrapping import ours
-from runners.declared.phases import (
-    EVERY_STEP,
-    FIRST_STEP,
-    FORWARD,
-    INITIAL,
-    MERGED,
-    TRAINED,
-    UNTRAINED,
-    step_phase,
-)
+from runners.declared import phases
 from runners.errors import UsageError
 from runners.jobs.specs import ScriptJob
 from runners.models.batch import IGNORED
@@ -96,9 +87,11 @@ class Recorder:
             return _OF_A_STEP
         if not self._counting:
             self._counting = ExitStack()
-            self._counting.enter_context(self.trace.counting_products(self._cell, FIRST_STEP, Sink(())))
+            self._counting.enter_context(
+                self.trace.counting_products(self._cell, phases.FIRST_STEP, Sink(()))
+            )
         self._require_room(num_positions + sum(forward.inputs.ids.numel() for forward in self.watch.passes))
-        return {*_OF_A_STEP, *self._cell.recorded.get(FORWARD, ())}
+        return {*_OF_A_STEP, *self._cell.recorded.get(phases.FORWARD, ())}
 
     def _require_room(self, num_tokens: int) -> None:
         traits, num_ranks = self._cell.model.traits, self._cell.layout.num_ranks
@@ -197,9 +190,9 @@ class Recorder:
         sink.pieces += mismatches(
             model.weights(stepper), source, unchecked=() if self._cell.model.adapter else held.adapter_shapes
         )
-        self.trace.save_phase(INITIAL, sink)
-        masters = model.masters(stepper) if EVERY_STEP in self._cell.recorded else ()
-        self.trace.save_pieces(UNTRAINED, {Kind.WEIGHT: adapter, Kind.MASTER: masters})
+        self.trace.save_phase(phases.INITIAL, sink)
+        masters = model.masters(stepper) if phases.EVERY_STEP in self._cell.recorded else ()
+        self.trace.save_pieces(phases.UNTRAINED, {Kind.WEIGHT: adapter, Kind.MASTER: masters})
 
     @ours
     def close_step(self) -> None:
@@ -214,25 +207,25 @@ class Recorder:
         self._forget_step()
         if step.clipping.norm is not None:
             step.sink.grad_norm(step.clipping.norm)
-        if EVERY_STEP in recorded or (not number and self._cell.layout.zero):
+        if phases.EVERY_STEP in recorded or (not number and self._cell.layout.zero):
             step.sink.extend(Kind.MASTER, self.model.masters(step.stepper))
         by_token = _joined(step.passes)
         step.sink.pieces += [(kind, piece) for kind, piece in by_token if kind in _OF_A_STEP]
-        self.trace.save_phase(step_phase(number), step.sink)
+        self.trace.save_phase(phases.step_phase(number), step.sink)
         if not number and self._counting:
             self._counting.close()
             forward = Sink(())
             forward.pieces += [(kind, piece) for kind, piece in by_token if kind not in _OF_THE_LOSS]
-            self.trace.save_phase(FORWARD, forward)
+            self.trace.save_phase(phases.FORWARD, forward)
         steps = (*self.trace.record.steps, self._describe_step(step, shape, has_whole_gradient))
         self.trace.update(steps=steps, had_noise=self.watch.had_noise)
         self._skipped_scales, self._num_dropped_nan_passes, self._num_dropped_batches = [], 0, 0
-        if self.is_done and TRAINED in recorded:
+        if self.is_done and phases.TRAINED in recorded:
             weights, masters = self.model.weights(step.stepper), self.model.masters(step.stepper)
-            self.trace.save_pieces(TRAINED, {Kind.WEIGHT: weights, Kind.MASTER: masters})
+            self.trace.save_pieces(phases.TRAINED, {Kind.WEIGHT: weights, Kind.MASTER: masters})
             script = self._cell.backend.script
             if script and calls_merge(script) and (merged := self.model.merged(step.stepper)):
-                self.trace.save_pieces(MERGED, {Kind.WEIGHT: merged})
+                self.trace.save_pieces(phases.MERGED, {Kind.WEIGHT: merged})
         self._on_step()
 
     def _describe_step(self, step: _OpenStep, shape: LossShape, has_whole_gradient: bool) -> RankStep:
@@ -240,7 +233,7 @@ class Recorder:
         if coefficient is None:
             coefficient = getattr(passes[0].model.config, "router_aux_loss_coef", None) or 0.0
         return RankStep(
-            phase=step_phase(len(self.trace.record.steps)),
+            phase=phases.step_phase(len(self.trace.record.steps)),
             rate=max((group.rate for group in step.groups), default=0.0),
             rows=[
                 row

@@ -7,12 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from runners.backends.script.passes.loss_gradient import (
-    PassLoss,
-    has_16_bit_values,
-    reaches_weights,
-    shape_of,
-)
+from runners.backends.script.passes import loss_gradient
 from runners.backends.script.passes.watch import Pass
 from runners.trace.records import LossShape, loss_tolerance
 
@@ -33,18 +28,16 @@ class StepLoss:
                 self.num_not_finite += math.isnan(value) or (
                     math.isinf(value) and loss.dtype != torch.float16
                 )
-        roots, barriers = (
-            [loss.grad_fn for loss in losses],
-            [node for one in passes for node in one.outputs.nodes],
-        )
-        self.has_bypass |= reaches_weights(roots, barriers)
-        self.is_rounded |= has_16_bit_values(roots, barriers)
+        roots = [loss.grad_fn for loss in losses]
+        barriers = [node for one in passes for node in one.outputs.nodes]
+        self.has_bypass |= loss_gradient.reaches_weights(roots, barriers)
+        self.is_rounded |= loss_gradient.has_16_bit_values(roots, barriers)
 
     def read_shape(self, passes: Sequence[Pass], dtype: torch.dtype, loss_scale: float) -> LossShape:
         """This also puts the gradient at each pass's logits into that pass's sink."""
-        losses = [PassLoss.of(one.outputs, one.targets) for one in passes]
+        losses = [loss_gradient.PassLoss.of(one.outputs, one.targets) for one in passes]
         value = None if any(one.balances for one in passes) else self.value
-        shape = shape_of(losses, value, dtype, self.is_rounded)
+        shape = loss_gradient.shape_of(losses, value, dtype, self.is_rounded)
         for one, loss in zip(passes, losses, strict=True):
             if loss:
                 loss.report(one.sink, one.inputs.tokens, shape, loss_scale)
