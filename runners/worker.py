@@ -13,7 +13,7 @@ import time
 import traceback
 from operator import or_
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Discriminator, TypeAdapter
 
@@ -43,9 +43,8 @@ _MODULES: dict[type[specs.BaseJob], str] = {
     specs.ReplayJob: "runners.judge.scripts.replay",
     specs.JudgeJob: "runners.judge.verdicts",
 }
-_JOB: TypeAdapter[specs.BaseJob] = TypeAdapter(
-    Annotated[functools.reduce(or_, _MODULES), Discriminator("kind")]
-)
+_ANY_SPEC: Any = Annotated[functools.reduce(or_, _MODULES), Discriminator("kind")]
+_JOB: TypeAdapter[specs.BaseJob] = TypeAdapter(_ANY_SPEC)
 
 
 def main(spec: Path) -> int:

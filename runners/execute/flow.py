@@ -20,8 +20,11 @@ class Stage:
     run: str | None = None  # it serves only the checks that name this run; None: it serves all
     is_for_the_judge: bool = False  # it is left out where only the traces are wanted
 
-    def serves(self, check: Check) -> bool:
-        return self.run is None or self.run in CHECK_SPECS[check].runs
+    def serves(self, check: Check, cell: Cell) -> bool:
+        spec = CHECK_SPECS[check]
+        if self.run is None or self.run in spec.runs:
+            return True
+        return spec.compares_all and bool(cell.checks_that_need(self.run))
 
 
 def _run_against(attempt: Attempt) -> None:
@@ -72,7 +75,7 @@ def _stages_of(cell: Cell) -> Sequence[Stage]:
 def _go_through(stages: Sequence[Stage], attempt: Attempt) -> None:
     """A stage that fails costs only the checks that it serves."""
     for stage in stages:
-        served = [check for check in attempt.open_checks if stage.serves(check)]
+        served = [check for check in attempt.open_checks if stage.serves(check, attempt.cell)]
         if not served:
             continue
         try:

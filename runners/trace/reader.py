@@ -82,6 +82,11 @@ class Trace:
         return self.first.given_batch or self._steps[FIRST_STEP].batch
 
     @property
+    def obstacle(self) -> str | None:
+        """What a script did that the truth cannot follow at all."""
+        return next(filter(None, (rank.obstacle for rank in self.ranks)), None)
+
+    @property
     def had_noise(self) -> bool:
         return any(rank.had_noise for rank in self.ranks)
 
@@ -97,6 +102,9 @@ class Trace:
     def has(self, phase: str) -> bool:
         """Whether every rank has ended this phase."""
         return has_ended(self._folder, phase, self.layout.num_ranks)
+
+    def has_on_first_rank(self, phase: str) -> bool:
+        return has_ended(self._folder, phase, 1)
 
     def recording(self, phase: str) -> Recording:
         """The phase's tensors. They stay in memory once they have been read."""

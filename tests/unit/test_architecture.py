@@ -38,6 +38,10 @@ def test_only_a_retry_knows_a_check():
 def test_the_judge_opens_a_runs_files_only_through_its_trace():
     paths = {"phase_file", "trace_file", "work_file", "rollout_file", "report_file", "has_ended"}
     assert not files_that_use(paths, "runners/judge", but="reference")
+    opening = {
+        path.name for path in (ROOT / "runners/judge").rglob("*.py") if "Recording.open" in path.read_text()
+    }
+    assert opening == {"tensors.py"}  # which opens the reference's own
 
 
 def test_a_reference_gets_nothing_of_a_cell_but_its_key():

@@ -14,7 +14,7 @@ from runners.models.checkpoint.files import fingerprint
 def prepare_weights(attempt: Attempt) -> None:
     """Draws a miniature's weights, or copies a checkpoint that a loader could not read as it is."""
     model, seed = attempt.cell.model, attempt.cell.seed
-    key = model.config, files_of(model)
+    key = model.config, files_of(model.but(adapter=None))
     if model.miniature:
         attempt.weights = attempt.cached(
             "miniature", (key, seed), lambda folder: MiniatureJob(folder=folder, model=model, seed=seed)

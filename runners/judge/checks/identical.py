@@ -58,6 +58,8 @@ def _unrecorded(evidence: Evidence) -> str | None:
     assert asked
     needed = [*map(phases.step_phase, range(asked.num_steps)), *asked.recorded.keys() & {phases.TRAINED}]
     for cell, run in ((evidence.cell, MAIN), (asked, of_twin(MAIN))):
+        if obstacle := evidence.traces[run].obstacle:
+            return f"{cell.backend.name} was stopped at {obstacle}, so it cannot be compared"
         for phase in needed:
             if not evidence.traces[run].has(phase):
                 return f"{cell.backend.name} ended before the phase {phase}, so that cannot be compared"
@@ -87,8 +89,7 @@ class _Search:
                 if len(recordings) == 2:
                     if ours.has_rollout(phase) and theirs.has_rollout(phase):
                         yield from self._rollouts(when, ours.rollout(phase), theirs.rollout(phase))
-                    cause = Cause.FORWARD_DIFFERS if run == MAIN and phase in _BEFORE_TRAINING else None
-                    yield from (replace(found, cause=cause) for found in self._phase(when, *recordings))
+                    yield from self._phase(when, *recordings, run == MAIN and phase in _BEFORE_TRAINING)
                 elif recordings and any(map(recordings[0].names, _NOUNS)):
                     self._note(f"the phase {phase}", "only one of the two has it")
 
@@ -114,13 +115,15 @@ class _Search:
                 yield broken(f"prompt {number}, new token {first}", what)
             yield Finding("", "", 0.0, max_abs=0.0)
 
-    def _phase(self, when: str, ours: Recording, theirs: Recording) -> Iterator[Finding]:
+    def _phase(self, when: str, ours: Recording, theirs: Recording, is_untrained: bool) -> Iterator[Finding]:
         for kind, noun in _NOUNS.items():
+            cause = Cause.FORWARD_DIFFERS if is_untrained or kind in (Kind.LAYER, Kind.LOGITS) else None
             for name in self._in_order(kind, [*ours.names(kind), *theirs.names(kind)]):
                 where = name or (self.evidence.traits.anatomy.head if kind is Kind.LOGITS else noun)
                 one, other = ours.pieces(kind, name), theirs.pieces(kind, name)
                 if one and other:
-                    yield self._tensor(where, f"{when}, its {noun}" if name else f"{when}, it", one, other)
+                    subject = f"{when}, its {noun}" if name else f"{when}, it"
+                    yield replace(self._tensor(where, subject, one, other), cause=cause)
                 elif kind in _OPTIONAL or name in self.evidence.source.buffers:
                     self._note(f"every {noun}", "only one of the two reports some")
                 else:

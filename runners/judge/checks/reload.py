@@ -84,7 +84,7 @@ class _Reload:
         save_checkpoint(self.cell.model, self.saved, self.export)
         recordings = {
             phases.FORWARD: self.trace.open(phases.FORWARD),
-            phases.FIRST_STEP: self.trace.recording(phases.continued_phase(0)),
+            phases.FIRST_STEP: self.trace.open(phases.continued_phase(0)),
         }
         follow = {}
         for phase, recording in recordings.items():
@@ -119,7 +119,7 @@ class _Reload:
 
     def _compare_weights_only(self) -> Iterator[Finding]:
         """Stale masters would overwrite the loaded weights in the next step."""
-        if not self.trace.has(phases.WEIGHTS_ONLY):
+        if not self.trace.has_on_first_rank(phases.WEIGHTS_ONLY):
             return
         loaded = self.trace.open(phases.WEIGHTS_ONLY)
         source = self.evidence.source

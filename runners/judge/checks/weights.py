@@ -6,7 +6,7 @@ from runners.declared.phases import EXPORTED, INITIAL
 from runners.judge.assemble import Malformed, count_copies, require_coverage
 from runners.judge.compare.split import SplitCheck, unexpected_names
 from runners.judge.evidence import Evidence
-from runners.judge.findings import Finding, broken, conclude
+from runners.judge.findings import Finding, broken, conclude, contradiction
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.result import CheckResult, Status
@@ -41,7 +41,7 @@ def _weight_findings(
         try:
             require_coverage(copies := count_copies(pieces, shape))
         except Malformed as problem:
-            yield broken(name, f"{prefix}{problem}")
+            yield contradiction(name, str(problem)) if split else broken(name, f"{prefix}{problem}")
             continue
         for rank, piece in pieces:
             largest = piece.tensor[(0,) * len(shape)].item()

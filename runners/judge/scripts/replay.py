@@ -32,10 +32,9 @@ def run(job: ReplayJob) -> None:
 
 def _replay(job: ReplayJob, trace: Trace) -> Replayed:
     cell, held = job.cell, trace.first.model
-    for rank in trace.ranks:
-        if rank.obstacle:
-            reason = f"the truth cannot follow {rank.obstacle}"
-            return Replayed(cell=cell, results=unmeasured(cell.runnable, Status.UNJUDGED, reason))
+    if trace.obstacle:
+        reason = f"the truth cannot follow {trace.obstacle}"
+        return Replayed(cell=cell, results=unmeasured(cell.runnable, Status.UNJUDGED, reason))
     assert held
     _require_testable_data(trace.steps)
     unknown_loss = why_unknown(cell, trace) if cell.num_steps and not cell.objective.function else None

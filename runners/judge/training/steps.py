@@ -43,7 +43,7 @@ class Step:
     def __init__(self, evidence: Evidence, trace: Trace, phase: str, before: Mapping[str, Tensor]) -> None:
         self.evidence = evidence
         self.traced = trace.step(phase)
-        self.recording = trace.recording(phase)
+        self.recording = evidence.ranks(phase) if trace is evidence.trace else trace.open(phase)
         self.before = before  # the master weights
         self.rate = self.traced.rate
         self.clip = self.traced.first.clip

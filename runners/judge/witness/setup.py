@@ -12,7 +12,7 @@ from runners.declared.phases import DECODE, FIRST_STEP, FORWARD, INITIAL
 from runners.judge.assemble import Malformed, count_copies
 from runners.judge.compare.split import SplitCheck, optimizer_is_split, too_many_copies
 from runners.judge.evidence import Evidence
-from runners.judge.findings import Finding, broken
+from runners.judge.findings import Finding, broken, contradiction
 from runners.judge.witness.data_faults import data_faults
 from runners.models.training.token_weights import microbatch_tokens
 from runners.observe.pieces import Kind
@@ -90,7 +90,10 @@ def _weights(evidence: Evidence) -> Iterator[Finding]:
     split = SplitCheck(evidence.traits, layout)
     for name, shape in evidence.source.shapes.items():
         if pieces := recording.pieces(kind, name):
-            yield from split.parameter(name, pieces, int(count_copies(pieces, shape).max()))
+            try:
+                yield from split.parameter(name, pieces, int(count_copies(pieces, shape).max()))
+            except Malformed as problem:
+                yield contradiction(name, str(problem))
     yield from split.stages()
 
 
