@@ -89,7 +89,7 @@ class _Search:
                 if len(recordings) == 2:
                     if ours.has_rollout(phase) and theirs.has_rollout(phase):
                         yield from self._rollouts(when, ours.rollout(phase), theirs.rollout(phase))
-                    yield from self._phase(when, *recordings, run == MAIN and phase in _BEFORE_TRAINING)
+                    yield from self._phase(when, run == MAIN and phase in _BEFORE_TRAINING, *recordings)
                 elif recordings and any(map(recordings[0].names, _NOUNS)):
                     self._note(f"the phase {phase}", "only one of the two has it")
 
@@ -115,7 +115,7 @@ class _Search:
                 yield broken(f"prompt {number}, new token {first}", what)
             yield Finding("", "", 0.0, max_abs=0.0)
 
-    def _phase(self, when: str, ours: Recording, theirs: Recording, is_untrained: bool) -> Iterator[Finding]:
+    def _phase(self, when: str, is_untrained: bool, ours: Recording, theirs: Recording) -> Iterator[Finding]:
         for kind, noun in _NOUNS.items():
             cause = Cause.FORWARD_DIFFERS if is_untrained or kind in (Kind.LAYER, Kind.LOGITS) else None
             for name in self._in_order(kind, [*ours.names(kind), *theirs.names(kind)]):
