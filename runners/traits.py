@@ -78,7 +78,7 @@ class Traits(Record):
     num_heads: int
     num_kv_heads: int
     head_size: int
-    mlp_sizes: tuple[int, ...]
+    mlp_sizes: tuple[int, ...]  # the dense MLP's width, then the experts' where that differs
     vocab_size: int
     max_positions: int
     num_parameters: int

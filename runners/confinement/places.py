@@ -82,23 +82,20 @@ def usual_places(own: Iterable[Path], precious: Iterable[Path]) -> Places:
     # GPU drivers, MPS and MPI talk through files in these.
     drivers = ("/dev/mqueue", "/dev/hugepages", os.environ.get("CUDA_MPS_PIPE_DIRECTORY", "/tmp/nvidia-mps"))
     logs = filter(os.path.isfile, map(real, ("/dev/stdout", "/dev/stderr")))
-    existing = filter(os.path.exists, [*DEVICES, real(SHARED_MEMORY), *map(real, drivers), *logs])
+    existing = list(filter(os.path.exists, [*DEVICES, real(SHARED_MEMORY), *map(real, drivers), *logs]))
     shared = entries(SHARED_MEMORY) if os.access(SHARED_MEMORY, os.R_OK) else []
     precious = [*precious, *filter(os.path.isdir, shared)]
-    places = Places({}).opening([*existing, *map(real, own), *_made([*caches(), *opened()])])
+    folders = [*caches(), *opened()]
+    for folder in folders:
+        with suppress(OSError):  # the script could not make it later
+            folder.mkdir(parents=True, exist_ok=True)
+    places = Places({}).opening([*existing, *map(real, own), *filter(os.path.exists, folders)])
     return places.protecting(map(real, precious))
 
 
 def opened() -> list[Path]:
     """The folders that the user lets a script change."""
     return [real(folder) for folder in os.environ.get(WRITABLE, "").split(os.pathsep) if folder]
-
-
-def _made(folders: list[Path]) -> list[Path]:
-    for folder in folders:
-        with suppress(OSError):  # the script could not make it later
-            folder.mkdir(parents=True, exist_ok=True)
-    return list(filter(os.path.exists, folders))
 
 
 def shared_folders() -> list[Path]:

@@ -3,16 +3,14 @@
 import math
 import os
 import shutil
-import signal
 import socket
 import subprocess
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from runners.base.records import Record
 from runners.errors import UsageError
-from runners.jobs.outputs import Crash, crash_file
 from runners.launch.client import python_command
 
 # Only these SLURM_ variables are passed to srun. The others describe the step that this process runs in, and
@@ -45,54 +43,33 @@ def share_out(num_ranks: int, ranks_on_a_node: int, num_nodes: int) -> tuple[int
     return tuple(num_ranks // used + (node < num_ranks % used) for node in range(used))
 
 
-class SpanningJob:
-    def __init__(
-        self, spec: Path, logs: Sequence[Path], shares: tuple[int, ...], python: Path, env: Mapping[str, str]
-    ) -> None:
-        self.log = logs[0].with_name(f"{spec.stem}-nodes.log")
-        self._srun: subprocess.Popen[bytes] | None = None
-        try:
-            address = _first_node()
-        except UsageError as error:
-            # Recording the error as a crash of rank 0 fails this cell alone, and lets the run go on.
-            Crash(time=0, message=str(error), is_usage_error=True).write(crash_file(spec, 0))
-            return
-        plan = spec.with_suffix(".span.json")
-        NodePlan(spec=spec, logs=tuple(logs), shares=shares, address=address, port=_free_port()).write(plan)
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith("SLURM_") or name in _OF_THE_ALLOCATION
-        }
-        step = f"--nodes={len(shares)}", f"--ntasks={len(shares)}", "--ntasks-per-node=1", "--relative=0"
-        options = "--overlap", "--whole", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", "--label"
-        with self.log.open("ab") as log:
-            self._srun = subprocess.Popen(
-                ["srun", *step, *options, *python_command(python, "runners.starters.node"), str(plan)],
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-                env={**inherited, **env},
-                start_new_session=True,
-            )
-
-    @property
-    def exit_code(self) -> int | None:
-        return self._srun.poll() if self._srun else 1
-
-    def dump_stacks(self) -> None:
-        if self._srun:
-            self._srun.send_signal(signal.SIGUSR1)  # srun passes it on
-
-    def end(self) -> None:
-        """Sends SIGTERM first, on which srun ends the step on every node. SIGKILL gives it no chance to."""
-        if not self._srun:
-            return
-        self._srun.terminate()
+@contextmanager
+def running_on_nodes(
+    spec: Path, logs: Sequence[Path], shares: tuple[int, ...], python: Path, env: Mapping[str, str], log: Path
+) -> Iterator[subprocess.Popen[bytes]]:
+    """Yields the job's srun, which writes to `log`, and ends it after the block."""
+    plan = spec.with_suffix(".span.json")
+    NodePlan(spec=spec, logs=tuple(logs), shares=shares, address=_first_node(), port=_free_port()).write(plan)
+    kept = [name for name in os.environ if not name.startswith("SLURM_") or name in _OF_THE_ALLOCATION]
+    step = f"--nodes={len(shares)}", f"--ntasks={len(shares)}", "--ntasks-per-node=1", "--relative=0"
+    options = "--overlap", "--whole", "--cpu-bind=none", "--kill-on-bad-exit=1", "--export=ALL", "--label"
+    with log.open("ab") as output:
+        srun = subprocess.Popen(
+            ["srun", *step, *options, *python_command(python, "runners.starters.node"), str(plan)],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            env={name: os.environ[name] for name in kept} | dict(env),
+            start_new_session=True,
+        )
+    try:
+        yield srun
+    finally:
+        srun.terminate()  # srun then ends the step on every node. SIGKILL would give it no chance to
         with suppress(subprocess.TimeoutExpired):
-            self._srun.wait(timeout=30)
-        self._srun.kill()
-        self._srun.wait()
+            srun.wait(timeout=30)
+        srun.kill()
+        srun.wait()
 
 
 def _first_node() -> str:

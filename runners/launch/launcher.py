@@ -11,10 +11,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from runners.base.processes import describe_exit
+from runners.errors import UsageError
 from runners.jobs.outputs import Crash, crash_file, done_file
 from runners.jobs.specs import BaseJob
 from runners.launch.client import ParentClient, Process
-from runners.launch.cluster import SpanningJob, share_out
+from runners.launch.cluster import running_on_nodes, share_out
 from runners.launch.environment import job_environment
 from runners.launch.overlays import PROGRAMS, PipFailed, overlay
 from runners.launch.site import Site
@@ -155,25 +156,26 @@ class Launcher:
     ) -> float:
         env = job_environment(site.device, site.backend, site.env, spans_nodes=True)
         env |= self._overlay_environment(site)
+        log = logs[0].with_name(f"{spec.stem}-nodes.log")
         start = time.monotonic()
-        job = SpanningJob(spec, logs, shares, site.python, env)
         try:
-            while job.exit_code is None:
-                self.raise_if_stopped()
-                if time.monotonic() - start > timeout:
-                    job.dump_stacks()
-                    time.sleep(_SIGNAL_SECONDS)
-                    raise _out_of_time(spec, logs)
-                time.sleep(0.1)
-        finally:
-            job.end()
-        if job.exit_code == 0:
-            return time.monotonic() - start
+            with running_on_nodes(spec, logs, shares, site.python, env, log) as srun:
+                while srun.poll() is None:
+                    self.raise_if_stopped()
+                    if time.monotonic() - start > timeout:
+                        srun.send_signal(signal.SIGUSR1)  # srun passes it on, and the ranks dump their stacks
+                        time.sleep(_SIGNAL_SECONDS)
+                        raise _out_of_time(spec, logs)
+                    time.sleep(0.1)
+            if srun.returncode == 0:
+                return time.monotonic() - start
+            failure = JobFailed(Status.ERROR, f"{spec.stem}: a node failed; {log.name} says how", log)
+        except UsageError as error:  # Slurm's commands do not work here. That fails this cell alone
+            failure = JobFailed(Status.ERROR, str(error), logs[0])
         time.sleep(_SIGNAL_SECONDS)
         self.raise_if_stopped()
-        if crashed := {rank: Process() for rank in range(len(logs)) if crash_file(spec, rank).exists()}:
-            raise _first_failure(spec, crashed, logs)
-        raise JobFailed(Status.ERROR, f"{spec.stem}: a node failed; {job.log.name} says how", job.log)
+        crashed = {rank: Process() for rank in range(len(logs)) if crash_file(spec, rank).exists()}
+        raise _first_failure(spec, crashed, logs) if crashed else failure
 
     def _overlay_environment(self, site: Site) -> dict[str, str]:
         """Puts the backend's `pip` first on the search path. A failed install is tried once in a run."""
@@ -216,15 +218,14 @@ class Launcher:
 
 
 def _rank_env(site: Site, rank: int, num_ranks: int) -> dict[str, str]:
-    env = {
-        "RANK": rank,
-        "LOCAL_RANK": rank,
-        "WORLD_SIZE": num_ranks,
-        "LOCAL_WORLD_SIZE": num_ranks,
-        "MATRIX_THREADS": max(1, site.num_threads // num_ranks),
+    return {
+        "RANK": str(rank),
+        "LOCAL_RANK": str(rank),
+        "WORLD_SIZE": str(num_ranks),
+        "LOCAL_WORLD_SIZE": str(num_ranks),
+        "MATRIX_THREADS": str(max(1, site.num_threads // num_ranks)),
         "CUDA_VISIBLE_DEVICES": ",".join(site.gpus),
     }
-    return {name: str(value) for name, value in env.items()}
 
 
 def _out_of_time(spec: Path, logs: Sequence[Path]) -> JobFailed:

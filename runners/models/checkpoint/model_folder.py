@@ -8,7 +8,6 @@ from typing import Any
 
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from torch import Tensor
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
@@ -60,15 +59,13 @@ def store_in_dtype(model: Model, dtype: Dtype, folder: Path) -> None:
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_bytes()) | {"dtype": name}))
     for file in weight_files(folder):
-        tensors = {key: _in_bf16_if_exact(values) for key, values in load_file(file).items()}
+        tensors = load_file(file)
+        for key, values in tensors.items():
+            # Only where no value changes. bf16 would round a router's bias, and fp16 some weights too.
+            if values.is_floating_point() and values.bfloat16().float().equal(values):
+                tensors[key] = values.bfloat16()
         file.unlink()  # a link into the cache
         save_file(tensors, file, metadata={"format": "pt"})
-
-
-def _in_bf16_if_exact(values: Tensor) -> Tensor:
-    """Casts to bf16 unless that rounds. It would round a router's bias, and fp16 would round weights too."""
-    is_exact = values.is_floating_point() and values.bfloat16().float().equal(values)
-    return values.bfloat16() if is_exact else values
 
 
 def likely_padding(model: Model, folder: Path) -> tuple[int, ...]:

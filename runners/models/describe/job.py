@@ -122,6 +122,8 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
     embedding = model.get_input_embeddings().weight
     hidden_size = fields.get("hidden_size") or embedding.shape[1]
     num_heads = fields.get("num_attention_heads") or 1
+    dense_size = fields.get("intermediate_size") or fields.get("n_inner") or 4 * hidden_size
+    expert_size = fields.get("moe_intermediate_size")
     parameters = list_parameters(model, anatomy)
     num_frequencies = [len(buffer) for name, buffer in model.named_buffers() if "inv_freq" in name]
     return Traits(
@@ -131,7 +133,7 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
         num_heads=num_heads,
         num_kv_heads=fields.get("num_key_value_heads") or num_heads,
         head_size=fields.get("head_dim") or hidden_size // num_heads,
-        mlp_sizes=_mlp_sizes(fields, hidden_size),
+        mlp_sizes=(dense_size, expert_size) if expert_size else (dense_size,),
         vocab_size=fields.get("vocab_size") or len(embedding),
         max_positions=max(fields.get("max_position_embeddings") or 0, 0) or 1 << 20,
         num_parameters=parameters.num_elements,
@@ -185,13 +187,6 @@ def _is_recurrent(block: nn.Module) -> bool:
         isinstance(module, nn.Conv1d) or re.search("Lightning|Rwkv|LSTM|Mamba|Delta", type(module).__name__)
         for module in block.modules()
     )
-
-
-def _mlp_sizes(fields: ConfigFields, hidden_size: int) -> tuple[int, ...]:
-    """The dense MLP's width, then the experts' where that differs."""
-    dense = fields.get("intermediate_size") or fields.get("n_inner") or 4 * hidden_size
-    expert = fields.get("moe_intermediate_size")
-    return (dense, expert) if expert else (dense,)
 
 
 def _windows(config: PreTrainedConfig, values: dict[str, Any], num_layers: int) -> tuple[int | None, ...]:

@@ -32,7 +32,9 @@ def observe_behaviour(config: PreTrainedConfig, traits: Traits, trust_remote_cod
     build = partial(build_empty, without_noise(config), trust_remote_code, **EAGER_KERNELS)
     model = build().eval()
     _load_random_weights(model)
-    microbatch = _microbatch(traits.vocab_size)
+    ids = torch.randint(traits.vocab_size, (_ROWS, _LENGTH), generator=torch.Generator().manual_seed(0))
+    rows = [Row(documents=[Document.labelled_from(row)]) for row in ids.tolist()]
+    (microbatch,) = Batch(rows=rows).microbatches()
     names = traits.anatomy
     first_block = f"{names.blocks}.0"
     routers = {name: FollowRouting(model.get_submodule(name), traits.num_experts) for name in traits.routers}
@@ -58,7 +60,10 @@ def observe_behaviour(config: PreTrainedConfig, traits: Traits, trust_remote_cod
         block_outputs=len(first) if isinstance(first, tuple | list) else None,
     )
     with torch.no_grad():
-        _require_run_from_ids(model, microbatch)
+        try:
+            model(**reference_inputs(model, microbatch))
+        except TypeError as error:  # RoBERTa and its kin count their positions from the pad token's id
+            raise Untestable("it does not run without positions or a pad token") from error
         is_chain = _is_chain(model, build, traits.but(behaviour=behaviour), microbatch, logits)
         return behaviour.but(is_chain=is_chain, loss_call=_loss_call(model, microbatch, logits))
 
@@ -69,20 +74,6 @@ def _load_random_weights(model: PreTrainedModel) -> None:
     filled = {empty: nn.Parameter(weights[name]) for name, empty in model.named_parameters()}
     aliases = {name: filled[empty] for name, empty in model.named_parameters(remove_duplicate=False)}
     model.load_state_dict(weights | aliases, strict=False, assign=True)
-
-
-def _require_run_from_ids(model: PreTrainedModel, microbatch: Microbatch) -> None:
-    try:
-        model(**reference_inputs(model, microbatch))
-    except TypeError as error:
-        # RoBERTa and its kin count their positions from the pad token's id.
-        raise Untestable("it does not run without positions or a pad token") from error
-
-
-def _microbatch(vocab_size: int) -> Microbatch:
-    ids = torch.randint(vocab_size, (_ROWS, _LENGTH), generator=torch.Generator().manual_seed(0)).tolist()
-    rows = tuple(Row(documents=(Document.labelled_from(row),)) for row in ids)
-    return Batch(rows=rows).microbatches()[0]
 
 
 def _record_outputs(model: nn.Module, names: list[str]) -> dict[str, list[Any]]:

@@ -37,7 +37,11 @@ class Encoder:
         if isinstance(prompt, Completion):
             ids = self._ids(prompt.prompt + self._ended(prompt.completion), add_special_tokens=True)
             return _after_prompt(Tokens(ids=ids), self._ids(prompt.prompt, add_special_tokens=True))
-        chat = prompt if isinstance(prompt, Chat) else _as_chat(prompt)
+        if isinstance(prompt, Chat):
+            chat = prompt
+        else:  # a conversation that an input's own file lists
+            num_asked = 0 if prompt[-1].role == "assistant" else len(prompt)
+            chat = Chat(messages=prompt, num_asked=num_asked, assistant_only=True)
         if not (self._tokenizer and self._tokenizer.chat_template):
             return self._without_template(chat)
         try:
@@ -99,12 +103,6 @@ class Encoder:
             start, stop = (num_shared(ids, self._ids(text[:edge], add_special_tokens)) for edge in span)
             labels[start:stop] = ids[start:stop]
         return Tokens(ids=ids, labels=labels)
-
-
-def _as_chat(messages: tuple[Message, ...]) -> Chat:
-    """The chat for a conversation that an input's own file lists."""
-    num_asked = 0 if messages[-1].role == "assistant" else len(messages)
-    return Chat(messages=messages, num_asked=num_asked, assistant_only=True)
 
 
 def _after_prompt(tokens: Tokens, prompt_ids: Sequence[int]) -> Tokens:

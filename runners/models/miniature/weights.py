@@ -27,7 +27,8 @@ def revealing_weights(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor
     for name, parameter in model.named_parameters():
         owner = model.get_submodule(name.rpartition(".")[0])
         values = _draw(name, owner, parameter.shape, generator)
-        values *= _softening(model, name) * _damping(model, name)
+        path, _, child = name.rpartition(".")[0].rpartition(".")
+        values *= _softening(model.get_submodule(path), child) * _damping(model.get_submodule(path), child)
         yield name, (values - 1 if _adds_one(owner, name) else values).bfloat16()
     stored = model.state_dict().keys()
     for name, buffer in model.named_buffers():
@@ -70,13 +71,11 @@ def _adds_one(owner: nn.Module, name: str) -> bool:
         return False
 
 
-def _softening(model: nn.Module, name: str) -> float:
+def _softening(attention: nn.Module, child: str) -> float:
     """The factor that shrinks the queries of an attention which scales its scores by more than is usual.
 
     With random weights its softmax would be so sharp that rounding would swamp any fault.
     """
-    path, _, child = name.rpartition(".")[0].rpartition(".")
-    attention = model.get_submodule(path)
     scaling = getattr(attention, "scaling", None)
     head_size = getattr(attention, "head_dim", None)
     is_last = child == ("q_norm" if hasattr(attention, "q_norm") else "q_proj")
@@ -85,12 +84,11 @@ def _softening(model: nn.Module, name: str) -> float:
     return 1 / (scaling * head_size**0.5)
 
 
-def _damping(model: nn.Module, name: str) -> float:
+def _damping(mixer: nn.Module, child: str) -> float:
     """The factor that shrinks a delta net's values until its output norm's epsilon counts, and its output.
 
     Otherwise that norm blows up a head whose query and key are nearly orthogonal. The rounding of one token
     then outweighs that of all others, and no floor predicts it.
     """
-    path, _, child = name.rpartition(".")[0].rpartition(".")
-    is_delta_net = "DeltaNet" in type(model.get_submodule(path)).__name__
+    is_delta_net = "DeltaNet" in type(mixer).__name__
     return {"conv1d": 1 / 16, "out_proj": 1 / 8}.get(child, 1.0) if is_delta_net else 1.0

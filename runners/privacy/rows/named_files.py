@@ -33,7 +33,8 @@ class NamedFiles:
             texts = "\n".join([_text_of(Path(script.program)), *self.configs])
             named = [*given, *_existing(_FILE_NAME.findall(texts), folders), *named]
         files = (file for path in named for file in (_inside(path) if path.is_dir() else [path]))
-        self.data = list(dict.fromkeys(filter(_is_data, files)))[:MAX_DATA_FILES]
+        data = (file for file in files if _DATA_FILE.fullmatch(file.name) and file.is_file())
+        self.data = list(dict.fromkeys(data))[:MAX_DATA_FILES]
 
 
 def _existing(names: Sequence[str], folders: Iterable[Path]) -> list[Path]:
@@ -46,10 +47,6 @@ def _inside(folder: Path) -> list[Path]:
         if not (folder / "config.json").exists():  # a model's vocabulary is no data
             return sorted([*folder.glob("*.*"), *folder.glob("train/*.*")])
     return []
-
-
-def _is_data(file: Path) -> bool:
-    return bool(_DATA_FILE.fullmatch(file.name)) and file.is_file()
 
 
 def _text_of(file: Path) -> str:

@@ -48,7 +48,8 @@ def reference_to(name: str) -> str:
 def references() -> dict[str, str]:
     """For each value that may be secret, the `${oc.env:NAME}` that gave it."""
     return {
-        _without_last_slash(value): reference_to(name)
+        # A folder's path loses its last slash on its way into a cell.
+        (value.rstrip("/") if os.path.isdir(value) else value): reference_to(name)
         for name, value in _declared.filled.items()
         if not (is_harmless(value) or is_public_variable(name))
         or (is_secret_variable(name) and len(value) >= SHORTEST_SECRET)
@@ -73,8 +74,3 @@ def as_setting(text: str) -> str:
         pattern = "|".join(map(re.escape, sorted(by_value, key=len, reverse=True)))
         text = re.sub(pattern, lambda match: by_value.get(match[0], BLANK), text)
     return blank(text, list(url_spans(text)))
-
-
-def _without_last_slash(value: str) -> str:
-    """The value as a cell has it, where a folder's path has no slash at its end."""
-    return value.rstrip("/") if os.path.isdir(value) else value
