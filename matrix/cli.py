@@ -27,8 +27,8 @@ from matrix.running.publish import publish
 from matrix.running.schedule import Scheduler
 from matrix.running.withdrawal import withdraw
 from matrix.running.work import Assignment, make_plan, share_out_work
-from reports.formats.progress import live_progress
 from reports.formats.table import to_frame
+from reports.formats.terminal import live_progress
 from reports.report import Report
 from runners.errors import UsageError
 from runners.execute.caching.cache import open_cache

@@ -16,14 +16,10 @@ _ASIDE = re.compile(
 
 
 def upgraded(result: CellResult) -> CellResult:
-    kinds = result.note_kinds or [NoteKind.REMARK] * len(result.notes)
-    return result.but(
-        note_kinds=tuple(
-            _note_kind(note) if kind is NoteKind.REMARK else kind
-            for note, kind in zip(result.notes, kinds, strict=True)
-        ),
-        checks=tuple(map(_upgraded_check, result.checks)),
-    )
+    if result.note_kinds is not None:
+        return result
+    checks = tuple(map(_upgraded_check, result.checks))
+    return result.but(note_kinds=tuple(map(_note_kind, result.notes)), checks=checks)
 
 
 def arguments_of(result: CellResult) -> list[str]:
@@ -38,8 +34,6 @@ def _note_kind(note: str) -> NoteKind:
 
 
 def _upgraded_check(check: CheckResult) -> CheckResult:
-    if not check.reason or check.faults or check.asides:
-        return check
     faults = (check.foreseen or check.reason).split("; also: ")
     return check.but(
         faults=tuple(faults) if len(faults) > 1 else (),

@@ -30,7 +30,3 @@ def way_out(check: str, judged: Sequence[str], axes: Axes) -> str:
         return f"; {line} leaves it out"
     cell = f"model: {axes.model}, dtype: {axes.dtype}, layout: {axes.layout}, backend: {axes.backend}"
     return f"; exclude: [{{{cell}}}] in a sweep leaves it out"
-
-
-def with_way_out(reason: str, check: str, judged: Sequence[str], axes: Axes) -> str:
-    return reason.rstrip(".") + way_out(check, judged, axes)

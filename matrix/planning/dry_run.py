@@ -9,7 +9,7 @@ from matrix.planning.planner import Task
 from matrix.planning.workload import Workload
 from reports.grid import counted
 from runners.cell import Cell
-from runners.obstacles import with_way_out
+from runners.obstacles import way_out
 from runners.privacy.secrets.declared import as_setting
 
 _GPUS_ON_A_NODE = 8
@@ -36,11 +36,10 @@ def _summary(cells: list[Cell]) -> str:
 
 def _checks(cell: Cell) -> str:
     unsupported = "; ".join(dict.fromkeys(cell.unsupported.values()))
-    unjudged = "; ".join(
-        dict.fromkeys(
-            with_way_out(reason, check, cell.runnable, cell.axes) for check, reason in cell.unjudged.items()
-        )
-    )
+    reasons = [
+        why.rstrip(".") + way_out(check, cell.runnable, cell.axes) for check, why in cell.unjudged.items()
+    ]
+    unjudged = "; ".join(dict.fromkeys(reasons))
     if not cell.runnable:
         return f"unjudged: {unjudged}" if unjudged else f"unsupported: {unsupported}"
     words = list(cell.runnable)

@@ -23,7 +23,7 @@ from matrix.running.locks import stop_jobs, wait_for_jobs, work_in
 from matrix.running.out import has_verdicts
 from matrix.running.schedule import Scheduler
 from matrix.running.work import Assignment
-from reports.formats.progress import live_progress
+from reports.formats.terminal import live_progress
 from runners.launch.launcher import Launcher
 from runners.privacy.private import keep, private_folder, release
 from runners.privacy.published.logs import copying_logs

@@ -1,24 +1,16 @@
-"""The final table in the terminal."""
+"""The terminal's output: live progress on standard error, and the final report."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
 from rich.table import Table
 from rich.text import Text
 
-from reports import glance, mismatches
+from reports import glance, grid, mismatches
 from reports.causes import FailureGroup
-from reports.grid import (
-    LEGEND,
-    Grid,
-    cell_name,
-    cell_text,
-    count_of,
-    figures,
-    grids,
-    printable,
-    same_failures,
-    status_and_place,
-)
 from reports.report import Report
 from runners.notes import NoteKind
 from runners.result import CellResult, Status
@@ -29,23 +21,40 @@ _STYLES = {Status.PASS: "green", Status.XFAIL: "yellow", Status.SKIP: "cyan", St
 
 def plain(text: str, style: str = "") -> Text:
     """Text that rich does not read as markup."""
-    return Text(printable(text), style)
+    return Text(grid.printable(text), style)
 
 
 def styled(result: CellResult) -> Text:
-    return plain(cell_text(result), _STYLES.get(result.status, "bold red"))
+    return plain(grid.cell_text(result), _STYLES.get(result.status, "bold red"))
+
+
+@contextmanager
+def live_progress(num_cells: int) -> Iterator[Callable[[CellResult], None]]:
+    console = Console(stderr=True, soft_wrap=True)
+    columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn()
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        bar = progress.add_task("", total=num_cells)
+
+        def on_result(result: CellResult) -> None:
+            progress.advance(bar)
+            head = f"[{progress.tasks[0].completed:.0f}/{num_cells}] {grid.cell_name(result)}: "
+            console.print(
+                plain(head) + styled(result) + plain(f" ({result.seconds:.1f} s)" if result.seconds else "")
+            )
+
+        yield on_result
 
 
 def print_report(report: Report) -> None:
     console = Console(soft_wrap=True)
     if not console.is_terminal:
         console.width = 200
-    tables = grids(report.results)
-    if sum(len(grid.rows) + 4 for grid in tables) <= _MAX_ROWS:
-        for grid in tables:
-            console.print(plain(f"\n{grid.title}", "bold"))
-            console.print(_table(grid))
-        console.print(plain(f"{LEGEND}\n", "dim"))
+    tables = grid.grids(report.results)
+    if sum(len(parity.rows) + 4 for parity in tables) <= _MAX_ROWS:
+        for parity in tables:
+            console.print(plain(f"\n{parity.title}", "bold"))
+            console.print(_table(parity))
+        console.print(plain(f"{grid.LEGEND}\n", "dim"))
     rows = mismatches.mismatch_rows(report.results)
     if 0 < len(rows) <= _MAX_ROWS:
         table = Table(*mismatches.COLUMNS, box=box.SIMPLE_HEAD, show_edge=False)
@@ -54,7 +63,7 @@ def print_report(report: Report) -> None:
         console.print(plain(mismatches.TITLE, "bold"), table, plain(f"{mismatches.LEGEND}\n", "dim"))
     for status in (Status.XFAIL, Status.SKIP, Status.UNSUPPORTED):
         for reason, pairs in report.reasons(status).items():
-            console.print(plain(f"{status} ({count_of(pairs)}): {reason}", _STYLES[status]))
+            console.print(plain(f"{status} ({grid.count_of(pairs)}): {reason}", _STYLES[status]))
     for cause in report.causes[:_MAX_FAILURES]:
         _print_cause(console, cause)
     if len(report.causes) > _MAX_FAILURES:
@@ -79,10 +88,10 @@ def print_report(report: Report) -> None:
 def _print_cause(console: Console, cause: FailureGroup) -> None:
     console.print(plain(f"\n{cause.title}", "bold red"))
     if len(cause.cells) > 1:
-        console.print(plain(f"  such as {cell_name(cause.example)}:"))
-    for names, check in same_failures(cause.checks):
-        console.print(plain(f"  {names}: {status_and_place(check)}: {check.reason}"))
-        if numbers := figures(check):
+        console.print(plain(f"  such as {grid.cell_name(cause.example)}:"))
+    for names, check in grid.same_failures(cause.checks):
+        console.print(plain(f"  {names}: {grid.status_and_place(check)}: {check.reason}"))
+        if numbers := grid.figures(check):
             console.print(plain(f"    {numbers}", "dim"))
     if cause.example.status in (Status.ERROR, Status.TIMEOUT):
         tail = cause.example.log_tail.splitlines()[-6:]
@@ -90,14 +99,14 @@ def _print_cause(console: Console, cause: FailureGroup) -> None:
     console.print(plain(f"  rerun: {cause.example.rerun}"))
 
 
-def _table(grid: Grid) -> Table:
+def _table(parity: grid.Grid) -> Table:
     table = Table("backend", "layout", box=box.SIMPLE_HEAD, show_edge=False)
-    for dtype in grid.dtypes:
+    for dtype in parity.dtypes:
         table.add_column(plain(dtype))
-    for (backend, layout), by_dtype in grid.rows.items():
+    for (backend, layout), by_dtype in parity.rows.items():
         table.add_row(
             plain(backend),
             layout,
-            *(styled(by_dtype[dtype]) if dtype in by_dtype else "" for dtype in grid.dtypes),
+            *(styled(by_dtype[dtype]) if dtype in by_dtype else "" for dtype in parity.dtypes),
         )
     return table

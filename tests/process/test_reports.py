@@ -11,8 +11,7 @@ import pytest
 from junitparser import JUnitXml
 from playwright.sync_api import sync_playwright
 
-from reports.formats.files import write_reports
-from reports.formats.step_summary import MAX_BYTES, append_step_summary
+from reports.formats.files import MAX_BYTES, append_step_summary, write_reports
 from reports.report import Report
 from runners.cell import cell_id
 from runners.result import Axes, CellResult, CheckResult, Status

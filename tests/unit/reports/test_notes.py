@@ -75,3 +75,15 @@ def test_an_older_result_gets_its_arguments():
         "checks=[loss]",
         "seed=1",
     ]
+
+
+def test_the_wording_of_a_result_with_kinds_decides_nothing():
+    report = Report("", [result(notes=["Not witnessed: depth= left 2."], note_kinds=[NoteKind.REMARK])])
+    assert glance.gaps(report) == []
+
+
+def test_failures_that_differ_only_in_asides_have_one_cause():
+    crash = CheckResult(check="grads", status=Status.ERROR, reason="it crashed")
+    checks = crash, crash.with_aside("; try this"), crash.but(reason="it crashed; try that")
+    cells = [result(id=f"cell{n}", checks=[check], note_kinds=()) for n, check in enumerate(checks)]
+    assert [len(cause.cells) for cause in Report("", cells).causes] == [2, 1]
