@@ -84,7 +84,7 @@ class NumbersLayersByRank(_LoadsFromElsewhere):
     def _mistake(self, piece: Piece) -> Piece:
         if (layer := self.setup.traits.anatomy.layer_of(piece.name)) is None:
             return piece
-        mine = [each.layer_number - 1 for chunk in self.modules for each in chunk.decoder.layers]
+        mine = [block.layer_number - 1 for chunk in self.modules for block in chunk.decoder.layers]
         wrong = len(mine) * parallel_state.get_pipeline_model_parallel_rank() + mine.index(layer)
         return replace(piece, name=piece.name.replace(f".{layer}.", f".{wrong}.", 1))
 
@@ -92,6 +92,8 @@ class NumbersLayersByRank(_LoadsFromElsewhere):
 class KeepsGradients(MegatronEngine):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        for model in self.models if setup.trains else ():
+        if not setup.trains:
+            return
+        for model in self.models:
             for buffer in model.buffers:
                 buffer.reset = lambda: None
