@@ -2,7 +2,8 @@
 
 import difflib
 import errno
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 
 class UsageError(Exception):
@@ -15,6 +16,15 @@ class TooOld(UsageError):
 
 class Untestable(Exception):
     """A model cannot be described or shrunk. Its cells are `unjudged`, with this message as the reason."""
+
+
+@contextmanager
+def prefixed(place: str) -> Iterator[None]:
+    """Puts `place` before the message of a `UsageError` that is raised inside."""
+    try:
+        yield
+    except UsageError as error:
+        raise UsageError(f"{place}: {error}") from None
 
 
 def summarize(error: BaseException) -> str:

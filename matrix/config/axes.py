@@ -9,11 +9,12 @@ from matrix.config.backend.backend_file import load_backend
 from matrix.config.backend.commands import check_command
 from matrix.config.backend.vary import JOINT, BackendRows, split_row
 from matrix.config.catalog import Catalog
+from matrix.config.data.indexed import is_prefix
 from matrix.config.data.input_file import InputFile, from_config, from_path
 from matrix.config.files.yaml_file import load_fields
 from runners.base.schema import validate
 from runners.cell import ALL_CHECKS, Backend, Check, Dtype
-from runners.errors import UsageError, unknown
+from runners.errors import UsageError, prefixed, unknown
 from runners.layout import Layout, parse_layout
 
 _DTYPE_ALIASES = {"float32": "fp32", "float": "fp32", "bfloat16": "bf16", "float16": "fp16", "half": "fp16"}
@@ -44,7 +45,8 @@ class AxisResolver:
                 return self.rows(typed).spelling
             if axis == "model":
                 return typed.rstrip("/") or typed
-            if axis == "input" and (_names_data(typed) or Path(typed).suffix):
+            path = Path(os.path.expanduser(typed))
+            if axis == "input" and (path.suffix or os.path.exists(path) or is_prefix(path)):
                 return typed
         return self.catalog.require(axis, typed)
 
@@ -70,10 +72,8 @@ class AxisResolver:
             return parse_layout(typed)
         path = self.catalog.file("layout", name)
         layout = validate(Layout, load_fields(path), path)
-        try:
+        with prefixed(str(path)):
             return layout.checked(name)
-        except UsageError as error:
-            raise UsageError(f"{path}: {error}") from None
 
     def _dtype(self, name: str) -> Dtype:
         path = self.catalog.file("dtype", name)
@@ -91,11 +91,6 @@ class AxisResolver:
         if not (name and path.suffix and path.is_file()):
             return False
         return not path.samefile(self.catalog.file("input", name))
-
-
-def _names_data(typed: str) -> bool:
-    """A file, a folder, or the prefix of a Megatron data set."""
-    return any(os.path.exists(os.path.expanduser(typed) + suffix) for suffix in ("", ".idx"))
 
 
 def canonical_checks(typed: tuple[str, ...]) -> tuple[Check, ...]:

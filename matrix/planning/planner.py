@@ -16,7 +16,6 @@ from matrix.planning.cell.file_options import adopt_options_file, file_notes, wi
 from matrix.planning.cell.notes import cell_notes
 from matrix.planning.cell.training import RecipeFile, follow_declarations, training_notes
 from matrix.planning.cell.twin import with_twin
-from matrix.planning.errors import prefixed
 from matrix.planning.models.adapters import with_adapter
 from matrix.planning.models.locate import describe_models, locate_model
 from matrix.planning.probe import Prober
@@ -30,7 +29,7 @@ from runners.base.records import Record
 from runners.base.schema import validate
 from runners.cell import CHECKS, Adapter, Backend, Cell, Check, Input, Limits, Model
 from runners.declared.check_specs import CHECK_SPECS, IDENTICAL
-from runners.errors import UsageError
+from runners.errors import UsageError, prefixed
 from runners.models.training.trainable import as_declared
 from runners.notes import Note, not_tested
 from runners.obstacles import Unjudged

@@ -1,7 +1,6 @@
 """Runs one job's cells on this machine, several at once, and writes each result."""
 
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 
 from matrix.planning.planner import Task
@@ -41,7 +40,6 @@ class Scheduler:
         cache = open_cache(settings.cache_gib, launcher.inventory)
         self.runner = Runner(launcher, cache, placement, pool, settings.timeout)
         self.num_workers = settings.jobs or max(2, machine.num_cores + 1, len(machine.gpus))
-        self._lock = threading.Lock()
 
     def run(self) -> None:
         if self._must_stop():
@@ -49,10 +47,10 @@ class Scheduler:
         tasks = self._left_to_run()
         if self.runner.device != "cpu":  # the largest cells go first, and the small ones fill the gaps
             tasks.sort(key=lambda task: -task.cell.layout.num_ranks)
-        self._queue = iter(tasks)
+        queue = iter(tasks)  # the threads share it, and each task goes to one of them
         with ThreadPoolExecutor(self.num_workers) as pool:
             try:
-                working = {pool.submit(self._work_through) for _ in range(self.num_workers)}
+                working = {pool.submit(self._work_through, queue) for _ in range(self.num_workers)}
                 while working:
                     done, working = wait(working, _POLL_SECONDS, return_when="FIRST_EXCEPTION")
                     for worker in done:
@@ -60,7 +58,7 @@ class Scheduler:
                     if self._must_stop():
                         raise Stopped
             except BaseException as error:
-                self._queue = iter(())
+                tasks.clear()
                 self.launcher.stop()
                 if not isinstance(error, Stopped):
                     raise
@@ -79,18 +77,13 @@ class Scheduler:
             self.runner.warm_up(cell)
         return tasks
 
-    def _work_through(self) -> None:
-        while not self._must_stop():
-            with self._lock:
-                task = next(self._queue, None)
-            if task is None:
+    def _work_through(self, queue: Iterator[Task]) -> None:
+        for task in queue:
+            if self._must_stop():
                 return
-            self._run_one(task)
-
-    def _run_one(self, task: Task) -> None:
-        self._deliver(run_cell(self.runner, task, cell_folder(self.work.out, shown_id(task.cell))), task)
-        if task.cell.runnable and not task.cell.model.miniature:
-            self.runner.cache.trim()
+            self._deliver(run_cell(self.runner, task, cell_folder(self.work.out, shown_id(task.cell))), task)
+            if task.cell.runnable and not task.cell.model.miniature:
+                self.runner.cache.trim()
 
     def _deliver(self, result: CellResult, task: Task) -> None:
         result = result.but(run_id=self.work.run_id, rerun=task.rerun, arguments=task.arguments)

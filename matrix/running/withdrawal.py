@@ -38,9 +38,11 @@ def withdraw_merged_out(arguments: Sequence[str]) -> None:
     out = _typed_out(arguments)
     if not out or "-h" in arguments or "--help" in arguments:
         return
+    pairs = zip(["", *arguments], arguments, strict=False)
+    merged_folders = (_path(word) for before, word in pairs if before not in ("--out", "--baseline"))
     with suppress(UsageError, OSError):
         if holds_a_run(out):
-            if out in _merged_folders(arguments):
+            if out in merged_folders:
                 with claim(out):
                     withdraw_reports(out)
             elif _plan_data(out).get("is_merged"):
@@ -82,11 +84,6 @@ def _typed_out(arguments: Sequence[str]) -> Path | None:
         if key.lstrip("+-") == "out" and (equals or key.startswith("-")):
             typed = value if equals else following
     return _path(typed) if typed and typed != "null" else None
-
-
-def _merged_folders(arguments: Sequence[str]) -> list[Path]:
-    pairs = zip(["", *arguments], arguments, strict=False)
-    return [_path(word) for before, word in pairs if before not in ("--out", "--baseline")]
 
 
 def _path(typed: str) -> Path:

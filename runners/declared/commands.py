@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from runners.base.records import Record
+from runners.errors import unknown
 
 LOOPBACK = "127.0.0.1"
 KEY_VARIABLE = "MATRIX_API_KEY"
@@ -32,4 +33,7 @@ class Serve(Record):
 
 
 def fill(words: Iterable[str], values: Mapping[str, object]) -> list[str]:
-    return [PLACEHOLDER.sub(lambda match: str(values[match[1]]), word) for word in words]
+    try:
+        return [PLACEHOLDER.sub(lambda match: str(values[match[1]]), word) for word in words]
+    except KeyError as error:
+        raise unknown("placeholder", error.args[0], values) from None

@@ -7,8 +7,7 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from matrix.config.backend.commands import SERVER_KEYS, over_inherited_server, read_script
-from matrix.config.backend.kinds import check_kind
+from matrix.config.backend.commands import SERVER_KEYS, check_kind, over_inherited_server, read_script
 from matrix.config.backend.known_faults import with_checked_faults
 from matrix.config.backend.options_file import load_options_file, over_inherited_options
 from matrix.config.backend.requirements import over_requirements, read_requirements
@@ -19,7 +18,7 @@ from matrix.config.files.yaml_file import load_fields, load_yaml
 from runners.base.dotted import merge_options
 from runners.base.schema import as_list, validate
 from runners.cell import Backend
-from runners.errors import UsageError, unknown
+from runners.errors import UsageError, prefixed, unknown
 
 DEFAULT_BACKEND = "megatron"
 _DERIVED_FIELDS = {"name", "target", "is_shipped", "declared", "plugin_paths", "varied", "unset"}
@@ -84,10 +83,8 @@ def _extended_file(catalog: Catalog, path: Path, extends: Any) -> Path:
     own_name = path.stem.lower()
     if extends is None:
         extends = own_name if catalog.files("backend", own_name)[-1] != path else DEFAULT_BACKEND
-    try:
+    with prefixed(f"{path}: extends"):
         files = catalog.files("backend", catalog.require("backend", str(extends)))
-    except UsageError as error:
-        raise UsageError(f"{path}: extends: {error}") from None
     return files[-1] if files[0] == path else files[0]
 
 

@@ -4,11 +4,13 @@ import ast
 import re
 import shlex
 from collections.abc import Collection, Sequence
+from operator import attrgetter
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from matrix.config.files.paths import find_path
+from matrix.config.files.paths import CONF, find_path
+from matrix.config.files.yaml_file import load_yaml
 from runners.cell import Backend
 from runners.declared import commands
 from runners.declared.commands import KEY_VARIABLE, LOOPBACK, PLACEHOLDER, Script, Serve
@@ -21,6 +23,27 @@ SERVER_KEYS = {"serve", "url"}
 _SECRET_FLAG = re.compile(
     r"(--([\w-]+[-_])?(api[-_]?keys?|hf[-_]token|password|secret))(=.*)?|(\w*API_KEY)=.*"
 )
+_SHIPPED_SERVERS = "runners.backends.server."
+# These act on a model that matrix builds in its own ranks.
+_ENGINE_KEYS = ("build", "export", "checkpoint", "lora", "taps", "sampler", "patches.after_build")
+_NOT_FOR_SCRIPTS = dict.fromkeys(
+    ("options", "vary", "options_file", *_ENGINE_KEYS),
+    "`{key}` has no effect beside `script`. Do that in the script.",
+)
+_NOT_FOR_SERVERS = dict.fromkeys(
+    (*_ENGINE_KEYS, "patches.before_build", "must_call", "frozen", "autocast"),
+    "`{key}` has no effect on a server. Remove it.",
+) | {"options_file": "a server takes no `options_file`. Name the file with the server's own flag."}
+# By the key that makes a backend one of that kind: each key that it refuses, with the message.
+_REFUSED = {
+    "script": _NOT_FOR_SCRIPTS,
+    "serve": _NOT_FOR_SERVERS,
+    "url": {
+        **_NOT_FOR_SERVERS,
+        "pip": "`pip` cannot change a server that is running. Remove it, or use `serve`.",
+        "options": "`options` are a server's flags, so they have no effect beside `url`.",
+    },
+}
 
 
 def read_script(typed: Any, file: Path) -> dict[str, Any]:
@@ -79,14 +102,10 @@ def over_inherited_server(base: dict[str, Any], own: dict[str, Any], file: Path)
     if "url" in own:
         spec = own.get("spec", "runners.backends.server.spec.RunningServerSpec")
         return keys | {"url": _read_url(own["url"], file), "spec": spec}
-    return keys | {"serve": _read_serve(own["serve"], file)}
-
-
-def _read_serve(typed: Any, file: Path) -> Serve:
-    serve = Serve(words=tuple(_split(typed, file, "serve")), folder=file.parent.parent.absolute())
-    if not serve.words or re.match(r"\w+=", serve.words[0]):
+    words = _split(own["serve"], file, "serve")
+    if not words or re.match(r"\w+=", words[0]):
         raise UsageError(f"{file}: serve: start it with the program. Variables go in `env`.")
-    return serve
+    return keys | {"serve": Serve(words=words, folder=file.parent.parent.absolute())}
 
 
 def _read_url(typed: Any, file: Path) -> str:
@@ -104,6 +123,21 @@ def _read_url(typed: Any, file: Path) -> str:
     return str(typed)
 
 
+def check_kind(backend: Backend, file: Path) -> None:
+    """Refuses the keys that this kind of backend (an engine, a script, a server) cannot use."""
+    if backend.objective and not backend.script:
+        raise UsageError(f"{file}: `objective` describes the loss of a script, so it needs `script`.")
+    if backend.script and backend.target != load_yaml(CONF / "script.yaml")["target"]:
+        raise UsageError(f"{file}: `script` stands in place of `extends` and `_target_`. Keep one.")
+    if backend.target.startswith(_SHIPPED_SERVERS) and not (backend.serve or backend.url):
+        raise UsageError(f"{file}: a server needs `serve` or `url`.")
+    for kind, refused in _REFUSED.items():
+        for key, message in refused.items():
+            if getattr(backend, kind) and attrgetter(key)(backend):
+                raise UsageError(f"{file}: {message.format(key=key)}")
+    check_command(backend, file)
+
+
 def check_command(backend: Backend, file: Path) -> None:
     """Refuses a `serve` that has a secret, an unknown placeholder, no port or a public address."""
     if not backend.serve:
@@ -116,8 +150,9 @@ def check_command(backend: Backend, file: Path) -> None:
                 f"{file}: reports show the command, so it takes no {secret[1] or secret[5]}. "
                 f"Give the server its secret in `env`, and matrix its key in {KEY_VARIABLE}."
             )
-    is_llama_cpp = "LlamaCpp" in f"{backend.target} {backend.spec}"
-    known = commands.LLAMA_CPP_PLACEHOLDERS if is_llama_cpp else commands.SERVE_PLACEHOLDERS
+    # A user's class is not imported here, and may be a subclass of llama.cpp's.
+    may_be_llama_cpp = "LlamaCpp" in backend.target or not backend.target.startswith(_SHIPPED_SERVERS)
+    known = commands.LLAMA_CPP_PLACEHOLDERS if may_be_llama_cpp else commands.SERVE_PLACEHOLDERS
     _check_placeholders(words, known, file, "serve")
     if "port" not in PLACEHOLDER.findall(" ".join(words)):
         raise UsageError(f"{file}: serve: it has no {{port}}, so matrix could not find the server. Add it.")

@@ -8,8 +8,7 @@ from typing import Any
 
 import hjson
 
-from matrix.config.backend.flags import Word, as_mapping, scalar, split_words
-from matrix.config.backend.shell_script import script_words
+from matrix.config.backend.shell_script import Word, as_mapping, scalar, script_words, split_words
 from matrix.config.files.paths import find_path
 from matrix.config.files.text import read_text
 from matrix.config.files.yaml_file import MAX_MEGABYTES, load_yaml_data, with_environment
@@ -96,7 +95,7 @@ def _with_flags(value: Any, path: Path) -> Any:
         if isinstance(item, dict):
             flags |= _with_flags(item, path)
         else:
-            words += split_words(Word(item if isinstance(item, str) else json.dumps(item)))
+            words += split_words(item if isinstance(item, str) else json.dumps(item))
     return as_mapping(words, path) | flags
 
 

@@ -12,14 +12,12 @@ from packaging.utils import canonicalize_name, parse_sdist_filename, parse_wheel
 
 from matrix.config.files.paths import beside
 from runners.base.records import file_digest
-from runners.errors import UsageError
+from runners.errors import UsageError, prefixed
 
 
 def read_requirements(typed: Iterable[Any], origin: str, file: Path = Path("file")) -> tuple[str, ...]:
-    try:
+    with prefixed(origin):
         return over_requirements((), [_read(str(text).strip(), file) for text in typed])
-    except UsageError as error:
-        raise UsageError(f"{origin}: {error}") from None
 
 
 def over_requirements(under: Iterable[str], over: Iterable[str]) -> tuple[str, ...]:

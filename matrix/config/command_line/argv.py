@@ -6,7 +6,7 @@ wants its flags first, and accepts a misspelt `+key=` in silence.
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -20,7 +20,6 @@ _PATH_KEYS = ("out", "checkpoint", "baseline")
 _LIST_KEYS = ("checks", "pip", "without", "column")
 _ITEM = re.compile(r"""\s*(?:"[^"]*"|'[^']*')\s*(?=,|$)|[^,]+""")  # quotes keep a comma
 _SECTIONS = ("sweep", "limits", "tolerances")
-_FLAGS = ("--multirun", "--config-dir", "--help", "--cfg")
 _SHORT_FLAGS = {"-m": "--multirun", "-cd": "--config-dir", "-h": "--help", "-c": "--cfg"}
 
 
@@ -38,34 +37,30 @@ def parse_command_line(arguments: Sequence[str]) -> CommandLine:
     overrides = []
     words = iter(arguments)
     for word in words:
+        flag, _, value = word.partition("=")
+        flag = _SHORT_FLAGS.get(flag, flag)
         if not word.startswith("-"):
             overrides.append(word)
-            continue
-        flag, _, value = word.partition("=")
-        _take_flag(line, _SHORT_FLAGS.get(flag, flag), value, words)
-    by_key = {key: f"{key}={value}" for key, value in (_rewrite(word, line.multirun) for word in overrides)}
-    line.overrides = list(by_key.values())
+        elif flag == "--multirun":
+            line.multirun = True
+        elif flag == "--help":
+            line.wants_help = True
+        elif flag == "--config-dir":
+            folder = value or next(words, "")
+            if not folder or not Path(folder).expanduser().is_dir():
+                raise UsageError(f"--config-dir needs a folder, and {folder!r} is not one.")
+            line.config_dirs.append(Path(folder).expanduser().absolute())
+        elif flag == "--cfg":
+            if (value or next(words, "job")) != "job":
+                raise UsageError("--cfg prints the settings of the job: write --cfg job.")
+            line.wants_settings = True
+        elif (setting := flag.lstrip("-").replace("-", "_")) in _KEYS:
+            raise UsageError(f"Settings take no dashes: write {setting}=VALUE.")
+        else:
+            raise unknown("flag", flag, _SHORT_FLAGS.values())
+    by_key = dict(_rewrite(word, line.multirun) for word in overrides)
+    line.overrides = [f"{key}={value}" for key, value in by_key.items()]
     return line
-
-
-def _take_flag(line: CommandLine, flag: str, value: str, rest: Iterator[str]) -> None:
-    if flag == "--multirun":
-        line.multirun = True
-    elif flag == "--help":
-        line.wants_help = True
-    elif flag == "--config-dir":
-        folder = value or next(rest, "")
-        if not folder or not Path(folder).expanduser().is_dir():
-            raise UsageError(f"--config-dir needs a folder, and {folder!r} is not one.")
-        line.config_dirs.append(Path(folder).expanduser().absolute())
-    elif flag == "--cfg":
-        if (value or next(rest, "job")) != "job":
-            raise UsageError("--cfg prints the settings of the job: write --cfg job.")
-        line.wants_settings = True
-    elif (setting := flag.lstrip("-").replace("-", "_")) in _KEYS:
-        raise UsageError(f"Settings take no dashes: write {setting}=VALUE.")
-    else:
-        raise unknown("flag", flag, _FLAGS)
 
 
 def _rewrite(word: str, multirun: bool) -> tuple[str, str]:

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from hydra import compose, initialize_config_dir
 from hydra.core.global_hydra import GlobalHydra
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
 from hydra.errors import HydraException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
@@ -41,8 +40,7 @@ class JobRequest:
 def compose_requests(line: CommandLine) -> list[JobRequest]:
     """One request for each job, in the order in which Hydra's sweeper numbers the jobs."""
     note_references(" ".join(line.overrides))
-    parsed = [_parse(text, line.multirun) for text in line.overrides]
-    choices = [_choices(override) for override in parsed]
+    choices = [_choices(text, line.multirun) for text in line.overrides]
     if math.prod(map(len, choices)) > MAX_JOBS:
         raise UsageError(f"That is over {MAX_JOBS:,} jobs. Put the axes in a sweep, and use shards=.")
     varies = [
@@ -59,28 +57,23 @@ def compose_requests(line: CommandLine) -> list[JobRequest]:
     ]
 
 
-def _parse(text: str, multirun: bool) -> Override:
+def _choices(text: str, multirun: bool) -> list[str]:
+    """The override once for each of its values."""
     try:
         override = OverridesParser.create().parse_override(text)
     except HydraException:
         raise UsageError(
             f"Cannot read {text.lstrip('+')}. Lists are written [a,b], and text with spaces needs quotes."
         ) from None
+    key = override.get_key_element()
     if not override.is_sweep_override():
-        return override
+        return [f"{key}={override.get_value_element_as_str()}"]
     if not multirun:
         raise UsageError(f"{override.key_or_group} has several values. Add -m to run a job for each.")
     if override.key_or_group in _SHARED:
         raise UsageError(f"All jobs of a multirun share {override.key_or_group}. Give it one value.")
     if not (override.is_choice_sweep() or override.is_range_sweep()):
         raise UsageError(f"List the values of {override.key_or_group}, or give a range().")
-    return override
-
-
-def _choices(override: Override) -> list[str]:
-    key = override.get_key_element()
-    if not override.is_sweep_override():
-        return [f"{key}={override.get_value_element_as_str()}"]
     values = list(itertools.islice(override.sweep_string_iterator(), MAX_JOBS + 1))
     if not values:
         raise UsageError(f"{key} has no values.")

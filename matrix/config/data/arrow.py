@@ -17,7 +17,6 @@ _SPLITS = "dataset_dict.json"
 _STATE = "state.json"
 SAVED_METADATA = (_SPLITS, _STATE, "dataset_info.json")
 _PARQUET_BATCH_ROWS = 64
-_JSON_TYPE = "arrow.json"
 
 
 def read_parquet(path: Path) -> Table:
@@ -125,7 +124,9 @@ def _decoded(value: Any, field: Any) -> Any:
     """
     kind = field.type
     if isinstance(value, str):
-        return json.loads(value) if _is_json(field) else value
+        # A pyarrow that does not know the type leaves its name in the metadata.
+        stored_name = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
+        return json.loads(value) if getattr(kind, "extension_name", stored_name) == "arrow.json" else value
     if isinstance(value, dict) and kind.num_fields:
         present = (child for child in kind if value[child.name] is not None)
         return {child.name: _decoded(value[child.name], child) for child in present}
@@ -134,9 +135,3 @@ def _decoded(value: Any, field: Any) -> Any:
     if isinstance(value, list) and value and hasattr(kind, "value_field") and not isinstance(value[0], int):
         return [_decoded(item, kind.value_field) for item in value]
     return value
-
-
-def _is_json(field: Any) -> bool:
-    # A pyarrow that does not know the type leaves its name in the metadata.
-    stored_name = (field.metadata or {}).get(b"ARROW:extension:name", b"").decode()
-    return getattr(field.type, "extension_name", stored_name) == _JSON_TYPE

@@ -1,12 +1,10 @@
 """The prompt that a row's fields make: as in TRL, or else as in LLaMA-Factory."""
 
-import ast
-import json
 import os
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from matrix.config.data.messages import as_function, as_messages, as_text, is_conversation
+from matrix.config.data.messages import as_function, as_messages, as_text, from_text, is_conversation
 from matrix.config.data.table import BadRow
 from matrix.config.data.token_rows import TOKEN_COLUMNS, as_tokens, is_whole
 from runners.declared.prompts import Chat, Completion, Message, Prompt
@@ -40,7 +38,7 @@ class Fields:
         openings = ("[{", "{") if name in ("chosen", "rejected") else "[{"
         if not isinstance(value, str) or not (name in _ENCODED or value.lstrip().startswith(openings)):
             return value
-        decoded = _decoded(value)
+        decoded = from_text(value)
         if isinstance(decoded, str) and decoded.startswith("[{'"):
             raise BadRow(f"{name} is a list as numpy prints it, which loses its commas. Save it as JSON.")
         if name in _ENCODED:
@@ -129,7 +127,7 @@ def _chat(
 
 def _tools(fields: Fields) -> list[dict[str, Any]]:
     tools = fields.take("tools") or []
-    tools = [_decoded(tool) for tool in tools] if isinstance(tools, list) else [tools]
+    tools = [from_text(tool) for tool in tools] if isinstance(tools, list) else [tools]
     if not all(isinstance(tool, dict) for tool in tools):
         raise BadRow("tools is not a list of JSON schemas.")
     # ShareGPT lists bare functions.
@@ -165,13 +163,3 @@ def _history(pairs: Any) -> tuple[Message, ...]:
 def _is_empty(value: Any) -> bool:
     # pandas writes an empty cell as NaN, which equals nothing.
     return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
-
-
-def _decoded(value: Any) -> Any:
-    """A list that a table holds as text: JSON, or Python's form of it as pandas writes."""
-    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
-        try:
-            return parse(value.strip())
-        except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-            continue
-    return value

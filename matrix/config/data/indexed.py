@@ -1,5 +1,6 @@
 """Megatron's indexed data sets: tokens in a .bin, and the documents' places in an .idx."""
 
+import os
 import struct
 from collections.abc import Collection, Iterator
 from pathlib import Path
@@ -19,7 +20,7 @@ _TOKEN_TYPES = {1: "B", 2: "b", 3: "h", 4: "i", 5: "q", 6: "d", 7: "f", 8: "H"}
 
 def is_prefix(path: Path) -> bool:
     """Whether it names a data set as Megatron's --data-path does."""
-    return not path.exists() and Path(f"{path}.idx").is_file()
+    return os.path.isfile(f"{path}.idx") and not path.exists()
 
 
 def read_indexed(index_path: Path) -> Table:

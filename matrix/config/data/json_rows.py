@@ -36,18 +36,6 @@ def read_json(path: Path, columns: Columns) -> Table:
             f"{path} does not start with a JSON value on each line, within the limit for a row, and as a "
             f"whole it is over the limit of {MAX_JSON_MEGABYTES} MB. JSON Lines and Parquet have no limit."
         )
-    return _read_whole(path, columns)
-
-
-def is_json(line: str) -> bool:
-    try:
-        json.loads(line.strip())
-    except (ValueError, RecursionError):
-        return False
-    return True
-
-
-def _read_whole(path: Path, columns: Columns) -> Table:
     values = list(_values(read_text(path, MAX_JSON_MEGABYTES), path))
     rows = [value for value, _ in values]
     sizes = [size for _, size in values]
@@ -59,6 +47,14 @@ def _read_whole(path: Path, columns: Columns) -> Table:
     for number, size in enumerate(sizes, 1):
         check_row_size(size, path, f"item {number}")
     return listed(rows)
+
+
+def is_json(line: str) -> bool:
+    try:
+        json.loads(line.strip())
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 def _values(text: str, path: Path) -> Iterator[tuple[Any, int]]:

@@ -1,7 +1,7 @@
 """Conversations as data sets spell them: OpenAI's and ShareGPT's messages, text parts and tool calls."""
 
+import ast
 import json
-from contextlib import suppress
 from typing import Any
 
 from matrix.config.data.table import BadRow
@@ -45,7 +45,7 @@ def _message(fields: dict[str, Any]) -> Message:
     calls = extra.pop("tool_calls", None)
     if not calls and fields.get("function_call"):
         calls = [fields["function_call"]]
-    if role == "function_call" and isinstance(_from_json(content), dict | list):
+    if role == "function_call" and isinstance(from_text(content), dict | list):
         calls = content
         content = None
     if isinstance(content, list):
@@ -60,8 +60,8 @@ def _message(fields: dict[str, Any]) -> Message:
 
 
 def _tool_calls(calls: Any) -> list[dict[str, Any]]:
-    calls = _from_json(calls)
-    calls = list(map(_from_json, calls if isinstance(calls, list) else [calls]))
+    calls = from_text(calls)
+    calls = list(map(from_text, calls if isinstance(calls, list) else [calls]))
     if not all(isinstance(call, dict) for call in calls):
         raise BadRow("tool_calls is not a list of calls.")
     calls = list(map(as_function, calls))
@@ -77,9 +77,13 @@ def as_function(described: dict[str, Any]) -> dict[str, Any]:
     return {"type": "function", "function": described}
 
 
-def _from_json(value: Any) -> Any:
-    with suppress(ValueError, TypeError, RecursionError):
-        return json.loads(value)
+def from_text(value: Any) -> Any:
+    """A list that a table holds as text: JSON, or Python's form of it as pandas writes."""
+    for parse in (json.loads, ast.literal_eval) if isinstance(value, str) else ():
+        try:
+            return parse(value.strip())
+        except (ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
+            continue
     return value
 
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterator
 
-from matrix.planning.errors import prefixed
 from runners.backends.spec import BackendSpec
 from runners.base.dotted import flattened, merge_options
 from runners.cell import Cell
 from runners.declared.check_specs import CHECK_SPECS
+from runners.errors import prefixed
 from runners.obstacles import Unjudged
 from runners.options_file import by_reason
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from matrix.planning.errors import prefixed
 from runners.backends.spec import BackendSpec
 from runners.base.records import Record
 from runners.cell import Cell
 from runners.declared.check_specs import CHECK_SPECS
+from runners.errors import prefixed
 from runners.obstacles import Unjudged
 from runners.recipe import CannotFollow, Objective, Recipe
 

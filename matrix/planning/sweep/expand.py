@@ -10,7 +10,6 @@ from matrix.config.backend.known_faults import require_bound
 from matrix.config.command_line.compose import JobRequest
 from matrix.config.files.yaml_file import load_yaml
 from matrix.config.settings import Expectation, Selection, SweepFile
-from matrix.planning.errors import prefixed
 from matrix.planning.sweep.points import (
     Coverage,
     ObstacleOf,
@@ -22,7 +21,7 @@ from matrix.planning.sweep.points import (
 )
 from runners.base.schema import validate
 from runners.cell import ALL_CHECKS, CHECKS, Check, ExpectedFailure, Tolerance
-from runners.errors import UsageError, unknown
+from runners.errors import UsageError, prefixed, unknown
 
 DEFAULTS = {
     "model": ("qwen2",),

@@ -5,6 +5,7 @@ import pytest
 
 from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
+from runners.declared.commands import fill
 from runners.errors import UsageError
 
 
@@ -64,3 +65,12 @@ def test_an_optional_interpreter_is_used_once_it_exists(load, write):
     (python := write("env/python", "")).chmod(0o755)
     assert load(text).python == python
     assert str(load(f"{text}\npython: {sys.executable}").python) == sys.executable
+
+
+def test_a_server_class_of_ones_own_may_use_the_placeholders_of_llama_cpp(load):
+    command = "serve: server {port} {gguf}"
+    assert load(f"_target_: ours.Server\n{command}").serve.words[-1] == "{gguf}"
+    with pytest.raises(UsageError, match="Unknown placeholder 'gguf'"):
+        load(command)
+    with pytest.raises(UsageError, match="Unknown placeholder 'gguf'"):
+        fill(["{gguf}"], {"port": 1})

@@ -147,6 +147,8 @@ FOREIGN = {
     "wide.tokens": (IDS.astype("u4").tobytes(), "is a binary file"),
     "p.idx": (bytes(range(128)), "is a binary file"),
     "p.tfrecord": (b"\xe8\x03" + bytes(6) + b"text " * 200, "is a binary file"),
+    "array.dat": (b"\x93NUMPY\x01\x00v\x00{'descr': '<U9'}" + b" " * 100, "is a binary file"),
+    "p.db": (b"SQLite format 3\0\x10\0\x01\x01\0" + b"text " * 200, "is a binary file"),
     "p.pdf": (b"%PDF-1.4\n1 0 obj\n", "is a PDF"),
     "page.jsonl": (b"<!DOCTYPE html>\n<html>Sign in</html>\n", "XML or a web page"),
     "ids.txt": (b"1 2 3 4 5 6 7 8 9\n9 8 7 6 5 4 3 2 1\n", "looks like token ids"),
