@@ -38,7 +38,8 @@ class Trials:
         with claim(out):
             begin_run(out, plan)
             for work in share_out_work(workload, out, plan.run_id):
-                schedule = Scheduler(work.but(fail_fast=False), self.launcher, lambda _: None)
+                settings = work.settings.but(fail_fast=False)
+                schedule = Scheduler(work.but(settings=settings), self.launcher, lambda _: None)
                 schedule.run()
                 schedule.runner.cache.trim()
         return [read_result(out, cell, plan.run_id) for cell in plan.cells if cell.selected]
