@@ -9,13 +9,12 @@ from runners.cell import Cell, Tolerance
 from runners.judge.assemble import Malformed, RankPieces, assemble, require_coverage
 from runners.judge.compare.split import too_many_copies
 from runners.judge.findings import Finding, broken, failures
-from runners.judge.floors.distances import LEAST_SIZE, Errors, absolute_errors, activation_errors, at_least
+from runners.judge.floors import distances
+from runners.judge.floors.distances import LEAST_LOSS_FLOOR, LEAST_SIZE, Errors, at_least
 from runners.judge.reference.tensors import Reference, floor_key
 from runners.models.batch import Batch
 from runners.observe.pieces import Kind
 from runners.result import Series
-
-_FP32_EPS = torch.finfo(torch.float32).eps
 
 
 class Comparer:
@@ -24,14 +23,13 @@ class Comparer:
     def __init__(
         self, cell: Cell, reference: Reference, tolerance: Tolerance | None, batch: Batch | None = None
     ) -> None:
-        self.cell, self.batch = cell, batch  # the batch serves only to name a factor
-        self.limits, self.reference, self.tolerance = cell.limits, reference, tolerance
+        self.cell = cell
+        self.reference = reference
+        self.tolerance = tolerance
+        self.batch = batch  # serves only to name a factor
+        self.limits = cell.limits
         self.parameters = cell.model.traits.parameters
-        self.least_floor = torch.finfo(getattr(torch, cell.dtype.torch_name)).eps / 4
-        # transformers' usual loss is computed in fp32. A model's own may stay in the cell's dtype.
-        self._rounds_loss = (
-            cell.model.traits.behaviour.loss_call not in ("sum", None) and cell.dtype.num_bytes < 4
-        )
+        self.least_floor = distances.least_floor(getattr(torch, cell.dtype.torch_name))
         self.series: dict[str, Series] = {}
         self.suspects: dict[str, tuple[Tensor, Tensor]] = {}  # the first failing tensor and its truth
 
@@ -43,17 +41,19 @@ class Comparer:
         max_copies: int,
         rows: Tensor | None = None,
     ) -> list[Finding]:
-        """Compare activations, logits or token losses. At most `max_copies` ranks may compute one token."""
+        """Compare activations, logits or losses, as [tokens, width]. `max_copies` ranks may share a token."""
         truth, floor = self.reference.tensor(*key), self.reference.floors[floor_key(*key)]
         try:
             assembly = assemble(pieces, truth.shape, truth)
             require_coverage(assembly.copies, rows)
         except Malformed as problem:
             return [broken(where, problem)]
-        values, truth = (assembly.values, truth) if rows is None else (assembly.values[rows], truth[rows])
+        values = assembly.values
+        if rows is not None:
+            values, truth = values[rows], truth[rows]
         is_loss = key[1] is Kind.TOKEN_LOSS
-        errors = (absolute_errors if is_loss else activation_errors)(values, truth)
-        least = _FP32_EPS if is_loss else self.least_floor
+        errors = (distances.absolute_errors if is_loss else distances.activation_errors)(values, truth)
+        least = LEAST_LOSS_FLOOR if is_loss else self.least_floor
         rms_floor, worst_floor = at_least(floor.rms, least), at_least(floor.worst, least)
         findings = self.within_tolerance(where, values, truth) or [
             self.measured(where, "all positions", errors, errors.rms, rms_floor, "rms", not is_loss),
@@ -65,23 +65,20 @@ class Comparer:
         findings += too_many_copies(where, int(assembly.copies.max()), max_copies)
         self.note_suspect(where, findings, values, truth)
         if key[1] is Kind.LAYER:
-            self.plot("error by layer", where, errors.rms, max(floor.rms, least))
+            self.plot("error by layer", where, errors.rms, rms_floor)
         elif key[1] is Kind.LOGITS:
-            starts = [
-                str(part[0].item()) for part in torch.arange(len(truth)).tensor_split(len(errors.by_position))
-            ]
-            self.series["error by position"] = Series(
-                labels=tuple(starts), values=errors.by_position, reference=floor.by_position
-            )
+            ranges = torch.arange(len(truth)).tensor_split(len(errors.by_position))
+            starts = tuple(str(int(positions[0])) for positions in ranges)
+            series = Series(labels=starts, values=errors.by_position, reference=floor.by_position)
+            self.series["error by position"] = series
         return findings
 
     def _sparse_errors(self, where: str, errors: Errors, floor: Errors) -> list[Finding]:
+        column = f"column {errors.worst_index}"
         column_floor = at_least(floor.column, self.least_floor * max(floor.peak, LEAST_SIZE))
         element_floor = at_least(floor.element, self.least_floor * max(floor.peak_element, LEAST_SIZE))
         return [
-            self.measured(
-                where, f"column {errors.worst_index}", errors, errors.column, column_floor, "position"
-            ),
+            self.measured(where, column, errors, errors.column, column_floor, "position"),
             self.measured(where, "the worst single value", errors, errors.element, element_floor, "position"),
         ]
 
@@ -97,15 +94,19 @@ class Comparer:
         truth = self.reference.tensor(phase, kind)
         values = torch.cat([piece.tensor for _, piece in pieces])
         value = values[(values - truth).abs().argmax()].item()
-        difference, expected = abs(value - truth.item()), truth.item()
+        expected = truth.item()
+        difference = abs(value - expected)
         self.plot(name, phase.removeprefix("step"), value, expected)
+        floor = self.reference.floors[floor_key(phase, kind)].rms
         if kind is Kind.LOSS:
-            floor = at_least(self.reference.floors[floor_key(phase, kind)].rms, _FP32_EPS)
-            if self._rounds_loss:
+            floor = at_least(floor, LEAST_LOSS_FLOOR)
+            # transformers' usual loss is computed in fp32. A model's own may stay in the cell's dtype.
+            is_models_own = self.cell.model.traits.behaviour.loss_call not in ("sum", None)
+            if is_models_own and self.cell.dtype.num_bytes < 4:
                 floor = at_least(floor, self.least_floor * expected)
             error, rule = difference, "rms"
         else:
-            floor = at_least(self.reference.floors[floor_key(phase, kind)].rms, self.least_floor)
+            floor = at_least(floor, self.least_floor)
             error, rule = max(difference - self._norm_at_stake(phase), 0.0) / expected, "norm"
         what = f"the {name} of {phase} is {value:.7g}, not {expected:.7g}"
         return self.within_tolerance("", values, truth) or [
@@ -114,10 +115,11 @@ class Comparer:
 
     def _norm_at_stake(self, phase: str) -> float:
         """How far the values that lie on a kink can move the norm of a correct gradient."""
-        norm, total = self.reference.tensor(phase, Kind.GRAD_NORM).item(), 0.0
+        norm = self.reference.tensor(phase, Kind.GRAD_NORM).item()
+        total = 0.0
         for effect in self.reference.kink_effects(phase):
-            crossed = (self.reference.tensor(phase, Kind.GRAD, name) + each for name, each in effect.items())
-            total += abs(math.hypot(*(each.norm().item() for each in crossed)) - norm)
+            crossed = (self.reference.tensor(phase, Kind.GRAD, name) + effect[name] for name in effect)
+            total += abs(math.hypot(*(gradient.norm().item() for gradient in crossed)) - norm)
         return total
 
     def measured(
@@ -138,19 +140,19 @@ class Comparer:
         return Finding(where, what, *figures, is_relative, rule, subject, aside=aside)
 
     def within_tolerance(self, where: str, values: Tensor, truth: Tensor) -> list[Finding]:
+        """The one finding of a check that has a fixed tolerance. Empty if it goes by the floor."""
         if not self.tolerance:
             return []
         difference = (values - truth).abs()
-        allowed = (
-            (self.tolerance.atol + self.tolerance.rtol * truth.abs()).expand_as(difference).clamp(min=1e-300)
-        )
+        allowed = (self.tolerance.atol + self.tolerance.rtol * truth.abs()).expand_as(difference)
+        allowed = allowed.clamp(min=1e-300)
         worst = (difference / allowed).argmax()
+        error, bound = difference.flatten()[worst].item(), allowed.flatten()[worst].item()
         what = f"outside atol={self.tolerance.atol:g}, rtol={self.tolerance.rtol:g}"
-        figures = difference.flatten()[worst].item(), allowed.flatten()[worst].item(), 1.0
-        return [Finding(where, what, *figures, difference.max().item(), difference.mean().item())]
+        return [Finding(where, what, error, bound, 1.0, difference.max().item(), difference.mean().item())]
 
     def note_suspect(self, where: str, findings: list[Finding], values: Tensor, truth: Tensor) -> None:
-        if not self.suspects and any(finding.excess > 1 for finding in findings):
+        if not self.suspects and failures(findings):
             self.suspects[where] = values, truth
 
     def plot(self, title: str, label: str, value: float, reference: float) -> None:

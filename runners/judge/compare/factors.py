@@ -22,21 +22,18 @@ def usual_factors(cell: Cell, batch: Batch) -> dict[str, float]:
 
 
 def name_factor(scale: float, cell: Cell, batch: Batch, tolerance: float) -> str | None:
+    """The names of the usual factors that are within the relative `tolerance` of `scale`."""
     factors = usual_factors(cell, batch)
     if cell.dtype.loss_scale > 1:
-        factors |= {
-            "the loss scale": cell.dtype.loss_scale,
-            "one over the loss scale": 1 / cell.dtype.loss_scale,
-        }
+        factors["the loss scale"] = cell.dtype.loss_scale
+        factors["one over the loss scale"] = 1 / cell.dtype.loss_scale
     # A script may count the label of a row's first token, though no position predicts it.
-    with_first = batch.num_labels + sum(
-        row.documents[0].labels[0] != IGNORED for row in batch.rows if row.documents
-    )
-    if batch.is_recorded and with_first > batch.num_labels:
-        factors["the share of labels that are not first in their row"] = batch.num_labels / with_first
-    near = (
-        name
-        for name, factor in factors.items()
-        if math.isclose(scale, factor, rel_tol=min(tolerance, 0.1 * abs(1 - factor)))
-    )
-    return " and ".join(near) or None
+    num_first = sum(row.documents[0].labels[0] != IGNORED for row in batch.rows if row.documents)
+    if batch.is_recorded and num_first:
+        share = batch.num_labels / (batch.num_labels + num_first)
+        factors["the share of labels that are not first in their row"] = share
+    names = []
+    for name, factor in factors.items():
+        if math.isclose(scale, factor, rel_tol=min(tolerance, 0.1 * abs(1 - factor))):
+            names.append(name)
+    return " and ".join(names) or None

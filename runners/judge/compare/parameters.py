@@ -1,7 +1,7 @@
 """Compares one tensor of every parameter, such as its gradient, and names a plain multiple as such."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,7 +18,6 @@ from runners.judge.floors.parameter_floors import ParameterFloor, ParameterFloor
 from runners.observe.pieces import Kind
 
 _PLOTTED_PARAMETERS = 10
-_MOST_NOISIER = 2
 
 
 @dataclass(frozen=True)
@@ -30,23 +29,25 @@ class _Measured:
 
 
 class ParameterComparer:
+    """Collects the comparisons of one kind of tensor. `noun` names it in reasons, as "gradient" does."""
+
     def __init__(self, comparer: Comparer, noun: str) -> None:
-        self._comparer, self.noun = comparer, noun
+        self._comparer = comparer
+        self.noun = noun
         self._findings: list[Finding] = []
         self._measured: dict[str, _Measured] = {}
         self._scales: dict[str, Scale] = {}
 
     def add(self, name: str, values: Tensor, truth: Tensor, size: float, floor: ParameterFloor) -> None:
-        """The error is taken relative to `size`."""
-        if not (found := self._comparer.within_tolerance(name, values, truth)):
-            norm = truth.norm().item()
+        """Compare one parameter's tensor with the truth. The error is taken relative to the norm `size`."""
+        findings = self._comparer.within_tolerance(name, values, truth)
+        if not findings:
             errors = parameter_errors(values, truth, size)
-            floor = _for_this_run(floor, errors)
-            self._measured[name] = self._measure(errors, norm / size, floor.overall)
-            self._note_scale(name, errors, norm / size, floor)
-            found = self._judge(name, errors, floor)
-        self._comparer.note_suspect(name, found, values, truth)
-        self._findings += found
+            floor = floor.for_run(errors)
+            self._fit_scale(name, errors, truth.norm().item() / size, floor)
+            findings = self._judge(name, errors, floor)
+        self._comparer.note_suspect(name, findings, values, truth)
+        self._findings += findings
 
     def add_problem(self, name: str, problem: object) -> None:
         self._findings.append(broken(name, f"its {self.noun}: {problem}"))
@@ -60,36 +61,38 @@ class ParameterComparer:
         pool = best_explanation(candidates, self._scales)
         if pool and self._explains_every_failure(pool):
             what = self._describe(1 + pool.scale.excess, len(pool.members))
-            return [
-                replace(finding, what=f"{what}, pooled over {pool.name}")
-                if finding.excess > 1 and finding.rule and finding.where in pool.members
-                else finding
-                for finding in findings
-            ]
-        return list(self._name_multiples(findings))
+            reasons = dict.fromkeys(pool.members, f"{what}, pooled over {pool.name}")
+        else:
+            reasons = self._plain_multiples()
+        return [
+            replace(finding, what=reasons[finding.where])
+            if finding.excess > 1 and finding.rule and finding.where in reasons
+            else finding
+            for finding in findings
+        ]
 
     def plot_worst(self) -> None:
-        """Replaces the plot of an earlier comparison in the same check."""
+        """Plot the parameters with the highest ratios, in place of an earlier such plot of this check."""
         self._comparer.series.pop("worst parameters", None)
-        ranked = sorted(self._measured.items(), key=lambda each: -each[1].errors.rms / each[1].floor)
+        ranked = sorted(self._measured.items(), key=lambda item: -item[1].errors.rms / item[1].floor)
         for name, measured in ranked[:_PLOTTED_PARAMETERS]:
             self._comparer.plot("worst parameters", name, measured.errors.rms, measured.floor)
 
-    def _measure(self, errors: Errors, share: float, floor: float) -> _Measured:
-        """`share` is the truth's norm, over the size that the errors are relative to."""
+    def _fit_scale(self, name: str, errors: Errors, share: float, floor: ParameterFloor) -> None:
+        """Note the multiple of the truth that fits best. `share` is the truth's norm, over `size`."""
         scale = 1 + errors.scale_error / max(share, 1e-300)
-        # Subtracting squares loses half of fp64's digits, so the remainder is only accurate to about 1e-7 of
-        # the error. The second term of `allowed` keeps that rounding from hiding an exact multiple.
-        allowed = max(abs(scale) * floor * self._comparer.limits.parameter, 1e-7 * errors.rms)
-        return _Measured(errors, floor, scale, math.isfinite(errors.rms) and _remainder(errors) <= allowed)
-
-    def _note_scale(self, name: str, errors: Errors, share: float, floor: ParameterFloor) -> None:
-        # A truth that is smaller than its own noise, as a key bias's is, has no scale to measure.
+        # Subtracting squares loses half of fp64's digits, so `across` is only accurate to about 1e-7 of the
+        # error. The second term of `allowed` keeps that rounding from hiding an exact multiple.
+        allowed = max(abs(scale) * floor.overall * self._comparer.limits.parameter, 1e-7 * errors.rms)
+        is_multiple = math.isfinite(errors.rms) and errors.across <= allowed
+        self._measured[name] = _Measured(errors, floor.overall, scale, is_multiple)
+        # A truth that is smaller than its own noise, as a key bias's is, has no scale to pool.
         if floor.scale and floor.scale < share and math.isfinite(errors.scale_error):
             self._scales[name] = Scale(errors.scale_error / share, floor.scale / share)
 
     def _judge(self, name: str, errors: Errors, floor: ParameterFloor) -> list[Finding]:
-        measure, its = self._comparer.measured, f"its {self.noun}"
+        measure = self._comparer.measured
+        its = f"its {self.noun}"
         overall = measure(name, its, errors, errors.rms, floor.overall, "parameter", True)
         # If the overall error already fails, the other findings would only repeat it. The scale's floor is
         # also less specific to this parameter, so it could point the report at the wrong one.
@@ -97,65 +100,49 @@ class ParameterComparer:
             return [overall]
         findings = [overall]
         if floor.scale:
-            findings.append(
-                measure(name, f"the scale of {its}", errors, abs(errors.scale_error), floor.scale, "scale")
-            )
+            subject = f"the scale of {its}"
+            findings.append(measure(name, subject, errors, abs(errors.scale_error), floor.scale, "scale"))
         if floor.row:
             row = f"row {errors.worst_index} of {its}"
             findings.append(measure(name, row, errors, errors.worst, floor.row, "position"))
         return findings
 
     def _judge_pool(self, pool: Pool) -> Finding:
-        scale, subject = pool.scale, f"the scale of the {self.noun} over {pool.name}"
-        errors, floor = self._measured[pool.furthest].errors, max(scale.floor, self._comparer.least_floor)
-        return self._comparer.measured(pool.furthest, subject, errors, abs(scale.excess), floor, "scale")
+        subject = f"the scale of the {self.noun} over {pool.name}"
+        floor = max(pool.scale.floor, self._comparer.least_floor)
+        errors = self._measured[pool.furthest].errors
+        return self._comparer.measured(pool.furthest, subject, errors, abs(pool.scale.excess), floor, "scale")
 
     def _explains_every_failure(self, pool: Pool) -> bool:
         return (
-            self._failed(self._findings) <= pool.members.keys()
+            self._failed_names() <= pool.members.keys()
             and pool.is_uniform(self._comparer.limits.scale)
             and all(self._measured[name].is_multiple for name in pool.members)
         )
 
-    @staticmethod
-    def _failed(findings: list[Finding]) -> set[str]:
-        return {finding.where for finding in failures(findings) if finding.rule != "position"}
+    def _failed_names(self) -> set[str]:
+        return {finding.where for finding in failures(self._findings) if finding.rule != "position"}
 
-    def _name_multiples(self, findings: list[Finding]) -> Iterator[Finding]:
-        failed = self._failed(self._findings)
-        multiples = {
-            name: measured
-            for name, measured in self._measured.items()
-            if name in failed and measured.is_multiple
-        }
-        for finding in findings:
-            this = multiples.get(finding.where)
-            if finding.excess <= 1 or not finding.rule or not this:
-                yield finding
-                continue
-            tolerance = 0.1 * min(abs(1 - this.scale), abs(this.scale))
-            num_alike = sum(abs(other.scale - this.scale) <= tolerance for other in multiples.values())
-            yield replace(finding, what=self._describe(this.scale, num_alike))
+    def _plain_multiples(self) -> dict[str, str]:
+        """The reason for each failed parameter that is a multiple of the truth."""
+        failed = self._failed_names() & self._measured.keys()
+        scales = {name: self._measured[name].scale for name in failed if self._measured[name].is_multiple}
+        reasons = {}
+        for name, scale in scales.items():
+            tolerance = 0.1 * min(abs(1 - scale), abs(scale))
+            num_alike = sum(abs(other - scale) <= tolerance for other in scales.values())
+            reasons[name] = self._describe(scale, num_alike)
+        return reasons
 
     def _describe(self, scale: float, num_alike: int) -> str:
-        cell, batch, count = self._comparer.cell, self._comparer.batch, len(self._comparer.parameters.trained)
+        comparer = self._comparer
+        num_trained = len(comparer.parameters.trained)
+        among = f"in {num_alike} of {num_trained} parameters"
+        if comparer.batch and num_alike > 0.9 * num_trained:
+            factor = name_factor(scale, comparer.cell, comparer.batch, 0.03)
+            among = f"which is {factor}, {among}" if factor else among
         digits = 3 if abs(1 - scale) > 0.01 else 7
-        among = f"in {num_alike} of {count} parameters"
-        if batch and num_alike > 0.9 * count and (factor := name_factor(scale, cell, batch, 0.03)):
-            among = f"which is {factor}, {among}"
         return f"the {self.noun} is {scale:.{digits}g} × expected, {among}"
-
-
-def _remainder(errors: Errors) -> float:
-    """The part of the error that does not lie along the truth."""
-    return math.sqrt(max(0.0, (errors.rms - errors.scale_error) * (errors.rms + errors.scale_error)))
-
-
-def _for_this_run(floor: ParameterFloor, errors: Errors) -> ParameterFloor:
-    """A run that is noisier than the floor's has more noise along the truth too. A wrong factor adds none."""
-    if not floor.scale or not _remainder(errors) > floor.overall:
-        return floor
-    return replace(floor, scale=floor.scale * min(_remainder(errors) / floor.overall, _MOST_NOISIER))
 
 
 def compare_gradients(
@@ -165,8 +152,9 @@ def compare_gradients(
     noun: str = "gradient",
     expected: Callable[[str], Tensor] | None = None,
 ) -> list[Finding]:
-    """`read(name, truth)` assembles the cell's gradient. `expected(name)`, if given, replaces the truth."""
-    reference, each = comparer.reference, ParameterComparer(comparer, noun)
+    """Compare the gradients that `read(name, truth)` assembles with the truth's, or with `expected(name)`."""
+    reference = comparer.reference
+    gradients = ParameterComparer(comparer, noun)
     names = reference.truth[phase].names(Kind.GRAD)
     norms = {name: reference.tensor(phase, Kind.GRAD, name).norm().item() for name in names}
     sizes = gradient_sizes(comparer.parameters, norms)
@@ -176,8 +164,8 @@ def compare_gradients(
     for name in names:
         try:
             truth = expected(name)
-            each.add(name, read(name, truth), truth, sizes[name], floors[name])
+            gradients.add(name, read(name, truth), truth, sizes[name], floors[name])
         except Malformed as problem:
-            each.add_problem(name, problem)
-    each.plot_worst()
-    return each.findings()
+            gradients.add_problem(name, problem)
+    gradients.plot_worst()
+    return gradients.findings()

@@ -5,13 +5,11 @@ In 16 bits, 5% too large can lie within the noise of each parameter, and far bey
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
+from runners.judge.floors.parameter_floors import floor_of_sum
 from runners.parameters import ParameterSet
-
-# Parameters share the rounding of the activations and of the gradients that flow through them all.
-_CORRELATION = 0.5
 
 
 @dataclass(frozen=True)
@@ -30,19 +28,15 @@ class Pool:
     members: Mapping[str, Scale]
 
     @property
-    def _weights(self) -> list[float]:
-        """By the inverse of the variance, so that a noisy member hardly counts."""
-        least = min(scale.floor for scale in self.members.values())
-        weights = [(least / scale.floor) ** 2 for scale in self.members.values()]
-        total = sum(weights)
-        return [weight / total for weight in weights]
-
-    @property
     def scale(self) -> Scale:
-        weighted = list(zip(self._weights, self.members.values(), strict=True))
-        floors = [weight * scale.floor for weight, scale in weighted]
-        variance = _CORRELATION * sum(floors) ** 2 + (1 - _CORRELATION) * math.hypot(*floors) ** 2
-        return Scale(sum(weight * scale.excess for weight, scale in weighted), math.sqrt(variance))
+        """The members' mean, weighted by the inverse of the variance so that a noisy one hardly counts."""
+        scales = self.members.values()
+        least = min(scale.floor for scale in scales)
+        weights = [(least / scale.floor) ** 2 for scale in scales]
+        total = sum(weights)
+        shares = [(weight / total, scale) for weight, scale in zip(weights, scales, strict=True)]
+        excess = sum(share * scale.excess for share, scale in shares)
+        return Scale(excess, floor_of_sum([share * scale.floor for share, scale in shares]))
 
     @property
     def furthest(self) -> str:
@@ -64,18 +58,13 @@ def pools(parameters: ParameterSet, scales: Mapping[str, Scale]) -> list[Pool]:
     """The model, each block, each role, and each parameter with its namesakes in the other blocks."""
     members: dict[str, dict[str, Scale]] = defaultdict(dict)
     for name, scale in scales.items():
-        for pool in _pool_names(parameters, name):
-            members[pool][name] = scale
+        parameter = parameters[name]
+        members["the whole model"][name] = scale
+        members[f"every {parameter.role} parameter"][name] = scale
+        if parameter.layer is not None:
+            members[f"block {parameter.layer}"][name] = scale
+            members[f"every block's {parameter.local_name}"][name] = scale
     return [Pool(name, held) for name, held in members.items() if len(held) > 1]
-
-
-def _pool_names(parameters: ParameterSet, name: str) -> Iterator[str]:
-    parameter = parameters[name]
-    yield "the whole model"
-    yield f"every {parameter.role} parameter"
-    if parameter.layer is not None:
-        yield f"block {parameter.layer}"
-        yield f"every block's {parameter.local_name}"
 
 
 def best_explanation(candidates: list[Pool], scales: Mapping[str, Scale]) -> Pool | None:

@@ -16,11 +16,12 @@ from runners.traits import Traits
 
 class SplitCheck:
     def __init__(self, traits: Traits, layout: Layout) -> None:
-        self._traits, self._layout = traits, layout
+        self._traits = traits
+        self._layout = layout
         self._layers: dict[int, set[int]] = defaultdict(set)  # by rank
 
     def parameter(self, name: str, pieces: RankPieces, copies: int) -> Iterator[Finding]:
-        """`copies` is the largest number of ranks that hold one element."""
+        """Fail a block's matrix that is not split enough. At most `copies` ranks hold one of its elements."""
         parameter, layout = self._traits.parameters[name], self._layout
         layer, shape = parameter.layer, parameter.shape
         if layer is None or len(shape) < 2:
@@ -39,26 +40,24 @@ class SplitCheck:
         if follows_tp and layout.tp > 1 and share == math.prod(shape):
             yield contradiction(name, f"rank {rank} holds all of it, though {layout.name} splits it")
         elif is_expert and share > math.prod(shape) // layout.ep:
-            yield contradiction(
-                name, f"rank {rank} holds more than its share of the experts under {layout.name}"
-            )
+            what = f"rank {rank} holds more than its share of the experts under {layout.name}"
+            yield contradiction(name, what)
         elif copies > allowed:
-            yield contradiction(
-                name, f"{copies} ranks hold the same elements, where {layout.name} has {allowed}"
-            )
+            what = f"{copies} ranks hold the same elements, where {layout.name} has {allowed}"
+            yield contradiction(name, what)
 
     def stages(self) -> Iterator[Finding]:
+        """Fail unless the layers seen so far lie in `pp` stages, each with `vp` runs of adjacent layers."""
         layout, blocks = self._layout, self._traits.anatomy.blocks
         stages = {frozenset(layers) for layers in self._layers.values()}
         if len(stages) != layout.pp:
-            yield contradiction(
-                blocks, f"the layers lie in {len(stages)} stages, where {layout.name} has {layout.pp}"
-            )
+            what = f"the layers lie in {len(stages)} stages, where {layout.name} has {layout.pp}"
+            yield contradiction(blocks, what)
         for stage in stages:
-            if (num_runs := sum(layer - 1 not in stage for layer in stage)) != layout.vp:
-                yield contradiction(
-                    blocks, f"a stage has {num_runs} runs of layers, where {layout.name} has {layout.vp}"
-                )
+            num_runs = sum(layer - 1 not in stage for layer in stage)
+            if num_runs != layout.vp:
+                what = f"a stage has {num_runs} runs of layers, where {layout.name} has {layout.vp}"
+                yield contradiction(blocks, what)
 
 
 def optimizer_is_split(layout: Layout, name: str, copies: int) -> Iterator[Finding]:
@@ -67,9 +66,8 @@ def optimizer_is_split(layout: Layout, name: str, copies: int) -> Iterator[Findi
     Up to tp copies are allowed, because a parameter that tp does not split is replicated on every tp rank.
     """
     if layout.zero and copies > layout.tp:
-        yield contradiction(
-            name, f"{copies} ranks keep its optimizer state, though {layout.name} splits that"
-        )
+        what = f"{copies} ranks keep its optimizer state, though {layout.name} splits that"
+        yield contradiction(name, what)
 
 
 def too_many_copies(where: str, copies: int, allowed: int) -> Iterator[Finding]:

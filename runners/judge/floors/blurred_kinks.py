@@ -21,7 +21,7 @@ _Key = tuple[tuple[float, ...], tuple[int, ...]]
 
 
 def _key(call: KinkedCall) -> _Key:
-    """A model may clamp in fp16 alone, so the floor's calls are not simply the truth's in order."""
+    """What pairs the floor's calls with the truth's. Order cannot, as a model may clamp in fp16 alone."""
     return call.bounds, tuple(call.inputs.shape)
 
 
@@ -40,9 +40,9 @@ class TrueKinks(AtKinks):
                 self._binding.add(call.bounds)
 
     def blur(self) -> "BlurredKinks | None":
-        """A clamp that never binds is only a guard, such as one that holds a softplus above zero."""
-        calls = {key: each.copy() for key, each in self._calls.items() if key[0] in self._binding}
-        return BlurredKinks(calls) if calls else None
+        """The mode for a run of the floor. It skips clamps that never bind, which are only guards."""
+        binding = {key: calls.copy() for key, calls in self._calls.items() if key[0] in self._binding}
+        return BlurredKinks(binding) if binding else None
 
 
 class BlurredKinks(AtKinks):
@@ -51,7 +51,8 @@ class BlurredKinks(AtKinks):
         self._true_calls = true_calls
 
     def visit(self, call: KinkedCall) -> Tensor | None:
-        if not (waiting := self._true_calls.get(_key(call))):
+        waiting = self._true_calls.get(_key(call))
+        if not waiting:
             return None
         true = waiting.popleft()
         error = (call.inputs.float() - true.inputs).square().mean().sqrt()

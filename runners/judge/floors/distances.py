@@ -1,4 +1,4 @@
-"""The measures of error. The floor and the cell are measured with the same ones."""
+"""The measures of error, which serve the floor and the cell alike, and the least that a floor can be."""
 
 import math
 
@@ -10,6 +10,9 @@ from runners.observe import spill
 
 _TINY = 1e-300
 LEAST_SIZE = 1e-150  # of a divisor; its square is still above zero
+LEAST_LOSS_FLOOR = torch.finfo(torch.float32).eps  # a loss is computed in fp32, whatever the dtype
+LEAST_ROUTER_FLOOR = 1e-7
+FP32_ROUNDING = torch.finfo(torch.float32).eps / 4  # the least floor of a master weight
 _PLOTTED_POSITIONS = 64
 
 
@@ -29,76 +32,76 @@ class Errors(Record):
     mean_abs: float = 0.0
     by_position: tuple[float, ...] = ()  # the largest error in each range of positions, for plots
 
+    @property
+    def across(self) -> float:
+        """The part of a parameter's error at right angles to the truth, which no wrong factor causes."""
+        return math.sqrt(max(0.0, (self.rms - self.scale_error) * (self.rms + self.scale_error)))
+
+
+def least_floor(dtype: torch.dtype) -> float:
+    """The usual relative error of rounding a value to the dtype once."""
+    return torch.finfo(dtype).eps / 4
+
 
 def at_least(floor: float, least: float) -> float:
+    """The larger of the two. A NaN floor stays, so that an overflow of the reference is reported."""
     return floor if math.isnan(floor) else max(floor, least)
 
 
+class _Running:
+    """The mean over `dim` and the largest of magnitudes that come a few rows at a time. A NaN stays."""
+
+    def __init__(self, dim: int | None = None) -> None:
+        self._dim = dim
+        self._count = 0
+        self._total = torch.zeros((), dtype=torch.float64)
+        self.largest = torch.zeros(())
+
+    def add(self, magnitudes: Tensor) -> None:
+        self._count += magnitudes.numel() if self._dim is None else magnitudes.shape[self._dim]
+        self._total = self._total + magnitudes.sum(self._dim)
+        self.largest = torch.maximum(self.largest, magnitudes.max())
+
+    @property
+    def mean(self) -> Tensor:
+        return self._total / self._count
+
+
 def activation_errors(values: Tensor, truth: Tensor) -> Errors:
-    """Measure each position's error relative to its own norm, so that huge positions do not hide the rest.
+    """The errors of [positions, width], each position's relative to its own norm: huge ones hide no others.
 
     A norm below the median is replaced by the median, so that near-zero positions do not inflate the error.
     """
     sizes = truth.norm(dim=-1, keepdim=True)
     sizes = sizes.clamp(min=max(sizes.median().item(), _TINY))
-    rows, magnitudes, own, true = [], _Magnitudes(), _Columns(), _Columns()
-    for part in spill.parts(truth.shape):
-        difference = magnitudes.add(values[part] - truth[part])
-        rows.append(difference.norm(dim=-1))
-        own.add(difference.div_(sizes[part]))
-        true.add(torch.div(truth[part], sizes[part], out=difference))
-    return _over_positions(torch.cat(rows) / sizes[:, 0], magnitudes).but(
-        # One wrong column among 50,000 hardly changes a position's norm, so columns are measured too.
-        column=own.rms.max().item(),
-        worst_index=int(own.rms.argmax()),
-        element=own.peak,
-        peak=true.rms.max().item(),
-        peak_element=true.peak,
+    norms, magnitudes = [], _Running()
+    error_squares, true_squares = _Running(dim=0), _Running(dim=0)
+    for rows in spill.parts(truth.shape):
+        # One buffer is overwritten throughout, since logits can take gigabytes.
+        buffer = (values[rows] - truth[rows]).abs_()
+        magnitudes.add(buffer)
+        norms.append(buffer.norm(dim=-1))
+        error_squares.add(buffer.div_(sizes[rows]).square_())
+        true_squares.add(torch.div(truth[rows], sizes[rows], out=buffer).square_())
+    # One wrong column among 50,000 hardly changes a position's norm, so columns are measured too.
+    columns = error_squares.mean.sqrt()
+    return _over_positions(torch.cat(norms) / sizes[:, 0], magnitudes).but(
+        column=columns.max().item(),
+        worst_index=int(columns.argmax()),
+        element=error_squares.largest.sqrt().item(),
+        peak=true_squares.mean.sqrt().max().item(),
+        peak_element=true_squares.largest.sqrt().item(),
     )
 
 
-class _Magnitudes:
-    """The largest and the mean, over the parts of a tensor. A NaN in any part stays."""
-
-    def __init__(self) -> None:
-        self._largest: list[Tensor] = []
-        self._total, self._count = 0.0, 0
-
-    def add(self, difference: Tensor) -> Tensor:
-        """Returns the part's magnitudes, which overwrite it."""
-        self._largest.append(difference.abs_().max())
-        self._total, self._count = self._total + difference.sum().item(), self._count + difference.numel()
-        return difference
-
-    @property
-    def figures(self) -> dict[str, float]:
-        return {"max_abs": torch.stack(self._largest).max().item(), "mean_abs": self._total / self._count}
-
-
-class _Columns:
-    def __init__(self) -> None:
-        self._squares, self._largest, self._num_rows = torch.zeros(()), torch.zeros(()), 0
-
-    def add(self, rows: Tensor) -> None:
-        """This overwrites `rows`."""
-        self._squares = self._squares + rows.square_().sum(0)
-        self._largest, self._num_rows = torch.maximum(self._largest, rows.max()), self._num_rows + len(rows)
-
-    @property
-    def rms(self) -> Tensor:
-        return (self._squares / self._num_rows).sqrt()
-
-    @property
-    def peak(self) -> float:
-        return self._largest.sqrt().item()
-
-
 def absolute_errors(values: Tensor, truth: Tensor) -> Errors:
-    magnitudes = _Magnitudes()
-    return _over_positions(magnitudes.add(values - truth).amax(-1), magnitudes)
+    """The errors of [positions, width], where a position's is its largest absolute difference."""
+    difference, magnitudes = (values - truth).abs_(), _Running()
+    magnitudes.add(difference)
+    return _over_positions(difference.amax(-1), magnitudes)
 
 
-def _over_positions(errors: Tensor, magnitudes: _Magnitudes) -> Errors:
+def _over_positions(errors: Tensor, magnitudes: _Running) -> Errors:
     # The ranges are those of `tensor_split`: the first ones are a position longer.
     size, num_longer = divmod(len(errors), min(len(errors), _PLOTTED_POSITIONS))
     longer, shorter = errors.tensor_split([num_longer * (size + 1)])
@@ -106,29 +109,30 @@ def _over_positions(errors: Tensor, magnitudes: _Magnitudes) -> Errors:
         rms=errors.square().mean().sqrt().item(),
         worst=errors.max().item(),
         by_position=(*longer.view(-1, size + 1).amax(1).tolist(), *shorter.view(-1, size).amax(1).tolist()),
-        **magnitudes.figures,
+        max_abs=magnitudes.largest.item(),
+        mean_abs=magnitudes.mean.item(),
     )
 
 
 def parameter_errors(values: Tensor, truth: Tensor, size: float) -> Errors:
-    """`values` may have any dtype."""
-    along, own, true, magnitudes = 0.0, [], [], _Magnitudes()
-    for part in spill.parts(truth.shape):
-        difference = values[part].double() - (expected := truth[part].double())
-        along += torch.dot(difference.flatten(), expected.flatten()).item()
-        own.append(_row_norms(magnitudes.add(difference)))
-        true.append(_row_norms(expected))
-    rows, true_rows = torch.cat(own), torch.cat(true)
+    """The errors of a gradient or an update of any shape and dtype, relative to the norm `size`."""
+    product = 0.0  # of the error with the truth
+    error_norms, true_norms, magnitudes = [], [], _Running()
+    for rows in spill.parts(truth.shape):
+        expected = truth[rows].double()
+        difference = values[rows].double() - expected
+        product += torch.dot(difference.flatten(), expected.flatten()).item()
+        magnitudes.add(difference.abs_())
+        error_norms.append(torch.linalg.vector_norm(difference, dim=-1).flatten())
+        true_norms.append(torch.linalg.vector_norm(expected, dim=-1).flatten())
+    row_errors, true_rows = torch.cat(error_norms), torch.cat(true_norms)
     return Errors(
-        rms=torch.linalg.vector_norm(rows).item() / size,
-        worst=rows.max().item() / size,
-        worst_index=int(rows.argmax()),
+        rms=torch.linalg.vector_norm(row_errors).item() / size,
+        worst=row_errors.max().item() / size,
+        worst_index=int(row_errors.argmax()),
         peak=true_rows.max().item() / size,
-        scale_error=along / max(torch.linalg.vector_norm(true_rows).item(), _TINY) / size,
+        scale_error=product / max(torch.linalg.vector_norm(true_rows).item(), _TINY) / size,
         shape=tuple(truth.shape),
-        **magnitudes.figures,
+        max_abs=magnitudes.largest.item(),
+        mean_abs=magnitudes.mean.item(),
     )
-
-
-def _row_norms(values: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(values, dim=-1 if values.ndim else None).flatten()

@@ -30,7 +30,7 @@ _MANY = 200  # with more, the floor crosses some too, and so measures their effe
 class KinkedCall:
     inputs: Tensor  # outside autograd's graph
     bounds: tuple[float, ...]
-    passes: Tensor  # where the gradient does
+    passes: Tensor  # a mask like `inputs`, of where the gradient passes
 
 
 class AtKinks(TorchFunctionMode):
@@ -52,7 +52,7 @@ class AtKinks(TorchFunctionMode):
             return function(*args, **kwargs)
         values, is_relu = args[0], function in _RELUS
         given = [0.0] if is_relu else [*args[1:], kwargs.get("min"), kwargs.get("max")]
-        bounds = tuple(each for each in given if isinstance(each, int | float) and math.isfinite(each))
+        bounds = tuple(bound for bound in given if isinstance(bound, int | float) and math.isfinite(bound))
         inputs = values.detach().clone()  # a ReLU may work in place
         result = function(inputs.clone(), *args[1:], **kwargs).detach()
         shares = self.visit(KinkedCall(inputs, bounds, inputs > 0 if is_relu else result == inputs))
@@ -76,13 +76,15 @@ class Kinks(AtKinks):
         return {place: passes for _, place, passes in nearest}
 
     def visit(self, call: KinkedCall) -> Tensor | None:
-        number, passes = self._num_calls, call.passes.flatten()
+        number = self._num_calls
+        passes = call.passes.flatten()
         self._num_calls += 1
         for bound in call.bounds:
             distances = ((call.inputs - bound).abs() / call.inputs.square().mean().sqrt()).flatten()
             for index in ((distances > 0) & (distances < _NEAR)).nonzero()[: _MANY + 1, 0].tolist():
                 self._near.append((distances[index].item(), (number, index), bool(passes[index])))
-        if not (forced := {index: side for (each, index), side in self._sides.items() if each == number}):
+        forced = {index: side for (in_call, index), side in self._sides.items() if in_call == number}
+        if not forced:
             return None
         passes[list(forced)] = torch.tensor(list(forced.values()), device=passes.device)
         return passes.view(call.inputs.shape)
@@ -96,18 +98,16 @@ def across_kinks(
     """The expected gradient, with the whole effect of each kink that the cell's gradient has crossed."""
     if not effects:
         return expected
-    along, squares = torch.zeros(len(effects)).double(), torch.zeros(len(effects), len(effects)).double()
+    # Fit the cell's error as a sum of the effects, by least squares.
+    along = torch.zeros(len(effects), dtype=torch.float64)
+    gram = torch.zeros(len(effects), len(effects), dtype=torch.float64)
     for name in effects[0]:
         with suppress(Malformed):  # its own comparison reports that
-            residual = read(name, truth := expected(name)) - truth
+            truth = expected(name)
             directions = torch.stack([effect[name].flatten() for effect in effects])
-            along += directions @ residual.flatten()
-            squares += directions @ directions.T
-    # The expected gradient may be another run's, which has crossed a kink that this one has not.
-    crossings = (
-        (torch.linalg.pinv(squares, hermitian=True) @ along).nan_to_num().round().clamp(-1, 1).tolist()
-    )
-    return lambda name: (
-        expected(name)
-        + sum(crossed * effect[name] for crossed, effect in zip(crossings, effects, strict=True))
-    )
+            along += directions @ (read(name, truth) - truth).flatten()
+            gram += directions @ directions.T
+    fit = torch.linalg.pinv(gram, hermitian=True) @ along
+    # -1 is allowed: the expected gradient may be another run's, which crossed a kink that this one did not.
+    crossings = list(zip(fit.nan_to_num().round().clamp(-1, 1).tolist(), effects, strict=True))
+    return lambda name: expected(name) + sum(sign * effect[name] for sign, effect in crossings)

@@ -14,15 +14,13 @@ from torch import Tensor, nn
 
 from runners.cell import Cell
 from runners.judge.floors.distances import Errors
+from runners.judge.floors.parameter_floors import rms
 from runners.result import CheckResult, Status
 
 NUM_REDRAWS = 8
 # The worst of several runs is always above the first. At half, it seldom raises a steady floor.
 _SHARE = 0.5
 MOST_RAISED = 4  # times the first run's error
-# These vary by luck, and count towards the floors of other parameters too.
-_RAISED_ONLY_IF_L2_IS = ("scale_error", "mean_abs")
-_MAGNITUDES = ("rms", "worst", "column", "element", "max_abs", *_RAISED_ONLY_IF_L2_IS)
 
 
 def is_near_miss(cell: Cell, result: CheckResult) -> bool:
@@ -34,11 +32,13 @@ def is_near_miss(cell: Cell, result: CheckResult) -> bool:
 
 
 def _worst(cell: Cell, result: CheckResult) -> tuple[float, float]:
+    """The ratio that is highest for its limit, and that limit."""
     pairs = [(ratio, getattr(cell.limits, rule)) for rule, ratio in result.ratios.items()]
     return max(pairs, key=lambda pair: pair[0] / pair[1], default=(0, 1))
 
 
 def second_verdict(cell: Cell, first: CheckResult, second: CheckResult) -> CheckResult:
+    """The result of a near miss, given that of judging it again."""
     if second.status is Status.FAIL:
         return second
     if second.status is Status.ERROR:  # a floor that has become too noisy to judge by undoes no failure
@@ -57,29 +57,33 @@ def second_verdict(cell: Cell, first: CheckResult, second: CheckResult) -> Check
 
 def combine_runs(runs: Sequence[Errors]) -> Errors:
     """The floor of all runs so far. A later one that overflows says nothing of rounding, and is left out."""
-    first, higher = runs[0], {}
-    for name in _MAGNITUDES if runs[1:] else ():
-        own, others = abs(getattr(first, name)), (abs(getattr(each, name)) for each in runs[1:])
-        if (share := _SHARE * max(filter(math.isfinite, others), default=0)) > own:
-            higher[name] = min(share, MOST_RAISED * own)
-    kept = {
-        name: each for name, each in higher.items() if "rms" in higher or name not in _RAISED_ONLY_IF_L2_IS
-    }
-    return first.but(**kept, scale_spread=_scale_spread(runs))
+    first = runs[0]
+    raised = _raised(runs, "rms", "worst", "column", "element", "max_abs")
+    if "rms" in raised:
+        # These two vary by luck and count towards other parameters' floors, so they never rise alone.
+        raised |= _raised(runs, "scale_error", "mean_abs")
+    # A router's gradient follows a few tokens, so more of its error lies along it than its size suggests.
+    scale_errors = [run.scale_error for run in runs if math.isfinite(run.scale_error)]
+    spread = min(rms(scale_errors), first.rms) if len(scale_errors) > 1 else 0.0
+    return first.but(**raised, scale_spread=spread)
 
 
-def _scale_spread(runs: Sequence[Errors]) -> float:
-    """A router's gradient follows a few tokens, so more of its error lies along it than its size suggests."""
-    biases = [each.scale_error for each in runs if math.isfinite(each.scale_error)]
-    if len(biases) < 2:
-        return 0.0
-    return min(math.hypot(*biases) / math.sqrt(len(biases)), runs[0].rms)
+def _raised(runs: Sequence[Errors], *measures: str) -> dict[str, float]:
+    """The new value of each of these measures that a later run raises."""
+    raised = {}
+    for measure in measures:
+        first, *later = (abs(getattr(run, measure)) for run in runs)
+        candidate = _SHARE * max(filter(math.isfinite, later), default=0)
+        if candidate > first:
+            raised[measure] = min(candidate, MOST_RAISED * first)
+    return raised
 
 
 @contextmanager
 def rounding_anew(modules: Iterable[nn.Module], dtype: torch.dtype, seed: int) -> Iterator[None]:
     """Moves some of each module's outputs to a neighbouring number, so that every later rounding differs."""
-    generator, reach = torch.Generator().manual_seed(seed), torch.finfo(dtype).eps / 2
+    generator = torch.Generator().manual_seed(seed)
+    reach = torch.finfo(dtype).eps / 2
 
     def nudge(values: Tensor) -> Tensor:
         factors = torch.empty(values.shape).uniform_(1 - reach, 1 + reach, generator=generator)

@@ -14,7 +14,7 @@ from runners.judge.compare.activations import Comparer
 from runners.judge.compare.routing import read_routing, regrets
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, failures
-from runners.judge.floors.distances import at_least
+from runners.judge.floors.distances import LEAST_LOSS_FLOOR, at_least
 from runners.judge.reference.tensors import floor_key
 from runners.models.checkpoint.source import Source
 from runners.models.rollouts import scored_batch
@@ -40,7 +40,7 @@ class Scoring:
         self._comparison = evidence.compare(cell, source, self.batch)
         self._reference = self._comparison.score(DECODE, self._routing)
         self.truth = self._by_prompt(-self._reference.tensor(*_KEY)[:, 0])
-        self._floor, least = self._reference.floors[floor_key(*_KEY)], torch.finfo(torch.float32).eps
+        self._floor, least = self._reference.floors[floor_key(*_KEY)], LEAST_LOSS_FLOOR
         self._most_rms = at_least(self._floor.rms, least) * cell.limits.rms
         self._most = at_least(self._floor.worst, least) * cell.limits.position
 

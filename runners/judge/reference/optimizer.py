@@ -12,12 +12,10 @@ from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
 from runners.cell import Cell
-from runners.judge.floors.distances import LEAST_SIZE, at_least
+from runners.judge.floors.distances import FP32_ROUNDING, LEAST_SIZE, at_least
 from runners.judge.reference.muon import muon_step
 from runners.observe import spill
 from runners.recipe import NO_CLIP, Recipe
-
-FP32_ROUNDING = torch.finfo(torch.float32).eps / 4
 
 
 class _Optimizers:

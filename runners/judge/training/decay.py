@@ -11,8 +11,7 @@ from dataclasses import dataclass, replace
 from torch import Tensor
 
 from runners.judge.findings import Finding, failures
-from runners.judge.floors.distances import LEAST_SIZE
-from runners.judge.reference.optimizer import FP32_ROUNDING
+from runners.judge.floors.distances import FP32_ROUNDING, LEAST_SIZE
 from runners.observe import spill
 from runners.recipe import Recipe
 
