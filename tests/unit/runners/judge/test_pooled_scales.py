@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from runners.judge.compare.pooled_scales import Pool, Scale
+from runners.judge.compare.pooled_scales import Pool, Scale, best_explanation, pools
 from runners.judge.floors.distances import Errors
 from runners.judge.floors.parameter_floors import ParameterFloors
 
@@ -25,3 +25,33 @@ def test_a_noisy_member_hardly_moves_its_pool():
     assert pool.scale.excess == pytest.approx(0.05, rel=1e-3)
     # Between the floor of two independent members and that of two which always err together.
     assert 0.01 / math.sqrt(2) < pool.scale.floor < 0.01
+
+
+@pytest.mark.parametrize("size", [2, 100])
+def test_a_pools_floor_takes_its_members_as_half_correlated(size):
+    pool = Pool("", {str(number): Scale(0.0, 0.01) for number in range(size)})
+    assert pool.scale.floor == pytest.approx(0.01 * math.sqrt(0.5 + 0.5 / size))
+
+
+@pytest.mark.parametrize(("excess", "reach"), [(0.0, 0.05), (-0.5, 0.05), (2.0, 0.15)])
+def test_a_pool_is_uniform_within_its_members_noise_which_grows_with_the_factor(edge, excess, reach):
+    apart = reach * edge.factor
+    pool = Pool("", {"one": Scale(excess + apart, 0.01), "other": Scale(excess - apart, 0.01)})
+    assert pool.is_uniform(limit=5) != edge.is_outside
+
+
+def test_each_pool_has_at_least_two_members(make_parameters):
+    scales = dict.fromkeys(["0.up", "0.down", "1.up", "head", "embedding"], Scale(0.0, 0.01))
+    found = pools(make_parameters(dict.fromkeys(scales, (4,))), scales)
+    assert {pool.name: list(pool.members) for pool in found} == {
+        "the whole model": list(scales),
+        "every mlp parameter": list(scales),
+        "block 0": ["0.up", "0.down"],
+        "every block's up": ["0.up", "1.up"],
+    }
+
+
+def test_a_pool_is_no_explanation_where_one_parameter_accounts_for_more(edge):
+    pool = Pool("", {str(number): Scale(0.05, 0.01) for number in range(4)})  # 10 floors together
+    scales = {**pool.members, "alone": Scale(0.1 * edge.factor, 0.01)}
+    assert best_explanation([pool], scales) == (None if edge.is_outside else pool)

@@ -6,8 +6,8 @@ import torch
 
 from runners.judge.floors.distances import Errors
 from runners.judge.floors.parameter_floors import ParameterFloors
-from runners.judge.floors.redraws import combine_runs, rounding_anew, second_verdict
-from runners.result import CheckResult
+from runners.judge.floors.redraws import combine_runs, is_near_miss, rounding_anew, second_verdict
+from runners.result import CheckResult, Status
 
 
 def test_each_redraw_rounds_in_its_own_way_and_by_one_step_at_most():
@@ -53,3 +53,33 @@ def test_a_near_miss_never_goes_without_a_trace(second, status, first_ratio):
     result = second_verdict(cell, first, CheckResult(check="step", status=second, ratios={"parameter": 2}))
     assert (result.status, result.first_ratio) == (status, first_ratio)
     assert ("9 of 5" in result.reason and result.ratios["parameter"] == 9) == bool(first_ratio)
+
+
+@pytest.mark.parametrize("measure", ["rms", "worst", "column", "element", "max_abs"])
+@pytest.mark.parametrize(("later", "floor"), [(1.99, 1), (2.01, 1.005), (7.99, 3.995), (8.01, 4)])
+def test_the_edges_of_a_raised_floor(measure, later, floor):
+    first = Errors(rms=1, worst=1, column=1, element=1, max_abs=1)
+    assert combine_runs([first, first.but(**{measure: later})]) == first.but(**{measure: floor})
+
+
+@pytest.mark.parametrize("first", [0.0, math.inf, math.nan])
+def test_no_redraw_mends_a_first_run_that_is_exact_or_overflows(first):
+    assert combine_runs([Errors(rms=first), Errors(rms=1)]).rms == pytest.approx(first, nan_ok=True)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "changes", "is_near"),
+    [
+        ("bf16", {"ratios": {"rms": 3.0}}, False),  # it failed on something else
+        ("bf16", {"ratios": {"rms": 3.01}}, True),
+        ("fp16", {"ratios": {"rms": 12.0, "position": 32.0}}, True),
+        ("bf16", {"ratios": {"rms": 12.01, "position": 32.0}}, False),
+        ("bf16", {"ratios": {}}, False),
+        ("bf16", {"largest_error": math.inf}, False),  # a bit-exact comparison failed too
+        ("bf16", {"status": Status.ERROR}, False),
+        ("fp32", {}, False),
+    ],
+)
+def test_a_near_miss_is_a_16_bit_failure_by_at_most_four_limits(make_cell, dtype, changes, is_near):
+    result = CheckResult(check="layers", status="fail", ratios={"rms": 6}, largest_error=0.1)
+    assert is_near_miss(make_cell(dtype), result.but(**changes)) == is_near
