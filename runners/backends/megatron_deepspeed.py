@@ -10,27 +10,13 @@ from megatron.core.transformer.spec_utils import build_module
 from megatron.core.transformer.utils import sharded_state_dict_default
 from torch import Tensor, nn
 
-from runners.backends.deepspeed.drivers.pipeline import (
-    Block,
-    Build,
-    Feed,
-    Pipeline,
-    PipelineLayer,
-    call_plainly,
-    end_layers,
-    named_modules,
-)
+from runners.backends.deepspeed.drivers import pipeline
 from runners.backends.deepspeed.drivers.reading import Reader
 from runners.backends.deepspeed.engine import DeepSpeedEngine
 from runners.backends.deepspeed.options.config import model_options
 from runners.backends.deepspeed.spec import MegatronDeepSpeedSpec
 from runners.backends.megatron import observe
-from runners.backends.megatron.model.config import (
-    model_arguments,
-    sort_options,
-    start_megatron,
-    transformer_config,
-)
+from runners.backends.megatron.model import config as model_config
 from runners.backends.megatron.model.layers import local_block_spec
 from runners.backends.megatron.model.parameter_map import ParameterMap, checkpoint_metadata
 from runners.backends.megatron.model.rotary import build_rotary
@@ -47,8 +33,8 @@ _WORDS = "embedding.word_embeddings"
 class MegatronDeepSpeedEngine(DeepSpeedEngine):
     spec = MegatronDeepSpeedSpec
 
-    def _make_driver(self) -> Pipeline:
-        return Pipeline(self.setup, MegatronLayers(self.setup))
+    def _make_driver(self) -> pipeline.Pipeline:
+        return pipeline.Pipeline(self.setup, MegatronLayers(self.setup))
 
 
 class MegatronLayers:
@@ -57,16 +43,16 @@ class MegatronLayers:
         # DeepSpeed handles pp and dp, so Megatron is told only about tp. Their tp groups agree because both
         # libraries give consecutive ranks to one tp group.
         layout = Layout(tp=setup.layout.tp)
-        start_megatron(setup, layout)
-        options = sort_options(checked_layer_options(setup, model_options(setup)))
-        self.config = transformer_config(setup, layout, options)
-        self.arguments = model_arguments(setup, layout, options)
+        model_config.start_megatron(setup, layout)
+        options = model_config.sort_options(checked_layer_options(setup, model_options(setup)))
+        self.config = model_config.transformer_config(setup, layout, options)
+        self.arguments = model_config.model_arguments(setup, layout, options)
         self.details = {"layer_spec": "local", "attention": "DotProductAttention"}
         self._owned: dict[str, nn.Module] = {}
         has_rope = self.arguments["position_embedding_type"] == "rope"
         self._rope = build_rotary(self.config, self.arguments) if has_rope else None
 
-    def specs(self, feed: Feed) -> list[LayerSpec]:
+    def specs(self, feed: pipeline.Feed) -> list[LayerSpec]:
         config = self.config
         spec = local_block_spec(config)
         shape = self.arguments["vocab_size"], config.hidden_size
@@ -76,19 +62,22 @@ class MegatronLayers:
         if self.setup.traits.tied:
             call_tied_head = partial(_call_tied_head, head(skip_weight_param_allocation=True))
         words = self._builder(_WORDS, tensor_parallel.VocabParallelEmbedding, *shape, **common)
-        first, last = end_layers(feed, words, self._builder("output_layer", head), _call_head, call_tied_head)
+        output = self._builder("output_layer", head)
+        first, last = pipeline.end_layers(feed, words, output, _call_head, call_tied_head)
         stem = self._builder("embedding", _Stem, self.setup, self._rope is None)
-        layers = [first, LayerSpec(PipelineLayer, feed, stem, _call_stem)]
+        layers = [first, LayerSpec(pipeline.PipelineLayer, feed, stem, _call_stem)]
         for i, layer in enumerate(spec.layer_specs):
             block = self._builder(
                 f"decoder.layers.{i}", build_module, layer, config=config, layer_number=i + 1
             )
-            layers.append(LayerSpec(Block, feed, block, self._call_block))
+            layers.append(LayerSpec(pipeline.Block, feed, block, self._call_block))
         sizes = {"hidden_size": config.hidden_size, "eps": config.layernorm_epsilon}
         norm = self._builder("decoder.final_layernorm", spec.layer_norm, config=config, **sizes)
-        return [*layers, LayerSpec(PipelineLayer, feed, norm, call_plainly), last]
+        return [*layers, LayerSpec(pipeline.PipelineLayer, feed, norm, pipeline.call_plainly), last]
 
-    def _builder(self, name: str, make: Callable[..., nn.Module], *args: Any, **kwargs: Any) -> Build:
+    def _builder(
+        self, name: str, make: Callable[..., nn.Module], *args: Any, **kwargs: Any
+    ) -> pipeline.Build:
         """A function that builds a module on the stage that gets it, and keeps it under `name`."""
         setup = self.setup
         return lambda: self._owned.setdefault(name, make(*args, **kwargs).to(setup.device, setup.dtype))
@@ -97,12 +86,12 @@ class MegatronLayers:
         angles = self._rope(len(hidden)) if self._rope else None
         return block(hidden, attention_mask=observe.blocked_positions(microbatch), rotary_pos_emb=angles)[0]
 
-    def finish(self, module: PipelineModule, feed: Feed) -> None:
+    def finish(self, module: PipelineModule, feed: pipeline.Feed) -> None:
         self._map_parameters().load_source()
         self.setup.after_build(module)
         self._parameter_map = self._map_parameters()
         self._parameter_map.freeze()
-        observe.tap_modules(named_modules(self._owned), self.setup, feed.taps)
+        observe.tap_modules(pipeline.named_modules(self._owned), self.setup, feed.taps)
         for name, parameter in module.named_parameters():
             # Each tp rank applies the QK norms to its own heads only, so their gradients must be summed over
             # tp. Megatron does that in `finalize_model_grads`, which DeepSpeed never calls.

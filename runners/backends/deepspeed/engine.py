@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from pathlib import Path
 
+import deepspeed
+import torch
+
 from runners.backends.deepspeed.drivers.hf_layers import HfLayers
 from runners.backends.deepspeed.drivers.pipeline import Pipeline
 from runners.backends.deepspeed.drivers.whole import WholeModel
-from runners.backends.deepspeed.internals import attach_to_process_group
+from runners.backends.deepspeed.internals import allow_cpu
 from runners.backends.deepspeed.spec import DeepSpeedSpec
 from runners.backends.protocol import Setup
 from runners.backends.spec import BackendSpec
@@ -19,7 +22,8 @@ class DeepSpeedEngine:
     spec: type[BackendSpec] = DeepSpeedSpec
 
     def __init__(self, setup: Setup) -> None:
-        attach_to_process_group(setup.device)
+        allow_cpu(setup.device.type)
+        deepspeed.init_distributed(torch.distributed.get_backend())
         self.setup = setup
         self.driver = self._make_driver()
         self.details = self.driver.details

@@ -12,11 +12,6 @@ from torch import Tensor, nn
 from runners.observe.pieces import flat_mask
 
 
-def attach_to_process_group(device: torch.device) -> None:
-    allow_cpu(device.type)
-    deepspeed.init_distributed(torch.distributed.get_backend())
-
-
 def allow_cpu(device_type: str) -> None:
     if device_type == "cpu":
         # `deepspeed.comm.torch.build_shm_op` would spend a minute compiling a shared-memory all-reduce. The

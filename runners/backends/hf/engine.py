@@ -14,17 +14,10 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers.distributed import DistributedConfig
 
+from runners.backends.hf import model as hf_model
 from runners.backends.hf.adapt import adapt, named_parameters, save_adapter
 from runners.backends.hf.dtensors import local_pieces, reshard
 from runners.backends.hf.generate import generate
-from runners.backends.hf.loss import share_of_loss, training_inputs
-from runners.backends.hf.model import (
-    buffer_pieces,
-    describe_kernels,
-    load_model,
-    report_token_losses,
-    tap_model,
-)
 from runners.backends.hf.options import CACHE_OPTION
 from runners.backends.hf.spec import HfSpec
 from runners.backends.protocol import Setup
@@ -54,7 +47,7 @@ class HfEngine:
         sharding = {} if setup.cell.model.adapter else self._sharding()
         # An adapter's checkpoint does not hold the base model.
         weights = None if setup.cell.model.adapter else folder
-        self.model = load_model(setup, setup.options, weights, **sharding)
+        self.model = hf_model.load_model(setup, setup.options, weights, **sharding)
         if not sharding:
             self.model.to(setup.device)
         self.wrapper = adapt(setup, self.model, folder)
@@ -65,9 +58,9 @@ class HfEngine:
         if shards_late:
             for module in [*self.model.get_submodule(setup.traits.anatomy.blocks), self.model]:
                 fully_shard(module)
-        self.details = describe_kernels(self.model.config)
+        self.details = hf_model.describe_kernels(self.model.config)
         self.taps = Taps()
-        tap_model(dict(self.model.named_modules()), setup, self.taps)
+        hf_model.tap_model(dict(self.model.named_modules()), setup, self.taps)
         self.runner = self.model
         if setup.layout.dp > 1 and not (sharding or shards_late):
             self.runner = DistributedDataParallel(
@@ -119,11 +112,11 @@ class HfEngine:
                     self.taps.watching(sink, microbatch.tokens),
                     autocast(self.setup.cell, self.setup.device),
                 ):
-                    output = self.runner(**training_inputs(self.setup, self.model, microbatch))
-                loss = share_of_loss(self.setup, self.model, output, microbatch)
+                    output = self.runner(**hf_model.training_inputs(self.setup, self.model, microbatch))
+                loss = hf_model.share_of_loss(self.setup, self.model, output, microbatch)
                 # DDP and FSDP2 average the gradients over dp. Multiplying by dp turns that into a sum.
                 (loss * (layout.dp * loss_scale)).backward()
-            report_token_losses(self.model, output.logits, microbatch, sink)
+            hf_model.report_token_losses(self.model, output.logits, microbatch, sink)
             total += loss.detach()
         dist.all_reduce(total)
         sink.loss(total / layout.tp)
@@ -159,7 +152,7 @@ class HfEngine:
     def weights(self, master: bool = False) -> Iterator[Piece]:
         yield from self._pieces(self.masters if master else dict(self._parameters()))
         if not master:
-            yield from buffer_pieces(self.setup, self.model.named_buffers())
+            yield from hf_model.buffer_pieces(self.setup, self.model.named_buffers())
 
     def generate(self, request: Request, sink: Sink) -> list[Generation]:
         self.model.eval()

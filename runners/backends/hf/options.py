@@ -7,8 +7,7 @@ from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import RopeParameters
 
 from runners.backends.hf.spec import kernel_rules
-from runners.backends.options.idle import apply_idle_rules, await_reads, note_unwitnessed
-from runners.backends.options.reads import watch_fields
+from runners.backends.options.idle import apply_idle_rules, await_reads, note_unwitnessed, watch_fields
 from runners.backends.options.refusals import contradiction, require_type_of, wrong_type
 from runners.backends.protocol import Setup
 from runners.errors import unknown

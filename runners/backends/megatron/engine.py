@@ -15,25 +15,11 @@ from megatron.core.transformer.module import Float16Module
 from torch import Tensor, nn
 
 from runners.backends.hooks.patches import refuse_options_with_build
-from runners.backends.megatron import observe
-from runners.backends.megatron.balancing import without_padding
+from runners.backends.megatron import internals, observe
 from runners.backends.megatron.checkpoint.load import ConvertedCheckpoint
 from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.generate import generate
-from runners.backends.megatron.internals import (
-    fork_checkpoint_queue,
-    keep_router_biases_in_fp32,
-    prepare_sgd_for_load,
-    prepare_torch_adam_for_load,
-)
-from runners.backends.megatron.model.config import (
-    model_arguments,
-    parallel_settings,
-    send_settings,
-    sort_options,
-    start_megatron,
-    transformer_config,
-)
+from runners.backends.megatron.model import config as model_config
 from runners.backends.megatron.model.layers import edit_model, local_block_spec
 from runners.backends.megatron.model.parameter_map import ParameterMap, checkpoint_metadata
 from runners.backends.megatron.model.rotary import fit_rotary
@@ -64,8 +50,8 @@ class MegatronEngine:
         checkpoint = ConvertedCheckpoint(backend.checkpoint, setup) if backend.checkpoint else None
         saved_options = checkpoint.check_config() if checkpoint else {}
         options = checked_options(setup, setup.options, self._layer_spec)
-        self.options = sort_options(options if backend.build else saved_options | options)
-        start_megatron(setup, setup.layout)
+        self.options = model_config.sort_options(options if backend.build else saved_options | options)
+        model_config.start_megatron(setup, setup.layout)
         self.modules = self._build_theirs() if backend.build else self._build_ours()
         self.config = self.modules[0].config
         self.models = [self._in_dtype(chunk.to(setup.device)) for chunk in self.modules]
@@ -87,8 +73,8 @@ class MegatronEngine:
 
     def _build_ours(self) -> list[nn.Module]:
         layout = self.setup.layout
-        config = transformer_config(self.setup, layout, self.options)
-        arguments = model_arguments(self.setup, layout, self.options)
+        config = model_config.transformer_config(self.setup, layout, self.options)
+        arguments = model_config.model_arguments(self.setup, layout, self.options)
         edits = FAMILIES[self.setup.traits.model_type].edits
         chunks = [
             GPTModel(
@@ -116,13 +102,15 @@ class MegatronEngine:
         for_training = self.options.for_training | {"calculate_per_token_loss"}
         refuse_options_with_build(name for name in self.setup.options if name not in for_training)
         layout = self.setup.layout
-        parallel = ModelParallelConfig(**parallel_settings(self.setup, layout), **send_settings(layout, {}))
+        parallel = ModelParallelConfig(
+            **model_config.parallel_settings(self.setup, layout), **model_config.send_settings(layout, {})
+        )
         chunks = self.setup.build(self.setup.hf_folder, parallel)
         return [chunk.module if isinstance(chunk, Float16Module) else chunk for chunk in chunks]
 
     def _in_dtype(self, chunk: nn.Module) -> nn.Module:
         wrapped = chunk if self.setup.dtype == torch.float32 else Float16Module(self.config, chunk)
-        keep_router_biases_in_fp32(chunk)
+        internals.keep_router_biases_in_fp32(chunk)
         return wrapped
 
     def _load_weights(self) -> None:
@@ -170,7 +158,7 @@ class MegatronEngine:
         mask = self._attention_mask(microbatch)
         with (
             self.taps.watching(sink, microbatch.tokens),
-            without_padding(self.setup, model, microbatch) as arguments,
+            observe.without_padding(self.setup, model, microbatch) as arguments,
         ):
             output = model(microbatch.input_ids, microbatch.position_ids, mask, **arguments)
         return output, partial(self.loss, microbatch, sink)
@@ -227,15 +215,15 @@ class MegatronEngine:
         return {**state, "optimizer": optimizer}
 
     def save(self, folder: Path) -> None:
-        fork_checkpoint_queue()
+        internals.fork_checkpoint_queue()
         self.training.gather_weights()
         scheduler = self.training.scheduler.state_dict()
         state = self._training_state(is_loading=False) | {"scheduler": scheduler}
         dist_checkpointing.save(state, str(folder))
 
     def load(self, folder: Path) -> None:
-        prepare_torch_adam_for_load(self.training.optimizer)
-        prepare_sgd_for_load(self.training.optimizer)
+        internals.prepare_torch_adam_for_load(self.training.optimizer)
+        internals.prepare_sgd_for_load(self.training.optimizer)
         state = self._load_model(self._training_state(is_loading=True), folder)
         self.training.optimizer.load_state_dict(state["optimizer"])
         self.training.scheduler.load_state_dict(state["scheduler"])

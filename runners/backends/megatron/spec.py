@@ -5,11 +5,10 @@ from typing import Any
 
 from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.flags.read import NEEDS_QUANTISING_LAYERS, read_flags
-from runners.backends.megatron.settings.gaps import find_gaps
 from runners.backends.megatron.settings.idle import LOCAL, TRANSFORMER_ENGINE, claims, idle_rules
 from runners.backends.megatron.settings.recipe import declared_objective, declared_recipe
 from runners.backends.megatron.settings.rope import main_rope
-from runners.backends.megatron.settings.translate import transformer_settings
+from runners.backends.megatron.settings.translate import find_gaps, transformer_settings
 from runners.backends.releases import Need
 from runners.backends.rules.idle import idle_among, without_peers
 from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec, undivided, undivided_heads

@@ -1,20 +1,23 @@
 """Runs PaddleFormers' Llama, and reports its tensors as torch's, under Hugging Face's names."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
 import paddle
 import torch
+import torch.distributed as dist
 from paddle.distributed import fleet
 from torch import Tensor
 
-from runners.backends.paddle.internals import layers_by_hf_name
+from runners.backends.paddle.internals import join_store, layers_by_hf_name, redirect_gpu_to_cpu
 from runners.backends.paddle.model import load_model
-from runners.backends.paddle.ranks import start_fleet
 from runners.backends.paddle.spec import PaddleSpec
+from runners.backends.paddle.store import LOOPBACK, StoreServer
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
+from runners.layout import Layout
 from runners.models.batch import Batch, Microbatch, Row, visible_positions
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
@@ -98,3 +101,27 @@ class PaddleEngine:
 
 def _to_torch(tensor: paddle.Tensor) -> Tensor:
     return torch.from_numpy(tensor.numpy())
+
+
+def start_fleet(layout: Layout, num_rows: int) -> None:
+    """Start Paddle's process groups over gloo, beside torch's. `num_rows` is the size of a microbatch."""
+    rank = dist.get_rank()
+    ports = [StoreServer().server_address[1] if rank == 0 else 0]
+    dist.broadcast_object_list(ports)
+    # Paddle requires an endpoint for each rank, but with gloo it connects to none of them.
+    endpoint = f"{LOOPBACK}:{ports[0]}"
+    os.environ.update(
+        PADDLE_DISTRI_BACKEND="gloo",
+        PADDLE_TRAINER_ID=str(rank),
+        PADDLE_TRAINERS_NUM=str(layout.num_ranks),
+        PADDLE_CURRENT_ENDPOINT=endpoint,
+        PADDLE_TRAINER_ENDPOINTS=",".join([endpoint] * layout.num_ranks),
+    )
+    join_store(ports[0], layout.num_ranks)
+    redirect_gpu_to_cpu()
+    strategy = fleet.DistributedStrategy()
+    strategy.hybrid_configs = {"dp_degree": 1, "mp_degree": layout.tp, "pp_degree": layout.pp}
+    # Gloo cannot send a part of a tensor from each tp rank.
+    strategy.pipeline_configs = {"micro_batch_size": num_rows, "enable_partial_send_recv": False}
+    strategy.pipeline_configs = {"p2p_cache_shape": False}  # batches differ in length
+    fleet.init(is_collective=True, strategy=strategy)

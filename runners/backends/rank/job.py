@@ -9,8 +9,7 @@ import torch.distributed as dist
 
 from runners.backends.hooks.call_watch import CallWatch
 from runners.backends.hooks.patches import add_plugin_paths, apply_patches
-from runners.backends.options.idle import note_idle
-from runners.backends.options.reads import watch_options
+from runners.backends.options.idle import note_idle, watch_options
 from runners.backends.options.refusals import report_file_mismatches
 from runners.backends.protocol import Engine, Setup
 from runners.backends.rank.phases import PhaseRunner

@@ -8,7 +8,7 @@ from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
 from matrix.planning.cell.file_options import adopt_options_file
 from matrix.planning.cell.training import follow_declarations
-from runners.backends.deepspeed.settings.auto import filled_options
+from runners.backends.deepspeed.settings.recipe import filled_options
 from runners.backends.megatron.settings.fields import layer_pattern
 from runners.backends.spec import spec_of
 from runners.errors import UsageError

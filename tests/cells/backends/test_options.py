@@ -6,7 +6,7 @@ from typing import NamedTuple
 import pytest
 import torch
 
-from runners.backends.options.reads import watch_fields
+from runners.backends.options.idle import watch_fields
 from runners.backends.rank_notes import RankNotes
 
 

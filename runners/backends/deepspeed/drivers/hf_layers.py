@@ -7,24 +7,10 @@ from deepspeed.pipe import LayerSpec, PipelineModule
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from runners.backends.deepspeed.drivers.pipeline import (
-    Block,
-    Feed,
-    PipelineLayer,
-    call_plainly,
-    end_layers,
-    named_modules,
-)
+from runners.backends.deepspeed.drivers import pipeline
 from runners.backends.deepspeed.drivers.reading import Reader
 from runners.backends.deepspeed.options.config import model_options
-from runners.backends.hf.model import (
-    buffer_pieces,
-    configure,
-    describe_kernels,
-    report_token_losses,
-    summed_loss,
-    tap_model,
-)
+from runners.backends.hf import model as hf_model
 from runners.backends.protocol import Setup
 from runners.base.dotted import without_paths
 from runners.models.batch import Microbatch
@@ -40,32 +26,33 @@ class HfLayers:
         self.names = setup.traits.anatomy
         # This model has no weights yet. Each stage takes the modules that it needs from it and fills them.
         self.model = self._empty_model()
-        self.details = describe_kernels(self.model.config)
+        self.details = hf_model.describe_kernels(self.model.config)
         self._runner = ModuleRunner(self._empty_model, setup.traits, setup.device)
         self._owned: dict[str, nn.Module] = {}
 
     def _empty_model(self) -> PreTrainedModel:
-        config, kernels = configure(self.setup, model_options(self.setup))
+        config, kernels = hf_model.configure(self.setup, model_options(self.setup))
         # The stages pass no router logits on, and the model's balancing loss crashes without any.
         config.output_router_logits = False
         return build_empty(config, self.setup.cell.model.trust_remote_code, dtype=self.setup.dtype, **kernels)
 
-    def specs(self, feed: Feed) -> list[LayerSpec]:
+    def specs(self, feed: pipeline.Feed) -> list[LayerSpec]:
         names = self.names
         runner = self._runner
-        first, last = end_layers(
+        first, last = pipeline.end_layers(
             feed,
             partial(self._take, names.embedding),
             partial(self._take, names.head),
             runner.call_head,
             runner.call_tied_head if self.setup.traits.tied else None,
         )
-        layers = [first, LayerSpec(PipelineLayer, feed, self._take_stem, call_stem)]
+        layers = [first, LayerSpec(pipeline.PipelineLayer, feed, self._take_stem, call_stem)]
         for number in range(self.setup.traits.num_layers):
             build = partial(self._take, f"{names.blocks}.{number}")
-            layers.append(LayerSpec(Block, feed, build, partial(runner.call_block, number)))
+            layers.append(LayerSpec(pipeline.Block, feed, build, partial(runner.call_block, number)))
         if names.final_norm:
-            layers.append(LayerSpec(PipelineLayer, feed, partial(self._take, names.final_norm), call_plainly))
+            norm = partial(self._take, names.final_norm)
+            layers.append(LayerSpec(pipeline.PipelineLayer, feed, norm, pipeline.call_plainly))
         return [*layers, last]
 
     def _take(self, name: str) -> nn.Module:
@@ -81,14 +68,15 @@ class HfLayers:
             self.setup.source.fill(Piece(name, parameter))
             if not self.setup.traits.parameters[name].trains:
                 parameter.requires_grad_(False)
-        for piece in buffer_pieces(self.setup, module.named_buffers(prefix)):
+        for piece in hf_model.buffer_pieces(self.setup, module.named_buffers(prefix)):
             self.setup.source.fill(piece)
         self._owned[prefix] = module
         return module
 
-    def finish(self, module: PipelineModule, feed: Feed) -> None:
+    def finish(self, module: PipelineModule, feed: pipeline.Feed) -> None:
         self.setup.after_build(module)
-        tap_model(named_modules(without_paths(self._owned, [self.names.stack])), self.setup, feed.taps)
+        modules = pipeline.named_modules(without_paths(self._owned, [self.names.stack]))
+        hf_model.tap_model(modules, self.setup, feed.taps)
 
     def pieces(self, read: Reader) -> Iterator[Piece]:
         for prefix, module in self._owned.items():
@@ -98,9 +86,9 @@ class HfLayers:
 
     def buffers(self) -> Iterator[Piece]:
         for prefix, module in self._owned.items():
-            yield from buffer_pieces(self.setup, module.named_buffers(prefix))
+            yield from hf_model.buffer_pieces(self.setup, module.named_buffers(prefix))
 
     def loss(self, logits: Tensor, microbatch: Microbatch, sink: Sink) -> Tensor:
         sink.logits(logits, microbatch.tokens)
-        report_token_losses(self.model, logits, microbatch, sink)
-        return summed_loss(self.model, logits, microbatch.labels)
+        hf_model.report_token_losses(self.model, logits, microbatch, sink)
+        return hf_model.summed_loss(self.model, logits, microbatch.labels)

@@ -12,15 +12,8 @@ from runners.backends.deepspeed.drivers.runtime import Runtime
 from runners.backends.deepspeed.internals import gathered_shape
 from runners.backends.deepspeed.options.config import model_options
 from runners.backends.deepspeed.ulysses import install_ulysses, keeps_kernel
+from runners.backends.hf import model as hf_model
 from runners.backends.hf.adapt import adapt, named_parameters
-from runners.backends.hf.loss import share_of_loss, training_inputs
-from runners.backends.hf.model import (
-    buffer_pieces,
-    describe_kernels,
-    load_model,
-    report_token_losses,
-    tap_model,
-)
 from runners.backends.protocol import Setup
 from runners.models.batch import Batch, Microbatch
 from runners.models.hf.calls import forward_inputs
@@ -34,7 +27,7 @@ class WholeModel:
         self.setup = setup
         layout = setup.layout
         options = model_options(setup)
-        self.model = load_model(setup, options, None)
+        self.model = hf_model.load_model(setup, options, None)
         self.wrapper = adapt(setup, self.model)
         sections: dict[str, Any] = {}
         if setup.cell.autocasts:
@@ -47,12 +40,12 @@ class WholeModel:
             sections["sequence_parallel_size"] = layout.cp
         setup.after_build(self.model)
         self.modules = [self.wrapper or self.model]
-        self.details = describe_kernels(self.model.config)
+        self.details = hf_model.describe_kernels(self.model.config)
         microbatch_size = len(self._microbatches(setup.batch)[0].input_ids)
         self.runtime = Runtime(setup, self.model, microbatch_size, self._pieces, **sections)
         self._offsets = self._find_offsets()
         self.taps = Taps()
-        tap_model(dict(self.model.named_modules()), setup, self.taps)
+        hf_model.tap_model(dict(self.model.named_modules()), setup, self.taps)
 
     def _find_offsets(self) -> dict[str, tuple[int, ...]]:
         """Find where each of this rank's shards starts in the whole parameter.
@@ -81,7 +74,7 @@ class WholeModel:
         return merged_pieces(self.wrapper, self.setup.source.canonical)
 
     def buffers(self) -> Iterator[Piece]:
-        return buffer_pieces(self.setup, self.model.named_buffers())
+        return hf_model.buffer_pieces(self.setup, self.model.named_buffers())
 
     def _microbatches(self, batch: Batch) -> list[Microbatch]:
         layout = self.setup.layout
@@ -110,9 +103,9 @@ class WholeModel:
         total = torch.zeros((), device=self.setup.device)
         for microbatch in self._microbatches(batch):
             with self.taps.watching(sink, microbatch.tokens):
-                output = engine(**training_inputs(self.setup, self.model, microbatch))
-            loss = share_of_loss(self.setup, self.model, output, microbatch)
-            report_token_losses(self.model, output.logits, microbatch, sink)
+                output = engine(**hf_model.training_inputs(self.setup, self.model, microbatch))
+            loss = hf_model.share_of_loss(self.setup, self.model, output, microbatch)
+            hf_model.report_token_losses(self.model, output.logits, microbatch, sink)
             total += loss.detach()
             # The loss is already this microbatch's share of the batch's mean, so undo DeepSpeed's averaging
             # over microbatches and dp. DeepSpeed sums over cp, which needs no correction.

@@ -1,11 +1,11 @@
 """Reads the recipe that DeepSpeed's `optimizer`, `scheduler` and `gradient_clipping` declare."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, PositiveFloat, PositiveInt
 
-from runners.backends.deepspeed.settings.auto import filled_options
 from runners.backends.rules.file_options import read_options
 from runners.base.dotted import value_at
 from runners.base.records import Record
@@ -25,6 +25,7 @@ _STATE_IN_16_BITS = {
     "bf16": ("bf16.bf16_master_weights_and_grads", "bf16.bf16_optimizer_states"),
     "fp16": ("fp16.fp16_master_weights_and_grads",),
 }
+_SHORTEST_WARMUP = 2  # DeepSpeed lengthens a shorter one
 
 
 class _Section(Record):
@@ -179,3 +180,37 @@ def _require_defaults(params: Record, *names: str) -> None:
     for name in names:
         if (value := getattr(params, name)) != type(params).model_fields[name].default:
             raise CannotFollow(f"the optimizer's {name}={value}")
+
+
+def filled_options(cell: Cell) -> dict[str, Any]:
+    """The options with `auto` filled in from the cell's recipe. A recipe read from them gives them again."""
+    recipe = cell.recipe
+    options = dict(cell.backend.options)
+    if options.get("gradient_clipping") == "auto":
+        del options["gradient_clipping"]
+    ours = recipe.model_dump(mode="json", include={"lr", "betas", "eps", "weight_decay", "momentum"})
+    peak = _fill(options, "optimizer", ours).get("lr", recipe.lr)
+    # A warm-up from 0 gives DeepSpeed's first two steps the rate 0, so a shorter cell would test no update.
+    start = 0.0 if cell.steps > _SHORTEST_WARMUP else 1.0
+    schedule = {
+        "warmup_min_lr": peak if start else 0.0,
+        "warmup_min_ratio": start,
+        "warmup_max_lr": peak,
+        "warmup_num_steps": _SHORTEST_WARMUP,
+    }
+    warmup = _fill(options, "scheduler", schedule).get("warmup_num_steps")
+    length = cell.steps + STEPS_AFTER_RELOAD + (warmup if isinstance(warmup, int) else 0)
+    _fill(options, "scheduler", {"total_num_steps": length})
+    return options
+
+
+def _fill(options: dict[str, Any], name: str, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Replaces the section, and returns its `params`. One of the wrong shape is refused later."""
+    section = options.get(name)
+    if not (isinstance(section, dict) and isinstance(section.get("params"), dict)):
+        return {}
+    params = {
+        key: values.get(key, value) if value == "auto" else value for key, value in section["params"].items()
+    }
+    options[name] = section | {"params": params}
+    return params

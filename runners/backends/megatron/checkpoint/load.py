@@ -14,20 +14,16 @@ from megatron.core.dist_checkpointing.strategies.torch import TorchDistLoadShard
 from torch import nn
 from torch.distributed.checkpoint import TensorStorageMetadata
 
-from runners.backends.megatron.checkpoint.config_fields import (
-    differences,
-    expected_config,
-    recipe_fields,
-    unknown_fields,
-)
+from runners.backends.megatron.checkpoint import config_fields
 from runners.backends.megatron.checkpoint.pickles import read_common_state, read_metadata
 from runners.backends.megatron.checkpoint.saved_config import SavedConfig, read_saved_configs
-from runners.backends.megatron.model.checkpoint_keys import is_model_key, is_training_state, plain_key
 from runners.backends.megatron.model.config import ACTIVATION_FUNCTIONS, sort_options, transformer_config
-from runners.backends.megatron.model.parameter_map import checkpoint_metadata
+from runners.backends.megatron.model.parameter_map import checkpoint_metadata, unfused_key
 from runners.backends.protocol import Setup
 from runners.notes import not_tested
 
+_MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")
+_TRAINING_STATE = re.compile(r"optimizer|rng_state|rerun_state|_extra_state")
 _CRUCIAL_FIELDS = ("layernorm_epsilon", "rotary_base", "activation_func")
 # The saved values that the model is built with. Any other field may add, drop or reshape a tensor, or need
 # layers that are not installed, and such a model could not be compared with the Hugging Face model.
@@ -50,9 +46,11 @@ class ConvertedCheckpoint:
         tensors = {
             key: entry
             for key, entry in metadata.state_dict_metadata.items()
-            if isinstance(entry, TensorStorageMetadata) and not is_training_state(key)
+            if isinstance(entry, TensorStorageMetadata) and not _TRAINING_STATE.search(key)
         }
-        self._tensors = {key: entry for key, entry in tensors.items() if is_model_key(key)}
+        self._tensors = {
+            key: entry for key, entry in tensors.items() if _plain_key(key).startswith(_MODEL_KEYS)
+        }
         self._outside_model = sorted(tensors.keys() - self._tensors.keys())
 
     def check_config(self) -> dict[str, Any]:
@@ -61,11 +59,11 @@ class ConvertedCheckpoint:
         Returns the differing values that the model can still be built with, so that it runs as it was saved.
         """
         configs = read_saved_configs(self.folder, self._common)
-        expected = expected_config(self.setup.traits)
+        expected = config_fields.expected_config(self.setup.traits)
         saved = {field: value for config in reversed(configs) for field, value in config.fields.items()}
         self._note_unverified(configs, saved, expected)
         applied: dict[str, Any] = {}
-        different = differences(saved, expected)
+        different = config_fields.differences(saved, expected)
         for field in different:
             self.setup.notes.object_to(
                 f"config.{field}",
@@ -87,7 +85,7 @@ class ConvertedCheckpoint:
             origin = f"the {config.source} of {name}"
             if not config.fields.keys() & expected.keys():
                 self._note_untested(f"No model setting could be read from {origin}: not verified.")
-            elif unknown := unknown_fields(config.fields, config.has_training_flags):
+            elif unknown := config_fields.unknown_fields(config.fields, config.has_training_flags):
                 values = _listed([f"{field}={config.fields[field]}" for field in unknown])
                 self._note_untested(
                     f"The {config.source} of {name} sets {values}, unknown to matrix: not verified."
@@ -99,7 +97,7 @@ class ConvertedCheckpoint:
         absent = [field for field in _CRUCIAL_FIELDS if field in expected and field not in saved]
         if absent and saved.keys() & expected.keys():
             self._note_untested(f"The config saved with {name} lacks {_listed(absent)}: not verified.")
-        if recipe := [f"{field}={saved[field]}" for field in recipe_fields(saved)]:
+        if recipe := [f"{field}={saved[field]}" for field in config_fields.recipe_fields(saved)]:
             self.setup.notes.note(
                 f"{name} was trained with {_listed(recipe)}. The cell follows its own recipe instead."
             )
@@ -135,11 +133,11 @@ class ConvertedCheckpoint:
         state, _, factories = load_preprocess(whole)
         state, _ = extract_matching_values(state, lambda value: isinstance(value, ShardedTensor))
         shards = list(nested_values(state))
-        stored_keys = {plain_key(key): key for key in self._tensors}
+        stored_keys = {_plain_key(key): key for key in self._tensors}
         for shard in shards:
             # A tensor that is stored under two names is loaded from one, and the other is reported.
             if shard.key not in self._tensors:
-                shard.key = stored_keys.get(plain_key(shard.key), shard.key)
+                shard.key = stored_keys.get(_plain_key(shard.key), shard.key)
         if self._has_other_tensors(shards):
             return
         loaded = apply_factory_merges(TorchDistLoadShardedStrategy().load(state, self.folder), factories)
@@ -171,6 +169,11 @@ class ConvertedCheckpoint:
         if len(dtypes) == 1 and (dtype := dtypes.pop()) not in (str(self.setup.dtype), "torch.float32"):
             self.setup.notes.note(f"The checkpoint holds {dtype}, so it matches only weights exact in that.")
         return bool(problems)
+
+
+def _plain_key(key: str) -> str:
+    # NeMo 2 saves the model under the names of the modules that wrap it.
+    return unfused_key(re.sub(r"^((module|model)\.)+", "", key))
 
 
 def _listed(items: list[str], limit: int = 12) -> str:

@@ -8,8 +8,7 @@ from runners.backends.megatron.flags import names
 from runners.backends.megatron.flags.model import compare_defaults_with_model, compare_with_model
 from runners.backends.megatron.flags.parsed import Flag, ParsedFlags
 from runners.backends.megatron.flags.schedule import take_schedule
-from runners.backends.megatron.settings.gaps import find_gaps
-from runners.backends.megatron.settings.translate import expert_tp
+from runners.backends.megatron.settings.translate import expert_tp, find_gaps
 from runners.backends.rules import file_options as shared
 from runners.backends.rules.idle import is_off
 from runners.cell import Cell

@@ -16,21 +16,11 @@ from megatron.core.models.gpt import GPTModel
 from megatron.core.optimizer import OptimizerConfig
 from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
+from runners.backends.megatron import internals
 from runners.backends.megatron.cpu import redirect_cuda_to_cpu
-from runners.backends.megatron.internals import (
-    define_missing_router_gemm,
-    has_delta_net_kernels,
-    recompute_norms_without_fp8,
-)
+from runners.backends.megatron.settings import translate
 from runners.backends.megatron.settings.recipe import Schedule
 from runners.backends.megatron.settings.rope import main_rope, yarn_settings
-from runners.backends.megatron.settings.translate import (
-    activation_name,
-    expert_tp,
-    is_latent,
-    model_settings,
-    transformer_settings,
-)
 from runners.backends.protocol import Setup
 from runners.errors import unknown
 from runners.layout import Layout
@@ -87,8 +77,8 @@ def sort_options(options: Mapping[str, Any]) -> Options:
 def start_megatron(setup: Setup, layout: Layout) -> None:
     if setup.device.type == "cpu":
         redirect_cuda_to_cpu()
-    define_missing_router_gemm()
-    recompute_norms_without_fp8()
+    internals.define_missing_router_gemm()
+    internals.recompute_norms_without_fp8()
     sizes = layout_settings(setup.traits, layout)
     del sizes["sequence_parallel"]
     # The driver enforces the real timeout.
@@ -109,7 +99,7 @@ def layout_settings(traits: Traits, layout: Layout) -> dict[str, Any]:
         "virtual_pipeline_model_parallel_size": layout.vp if layout.vp > 1 else None,
         "context_parallel_size": layout.cp,
         "expert_model_parallel_size": layout.ep,
-        "expert_tensor_parallel_size": expert_tp(traits, layout.tp),
+        "expert_tensor_parallel_size": translate.expert_tp(traits, layout.tp),
         "sequence_parallel": layout.sp,
     }
 
@@ -131,10 +121,10 @@ def transformer_config(setup: Setup, layout: Layout, options: Options) -> Transf
     balances = setup.cell.objective.balances
     given = options.transformer
     settings = {
-        **transformer_settings(setup.traits),
+        **translate.transformer_settings(setup.traits),
         **parallel_settings(setup, layout),
         **send_settings(layout, given),
-        "activation_func": ACTIVATION_FUNCTIONS[activation_name(setup.traits)],
+        "activation_func": ACTIVATION_FUNCTIONS[translate.activation_name(setup.traits)],
         "hidden_dropout": 0.0,
         "attention_dropout": 0.0,
         "moe_router_load_balancing_type": "aux_loss" if balances or "moe_aux_loss_coeff" in given else "none",
@@ -149,11 +139,11 @@ def transformer_config(setup: Setup, layout: Layout, options: Options) -> Transf
     num_stages = layout.pp * layout.vp
     if setup.traits.num_layers % num_stages:
         settings["pipeline_model_parallel_layout"] = _uneven_stages(setup.traits.num_layers, num_stages)
-    if setup.traits.recurrent_layers and not has_delta_net_kernels(setup.device):
+    if setup.traits.recurrent_layers and not internals.has_delta_net_kernels(setup.device):
         settings["deterministic_mode"] = True  # which selects the delta net's own path in torch
         if hasattr(TransformerConfig, "gdn_kernel_backend"):  # in later releases, this does
             settings["gdn_kernel_backend"] = "torch"
-    if is_latent(setup.traits):
+    if translate.is_latent(setup.traits):
         rope = {
             name: options.model[name] for name in options.model.keys() & {"rotary_base", "rotary_percent"}
         }
@@ -173,4 +163,4 @@ def _uneven_stages(num_layers: int, num_stages: int) -> list[list[str]]:
 
 def model_arguments(setup: Setup, layout: Layout, options: Options) -> dict[str, Any]:
     padded_vocab_size = setup.traits.vocab_size + -setup.traits.vocab_size % layout.tp
-    return {**model_settings(setup.traits), "vocab_size": padded_vocab_size, **options.model}
+    return {**translate.model_settings(setup.traits), "vocab_size": padded_vocab_size, **options.model}

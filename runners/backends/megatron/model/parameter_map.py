@@ -15,14 +15,26 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch import Tensor, nn
 
 from runners.backends.megatron.families import FAMILIES
-from runners.backends.megatron.model.checkpoint_keys import FUSED_NORMS
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
 from runners.models.checkpoint.source import Source
 from runners.observe.pieces import Piece
 
 _BLOCK_KEY = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.*)")
+# The local spec names each norm as part of the linear layer that Transformer Engine fuses it into.
+# That engine's own spec does so only where it really fuses the norm, which it cannot do before a router.
+_FUSED_NORMS = {
+    "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+    "mlp.linear_fc1.layer_norm_": "pre_mlp_layernorm.",
+}
 _Run = tuple[str, int, int]  # an HF parameter, its first row and the number of rows
+
+
+def unfused_key(key: str) -> str:
+    """One name for a norm's tensor, whichever layer spec saved it."""
+    for fused, plain in _FUSED_NORMS.items():
+        key = key.replace(fused, plain)
+    return key
 
 
 def checkpoint_metadata() -> dict[str, Any]:
@@ -162,8 +174,7 @@ class ParameterMap:
             prefix = f"{self._setup.traits.anatomy.blocks}.{layer}."
             table = self._family.block
             key = match[2]
-        for fused, plain in FUSED_NORMS.items():
-            key = key.replace(fused, plain)
+        key = unfused_key(key)
         module, _, kind = key.rpartition(".")
         suffix = "" if outer else f".{kind}"
         names = [f"{prefix}{name}{suffix}" for name in table.get(module, ())]

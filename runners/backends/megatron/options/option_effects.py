@@ -13,17 +13,14 @@ from runners.backends.megatron.flags.names import unknown_flag
 from runners.backends.megatron.model.config import dtype_settings, layout_settings, option_names, sort_options
 from runners.backends.megatron.options.kernels import SOFTMAX, WHY_NO_SOFTMAX, watch_softmax
 from runners.backends.megatron.options.option_types import typed
-from runners.backends.megatron.settings.idle import (
-    LOCAL,
-    PIPELINE,
-    ROPE,
-    claims,
-    file_rules,
-    idle_rules,
-    layer_spec_rules,
+from runners.backends.megatron.settings import idle
+from runners.backends.options.idle import (
+    apply_idle_rules,
+    await_reads,
+    file_spellings,
+    note_unwitnessed,
+    watch_fields,
 )
-from runners.backends.options.idle import apply_idle_rules, await_reads, file_spellings, note_unwitnessed
-from runners.backends.options.reads import watch_fields
 from runners.backends.options.refusals import contradiction, no_effect
 from runners.backends.protocol import Setup
 from runners.backends.rules.idle import Rule, matches
@@ -54,11 +51,13 @@ def without_idle_flags(setup: Setup, layer_spec: str) -> Setup:
     while True:  # taking one out can leave another idle
         options = setup.options
         flags = {name: options[name] for name in spellings if name in options}
-        rules = [*idle_rules(setup.cell, options, layer_spec, on_cpu), *layer_spec_rules(options, layer_spec)]
-        idle = apply_idle_rules(setup, flags, rules, file_rules(setup.cell, options, layer_spec, on_cpu))
-        if not idle:
+        rules = idle.idle_rules(setup.cell, options, layer_spec, on_cpu)
+        rules += idle.layer_spec_rules(options, layer_spec)
+        for_file = idle.file_rules(setup.cell, options, layer_spec, on_cpu)
+        taken_out = apply_idle_rules(setup, flags, rules, for_file)
+        if not taken_out:
             return setup
-        setup = setup.with_options(without_paths(options, idle))
+        setup = setup.with_options(without_paths(options, taken_out))
 
 
 def checked_options(
@@ -73,9 +72,9 @@ def checked_options(
     # A reload runs under another layout, where the saving layout's sizes would be wrong.
     values = without_paths(values, layout)
     if not setup.is_reloading:
-        apply_idle_rules(setup, values, layer_spec_rules(options, layer_spec))
-        asked = claims(setup.cell, without_paths(values, dtype))
-        rules = idle_rules(setup.cell, values, layer_spec, on_cpu=setup.device.type == "cpu")
+        apply_idle_rules(setup, values, idle.layer_spec_rules(options, layer_spec))
+        asked = idle.claims(setup.cell, without_paths(values, dtype))
+        rules = idle.idle_rules(setup.cell, values, layer_spec, on_cpu=setup.device.type == "cpu")
         apply_idle_rules(setup, asked, [*rules, *more_rules])
         _watch(setup, asked)
     return values
@@ -89,9 +88,9 @@ def checked_layer_options(setup: Setup, options: Mapping[str, Any]) -> dict[str,
         raise no_effect(min(for_training), reason)
     if options.get("recompute_granularity") == "full":
         raise no_effect("recompute_granularity", "pipeline.activation_checkpoint_interval does that")
-    unused = " ".join(name for name in parts.model if not matches(name, f"{ROPE} position_* vocab_size"))
-    rules = [(f"{PIPELINE} cross_entropy_*", True, reason), (unused, True, "no GPTModel is built")]
-    return checked_options(setup, options, LOCAL, rules)
+    unused = " ".join(name for name in parts.model if not matches(name, f"{idle.ROPE} position_* vocab_size"))
+    rules = [(f"{idle.PIPELINE} cross_entropy_*", True, reason), (unused, True, "no GPTModel is built")]
+    return checked_options(setup, options, idle.LOCAL, rules)
 
 
 def _refuse_contradictions(

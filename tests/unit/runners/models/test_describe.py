@@ -1,7 +1,7 @@
 import pytest
 from transformers import AutoConfig
 
-from runners.backends.megatron.settings.gaps import find_gaps
+from runners.backends.megatron.settings.translate import find_gaps
 from runners.errors import UsageError
 from runners.models.describe.job import describe
 from runners.models.hf.config import parse_config
