@@ -36,7 +36,8 @@ class LlamaCppServer(Server):
         gguf = self.setup.scratch / "model.gguf"
         if any("{gguf}" in word for word in command):
             source = llama_cpp_source(cell.backend)
-            assert source
+            if not source:  # planning has not looked, if a subclass has no spec
+                raise UsageError("{gguf} needs the converter. Run `make llama-cpp`, or set LLAMA_CPP_SOURCE.")
             convert(source, Path(str(values["model"])), gguf, ggml_type, cell.model.traits.vocab_size)
             self._asks_sampler = ggml_type == "f32"
         return values | {
