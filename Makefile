@@ -9,12 +9,14 @@ VENV ?= $(if $(WHEELS),.venv-offline,.venv)
 BIN = $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
 PIP_INSTALL = $(BIN)/pip install -q $(addprefix -c ,$(CONSTRAINTS))
+# A run often keeps only one core busy, so two test files go at once, in the order of tests/conftest.py.
+PYTEST_IN_TWO = $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 MICROMAMBA ?= micromamba
 LLAMA_CPP = .engines/llama.cpp
 PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels.part -c constraints.txt
 DESCRIBE_PYTHON = $(PYTHON) -c 'import sys, sysconfig; print("Python %d.%d on" % sys.version_info[:2], sysconfig.get_platform())'
 
-.PHONY: run install test pytest test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle test-slurm test-gpu say-where-from wheels bench lint format browser
+.PHONY: run install test pytest test-evidence test-slow test-pretend-gpu test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle test-slurm test-gpu say-where-from wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -23,13 +25,24 @@ install: $(VENV)/installed
 
 test: lint pytest
 
-# A run spends much of its time importing on one core, so two test files go at once.
-pytest: install browser $(VENV)/deepspeed-0.19.2
-	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
+pytest: install browser
+	$(PYTEST_IN_TWO)
+
+# What the docs claim of false passes and false alarms. CI runs it after `make test`.
+test-evidence: install
+	$(PYTEST_IN_TWO) -m evidence tests/optional/evidence
+
+# The DeepSpeed with a known bug, SmolLM2, and the whole of the sweeps that `make test` samples.
+test-slow: install $(VENV)/deepspeed-0.19.2
+	$(PYTEST_IN_TWO) -m slow
+	$(BIN)/python -m pytest tests/release/18960bb/examples/test_parity.py
+
+test-pretend-gpu: install
+	$(BIN)/python -m pytest -m pretend_gpu tests/optional/test_pretend_gpu.py
 
 # No pins: the newest release of every engine. megatron-core 0.17 and later need Python 3.12.
 test-latest:
-	$(MAKE) pytest PYTHON=$(LATEST_PYTHON) VENV=.venv-latest CONSTRAINTS=
+	$(MAKE) --keep-going pytest test-slow test-pretend-gpu PYTHON=$(LATEST_PYTHON) VENV=.venv-latest CONSTRAINTS=
 
 # The lowest releases that pyproject.toml admits.
 test-lowest:

@@ -48,16 +48,19 @@ class Outcome:
     out: Path
 
 
-def main(arguments: Sequence[str]) -> int:
+def main(arguments: Sequence[str], launcher: Launcher | None = None) -> int:
     def command() -> int:
-        outcome = execute(arguments)
+        outcome = execute(arguments, launcher)
         return outcome.report.exit_code if outcome else 0
 
     return exit_code_of(command)
 
 
-def execute(arguments: Sequence[str]) -> Outcome | None:
-    """Runs a command line. Returns None if it only prints something, as `--help` and a dry run do."""
+def execute(arguments: Sequence[str], launcher: Launcher | None = None) -> Outcome | None:
+    """Runs a command line. Returns None if it only prints something, as `--help` and a dry run do.
+
+    A caller's `launcher` keeps its warm parents for the next command, unless this one ends early.
+    """
     set_declared(DeclaredValues())
     line = parse_command_line(arguments)
     catalog = Catalog(line.config_dirs)
@@ -72,7 +75,8 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
         return None
     out = settings.out.expanduser() if settings.out else None
     used_out = out if out and out.exists() and not settings.dry_run else None
-    with interruptible(), Launcher() as launcher, ExitStack() as claims:
+    with interruptible(), ExitStack() as own_launcher, ExitStack() as claims:
+        launcher = launcher or own_launcher.enter_context(Launcher())
         if used_out:
             require_ours(used_out)
             claims.enter_context(claim(used_out))
@@ -90,6 +94,7 @@ def execute(arguments: Sequence[str]) -> Outcome | None:
         plan = make_plan(workload).but(baseline=baseline and baseline.but(name=as_setting(baseline.name)))
         begin_run(out, plan)
         interrupted = _run_jobs(line, share_out_work(workload, out, plan.run_id), launcher, out, plan)
+        own_launcher.close()  # frees the parents' memory, and lets `trim` evict what `pip` installed
         report = publish(out, plan, interrupted)
         cache.trim()
     return Outcome(report, out)
@@ -121,8 +126,6 @@ def _run_jobs(
     except Exception:
         publish(out, plan)  # still report the cells that finished
         raise
-    finally:
-        launcher.stop()
     return False
 
 

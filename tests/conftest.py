@@ -1,12 +1,8 @@
-"""Runs the product as a user does. A run spends 15 s on imports, so tests share runs where they can."""
+"""The fixtures that run the product. Importing the engines is slow, so the tests share warm parents."""
 
-import csv
-import json
 import os
-import subprocess
-import sys
 import zipfile
-from dataclasses import dataclass
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -20,7 +16,7 @@ from matrix.config.command_line.compose import compose_requests
 from matrix.planning.probe import Prober
 from matrix.planning.workload import plan_workload
 from runners.execute.caching.cache import open_cache
-from runners.launch.launcher import Launcher
+from tests.support.runs import WarmCommands, run_in_own_process
 
 ROOT = Path(__file__).parents[1]
 SUPPORT = ROOT / "tests" / "support"
@@ -30,62 +26,58 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
-@dataclass
-class Run:
-    code: int
-    stdout: str
-    stderr: str
-    out: Path
+# The files that take longest, so that no worker starts one when the others have nearly finished.
+FIRST = ("test_calibration.py", "test_sweeps.py", "test_multirun.py", "test_hidden_faults.py")
 
-    @property
-    def rows(self):
-        assert (self.out / "parity.csv").exists(), self.stderr
-        with (self.out / "parity.csv").open(newline="") as file:
-            return list(csv.DictReader(file))
 
-    def select(self, **wanted):
-        return [row for row in self.rows if all(row[key] == value for key, value in wanted.items())]
+def pytest_collection_modifyitems(items):
+    def rank(item):
+        if item.path.name in FIRST:
+            return FIRST.index(item.path.name)
+        return len(FIRST) + item.path.is_relative_to(ROOT / "tests" / "unit")
 
-    def row(self, check, **wanted):
-        (row,) = self.select(check=check, **wanted)
-        return row
-
-    def statuses(self, **wanted):
-        rows = self.select(**wanted)
-        assert len({row["cell"] for row in rows}) == 1, f"{wanted} is not one cell\n{self.stderr}"
-        return {row["check"]: row["status"] for row in rows}
-
-    def result(self, **wanted):
-        (cell,) = {row["cell"] for row in self.select(**wanted)}
-        return json.loads((self.out / "cells" / cell / "result.json").read_text())
+    items.sort(key=rank)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def own_environment(tmp_path_factory):
-    """A cache of the tests' own, with downloaded models left where they are."""
+    """A cache of the tests' own, which all workers share. Downloaded models stay where they are."""
+    base = tmp_path_factory.getbasetemp()
+    cache = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache"
+    cache.mkdir(exist_ok=True)
     with pytest.MonkeyPatch.context() as patch:
-        shared = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(shared / "huggingface")))
-        patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+        users = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        patch.setenv("HF_HOME", os.environ.get("HF_HOME", str(users / "huggingface")))
+        patch.setenv("XDG_CACHE_HOME", str(cache))
+        patch.setenv("HF_MODULES_CACHE", str(base / "modules"))
         patch.setenv("CUDA_VISIBLE_DEVICES", "")
         patch.delenv("GITHUB_STEP_SUMMARY", raising=False)
+        patch.delenv("PYTHONHASHSEED", raising=False)
         yield
 
 
 @pytest.fixture(scope="session")
-def run_matrix(tmp_path_factory):
-    def run(*arguments, out=None, cwd=ROOT, env=None, module="matrix"):
+def warm_commands(own_environment):
+    with closing(WarmCommands()) as commands:
+        yield commands
+
+
+@pytest.fixture(scope="session")
+def run_matrix(tmp_path_factory, warm_commands):
+    """Runs a command on the shared parents, unless it needs a process of its own.
+
+    That costs about 20 s of imports. It is for `env`, `cwd`, Hydra's launchers, the network, and a run that
+    ends early. A variable that only the driver reads can be set with `monkeypatch`.
+    """
+
+    def run(*arguments, out=None, cwd=None, env=None, module="matrix", own_process=False):
         out = out or tmp_path_factory.mktemp("out")
         where = {"matrix.merge": ["--out", str(out)], "matrix.shrink": []}.get(module, [f"out={out}"])
-        done = subprocess.run(
-            [sys.executable, "-m", module, *map(str, arguments), *where],
-            cwd=cwd,
-            env={**os.environ, **(env or {})},
-            capture_output=True,
-            text=True,
-            timeout=1500,
-        )
-        return Run(done.returncode, done.stdout, done.stderr, out)
+        words = [*map(str, arguments), *where]
+        has_launcher = any(word.startswith("hydra/launcher=") for word in words)
+        if own_process or cwd or env or has_launcher or module not in ("matrix", "matrix.merge"):
+            return run_in_own_process(module, words, out, cwd or ROOT, env or {})
+        return warm_commands.run(module, words, out)
 
     return run
 
@@ -159,15 +151,15 @@ def tiny_checkpoint(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def plan_cell():
-    with Launcher() as launcher:
+def plan_cell(warm_commands):
+    """Resolves a command line that names one cell."""
 
-        def plan(*arguments):
+    def plan(*arguments):
+        with warm_commands.launcher() as launcher:
             line = parse_command_line([*arguments, "dry_run=true"])
-            requests = compose_requests(line)
-            (task,) = plan_workload(
-                requests, AxisResolver(Catalog(line.config_dirs)), Prober(launcher, open_cache(1)), False
-            ).selected
-            return task.cell
+            axes = AxisResolver(Catalog(line.config_dirs))
+            prober = Prober(launcher, open_cache(1, launcher.inventory))
+            (task,) = plan_workload(compose_requests(line), axes, prober, False).selected
+        return task.cell
 
-        yield plan
+    return plan

@@ -4,9 +4,7 @@ import pytest
 import yaml
 from junitparser import JUnitXml
 
-from matrix.cli import main
 from runners.execute.fitting import sizing
-from tests.conftest import Run
 from tests.support.engine_versions import HAS_OLD_MEGATRON
 
 SKIP_STEP = "runners.backends.deepspeed.workarounds.skip_step_while_built"
@@ -46,16 +44,14 @@ def folder(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def run(folder, tmp_path_factory):
+def run(run_matrix, folder):
     def disk_bytes(cell):
         name = cell.backend.name
         return 1 << 60 if name == "without_room" or (name == "short_of_room" and cell.needs_update) else 0
 
-    out = tmp_path_factory.mktemp("out")
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(sizing, "disk_bytes", disk_bytes)
-        code = main(["--config-dir", str(folder), "+sweep=ours", "timeout=900", f"out={out}"])
-    return Run(code, "", "", out)
+        return run_matrix("--config-dir", folder, "+sweep=ours", "timeout=900")
 
 
 def test_a_known_fault_fails_a_file_of_the_users_and_says_what_to_do(run):
@@ -113,9 +109,10 @@ def test_a_model_that_does_not_build_is_unjudged_in_every_report(run):
         ("backend=script_torch against=hf", "identical to it; against=null leaves it out"),
     ],
 )
-def test_only_what_does_not_exist_is_unsupported(folder, capsys, arguments, said):
-    assert main(["--config-dir", str(folder), "dry_run=true", *arguments.split()]) == 0
-    assert said in capsys.readouterr().out
+def test_only_what_does_not_exist_is_unsupported(run_matrix, folder, arguments, said):
+    run = run_matrix("--config-dir", folder, "dry_run=true", *arguments.split())
+    assert run.code == 0
+    assert said in run.stdout
 
 
 @pytest.mark.parametrize(
@@ -131,8 +128,9 @@ def test_only_what_does_not_exist_is_unsupported(folder, capsys, arguments, said
         ("backend", "accept_faults: windo_mask", "Did you mean 'window_mask'?"),
     ],
 )
-def test_an_entry_with_no_bound_or_a_wrong_name_is_refused(write, capsys, file, text, said):
+def test_an_entry_with_no_bound_or_a_wrong_name_is_refused(run_matrix, write, file, text, said):
     folder = write(f"{file}/ours.yaml", text).parents[1]
     choice = "+sweep=ours" if file == "sweep" else "backend=ours"
-    assert main(["--config-dir", str(folder), choice, "dry_run=true"]) == 2
-    assert said in capsys.readouterr().err
+    run = run_matrix("--config-dir", folder, choice, "dry_run=true")
+    assert run.code == 2
+    assert said in run.stderr

@@ -4,7 +4,6 @@ from collections import Counter
 
 import pytest
 
-from matrix.cli import main
 from matrix.config.files.paths import ROOT
 from matrix.support_table import support_table
 from reports.formats.table import COLUMNS
@@ -13,41 +12,64 @@ FORWARD = "checks=[weights,layers,logits]"
 
 
 @pytest.fixture(scope="module")
-def qwen2(run_matrix):
+def pairs(run_matrix):
+    return run_matrix("+sweep=qwen2", "sweep.cover=pairs")
+
+
+@pytest.fixture(scope="module")
+def whole(run_matrix):
     return run_matrix("+sweep=qwen2", env={"HF_HUB_OFFLINE": "1"})
+
+
+@pytest.fixture(params=["pairs", pytest.param("whole", marks=pytest.mark.slow)])
+def qwen2(request):
+    return request.getfixturevalue(request.param)
 
 
 def test_qwen2_passes_without_a_network(qwen2):
     assert qwen2.code == 0, qwen2.stdout
     assert list(qwen2.rows[0]) == list(COLUMNS)
-    assert len(qwen2.rows) == 45 * 8
-    assert Counter(row["status"] for row in qwen2.select(check="logits")) == {"pass": 36, "unsupported": 9}
+    assert {row["status"] for row in qwen2.select(check="logits")} == {"pass", "unsupported"}
+
+
+@pytest.mark.slow
+def test_qwen2_runs_every_cell_that_is_supported(whole):
+    assert len(whole.rows) == 45 * 8
+    assert Counter(row["status"] for row in whole.select(check="logits")) == {"pass": 36, "unsupported": 9}
 
 
 def test_qwen2_meets_only_the_known_faults(qwen2):
     found = {
         (row["backend"], row["dtype"], row["layout"], row["check"]) for row in qwen2.select(status="xfail")
     }
-    whole = ["single", "tp2", "dp2"]
-    assert found == {
+    unpiped = ["single", "tp2", "dp2"]
+    known = {
         ("deepspeed", "fp32", "pp2", "step"),
         ("deepspeed", "fp16", "pp2", "reload"),
-        *(("deepspeed", "bf16", layout, "step") for layout in whole),
-        *(("deepspeed", "fp16", layout, check) for layout in [*whole, "pp2"] for check in ("grads", "step")),
+        *(("deepspeed", "bf16", layout, "step") for layout in unpiped),
+        *(
+            ("deepspeed", "fp16", layout, check)
+            for layout in [*unpiped, "pp2"]
+            for check in ("grads", "step")
+        ),
     }
+    ran = {(row["backend"], row["dtype"], row["layout"], row["check"]) for row in qwen2.rows}
+    assert found == known & ran
+    assert found
 
 
 def test_the_report_says_what_ran(qwen2):
     markdown = (qwen2.out / "parity.md").read_text()
     for phrase in ("is a miniature", "ran on the CPU", "What the dtype alone costs", "megatron-core 0."):
         assert phrase in markdown
-    result = qwen2.result(backend="megatron", dtype="bf16", layout="tp2")
+    result = qwen2.result(cell=qwen2.select(backend="megatron", dtype="bf16")[0]["cell"])
     assert result["engine"] == {"layer_spec": "local", "attention": "DotProductAttention"}
     assert 1e-4 < result["dtype_cost"]["mean_abs"] < result["dtype_cost"]["max_abs"] < 1
 
 
+@pytest.mark.slow
 def test_real_weights_through_the_chat_template(run_matrix):
-    run = run_matrix("+sweep=smollm2", "dtype=fp32", FORWARD)
+    run = run_matrix("+sweep=smollm2", "dtype=fp32", FORWARD, own_process=True)
     assert run.code == 0, run.stdout + run.stderr
     assert Counter(row["status"] for row in run.rows) == {"pass": 9, "unsupported": 3}
     assert "9 heads do not divide" in run.row("logits", layout="tp2")["reason"]
@@ -63,9 +85,10 @@ def test_measuring_less_than_was_asked_exits_2_with_reports(run_matrix, argument
     assert verdict in (run.out / "parity.md").read_text()
 
 
-def test_the_unsupported_cells_of_the_full_sweep_cannot_grow_unseen(capsys):
-    assert main(["+sweep=full", "dry_run=true"]) == 0
-    listing = capsys.readouterr().out
+def test_the_unsupported_cells_of_the_full_sweep_cannot_grow_unseen(run_matrix):
+    run = run_matrix("+sweep=full", "dry_run=true")
+    assert run.code == 0
+    listing = run.stdout
     assert "unjudged" not in listing
     lines = [line.split() for line in listing.splitlines()]
     assert {tuple(words[:4]) for words in lines if "unsupported:" in words} == {

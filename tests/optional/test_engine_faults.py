@@ -43,7 +43,9 @@ SHOWN = {
     "transformers_tp_accumulation": "tp1: 2.000  tp2: 3.000",
 }
 
-FOLDERS = ROOT / "examples" / "engine_faults", ROOT / "tests" / "release" / "examples" / "engine_faults"
+FOLDERS = [
+    ROOT / tree / "examples" / "engine_faults" for tree in ("", "tests/release", "tests/release/18960bb")
+]
 SCRIPTS = [script for folder in FOLDERS for name in SHOWN if (script := folder / f"{name}.py").exists()]
 
 pytestmark = [

@@ -14,7 +14,15 @@ def smollm2(run_matrix, tmp_path_factory):
     for name, options in FAULTS.items():
         (folder / f"{name}.yaml").write_text(f"extends: llama_cpp\noptions: {options}")
     backends = f"backend=llama_cpp,{','.join(FAULTS)}"
-    return run_matrix("--config-dir", folder.parent, backends, "model=smollm2", "dtype=fp32", "new_tokens=16")
+    return run_matrix(
+        "--config-dir",
+        folder.parent,
+        backends,
+        "model=smollm2",
+        "dtype=fp32",
+        "new_tokens=16",
+        own_process=True,
+    )
 
 
 def test_real_weights_pass_through_the_prefix_cache(smollm2):

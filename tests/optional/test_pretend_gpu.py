@@ -1,18 +1,14 @@
 """The real engines on CPU tensors that are labelled as `cuda`. No CUDA code runs: this is no GPU run."""
 
-import os
 import re
 from importlib import metadata
 
 import pytest
 import torch
 
-from tests.conftest import SUPPORT
+from tests.support.gpus import FOUR_GPUS, LISTS_A_GPU, ONE_GPU, PRETEND
 
-PRETEND = SUPPORT / "pretend_gpu"
-LISTS_A_GPU = {"PATH": f"{PRETEND}{os.pathsep}{os.environ['PATH']}", "CUDA_VISIBLE_DEVICES": "0"}
-ONE_GPU = {**LISTS_A_GPU, "PYTHONPATH": os.pathsep.join([str(PRETEND), str(PRETEND / "packages")])}
-FOUR_GPUS = {**ONE_GPU, "CUDA_VISIBLE_DEVICES": "0,1,2,3"}
+pytestmark = pytest.mark.pretend_gpu
 FORWARD = "checks=[weights,logits]"
 # Each cell, with the checks that xfail on a CPU over plain gloo.
 SHARING = {

@@ -18,7 +18,7 @@ def checkout(tmp_path_factory):
         shutil.copytree(ROOT / package, folder / package)
     shutil.copy(example, folder / "runners" / "judge" / "checks")
     (line,) = re.findall(r"^ +CheckSpec\(.*\n", example.read_text(), re.MULTILINE)
-    table = folder / "runners" / "check_specs.py"
+    table = folder / "runners" / "declared" / "check_specs.py"
     table.write_text(table.read_text().replace("_TABLE = (\n", f"_TABLE = (\n{line}"))
     return folder
 

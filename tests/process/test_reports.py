@@ -5,6 +5,7 @@ import io
 import os
 import shutil
 from dataclasses import replace
+from unittest import mock
 from xml.etree import ElementTree
 
 import pytest
@@ -28,8 +29,8 @@ def run(run_matrix, tmp_path_factory):
     backend.write_text("extends: hf")
     earlier = run_matrix(*arguments, cells)
     backend.write_text("extends: nudged")
-    env = {"GITHUB_STEP_SUMMARY": str(folder / "out" / "summary.md")}
-    return run_matrix(*arguments, cells, f"baseline={earlier.out}", env=env, out=folder / "out")
+    with mock.patch.dict(os.environ, GITHUB_STEP_SUMMARY=str(folder / "out" / "summary.md")):
+        return run_matrix(*arguments, cells, f"baseline={earlier.out}", out=folder / "out")
 
 
 @pytest.fixture(scope="module")

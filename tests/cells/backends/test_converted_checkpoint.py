@@ -1,5 +1,8 @@
 """Someone else's Megatron checkpoint, saved on one rank and loaded under another layout."""
 
+import os
+from unittest import mock
+
 import pytest
 
 from matrix.planning.cell.checkpoint_folder import locate_checkpoint
@@ -8,10 +11,13 @@ from tests.support.engine_versions import HAS_OLD_MEGATRON
 
 
 @pytest.fixture(scope="module")
-def saved(run_planted, tmp_path_factory):
+def saved(run_planted, backend_folder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("saved")
+    # A patch sets the variable, since another `env` would cost another parent.
+    conf = backend_folder({"saves": {"patches": {"after_build": ["place.set", "checkpoints.save_variants"]}}})
+    (conf / "place.py").write_text(f"import os\ndef set(model): os.environ['SAVE_TO'] = {str(folder)!r}")
     cells = ["backend=saves", "backend=saves model=mixtral"]
-    run = run_planted(cells, "checks=[weights]", env={"SAVE_TO": str(folder)})
+    run = run_planted(cells, "--config-dir", conf, "checks=[weights]")
     assert (folder / "corrupted").exists(), run.stdout
     return folder
 
@@ -28,12 +34,12 @@ def run(run_matrix, saved, tmp_path_factory):
         "{backend:converted,layout:tp2_pp2}",
         "{backend:te_experts,model:mixtral}",
     ]
-    return run_matrix(
-        *("--config-dir", backends.parent, "--config-dir", "examples/conf"),
-        f"sweep.include=[{','.join(cells)}]",
-        "checks=[weights,layers,logits]",
-        env={"CONVERTED": str(saved / "whole")},
-    )
+    with mock.patch.dict(os.environ, CONVERTED=str(saved / "whole")):
+        return run_matrix(
+            *("--config-dir", backends.parent, "--config-dir", "examples/conf"),
+            f"sweep.include=[{','.join(cells)}]",
+            "checks=[weights,layers,logits]",
+        )
 
 
 def test_a_right_checkpoint_passes_under_another_layout(run):

@@ -96,7 +96,8 @@ def test_what_did_not_work_does_not_pass(misused, backend, check, status, said):
     assert said in f"{row['where']} {row['reason']}"
 
 
-@pytest.mark.skipif(not OLD_DEEPSPEED.exists(), reason="`make test` installs the older DeepSpeed")
+@pytest.mark.slow
+@pytest.mark.skipif(not OLD_DEEPSPEED.exists(), reason="`make test-slow` installs the older DeepSpeed")
 def test_two_versions_of_deepspeed_stand_side_by_side(run_matrix, tmp_path):
     venv.create(tmp_path, symlinks=True)
     (next(tmp_path.glob("lib/*/site-packages")) / "shared.pth").write_text(

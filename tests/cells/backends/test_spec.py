@@ -2,8 +2,6 @@
 
 import pytest
 
-from matrix.cli import main
-
 EXAMPLES = "--config-dir", "examples/conf"
 OWN = {
     "backend/has_package.yaml": "extends: hf\npackages: [safetensors]",
@@ -81,7 +79,8 @@ def test_tolerances_replace_the_floor_for_their_check_alone(run):
 @pytest.mark.parametrize(
     ("spec", "said"), [("absent.Spec", "Cannot load"), ("json.JSONDecoder", "not a subclass")]
 )
-def test_a_wrong_spec_is_refused(write, capsys, spec, said):
+def test_a_wrong_spec_is_refused(run_matrix, write, spec, said):
     folder = write("backend/ours.yaml", f"extends: hf\nspec: {spec}").parents[1]
-    assert main(["--config-dir", str(folder), "backend=ours", "dry_run=true"]) == 2
-    assert said in capsys.readouterr().err
+    run = run_matrix("--config-dir", folder, "backend=ours", "dry_run=true")
+    assert run.code == 2
+    assert said in run.stderr

@@ -2,19 +2,17 @@
 
 import pytest
 
-from matrix.cli import main
-
 
 @pytest.fixture
-def plan_beside(write, tmp_path, capsys):
+def plan_beside(run_matrix, write, tmp_path):
     """Plans with a backend whose interpreter lists that release of the package."""
 
     def plan(package, release, backend, *arguments):
         listing = f"site/{package.replace('-', '_')}-{release}.dist-info/METADATA"
         write(listing, f"Name: {package}\nVersion: {release}\n")
         write("conf/backend/old.yaml", f"extends: {backend}\nenv: {{PYTHONPATH: {tmp_path / 'site'}}}")
-        code = main(["--config-dir", str(tmp_path / "conf"), "backend=old", "dry_run=true", *arguments])
-        return code, "".join(capsys.readouterr())
+        run = run_matrix("--config-dir", tmp_path / "conf", "backend=old", "dry_run=true", *arguments)
+        return run.code, run.stdout + run.stderr
 
     return plan
 
@@ -47,11 +45,13 @@ def test_an_older_megatron_loses_only_the_reload_that_it_cannot_do(plan_beside):
         ("model=qwen2 dtype=bf16", "1 to run"),
     ],
 )
-def test_transformer_engines_context_parallelism(capsys, cell, said):
-    assert main(["backend=megatron_te", "layout=cp2", "dry_run=true", *cell.split()]) == 0
-    assert said in capsys.readouterr().out
+def test_transformer_engines_context_parallelism(run_matrix, cell, said):
+    run = run_matrix("backend=megatron_te", "layout=cp2", "dry_run=true", *cell.split())
+    assert run.code == 0
+    assert said in run.stdout
 
 
-def test_ulysses_takes_no_latent_attention(capsys):
-    assert main(["model=deepseek_v2", "backend=deepspeed", "layout=cp2", "dry_run=true"]) == 0
-    assert "unsupported: Ulysses takes one head size" in capsys.readouterr().out
+def test_ulysses_takes_no_latent_attention(run_matrix):
+    run = run_matrix("model=deepseek_v2", "backend=deepspeed", "layout=cp2", "dry_run=true")
+    assert run.code == 0
+    assert "unsupported: Ulysses takes one head size" in run.stdout

@@ -58,8 +58,7 @@ def test_what_one_side_did_not_run_is_no_pass(against_hf):
     assert (row["status"], row["reason"]) == ("unsupported", "on hf, the cell is not supported: hf has no pp")
 
 
-def test_against_itself_it_sees_what_differs_between_processes(run, monkeypatch):
-    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+def test_against_itself_it_sees_what_differs_between_processes(run):
     done = run(["backend=follow_the_hash_seed checks=[logits]"], "against=follow_the_hash_seed")
     assert done.statuses() == {"logits": "pass", "identical": "fail"}
 

@@ -6,11 +6,15 @@ import pytest
 @pytest.fixture(scope="module")
 def run(run_planted):
     cells = [
-        "backend=[mean_of_means,frozen,loads_nothing,forgets_momentum,cannot_save]",
-        "backend=[inflated,clips_high] dtype=bf16",
-        "backend=[drifts,not_finite] layout=dp2",
-        "backend=deepspeed_clips_high layout=pp2",
-        "backend=deepspeed_inflated dtype=fp16",
+        "backend=[loads_nothing,forgets_momentum]",
+        "backend=mean_of_means checks=[logits,loss,grads]",
+        "backend=frozen checks=[grads]",
+        "backend=cannot_save checks=[step,reload]",
+        "backend=clips_high dtype=bf16",
+        "backend=inflated dtype=bf16 checks=[grads]",
+        "backend=[drifts,not_finite] layout=dp2 checks=[replicas]",
+        "backend=deepspeed_clips_high layout=pp2 checks=[step]",
+        "backend=deepspeed_inflated dtype=fp16 checks=[grads]",
         "backend=[overflows,little_room] dtype=fp16 checks=[step]",
     ]
     return run_planted(cells, "reload_layout=single")

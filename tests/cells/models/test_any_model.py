@@ -73,8 +73,7 @@ def run(run_planted, tmp_path_factory):
         "model=qwen3_5 backend=hf input=[packed,padded] checks=[layers]",
         f"model=[{','.join(UNTESTABLE)}] backend=hf",
     ]
-    env = {"HF_MODULES_CACHE": str(folder / "modules")}
-    return run_planted(cells, "--config-dir", folder, "trust_remote_code=true", env=env)
+    return run_planted(cells, "--config-dir", folder, "trust_remote_code=true")
 
 
 def rows_of(run, model):

@@ -1,20 +1,23 @@
 import pytest
 
+from matrix.config.files.paths import CONF
+from matrix.config.files.yaml_file import load_yaml
 from tests.conftest import PLANTED
+
+# What matrix's hooks import. It takes most of a rank's time, unless the parent has it already.
+HOOKS = load_yaml(CONF / "script.yaml")["preload"]
 
 
 @pytest.fixture(scope="session")
 def run_scripts(run_planted, backend_folder):
     """Each case is a name, with a script's command line or a whole backend file, and the rest of its cell."""
 
-    def run(cases, *arguments, **options):
-        files = {name: case[0] for name, case in cases.items()}
-        folder = backend_folder(
-            {
-                name: {"script": f"scripts/{file}"} if isinstance(file, str) else file
-                for name, file in files.items()
-            }
-        )
+    def run(cases, *arguments, preload=HOOKS, **options):
+        files = {}
+        for name, (file, *_) in cases.items():
+            fields = {"script": f"scripts/{file}"} if isinstance(file, str) else file
+            files[name] = fields | {"preload": preload} if "script" in fields else fields
+        folder = backend_folder(files)
         (folder / "scripts").symlink_to(PLANTED / "scripts")
         cells = [f"backend={name} {cell}".strip() for name, (_, cell, *_) in cases.items()]
         return run_planted(cells, "--config-dir", folder, *arguments, **options)

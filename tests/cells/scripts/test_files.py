@@ -42,7 +42,8 @@ def run(run_scripts, real, before, tmp_path_factory):
             cases[habit] = (f"writes.py {{model}} auto {habit} {real}", "checks=[loss]")
     objective = {"script": "scripts/loop.py {model} float32", "objective": "scripts.clears.loss"}
     cases["objective"] = (objective, "checks=[loss]")
-    return run_scripts(cases, env={"HF_HOME": str(tmp_path_factory.mktemp("hf")), "REAL": str(real)})
+    env = {"HF_HOME": str(tmp_path_factory.mktemp("hf")), "REAL": str(real)}
+    return run_scripts(cases, env=env, preload=[])  # as for a user, the imports come after the confinement
 
 
 def log_of(run, name):

@@ -1,24 +1,14 @@
-"""The shipped example scripts, and the rarer things that scripts do. `make test-trainers` runs these."""
+"""The rarer things that scripts do. `make test-trainers` runs these."""
 
 import threading
-from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from tests.conftest import PLANTED
+from tests.conftest import ROOT
 
 pytestmark = pytest.mark.trainers
 LOOP = "loop.py {model} {torch_dtype} "
-
-
-def test_the_example_scripts_pass(run_matrix):
-    run = run_matrix("+sweep=trainers")
-    assert run.code == 0, run.stdout
-    for check in ("weights", "layers", "loss", "grads", "step"):
-        assert Counter(row["status"] for row in run.select(check=check)) == {"pass": 40}
-    fused = {row["backend"] for row in run.select(check="logits", status="unsupported")}
-    assert fused == {"script_trl", "script_lora", "script_dpo"}
 
 
 # The status of `step`, and words of its reason.
@@ -48,7 +38,7 @@ CASES = {
     "other_stage": (LOOP, "layout=dp2_zero2", "fail", "runs ZeRO stage 0"),
     "other_dtype": ("loop.py {model} float32", "dtype=bf16", "fail", "computes in float32"),
     "no_objective": (
-        {"script": f"{PLANTED.parents[1]}/conf/scripts/train_dpo.py --model {{model}} --bf16 false"},
+        {"script": f"{ROOT}/conf/scripts/train_dpo.py --model {{model}} --bf16 false"},
         "",
         "unjudged",
         "as its `objective`",

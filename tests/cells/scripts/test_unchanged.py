@@ -9,6 +9,7 @@ import pytest
 
 from tests.conftest import PLANTED
 
+pytestmark = pytest.mark.slow
 CELLS = {
     "script_torch": "layout=dp2_zero3 dtype=bf16",
     "script_accelerate": "layout=dp2_zero2",

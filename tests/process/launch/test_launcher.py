@@ -11,7 +11,7 @@ TOKEN = "hf_planted_secret_value"
 @pytest.fixture(scope="module")
 def run(run_planted):
     cells = ["backend=[hf,crashes,killed,hangs,quits,uncalled,greedy,fills_disk] layout=dp2"]
-    return run_planted(cells, "checks=[logits]", "timeout=30", env={"HF_TOKEN": TOKEN})
+    return run_planted(cells, "checks=[logits]", "timeout=20", env={"HF_TOKEN": TOKEN})
 
 
 def logs(run, backend):

@@ -16,7 +16,8 @@ def nothing_declared():
     set_declared(DeclaredValues())
 
 
-def test_a_private_folder_lasts_while_it_is_held_or_kept(tmp_path):
+def test_a_private_folder_lasts_while_it_is_held_or_kept(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))  # any run deletes abandoned folders
     killed = "with private_folder() as folder: print(folder, flush=True); import os; os.kill(os.getpid(), 9)"
     command = sys.executable, "-c", f"from runners.privacy.private import private_folder\n{killed}"
     abandoned = tmp_path / subprocess.run(command, capture_output=True, text=True).stdout.strip()

@@ -92,7 +92,7 @@ def test_a_second_try_does_not_hide_a_failure(run_matrix, shards, tmp_path):
 
 
 def test_fail_fast_stops_at_the_first_failure(run_planted):
-    run = run_planted(CELLS, LOGITS, "fail_fast=true", "jobs=1")
+    run = run_planted(CELLS, LOGITS, "fail_fast=true", "jobs=1", own_process=True)
     assert (run.code, statuses(run)) == (1, ["pass", "fail", "missing", "missing"])
 
 

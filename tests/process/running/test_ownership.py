@@ -52,5 +52,5 @@ def test_a_typo_in_a_merge_leaves_no_merged_pass(passed, run_matrix, tmp_path):
     out = tmp_path / "all"
     assert merge.main([str(passed), "--out", str(out)]) == 0
     baseline = read_baseline(out)
-    assert run_matrix(tmp_path / "absent", module="matrix.merge", out=out).code == 2
+    assert run_matrix(tmp_path / "absent", module="matrix.merge", out=out, own_process=True).code == 2
     require_withdrawn(out, baseline)

@@ -1,0 +1,25 @@
+"""With several buckets, the distributed optimizer saves its fp32 weights from shifted offsets."""
+
+from ranks import run_ranks  # isort: skip
+
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
+from megatron_small import build_chunks
+
+
+def saved_against_live(overlap):
+    (chunk,) = build_chunks()
+    options = DistributedDataParallelConfig(
+        use_distributed_optimizer=True, overlap_grad_reduce=overlap, bucket_size=1000
+    )
+    model = DistributedDataParallel(chunk.config, options, chunk)
+    optimizer = get_megatron_optimizer(OptimizerConfig(lr=0.0, use_distributed_optimizer=True), [model])
+    optimizer.step()
+    metadata = {"distrib_optim_sharding_type": "fully_reshardable"}
+    state = optimizer.sharded_state_dict(chunk.sharded_state_dict(), metadata=metadata)["param_state"]
+    live = model.buffers[0].param_index_map
+    return max((state[i]["param"].data - weight).abs().max().item() for i, weight in enumerate(live))
+
+
+several, one = (run_ranks(saved_against_live, 2, flag) for flag in (True, False))
+print(f"saved weights against live ones: right: 0.000  several buckets: {several:.3f}  one: {one:.3f}")

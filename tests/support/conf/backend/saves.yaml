@@ -1,1 +1,0 @@
-patches: {after_build: [checkpoints.save_variants]}
