@@ -141,4 +141,4 @@ def _excess(check: CheckResult) -> float:
 
 def _wording(check: CheckResult) -> str:
     """The same crash, whatever the rank, the sizes and the layout that it reloads into."""
-    return re.sub(r"\(while reloading.*|[-\d.,\[\]() ]+", "", check.symptom)[:80]
+    return re.sub(r"[-\d.,\[\]() ]+", "", check.symptom)[:80]

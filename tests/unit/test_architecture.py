@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from runners.cell import ALL_CHECKS
+from runners.cell import ALL_CHECKS, Cell
+from runners.declared.runs import AGAINST, RELOAD
+from runners.execute.flow import ENGINE_STAGES
 from runners.jobs.reference import ReferenceSpec
 from runners.jobs.specs import ReferenceJob
 
@@ -60,3 +62,12 @@ def test_each_rule_names_a_contract_or_a_test_that_exists(rule, guard):
     assert contracts or tests
     assert all(f'name = "{name}' in (ROOT / "pyproject.toml").read_text() for name in contracts)
     assert all((ROOT / path).exists() for path in tests)
+
+
+def test_identical_gets_each_run_of_the_other_checks_even_if_those_are_decided():
+    def stages(*checks):
+        cell = Cell.model_construct(checks=checks)
+        return {stage.run for stage in ENGINE_STAGES if stage.serves("identical", cell)}
+
+    assert stages("reload", "identical") == {None, RELOAD, AGAINST}
+    assert stages("logits", "identical") == {None, AGAINST}

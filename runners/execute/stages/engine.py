@@ -79,6 +79,6 @@ def run_reload(attempt: Attempt) -> None:
         attempt.launch("reload", job, attempt.engine_site, num_ranks)
     except JobFailed as failure:
         # The backend chose this layout, so the user may never have asked for it.
-        reason = f"{failure} (while reloading into {reload.layout.name}; reload_layout= picks another)"
-        raise JobFailed(failure.status, reason, failure.log, failure.asides) from None
+        hint = f" (while reloading into {reload.layout.name}; reload_layout= picks another)"
+        raise JobFailed(failure.status, f"{failure}{hint}", failure.log, (*failure.asides, hint)) from None
     attempt.traces[RELOAD] = job.folder

@@ -5,6 +5,7 @@ import json
 import pytest
 import yaml
 
+from runners.backends.megatron.flags.read import read_flags
 from tests.support.engine_versions import HAS_OLD_MEGATRON
 
 SIZES = "--num-layers 28 --hidden-size 3584 --num-attention-heads 28"
@@ -113,3 +114,19 @@ def test_skipping_the_initialisation_spoils_the_norm_under_tp(run):
     row = run.row("step", backend="uninitialised")
     assert row["status"] == "fail"
     assert "norm" in row["reason"]
+
+
+@pytest.mark.parametrize(
+    ("model", "flag", "is_refused"),
+    [
+        ("mixtral", "--moe-layer-freq 2", True),
+        ("mixtral", "--moe-layer-freq 1", False),
+        ("qwen2", "--moe-layer-freq 2", False),  # it has no experts
+        ("mixtral", "--moe-router-num-groups 2", True),
+        ("mistral", "--window-attn-skip-freq 2", True),
+    ],
+)
+def test_a_flag_that_rearranges_a_full_size_models_part_is_refused(plan, model, flag, is_refused):
+    cell = plan(flag, f"model={model}")
+    whole = cell.but(model=cell.model.but(miniature=False))
+    assert bool(read_flags(whole, cell.backend.options_file).refusal) == is_refused

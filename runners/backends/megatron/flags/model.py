@@ -20,6 +20,13 @@ _SIZES = """
 """
 # Without these sizes a model has no such part, so a miniature cannot stand in for a model that has them.
 _OF_PARTS = ("num_moe_experts", "window_size", "moe_shared_expert_intermediate_size")
+# A model needs no value for these where the plain one holds. Any other value changes the part on the right.
+_CHANGES_A_PART = {
+    "moe_layer_freq": "num_moe_experts",
+    "moe_router_num_groups": "num_moe_experts",
+    "window_attn_skip_freq": "window_size",
+    "q_lora_rank": "multi_latent_attention",
+}
 # Megatron-LM does not start without these. A file that lacks one is only a part of a command.
 _REQUIRED = ("num_layers", "hidden_size", "num_attention_heads")
 # These count layers too, but they are options of the pipeline.
@@ -67,7 +74,7 @@ def compare_with_model(flags: ParsedFlags, cell: Cell) -> str | None:
             continue
         elif _agrees(name, entry.settled_value(), needed):
             del flags.entries[name]
-        elif name not in needed and not is_absent_part:
+        elif name not in needed and not is_absent_part and not needed.get(_CHANGES_A_PART.get(name, "")):
             flags.put_aside(name, "the model has no such part")
         elif model.full_size and _agrees(name, entry.value, _needed(model.full_size)):
             flags.put_aside(name, "a miniature has its own sizes")
