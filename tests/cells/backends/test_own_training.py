@@ -129,4 +129,6 @@ def test_skipping_the_initialisation_spoils_the_norm_under_tp(run):
 def test_a_flag_that_rearranges_a_full_size_models_part_is_refused(plan, model, flag, is_refused):
     cell = plan(flag, f"model={model}")
     whole = cell.but(model=cell.model.but(miniature=False))
-    assert bool(read_flags(whole, cell.backend.options_file).refusal) == is_refused
+    name, value = flag.split()
+    file = cell.backend.options_file.but(content={name: int(value)})  # planning drops the content
+    assert bool(read_flags(whole, file).refusal) == is_refused
