@@ -32,7 +32,7 @@ pytest: install browser
 test-evidence: install
 	$(PYTEST_IN_TWO) -m evidence tests/optional/evidence
 
-# The DeepSpeed with a known bug, SmolLM2, and the whole of the sweeps that `make test` samples.
+# The DeepSpeed with a known bug, SmolLM2, the whole of what `make test` samples, and rarely changed commands.
 test-slow: install $(VENV)/deepspeed-0.19.2
 	$(PYTEST_IN_TWO) -m slow
 	$(BIN)/python -m pytest tests/release/18960bb/examples/test_parity.py

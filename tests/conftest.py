@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 
 
 # The files that take longest, so that no worker starts one when the others have nearly finished.
-FIRST = ("test_calibration.py", "test_sweeps.py", "test_multirun.py", "test_hidden_faults.py")
+FIRST = ("test_calibration.py", "test_planted_faults.py", "test_multirun.py", "test_leaks.py")
 
 
 def pytest_collection_modifyitems(items):

@@ -33,6 +33,7 @@ def start(folder, *words):
     return subprocess.Popen(command, cwd=ROOT, stdout=subprocess.DEVNULL)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ending", "outcome"), [(signal.SIGKILL, "unfinished"), (signal.SIGTERM, "interrupted")]
 )
@@ -51,6 +52,7 @@ def test_a_part_that_is_cut_off_leaves_its_table(tmp_path, ending, outcome):
     assert not [child for child in family if child.is_running() and child.status() != psutil.STATUS_ZOMBIE]
 
 
+@pytest.mark.slow
 def test_a_part_past_its_limit_fails_and_leaves_no_older_pass(tmp_path):
     (tmp_path / "first.md").write_text("## first: passed, 1 s\n")
     assert start(tmp_path, "first", "--limit=21", *QUICK_CELLS).wait() == 1

@@ -103,7 +103,9 @@ def test_what_is_true_of_the_cell_passes(run, name):
 
 
 def test_a_nested_option_that_the_model_reads_is_judged(run):
-    assert run.row("logits", backend="theta")["status"] == "fail"
+    row = run.row("logits", backend="theta")
+    assert (row["status"], row["where"]) == ("fail", "lm_head")
+    assert "times the floor" in row["reason"]
 
 
 @pytest.mark.parametrize(

@@ -32,7 +32,7 @@ def examples(run_matrix):
 
 
 def test_the_examples_pass(examples):
-    failing = {row["backend"] for row in examples.rows if row["status"] not in ("pass", "unsupported")}
+    failing = {row["backend"] for row in examples.rows if row["status"] != "pass"}
     assert failing == {"port", "logits_only"}, examples.stdout
     assert examples.statuses(backend="logits_only") == {
         "weights": "unjudged",

@@ -83,4 +83,6 @@ def test_a_class_that_inherits_forward_counts_once_it_is_built(run):
 
 def test_one_token_prompts_train_and_test_attention(run):
     assert set(run.statuses(backend="megatron", model="qwen2").values()) == {"pass"}
-    assert run.row("logits", backend="blind_attention")["status"] == "fail"
+    row = run.row("logits", backend="blind_attention")
+    assert (row["status"], row["where"]) == ("fail", "lm_head")
+    assert "times the floor" in row["reason"]

@@ -84,7 +84,9 @@ def test_a_lower_loss_scale_erases_no_nan_of_the_forward_pass(run):
 
 
 def test_the_default_input_reaches_past_position_256(run):
-    assert run.statuses(backend="rounds_positions") == {"logits": "fail"}
+    row = run.row("logits", backend="rounds_positions")
+    assert (row["status"], row["where"]) == ("fail", "lm_head")
+    assert "times the floor" in row["reason"]
     result = run.result(backend="plain")
     assert run.row("logits", backend="plain")["status"] == "pass"
     assert (result["num_positions"], result["num_trained_positions"]) == (321, 17)

@@ -1,5 +1,8 @@
 """The truth follows the optimizer, clip, schedule and loss that a backend declares, and nothing else."""
 
+import fnmatch
+import re
+
 import pytest
 
 _ADAM = {"lr": 1e-3, "torch_adam": True}
@@ -101,10 +104,20 @@ def test_what_is_declared_passes(run, backend):
 
 
 @pytest.mark.parametrize(
-    "backend", ["said_tokens", "said_pooled", "silent_clips_high", "skips_steps", "reloads_wrong_norm"]
+    ("backend", "where", "cause"),
+    [
+        ("said_tokens", "model.layers.*", "this is the mean of microbatch means"),
+        ("said_pooled", "*.mlp.gate.weight", "its gradient: .* times the floor"),
+        ("silent_clips_high", "*.weight", r"the update of step1 is 1\.(0[5-9]|1)\d* × expected"),
+        ("skips_steps", "*.weight", r"the update of step1 is (-?0|\S+e-\d\d) × expected"),
+        ("reloads_wrong_norm", "", r"reloaded into single: the gradient norm is 1\.98.*gradient has 0\.99"),
+    ],
 )
-def test_what_is_not_declared_fails(run, backend):
-    assert set(run.statuses(backend=backend).values()) == {"fail"}
+def test_what_is_not_declared_fails(run, backend, where, cause):
+    (row,) = run.select(backend=backend)
+    assert row["status"] == "fail"
+    assert fnmatch.fnmatchcase(row["where"], where)
+    assert re.search(cause, row["reason"])
 
 
 def test_what_the_truth_cannot_follow_is_unjudged_by_name(run):
@@ -143,10 +156,8 @@ def test_the_report_says_what_it_followed(run, note):
         ("extends: megatron\noptions: {lr_decay_steps: 9}", "lr_decay_steps has no effect"),
     ],
 )
-def test_a_wrong_declaration_is_refused(write, fields, said):
-    import matrix
-    from runners.errors import UsageError
-
+def test_a_wrong_declaration_is_refused(run_matrix, write, fields, said):
     folder = write("backend/mine.yaml", fields).parents[1]
-    with pytest.raises(UsageError, match=said.replace("?", r"\?")):
-        matrix.run(["--config-dir", str(folder), "backend=mine", "layout=single", "dry_run=true"])
+    run = run_matrix("--config-dir", folder, "backend=mine", "layout=single", "dry_run=true")
+    assert run.code == 2
+    assert said in run.stderr

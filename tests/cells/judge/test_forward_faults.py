@@ -31,22 +31,23 @@ def test_a_fault_fails_the_run_and_the_correct_cell_still_passes(run):
 
 
 @pytest.mark.parametrize(
-    ("backend", "check", "where"),
+    ("backend", "check", "where", "cause"),
     [
-        ("wrong_theta", "layers", "model.layers.0.self_attn"),
-        ("dropped_bias", "weights", "model.layers.0.self_attn.q_proj.bias"),
-        ("dropped_bias", "layers", "model.layers.0.self_attn"),
-        ("nudged", "layers", "model.layers.2.mlp"),
-        ("nudged", "logits", "lm_head"),
-        ("not_finite", "layers", "model.norm"),
-        ("one_bad_copy", "logits", "lm_head"),
-        ("misroutes", "layers", "model.layers.3.mlp.gate"),
-        ("misroutes", "logits", "model.layers.3.mlp.gate"),
+        ("wrong_theta", "layers", "model.layers.0.self_attn", "times the floor"),
+        ("dropped_bias", "weights", "model.layers.0.self_attn.q_proj.bias", "differs from the source"),
+        ("dropped_bias", "layers", "model.layers.0.self_attn", "times the floor"),
+        ("nudged", "layers", "model.layers.2.mlp", "times the floor"),
+        ("nudged", "logits", "lm_head", "times the floor"),
+        ("not_finite", "layers", "model.norm", "NaN or infinity"),
+        ("one_bad_copy", "logits", "lm_head", "the worst position"),
+        ("misroutes", "layers", "model.layers.3.mlp.gate", "goes to an expert that scores"),
+        ("misroutes", "logits", "model.layers.3.mlp.gate", "goes to an expert that scores"),
     ],
 )
-def test_fault_is_named(run, backend, check, where):
+def test_fault_is_named(run, backend, check, where, cause):
     row = run.row(check, backend=backend)
     assert (row["status"], row["where"]) == ("fail", where)
+    assert cause in row["reason"]
 
 
 def test_ignoring_tp_fails_though_every_number_is_right(run):

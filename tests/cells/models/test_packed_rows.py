@@ -20,5 +20,7 @@ def test_a_backend_that_leaks_across_documents_fails_on_such_a_file(run_matrix, 
     )
     for file in files:
         assert run.statuses(backend="hf", input=file) == {"logits": "pass", "loss": "pass"}
-        assert run.row("logits", backend="leaky_packing", input=file)["status"] == "fail"
+        row = run.row("logits", backend="leaky_packing", input=file)
+        assert (row["status"], row["where"]) == ("fail", "lm_head")
+        assert "times the floor" in row["reason"]
     assert "The rows are packed, and hold 24 documents." in (run.out / "parity.md").read_text()

@@ -43,7 +43,7 @@ def shards(run_planted):
     return [run_planted(CELLS, LOGITS, "shards=2", f"shard={shard}") for shard in range(2)]
 
 
-@pytest.mark.parametrize("launcher", ["joblib", "submitit_local"])
+@pytest.mark.parametrize("launcher", ["joblib", pytest.param("submitit_local", marks=pytest.mark.slow)])
 def test_shards_under_a_launcher(run_planted, launcher, tmp_path):
     summary = tmp_path / "summary.md"
     arguments = "-m", "shards=2", "shard=range(2)", f"hydra/launcher={launcher}"
