@@ -131,6 +131,8 @@ class WarmCommands:
                 code = exit_code_of(lambda: merge.main(arguments))
             else:
                 code = cli.main(arguments, launcher)
+        if code == 130:  # the command caught a Ctrl-C that was meant for pytest
+            raise KeyboardInterrupt
         return Run(code, stdout.getvalue(), stderr.getvalue(), out)
 
 
