@@ -29,7 +29,7 @@ class Comparer:
         self.batch = batch  # serves only to name a factor
         self.limits = cell.limits
         self.parameters = cell.model.traits.parameters
-        self.least_floor = distances.least_floor(getattr(torch, cell.dtype.torch_name))
+        self.least_floor = distances.LEAST_IN_EPS * torch.finfo(getattr(torch, cell.dtype.torch_name)).eps
         self.series: dict[str, Series] = {}
         self.suspects: dict[str, tuple[Tensor, Tensor]] = {}  # the first failing tensor and its truth
 
@@ -61,7 +61,12 @@ class Comparer:
         ]
         # Where the whole already fails, a single column would only distract from that.
         if not (is_loss or self.tolerance or failures(findings)):
-            findings += self._sparse_errors(where, errors, floor)
+            for subject, error, own_floor, peak in (
+                (f"column {errors.worst_index}", errors.column, floor.column, floor.peak),
+                ("the worst single value", errors.element, floor.element, floor.peak_element),
+            ):
+                bounded = at_least(own_floor, least * max(peak, LEAST_SIZE))
+                findings.append(self.measured(where, subject, errors, error, bounded, "position"))
         findings += too_many_copies(where, int(assembly.copies.max()), max_copies)
         self.note_suspect(where, findings, values, truth)
         if key[1] is Kind.LAYER:
@@ -72,15 +77,6 @@ class Comparer:
             series = Series(labels=starts, values=errors.by_position, reference=floor.by_position)
             self.series["error by position"] = series
         return findings
-
-    def _sparse_errors(self, where: str, errors: Errors, floor: Errors) -> list[Finding]:
-        column = f"column {errors.worst_index}"
-        column_floor = at_least(floor.column, self.least_floor * max(floor.peak, LEAST_SIZE))
-        element_floor = at_least(floor.element, self.least_floor * max(floor.peak_element, LEAST_SIZE))
-        return [
-            self.measured(where, column, errors, errors.column, column_floor, "position"),
-            self.measured(where, "the worst single value", errors, errors.element, element_floor, "position"),
-        ]
 
     def scalar(self, phase: str, kind: Kind, pieces: RankPieces) -> list[Finding]:
         """Compare the batch's loss or gradient norm with the truth's.

@@ -10,7 +10,7 @@ from torch import Tensor
 from runners.judge.assemble import Malformed
 from runners.judge.compare.activations import Comparer
 from runners.judge.compare.factors import name_factor
-from runners.judge.compare.pooled_scales import Pool, Scale, best_explanation, pools
+from runners.judge.compare.pooled_scales import Scale, ScalePool, best_explanation, pools
 from runners.judge.findings import Finding, broken, failures
 from runners.judge.floors.distances import Errors, parameter_errors
 from runners.judge.floors.kinks import across_kinks
@@ -107,13 +107,14 @@ class ParameterComparer:
             findings.append(measure(name, row, errors, errors.worst, floor.row, "position"))
         return findings
 
-    def _judge_pool(self, pool: Pool) -> Finding:
+    def _judge_pool(self, pool: ScalePool) -> Finding:
         subject = f"the scale of the {self.noun} over {pool.name}"
         floor = max(pool.scale.floor, self._comparer.least_floor)
-        errors = self._measured[pool.furthest].errors
-        return self._comparer.measured(pool.furthest, subject, errors, abs(pool.scale.excess), floor, "scale")
+        furthest = max(pool.members, key=lambda name: pool.members[name].ratio)
+        errors = self._measured[furthest].errors
+        return self._comparer.measured(furthest, subject, errors, abs(pool.scale.excess), floor, "scale")
 
-    def _explains_every_failure(self, pool: Pool) -> bool:
+    def _explains_every_failure(self, pool: ScalePool) -> bool:
         return (
             self._failed_names() <= pool.members.keys()
             and pool.is_uniform(self._comparer.limits.scale)

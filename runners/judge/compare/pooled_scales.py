@@ -23,7 +23,7 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Pool:
+class ScalePool:
     name: str
     members: Mapping[str, Scale]
 
@@ -39,10 +39,6 @@ class Pool:
         return Scale(excess, floor_of_sum([share * scale.floor for share, scale in shares]))
 
     @property
-    def furthest(self) -> str:
-        return max(self.members, key=lambda name: self.members[name].ratio)
-
-    @property
     def explained(self) -> float:
         """How much of the members' errors one common factor accounts for, in floors."""
         return abs(self.scale.excess) * math.hypot(*(1 / scale.floor for scale in self.members.values()))
@@ -54,7 +50,7 @@ class Pool:
         return all(abs(scale.excess - excess) <= reach * scale.floor for scale in self.members.values())
 
 
-def pools(parameters: ParameterSet, scales: Mapping[str, Scale]) -> list[Pool]:
+def pools(parameters: ParameterSet, scales: Mapping[str, Scale]) -> list[ScalePool]:
     """The model, each block, each role, and each parameter with its namesakes in the other blocks."""
     members: dict[str, dict[str, Scale]] = defaultdict(dict)
     for name, scale in scales.items():
@@ -64,10 +60,10 @@ def pools(parameters: ParameterSet, scales: Mapping[str, Scale]) -> list[Pool]:
         if parameter.layer is not None:
             members[f"block {parameter.layer}"][name] = scale
             members[f"every block's {parameter.local_name}"][name] = scale
-    return [Pool(name, held) for name, held in members.items() if len(held) > 1]
+    return [ScalePool(name, held) for name, held in members.items() if len(held) > 1]
 
 
-def best_explanation(candidates: list[Pool], scales: Mapping[str, Scale]) -> Pool | None:
+def best_explanation(candidates: list[ScalePool], scales: Mapping[str, Scale]) -> ScalePool | None:
     """The pool whose factor accounts for most of the errors, unless one parameter alone accounts for more."""
     best = max(candidates, key=lambda pool: pool.explained, default=None)
     if best and best.explained > max(scale.ratio for scale in scales.values()):

@@ -12,7 +12,8 @@ _TINY = 1e-300
 LEAST_SIZE = 1e-150  # of a divisor; its square is still above zero
 LEAST_LOSS_FLOOR = torch.finfo(torch.float32).eps  # a loss is computed in fp32, whatever the dtype
 LEAST_ROUTER_FLOOR = 1e-7
-FP32_ROUNDING = torch.finfo(torch.float32).eps / 4  # the least floor of a master weight
+LEAST_IN_EPS = 0.25  # the usual relative error of rounding once, in units of the dtype's epsilon
+FP32_ROUNDING = LEAST_IN_EPS * torch.finfo(torch.float32).eps
 _PLOTTED_POSITIONS = 64
 
 
@@ -36,11 +37,6 @@ class Errors(Record):
     def across(self) -> float:
         """The part of a parameter's error at right angles to the truth, which no wrong factor causes."""
         return math.sqrt(max(0.0, (self.rms - self.scale_error) * (self.rms + self.scale_error)))
-
-
-def least_floor(dtype: torch.dtype) -> float:
-    """The usual relative error of rounding a value to the dtype once."""
-    return torch.finfo(dtype).eps / 4
 
 
 def at_least(floor: float, least: float) -> float:

@@ -2,13 +2,18 @@
 
 A value within fp32's rounding of a kink falls on one side in one correct run and on the other in the next,
 and that alone moves the gradient by thousands of floors. So the reference works out what crossing each such
-kink changes, and the truth takes the side that the cell took. For 16 bits, see `blurred_kinks.py`.
+kink changes, and the truth takes the side that the cell took.
+
+Too many values lie within 16-bit rounding of a kink to follow each, and a few weigh far more than the rest. A
+floor that crossed only where its own rounding took it would often miss one that a correct cell crosses. So it
+crosses each by the square root of that one's chance, which makes its squared error the mean of correct runs.
 """
 
 import math
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -19,11 +24,13 @@ from torch.overrides import TorchFunctionMode
 from runners.judge.assemble import Malformed
 
 _Place = tuple[int, int]  # the number of a call, and a flat index into its input
+_Key = tuple[tuple[float, ...], tuple[int, ...]]  # a call's bounds, and the shape of its input
 _RELUS = (F.relu, torch.relu, Tensor.relu)
 _CLAMPS = (torch.clamp, torch.clip, Tensor.clamp, Tensor.clip)
 _NEAR = 5e-6  # of the RMS of a call's input; about ten times fp32's error there
 _MOST_FOLLOWED = 12  # each costs a backward pass
 _MANY = 200  # with more, the floor crosses some too, and so measures their effect
+_REACH = 2  # an engine's 16-bit rounding is taken to reach this many times as far as the floor's own
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,11 @@ class KinkedCall:
     inputs: Tensor  # outside autograd's graph
     bounds: tuple[float, ...]
     passes: Tensor  # a mask like `inputs`, of where the gradient passes
+
+    @property
+    def key(self) -> _Key:
+        """What pairs the floor's calls with the truth's. Order cannot: a model may clamp in fp16 alone."""
+        return self.bounds, tuple(self.inputs.shape)
 
 
 class AtKinks(TorchFunctionMode):
@@ -40,13 +52,7 @@ class AtKinks(TorchFunctionMode):
         """The share of the gradient that is to pass at each value, or None to leave the call as it is."""
         raise NotImplementedError
 
-    def __torch_function__(
-        self,
-        function: Callable[..., Any],
-        _types: Any,
-        args: tuple[Any, ...] = (),
-        kwargs: dict[str, Any] | None = None,
-    ) -> Any:
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function not in (*_RELUS, *_CLAMPS) or not (args[0].requires_grad and args[0].numel()):
             return function(*args, **kwargs)
@@ -88,6 +94,48 @@ class Kinks(AtKinks):
             return None
         passes[list(forced)] = torch.tensor(list(forced.values()), device=passes.device)
         return passes.view(call.inputs.shape)
+
+
+class TrueKinks(AtKinks):
+    """Keeps the truth's inputs to each clamp and ReLU."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: dict[_Key, deque[KinkedCall]] = defaultdict(deque)
+        self._binding: set[tuple[float, ...]] = set()
+
+    def visit(self, call: KinkedCall) -> None:
+        if call.bounds:
+            self._calls[call.key].append(replace(call, inputs=call.inputs.float()))
+            if not call.passes.all():
+                self._binding.add(call.bounds)
+
+    def blur(self) -> "BlurredKinks | None":
+        """The mode for a run of the floor. It skips clamps that never bind, which are only guards."""
+        binding = {key: calls.copy() for key, calls in self._calls.items() if key[0] in self._binding}
+        return BlurredKinks(binding) if binding else None
+
+
+class BlurredKinks(AtKinks):
+    def __init__(self, true_calls: dict[_Key, deque[KinkedCall]]) -> None:
+        super().__init__()
+        self._true_calls = true_calls
+
+    def visit(self, call: KinkedCall) -> Tensor | None:
+        waiting = self._true_calls.get(call.key)
+        if not waiting:
+            return None
+        true = waiting.popleft()
+        error = (call.inputs.float() - true.inputs).square().mean().sqrt()
+        if not 0 < error < torch.inf:
+            return None
+        chances = torch.zeros_like(true.inputs)
+        for bound in call.bounds:
+            # A value beside a large bound is rounded more coarsely than the usual one.
+            spread = _REACH * error.clamp(min=abs(bound) * torch.finfo(call.inputs.dtype).eps / 2)
+            distances = (true.inputs - bound).abs()
+            chances += torch.special.ndtr(-distances / spread) * (distances > 0)
+        return torch.where(true.passes, 1 - chances.sqrt(), chances.sqrt())
 
 
 def across_kinks(

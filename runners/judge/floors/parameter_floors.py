@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 from runners.judge.floors.distances import LEAST_SIZE, Errors, at_least
 from runners.parameters import ParameterSet
 
-_FEW_ELEMENTS = 1024
+_FEW_ELEMENTS = 1024  # a smaller parameter gets at least the median error of its namesakes in all layers
 # Rounding errors within a parameter are correlated, so about this many elements count as one sample.
 _CORRELATED = 16
 # A true gradient that is this much smaller than its block's is zero, but for fp64's rounding.
@@ -77,7 +77,10 @@ class ParameterFloors:
     def __getitem__(self, name: str) -> ParameterFloor:
         errors = self._errors[name]
         by_weight = self._by_its_weight(name)
-        overall = at_least(errors.rms, max(self._least, self._median_of_layers(name), by_weight))
+        usual = 0.0
+        if math.prod(errors.shape) < _FEW_ELEMENTS:
+            usual = statistics.median(self._errors[other].rms for other in self._in_every_layer(name))
+        overall = at_least(errors.rms, max(self._least, usual, by_weight))
         row = None
         if len(errors.shape) > 1 and errors.peak >= _ZERO:
             # At least what the largest row would have, if it were as wrong as the whole.
@@ -86,12 +89,6 @@ class ParameterFloors:
 
     def _in_every_layer(self, name: str) -> list[str]:
         return [other for other, kind in self._kinds.items() if kind == self._kinds[name]]
-
-    def _median_of_layers(self, name: str) -> float:
-        """The bound for a small parameter: the median error of those with its name in all layers."""
-        if math.prod(self._errors[name].shape) >= _FEW_ELEMENTS:
-            return 0.0
-        return statistics.median(self._errors[other].rms for other in self._in_every_layer(name))
 
     def _by_its_weight(self, name: str) -> float:
         """The bound for a bias of a few values, as a router's, whose size and error both vary by luck.

@@ -9,9 +9,8 @@ from runners.cell import Device
 from runners.declared.phases import FIRST_STEP, FORWARD, kink_phase
 from runners.jobs.reference import ReferenceSpec
 from runners.judge.assemble import assemble
-from runners.judge.floors.blurred_kinks import TrueKinks
 from runners.judge.floors.distances import Errors, absolute_errors, activation_errors, parameter_errors
-from runners.judge.floors.kinks import Kinks
+from runners.judge.floors.kinks import Kinks, TrueKinks
 from runners.judge.floors.parameter_floors import gradient_sizes
 from runners.judge.floors.redraws import combine_runs, rounding_anew
 from runners.judge.reference.hf_model import HfTruth

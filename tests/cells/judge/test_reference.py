@@ -12,7 +12,7 @@ from runners.jobs.footprint import Footprint
 from runners.jobs.reference import ReferenceSpec
 from runners.jobs.specs import MiniatureJob
 from runners.judge.floors import kinks
-from runners.judge.floors.blurred_kinks import TrueKinks
+from runners.judge.floors.kinks import TrueKinks
 from runners.judge.reference import long_inputs
 from runners.judge.reference.comparison import Comparison
 from runners.judge.reference.tensors import open_source

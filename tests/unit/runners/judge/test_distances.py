@@ -4,13 +4,7 @@ import pytest
 import torch
 
 from runners.jobs import footprint
-from runners.judge.floors.distances import (
-    absolute_errors,
-    activation_errors,
-    at_least,
-    least_floor,
-    parameter_errors,
-)
+from runners.judge.floors.distances import absolute_errors, activation_errors, at_least, parameter_errors
 
 MEASURES = [activation_errors, absolute_errors, lambda values, truth: parameter_errors(values, truth, 1.0)]
 
@@ -105,8 +99,3 @@ def test_a_value_that_is_not_finite_shows_whichever_part_holds_it(measure, row, 
 def test_a_lower_bound_raises_a_floor_but_hides_no_overflow():
     assert (at_least(0.9, 1), at_least(1.1, 1), at_least(math.inf, 1)) == (1, 1.1, math.inf)
     assert math.isnan(at_least(math.nan, 1))
-
-
-def test_the_least_floor_is_a_quarter_of_epsilon():
-    dtypes = torch.bfloat16, torch.float16, torch.float32
-    assert [least_floor(dtype) for dtype in dtypes] == [2**-9, 2**-12, 2**-25]

@@ -5,8 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from runners.judge.assemble import Malformed
-from runners.judge.floors.blurred_kinks import TrueKinks
-from runners.judge.floors.kinks import Kinks, across_kinks
+from runners.judge.floors.kinks import Kinks, TrueKinks, across_kinks
 
 
 def gradient(mode, values, function=F.relu, dtype=torch.float64):

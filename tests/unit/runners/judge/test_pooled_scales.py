@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from runners.judge.compare.pooled_scales import Pool, Scale, best_explanation, pools
+from runners.judge.compare.pooled_scales import Scale, ScalePool, best_explanation, pools
 from runners.judge.floors.distances import Errors
 from runners.judge.floors.parameter_floors import ParameterFloors
 
@@ -21,7 +21,7 @@ def test_a_noisy_parameter_leaves_the_floors_of_steady_ones_low():
 
 
 def test_a_noisy_member_hardly_moves_its_pool():
-    pool = Pool("", {"one": Scale(0.05, 0.01), "other": Scale(0.05, 0.01), "noisy": Scale(-0.5, 1.0)})
+    pool = ScalePool("", {"one": Scale(0.05, 0.01), "other": Scale(0.05, 0.01), "noisy": Scale(-0.5, 1.0)})
     assert pool.scale.excess == pytest.approx(0.05, rel=1e-3)
     # Between the floor of two independent members and that of two which always err together.
     assert 0.01 / math.sqrt(2) < pool.scale.floor < 0.01
@@ -29,14 +29,14 @@ def test_a_noisy_member_hardly_moves_its_pool():
 
 @pytest.mark.parametrize("size", [2, 100])
 def test_a_pools_floor_takes_its_members_as_half_correlated(size):
-    pool = Pool("", {str(number): Scale(0.0, 0.01) for number in range(size)})
+    pool = ScalePool("", {str(number): Scale(0.0, 0.01) for number in range(size)})
     assert pool.scale.floor == pytest.approx(0.01 * math.sqrt(0.5 + 0.5 / size))
 
 
 @pytest.mark.parametrize(("excess", "reach"), [(0.0, 0.05), (-0.5, 0.05), (2.0, 0.15)])
 def test_a_pool_is_uniform_within_its_members_noise_which_grows_with_the_factor(edge, excess, reach):
     apart = reach * edge.factor
-    pool = Pool("", {"one": Scale(excess + apart, 0.01), "other": Scale(excess - apart, 0.01)})
+    pool = ScalePool("", {"one": Scale(excess + apart, 0.01), "other": Scale(excess - apart, 0.01)})
     assert pool.is_uniform(limit=5) != edge.is_outside
 
 
@@ -52,6 +52,6 @@ def test_each_pool_has_at_least_two_members(make_parameters):
 
 
 def test_a_pool_is_no_explanation_where_one_parameter_accounts_for_more(edge):
-    pool = Pool("", {str(number): Scale(0.05, 0.01) for number in range(4)})  # 10 floors together
+    pool = ScalePool("", {str(number): Scale(0.05, 0.01) for number in range(4)})  # 10 floors together
     scales = {**pool.members, "alone": Scale(0.1 * edge.factor, 0.01)}
     assert best_explanation([pool], scales) == (None if edge.is_outside else pool)
