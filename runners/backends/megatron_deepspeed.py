@@ -104,7 +104,7 @@ class MegatronLayers:
         parameter_map = ParameterMap(self.setup)
         for prefix, module in self._owned.items():
             state = sharded_state_dict_default(module, f"{prefix}.", metadata=checkpoint_metadata())
-            parameter_map.add(dict(module.named_parameters(prefix)), state)
+            parameter_map.add(module, state, prefix)
         return parameter_map
 
     def pieces(self, read: Reader) -> Iterator[Piece]:

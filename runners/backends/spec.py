@@ -25,6 +25,7 @@ from runners.recipe import Objective, Recipe
 
 ENGINE_METHODS = ("forward", "train_step", "weights", "save", "load")
 SAMPLER_METHODS = ("generate", "update_weights")
+ALL_METHODS = ENGINE_METHODS + SAMPLER_METHODS
 _NUM_BYTES = 256
 
 

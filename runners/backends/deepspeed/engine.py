@@ -8,6 +8,7 @@ import torch
 
 from runners.backends.deepspeed.drivers.hf_layers import HfLayers
 from runners.backends.deepspeed.drivers.pipeline import Pipeline
+from runners.backends.deepspeed.drivers.reading import merged_pieces
 from runners.backends.deepspeed.drivers.whole import WholeModel
 from runners.backends.deepspeed.internals import allow_cpu
 from runners.backends.deepspeed.spec import DeepSpeedSpec
@@ -16,6 +17,8 @@ from runners.backends.spec import BackendSpec
 from runners.models.batch import Batch
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
+
+_TAG = "matrix"
 
 
 class DeepSpeedEngine:
@@ -51,17 +54,23 @@ class DeepSpeedEngine:
 
     def merged_weights(self) -> Iterable[Piece]:
         assert isinstance(self.driver, WholeModel), "a pipeline takes no adapter"
-        return self.driver.merged_weights()
+        return merged_pieces(self.driver.wrapper, self.setup.source.canonical)
 
     def save(self, folder: Path) -> None:
-        self.driver.runtime.save(folder)
+        self.driver.runtime.engine.save_checkpoint(str(folder), _TAG)
 
     def load(self, folder: Path) -> None:
         # A pipeline loads only the weights, because its optimizer state fits only the stages that saved it.
-        self.driver.runtime.load(folder, module_only=isinstance(self.driver, Pipeline))
+        self._load(folder, module_only=isinstance(self.driver, Pipeline))
 
     def load_weights(self, folder: Path) -> None:
         # Under ZeRO 3 the weights are saved only as the optimizer's partitions, so they cannot load alone.
         if self.setup.layout.zero == 3:
             raise NotImplementedError
-        self.driver.runtime.load(folder, module_only=True)
+        self._load(folder, module_only=True)
+
+    def _load(self, folder: Path, module_only: bool) -> None:
+        engine = self.driver.runtime.engine
+        loaded, _ = engine.load_checkpoint(str(folder), _TAG, load_module_only=module_only)
+        if not loaded:
+            raise RuntimeError(f"DeepSpeed found no checkpoint in {folder}")

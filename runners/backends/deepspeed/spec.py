@@ -86,10 +86,6 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
     keeps_adapters_in_fp32 = False  # the engine casts all that it is given
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
-        yield from self._what_deepspeed_lacks(cell)
-        yield from map(Unjudged, self._what_matrix_lacks(cell))
-
-    def _what_deepspeed_lacks(self, cell: Cell) -> Iterator[str]:
         traits = cell.model.traits
         layout = cell.layout
         if layout.tp > 1 and layout.pp > 1:
@@ -114,6 +110,7 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
                 yield f"Ulysses needs shift_labels, which the loss of {traits.model_type} does not take"
         if layout.pp > 1 and not traits.behaviour.is_chain:
             yield f"a pipeline needs a plain chain of embedding, blocks and head, unlike {traits.model_type}"
+        yield from map(Unjudged, self._what_matrix_lacks(cell))
 
     def _what_matrix_lacks(self, cell: Cell) -> Iterator[str]:
         traits = cell.model.traits
@@ -165,10 +162,8 @@ class MegatronDeepSpeedSpec(_DeepSpeedRuntime):
     def obstacles(self, cell: Cell) -> Iterator[str]:
         yield from megatron.layer_obstacles(cell)
         traits = cell.model.traits
-        what = megatron.beyond_plain_layers(traits) or (
-            "a router's bias" if traits.parameters.buffers else ""
-        )
-        if what:
+        bias = "a router's bias" if traits.parameters.buffers else None
+        if what := megatron.beyond_plain_layers(traits) or bias:
             yield Unjudged(f"megatron_deepspeed builds only Megatron's plain layers, without {what}")
         if cell.backend.build:
             yield Unjudged(_TAKES_NO_BUILD)

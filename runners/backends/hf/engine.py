@@ -101,21 +101,18 @@ class HfEngine:
 
     def train_step(self, batch: Batch, sink: Sink) -> None:
         self.runner.train()
-        layout = self.setup.layout
-        loss_scale = self.setup.cell.dtype.loss_scale
+        setup = self.setup
+        layout = setup.layout
         microbatches = self._microbatches(batch)
-        total = torch.zeros((), device=self.setup.device)
+        total = torch.zeros((), device=setup.device)
         for microbatch in microbatches:
             waits = self.runner is not self.model and microbatch is not microbatches[-1]
             with self.runner.no_sync() if waits else nullcontext():
-                with (
-                    self.taps.watching(sink, microbatch.tokens),
-                    autocast(self.setup.cell, self.setup.device),
-                ):
-                    output = self.runner(**hf_model.training_inputs(self.setup, self.model, microbatch))
-                loss = hf_model.share_of_loss(self.setup, self.model, output, microbatch)
+                with self.taps.watching(sink, microbatch.tokens), autocast(setup.cell, setup.device):
+                    output = self.runner(**hf_model.training_inputs(setup, self.model, microbatch))
+                loss = hf_model.share_of_loss(setup, self.model, output, microbatch)
                 # DDP and FSDP2 average the gradients over dp. Multiplying by dp turns that into a sum.
-                (loss * (layout.dp * loss_scale)).backward()
+                (loss * (layout.dp * setup.cell.dtype.loss_scale)).backward()
             hf_model.report_token_losses(self.model, output.logits, microbatch, sink)
             total += loss.detach()
         dist.all_reduce(total)

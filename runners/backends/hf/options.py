@@ -30,7 +30,9 @@ def apply_options(setup: Setup, config: PreTrainedConfig, options: Mapping[str, 
         elif name not in fields:
             raise unknown("option", name, [*KERNEL_OPTIONS, CACHE_OPTION, *fields])
         elif name == "dtype":
-            _check_dtype(setup, value)
+            dtype = setup.cell.dtype
+            if value not in (None, "auto", dtype.name, dtype.torch_name, str(setup.dtype)):
+                raise contradiction("dtype", value, "dtype", dtype.name)
         else:
             setattr(config, name, _merged(setup, name, getattr(config, name), value, changed))
     # The model reads these, and they still do nothing.
@@ -43,12 +45,6 @@ def apply_options(setup: Setup, config: PreTrainedConfig, options: Mapping[str, 
     changed = [path for path in changed if path != "use_cache"]
     await_reads(setup, changed, "the model")
     watch_fields(setup, type(config), (path for path in changed if "." not in path))
-
-
-def _check_dtype(setup: Setup, value: Any) -> None:
-    dtype = setup.cell.dtype
-    if value not in (None, "auto", dtype.name, dtype.torch_name, str(setup.dtype)):
-        raise contradiction("dtype", value, "dtype", dtype.name)
 
 
 def _merged(setup: Setup, path: str, current: Any, value: Any, changed: list[str]) -> Any:

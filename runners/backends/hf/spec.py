@@ -4,13 +4,7 @@ from collections.abc import Iterator
 
 from runners.backends.releases import Need
 from runners.backends.rules.idle import Rule, idle_among
-from runners.backends.spec import (
-    ENGINE_METHODS,
-    SAMPLER_METHODS,
-    BackendSpec,
-    hugging_face_objective,
-    undivided,
-)
+from runners.backends.spec import ALL_METHODS, BackendSpec, hugging_face_objective, undivided
 from runners.cell import Cell
 from runners.jobs.footprint import makes_update
 from runners.layout import Layout
@@ -31,7 +25,7 @@ def kernel_rules(cell: Cell) -> list[Rule]:
 class HfSpec(BackendSpec):
     layout_parts = ("tp", "dp", "ep", "zero")
     reports_layers = True
-    methods = ENGINE_METHODS + SAMPLER_METHODS
+    methods = ALL_METHODS
     takes_adapters = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:

@@ -9,7 +9,7 @@ import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import FrameType, FunctionType
+from types import FrameType
 from typing import Any
 
 from runners.base.import_path import resolve
@@ -120,7 +120,11 @@ def _find(target: Any, owner: Any = None, attribute: str = "") -> list[EntryPoin
     if inspect.ismethod(target):
         return _of_bound_method(target)
     if isinstance(target, functools.partial):
-        return [_reroute(target)]
+        # A partial has no frame, and others may call its function. So it is made to call through a new one.
+        own = _forwarder(target.func)
+        # Changed in place, since a patch has installed this object already. `func` has no other setter.
+        target.__setstate__((own, target.args, target.keywords, vars(target)))  # type: ignore[attr-defined]
+        return [EntryPoint(own)]
     if inspect.isclass(target):
         method = next((method for method in _METHODS if _defines(target, method)), None)
         return _of_method(target, method) if method else []
@@ -137,7 +141,9 @@ def _of_method(cls: type, method: str) -> list[EntryPoint]:
     if not inspect.isfunction(function):
         return _find(function)
     # What was written in this class counts wherever it runs: a patch may lend it to the model's own modules.
-    if _was_written_in(cls, method, function):
+    # A method that the class inherits, or has merely assigned from another class, was not written in it.
+    own_name = cls.__module__, f"{cls.__qualname__}.{method}"
+    if method in vars(cls) and (function.__module__, function.__qualname__) == own_name:
         return [EntryPoint(function)]
     if isinstance(inspect.getattr_static(cls, method), staticmethod):
         # Its arguments do not say through which class it was reached, so this class gets a copy of its own.
@@ -145,12 +151,6 @@ def _of_method(cls: type, method: str) -> list[EntryPoint]:
         setattr(cls, method, staticmethod(own))
         return [EntryPoint(own)]
     return [EntryPoint(function, lambda first: isinstance(first, cls))]
-
-
-def _was_written_in(cls: type, method: str, function: FunctionType) -> bool:
-    """False for a method that the class inherits, or has merely assigned from another class."""
-    own_name = cls.__module__, f"{cls.__qualname__}.{method}"
-    return method in vars(cls) and (function.__module__, function.__qualname__) == own_name
 
 
 def _of_bound_method(method: Any) -> list[EntryPoint]:
@@ -164,14 +164,6 @@ def _of_bound_method(method: Any) -> list[EntryPoint]:
     if inspect.isclass(receiver):
         return [EntryPoint(function, lambda first: inspect.isclass(first) and issubclass(first, receiver))]
     return [EntryPoint(function, lambda first: first is receiver)]
-
-
-def _reroute(partial: functools.partial[Any]) -> EntryPoint:
-    """A partial has no frame, and others may call its function. So it is made to call through a new one."""
-    own = _forwarder(partial.func)
-    # Changed in place, since a patch has installed this object already. `func` has no other setter.
-    partial.__setstate__((own, partial.args, partial.keywords, vars(partial)))  # type: ignore[attr-defined]
-    return EntryPoint(own)
 
 
 def _forwarder(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -20,8 +20,13 @@ _FACTORIES = ("tensor", "zeros", "ones", "empty", "empty_like", "zeros_like", "a
 def redirect_cuda_to_cpu() -> None:
     _redirect_devices()
     _redirect_random_state()
-    _disable_streams()
-    _build_yarn_on_cpu()
+    for name in ("Stream", "Event", "stream", "current_stream", "default_stream"):
+        setattr(torch.cuda, name, _NoStream)
+    torch.cuda.synchronize = lambda *_args, **_kwargs: None
+    torch.cuda.is_current_stream_capturing = lambda: False
+    # The latent attention drops `use_cpu_initialization`, so its YaRN would enter a CUDA device.
+    yarn = YarnRotaryEmbedding
+    yarn.__init__ = functools.partialmethod(yarn.__init__, use_cpu_initialization=True)
     _report_cuda_types_to_optimizers()
     # The MoE dispatcher needs its split sizes as numpy arrays, but `maybe_move_tensor_to_cpu` converts only
     # CUDA tensors.
@@ -64,13 +69,6 @@ def _as_cpu(device: Any) -> Any:
     return "cpu" if names_cuda or type(device) is int else device
 
 
-def _build_yarn_on_cpu() -> None:
-    """The latent attention drops `use_cpu_initialization`, so its YaRN would enter a CUDA device."""
-    YarnRotaryEmbedding.__init__ = functools.partialmethod(
-        YarnRotaryEmbedding.__init__, use_cpu_initialization=True
-    )
-
-
 def _redirect_random_state() -> None:
     """Point the CUDA RNG functions at the CPU's generator, so that Megatron's RNG tracker works unchanged."""
     torch.cuda.manual_seed = torch.default_generator.manual_seed
@@ -96,13 +94,6 @@ class _NoStream:
         return self
 
     record = record_event = synchronize = wait = wait_event = wait_stream = _proceed
-
-
-def _disable_streams() -> None:
-    for name in ("Stream", "Event", "stream", "current_stream", "default_stream"):
-        setattr(torch.cuda, name, _NoStream)
-    torch.cuda.synchronize = lambda *_args, **_kwargs: None
-    torch.cuda.is_current_stream_capturing = lambda: False
 
 
 def _report_cuda_types_to_optimizers() -> None:

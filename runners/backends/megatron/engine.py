@@ -20,8 +20,8 @@ from runners.backends.megatron.checkpoint.load import ConvertedCheckpoint
 from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.generate import generate
 from runners.backends.megatron.model import config as model_config
-from runners.backends.megatron.model.layers import edit_model, local_block_spec
-from runners.backends.megatron.model.parameter_map import ParameterMap, checkpoint_metadata
+from runners.backends.megatron.model.layers import EDITS, local_block_spec
+from runners.backends.megatron.model.parameter_map import ParameterMap, checkpoint_metadata, model_state
 from runners.backends.megatron.model.rotary import fit_rotary
 from runners.backends.megatron.options.option_effects import checked_options, without_idle_flags
 from runners.backends.megatron.settings.idle import LOCAL
@@ -88,7 +88,8 @@ class MegatronEngine:
             for stage in (range(layout.vp) if layout.vp > 1 else [None])
         ]
         for chunk in chunks:
-            edit_model(chunk, edits)
+            for name in edits:
+                EDITS[name].built(chunk)
             fit_rotary(chunk, arguments, self.setup.traits)
         return chunks
 
@@ -119,10 +120,7 @@ class MegatronEngine:
     def _map_parameters(self) -> ParameterMap:
         parameter_map = ParameterMap(self.setup)
         for chunk in self.modules:
-            state = chunk.sharded_state_dict(metadata=checkpoint_metadata())
-            parameter_map.add(dict(chunk.named_parameters()), state)
-            saved_buffers = {name: buffer for name, buffer in chunk.named_buffers() if name in state}
-            parameter_map.add_buffers(saved_buffers, state)
+            parameter_map.add(chunk, chunk.sharded_state_dict(metadata=checkpoint_metadata()))
         return parameter_map
 
     def _describe(self) -> dict[str, str]:
@@ -201,14 +199,8 @@ class MegatronEngine:
     def update_weights(self, folder: Path) -> None:
         self.parameter_map.load_source(open_source(self.setup.cell, folder))
 
-    def _model_state(self) -> dict[str, Any]:
-        metadata = checkpoint_metadata()
-        return {
-            f"model{i}": chunk.sharded_state_dict(metadata=metadata) for i, chunk in enumerate(self.modules)
-        }
-
     def _training_state(self, is_loading: bool) -> dict[str, Any]:
-        state = self._model_state()
+        state = model_state(self.modules, checkpoint_metadata())
         optimizer = self.training.optimizer.sharded_state_dict(
             state, is_loading, metadata=checkpoint_metadata()
         )
@@ -222,15 +214,14 @@ class MegatronEngine:
         dist_checkpointing.save(state, str(folder))
 
     def load(self, folder: Path) -> None:
-        internals.prepare_torch_adam_for_load(self.training.optimizer)
-        internals.prepare_sgd_for_load(self.training.optimizer)
+        internals.prepare_for_load(self.training.optimizer)
         state = self._load_model(self._training_state(is_loading=True), folder)
         self.training.optimizer.load_state_dict(state["optimizer"])
         self.training.scheduler.load_state_dict(state["scheduler"])
 
     def load_weights(self, folder: Path) -> None:
         self.training.gather_weights()
-        self._load_model(self._model_state(), folder)
+        self._load_model(model_state(self.modules, checkpoint_metadata()), folder)
         self.training.optimizer.reload_model_params()
 
     def _load_model(self, wanted: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -116,12 +116,12 @@ def owned_range(optimizer: Any, parameter: nn.Parameter) -> tuple[int, int]:
     return 0, 0
 
 
-def prepare_torch_adam_for_load(optimizer: Any) -> None:
-    """Work around two errors that `DistributedOptimizer` raises when it loads the state of torch's Adam.
+def prepare_for_load(optimizer: Any) -> None:
+    """Work around the errors that Megatron raises when it loads the state of torch's Adam or SGD.
 
-    Its `sharded_state_dict` fails while Adam has no state, so a step on zero gradients creates the state. In
-    0.16.1, `_set_main_param_and_optimizer_states` also expects `step` among each parameter's loaded tensors,
-    though `step` is restored from the parameter groups, so the restored value is passed in.
+    `DistributedOptimizer.sharded_state_dict` fails while Adam has no state, so a step on zero gradients makes
+    it. In 0.16.1, `_set_main_param_and_optimizer_states` also expects `step` among each parameter's loaded
+    tensors, though `step` is restored from the parameter groups, so the restored value is passed in.
     """
     for part in getattr(optimizer, "chained_optimizers", [optimizer]):
         if isinstance(part, DistributedOptimizer) and isinstance(part.optimizer, torch.optim.Adam):
@@ -131,20 +131,16 @@ def prepare_torch_adam_for_load(optimizer: Any) -> None:
             part.optimizer.step()
             part.optimizer.zero_grad()
             part._set_main_param_and_optimizer_states = partial(_set_state_keeping_step, part)
-
-
-def prepare_sgd_for_load(optimizer: Any) -> None:
-    """Before a load, Megatron calls `init_state_fn` to create the state, but for SGD it leaves that None."""
-
-    def create_momenta(sgd: Any, _config: Any = None) -> None:
-        for group in sgd.param_groups:
-            for parameter in group["params"]:
-                if group["momentum"]:
-                    sgd.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
-
-    for part in getattr(optimizer, "chained_optimizers", [optimizer]):
+        # Before a load, Megatron calls `init_state_fn` to create the state, but for SGD it leaves that None.
         if getattr(part, "init_state_fn", False) is None:
-            part.init_state_fn = create_momenta
+            part.init_state_fn = _create_momenta
+
+
+def _create_momenta(sgd: Any, _config: Any = None) -> None:
+    for group in sgd.param_groups:
+        for parameter in group["params"]:
+            if group["momentum"]:
+                sgd.state[parameter].setdefault("momentum_buffer", torch.zeros_like(parameter))
 
 
 def _set_state_keeping_step(part: Any, parameter: nn.Parameter, tensors: dict[str, Any]) -> None:

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from runners.errors import UsageError
 from runners.models.batch import IGNORED, Microbatch, visible_positions
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
-from runners.observe.taps import Emit, Taps, match_taps
+from runners.observe.taps import Taps, match_taps
 
 
 def blocked_positions(microbatch: Microbatch) -> Tensor | None:
@@ -38,28 +39,22 @@ def tap_modules(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> N
     theirs = setup.user_taps(modules)
     ours = {name: hf for name, hf in standard.items() if name in modules and hf not in theirs.values()}
     for name, hf_name in [*ours.items(), *theirs.items()]:
-        taps.on_output(modules[name], Kind.LAYER, _emit_layer(hf_name))
+        taps.on_output(modules[name], Kind.LAYER, partial(_emit_layer, hf_name))
     routers = {"decoder.layers.*.mlp.router": f"{names.blocks}.*.{names.router}"}
     for name, hf_name in match_taps(routers, modules).items():
-        taps.on_output(modules[name], Kind.ROUTING, _emit_routing(hf_name))
+        taps.on_output(modules[name], Kind.ROUTING, partial(_emit_routing, hf_name))
 
 
-def _emit_layer(name: str) -> Emit:
-    def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
-        # Megatron's attention and MLP return (output, bias), and leave adding the bias to the next kernel.
-        values, bias = output[:2] if isinstance(output, tuple) else (output, None)
-        values = values if bias is None else values + bias
-        sink.layer(name, values, _local_tokens(tokens, len(values)))
-
-    return emit
+def _emit_layer(name: str, sink: Sink, output: Any, tokens: Tensor) -> None:
+    # Megatron's attention and MLP return (output, bias), and leave adding the bias to the next kernel.
+    values, bias = output[:2] if isinstance(output, tuple) else (output, None)
+    values = values if bias is None else values + bias
+    sink.layer(name, values, _local_tokens(tokens, len(values)))
 
 
-def _emit_routing(name: str) -> Emit:
-    def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
-        chosen = output[1].view(-1, len(tokens), output[1].shape[-1])
-        sink.routing(name, chosen, _local_tokens(tokens, len(chosen)))
-
-    return emit
+def _emit_routing(name: str, sink: Sink, output: Any, tokens: Tensor) -> None:
+    chosen = output[1].view(-1, len(tokens), output[1].shape[-1])
+    sink.routing(name, chosen, _local_tokens(tokens, len(chosen)))
 
 
 def _local_tokens(tokens: Tensor, length: int) -> Tensor:

@@ -11,7 +11,7 @@ from runners.backends.megatron.settings.rope import main_rope
 from runners.backends.megatron.settings.translate import find_gaps, transformer_settings
 from runners.backends.releases import Need
 from runners.backends.rules.idle import idle_among, without_peers
-from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec, undivided, undivided_heads
+from runners.backends.spec import ALL_METHODS, BackendSpec, undivided, undivided_heads
 from runners.base.dotted import without_paths
 from runners.cell import Cell
 from runners.jobs.footprint import makes_update
@@ -93,9 +93,10 @@ class MegatronSpec(BackendSpec):
     clip_option = "clip_grad"
     layout_parts = ("tp", "pp", "vp", "dp", "ep", "cp", "sp", "zero")
     reports_layers = True
-    methods = ENGINE_METHODS + SAMPLER_METHODS
+    methods = ALL_METHODS
     loads_converted_checkpoints = True
     oldest_releases = OLDEST_RELEASES
+    _layer_spec = LOCAL
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.layout.zero > 1:
@@ -112,7 +113,7 @@ class MegatronSpec(BackendSpec):
         return layer_needs(cell)
 
     def idle_options(self, cell: Cell) -> dict[str, str]:
-        return idle_layer_options(cell, cell.backend.options)
+        return idle_layer_options(cell, cell.backend.options, self._layer_spec)
 
     def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
         return read_flags(cell, file)
@@ -162,9 +163,7 @@ class MegatronSpec(BackendSpec):
 
 class TransformerEngineSpec(MegatronSpec):
     needs_gpu = True
-
-    def idle_options(self, cell: Cell) -> dict[str, str]:
-        return idle_layer_options(cell, cell.backend.options, TRANSFORMER_ENGINE)
+    _layer_spec = TRANSFORMER_ENGINE
 
     def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
         reading = read_flags(cell, file)

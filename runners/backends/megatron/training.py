@@ -49,7 +49,9 @@ class Training:
     def _make_optimizer(self, setup: Setup, config: Any, options: Options) -> Any:
         loss_scale = setup.cell.dtype.loss_scale
         if config.calculate_per_token_loss:
-            loss_scale = _scale_of_summed_loss(setup)
+            # The dtype's scale is for a mean loss. A sum is `num_labels` times larger, and needs that much
+            # less, rounded to a power of two.
+            loss_scale = max(2.0, 2.0 ** round(math.log2(loss_scale / setup.batch.num_labels)))
         settings = {
             **optimizer_settings(setup.cell.recipe),
             "clip_grad": setup.clip,
@@ -116,11 +118,3 @@ class Training:
 
     def _held(self, parameter: nn.Parameter) -> Tensor | None:
         return flat_mask(parameter, *owned_range(self.optimizer, parameter)) if self._is_sharded else None
-
-
-def _scale_of_summed_loss(setup: Setup) -> float:
-    """The loss scale for Megatron's summed loss, as a power of two.
-
-    The dtype's scale is for a mean loss. A sum is `num_labels` times larger, and needs that much less.
-    """
-    return max(2.0, 2.0 ** round(math.log2(setup.cell.dtype.loss_scale / setup.batch.num_labels)))

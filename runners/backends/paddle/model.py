@@ -39,18 +39,14 @@ def _own_folder(setup: Setup) -> Path:
     if dist.get_rank() == 0:
         shutil.rmtree(folder, ignore_errors=True)  # a job can be run again, for a debugger
         folder.mkdir()
-        if _num_padding_rows(setup):
-            _save_padded(setup, folder / "model.safetensors")
+        if num_rows := _num_padding_rows(setup):
+            names = setup.traits.anatomy
+            weights = {name: setup.source.read(name) for name in setup.source.shapes}
+            for name in weights.keys() & {f"{names.embedding}.weight", f"{names.head}.weight"}:
+                weights[name] = pad(weights[name], (0, 0, 0, num_rows))
+            save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
         else:
             for file in setup.hf_folder.glob("*.safetensors*"):
                 (folder / file.name).symlink_to(file.resolve())
     dist.barrier()
     return folder
-
-
-def _save_padded(setup: Setup, path: Path) -> None:
-    names = setup.traits.anatomy
-    weights = {name: setup.source.read(name) for name in setup.source.shapes}
-    for name in weights.keys() & {f"{names.embedding}.weight", f"{names.head}.weight"}:
-        weights[name] = pad(weights[name], (0, 0, 0, _num_padding_rows(setup)))
-    save_file(weights, path, metadata={"format": "pt"})

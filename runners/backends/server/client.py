@@ -62,10 +62,8 @@ class Client:
         # An OpenAI client's base URL ends in /v1, and our paths start from the root.
         path = self._url.path.rstrip("/").removesuffix("/v1") + path
         with closing(kind(self._url.netloc, timeout=timeout)) as connection:
-            if body is None:
-                connection.request("GET", path, headers=self._headers)
-            else:
-                connection.request("POST", path, json.dumps(body).encode(), self._headers)
+            payload = None if body is None else json.dumps(body).encode()
+            connection.request("POST" if payload else "GET", path, payload, self._headers)
             response = connection.getresponse()
             return response.status, response.read().decode(errors="replace")
 

@@ -135,19 +135,14 @@ class Server:
                 f"the server's answer to {self.path} has another form: {excerpt(reply)}. "
                 "Choose its protocol with `extends`."
             ) from None
-        _require_whole(answer, number, request.new_tokens)
+        tokens = answer.tokens
+        if tokens is not None and len(tokens) < request.new_tokens:
+            raise UsageError(
+                f"the server truncated prompt {number + 1}: {len(tokens)} of {request.new_tokens} tokens, "
+                f"with the finish reason {excerpt(answer.finish_reason)}"
+            )
+        if not answer.log_probs or not all(type(log_prob) in (int, float) for log_prob in answer.log_probs):
+            raise UsageError(f"the server answered prompt {number + 1} without log-probabilities")
+        if tokens is None or not all(type(token) is int for token in tokens):
+            raise UsageError(f"the server answered prompt {number + 1} without token ids")
         return answer
-
-
-def _require_whole(answer: Answer, number: int, wanted: int) -> None:
-    tokens = answer.tokens
-    log_probs = answer.log_probs
-    if tokens is not None and len(tokens) < wanted:
-        raise UsageError(
-            f"the server truncated prompt {number + 1}: {len(tokens)} of {wanted} tokens, "
-            f"with the finish reason {excerpt(answer.finish_reason)}"
-        )
-    if not log_probs or not all(type(log_prob) in (int, float) for log_prob in log_probs):
-        raise UsageError(f"the server answered prompt {number + 1} without log-probabilities")
-    if tokens is None or not all(type(token) is int for token in tokens):
-        raise UsageError(f"the server answered prompt {number + 1} without token ids")

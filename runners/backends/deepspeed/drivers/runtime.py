@@ -1,7 +1,6 @@
 """A DeepSpeed engine around a module, and access to its gradients and weights."""
 
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import deepspeed
@@ -9,14 +8,12 @@ from torch import Tensor, nn
 
 from runners.backends.deepspeed import internals
 from runners.backends.deepspeed.drivers.reading import EngineReader, Reader
-from runners.backends.deepspeed.options.config import engine_config, reject_unread_options
+from runners.backends.deepspeed.options.config import engine_config, engine_options, reject_unread
 from runners.backends.protocol import Setup
 from runners.errors import UsageError
 from runners.models.training.optimizer import make_optimizer
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
-
-_TAG = "matrix"
 
 
 class Runtime:
@@ -33,7 +30,7 @@ class Runtime:
         self.engine, *_ = deepspeed.initialize(
             model=module, config=config, mpu=mpu, **_optimizer_arguments(setup, module)
         )
-        reject_unread_options(setup, config)
+        reject_unread(engine_options(setup), config)
         self._pieces = pieces
         self._sink = Sink(())
         self._reader = EngineReader(self.engine)
@@ -54,14 +51,6 @@ class Runtime:
 
     def weights(self, master: bool) -> Iterable[Piece]:
         return self._pieces(self._reader.weight_reader(master))
-
-    def save(self, folder: Path) -> None:
-        self.engine.save_checkpoint(str(folder), _TAG)
-
-    def load(self, folder: Path, module_only: bool) -> None:
-        loaded, _ = self.engine.load_checkpoint(str(folder), _TAG, load_module_only=module_only)
-        if not loaded:
-            raise RuntimeError(f"DeepSpeed found no checkpoint in {folder}")
 
 
 def _optimizer_arguments(setup: Setup, module: nn.Module) -> dict[str, Any]:

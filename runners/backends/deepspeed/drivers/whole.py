@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from runners.backends.deepspeed.drivers.reading import Reader, merged_pieces
+from runners.backends.deepspeed.drivers.reading import Reader
 from runners.backends.deepspeed.drivers.runtime import Runtime
 from runners.backends.deepspeed.internals import gathered_shape
 from runners.backends.deepspeed.options.config import model_options
@@ -69,9 +69,6 @@ class WholeModel:
         for name, parameter in named_parameters(self.setup, self.model):
             if found := read(parameter):
                 yield Piece(name, found[0], self._offsets[name], found[1])
-
-    def merged_weights(self) -> list[Piece]:
-        return merged_pieces(self.wrapper, self.setup.source.canonical)
 
     def buffers(self) -> Iterator[Piece]:
         return hf_model.buffer_pieces(self.setup, self.model.named_buffers())

@@ -43,18 +43,14 @@ def engine_config(
         },
         **sections,
     }
-    config = _merge(ours, checked_options(setup, _engine_options(setup), ours, is_pipeline))
+    config = _merge(ours, checked_options(setup, engine_options(setup), ours, is_pipeline))
     zero = dict.get(config, "zero_optimization", {})
     if not setup.trains and dict.get(zero, "stage") in (1, 2):
         zero["stage"] = 0  # these stages need an optimizer, and change nothing in a forward pass
     return config
 
 
-def reject_unread_options(setup: Setup, config: dict[str, Any]) -> None:
-    reject_unread(_engine_options(setup), config)
-
-
-def _engine_options(setup: Setup) -> dict[str, Any]:
+def engine_options(setup: Setup) -> dict[str, Any]:
     return {name: value for name, value in filled_options(setup.cell).items() if name != MODEL_OPTIONS}
 
 

@@ -65,8 +65,12 @@ def read_config_file(cell: Cell, file: OptionsFile) -> FileOptions:
         # It only repeats the layout, and the known faults without ZeRO hold where no option names a stage.
         del options["zero_optimization"]["stage"]
     notes = tuple(_shorten_warmup(options, claims, cell))
+    # With no `optimizer` section the cell brings torch's, which DeepSpeed offloads only if it is told to.
+    offloads = dict(flattened(options)).get("zero_optimization.offload_optimizer.device") in ("cpu", "nvme")
+    is_settled = {"optimizer", "zero_force_ds_cpu_optimizer"} & {*options, *inline}
+    forcing = {"zero_force_ds_cpu_optimizer": False} if offloads and not is_settled else {}
     return FileOptions(
-        options=options | _for_offload(options, inline),
+        options=options | forcing,
         set_aside=set_aside,
         spellings={path: path for path, _ in flattened(options)},
         unapplied=dict(_unapplied(claims)),
@@ -123,13 +127,6 @@ def _shorten_warmup(options: dict[str, Any], values: Mapping[str, Any], cell: Ce
     if is_linear and shared.is_too_slow(values.get(path), values.get("scheduler.params.warmup_max_lr", rate)):
         options["scheduler"]["params"]["warmup_num_steps"] = shared.SHORT_WARMUP
         yield shared.short_warmup_note(cell, f"{path}: {values[path]}")
-
-
-def _for_offload(options: Mapping[str, Any], inline: Mapping[str, Any]) -> dict[str, bool]:
-    """With no `optimizer` section the cell brings torch's, which DeepSpeed offloads only if it is told to."""
-    offloads = dict(flattened(options)).get("zero_optimization.offload_optimizer.device") in ("cpu", "nvme")
-    is_settled = {"optimizer", "zero_force_ds_cpu_optimizer"} & {*options, *inline}
-    return {"zero_force_ds_cpu_optimizer": False} if offloads and not is_settled else {}
 
 
 def _is_replaced(path: str, inline: Mapping[str, Any]) -> bool:

@@ -109,11 +109,8 @@ def differences(saved: Mapping[str, Any], expected: Mapping[str, Any]) -> list[s
 
 def recipe_fields(saved: Mapping[str, Any]) -> list[str]:
     """The fields of the training recipe that are on in the saved config."""
-
-    def is_on(value: Any) -> bool:
-        return any(value) if isinstance(value, list) else bool(value)
-
-    return [name for name, value in saved.items() if matches(name, _RECIPE) and is_on(value)]
+    recipe = {name: value for name, value in saved.items() if matches(name, _RECIPE)}
+    return [name for name, value in recipe.items() if (any(value) if isinstance(value, list) else value)]
 
 
 def unknown_fields(saved: Mapping[str, Any], has_training_flags: bool) -> list[str]:

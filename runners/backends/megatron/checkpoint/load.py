@@ -18,7 +18,7 @@ from runners.backends.megatron.checkpoint import config_fields
 from runners.backends.megatron.checkpoint.pickles import read_common_state, read_metadata
 from runners.backends.megatron.checkpoint.saved_config import SavedConfig, read_saved_configs
 from runners.backends.megatron.model.config import ACTIVATION_FUNCTIONS, sort_options, transformer_config
-from runners.backends.megatron.model.parameter_map import checkpoint_metadata, unfused_key
+from runners.backends.megatron.model.parameter_map import checkpoint_metadata, model_state, unfused_key
 from runners.backends.protocol import Setup
 from runners.notes import not_tested
 
@@ -129,8 +129,7 @@ class ConvertedCheckpoint:
         for parameter in nn.ModuleList(chunks).parameters():
             # Start from NaN, so that a parameter that is never loaded cannot pass a check.
             parameter.fill_(math.nan)
-        whole = {f"model{i}": chunk.sharded_state_dict(metadata=layout) for i, chunk in enumerate(chunks)}
-        state, _, factories = load_preprocess(whole)
+        state, _, factories = load_preprocess(model_state(chunks, layout))
         state, _ = extract_matching_values(state, lambda value: isinstance(value, ShardedTensor))
         shards = list(nested_values(state))
         stored_keys = {_plain_key(key): key for key in self._tensors}

@@ -1,22 +1,19 @@
 """Qwen3.5: mostly gated delta nets, with a gated attention between them, and norms of 1 + weight."""
 
+from functools import partial
 from typing import Any
 
 from runners.backends.megatron.families import qwen3
-from runners.backends.megatron.families.family import Runs, Values
+from runners.backends.megatron.families.family import Values
 
 _SIZES = ("conv_kernel_dim", "key_head_dim", "value_head_dim", "num_key_heads", "num_value_heads")
 
 
-def _third(number: int) -> Runs:
+def _third(number: int, values: Values) -> list[tuple[int, int]]:
     """The queries', the keys' or the values' rows of a matrix that stacks them."""
-
-    def runs(values: Values) -> list[tuple[int, int]]:
-        keys = values["linear_num_key_heads"] * values["linear_key_head_dim"]
-        sizes = keys, keys, values["linear_num_value_heads"] * values["linear_value_head_dim"]
-        return [(number * keys, sizes[number])]
-
-    return runs
+    keys = values["linear_num_key_heads"] * values["linear_key_head_dim"]
+    sizes = keys, keys, values["linear_num_value_heads"] * values["linear_value_head_dim"]
+    return [(number * keys, sizes[number])]
 
 
 def _pattern(values: Values) -> dict[str, Any]:
@@ -24,7 +21,7 @@ def _pattern(values: Values) -> dict[str, Any]:
 
 
 _STACKED = {
-    f"self_attention.{ours}.weight.{part}": (f"linear_attn.{theirs}.weight", _third(number))
+    f"self_attention.{ours}.weight.{part}": (f"linear_attn.{theirs}.weight", partial(_third, number))
     for ours, theirs in (("in_proj", "in_proj_qkv"), ("conv1d", "conv1d"))
     for number, part in enumerate(("query", "key", "value"))
 }

@@ -69,15 +69,15 @@ def compare_with_model(flags: ParsedFlags, cell: Cell) -> str | None:
     for name, entry in list(flags.entries.items()):
         is_absent_part = name in _OF_PARTS and not needed.get(name)
         if model.miniature and matches(name, _SIZES + _STAGES) and not is_absent_part:
-            flags.put_aside(name, "a miniature has its own sizes")
+            flags.put_aside(name, reason="a miniature has its own sizes")
         elif name in _TRAINING or not (name in needed or matches(name, _SIZES)):
             continue
         elif _agrees(name, entry.settled_value(), needed):
             del flags.entries[name]
         elif name not in needed and not is_absent_part and not needed.get(_CHANGES_A_PART.get(name, "")):
-            flags.put_aside(name, "the model has no such part")
+            flags.put_aside(name, reason="the model has no such part")
         elif model.full_size and _agrees(name, entry.value, _needed(model.full_size)):
-            flags.put_aside(name, "a miniature has its own sizes")
+            flags.put_aside(name, reason="a miniature has its own sizes")
         else:
             difference = f"{entry} differs from {model.name}, which has {name}={needed.get(name)}"
             if matches(name, _SIZES + _STRUCTURE):

@@ -26,7 +26,7 @@ class Flag:
     def with_value(self, value: Any) -> "Flag":
         return replace(self, value=value, written=str(self))
 
-    def require_settled(self) -> None:
+    def settled_value(self) -> Any:
         if "$" in str(self):
             raise UsageError(
                 f"{self} has a variable that the file does not set to one plain value. Write the value out."
@@ -35,20 +35,15 @@ class Flag:
             raise UsageError(
                 f"{self} depends on a condition, and the script is not run. Move it out, or remove it."
             )
-
-    def settled_value(self) -> Any:
-        self.require_settled()
         return self.value
 
     def require_switch(self) -> bool:
-        self.require_settled()
-        if not isinstance(self.value, bool):
+        if not isinstance(self.settled_value(), bool):
             raise UsageError(f"{self.name} takes no value, not {self.value!r}.")
         return self.value
 
-    def count(self, least: int = 1) -> int:
-        self.require_settled()
-        return whole_number(self.name, self.value, least)
+    def count(self) -> int:
+        return whole_number(self.name, self.settled_value())
 
 
 @dataclass
@@ -61,14 +56,14 @@ class ParsedFlags:
     objections: dict[str, str] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
 
-    def put_aside(self, name: str, reason: str) -> None:
-        if entry := self.entries.pop(name, None):
-            self.set_aside[entry.name] = reason
+    def put_aside(self, *names: str, reason: str) -> None:
+        for name in names:
+            if entry := self.entries.pop(name, None):
+                self.set_aside[entry.name] = reason
 
     def give_way_to_inline(self) -> None:
         self.replaced = [name for name in self.entries if name in self.inline]
-        for name in self.replaced:
-            self.put_aside(name, "`options` replaces it")
+        self.put_aside(*self.replaced, reason="`options` replaces it")
 
     def value(self, name: str, default: Any = None) -> Any:
         """The option's inline value if it has one, and else the file's."""

@@ -43,8 +43,10 @@ def read_flags(cell: Cell, file: OptionsFile) -> FileOptions:
     flags = ParsedFlags(cell.backend.options)
     for flag, value in _listed_flags(file.content):
         _enter(flags, Flag(flag, value, is_conditional=flag in file.conditional))
-    if "lr" in flags.entries and "adam_eps" not in {*flags.entries, *flags.inline, *file.inherited}:
-        _take_usual_eps(flags)
+    has_eps = "adam_eps" in {*flags.entries, *flags.inline, *file.inherited}
+    if "lr" in flags.entries and not has_eps and flags.value("optimizer", "adam") == "adam":
+        # Use Megatron-LM's eps with the file's learning rate, which would barely move a weight under ours.
+        flags.entries["adam_eps"] = Flag("--adam-eps", 1e-8)
     take_schedule(flags, cell)
     _count_virtual_stages(flags, cell)
     flags.give_way_to_inline()
@@ -52,11 +54,10 @@ def read_flags(cell: Cell, file: OptionsFile) -> FileOptions:
     if not any(find_gaps(cell.model.traits)):  # otherwise the cell does not run
         compare_defaults_with_model(flags, cell, file.name)
         refusals += [_expert_tp_refusal(flags, cell), compare_with_model(flags, cell)]
-    for entry in flags.entries.values():
-        entry.require_settled()
-    switched_on = [name for name, entry in flags.entries.items() if not is_off(entry.value)]
+    options = {name: entry.settled_value() for name, entry in flags.entries.items()}
+    switched_on = [name for name, value in options.items() if not is_off(value)]
     return FileOptions(
-        options={name: entry.value for name, entry in flags.entries.items()} | dict.fromkeys(flags.replaced),
+        options=options | dict.fromkeys(flags.replaced),
         set_aside=flags.set_aside,
         spellings={name: entry.name for name, entry in flags.entries.items()},
         unapplied={name: _UNAPPLIED[name] for name in switched_on if name in _UNAPPLIED},
@@ -98,12 +99,6 @@ def _enter(flags: ParsedFlags, entry: Flag) -> None:
         flags.entries[name] = entry.with_value(str(entry.value).strip("[]").replace(",", " ").split())
     else:
         flags.entries[names.RENAMED.get(name, name)] = entry
-
-
-def _take_usual_eps(flags: ParsedFlags) -> None:
-    """Use Megatron-LM's eps with the file's learning rate, which would barely move a weight under ours."""
-    if flags.value("optimizer", "adam") == "adam":
-        flags.entries["adam_eps"] = Flag("--adam-eps", 1e-8)
 
 
 def _count_virtual_stages(flags: ParsedFlags, cell: Cell) -> None:

@@ -18,7 +18,10 @@ def take_schedule(flags: ParsedFlags, cell: Cell) -> None:
     fraction = entries.pop("lr_warmup_fraction", None)
     is_constant = flags.value("lr_decay_style") == "constant"
     if not flags.value("lr_decay_steps") and (fraction or not is_constant):
-        _decay_over_whole_run(flags)
+        for unit in ("iters", "samples"):  # the decay then takes the whole run
+            if entry := flags.unused.get(f"train_{unit}"):
+                entries["lr_decay_steps"] = _in_steps(flags, entry, unit)
+                flags.set_aside.pop(entry.name, None)
     if fraction:
         entries["lr_warmup_steps"] = (
             fraction if "lr_warmup_steps" in flags.inline else _share(flags, fraction)
@@ -26,7 +29,7 @@ def take_schedule(flags: ParsedFlags, cell: Cell) -> None:
     if "lr_decay_steps" in entries and not flags.value("lr_decay_style"):
         entries["lr_decay_style"] = entries["lr_decay_steps"].with_value("linear")  # Megatron-LM's default
     if not flags.value("lr_decay_steps") and not is_constant:
-        flags.put_aside("lr_decay_style", "the file gives no length for the decay")
+        flags.put_aside("lr_decay_style", reason="the file gives no length for the decay")
     warmup = None if "lr_warmup_steps" in flags.inline else entries.get("lr_warmup_steps")
     if warmup and is_too_slow(warmup.value, flags.value("lr", cell.recipe.lr)):
         entries["lr_warmup_steps"] = warmup.with_value(SHORT_WARMUP)
@@ -42,16 +45,8 @@ def _in_steps(flags: ParsedFlags, entry: Flag, unit: str) -> Flag:
     return entry.with_value(max(1, round(entry.count() / batch.count())))
 
 
-def _decay_over_whole_run(flags: ParsedFlags) -> None:
-    for unit in ("iters", "samples"):
-        if entry := flags.unused.get(f"train_{unit}"):
-            flags.entries["lr_decay_steps"] = _in_steps(flags, entry, unit)
-            flags.set_aside.pop(entry.name, None)
-
-
 def _share(flags: ParsedFlags, fraction: Flag) -> Flag:
-    fraction.require_settled()
-    if type(fraction.value) not in (int, float) or not 0 <= fraction.value < 1:
+    if type(fraction.settled_value()) not in (int, float) or not 0 <= fraction.value < 1:
         raise UsageError(f"{fraction.name} takes a number from 0 to below 1, not {fraction.value!r}.")
     if not isinstance(length := flags.value("lr_decay_steps"), int):
         raise UsageError(f"{fraction.name} needs --lr-decay-iters or --train-iters. Add one.")
@@ -61,13 +56,11 @@ def _share(flags: ParsedFlags, fraction: Flag) -> Flag:
 def _put_idle_aside(flags: ParsedFlags) -> None:
     style = flags.value("lr_decay_style", "constant")
     if not flags.value("lr_warmup_steps"):
-        flags.put_aside("init_lr", "there is no warm-up")
+        flags.put_aside("init_lr", reason="there is no warm-up")
     if style == "constant":
-        for name in ("lr_decay_steps", "min_lr"):
-            flags.put_aside(name, "the rate does not decay")
+        flags.put_aside("lr_decay_steps", "min_lr", reason="the rate does not decay")
     if style != "WSD":
-        for name in ("wsd_decay_steps", "lr_wsd_decay_style"):
-            flags.put_aside(name, "the decay is not WSD")
+        flags.put_aside("wsd_decay_steps", "lr_wsd_decay_style", reason="the decay is not WSD")
     if flags.value("weight_decay_incr_style", "constant") == "constant":
-        for name in ("weight_decay_incr_style", "start_weight_decay", "end_weight_decay"):
-            flags.put_aside(name, "the weight decay is constant")
+        names = "weight_decay_incr_style", "start_weight_decay", "end_weight_decay"
+        flags.put_aside(*names, reason="the weight decay is constant")

@@ -119,11 +119,6 @@ def local_block_spec(
     return spec
 
 
-def edit_model(model: nn.Module, edits: tuple[str, ...]) -> None:
-    for name in edits:
-        EDITS[name].built(model)
-
-
 def _in_attention(parts: Parts, **modules: Any) -> Parts:
     attention = parts.self_attention
     attention = replace(attention, submodules=replace(attention.submodules, **modules))

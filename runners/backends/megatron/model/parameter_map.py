@@ -47,6 +47,10 @@ def checkpoint_metadata() -> dict[str, Any]:
     }
 
 
+def model_state(chunks: list[nn.Module], metadata: dict[str, Any]) -> dict[str, Any]:
+    return {f"model{i}": chunk.sharded_state_dict(metadata=metadata) for i, chunk in enumerate(chunks)}
+
+
 @dataclass(frozen=True)
 class _Stretch:
     """A range of rows of a local Megatron parameter that maps to one contiguous block of an HF parameter."""
@@ -81,15 +85,14 @@ class ParameterMap:
         self._stretches: dict[Tensor, list[_Stretch]] = {}
         self._buffers: dict[Tensor, list[_Stretch]] = {}
 
-    def add(self, parameters: Mapping[str, nn.Parameter], sharded_state: Mapping[str, Any]) -> None:
-        """Locate the parameters. Both mappings are keyed by the parameters' names on this rank."""
-        self._stretches |= {tensor: self._find(sharded_state[name]) for name, tensor in parameters.items()}
-
-    def add_buffers(self, buffers: Mapping[str, Tensor], sharded_state: Mapping[str, Any]) -> None:
-        """Those that the Hugging Face model has too. Megatron may keep others for its own bookkeeping."""
-        for name, buffer in buffers.items():
-            found = self._find(sharded_state[name])
-            if found[0].name in self._setup.source.buffers:
+    def add(self, module: nn.Module, sharded_state: Mapping[str, Any], prefix: str = "") -> None:
+        """Locate the module's tensors. `sharded_state` has their names on this rank, after `prefix`."""
+        for name, parameter in module.named_parameters(prefix):
+            self._stretches[parameter] = self._find(sharded_state[name])
+        for name, buffer in module.named_buffers(prefix):
+            found = self._find(sharded_state[name]) if name in sharded_state else None
+            # Megatron may keep buffers for its own bookkeeping, which the Hugging Face model has not.
+            if found and found[0].name in self._setup.source.buffers:
                 self._buffers[buffer] = found
 
     def pieces(

@@ -1,7 +1,6 @@
 """Megatron's rotary embeddings, where GPTModel's one embedding for all layers is not enough."""
 
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 from megatron.core.models.common.embeddings.rotary_pos_embedding import RotaryEmbedding
@@ -52,10 +51,8 @@ def fit_rotary(model: nn.Module, arguments: Mapping[str, Any], traits: Traits) -
 def _give_own_rotary(attention: nn.Module, arguments: Mapping[str, Any]) -> None:
     internals.drop_yarn_scale(attention)
     rotary = build_rotary(attention.config, arguments)
-    attention.register_forward_pre_hook(partial(_replace_angles, rotary), with_kwargs=True)
 
+    def replace_angles(_attention: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        return args, {**kwargs, "rotary_pos_emb": rotary(len(kwargs["rotary_pos_emb"]))}
 
-def _replace_angles(
-    rotary: RotaryEmbedding, _attention: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[Any, ...]:
-    return args, {**kwargs, "rotary_pos_emb": rotary(len(kwargs["rotary_pos_emb"]))}
+    attention.register_forward_pre_hook(replace_angles, with_kwargs=True)

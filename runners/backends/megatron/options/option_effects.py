@@ -14,13 +14,7 @@ from runners.backends.megatron.model.config import dtype_settings, layout_settin
 from runners.backends.megatron.options.kernels import SOFTMAX, WHY_NO_SOFTMAX, watch_softmax
 from runners.backends.megatron.options.option_types import typed
 from runners.backends.megatron.settings import idle
-from runners.backends.options.idle import (
-    apply_idle_rules,
-    await_reads,
-    file_spellings,
-    note_unwitnessed,
-    watch_fields,
-)
+from runners.backends.options import idle as effects
 from runners.backends.options.refusals import contradiction, no_effect
 from runners.backends.protocol import Setup
 from runners.backends.rules.idle import Rule, matches
@@ -40,7 +34,7 @@ _ALIASES = """
 
 def without_idle_flags(setup: Setup, layer_spec: str) -> Setup:
     """Take out the flags of an `options_file` that the installed Megatron cannot act on in this cell."""
-    spellings = file_spellings(setup)
+    spellings = effects.file_spellings(setup)
     if not spellings:
         return setup
     known = option_names()
@@ -54,7 +48,7 @@ def without_idle_flags(setup: Setup, layer_spec: str) -> Setup:
         rules = idle.idle_rules(setup.cell, options, layer_spec, on_cpu)
         rules += idle.layer_spec_rules(options, layer_spec)
         for_file = idle.file_rules(setup.cell, options, layer_spec, on_cpu)
-        taken_out = apply_idle_rules(setup, flags, rules, for_file)
+        taken_out = effects.apply_idle_rules(setup, flags, rules, for_file)
         if not taken_out:
             return setup
         setup = setup.with_options(without_paths(options, taken_out))
@@ -72,10 +66,10 @@ def checked_options(
     # A reload runs under another layout, where the saving layout's sizes would be wrong.
     values = without_paths(values, layout)
     if not setup.is_reloading:
-        apply_idle_rules(setup, values, idle.layer_spec_rules(options, layer_spec))
+        effects.apply_idle_rules(setup, values, idle.layer_spec_rules(options, layer_spec))
         asked = idle.claims(setup.cell, without_paths(values, dtype))
         rules = idle.idle_rules(setup.cell, values, layer_spec, on_cpu=setup.device.type == "cpu")
-        apply_idle_rules(setup, asked, [*rules, *more_rules])
+        effects.apply_idle_rules(setup, asked, [*rules, *more_rules])
         _watch(setup, asked)
     return values
 
@@ -111,12 +105,12 @@ def _watch(setup: Setup, asked: Mapping[str, Any]) -> None:
     options = sort_options(asked)
     for_training = options.for_training | {name for name in asked if matches(name, _TRAINING)}
     unreached = set() if setup.trains else for_training
-    note_unwitnessed(setup, unreached, "no check of the cell trains")
+    effects.note_unwitnessed(setup, unreached, "no check of the cell trains")
     # Megatron's optimizer may be the only reader of a field that its config shares with another.
     exempt = {*unreached, *options.optimizer, *_ALIASES.split()}
-    await_reads(setup, {*options.transformer, *options.ddp} - exempt, "Megatron")
+    effects.await_reads(setup, {*options.transformer, *options.ddp} - exempt, "Megatron")
     if SOFTMAX in setup.notes.awaited_options:  # Megatron reads it, and may still take its unfused path
         setup.notes.awaited_options[SOFTMAX] = str(no_effect(SOFTMAX, WHY_NO_SOFTMAX))
         watch_softmax(setup.notes.read_options)
-    watch_fields(setup, TransformerConfig, options.transformer.keys() - exempt - {SOFTMAX})
-    watch_fields(setup, DistributedDataParallelConfig, options.ddp.keys() - exempt)
+    effects.watch_fields(setup, TransformerConfig, options.transformer.keys() - exempt - {SOFTMAX})
+    effects.watch_fields(setup, DistributedDataParallelConfig, options.ddp.keys() - exempt)

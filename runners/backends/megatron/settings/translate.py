@@ -6,9 +6,8 @@ from typing import Any
 from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.families.family import Family
 from runners.backends.megatron.settings import rope
-from runners.backends.megatron.settings.rope import rope_gaps
 from runners.obstacles import Unjudged
-from runners.traits import ConfigFields, Traits
+from runners.traits import Traits
 
 # The modules that write into the residual stream. One switch gives them all a bias.
 OUTPUTS = ("self_attention.linear_proj", "mlp.linear_fc2", "mlp.experts.experts.linear_fc2")
@@ -138,7 +137,7 @@ def find_gaps(traits: Traits) -> Iterator[str]:
         yield Unjudged(f"the family {traits.model_type} (docs/models.md lists those that have a table)")
         return
     values = traits.config.values
-    yield from rope_gaps(traits, is_latent(traits))
+    yield from rope.rope_gaps(traits, is_latent(traits))
     biased = biases(family, traits)
     if len({biased[module] for module in OUTPUTS if module in biased}) > 1:
         yield "a bias on only one of the attention output and the MLP"
@@ -149,12 +148,8 @@ def find_gaps(traits: Traits) -> Iterator[str]:
     yield from family.gaps(values)
     if "activation_func" not in family.constants and values.get(family.activation) not in ACTIVATIONS:
         yield Unjudged(f"{family.activation}={values.get(family.activation)}")
-    yield from map(Unjudged, _unmapped_fields(traits.config, family))
-
-
-def _unmapped_fields(config: ConfigFields, family: Family) -> Iterator[str]:
     known = {*_COVERED, *family.fields.values(), family.activation, *family.harmless}
-    known |= {stored for alias, stored in config.aliases.items() if alias in known}
-    yield from (f"{name}={config.values.get(name)}" for name in config.changed if name not in known)
-    if config.values.get("is_causal") is False:
-        yield "is_causal=false"
+    known |= {stored for alias, stored in traits.config.aliases.items() if alias in known}
+    yield from (Unjudged(f"{name}={values.get(name)}") for name in traits.config.changed if name not in known)
+    if values.get("is_causal") is False:
+        yield Unjudged("is_causal=false")
