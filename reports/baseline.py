@@ -18,6 +18,7 @@ _HEADINGS = (
 )
 # A ratio under 1 is within rounding noise and can double by chance, so that is not reported.
 _LEAST_NOTABLE_RATIO = 1.0
+Changes = dict[tuple[str, str], list[str]]  # the checks that changed alike, by their cell and what changed
 
 
 class Earlier(Record):
@@ -34,16 +35,9 @@ class Baseline(Record):
 
 
 @dataclass(frozen=True)
-class Change:
-    cell: str
-    check: str
-    what: str
-
-
-@dataclass(frozen=True)
 class BaselineDiff:
     name: str
-    changes: dict[str, list[Change]]  # by heading
+    changes: dict[str, Changes]  # by heading
     versions: list[str]
 
 
@@ -54,23 +48,20 @@ def versions_by_backend(results: Iterable[CellResult]) -> dict[str, dict[str, st
 def compare(baseline: Baseline, results: Sequence[CellResult], elsewhere: Collection[str]) -> BaselineDiff:
     """The changes since the baseline. `elsewhere` are the cells that other shards run."""
     earlier = {(row.cell, row.check): row for row in baseline.rows if row.cell not in elsewhere}
-    changes: dict[str, list[Change]] = {heading: [] for heading in _HEADINGS}
+    changes: dict[str, Changes] = {heading: {} for heading in _HEADINGS}
     for result in results:
         for check in result.checks:
             if change := _change(earlier.pop((result.id, check.check), None), check):
                 heading, what = change
-                changes[heading].append(Change(result.id, check.check, what))
-    changes["Gone"] = [Change(row.cell, row.check, f"was {row.status}") for row in earlier.values()]
+                changes[heading].setdefault((result.id, what), []).append(check.check)
+    for row in earlier.values():
+        changes["Gone"].setdefault((row.cell, f"was {row.status}"), []).append(row.check)
     found = {heading: listed for heading, listed in changes.items() if listed}
     return BaselineDiff(baseline.name, found, _version_changes(baseline, results))
 
 
-def by_cell(changes: Sequence[Change]) -> list[tuple[str, str]]:
-    """One line for the checks of a cell that changed alike."""
-    checks: dict[tuple[str, str], list[str]] = {}
-    for change in changes:
-        checks.setdefault((change.cell, change.what), []).append(change.check)
-    return [(cell, f"{', '.join(names)}: {what}") for (cell, what), names in checks.items()]
+def by_cell(changes: Changes) -> list[tuple[str, str]]:
+    return [(cell, f"{', '.join(checks)}: {what}") for (cell, what), checks in changes.items()]
 
 
 def _change(before: Earlier | None, now: CheckResult) -> tuple[str, str] | None:

@@ -26,7 +26,7 @@ def one_line(text: str) -> str:
 class Grid:
     title: str
     dtypes: list[str]
-    rows: dict[tuple[str, str], dict[str, CellResult]]  # (backend, layout): dtype: result
+    rows: dict[tuple[str, str], dict[str, CellResult | None]]  # (backend, layout): each dtype: result
 
 
 def grids(results: Sequence[CellResult]) -> list[Grid]:
@@ -41,10 +41,11 @@ def grids(results: Sequence[CellResult]) -> list[Grid]:
 
 def _grid(title: str, results: list[CellResult]) -> Grid:
     backends = list(dict.fromkeys(result.axes.backend for result in results))
-    rows: dict[tuple[str, str], dict[str, CellResult]] = {}
+    grid = Grid(title, list(dict.fromkeys(result.axes.dtype for result in results)), {})
     for result in sorted(results, key=lambda result: backends.index(result.axes.backend)):
-        rows.setdefault((result.axes.backend, result.axes.layout), {})[result.axes.dtype] = result
-    return Grid(title, list(dict.fromkeys(result.axes.dtype for result in results)), rows)
+        axes = result.axes
+        grid.rows.setdefault((axes.backend, axes.layout), dict.fromkeys(grid.dtypes))[axes.dtype] = result
+    return grid
 
 
 def cell_text(result: CellResult) -> str:

@@ -9,8 +9,8 @@ from jinja2 import Environment
 from pydantic_core import to_json
 
 from reports import glance
-from reports.baseline import BaselineDiff, Earlier, by_cell
-from reports.grid import LEGEND, cell_name, cell_text, figures, grids, printable
+from reports.baseline import Earlier, by_cell
+from reports.grid import LEGEND, Grid, cell_name, cell_text, figures, grids, printable
 from reports.report import Report
 from runners.result import CellResult, Status
 
@@ -22,25 +22,17 @@ def render_html(report: Report) -> str:
     failing = {result.id for result, _ in report.failing}
     numbers = {result.id: number for number, result in enumerate(report.results)}
     before = {(row.cell, row.check): row for row in (report.baseline.rows if report.baseline else ())}
-    changes = _changes_by_cell(report.comparison) if report.comparison else {}
+    changes = report.comparison.changes if report.comparison else {}
+    changed = {heading: {cell for cell, _ in listed} for heading, listed in changes.items()}
     causes = {cell.id: number + 1 for number, cause in enumerate(report.causes) for cell in cause.cells}
     overview = {
         "cells": [
             _overview(result, result.id in failing)
-            | {"changes": changes.get(result.id, []), "cause": str(causes.get(result.id, ""))}
+            | {"changes": [heading for heading, cells in changed.items() if result.id in cells]}
+            | {"cause": str(causes.get(result.id, ""))}
             for result in report.results
         ],
-        "grids": [
-            {
-                "title": grid.title,
-                "dtypes": grid.dtypes,
-                "rows": [
-                    [*names, *(numbers[row[dtype].id] if dtype in row else None for dtype in grid.dtypes)]
-                    for names, row in grid.rows.items()
-                ],
-            }
-            for grid in grids(report.results)
-        ],
+        "grids": [_numbered(grid, numbers) for grid in grids(report.results)],
     }
     script = "\n".join((_PAGE / name).read_text(encoding="utf-8") for name in ("plots.js", "page.js"))
     template = Environment(autoescape=True, finalize=_harmless).from_string(
@@ -67,13 +59,12 @@ def _harmless(value: object) -> object:
     return printable(value) if type(value) is str else value  # what is marked as safe is left alone
 
 
-def _changes_by_cell(diff: BaselineDiff) -> dict[str, list[str]]:
-    """The headings that each cell is listed under, the gravest first."""
-    found: dict[str, list[str]] = {}
-    for heading, changes in diff.changes.items():
-        for cell in dict.fromkeys(change.cell for change in changes):
-            found.setdefault(cell, []).append(heading)
-    return found
+def _numbered(grid: Grid, numbers: dict[str, int]) -> dict[str, Any]:
+    rows = [
+        [*names, *(numbers[cell.id] if cell else None for cell in row.values())]
+        for names, row in grid.rows.items()
+    ]
+    return {"title": grid.title, "dtypes": grid.dtypes, "rows": rows}
 
 
 def _as_it_was(row: Earlier | None) -> str:

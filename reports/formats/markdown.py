@@ -86,7 +86,7 @@ def _glance(report: Report) -> Iterator[str]:
 def _grid(grid: Grid) -> str:
     rows = []
     for names, by_dtype in grid.rows.items():
-        cells = [cell_text(by_dtype[dtype]) if dtype in by_dtype else "" for dtype in grid.dtypes]
+        cells = [cell_text(result) if result else "" for result in by_dtype.values()]
         rows.append([*map(text, names), *(f"**{cell}**" if cell[:1].isupper() else cell for cell in cells)])
     return table(rows, ["backend", "layout", *map(text, grid.dtypes)])
 

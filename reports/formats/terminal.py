@@ -1,12 +1,12 @@
 """The terminal's output: live progress on standard error, and the final report."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
 from rich import box
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from reports import glance, grid, mismatches
@@ -49,64 +49,64 @@ def print_report(report: Report) -> None:
     console = Console(soft_wrap=True)
     if not console.is_terminal:
         console.width = 200
+    for block in _blocks(report):
+        console.print(block)
+
+
+def _blocks(report: Report) -> Iterator[Text | Table]:
     tables = grid.grids(report.results)
     if sum(len(parity.rows) + 4 for parity in tables) <= _MAX_ROWS:
         for parity in tables:
-            console.print(plain(f"\n{parity.title}", "bold"))
-            console.print(_table(parity))
-        console.print(plain(f"{grid.LEGEND}\n", "dim"))
+            yield plain(f"\n{parity.title}", "bold")
+            yield _table(["backend", "layout", *parity.dtypes], _parity_rows(parity))
+        yield plain(f"{grid.LEGEND}\n", "dim")
     rows = mismatches.mismatch_rows(report.results)
     if 0 < len(rows) <= _MAX_ROWS:
-        table = Table(*mismatches.COLUMNS, box=box.SIMPLE_HEAD, show_edge=False)
-        for row in rows:
-            table.add_row(*map(plain, row))
-        console.print(plain(mismatches.TITLE, "bold"), table, plain(f"{mismatches.LEGEND}\n", "dim"))
+        yield plain(mismatches.TITLE, "bold")
+        yield _table(mismatches.COLUMNS, (map(plain, row) for row in rows))
+        yield plain(f"{mismatches.LEGEND}\n", "dim")
     for status in (Status.XFAIL, Status.SKIP, Status.UNSUPPORTED):
         for reason, pairs in report.reasons(status).items():
-            console.print(plain(f"{status} ({grid.count_of(pairs)}): {reason}", _STYLES[status]))
+            yield plain(f"{status} ({grid.count_of(pairs)}): {reason}", _STYLES[status])
     for cause in report.causes[:_MAX_FAILURES]:
-        _print_cause(console, cause)
+        yield from _cause(cause)
     if len(report.causes) > _MAX_FAILURES:
-        console.print(
-            plain(f"\n... and {len(report.causes) - _MAX_FAILURES} more causes, which the reports list.")
-        )
-    if comparison := report.comparison:
-        counts = ", ".join(f"{len(changes)} {name.lower()}" for name, changes in comparison.changes.items())
-        console.print(
-            plain(f"\nAgainst the baseline: {counts or 'nothing changed'}. {'; '.join(comparison.versions)}")
-        )
+        yield plain(f"\n... and {len(report.causes) - _MAX_FAILURES} more causes, which the reports list.")
+    if diff := report.comparison:
+        sizes = {heading: sum(map(len, changes.values())) for heading, changes in diff.changes.items()}
+        counts = ", ".join(f"{size} {heading.lower()}" for heading, size in sizes.items())
+        yield plain(f"\nAgainst the baseline: {counts or 'nothing changed'}. {'; '.join(diff.versions)}")
     # The last screen is the one that a terminal shows.
     if notes := [note for note, kind in report.notes.items() if kind is not NoteKind.NOT_TESTED]:
-        console.print(plain("\n".join(["", *notes])))
+        yield plain("\n".join(["", *notes]))
     if gaps := glance.gaps(report):
-        console.print(plain("\n  ".join([f"\n{glance.GAPS}:", *gaps])))
-    console.print(plain(f"\n{glance.QUESTION} {glance.answer(report)}"))
+        yield plain("\n  ".join([f"\n{glance.GAPS}:", *gaps]))
+    yield plain(f"\n{glance.QUESTION} {glance.answer(report)}")
     color = "green" if report.has_passed else "red" if report.exit_code else "yellow"
-    console.print(plain(f"{report.verdict}. {report.counts}", f"bold {color}"))
+    yield plain(f"{report.verdict}. {report.counts}", f"bold {color}")
 
 
-def _print_cause(console: Console, cause: FailureGroup) -> None:
-    console.print(plain(f"\n{cause.title}", "bold red"))
+def _cause(cause: FailureGroup) -> Iterator[Text]:
+    yield plain(f"\n{cause.title}", "bold red")
     if len(cause.cells) > 1:
-        console.print(plain(f"  such as {grid.cell_name(cause.example)}:"))
+        yield plain(f"  such as {grid.cell_name(cause.example)}:")
     for names, check in grid.same_failures(cause.checks):
-        console.print(plain(f"  {names}: {grid.status_and_place(check)}: {check.reason}"))
+        yield plain(f"  {names}: {grid.status_and_place(check)}: {check.reason}")
         if numbers := grid.figures(check):
-            console.print(plain(f"    {numbers}", "dim"))
+            yield plain(f"    {numbers}", "dim")
     if cause.example.status in (Status.ERROR, Status.TIMEOUT):
         tail = cause.example.log_tail.splitlines()[-6:]
-        console.print(plain("\n".join(f"    | {line}" for line in tail), "dim"))
-    console.print(plain(f"  rerun: {cause.example.rerun}"))
+        yield plain("\n".join(f"    | {line}" for line in tail), "dim")
+    yield plain(f"  rerun: {cause.example.rerun}")
 
 
-def _table(parity: grid.Grid) -> Table:
-    table = Table("backend", "layout", box=box.SIMPLE_HEAD, show_edge=False)
-    for dtype in parity.dtypes:
-        table.add_column(plain(dtype))
-    for (backend, layout), by_dtype in parity.rows.items():
-        table.add_row(
-            plain(backend),
-            layout,
-            *(styled(by_dtype[dtype]) if dtype in by_dtype else "" for dtype in parity.dtypes),
-        )
+def _parity_rows(parity: grid.Grid) -> Iterator[list[Text]]:
+    for names, by_dtype in parity.rows.items():
+        yield [*map(plain, names), *(styled(result) if result else Text() for result in by_dtype.values())]
+
+
+def _table(columns: Iterable[str], rows: Iterable[Iterable[Text]]) -> Table:
+    table = Table(*(Column(plain(name)) for name in columns), box=box.SIMPLE_HEAD, show_edge=False)
+    for row in rows:
+        table.add_row(*row)
     return table
