@@ -12,7 +12,7 @@ if __name__ == "__main__":
 
 from matrix.config.command_line.argv import parse_command_line
 from matrix.config.command_line.compose import compose_requests
-from matrix.hunting.releases import Bisection, bisect, releases_between
+from matrix.hunting.releases import Bisection, Verdict, bisect, releases_between
 from matrix.hunting.trials import Trials
 from matrix.planning.rerun import as_typed
 from matrix.running.out import new_folder
@@ -22,8 +22,6 @@ from runners.launch.launcher import Launcher
 from runners.privacy.redactor import redact_message
 from runners.privacy.secrets.declared import as_setting
 from runners.result import CellResult, CheckResult, Status
-
-Verdict = dict[str, Status]  # by check, and by cell if there are several
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -42,13 +40,16 @@ def main(arguments: Sequence[str]) -> int:
     if not found:
         print(f"No verdict: fewer than two of these releases of {options.package} would install and run.")
         return 2
-    if found.verdicts[0] == found.verdicts[1]:
+    before, after = found.verdicts
+    if before == after:
         outside = [*releases[: releases.index(found.before)], *releases[releases.index(found.after) + 1 :]]
         ends = f"{options.package} {found.before} and {found.after}"
         print(f"No change: {ends} have the same verdict.{_doubt(outside)}")
         return 1
     print(f"To see it: {command(map(as_setting, search.arguments(found.after)))}")
-    print(printable(f"{options.package} {_conclusion(found)}"))
+    changes = [f"{key} went from {was} to {after[key]}" for key, was in before.items() if was != after[key]]
+    said = f"{options.package} {found.after} is the first release whose verdict differs"
+    print(printable(f"{said}: {'; '.join(changes)}.{_doubt(found.passed_over)}"))
     return 0
 
 
@@ -74,7 +75,7 @@ class _Search:
         pip = (*(self.settings.pip or ()), f"{self.package}=={release}")
         return [*self.overrides, f"pip={as_typed(pip)}", "known_faults=false"]
 
-    def search(self, releases: Sequence[str]) -> Bisection[Verdict] | None:
+    def search(self, releases: Sequence[str]) -> Bisection | None:
         """Starts again whenever a release has a check that the earlier ones could not run."""
         while True:
             wanted = set(self._wanted)
@@ -122,15 +123,6 @@ def _rows(results: Sequence[CellResult]) -> dict[str, CheckResult]:
         for result in results
         for check in result.checks
     }
-
-
-def _conclusion(found: Bisection[Verdict]) -> str:
-    before, after = found.verdicts
-    changes = [
-        f"{key} went from {before[key]} to {after[key]}" for key in before if before[key] != after[key]
-    ]
-    said = f"{found.after} is the first release whose verdict differs: {'; '.join(changes)}."
-    return said + _doubt(found.passed_over)
 
 
 def _doubt(passed_over: Sequence[str]) -> str:

@@ -36,7 +36,12 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument("--check", help="the check to keep failing (default: the first that fails)")
     options = parser.parse_args(arguments)
     out = options.out.expanduser()
-    original = _read_cell(out, Path(options.cell).name)
+    plan = read_last_plan(out)
+    cells = {cell.id: cell for cell in plan.cells}
+    cell_id = Path(options.cell).name
+    if cell_id not in cells:
+        raise unknown("cell", cell_id, cells)
+    original = read_result(out, cells[cell_id], plan.run_id)
     failure = _failure(original, options.check)
     folder = out / "shrunk" / original.id
     report = folder / f"{failure.check}.md"
@@ -66,14 +71,6 @@ def _without_secrets(tried: Try) -> Try:
 
 def _show(tried: object) -> None:
     print(printable(redact_message(str(tried)))[:200], file=sys.stderr, flush=True)
-
-
-def _read_cell(out: Path, cell_id: str) -> CellResult:
-    plan = read_last_plan(out)
-    cells = {cell.id: cell for cell in plan.cells}
-    if cell_id not in cells:
-        raise unknown("cell", cell_id, cells)
-    return read_result(out, cells[cell_id], plan.run_id)
 
 
 def _failure(result: CellResult, name: str | None) -> CheckResult:

@@ -2,16 +2,11 @@
 
 import pandas
 
-from matrix.config.axes import AxisResolver
 from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
-from matrix.config.command_line.argv import parse_command_line
-from matrix.config.command_line.compose import compose_requests
+from matrix.hunting.trials import Trials
 from matrix.planning.models.locate import is_shipped_miniature
-from matrix.planning.probe import Prober
-from matrix.planning.workload import plan_workload
 from runners.cell import Cell
-from runners.execute.caching.cache import open_cache
 from runners.launch.launcher import Launcher
 
 LAYOUTS = (
@@ -26,10 +21,10 @@ def support_table() -> str:
     backends = [load_backend(catalog, name) for name in catalog.names("backend")]
     # Only a run shows what a script or a server can do. The rows of `vary` run what their engine does.
     engines = [backend.name for backend in backends if not (backend.script or backend.serve or backend.vary)]
-    cells = _runnable(catalog, "bf16", models, engines)
+    cells = _runnable("bf16", models, engines)
     labels = {cell.backend.name: cell.backend.name for cell in cells}
     if without_bf16 := [name for name in engines if name not in labels]:
-        cells += _runnable(catalog, "fp32", models, without_bf16)
+        cells += _runnable("fp32", models, without_bf16)
         labels |= {name: f"{name} (fp32)" for name in without_bf16}
     runs = {(cell.model.name, cell.layout.name, cell.backend.name) for cell in cells}
 
@@ -47,14 +42,11 @@ def support_table() -> str:
     )
 
 
-def _runnable(catalog: Catalog, dtype: str, models: list[str], backends: list[str]) -> list[Cell]:
+def _runnable(dtype: str, models: list[str], backends: list[str]) -> list[Cell]:
     axes = {"dtype": [dtype], "model": models, "layout": LAYOUTS, "backend": backends}
-    requests = compose_requests(
-        parse_command_line([f"{axis}=[{','.join(names)}]" for axis, names in axes.items()])
-    )
+    arguments = [f"{axis}=[{','.join(names)}]" for axis, names in axes.items()]
     with Launcher() as launcher:
-        prober = Prober(launcher, open_cache(requests[0].settings.cache_gib))
-        tasks = plan_workload(requests, AxisResolver(catalog), prober, runs_here=False).selected
+        tasks = Trials(launcher).plan(arguments, runs_here=False).selected
     return [task.cell for task in tasks if task.cell.runnable]
 
 

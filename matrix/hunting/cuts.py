@@ -29,7 +29,10 @@ def cuts(cell: Cell) -> Iterator[Cut]:
         yield Cut("a miniature", {"miniature": "true"}, need=Need("the real weights"))
     yield from _layout(cell.layout)
     yield from _options(cell)
-    yield from _patches(cell)
+    backend = cell.backend
+    for patch in (*backend.patches.before_build, *backend.patches.after_build):
+        # What a patch installed is never called without it.
+        yield Cut(f"without {patch}", without=(patch, *backend.must_call), need=Need(f"the patch {patch}"))
     if cell.dtype.name != "fp32":
         yield Cut("in fp32", {"dtype": "fp32"}, need=Need(cell.dtype.name))
     if cell.wants(IDENTICAL) and len(cell.runnable) > 2:
@@ -76,13 +79,6 @@ def _halves(names: list[str]) -> Iterator[list[str]]:
         yield group
         if len(group) > 1:
             groups += [group[: len(group) // 2], group[len(group) // 2 :]]
-
-
-def _patches(cell: Cell) -> Iterator[Cut]:
-    backend = cell.backend
-    for patch in (*backend.patches.before_build, *backend.patches.after_build):
-        # What a patch installed is never called without it.
-        yield Cut(f"without {patch}", without=(patch, *backend.must_call), need=Need(f"the patch {patch}"))
 
 
 def _input(cell: Cell) -> Iterator[Cut]:

@@ -5,14 +5,14 @@ import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from packaging.version import InvalidVersion, Version
 
 from runners.errors import UsageError, unknown
 from runners.launch.overlays import PipFailed, run_pip
+from runners.result import Status
 
-Verdict = TypeVar("Verdict")
+Verdict = dict[str, Status]  # by check, and by cell if there are several
 
 
 def releases_between(package: str, *ends: str) -> list[str]:
@@ -36,14 +36,14 @@ def releases_between(package: str, *ends: str) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Bisection(Generic[Verdict]):
+class Bisection:
     before: str  # the last release that was seen with the first one's verdict
     after: str  # the first that was seen with another, or the last release if there is none
     verdicts: tuple[Verdict, Verdict]
     passed_over: list[str]  # between the two
 
 
-def bisect(releases: Sequence[str], verdict_of: Callable[[str], Verdict | None]) -> Bisection[Verdict] | None:
+def bisect(releases: Sequence[str], verdict_of: Callable[[str], Verdict | None]) -> Bisection | None:
     """Passes over a release whose verdict is None. Returns None if fewer than two have one."""
     left = list(releases)
     verdicts: dict[str, Verdict] = {}

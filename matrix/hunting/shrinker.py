@@ -9,12 +9,12 @@ from pathlib import Path
 from matrix.hunting.cuts import Cut, cuts
 from matrix.hunting.trials import Trials
 from matrix.planning.cell.backends import removable
+from matrix.planning.planner import Task
 from matrix.planning.rerun import as_typed
 from matrix.planning.workload import Workload
 from reports.formats.shrunk import CutOutcome, Shrunk, Try
 from reports.older_results import arguments_of
 from runners.backends.spec import spec_of
-from runners.cell import Cell
 from runners.declared.check_specs import IDENTICAL
 from runners.errors import UsageError
 from runners.result import CellResult, CheckResult, Status
@@ -31,13 +31,10 @@ class NotReproduced(Exception):
 class Case:
     """A cell that was run, with the check that is being shrunk."""
 
-    workload: Workload
+    task: Task
+    without: tuple[str, ...]
     result: CellResult
     check: CheckResult
-
-    @property
-    def cell(self) -> Cell:
-        return self.workload.selected[0].cell
 
 
 @dataclass
@@ -54,7 +51,7 @@ class Shrinker:
             # A cut that was refused may succeed after others, so the last round changes nothing.
             start = case
             refused: dict[str, Try] = {}
-            while cut := next((cut for cut in cuts(case.cell) if cut.name not in refused), None):
+            while cut := next((cut for cut in cuts(case.task.cell) if cut.name not in refused), None):
                 smaller, tried = self._try(case, cut)
                 self.on_try(tried)
                 if smaller:
@@ -81,10 +78,9 @@ class Shrinker:
         return case
 
     def _try(self, case: Case, cut: Cut) -> tuple[Case | None, Try]:
-        words = [*case.workload.selected[0].arguments, *(f"{key}={to}" for key, to in cut.settings.items())]
-        without = [*(case.workload.requests[0].settings.without or ()), *cut.without]
+        words = [*case.task.arguments, *(f"{key}={to}" for key, to in cut.settings.items())]
         try:
-            smaller = self._run(self._plan_without(words, without))
+            smaller = self._run(self._plan_without(words, [*case.without, *cut.without]))
         except UsageError as error:
             return None, Try(cut.name, cut.need, CutOutcome.UNCLEAR, str(error))
         outcome = self._outcome(smaller.check)
@@ -115,12 +111,12 @@ class Shrinker:
         return workload
 
     def _run(self, workload: Workload) -> Case:
-        command = workload.selected[0].rerun
-        if command not in self._cases:
+        task = workload.selected[0]
+        if task.rerun not in self._cases:
             (result,) = self.trials.run(workload, self.out / f"try{len(self._cases)}")
             check = next(check for check in result.checks if check.check == self.failure.check)
-            self._cases[command] = Case(workload, result, check)
-        return self._cases[command]
+            self._cases[task.rerun] = Case(task, workload.requests[0].settings.without or (), result, check)
+        return self._cases[task.rerun]
 
     def _outcome(self, check: CheckResult) -> CutOutcome:
         failure = self.failure

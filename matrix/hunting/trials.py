@@ -24,12 +24,12 @@ class Trials:
         self.launcher = launcher
         self._axes: AxisResolver | None = None  # all trials have the same config folders
 
-    def plan(self, arguments: Sequence[str]) -> Workload:
+    def plan(self, arguments: Sequence[str], runs_here: bool = True) -> Workload:
         line = parse_command_line(arguments)
         requests = compose_requests(line)
         self._axes = self._axes or AxisResolver(Catalog(line.config_dirs))
         cache = open_cache(requests[0].settings.cache_gib, self.launcher.inventory)
-        return plan_workload(requests, self._axes, Prober(self.launcher, cache), runs_here=True)
+        return plan_workload(requests, self._axes, Prober(self.launcher, cache), runs_here)
 
     def run(self, workload: Workload, out: Path) -> list[CellResult]:
         """`out` becomes the folder of a run, from which `matrix.merge` can make the reports."""

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -47,20 +47,14 @@ def is_saved_data_set(folder: Path) -> bool:
 def read_saved(folder: Path) -> Table:
     """Reads a folder that `save_to_disk` wrote. Of several splits, it takes `train`."""
     if not (folder / _SPLITS).is_file():
-        return _joined(folder, _shards(folder))
+        return _joined(folder, folder)
     splits = _names_in(folder / _SPLITS, lambda listing: listing["splits"])
     if len(splits) != 1 and "train" not in splits:
         raise UsageError(
             f"{folder} has no split named train. Give the folder of one of: {', '.join(splits) or 'none'}."
         )
     split = "train" if "train" in splits else splits[0]
-    return replace(_joined(folder, _shards(folder / split)), split=split if splits[1:] else None)
-
-
-def _shards(folder: Path) -> list[Path]:
-    """The shards that the folder lists. `Dataset.map` leaves its own cache files beside them."""
-    names = _names_in(folder / _STATE, lambda state: [file["filename"] for file in state["_data_files"]])
-    return [folder / name for name in names]
+    return replace(_joined(folder, folder / split), split=split if splits[1:] else None)
 
 
 def _names_in(path: Path, pick: Callable[[Any], Any]) -> list[str]:
@@ -70,7 +64,10 @@ def _names_in(path: Path, pick: Callable[[Any], Any]) -> list[str]:
         raise UsageError(f"{path} is not as save_to_disk writes it. Save the data set again.") from None
 
 
-def _joined(folder: Path, shards: Sequence[Path]) -> Table:
+def _joined(folder: Path, split: Path) -> Table:
+    """The rows of the shards that `split` lists. `Dataset.map` leaves its own cache files beside them."""
+    names = _names_in(split / _STATE, lambda state: [file["filename"] for file in state["_data_files"]])
+    shards = [split / name for name in names]
     for shard in shards:
         refuse_pointer(shard)
     tables = [read_arrow(shard) for shard in shards]

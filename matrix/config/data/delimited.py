@@ -20,9 +20,8 @@ _NOT_DIVIDING = re.compile(r"<\||\|>|(?<=\d),(?=\d{3}\b)")  # in a special token
 
 
 def read_delimited(path: Path, columns: Columns, delimiters: str) -> Table:
-    header = _header_with_text(path, columns, delimiters)
-    if header:
-        return _under_header(path, header)
+    if table := _table_with_text(path, columns, delimiters):
+        return table
     names = _first_row_of_table(path, is_expected=True)
     if not names:
         _, names = next(csv_rows(read_lines(path), path, delimiters[0]), (0, []))
@@ -42,16 +41,15 @@ def table_in_text(path: Path, columns: Columns) -> Table | None:
     names = _first_row_of_table(path, is_expected=False)
     if not names:
         return None
-    header = _header_with_text(path, columns, TAB_FIRST)
-    if header:
-        return _under_header(path, header)
+    if table := _table_with_text(path, columns, TAB_FIRST):
+        return table
     raise UsageError(
         f"{path} looks like a table: {columns.ambiguous(names)} "
         "If each whole line is a prompt, save it as JSON Lines."
     )
 
 
-def _header_with_text(path: Path, columns: Columns, delimiters: str) -> Header | None:
+def _table_with_text(path: Path, columns: Columns, delimiters: str) -> Table | None:
     header = find_header(read_lines(path), columns.has_text, delimiters)
     if not header:
         return None
@@ -60,7 +58,7 @@ def _header_with_text(path: Path, columns: Columns, delimiters: str) -> Header |
     for fields in lenient_rows(above, header.delimiter):
         if sum(map(bool, fields)) >= max(2, len(header.names)) and not fields[0].startswith("#"):
             return None
-    return header
+    return _under_header(path, header)
 
 
 def _first_row_of_table(path: Path, is_expected: bool) -> list[str]:

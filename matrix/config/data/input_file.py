@@ -39,19 +39,17 @@ class InputFile:
         if spec.length == 1:
             raise UsageError("A row of one token has nothing to predict. Set length to 2 or more.")
         if self.data:
-            spec = self._with_sample(spec, self.data, seed, column or self.column)
+            size = spec.batch_size or USUAL_PROMPTS
+            if spec.rows == "packed":
+                size = max(USUAL_PROMPTS, _DOCUMENTS_IN_A_PACKED_ROW * (spec.batch_size or 0))
+            prompts, origin = read_sample(self.data, size, seed, column or self.column)
+            if self.assistant_only:
+                prompts = tuple(
+                    prompt.but(assistant_only=True) if isinstance(prompt, Chat) else prompt
+                    for prompt in prompts
+                )
+            spec = spec.but(prompts=(*spec.prompts, *prompts), origin=origin)
         return spec.but(rows="packed") if any(map(is_packed, spec.prompts)) else spec
-
-    def _with_sample(self, spec: Input, data: Path, seed: int, column: Sequence[str]) -> Input:
-        size = spec.batch_size or USUAL_PROMPTS
-        if spec.rows == "packed":
-            size = max(USUAL_PROMPTS, _DOCUMENTS_IN_A_PACKED_ROW * (spec.batch_size or 0))
-        prompts, origin = read_sample(data, size, seed, column)
-        if self.assistant_only:
-            prompts = tuple(
-                prompt.but(assistant_only=True) if isinstance(prompt, Chat) else prompt for prompt in prompts
-            )
-        return spec.but(prompts=(*spec.prompts, *prompts), origin=origin)
 
 
 def from_path(name: str) -> InputFile:

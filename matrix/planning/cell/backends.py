@@ -15,7 +15,7 @@ from runners.backends.releases import Need, first_unmet
 from runners.backends.spec import ENGINE_METHODS, SAMPLER_METHODS, BackendSpec, spec_of
 from runners.base.dotted import flattened, without_paths
 from runners.cell import Backend, Cell, Declarations, Patches
-from runners.errors import TooOld, UsageError, unknown
+from runners.errors import TooOld, UsageError, prefixed, unknown
 from runners.jobs.specs import InspectJob
 from runners.launch.site import Site
 from runners.layout import PARTS
@@ -116,9 +116,8 @@ def leave_out(cell: Cell, names: tuple[str, ...], must_have_them: bool = False) 
         return cell
     for name in names:
         if must_have_them and name not in removable(backend):
-            raise UsageError(
-                f"without: {unknown(f'option or patch of {backend.name}', name, removable(backend))}"
-            )
+            with prefixed("without"):
+                raise unknown(f"option or patch of {backend.name}", name, removable(backend))
 
     def kept(of: tuple[str, ...]) -> tuple[str, ...]:
         return tuple(name for name in of if name not in names)

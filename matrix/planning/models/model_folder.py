@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -70,13 +69,12 @@ def stored_keys(folder: Path, depth: int | None) -> list[str]:
     """The names of the stored tensors. Only the headers are read, which also shows a file that is cut off."""
     for path in folder.glob("tokenizer*"):
         refuse_pointer(path)
-    return [key for path in weight_files(folder, depth) for key in _keys_in(path)]
-
-
-def _keys_in(path: Path) -> Iterator[str]:
-    refuse_pointer(path)
-    try:
-        with safe_open(path, "numpy") as file:
-            yield from file.keys()
-    except SafetensorError as error:
-        raise UsageError(f"{path} is cut off or damaged ({error}). Download or save it again.") from None
+    keys = []
+    for path in weight_files(folder, depth):
+        refuse_pointer(path)
+        try:
+            with safe_open(path, "numpy") as file:
+                keys += file.keys()
+        except SafetensorError as error:
+            raise UsageError(f"{path} is cut off or damaged ({error}). Download or save it again.") from None
+    return keys

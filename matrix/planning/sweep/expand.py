@@ -10,15 +10,8 @@ from matrix.config.backend.known_faults import require_bound
 from matrix.config.command_line.compose import JobRequest
 from matrix.config.files.yaml_file import load_yaml
 from matrix.config.settings import Expectation, Selection, SweepFile
-from matrix.planning.sweep.points import (
-    Coverage,
-    ObstacleOf,
-    Point,
-    Values,
-    covering,
-    product,
-    refuse_above_limit,
-)
+from matrix.planning.sweep import points
+from matrix.planning.sweep.points import Coverage, ObstacleOf, Point, Values
 from runners.base.schema import validate
 from runners.cell import ALL_CHECKS, CHECKS, Check, ExpectedFailure, Tolerance
 from runners.errors import UsageError, prefixed, unknown
@@ -54,6 +47,7 @@ class SweepEntry:
         )
 
 
+_Entries = list[tuple[Point, SweepEntry]]  # a point may occur more than once
 # For the names of some models and what is asked of their cells: why a cell is not supported.
 Support = Callable[[Sequence[str], SweepEntry], ObstacleOf]
 
@@ -63,7 +57,7 @@ def expand(request: JobRequest, axes: AxisResolver, support: Support) -> dict[Po
     for name in request.settings.sweep.name or [None]:
         for point, entry in _Expansion(request, axes, support).of(name, (), SweepFile()):
             entries[point] = entries[point].joined(entry) if point in entries else entry
-            refuse_above_limit(len(entries))
+            points.refuse_above_limit(len(entries))
     # Two sweeps may each give one cell another seed.
     num_seeds = Counter(point._replace(seed=0) for point in entries)
     return {
@@ -103,9 +97,7 @@ class _Expansion:
             values[axis] = tuple(dict.fromkeys(self.axes.canonical(axis, name) for name in names))
         return values
 
-    def of(
-        self, name: str | None, parents: tuple[str, ...], outer: SweepFile
-    ) -> list[tuple[Point, SweepEntry]]:
+    def of(self, name: str | None, parents: tuple[str, ...], outer: SweepFile) -> _Entries:
         """The points of the sweep `name`, which lies within `parents`. `outer` is the last of those."""
         sweep, origin = SweepFile(), "The command line"
         if name is not None:
@@ -131,9 +123,7 @@ class _Expansion:
         with prefixed(origin):
             return self._entries(sweep, inner)
 
-    def _entries(
-        self, sweep: SweepFile, inner: list[tuple[Point, SweepEntry]]
-    ) -> list[tuple[Point, SweepEntry]]:
+    def _entries(self, sweep: SweepFile, inner: _Entries) -> _Entries:
         own = self._canonical(sweep.axes)
         values: dict[str, tuple[Any, ...]] = {**DEFAULTS, "seed": (self.settings.seed,), **own, **self.typed}
         includes = [self._canonical(include) for include in sweep.include or ()]
@@ -145,34 +135,30 @@ class _Expansion:
         pairs = [(point, entry) for point, entry in pairs if not any(map(point.matches, excludes))]
         for include, written in zip(includes, sweep.include or (), strict=True):
             entry = self._entry(sweep, written.checks, len({*values["seed"], *include.get("seed", ())}))
-            points = product(values | include, self.axes)
-            pairs += [(point, entry) for point in points if point.matches(self.typed)]
-            refuse_above_limit(len(pairs) // 2)
+            included = points.product(values | include, self.axes)
+            pairs += [(point, entry) for point in included if point.matches(self.typed)]
+            points.refuse_above_limit(len(pairs) // 2)
         for expectation in sweep.expect or ():
             pattern = self._pattern(expectation, "expect", listed)
             failures = _expected_failures(expectation)
             for index, (point, entry) in enumerate(pairs):
                 if point.matches(pattern):
-                    pairs[index] = (
-                        point,
-                        replace(entry, expected_failures={**entry.expected_failures, **failures}),
-                    )
+                    expected = {**entry.expected_failures, **failures}
+                    pairs[index] = point, replace(entry, expected_failures=expected)
         return pairs
 
-    def _grid(
-        self, sweep: SweepFile, values: Values, excludes: list[Values]
-    ) -> list[tuple[Point, SweepEntry]]:
+    def _grid(self, sweep: SweepFile, values: Values, excludes: list[Values]) -> _Entries:
         entry = self._entry(sweep, None, len(values["seed"]))
         if sweep.cover != "pairs":
-            return [(point, entry) for point in product(values, self.axes)]
+            return [(point, entry) for point in points.product(values, self.axes)]
         unsupported = self.support(values["model"], entry)
 
         def obstacle_of(point: Point) -> str | None:
             excluding = (f"exclude {exclude}" for exclude in excludes if point.matches(exclude))
             return next(excluding, None) or unsupported(point)
 
-        points, found = covering(values, self.axes, obstacle_of)
-        kept = [point for point in points if not any(map(point.matches, excludes))]
+        picked, found = points.covering(values, self.axes, obstacle_of)
+        kept = [point for point in picked if not any(map(point.matches, excludes))]
         entry = replace(entry, coverage=Coverage(len(kept), found.num_held, found.num_unsupported))
         return [(point, entry) for point in kept]
 
