@@ -28,7 +28,10 @@ class Stage:
 
 
 def _run_against(attempt: Attempt) -> None:
-    against.run(attempt, _record_traces)
+    def record_traces(twin: Attempt) -> None:
+        _go_through([stage for stage in _stages_of(twin.cell) if not stage.is_for_the_judge], twin)
+
+    against.run(attempt, record_traces)
 
 
 # matrix chooses an engine's tokens, so its reference comes first, and cells share it.
@@ -62,10 +65,6 @@ def other_backends(cell: Cell) -> dict[str, Cell]:
     """By the name of the run, the cells that it starts on other backends than the cell's own."""
     others = {SAMPLER: cell.sampler_cell if cell.sampler else None, AGAINST: cell.twin}
     return {run: other for run, other in others.items() if other}
-
-
-def _record_traces(attempt: Attempt) -> None:
-    _go_through([stage for stage in _stages_of(attempt.cell) if not stage.is_for_the_judge], attempt)
 
 
 def _stages_of(cell: Cell) -> Sequence[Stage]:

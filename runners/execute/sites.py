@@ -22,12 +22,10 @@ def clean_site(model_types: list[str], like: Site) -> Site:
 
 def reference_site(cell: Cell, like: Site) -> Site:
     site = clean_site([cell.model.traits.model_type], like)
-    preload = site.preload
+    env = tf32.variables_in(cell.backend.env) if like.device == "cuda" else {}
     if cell.model.adapter or cell.backend.script:  # any script may bring an adapter
-        preload += ("peft",)
-    return replace(
-        site, preload=preload, env=tf32.variables_in(cell.backend.env) if like.device == "cuda" else {}
-    )
+        site = replace(site, preload=(*site.preload, "peft"))
+    return replace(site, env=env)
 
 
 def engine_site(cell: Cell, like: Site) -> Site:

@@ -113,11 +113,9 @@ class Evidence:
         for dtype in dtypes:
             expected = spill.keep(master, dtype)
             values = self.parameter(recording, kind, name, expected).values
-            distances.append(
-                spill.largest_difference(
-                    spill.keep(values, dtype) if kind is Kind.MASTER else values, expected
-                )
-            )
+            if kind is Kind.MASTER:
+                values = spill.keep(values, dtype)
+            distances.append(spill.largest_difference(values, expected))
         return min(distances)
 
     @cached_property
@@ -160,10 +158,8 @@ class Evidence:
         """
         follow = {phase: routing for phase, (routing, _) in self._routing.items()}
         if self.num_redraws:
-            return replace(
-                self.compare(self.cell, self.source, self.batch).run(follow, self.long_row),
-                clip=self.shared.clip,
-            )
+            redrawn = self.compare(self.cell, self.source, self.batch).run(follow, self.long_row)
+            return replace(redrawn, clip=self.shared.clip)
         if all(same_routing(routing, self.shared.routing(phase)) for phase, routing in follow.items()):
             return self.shared
         comparison = self.compare(self.cell, self.source, self.batch, with_floor=False)

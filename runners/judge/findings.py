@@ -12,6 +12,8 @@ _NO_FLOOR = (
     "Hugging Face's own model overflows in this dtype, so there is no floor to judge by; "
     "use bf16, or a dtype file with a lower loss_scale"
 )
+# Plotted losses and norms are compared with the truth's digit by digit. Of an error, only the size matters.
+_DIGITS = {"loss": 9, "gradient norm": 9}
 
 
 @dataclass(frozen=True)
@@ -104,16 +106,8 @@ def conclude(
         largest_error=max(map(_bounded_error, failed), default=None),
         has_nan=any(math.isnan(bad.error) or not math.isfinite(bad.max_abs or 0) for bad in failed),
         ratios=_largest_ratios(findings),
-        series={title: plot.rounded(_digits(title)) for title, plot in (series or {}).items()},
+        series={title: plot.rounded(_DIGITS.get(title, 3)) for title, plot in (series or {}).items()},
     )
-
-
-def _digits(title: str) -> int:
-    """The number of digits to keep in a plotted series.
-
-    Losses and norms are compared with the truth's digit by digit, whereas only the size of an error matters.
-    """
-    return 9 if title in ("loss", "gradient norm") else 3
 
 
 def _largest_ratios(findings: Sequence[Finding]) -> dict[str, float]:

@@ -92,11 +92,8 @@ def exact_norm(tensor: Tensor) -> float:
 
 
 def dot(left: Tensor, right: Tensor) -> float:
-    return (
-        each_part(lambda a, b: torch.dot(a.double().flatten(), b.double().flatten()), left, right)
-        .sum()
-        .item()
-    )
+    products = each_part(lambda a, b: torch.dot(a.double().flatten(), b.double().flatten()), left, right)
+    return products.sum().item()
 
 
 def is_finite(tensor: Tensor) -> bool:

@@ -44,10 +44,6 @@ class TracedStep:
         return self.first.clip_obstacle or self.first.optimizer_obstacle
 
     @property
-    def applied_clip_factors(self) -> list[float]:
-        return [rank.applied_clip_factor for rank in self.ranks if rank.applied_clip_factor is not None]
-
-    @property
     def forward_doubts(self) -> list[str]:
         return list(dict.fromkeys(doubt for rank in self.ranks for doubt in rank.forward_doubts))
 

@@ -11,17 +11,16 @@ from runners.jobs.specs import InspectJob
 def run(job: InspectJob) -> None:
     add_plugin_paths(job.backend)
     engine = resolve(job.backend.target)
-    if not isinstance(engine, type) or not any(
-        callable(getattr(engine, name, None)) for name in ("forward", "generate")
-    ):
+    methods = tuple(
+        name for name in ENGINE_METHODS + SAMPLER_METHODS if callable(getattr(engine, name, None))
+    )
+    if not isinstance(engine, type) or {"forward", "generate"}.isdisjoint(methods):
         raise UsageError(
             f"{job.backend.target} is not a class with a forward(batch, sink) or a generate method."
         )
     Declarations(
         spec=_name_of_spec(engine),
-        methods=tuple(
-            name for name in ENGINE_METHODS + SAMPLER_METHODS if callable(getattr(engine, name, None))
-        ),
+        methods=methods,
         layout_parts=tuple(getattr(engine, "layout_parts", ())),
         reports_layers=getattr(engine, "reports_layers", False),
         restores_optimizer=getattr(engine, "restores_optimizer", False),

@@ -44,6 +44,7 @@ class PhaseRunner:
         )
         self.trace = TraceWriter(job.folder, dist.get_rank(), record)
         self._reports_weights = hasattr(engine, "weights")
+        self._exports_plainly = bool(job.cell.backend.export) and not job.cell.model.adapter
 
     def run(self) -> None:
         self.trace.save_record()
@@ -59,7 +60,7 @@ class PhaseRunner:
             self._step(phase, {*self.recorded.get(phases.EVERY_STEP, ()), *self.recorded.get(phase, ())})
         if phases.TRAINED in self.recorded:
             self._record_weights(phases.TRAINED, self.recorded[phases.TRAINED])
-            if self.cell.backend.export and not self.cell.model.adapter:
+            if self._exports_plainly:
                 with self._phase(phases.EXPORTED_AGAIN, {Kind.WEIGHT}) as sink:
                     sink.extend(Kind.WEIGHT, self._export())
         if self.cell.saves_and_reloads:
@@ -80,11 +81,7 @@ class PhaseRunner:
                 self._reports_weights = bool(sink.pieces)
         # An export that keeps its first result shows only if it is also called before training.
         # One that merges an adapter may leave a model that cannot train, so it is called only at the end.
-        if (
-            self.cell.backend.export
-            and self.recorded.keys() & {phases.INITIAL, phases.TRAINED}
-            and not self.cell.model.adapter
-        ):
+        if self._exports_plainly and self.recorded.keys() & {phases.INITIAL, phases.TRAINED}:
             with self._phase(phases.EXPORTED) as sink:
                 sink.pieces += mismatches(self._export(), self.setup.source)
 

@@ -27,11 +27,8 @@ def mismatches(
         if not piece.tensor.numel():
             continue
         largest = torch.zeros((), dtype=torch.float64)
-        if (
-            piece.name in source.tensors
-            and piece.name not in unchecked
-            and piece.fits(source.tensors[piece.name])
-        ):
+        shape = source.tensors.get(piece.name)
+        if shape is not None and piece.name not in unchecked and piece.fits(shape):
             if not piece.tensor.ndim:
                 largest = (piece.tensor.cpu().double() - source.read(piece.name)).abs()
                 yield Kind.MISMATCH, replace(piece, tensor=largest)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import Trainer
 
 from runners.backends.hooks.call_watch import CallWatch
 from runners.backends.hooks.patches import add_plugin_paths, apply_patches
@@ -140,6 +141,11 @@ class _ScriptRank:
             if not depth[0]:
                 after_backward()
 
+        @around("train", Trainer)
+        def read_settings(original: Callable[..., Any], trainer: Trainer, *rest: Any, **more: Any) -> Any:
+            recorder.balancing_coefficient = getattr(trainer, "router_aux_loss_coef", None)
+            return original(trainer, *rest, **more)
+
         # The hooks need breaks in the graph.
         @around("compile", torch)
         def allow_graph_breaks(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -168,9 +174,8 @@ class _ScriptRank:
             return
         self._report()
         # A rank that left early would break the transfers that its peers still have open.
-        while not all(
-            trace_file(self.job.folder, rank).exists() for rank in range(self.cell.layout.num_ranks)
-        ):
+        traces = [trace_file(self.job.folder, rank) for rank in range(self.cell.layout.num_ranks)]
+        while not all(map(Path.exists, traces)):
             time.sleep(0.02)
         raise _Enough
 
@@ -205,11 +210,8 @@ class _ScriptRank:
         if recorder.watch.had_noise:
             notes.append(f"Dropout was turned off in {name}, as it is in the truth.")
         if recorder.num_idle_passes:
-            notes.append(
-                not_tested(
-                    f"No backward pass reached some forward passes of {name}, so they were not replayed."
-                )
-            )
+            idle = f"No backward pass reached some forward passes of {name}, so they were not replayed."
+            notes.append(not_tested(idle))
         notes += journal.notes(self.job.folder, name)
         details = recorder.model.details if recorder.model else {}
         if held := self.trace.record.model:
@@ -230,9 +232,8 @@ def _listed(tensors: Any) -> list[Any]:
 
 def _describe_end(error: BaseException) -> str:
     if isinstance(error, SystemExit):
-        return (
-            f"exited early with {f'code {error.code}' if isinstance(error.code, int) else repr(error.code)}"
-        )
+        code = f"code {error.code}" if isinstance(error.code, int) else repr(error.code)
+        return f"exited early with {code}"
     text = f"raised {summarize(error)[:400].rstrip('.')}"
     if isinstance(error, FileNotFoundError):
         text += " (it starts in a scratch folder, so name its files on its command line)"

@@ -29,13 +29,9 @@ _MANIFEST = "manifest.json"
 log = logging.getLogger("matrix")
 
 
-def default_root() -> Path:
-    return cache_home() / "matrix"
-
-
 def open_cache(gib: float, inventory: Inventory | None = None) -> "Cache":
     delete_abandoned()
-    return Cache(default_root(), int(gib * (1 << 30)), inventory, overlays_root())
+    return Cache(cache_home() / "matrix", int(gib * (1 << 30)), inventory, overlays_root())
 
 
 @functools.cache
@@ -45,11 +41,8 @@ def own_code_digest() -> str:
 
 def contents_of(entry: Path) -> dict[str, int]:
     """The checksums of what an entry's job wrote, for the key of another entry that is made from it."""
-    return {
-        name: crc
-        for name, crc in json.loads((entry / _MANIFEST).read_bytes()).items()
-        if name != DEPENDENCIES
-    }
+    checksums = json.loads((entry / _MANIFEST).read_bytes())
+    return {name: crc for name, crc in checksums.items() if name != DEPENDENCIES}
 
 
 class Cache:

@@ -6,19 +6,11 @@ import re
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 _ENTRY = re.compile(r"(?P<name>[a-z]+-[0-9a-f]{24}-\d+)")
 _OVERLAY = re.compile(r"\.?(?P<name>[0-9a-f]{24})(-\w+)?")  # or the draft of one, which a kill left
-
-
-@dataclass(frozen=True, order=True)
-class _Evictable:
-    last_used: float
-    size: int
-    folder: Path
-    lock: Path  # shared by all who use the folder
+_Evictable = tuple[float, int, Path, Path]  # last use, size, folder, and the lock that its users share
 
 
 def evict(entries: Path, overlays: Path | None, max_bytes: int) -> None:
@@ -26,14 +18,14 @@ def evict(entries: Path, overlays: Path | None, max_bytes: int) -> None:
     found = list(_evictable(entries, _ENTRY, ".build"))
     if overlays:
         found += _evictable(overlays, _OVERLAY, ".lock")
-    excess = sum(candidate.size for candidate in found) - max_bytes
-    for candidate in sorted(found):
+    excess = sum(size for _, size, _, _ in found) - max_bytes
+    for _, size, folder, lock_file in sorted(found):
         if excess <= 0:
             return
-        with suppress(BlockingIOError), candidate.lock.open("a+") as lock:
+        with suppress(BlockingIOError), lock_file.open("a+") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(candidate.folder, ignore_errors=True)
-            excess -= candidate.size
+            shutil.rmtree(folder, ignore_errors=True)
+            excess -= size
 
 
 def _evictable(root: Path, pattern: re.Pattern[str], build_lock: str) -> Iterator[_Evictable]:
@@ -42,7 +34,7 @@ def _evictable(root: Path, pattern: re.Pattern[str], build_lock: str) -> Iterato
         if not match or folder.is_symlink() or not (root / f"{match['name']}{build_lock}").is_file():
             continue
         with suppress(FileNotFoundError):  # another run evicted it
-            yield _Evictable(folder.stat().st_mtime, _size(folder), folder, root / f"{match['name']}.use")
+            yield folder.stat().st_mtime, _size(folder), folder, root / f"{match['name']}.use"
 
 
 def _size(folder: Path) -> int:

@@ -38,23 +38,13 @@ def _longest_row(cell: Cell) -> int:
     return cell.input.size.longest_row if cell.input.size else cell.input.length or 128
 
 
-def _attention_scores(cell: Cell) -> int:
-    """Of one layer, for the whole batch."""
-    return cell.model.traits.num_heads * _longest_row(cell) * num_tokens(cell)
-
-
 def _sizes(cell: Cell) -> dict[str, int]:
-    return {
-        name: math.prod(parameter.shape)
-        for name, parameter in cell.model.traits.parameters.parameters.items()
-    }
+    return {name: math.prod(shape) for name, shape in cell.model.traits.parameters.shapes.items()}
 
 
 def _num_trained(cell: Cell) -> int:
-    parameters = cell.model.traits.parameters
-    return (
-        sum(size for name, size in _sizes(cell).items() if parameters[name].trains) if cell.num_steps else 0
-    )
+    sizes = _sizes(cell)
+    return sum(sizes[name] for name in cell.model.traits.parameters.trained) if cell.num_steps else 0
 
 
 def _mlp_width(cell: Cell) -> int:
@@ -182,14 +172,9 @@ def default_timeout(cell: Cell) -> float:
     """
     passes = 3 * (cell.num_steps + 2) if cell.num_steps else 1
     passes *= 3 if cell.dtype.num_bytes < 4 else 1  # a near miss runs the floor several times
-    operations = (
-        2
-        * passes
-        * (
-            cell.model.traits.num_parameters * num_tokens(cell)
-            + 64 * cell.model.traits.num_layers * _attention_scores(cell)
-        )
-    )
+    traits = cell.model.traits
+    scores = traits.num_layers * traits.num_heads * _longest_row(cell)  # of attention, for each token
+    operations = 2 * passes * num_tokens(cell) * (traits.num_parameters + 64 * scores)
     return 300 + 30 * cell.layout.num_ranks + operations / 3e8
 
 
@@ -206,13 +191,8 @@ def relative_cost(cell: Cell) -> float:
 def at_depth(cell: Cell, depth: int) -> Cell:
     """The cell with only its first blocks, as far as these estimates look."""
     traits = cell.model.traits
-    kept = {
-        name: parameter
-        for name, parameter in traits.parameters.parameters.items()
-        if (parameter.layer or 0) < depth
-    }
+    kept = {name: held for name, held in traits.parameters.parameters.items() if (held.layer or 0) < depth}
+    parameters = traits.parameters.but(parameters=kept)
     count = sum(math.prod(parameter.shape) for parameter in kept.values())
-    traits = traits.but(
-        num_layers=depth, num_parameters=count, parameters=traits.parameters.but(parameters=kept)
-    )
+    traits = traits.but(num_layers=depth, num_parameters=count, parameters=parameters)
     return cell.but(model=cell.model.but(traits=traits))

@@ -50,10 +50,9 @@ def _overflowed(result: CheckResult) -> bool:
 
 def _stands(result: CheckResult) -> bool:
     """Whether something went wrong in this check that no overflow explains."""
-    if result.status is Status.PASS or _overflowed(result):
+    spec = CHECK_SPECS[result.check]
+    if result.status is Status.PASS or _overflowed(result) or spec.compares_all:
         return False
-    if CHECK_SPECS[result.check].compares_all:
-        return False
-    if not CHECK_SPECS[result.check].trains:
+    if not spec.trains:
         return True
     return result.status is Status.FAIL and math.isfinite(result.largest_error or math.inf)

@@ -69,11 +69,9 @@ class _Reload:
             elif saved.conflict:
                 yield broken(name, "ranks {} and {} saved different values".format(*saved.conflict.ranks))
             largest = spill.largest_difference(restored.values, saved.values)
-            what = (
-                "is still NaN"
-                if restored.values.isnan().any()
-                else f"differs from the saved one by up to {largest:.3g}"
-            )
+            what = f"differs from the saved one by up to {largest:.3g}"
+            if restored.values.isnan().any():
+                what = "is still NaN"
             yield Finding(name, f"the weight {what}", largest, max_abs=largest)
             if name in source.shapes:
                 yield from split.parameter(name, loaded.pieces(Kind.WEIGHT, name), int(restored.copies.max()))
@@ -123,10 +121,8 @@ class _Reload:
             return
         loaded = self.trace.open(phases.WEIGHTS_ONLY)
         source = self.evidence.source
-        for kind, name in [
-            *((Kind.WEIGHT, n) for n in source.shapes),
-            *((Kind.MASTER, n) for n in source.trained),
-        ]:
+        names = [(Kind.WEIGHT, name) for name in source.shapes]
+        for kind, name in names + [(Kind.MASTER, name) for name in source.trained]:
             try:
                 largest = self.evidence.distance_from_cast(loaded, kind, name, self.saved[name])
             except Malformed as problem:

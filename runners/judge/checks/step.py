@@ -18,14 +18,7 @@ from runners.judge.training.downhill import Downhill
 from runners.judge.training.losses import compare_loss
 from runners.judge.training.merged import compare_merged
 from runners.judge.training.stale import stale_weights
-from runners.judge.training.steps import (
-    StandIn,
-    Step,
-    compare_clip,
-    compare_updates,
-    left_out,
-    missing_masters,
-)
+from runners.judge.training.steps import StandIn, Step, compare_clip, compare_updates
 from runners.judge.training.strength import movement, stronger_run, without_disorder
 from runners.observe import spill
 from runners.observe.pieces import Kind
@@ -107,20 +100,17 @@ def _judge_step(
         compared = explained(compared, cause)
     if not cause:
         compared, gradients = without_disorder(cell, compared), without_disorder(cell, gradients)
-    measured = [*gradients, *(missing_masters(step, phase) if traced.first.needs_masters else ())]
+    measured = [*gradients, *(step.missing_masters(phase) if traced.first.needs_masters else ())]
     # Skip the update if a script's gradient has already failed, or if the gradient has a NaN. The floor would
     # then be NaN too, and read as an overflow of the reference.
     if is_finite and not (evidence.trace.chose_its_tokens and failures(measured)):
-        measured += left_out(step)
+        measured += step.left_out()
         if not traced.first.clip_obstacle:
             updates = compare_updates(
                 comparer, step, step.predictions(replay, stand_in), f"update of {phase}", stand_in
             )
-            measured = [
-                *without_disorder(cell, list(compare_clip(comparer, step, phase))),
-                *measured,
-                *updates,
-            ]
+            clipping = without_disorder(cell, list(compare_clip(comparer, step, phase)))
+            measured = [*clipping, *measured, *updates]
     return [*problems, *evidence.unfrozen(recording), *compared, *explained(measured, cause)]
 
 
@@ -132,13 +122,11 @@ def _trained_weights(evidence: Evidence, masters: Mapping[str, Tensor]) -> Itera
         master = masters[name] if name in masters else source.read(name)
         try:
             drift = evidence.distance_from_cast(trained, Kind.WEIGHT, name, master)
-            what = "the weight is not its master, cast to the dtype"
-            if name not in masters:
-                what = (
-                    "training changed it, though it is frozen"
-                    if name in source.shapes
-                    else "training changed it"
-                )
+            what = "training changed it"
+            if name in masters:
+                what = "the weight is not its master, cast to the dtype"
+            elif name in source.shapes:
+                what += ", though it is frozen"
             yield Finding(name, what, drift, max_abs=drift)
             if exported:
                 drift = evidence.distance_from_cast(exported, Kind.WEIGHT, name, master)

@@ -45,11 +45,7 @@ def _weight_findings(
             continue
         for rank, piece in pieces:
             largest = piece.tensor[(0,) * len(shape)].item()
-            yield Finding(
-                name,
-                f"{prefix}rank {rank} differs from the source by up to {largest:.3g}",
-                largest,
-                max_abs=largest,
-            )
+            what = f"{prefix}rank {rank} differs from the source by up to {largest:.3g}"
+            yield Finding(name, what, largest, max_abs=largest)
         if split and name in source.shapes:
             yield from split.parameter(name, pieces, int(copies.max()))

@@ -69,12 +69,9 @@ def gradient_cause(
             return "it still holds the gradient of the step before, as when zero_grad is missing"
     if not plain.rest > 1.5 * floor:
         return None
-    batch = evidence.steps[number].batch
+    batch, routing = evidence.steps[number].batch, reference.routing(phase)
     fits = [
-        (
-            _Fit.of(own, gradient_at(evidence, masters or {}, batch, reference.routing(phase), mean.weights)),
-            mean,
-        )
+        (_Fit.of(own, gradient_at(evidence, masters or {}, batch, routing, mean.weights)), mean)
         for mean in [*other_means(cell, batch), *last_microbatches(cell, batch)]
     ]
     fit, mean = min(fits, key=lambda pair: pair[0].rest, default=(plain, None))

@@ -34,10 +34,8 @@ def trained_weights(cell: Cell, source: Source, trace: Trace) -> tuple[dict[str,
             assembly = whole(trained.pieces(Kind.WEIGHT, name), source.tensors[name])
         except Malformed as problem:
             return {}, [broken(name, f"after training, {problem}")]
-        if assembly.conflict:
-            return {}, [
-                broken(name, "after training, ranks {} and {} differ".format(*assembly.conflict.ranks))
-            ]
+        if conflict := assembly.conflict:
+            return {}, [broken(name, "after training, ranks {} and {} differ".format(*conflict.ranks))]
         weights[name] = spill.keep(assembly.values, source.dtype_of(name))
     if not cell.backend.export:
         return weights, []
@@ -53,7 +51,5 @@ def _export_faults(exported: Recording, weights: dict[str, Tensor], source: Sour
             continue
         if not values.to(trained.dtype).equal(trained):
             is_stale = values.to(trained.dtype).equal(source.read(name))
-            yield broken(
-                name,
-                f"the export returns {'the weight from before training' if is_stale else 'another weight'}",
-            )
+            what = "the weight from before training" if is_stale else "another weight"
+            yield broken(name, f"the export returns {what}")

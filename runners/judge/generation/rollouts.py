@@ -89,10 +89,8 @@ class Scoring:
             yield f"the log-probabilities were taken after the temperature of {temperature:g}"
         lengths = torch.tensor([len(prompt) for prompt in self._request.prompts])
         is_longest = lengths == lengths.max()
-        if (
-            self.agree(self.sampled[is_longest], self.truth[is_longest])
-            and is_wrong[~is_longest].any(1).all()
-        ):
+        is_longest_right = self.agree(self.sampled[is_longest], self.truth[is_longest])
+        if is_longest_right and is_wrong[~is_longest].any(1).all():
             yield "only the longest prompt is right, as when left padding is counted as positions"
 
     def truth_at(self, source: Source) -> Tensor:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
@@ -25,7 +25,7 @@ from runners.judge.reference.streamed_weights import StreamedWeights
 from runners.judge.reference.user_objective import linearise
 from runners.models.batch import Batch, Microbatch
 from runners.models.checkpoint.source import Source
-from runners.models.hf.calls import divided_loss, loss_inputs, reference_inputs
+from runners.models.hf.calls import autocast, divided_loss, loss_inputs, reference_inputs
 from runners.models.hf.routers import FollowRouting, logits_and_counts
 from runners.models.hf.taps import emit_hf_layer, tap_hf_modules
 from runners.models.training.token_weights import balancing_weights, loss_weights
@@ -99,10 +99,7 @@ class HfModel:
     def _watch_router(self, name: str) -> Emit:
         def emit(sink: Sink, output: tuple[Tensor, ...], tokens: Tensor) -> None:
             router, self._router_logits[name] = self._routers[name], logits_and_counts(output)[0]
-            for kind, scores in (
-                (Kind.ROUTER_SCORES, router.scores),
-                (Kind.GROUP_SCORES, router.group_scores),
-            ):
+            for kind, scores in (Kind.ROUTER_SCORES, router.scores), (Kind.GROUP_SCORES, router.group_scores):
                 if scores is not None:
                     # Some routers rule experts out with minus infinity, which has no error to measure.
                     sink.by_token(kind, name, scores.clamp(min=-1e4).view(*tokens.shape, -1), tokens)
@@ -169,15 +166,12 @@ class HfModel:
         with (
             self.weights.running(),
             self._taps.watching(sink, microbatch.tokens),
-            StayInFloat64() if self.exact else self._autocast(),
+            StayInFloat64() if self.exact else autocast(self.spec, self.device),
             kinks or nullcontext(),
         ):
             yield
         for router in self._routers.values():
             router.counts = None
-
-    def _autocast(self) -> AbstractContextManager[Any]:
-        return torch.autocast(self.device.type, self._source.dtype) if self.spec.autocasts else nullcontext()
 
     @torch.no_grad()
     def forward(self, batch: Batch, sink: Sink, routing: Routing) -> None:
@@ -202,22 +196,21 @@ class HfModel:
     ) -> float:
         spec, loss_scale = self.spec, 1.0 if self.exact else self.spec.dtype.loss_scale
         wide = torch.float64 if self.exact else torch.float32
-        balancing, own = {}, None
+        is_own = bool(spec.objective.function) and not self.recorded
+        total = 0.0
         if self._routers and not routing:
             # A router that follows lists its choices in another order, which would move each kink's place.
             routing = self._own_routing(batch)
         if self.recorded:
             weights = self.recorded.weights
-        elif spec.objective.function:
-            own = linearise(spec, batch, self.token_losses(batch, routing), self._initial_losses(batch))
-            weights = own.weights
+        elif is_own:
+            losses = self.token_losses(batch, routing)
+            total, weights = linearise(spec, batch, losses, self._initial_losses(batch))
         weights = (loss_weights(spec, batch) if weights is None else weights).to(self.device)
-        self.loss_gain = weights.abs().sum().item() if own else 1.0
-        if spec.objective.balances:
-            balancing = balancing_weights(spec, batch, routing)
+        self.loss_gain = weights.abs().sum().item() if is_own else 1.0
+        balancing = balancing_weights(spec, batch, routing) if spec.objective.balances else {}
         self.gradients = {}
         self.weights.start_gradients(wide, loss_scale, self._summed_wide(batch))
-        total = own.loss if own else 0.0
         for microbatch, output in self._passes(batch, sink, routing, kinks, spec.objective.is_models_own):
             losses, tokens = self._losses(output.logits, microbatch), microbatch.tokens.flatten()
             sink.token_losses(losses, microbatch.labelled_tokens)
@@ -236,7 +229,7 @@ class HfModel:
             # Megatron only adds the balancing loss's gradient, and leaves it out of the loss that it reports.
             reported = imbalance if spec.objective.balancing_loss == "pooled" else 0
             # With the user's objective, `loss` only stands in for its gradient.
-            total += float(torch.as_tensor(reported).detach()) if own else (loss + reported).item()
+            total += float(torch.as_tensor(reported).detach()) if is_own else (loss + reported).item()
             self.weights.end_pass()
         self.gradients = self.weights.take_gradients()
         sink.loss(total)

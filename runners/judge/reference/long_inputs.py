@@ -54,22 +54,15 @@ def _attend(
             mask = attention_mask.rows(first, rows.shape[2])
             seen = (mask.amax(-2) == 0).flatten(0, -2).any(0).nonzero()
             keys = slice(int(seen[0]), int(seen[-1]) + 1)
-            return eager(
-                module,
-                rows,
-                key[:, :, keys].to(dtypes[0]),
-                value[:, :, keys].to(dtypes[1]),
-                mask[..., keys],
-                **options,
-            )[0]
+            seen_keys, seen_values = key[:, :, keys].to(dtypes[0]), value[:, :, keys].to(dtypes[1])
+            return eager(module, rows, seen_keys, seen_values, mask[..., keys], **options)[0]
 
     run: Callable[..., Tensor] = (
         partial(checkpoint, attend, use_reentrant=False) if needs_gradient else attend
     )
     count = max(1, attention_mask.scores_at_once // (query.shape[:2].numel() * key.shape[2]))
-    return torch.cat(
-        [run(part * count, rows) for part, rows in enumerate(query.split(count, 2))], dim=1
-    ), None
+    outputs = [run(part * count, rows) for part, rows in enumerate(query.split(count, 2))]
+    return torch.cat(outputs, dim=1), None
 
 
 AttentionInterface.register(_IN_PARTS, _attend)

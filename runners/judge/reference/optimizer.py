@@ -38,63 +38,42 @@ class _Optimizers:
             self._moments[name] = [
                 spill.zeros(before.shape, self._dtype) for _ in range(2 if _is_adam(recipe) else 1)
             ]
-        decay = recipe.decay_of(name, before.ndim)
         update = spill.zeros(before.shape, torch.float64)
         for rows in [...] if recipe.muon else spill.parts(before.shape):
             master = before[rows].to(self._dtype, copy=True)
-            moments = [[moment[rows]] for moment in self._moments[name]]
-            _step(master, gradient(rows).to(self._dtype), moments, self._num_steps[name], recipe, decay)
+            moments = [moment[rows] for moment in self._moments[name]]
+            self._step(name, master, gradient(rows).to(self._dtype), moments, recipe)
             torch.sub(master.double(), before[rows], out=update[rows])
         self._num_steps[name] += 1
         return update
+
+    def _step(self, name: str, master: Tensor, grad: Tensor, moments: list[Tensor], recipe: Recipe) -> None:
+        decay = recipe.decay_of(name, master.ndim)
+        lists = [[tensor] for tensor in (master, grad, *moments)]
+        options = {"lr": recipe.lr, "weight_decay": decay, "foreach": False, "maximize": False}
+        if recipe.muon:
+            muon_step(master, grad, moments[0], recipe, decay)
+        elif recipe.optimizer == "sgd":
+            sgd(*lists, momentum=recipe.momentum, dampening=0, nesterov=recipe.nesterov, **options)
+        else:
+            beta1, beta2 = recipe.betas
+            options |= {"beta1": beta1, "beta2": beta2, "eps": recipe.eps, "amsgrad": False}
+            num_earlier = torch.tensor(float(self._num_steps[name]))
+            adam(*lists, [], [num_earlier], decoupled_weight_decay=recipe.optimizer == "adamw", **options)
 
 
 def _is_adam(recipe: Recipe) -> bool:
     return recipe.optimizer in ("adam", "adamw")
 
 
-def _step(
-    master: Tensor,
-    gradient: Tensor,
-    moments: list[list[Tensor]],
-    num_earlier: int,
-    recipe: Recipe,
-    decay: float,
-) -> None:
-    if recipe.muon:
-        muon_step(master, gradient, moments[0][0], recipe, decay)
-        return
-    shared = {"lr": recipe.lr, "weight_decay": decay, "foreach": False, "maximize": False}
-    if recipe.optimizer == "sgd":
-        sgd(
-            [master],
-            [gradient],
-            *moments,
-            momentum=recipe.momentum,
-            dampening=0,
-            nesterov=recipe.nesterov,
-            **shared,
-        )
-        return
-    adam(
-        [master],
-        [gradient],
-        *moments,
-        [],
-        [torch.tensor(float(num_earlier))],
-        decoupled_weight_decay=recipe.optimizer == "adamw",
-        amsgrad=False,
-        beta1=recipe.betas[0],
-        beta2=recipe.betas[1],
-        eps=recipe.eps,
-        **shared,
-    )
-
-
 @dataclass(frozen=True)
 class Prediction:
     update: Tensor  # in fp64
     rounded: Tensor  # the same update in fp32, from a gradient with the dtype's noise
+
+    def size(self, before: Tensor) -> float:
+        """The divisor of its error. Where no update is due, as at a rate of 0, the weight's norm serves."""
+        return max(self.update.norm().item() or before.norm().item(), LEAST_SIZE)
 
 
 class Replay:
@@ -133,16 +112,11 @@ class Replay:
         return scaled.to(self._dtype).double().where(scaled.abs() < largest, scaled) / scale
 
 
-def update_size(update: Tensor, before: Tensor) -> float:
-    """The divisor of an update's error. Where none is due, as at a rate of 0, the weight's norm serves."""
-    return max(update.norm().item() or before.norm().item(), LEAST_SIZE)
-
-
 def update_floor(recipe: Recipe, before: Tensor, prediction: Prediction, least: float) -> float:
     """The error of the rounded update, or what fp32 costs any correct optimizer if that is more."""
     if not prediction.update.any():
         return FP32_ROUNDING
-    size = update_size(prediction.update, before)
+    size = prediction.size(before)
     of_master = FP32_ROUNDING * before.norm().item() / size
     # A kernel that is given the betas in fp32 gets 1 - beta only this accurately.
     of_betas = FP32_ROUNDING / (1 - max(recipe.betas)) if _is_adam(recipe) else 0.0

@@ -7,7 +7,7 @@ Other saved tensors and each finished gradient go to the host, and to disk beyon
 import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -40,15 +40,11 @@ class _Read(torch.autograd.Function):
         return None, None, None
 
 
-def _unwatched(method: Callable[..., Any]) -> Callable[..., Any]:
+@contextmanager
+def _unwatched() -> Iterator[None]:
     """Suspends `StayInFloat64`, which would make safetensors read fp32 bytes as fp64."""
-
-    @functools.wraps(method)
-    def run(*arguments: Any) -> Any:
-        with torch._C.DisableTorchFunction():
-            return method(*arguments)
-
-    return run
+    with torch._C.DisableTorchFunction():
+        yield
 
 
 class StreamedWeights:
@@ -88,19 +84,13 @@ class StreamedWeights:
         self._wide, self._loss_scale, self._summed_wide = torch.float64, 1.0, set[str]()
 
     def weight(self, name: str) -> Tensor:
-        return (
-            self.masters[name].to(self._source.dtype_of(name))
-            if name in self.masters
-            else self._source.read(name)
-        )
+        return self._source.with_masters(self.masters, name)
 
     def set(self, masters: Mapping[str, Tensor]) -> None:
         self.masters |= masters
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack()):
-            yield
+    def running(self) -> AbstractContextManager[Any]:
+        return torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack())
 
     def start_gradients(self, wide: torch.dtype, loss_scale: float, summed_wide: Collection[str]) -> None:
         self._wide, self._loss_scale, self._summed_wide, self._sums = wide, loss_scale, set(summed_wide), {}
@@ -122,11 +112,11 @@ class StreamedWeights:
             gradients[name] = total if self._loss_scale == 1 else total.mul_(1 / self._loss_scale)
         return gradients
 
-    @_unwatched
+    @_unwatched()
     def _read(self, name: str) -> Tensor:
         return self.weight(name).to(self._device, self._dtype_of(name), copy=name in self.masters)
 
-    @_unwatched
+    @_unwatched()
     def _load(self, slots: list[_Slot]) -> None:
         for owner, key, name in slots:
             read = functools.partial(self._read, name)
@@ -137,7 +127,7 @@ class StreamedWeights:
                 weight = read()
             owner._parameters[key], self._loaded[weight.untyped_storage().data_ptr()] = weight, name
 
-    @_unwatched
+    @_unwatched()
     def _unload(self, slots: list[_Slot]) -> None:
         for owner, key, name in slots:
             if not (weight := owner._parameters[key]).is_meta:
@@ -147,7 +137,7 @@ class StreamedWeights:
                 torch.empty_like(weight, dtype=self._dtype_of(name), device="meta"), False
             )
 
-    @_unwatched
+    @_unwatched()
     def _pack(self, tensor: Tensor) -> Callable[[], Tensor]:
         if tensor.numel() and (name := self._loaded.get(tensor.untyped_storage().data_ptr())):
             view = tensor.shape, tensor.stride(), tensor.storage_offset()
@@ -189,9 +179,7 @@ def _units(module: nn.Module, blocks: nn.Module) -> Iterator[tuple[nn.Module, li
 
     Code inside one may use any of its weights directly, without calling the module that holds it.
     """
-    if not isinstance(module, nn.ModuleList | nn.ModuleDict) and not any(
-        inner is blocks for inner in module.modules()
-    ):
+    if not isinstance(module, nn.ModuleList | nn.ModuleDict) and blocks not in module.modules():
         yield module, list(module.modules())
         return
     yield module, [module]

@@ -49,17 +49,17 @@ class Reference:
         ((_, piece),) = self.truth[phase].pieces(kind, name)
         return piece.tensor
 
+    def gradients(self, phase: str) -> dict[str, Tensor]:
+        return {name: self.tensor(phase, Kind.GRAD, name) for name in self.truth[phase].names(Kind.GRAD)}
+
     def gradient_floors(self, phase: str) -> dict[str, Errors]:
         names = self.truth[phase].names(Kind.GRAD)
         return {name: self.floors[floor_key(phase, Kind.GRAD, name)] for name in names}
 
     def kink_effects(self, phase: str) -> list[dict[str, Tensor]]:
         """What the true gradient gains if a value that lies on a kink is taken to be on its other side."""
-        phases = itertools.takewhile(
-            self.truth.__contains__, (kink_phase(phase, i) for i in itertools.count())
-        )
-        names = self.truth[phase].names(Kind.GRAD)
-        return [{name: self.tensor(kink, Kind.GRAD, name) for name in names} for kink in phases]
+        phases = (kink_phase(phase, number) for number in itertools.count())
+        return [self.gradients(kink) for kink in itertools.takewhile(self.truth.__contains__, phases)]
 
     def routing(self, phase: str) -> Routing:
         return {

@@ -1,7 +1,5 @@
 """A user's own loss, as a function of the labelled tokens' log-probabilities."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 
@@ -13,14 +11,10 @@ from runners.models.training.token_weights import microbatch_tokens
 from runners.objective import Scored
 
 
-@dataclass(frozen=True)
-class Linearised:
-    loss: float
-    weights: Tensor  # for each token, the derivative of the loss by its cross entropy
-
-
-def linearise(spec: ReferenceSpec, batch: Batch, losses: Tensor, initial_losses: Tensor) -> Linearised:
-    """Given each token's cross entropy now, and before training."""
+def linearise(
+    spec: ReferenceSpec, batch: Batch, losses: Tensor, initial_losses: Tensor
+) -> tuple[float, Tensor]:
+    """The loss, and its derivative by each token's cross entropy. `initial_losses` precede training."""
     name = spec.objective.function
     assert name
     extend_path(spec.plugin_paths, [name])
@@ -46,4 +40,4 @@ def linearise(spec: ReferenceSpec, batch: Batch, losses: Tensor, initial_losses:
         (weights,) = torch.autograd.grad(loss, losses)
     except Exception as error:
         raise UsageError(f"objective: {name} gave no loss to differentiate: {summarize(error)}") from error
-    return Linearised(loss.item(), weights)
+    return loss.item(), weights

@@ -72,15 +72,13 @@ def _results(
     return unmeasured([check for check in cell.runnable if holds(CHECK_SPECS[check])], status, reason)
 
 
-def _needs_all_steps(spec: CheckSpec) -> bool:
-    return not spec.records.keys().isdisjoint({EVERY_STEP, TRAINED})
-
-
 def _absent(cell: Cell, held: HeldModel, steps: Steps) -> Iterator[CheckResult]:
     """The checks of what the script did not do."""
     if len(steps) < cell.num_steps:
         reason = f"the script exited early, after step {len(steps)}; give it more data, or lower steps="
-        yield from _results(cell, _needs_all_steps, Status.ERROR, reason)
+        yield from _results(
+            cell, lambda spec: spec.records.keys() & {EVERY_STEP, TRAINED}, Status.ERROR, reason
+        )
     if not all(rank.has_logits for rank in steps[0].ranks):
         reason = "the script's loss is fused, and makes no logits"
         yield from _results(cell, lambda spec: spec.name == "logits", Status.UNSUPPORTED, reason)

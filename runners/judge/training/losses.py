@@ -67,7 +67,9 @@ def _without_later_divisor(evidence: Evidence, number: int, pieces: RankPieces) 
     """
     first, reference = evidence.ranks(FIRST_STEP), evidence.reference
     off_by = _mean(first.pieces(Kind.LOSS)) / (reference.tensor(FIRST_STEP, Kind.LOSS).item() or math.nan)
-    later = off_by / _first_gradient_scale(evidence) if abs(off_by - 1) > _NEAR else 1.0
+    later = (
+        off_by / gradient_scale(first, reference.gradients(FIRST_STEP)) if abs(off_by - 1) > _NEAR else 1.0
+    )
     factors = _divisors(evidence, 0)
     # A count comes first, where it is as near as a loss scale.
     name = min(factors, key=lambda name: max(abs(later / factors[name] - 1), 0.02))
@@ -78,11 +80,6 @@ def _without_later_divisor(evidence: Evidence, number: int, pieces: RankPieces) 
 def _divisors(evidence: Evidence, number: int) -> dict[str, float]:
     scales = {f"a loss scale of {scale:g}": scale for scale in STATIC_SCALES}
     return usual_factors(evidence.cell, evidence.steps[number].batch) | scales
-
-
-def _first_gradient_scale(evidence: Evidence) -> float:
-    truth = {name: evidence.reference.tensor(FIRST_STEP, Kind.GRAD, name) for name in evidence.source.trained}
-    return gradient_scale(evidence.ranks(FIRST_STEP), truth)
 
 
 def _mean(pieces: RankPieces) -> float:
@@ -96,11 +93,8 @@ def _own_token_losses(evidence: Evidence) -> Tensor | None:
         own = assemble(evidence.ranks(FIRST_STEP).pieces(Kind.TOKEN_LOSS), (batch.num_tokens, 1))
     except Malformed:
         return None
-    return (
-        own.values[:, 0]
-        if own.copies[batch.labelled].all() and not evidence.cell.objective.balances
-        else None
-    )
+    is_all_of_it = own.copies[batch.labelled].all() and not evidence.cell.objective.balances
+    return own.values[:, 0] if is_all_of_it else None
 
 
 def _other_mean(evidence: Evidence, value: float) -> Iterator[str]:

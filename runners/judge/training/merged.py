@@ -52,10 +52,8 @@ def compare_merged(evidence: Evidence, comparer: Comparer, masters: Weights) -> 
     findings = _compare_layers(evidence, comparer, masters, merged)
     if not failures(findings):
         findings += _compare_logits(evidence, comparer, masters, merged)
-    is_at_tie = tie and any(
-        finding.where in (*tie, evidence.traits.anatomy.head) for finding in failures(findings)
-    )
-    if tie and is_at_tie and merged[tie[0]].equal(merged[tie[1]]):
+    wrong = {finding.where for finding in failures(findings)}
+    if tie and wrong & {*tie, evidence.traits.anatomy.head} and merged[tie[0]].equal(merged[tie[1]]):
         cause = (
             f"the merged model ties {tie[1]} to {tie[0]}, and one tied weight cannot hold what the adapter "
             "does to each. Give the head its own weight before the merge"
@@ -141,10 +139,8 @@ def _without_adapter(cell: Cell, merged: Weights) -> Cell:
     """The cell of the merged model. transformers leaves weights untied that a checkpoint stores apart."""
     described, model = cell.model.traits.parameters, cell.model.but(adapter=None)
     first_names = {alias: name for alias, name in described.first_names.items() if alias in merged}
-    if all(
-        merged[alias] is merged[name] or merged[alias].equal(merged[name])
-        for alias, name in first_names.items()
-    ):
+    pairs = ((merged[alias], merged[name]) for alias, name in first_names.items())
+    if all(one is other or one.equal(other) for one, other in pairs):
         parameters = {name: described[name] for name in first_names.values()}
     else:
         model = model.but(config=model.config | {"tie_word_embeddings": False})

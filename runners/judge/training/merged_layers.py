@@ -4,6 +4,7 @@ The logits see only the rows and the experts that the batch reaches, and in 16 b
 """
 
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -25,7 +26,7 @@ _COPY = ".modules_to_save.default."
 class UnmergedLayers:
     def __init__(self, model: Model, source: Source, masters: Mapping[str, Tensor]) -> None:
         assert model.adapter
-        self._source, self._masters = source, masters
+        self._source, self._weight = source, partial(source.with_masters, masters)
         self._model = build_empty(
             load_config(model), model.trust_remote_code, dtype=source.dtype, **EAGER_KERNELS
         ).eval()
@@ -54,37 +55,23 @@ class UnmergedLayers:
             layer = self._model.get_submodule(path)
             if isinstance(layer, lora.Linear | lora.Embedding):
                 base = layer.get_base_layer()
-                inputs = _probes(layer, is_bias=values.ndim == 1).to(self._input_dtype(base, name))
+                inputs = _probes(layer, values.ndim == 1, self._source.dtype_of(self._source.canonical[name]))
                 own = {key: merged[f"{path}.{key}"] for key, _ in base.named_parameters()}
                 unmerged = {
                     key: self._weight(self._names[f"{path}.{key}"]) for key, _ in layer.named_parameters()
                 }
-                yield (
-                    name,
-                    _exact(base, own, inputs),
-                    _exact(layer, unmerged, inputs),
-                    functional_call(layer, unmerged, inputs),
-                )
-
-    def _input_dtype(self, base: nn.Module, name: str) -> torch.dtype:
-        if isinstance(base, nn.Embedding):
-            return torch.int64
-        return self._source.dtype_of(self._source.canonical[name])
-
-    def _weight(self, name: str) -> Tensor:
-        if name in self._masters:
-            return self._masters[name].to(self._source.dtype_of(name))
-        return self._source.read(name)
+                outputs, truth = _exact(base, own, inputs), _exact(layer, unmerged, inputs)
+                yield name, outputs, truth, functional_call(layer, unmerged, inputs)
 
 
-def _probes(layer: Any, is_bias: bool) -> Tensor:
+def _probes(layer: Any, is_bias: bool, dtype: torch.dtype) -> Tensor:
     """Random inputs, or tokens. An input of zeros gives the bias."""
     generator = torch.Generator().manual_seed(0)
     if isinstance(layer.get_base_layer(), nn.Embedding):
         return torch.randperm(layer.in_features, generator=generator)[:_MOST_TOKENS]
     if is_bias:
-        return torch.zeros(1, layer.in_features)
-    return torch.randn(_NUM_PROBES, layer.in_features, generator=generator)
+        return torch.zeros(1, layer.in_features, dtype=dtype)
+    return torch.randn(_NUM_PROBES, layer.in_features, generator=generator).to(dtype)
 
 
 def _exact(layer: nn.Module, weights: Mapping[str, Tensor], inputs: Tensor) -> Tensor:

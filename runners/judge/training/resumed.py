@@ -35,10 +35,7 @@ def fresh_step(
 
 
 def resumed_steps(
-    evidence: Evidence,
-    comparer: Comparer,
-    reloaded: Trace,
-    reference_for: Callable[[Step], Reference],
+    evidence: Evidence, comparer: Comparer, reloaded: Trace, reference_for: Callable[[Step], Reference]
 ) -> list[Finding]:
     """After a load with the optimizer's state, the steps are those of the run that was not interrupted."""
     cell = evidence.cell
@@ -52,7 +49,8 @@ def resumed_steps(
         if missing := [name for name in evidence.source.trained if name not in unbroken.after]:
             return [broken(missing[0], "the run that saved did not report all of its master")]
         noun = f"update of {step_phase(cell.num_steps + number)}"
-        if resumed.reports_gradients and unbroken.gradients.keys() >= _reached(comparer):
+        reached = (name for name, truth in comparer.reference.gradients(FIRST_STEP).items() if truth.any())
+        if resumed.reports_gradients and all(name in unbroken.gradients for name in reached):
             if number:
                 comparer.reference = reference_for(resumed)
             findings += [*_gradients(comparer, resumed, unbroken), *_norm(comparer, resumed, unbroken)]
@@ -65,13 +63,6 @@ def resumed_steps(
     if not any(reloaded.step(phase).rate for phase in phases):
         evidence.not_witnessed("the reloaded optimizer's state", "the schedule's rate is 0 after the load")
     return findings
-
-
-def _reached(comparer: Comparer) -> set[str]:
-    """The parameters that the loss depends on."""
-    reference = comparer.reference
-    names = reference.truth[FIRST_STEP].names(Kind.GRAD)
-    return {name for name in names if reference.tensor(FIRST_STEP, Kind.GRAD, name).any()}
 
 
 def _replay_training(evidence: Evidence) -> tuple[Replay, Mapping[str, Tensor]]:

@@ -60,10 +60,8 @@ def stale_weights(
             kinds[parameters[name].local_name.removesuffix(".weight").removesuffix(".bias")].add(name)
         by_kind = [search.guess(f"the weights of {kind}", names) for kind, names in kinds.items()]
         within = {module: names for module, names in modules.items() if names < _best(by_kind).members}
-        guesses += [
-            *by_kind,
-            *(search.guess(f"the weights of {module}", names) for module, names in within.items()),
-        ]
+        guesses += by_kind
+        guesses += [search.guess(f"the weights of {module}", names) for module, names in within.items()]
     best = _best(guesses)
     if best.match < _MATCHES:
         return None

@@ -5,6 +5,7 @@ So the rounding of one step does not count against the next, and all steps have 
 
 import math
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -18,14 +19,7 @@ from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, failures
 from runners.judge.floors.distances import parameter_errors
 from runners.judge.floors.parameter_floors import ParameterFloor, ParameterFloors
-from runners.judge.reference.optimizer import (
-    Prediction,
-    Replay,
-    clip_factor,
-    total_norm,
-    update_floor,
-    update_size,
-)
+from runners.judge.reference.optimizer import Prediction, Replay, clip_factor, total_norm, update_floor
 from runners.judge.training.decay import Decay, with_decay_findings
 from runners.observe import spill
 from runners.observe.pieces import Kind
@@ -66,10 +60,8 @@ class Step:
         """Leaves out a tensor that does not assemble. Its comparison reports why."""
         tensors = {}
         for name in self.before:
-            try:
+            with suppress(Malformed):
                 tensors[name] = self.evidence.in_fp32(self.recording, kind, name)
-            except Malformed:
-                continue
         return tensors
 
     @cached_property
@@ -98,6 +90,17 @@ class Step:
         values = self.evidence.parameter(self.recording, Kind.MASTER, name, wanted).values
         return spill.elementwise(torch.sub, values, before)
 
+    def left_out(self) -> Iterator[Finding]:
+        what = "no optimizer holds the parameter; if it is not meant to train, list it in `frozen`"
+        if self.recipes is not None:
+            yield from (broken(name, what) for name in self.before if name not in self.recipes)
+
+    def missing_masters(self, phase: str) -> Iterator[Finding]:
+        """For ranks that record each master in the dtype that the optimizer holds it in."""
+        for name in self.before:
+            if any(piece.tensor.itemsize < 4 for _, piece in self.recording.pieces(Kind.MASTER, name)):
+                yield broken(name, f"its update of {phase}: {_NO_MASTER}")
+
 
 @dataclass(frozen=True)
 class StandIn:
@@ -110,12 +113,8 @@ class StandIn:
     @classmethod
     def of(cls, comparer: Comparer, phase: str) -> "StandIn":
         reference = comparer.reference
-        errors = reference.gradient_floors(phase)
-        return cls(
-            {name: reference.tensor(phase, Kind.GRAD, name) for name in errors},
-            reference.rounded_gradients,
-            ParameterFloors(comparer.parameters, errors, comparer.least_floor),
-        )
+        floors = ParameterFloors(comparer.parameters, reference.gradient_floors(phase), comparer.least_floor)
+        return cls(reference.gradients(phase), reference.rounded_gradients, floors)
 
 
 def compare_updates(
@@ -128,7 +127,7 @@ def compare_updates(
     cell, updates = step.evidence.cell, ParameterComparer(comparer, noun)
     for name, prediction in predictions:
         recipe = step.recipe(name) or cell.recipe
-        expected, size = prediction.update, update_size(prediction.update, step.before[name])
+        expected, size = prediction.update, prediction.size(step.before[name])
         floor = ParameterFloor(update_floor(recipe, step.before[name], prediction, comparer.least_floor))
         if stand_in:
             scale_error = parameter_errors(prediction.rounded, expected, size).scale_error
@@ -160,19 +159,6 @@ def compare_updates(
     ]
 
 
-def left_out(step: Step) -> Iterator[Finding]:
-    what = "no optimizer holds the parameter; if it is not meant to train, list it in `frozen`"
-    if step.recipes is not None:
-        yield from (broken(name, what) for name in step.before if name not in step.recipes)
-
-
-def missing_masters(step: Step, phase: str) -> Iterator[Finding]:
-    """For ranks that record each master in the dtype that the optimizer holds it in."""
-    for name in step.before:
-        if any(piece.tensor.itemsize < 4 for _, piece in step.recording.pieces(Kind.MASTER, name)):
-            yield broken(name, f"its update of {phase}: {_NO_MASTER}")
-
-
 def _has_lost_precision(before: Tensor, update: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Whether the master moved only to values of the 16-bit dtype, where it should lie between them."""
     if dtype == torch.float32 or not update.any():
@@ -189,7 +175,7 @@ def _has_lost_precision(before: Tensor, update: Tensor, expected: Tensor, dtype:
 
 def compare_clip(comparer: Comparer, step: Step, phase: str) -> Iterator[Finding]:
     """Judges the clip by itself: with a small eps, Adam's update hardly shows whether there was one."""
-    applied = step.traced.applied_clip_factors
+    applied = [rank.applied_clip_factor for rank in step.traced.ranks if rank.applied_clip_factor is not None]
     if step.clip >= NO_CLIP:
         return
     if applied:

@@ -50,10 +50,6 @@ def movement(before: Mapping[str, Tensor], after: Mapping[str, Tensor], step: Tr
     return sorted(shares)[3 * len(shares) // 4] if shares else 0.0
 
 
-def _distance(one: Tensor, other: Tensor) -> float:
-    return spill.each_part(torch.dist, one, other).norm().item()
-
-
 def stronger_run(
     evidence: Evidence,
     comparer: Comparer,
@@ -123,9 +119,8 @@ def _excess_of(evidence: Evidence, comparer: Comparer, older: Mapping[str, Tenso
     phase, reference = step_phase(number), comparer.reference
     stale = gradient_at(evidence, older, evidence.steps[number].batch, reference.routing(phase))
     truth = {name: reference.tensor(phase, Kind.GRAD, name) for name in stale}
-    error = math.hypot(*(_distance(stale[name], truth[name]) for name in stale)) / (
-        total_norm(truth) or math.inf
-    )
+    distances = (spill.each_part(torch.dist, stale[name], truth[name]).norm().item() for name in stale)
+    error = math.hypot(*distances) / (total_norm(truth) or math.inf)
     floor = max(reference.floors[floor_key(phase, Kind.GRAD_NORM)].rms, comparer.least_floor)
     return error / floor / comparer.limits.parameter
 

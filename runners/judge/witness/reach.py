@@ -17,9 +17,8 @@ def num_positions(evidence: Evidence) -> int | None:
     if FORWARD in recorded:
         lengths.append(_longest(evidence.forward_batch))
     if DECODE in recorded:
-        lengths.append(
-            max(map(len, make_request(evidence.cell, evidence.batch).prompts)) + evidence.cell.new_tokens - 1
-        )
+        prompts = make_request(evidence.cell, evidence.batch).prompts
+        lengths.append(max(map(len, prompts)) + evidence.cell.new_tokens - 1)
     return max(lengths) or None
 
 

@@ -57,12 +57,9 @@ def dtype_contradictions(
 ) -> Iterator[Finding]:
     dtype, is_seen, parameters = evidence.cell.dtype, False, evidence.traits.parameters
     # An adapter may compute in fp32. It trains and the weights beside it do not, so it has more products.
-    adapter = sum(math.prod(parameters[name].shape) for name in parameters.with_role(Role.ADAPTER))
-    in_blocks = sum(
-        math.prod(parameter.shape)
-        for parameter in parameters.parameters.values()
-        if parameter.layer is not None
-    )
+    sizes = {name: math.prod(shape) for name, shape in parameters.shapes.items()}
+    adapter = sum(sizes[name] for name in parameters.with_role(Role.ADAPTER))
+    in_blocks = sum(size for name, size in sizes.items() if parameters[name].layer is not None)
     least_share = 0.5 * max(1, in_blocks - adapter) / (in_blocks + adapter)
     for who, work in works:
         # A head in fp32 is common and harmless, so it counts only if it cannot be told from the blocks.

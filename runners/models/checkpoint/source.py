@@ -107,6 +107,10 @@ class Source:
         self.fill(Piece(name, values, tuple(start)))
         return values
 
+    def with_masters(self, masters: Mapping[str, Tensor], name: str) -> Tensor:
+        """A weight in its dtype: from its master if it has one, and else from the checkpoint."""
+        return masters[name].to(self.dtype_of(name)) if name in masters else self.read(name)
+
     @torch.no_grad()
     def fill(self, piece: Piece) -> None:
         """Overwrite the piece's tensor with its part of the checkpoint."""

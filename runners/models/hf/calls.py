@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from runners.cell import Cell
+from runners.jobs.reference import ReferenceSpec
 from runners.models.batch import IGNORED, Microbatch
 from runners.traits import LossCall
 
 
-def autocast(cell: Cell, device: torch.device) -> AbstractContextManager[Any]:
+def autocast(cell: Cell | ReferenceSpec, device: torch.device) -> AbstractContextManager[Any]:
     if not cell.autocasts:
         return nullcontext()
     return torch.autocast(device.type, getattr(torch, cell.dtype.torch_name))

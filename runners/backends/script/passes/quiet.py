@@ -9,15 +9,12 @@ def turn_off_noise(model: nn.Module) -> bool:
     """Returns whether any was on."""
     was_on = False
     for owner in (model.config, *model.modules()):
+        is_dropout = "Dropout" in type(owner).__name__
         for name, value in list(vars(owner).items()):
-            is_rate = is_noise(name) or name == "neftune_noise_alpha" or (name == "p" and _drops(owner))
+            is_rate = is_noise(name) or name == "neftune_noise_alpha" or (name == "p" and is_dropout)
             if is_rate and isinstance(value, float) and value:
                 setattr(owner, name, 0.0)
                 was_on = True
         if isinstance(owner, nn.Embedding):
             owner.padding_idx = None  # as in the truth, the pad token's row gets its gradient
     return was_on
-
-
-def _drops(module: object) -> bool:
-    return "Dropout" in type(module).__name__

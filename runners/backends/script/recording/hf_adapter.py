@@ -98,15 +98,12 @@ class HfTrainedModel:
             isinstance(parameter, DTensor) and not all(place.is_replicate() for place in parameter.placements)
             for parameter in parameters.values()
         )
+        dtypes = {name: self._dtype(name, parameter) for name, parameter in parameters.items()}
         return HeldModel(
             adapter=config,
             adapter_shapes=added,
             trained=[name for name, parameter in parameters.items() if parameter.requires_grad],
-            in_fp32=[
-                name
-                for name, parameter in parameters.items()
-                if self._dtype(name, parameter) == torch.float32
-            ],
+            in_fp32=[name for name, dtype in dtypes.items() if dtype == torch.float32],
             autocasts=autocasts,
             zero_stage=(3 if is_sharded else 0) if stepper.zero_stage is None else stepper.zero_stage,
         )
@@ -128,9 +125,8 @@ class HfTrainedModel:
     def weights(self, stepper: Stepper) -> Iterator[Piece]:
         for name, parameter in self.parameters.items():
             dtype = self._dtype(name, parameter)
-            yield from (
-                replace(piece, tensor=piece.tensor.to(dtype)) for piece in stepper.weight(name, parameter)
-            )
+            for piece in stepper.weight(name, parameter):
+                yield replace(piece, tensor=piece.tensor.to(dtype))
         for name, buffer in self.model.named_buffers():
             if unwrapped(name) in self._described.buffers:
                 yield Piece(unwrapped(name), buffer)

@@ -14,7 +14,6 @@ from runners.backends.script.recording.doubts import forward_doubts, training_do
 from runners.backends.script.recording.merging import calls_merge
 from runners.backends.script.recording.optimizers import read_recipe, rounds_its_updates
 from runners.backends.script.recording.step_loss import StepLoss
-from runners.backends.script.recording.trainer_settings import TrainerSettings
 from runners.backends.script.steps.stepping import Clipping, Stepper
 from runners.backends.script.wrapping import ours
 from runners.declared import phases
@@ -62,13 +61,13 @@ class Recorder:
         self._adapter = adapter
         self._on_step = on_step
         self.watch = PassWatch(job.cell.model.traits, adapter, self._before_pass)
-        self.trainer = TrainerSettings()
+        self.balancing_coefficient: float | None = None  # TRL's, in place of that of the model's config
         self.trace = TraceWriter(job.folder, rank, RankTrace(layout=job.cell.layout))
         self._rates = RaisedRates(job.cell.recipe)
         self.loss = StepLoss()
         self._skipped_scales: list[float] = []
         self._num_dropped_nan_passes = self._num_dropped_batches = 0
-        self.num_idle_updates = self.num_idle_passes = 0
+        self.num_idle_passes = 0
         self.model: TrainedModel | None = None
         self._open: _OpenStep | None = None
         self._counting: ExitStack | None = None
@@ -104,13 +103,9 @@ class Recorder:
 
     @ours
     def before_update(self, stepper: Stepper) -> bool:
-        passes = (
-            self._open.passes
-            if self._open
-            else [forward for forward in self.watch.passes if forward.is_trained]
-        )
+        trained = [forward for forward in self.watch.passes if forward.is_trained]
+        passes = self._open.passes if self._open else trained
         if not passes:
-            self.num_idle_updates += 1
             return False
         if len({id(forward.model) for forward in passes}) > 1:
             raise CannotFollow("a script that trains several models")
@@ -229,7 +224,7 @@ class Recorder:
         self._on_step()
 
     def _describe_step(self, step: _OpenStep, shape: LossShape, has_whole_gradient: bool) -> RankStep:
-        passes, coefficient = step.passes, self.trainer.balancing_coefficient
+        passes, coefficient = step.passes, self.balancing_coefficient
         if coefficient is None:
             coefficient = getattr(passes[0].model.config, "router_aux_loss_coef", None) or 0.0
         return RankStep(

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-_ROUNDING = {2: 1e-2, 4: 1e-5}  # of a gradient's norm, by the bytes of its dtype
-
 
 @dataclass(frozen=True)
 class Outline:
@@ -15,13 +13,13 @@ class Outline:
 
     norm: float
     peak: float
-    rounding: float
+    rounding: float  # of its norm
 
     @classmethod
     def of(cls, local: Tensor, divisor: float = 1.0) -> "Outline":
         peak = local.abs().max().item() if local.numel() else 0.0
         return cls(
-            local.double().norm().item() / divisor, peak / divisor, _ROUNDING.get(local.itemsize, 1e-5)
+            local.double().norm().item() / divisor, peak / divisor, 1e-2 if local.itemsize == 2 else 1e-5
         )
 
 

@@ -31,12 +31,7 @@ def watch_deepspeed(listener: Listener, plain: TorchSteps) -> None:
     # Under DeepSpeed this does nothing, so a threshold that the engine's config lacks is never applied.
     @around("clip_grad_norm_", Accelerator)
     def watch_accelerates_clip(
-        original: Callable[..., Any],
-        accelerator: Any,
-        parameters: Any,
-        max_norm: float,
-        *rest: Any,
-        **more: Any,
+        original: Any, accelerator: Any, parameters: Any, max_norm: float, *rest: Any, **more: Any
     ) -> Any:
         if accelerator.state.deepspeed_plugin and max_norm != float("inf"):
             plain.clipping.threshold = float(max_norm) * plain.clip_factor

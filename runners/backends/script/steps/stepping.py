@@ -13,9 +13,7 @@ from runners.observe.pieces import Piece
 class Clipping:
     threshold: float | None = None  # the one that the script asked for
     norm: float | None = None  # as the script's clip computed it, after the last backward pass
-    applied_factor: float | None = (
-        None  # the share of the gradient that reached the optimizer, if that was seen
-    )
+    applied_factor: float | None = None  # the share of the gradient that was seen to reach the optimizer
     obstacle: str | None = None  # a way of clipping that the truth cannot follow
     rescaled: float | None = None  # the factor that the script's own code put on all gradients
     is_clamped: bool = False  # its own code clipped them by value

@@ -66,7 +66,8 @@ class TorchSteps:
 
     @ours
     def _see_clip(self, parameters: list[Tensor], threshold: float, total_norm: Tensor) -> None:
-        clipping, norm = self.clipping, float(_whole(total_norm))
+        clipping = self.clipping
+        norm = float(total_norm.full_tensor() if isinstance(total_norm, DTensor) else total_norm)
         if self._norm_type != 2:
             clipping.obstacle = f"a clip by the {self._norm_type:g}-norm"
         is_repeat = all(
@@ -151,16 +152,14 @@ class TorchSteps:
         """An fp32 tensor of the optimizer is the master of the first parameter that it rounds to."""
         known, direct = {*parameters, *self._masters.values()}, set(held)
         free = [parameter for parameter in parameters if parameter.requires_grad and parameter not in direct]
-        for tensor in (
-            candidate for candidate in held if candidate not in known and candidate.dtype == torch.float32
-        ):
-            candidates = (
-                parameter
-                for parameter in free
-                if parameter not in self._masters and parameter.shape == tensor.shape
-            )
-            for parameter in candidates:
-                if _local(tensor).to(parameter.device, parameter.dtype).equal(_local(parameter)):
+        for tensor in held:
+            if tensor in known or tensor.dtype != torch.float32:
+                continue
+            for parameter in free:
+                may_match = parameter not in self._masters and parameter.shape == tensor.shape
+                if may_match and _local(tensor).to(parameter.device, parameter.dtype).equal(
+                    _local(parameter)
+                ):
                     self._masters[parameter] = tensor
                     break
 
@@ -197,10 +196,6 @@ class TorchSteps:
 
 def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
     return [parameters] if isinstance(parameters, Tensor) else list(parameters)
-
-
-def _whole(tensor: Any) -> Any:
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def _local(tensor: Any) -> Tensor:
