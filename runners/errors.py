@@ -2,7 +2,7 @@
 
 import difflib
 import errno
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 
@@ -36,6 +36,11 @@ def summarize(error: BaseException) -> str:
     if getattr(error, "errno", None) == errno.ENOSPC or "No space left" in text:
         return f"the disk is full: {text}"
     return f"{type(error).__name__}: {text}"
+
+
+def first_few(names: Sequence[str], limit: int) -> str:
+    """As in "a, b and 3 more"."""
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if names[limit:] else "")
 
 
 def unknown(what: str, name: str, choices: Iterable[str], hint: str = "") -> UsageError:

@@ -8,6 +8,7 @@ from typing import Literal
 
 from runners.base.records import Record
 from runners.confinement.places import WRITABLE
+from runners.errors import first_few
 
 _FIX = f"Point it at {{scratch}}. If tests may change it, as a cache, set {WRITABLE} to its folder"
 _LOG_TAIL_BYTES = 1 << 14
@@ -79,7 +80,7 @@ def _read(folder: Path) -> list[Event]:
 
 def _paths(events: list[Event], kind: Literal["refused", "moved"]) -> str:
     paths = list(dict.fromkeys(event.path for event in events if event.kind == kind))
-    return f"{paths[0]} and {len(paths) - 1} more" if len(paths) > 2 else " and ".join(paths)
+    return first_few(paths, 1) if len(paths) > 2 else " and ".join(paths)
 
 
 def _chain(error: BaseException | None) -> Iterator[BaseException]:

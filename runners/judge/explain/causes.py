@@ -10,6 +10,7 @@ from torch import Tensor
 
 from runners.declared.check_specs import CheckSpec
 from runners.declared.phases import FIRST_STEP, FORWARD, step_phase
+from runners.errors import first_few
 from runners.judge.assemble import Malformed, assemble
 from runners.judge.compare.activations import Comparer
 from runners.judge.compare.factors import name_factor
@@ -54,7 +55,7 @@ def gradient_cause(
     except Malformed:
         return None
     if differing and cell.layout.dp > 1:
-        which = f"{differing[0]}" + (f" and {len(differing) - 1} more" if differing[1:] else "")
+        which = first_few(differing, 1)
         return f"the gradient is not reduced across the ranks, each of which keeps its own for {which}"
     if not own:
         return None

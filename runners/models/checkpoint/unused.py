@@ -2,19 +2,17 @@
 
 from collections.abc import Iterator
 
+from runners.errors import first_few
 from runners.models.checkpoint.source import Source
 from runners.notes import Note, not_tested
 
 # Older releases of transformers saved these constants, which the model computes for itself.
 _CONSTANTS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias")
-_NAMED = 3
 
 
 def unused_tensor_notes(name: str, source: Source) -> Iterator[Note]:
     if unused := sorted(key for key in source.unused if not key.endswith(_CONSTANTS)):
-        keys = ", ".join(unused[:_NAMED])
-        if len(unused) > _NAMED:
-            keys += f" and {len(unused) - _NAMED} more"
+        keys = first_few(unused, 3)
         yield not_tested(f"{name} stores tensors that its config does not use, so none was tested: {keys}.")
     if source.folder:
         for path in sorted(source.folder.glob("adapter_model.*")):

@@ -57,13 +57,13 @@ class WholeModel:
         dist.all_gather_object(shapes, mine)
         tp_rank = dist.get_rank() % self.setup.layout.tp
         earlier_peers = shapes[dist.get_rank() - tp_rank :][:tp_rank]
-        offsets = {}
-        for name, shape in mine.items():
-            offsets[name] = tuple(
+        return {
+            name: tuple(
                 sum(peer[name][dim] for peer in earlier_peers) if shape[dim] != size else 0
                 for dim, size in enumerate(self.setup.source.shapes.get(name, shape))
             )
-        return offsets
+            for name, shape in mine.items()
+        }
 
     def _pieces(self, read: Reader) -> Iterator[Piece]:
         for name, parameter in named_parameters(self.setup, self.model):

@@ -20,6 +20,7 @@ from runners.backends.megatron.checkpoint.saved_config import SavedConfig, read_
 from runners.backends.megatron.model.config import ACTIVATION_FUNCTIONS, sort_options, transformer_config
 from runners.backends.megatron.model.parameter_map import checkpoint_metadata, model_state, unfused_key
 from runners.backends.protocol import Setup
+from runners.errors import first_few
 from runners.notes import not_tested
 
 _MODEL_KEYS = ("embedding.", "decoder.", "output_layer.")
@@ -175,6 +176,5 @@ def _plain_key(key: str) -> str:
     return unfused_key(re.sub(r"^((module|model)\.)+", "", key))
 
 
-def _listed(items: list[str], limit: int = 12) -> str:
-    rest = f" and {len(items) - limit} more" if len(items) > limit else ""
-    return ", ".join(item[:80] for item in items[:limit]) + rest
+def _listed(items: list[str]) -> str:
+    return first_few([item[:80] for item in items], 12)

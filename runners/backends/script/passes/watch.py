@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from runners.backends.script.adapter import ModelAdapter
 from runners.backends.script.passes.loss_gradient import Outputs, reaches_weights
-from runners.backends.script.passes.quiet import turn_off_noise
 from runners.backends.script.passes.rows import Inputs, kept_positions, shifted, targets_from_gradient
 from runners.backends.script.wrapping import ours
 from runners.models.batch import IGNORED
+from runners.models.hf.config import turn_off_noise
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps
