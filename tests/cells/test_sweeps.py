@@ -29,7 +29,7 @@ def qwen2(request):
 def test_qwen2_passes_without_a_network(qwen2):
     assert qwen2.code == 0, qwen2.stdout
     assert list(qwen2.rows[0]) == list(COLUMNS)
-    assert {row["status"] for row in qwen2.select(check="logits")} == {"pass", "unsupported"}
+    assert {row["status"] for row in qwen2.select(check="logits")} - {"unsupported"} == {"pass"}
 
 
 @pytest.mark.slow

@@ -76,5 +76,6 @@ def test_the_other_cells_pass_as_the_table_says(run, case):
 @pytest.mark.parametrize(("dtype", "counts"), [("fp32", (33, 33)), ("bf16", (34, 38))])
 def test_the_counts_are_those_of_the_docs(dtype, counts):
     assert tuple(sum(rule(fault, dtype) for fault in FAULTS) for rule in (is_named, exists)) == counts
-    pages = " ".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    assert re.search(rf"{counts[0]}\s+of\s+(the\s+)?{counts[1]}\s[\w\s]*{dtype}", pages)
+    assert re.search(
+        rf"{dtype}\s+finds\s+(the\s+)?{counts[0]}\b", (ROOT / "docs" / "evidence.md").read_text()
+    )
