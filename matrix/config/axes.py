@@ -63,7 +63,7 @@ class AxisResolver:
 
     def _backend(self, name: str) -> Backend:
         rows = self.rows(name)
-        backend = rows.first()
+        backend = rows.first_backend()
         check_command(backend, self.catalog.file("backend", rows.file.name))
         return backend
 

@@ -35,9 +35,8 @@ def rerun_arguments(cell: Cell, settings: Settings, config_dirs: Sequence[Path])
     checks = tuple(check for check in cell.checks if check != IDENTICAL)
     if checks != CHECKS:
         values["checks"] = checks
-    for key, value in settings.but(seed=cell.seed):
-        if key not in _NOT_REPEATED and value != _defaults()[key]:
-            values[key] = value
+    own = settings.but(seed=cell.seed)
+    values |= {key: value for key, value in own if key not in _NOT_REPEATED and value != _defaults()[key]}
     for precision, limits in settings.limits.items():
         values |= {f"limits.{precision}.{name}": f"{value:g}" for name, value in limits.items()}
     for check, tolerance in cell.tolerances.items():

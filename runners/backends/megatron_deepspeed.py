@@ -46,7 +46,7 @@ class MegatronLayers:
         model_config.start_megatron(setup, layout)
         options = model_config.sort_options(checked_layer_options(setup, model_options(setup)))
         self.config = model_config.transformer_config(setup, layout, options)
-        self.arguments = model_config.model_arguments(setup, layout, options)
+        self.arguments = model_config.gpt_model_arguments(setup, layout, options)
         self.details = {"layer_spec": "local", "attention": "DotProductAttention"}
         self._owned: dict[str, nn.Module] = {}
         has_rope = self.arguments["position_embedding_type"] == "rope"

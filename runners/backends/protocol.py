@@ -11,20 +11,49 @@ from torch import nn
 from transformers import PreTrainedConfig
 
 from runners.backends.hooks.patches import apply_patches
-from runners.backends.rank_notes import RankNotes
 from runners.base.import_path import resolve
 from runners.cell import Cell
 from runners.errors import UsageError
 from runners.generation import Generation, Request
 from runners.layout import Layout
 from runners.models.batch import IGNORED, Batch, Microbatch
-from runners.models.checkpoint.save import save_checkpoint
+from runners.models.checkpoint.pretrained import save_checkpoint
 from runners.models.checkpoint.source import Source
 from runners.models.training.token_weights import count_microbatches
 from runners.observe.pieces import Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import match_taps
 from runners.traits import Traits
+
+
+@dataclass
+class RankNotes:
+    """What a rank reports besides tensors: the hooks that it used, notes, and problems that it found."""
+
+    used_hooks: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
+    objections: dict[str, str] = field(default_factory=dict)  # the reason for each place that is wrong
+    doubts: list[str] = field(default_factory=list)  # why it may be another model; `weights` is `unjudged`
+    awaited_options: dict[str, str] = field(default_factory=dict)  # the error for each, if no rank reads it
+    read_options: set[str] = field(default_factory=set)
+    idle_options: dict[str, str] = field(default_factory=dict)  # the reason for each, of an `options_file`
+    fusions: list[str] = field(default_factory=list)  # those that are turned on
+    called_kernels: set[str] = field(default_factory=set)
+
+    @property
+    def unread_options(self) -> dict[str, str]:
+        return {name: error for name, error in self.awaited_options.items() if name not in self.read_options}
+
+    def note(self, text: str) -> None:
+        """Add a note that is shown in the report and does not affect the verdict."""
+        self.notes.append(text)
+
+    def object_to(self, where: str, what: str) -> None:
+        """Record that what was loaded is not the expected model.
+
+        This fails the first check that the cell runs, which is normally `weights`.
+        """
+        self.objections.setdefault(where, what)
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from runners.judge.scripts.script_loss import HOW_TO_DECLARE
 from runners.judge.training.losses import is_unseen_and_unexplained
 from runners.judge.witness.reach import has_nan_forward, num_positions, num_trained_positions
 from runners.judge.witness.setup import contradictions
-from runners.models.checkpoint.unused import unused_tensor_notes
+from runners.models.checkpoint.source import unused_tensor_notes
 from runners.models.hf.config import asks_for_noise
 from runners.models.inputs.long_row import LONG_ROW_FILE
 from runners.notes import not_tested

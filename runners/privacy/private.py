@@ -65,8 +65,7 @@ def keep(inner: Path, public: Path) -> None:
 
 def release(inner: Path) -> None:
     """Undoes `keep`."""
-    pointer = Path(os.fsdecode(_lock_of(inner).read_bytes()))
-    pointer.unlink(missing_ok=True)
+    Path(os.fsdecode(_lock_of(inner).read_bytes())).unlink(missing_ok=True)
 
 
 def _lock_of(inner: Path) -> Path:

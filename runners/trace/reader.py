@@ -95,12 +95,9 @@ class Trace:
     def step(self, phase: str) -> TracedStep:
         return self._steps[phase]
 
-    def has(self, phase: str) -> bool:
-        """Whether every rank has ended this phase."""
-        return has_ended(self._folder, phase, self.layout.num_ranks)
-
-    def has_on_first_rank(self, phase: str) -> bool:
-        return has_ended(self._folder, phase, 1)
+    def has(self, phase: str, num_ranks: int | None = None) -> bool:
+        """Whether every rank, or each of the first `num_ranks`, has ended this phase."""
+        return has_ended(self._folder, phase, num_ranks or self.layout.num_ranks)
 
     def recording(self, phase: str) -> Recording:
         """The phase's tensors. They stay in memory once they have been read."""

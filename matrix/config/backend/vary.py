@@ -141,8 +141,7 @@ class BackendRows:
         words = [f"{axis}={label}" for axis, label in zip(self.labels, labels, strict=True) if label != UNSET]
         return JOINT.join([self.file.name, *(words or [DEFAULTS])]) if self.labels else self.file.name
 
-    def first(self) -> Backend:
-        """The backend of the first row."""
+    def first_backend(self) -> Backend:
         chosen = {axis: labels[0] for axis, labels in self.labels.items()}
         given = (item for axis, label in chosen.items() for item in self.file.vary[axis][label].items())
         changes = {path: value for path, value in given if value is not None}

@@ -14,7 +14,7 @@ from runners.backends.hf.options import KERNEL_OPTIONS, apply_options
 from runners.backends.hooks.patches import refuse_options_with_build
 from runners.backends.protocol import Setup
 from runners.models.batch import IGNORED, Microbatch
-from runners.models.checkpoint.load import load_pretrained
+from runners.models.checkpoint.pretrained import load_pretrained
 from runners.models.hf.calls import divided_loss, forward_inputs, loss_inputs
 from runners.models.hf.taps import emit_hf_layer, tap_hf_modules
 from runners.observe.pieces import Kind, Piece

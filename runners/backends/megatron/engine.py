@@ -74,7 +74,7 @@ class MegatronEngine:
     def _build_ours(self) -> list[nn.Module]:
         layout = self.setup.layout
         config = model_config.transformer_config(self.setup, layout, self.options)
-        arguments = model_config.model_arguments(self.setup, layout, self.options)
+        arguments = model_config.gpt_model_arguments(self.setup, layout, self.options)
         edits = FAMILIES[self.setup.traits.model_type].edits
         chunks = [
             GPTModel(

@@ -24,6 +24,7 @@ from runners.backends.script.recording.recorder import Recorder
 from runners.backends.script.steps.torch_steps import TorchSteps
 from runners.backends.script.wrapping import RaisedInHook, around, ours
 from runners.base.records import write_atomically
+from runners.base.schema import as_list
 from runners.confinement import journal
 from runners.errors import UsageError, summarize
 from runners.jobs.outputs import RankReport, progress_file, report_file
@@ -117,8 +118,8 @@ class _ScriptRank:
         @ours
         def before_backward(tensors: Any, gradients: Any) -> None:
             steps.see_backward()
-            tensors = _listed(tensors)
-            factors = [None] * len(tensors) if gradients is None else _listed(gradients)
+            tensors = as_list(tensors)
+            factors = [None] * len(tensors) if gradients is None else as_list(gradients)
             recorder.loss.add(tensors, factors, recorder.watch.passes)
             self._note_progress()
 
@@ -224,10 +225,6 @@ class _ScriptRank:
         )
         report.write(report_file(self.job.folder, self.rank))
         self.trace.save_record()
-
-
-def _listed(tensors: Any) -> list[Any]:
-    return list(tensors) if isinstance(tensors, list | tuple) else [tensors]
 
 
 def _describe_end(error: BaseException) -> str:

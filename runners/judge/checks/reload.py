@@ -20,7 +20,7 @@ from runners.judge.findings import Finding, broken, conclude, failures
 from runners.judge.reference.tensors import Reference
 from runners.judge.training.resumed import fresh_step, resumed_steps
 from runners.judge.training.steps import Step
-from runners.models.checkpoint.save import save_checkpoint
+from runners.models.checkpoint.pretrained import save_checkpoint
 from runners.models.checkpoint.source import open_source
 from runners.observe import spill
 from runners.observe.pieces import Kind
@@ -117,7 +117,7 @@ class _Reload:
 
     def _compare_weights_only(self) -> Iterator[Finding]:
         """Stale masters would overwrite the loaded weights in the next step."""
-        if not self.trace.has_on_first_rank(phases.WEIGHTS_ONLY):
+        if not self.trace.has(phases.WEIGHTS_ONLY, num_ranks=1):
             return
         loaded = self.trace.open(phases.WEIGHTS_ONLY)
         source = self.evidence.source

@@ -9,7 +9,7 @@ from runners.declared.phases import EXPORTED_AGAIN, TRAINED
 from runners.jobs.specs import HandoverJob
 from runners.judge.assemble import Malformed, whole
 from runners.judge.findings import Finding, broken
-from runners.models.checkpoint.save import save_checkpoint
+from runners.models.checkpoint.pretrained import save_checkpoint
 from runners.models.checkpoint.source import Source, open_source
 from runners.observe import spill
 from runners.observe.pieces import Kind

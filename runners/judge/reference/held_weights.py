@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from runners.cell import Computation
-from runners.models.checkpoint.load import load_pretrained
+from runners.models.checkpoint.pretrained import load_pretrained
 from runners.models.checkpoint.source import Source
 from runners.models.hf.adapters import add_adapter
 from runners.models.hf.config import EAGER_KERNELS, load_config

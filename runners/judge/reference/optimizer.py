@@ -13,7 +13,6 @@ from torch.optim.sgd import sgd
 
 from runners.cell import Cell
 from runners.judge.floors.distances import FP32_ROUNDING, LEAST_SIZE, at_least
-from runners.judge.reference.muon import muon_step
 from runners.observe import spill
 from runners.recipe import NO_CLIP, Recipe
 
@@ -52,7 +51,7 @@ class _Optimizers:
         lists = [[tensor] for tensor in (master, grad, *moments)]
         options = {"lr": recipe.lr, "weight_decay": decay, "foreach": False, "maximize": False}
         if recipe.muon:
-            muon_step(master, grad, moments[0], recipe, decay)
+            _muon_step(master, grad, moments[0], recipe, decay)
         elif recipe.optimizer == "sgd":
             sgd(*lists, momentum=recipe.momentum, dampening=0, nesterov=recipe.nesterov, **options)
         else:
@@ -60,6 +59,29 @@ class _Optimizers:
             options |= {"beta1": beta1, "beta2": beta2, "eps": recipe.eps, "amsgrad": False}
             num_earlier = torch.tensor(float(self._num_steps[name]))
             adam(*lists, [], [num_earlier], decoupled_weight_decay=recipe.optimizer == "adamw", **options)
+
+
+def _muon_step(master: Tensor, gradient: Tensor, momentum: Tensor, recipe: Recipe, decay: float) -> None:
+    """Newton-Schulz iterations, in place. Below fp64 they run in bf16, as torch's do."""
+    assert recipe.muon
+    momentum.mul_(recipe.momentum).add_(gradient, alpha=1 - recipe.momentum)
+    direction = recipe.momentum * momentum + (1 - recipe.momentum) * gradient if recipe.nesterov else momentum
+    if master.dtype != torch.float64:
+        direction = direction.bfloat16()
+    num_rows, num_columns = master.shape
+    # The Gram matrix is that of the shorter side.
+    wide = direction.T if num_rows > num_columns else direction
+    wide = wide / wide.norm().clamp(min=recipe.eps)
+    linear, cubic, quintic = recipe.muon.coefficients
+    for _ in range(recipe.muon.num_iterations):
+        gram = wide @ wide.T
+        wide = linear * wide + (cubic * gram + quintic * (gram @ gram)) @ wide
+    gain = math.sqrt(max(1, num_rows / num_columns))
+    if recipe.muon.matches_adamw:
+        gain = 0.2 * math.sqrt(max(num_rows, num_columns))
+    master.mul_(1 - recipe.lr * decay).sub_(
+        wide.T if num_rows > num_columns else wide, alpha=recipe.lr * gain
+    )
 
 
 def _is_adam(recipe: Recipe) -> bool:

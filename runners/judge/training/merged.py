@@ -20,7 +20,7 @@ from runners.judge.findings import Finding, broken, explained, failures
 from runners.judge.floors.distances import LEAST_SIZE, at_least, parameter_errors
 from runners.judge.floors.parameter_floors import ParameterFloor
 from runners.judge.training.merged_layers import UnmergedLayers
-from runners.models.checkpoint.save import save_checkpoint
+from runners.models.checkpoint.pretrained import save_checkpoint
 from runners.models.checkpoint.source import open_source
 from runners.models.training.trainable import with_parameters
 from runners.observe import spill

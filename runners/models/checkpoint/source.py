@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import add, sub
 from pathlib import Path
@@ -14,13 +14,16 @@ from safetensors import safe_open
 from torch import Tensor
 
 from runners.cell import Computation
-from runners.errors import UsageError
+from runners.errors import UsageError, first_few
 from runners.models.checkpoint.files import weight_files
 from runners.models.hf.adapters import adapter_weights
+from runners.notes import Note, not_tested
 from runners.observe.pieces import Piece, box
 from runners.parameters import ParameterSet
 
 Shape = tuple[int, ...]
+# Older releases of transformers saved these constants, which the model computes for itself.
+_CONSTANTS = (".inv_freq", ".masked_bias", ".attn.bias", ".attention.bias")
 # On disk each expert has its own matrices, and in memory they are stacked. This maps a name on disk to the
 # stacked parameter, and to the half of an expert's rows that it fills.
 _EXPERT_MATRICES = {
@@ -180,3 +183,15 @@ def open_source(
     """A reader of `folder` in the cell's dtype. `adapter` replaces the adapter's initial values."""
     dtype = getattr(torch, cell.dtype.torch_name)
     return Source(folder, cell.model.traits.parameters, dtype, adapter or adapter_weights(cell))
+
+
+def unused_tensor_notes(name: str, source: Source) -> Iterator[Note]:
+    """Both sides ignore what the model does not use, so no check can see it."""
+    if unused := sorted(key for key in source.unused if not key.endswith(_CONSTANTS)):
+        keys = first_few(unused, 3)
+        yield not_tested(f"{name} stores tensors that its config does not use, so none was tested: {keys}.")
+    if source.folder:
+        for path in sorted(source.folder.glob("adapter_model.*")):
+            yield not_tested(
+                f"{name} has an adapter, {path.name}, that the model does not use, so it was not tested."
+            )

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from runners.models.checkpoint.save import stored_name_finder
+from runners.models.checkpoint.pretrained import stored_name_finder
 from runners.models.hf.calls import is_norm
 from runners.parameters import Parameter, ParameterSet, Role
 from runners.traits import Anatomy

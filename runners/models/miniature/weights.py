@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from runners.jobs.specs import MiniatureJob
-from runners.models.checkpoint.save import save_checkpoint
+from runners.models.checkpoint.pretrained import save_checkpoint
 from runners.models.hf.calls import is_norm
 from runners.models.hf.config import build_empty, load_config
 

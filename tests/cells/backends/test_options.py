@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from runners.backends.options.idle import watch_fields
-from runners.backends.rank_notes import RankNotes
+from runners.backends.protocol import RankNotes
 
 
 class Case(NamedTuple):

@@ -161,6 +161,6 @@ def _uneven_stages(num_layers: int, num_stages: int) -> list[list[str]]:
     return [["embedding", *stages[0]], *stages[1:-1], [*stages[-1], "loss"]]
 
 
-def model_arguments(setup: Setup, layout: Layout, options: Options) -> dict[str, Any]:
+def gpt_model_arguments(setup: Setup, layout: Layout, options: Options) -> dict[str, Any]:
     padded_vocab_size = setup.traits.vocab_size + -setup.traits.vocab_size % layout.tp
     return {**translate.model_settings(setup.traits), "vocab_size": padded_vocab_size, **options.model}

@@ -45,7 +45,7 @@ def fit_rotary(model: nn.Module, arguments: Mapping[str, Any], traits: Traits) -
     for layer in model.decoder.layers:
         own = by_layer[layer.layer_number - 1]
         if own != rope.main_rope(traits):
-            _give_own_rotary(layer.self_attention, rope.model_arguments(own, traits))
+            _give_own_rotary(layer.self_attention, rope.gpt_model_arguments(own, traits))
 
 
 def _give_own_rotary(attention: nn.Module, arguments: Mapping[str, Any]) -> None:

@@ -41,8 +41,7 @@ def rope_gaps(traits: Traits, is_latent: bool) -> Iterator[str]:
             yield "YaRN that differs between layers"
 
 
-def model_arguments(rope: Rope, traits: Traits) -> dict[str, Any]:
-    """Arguments of GPTModel."""
+def gpt_model_arguments(rope: Rope, traits: Traits) -> dict[str, Any]:
     if not rope:
         return {"position_embedding_type": "learned_absolute"}
     kind = rope["rope_type"]

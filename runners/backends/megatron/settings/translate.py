@@ -106,7 +106,7 @@ def model_settings(traits: Traits) -> dict[str, Any]:
     settings = {
         "max_sequence_length": traits.max_positions,
         "share_embeddings_and_output_weights": traits.tied,
-        **rope.model_arguments(rope.main_rope(traits), traits),
+        **rope.gpt_model_arguments(rope.main_rope(traits), traits),
     }
     # The latent attention has a rotary embedding of its own. Under `yarn`, GPTModel would pass it another.
     return settings | ({"position_embedding_type": "rope"} if is_latent(traits) else {})

@@ -40,7 +40,7 @@ def test_each_combination_is_a_row_with_its_options(axes):
 def test_a_nested_option_reads_as_its_dotted_path(axes):
     nested = axes("vary: {zero_optimization: {overlap_comm: [no, yes]}}").rows("ours")
     assert [name.rpartition("=")[2] for name in nested.names()] == ["false", "true"]
-    assert nested.first().options == {"zero_optimization": {"overlap_comm": False}}
+    assert nested.first_backend().options == {"zero_optimization": {"overlap_comm": False}}
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,16 @@
-"""Writes weights as a Hugging Face checkpoint, and says under which names transformers stores them."""
+"""Loads and saves a Hugging Face model with its weights, the same way for the reference and the backends."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
-from transformers import PreTrainedModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
 from runners.cell import Model
+from runners.models.checkpoint.source import Source
 from runners.models.hf.config import build_empty, load_config
 
 
@@ -39,3 +41,20 @@ def _stores_readable_tensors(model: PreTrainedModel) -> bool:
         or all(".*." in pattern and "experts" in pattern for pattern in step.source_patterns)
         for step in get_model_conversion_mapping(model, add_legacy=False)
     )
+
+
+def load_pretrained(
+    model: Model, weights: Source | Path, config: PreTrainedConfig, **arguments: Any
+) -> PreTrainedModel:
+    folder = weights.folder if isinstance(weights, Source) else weights
+    if model.trust_remote_code:
+        return AutoModelForCausalLM.from_pretrained(
+            folder, config=config, trust_remote_code=True, **arguments
+        )
+    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    # transformers would not find a text tower's weights under their names in the multimodal checkpoint.
+    if isinstance(weights, Source) and (not folder or weights.holds_other_towers):
+        names = weights.tensors if folder else weights.shapes
+        state = {name: weights.read(name) for name in names if name not in weights.adapter}
+        return model_class.from_pretrained(None, config=config, state_dict=state, **arguments)
+    return model_class.from_pretrained(folder, config=config, **arguments)
