@@ -1,6 +1,5 @@
 """A model's parameters and persistent buffers as plain values, under their Hugging Face names in memory."""
 
-import math
 from enum import StrEnum
 
 from runners.base.records import Record
@@ -66,7 +65,3 @@ class ParameterSet(Record):
             for name, parameter in self.parameters.items()
             for alias in (name, *parameter.tied_names)
         }
-
-    @property
-    def num_elements(self) -> int:
-        return sum(map(math.prod, self.shapes.values()))

@@ -1,6 +1,7 @@
 """The job that turns a config into plain traits."""
 
 import dataclasses
+import math
 import re
 import traceback
 from contextlib import nullcontext
@@ -136,7 +137,7 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
         mlp_sizes=(dense_size, expert_size) if expert_size else (dense_size,),
         vocab_size=fields.get("vocab_size") or len(embedding),
         max_positions=max(fields.get("max_position_embeddings") or 0, 0) or 1 << 20,
-        num_parameters=parameters.num_elements,
+        num_parameters=sum(map(math.prod, parameters.shapes.values())),
         tied=model.get_output_embeddings().weight is embedding,
         windows=_windows(config, values, len(blocks)),
         num_experts=names.first_among(values, names.EXPERTS) if moe_layers else 0,
