@@ -9,7 +9,8 @@ from runners.jobs.specs import JudgeJob, MiniatureJob
 from runners.judge import verdicts
 from runners.judge.floors.redraws import NUM_REDRAWS
 from runners.judge.reference.comparison import Comparison
-from runners.judge.reference.tensors import Floors, open_source
+from runners.judge.reference.tensors import Floors
+from runners.models.checkpoint.source import open_source
 from runners.models.inputs.job import make_batch
 from runners.models.miniature import weights as miniature
 
@@ -24,7 +25,7 @@ def test_redraws_leave_a_steady_floor_as_it_is(plan_cell, tmp_path):
     miniature.run(MiniatureJob(folder=tmp_path, model=cell.model, seed=0))
     arguments = (
         ReferenceSpec.of(cell),
-        open_source(cell, tmp_path),
+        open_source(ReferenceSpec.of(cell), tmp_path),
         "cpu",
         make_batch(cell.input, cell.model, 0),
     )

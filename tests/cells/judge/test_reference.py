@@ -15,8 +15,8 @@ from runners.judge.floors import kinks
 from runners.judge.floors.kinks import TrueKinks
 from runners.judge.reference import long_inputs
 from runners.judge.reference.comparison import Comparison
-from runners.judge.reference.tensors import open_source
 from runners.models.batch import Microbatch
+from runners.models.checkpoint.source import open_source
 from runners.models.inputs.job import make_batch
 from runners.models.miniature import weights as miniature
 from runners.observe.pieces import Kind
@@ -27,7 +27,7 @@ def both_references(plan_cell, folder, monkeypatch, limits, *arguments):
     miniature.run(MiniatureJob(folder=folder, model=cell.model, seed=0))
     arguments = (
         ReferenceSpec.of(cell),
-        open_source(cell, folder),
+        open_source(ReferenceSpec.of(cell), folder),
         "cpu",
         make_batch(cell.input, cell.model, 0),
     )
@@ -93,7 +93,10 @@ def test_an_fp32_floor_takes_the_truths_side_at_kinks_in_experts(plan_cell, tmp_
     cell = plan_cell("model=gpt_oss", "checks=[grads]")
     miniature.run(MiniatureJob(folder=tmp_path, model=cell.model, seed=0))
     reference = Comparison(
-        ReferenceSpec.of(cell), open_source(cell, tmp_path), "cpu", make_batch(cell.input, cell.model, 0)
+        ReferenceSpec.of(cell),
+        open_source(ReferenceSpec.of(cell), tmp_path),
+        "cpu",
+        make_batch(cell.input, cell.model, 0),
     ).run()
     assert len(reference.kink_effects(FIRST_STEP)) == 12
     assert max(each.rms for each in reference.gradient_floors(FIRST_STEP).values()) < 1e-4
