@@ -1,6 +1,7 @@
 """What a result may show of its cell, and of what its jobs said."""
 
 import re
+from enum import Enum
 from typing import Any
 
 from runners.base.records import digest
@@ -15,18 +16,7 @@ from runners.privacy.secrets.values import flag_values, is_opaque
 from runners.result import Axes, CellResult
 
 # These fields hold only matrix's own words and figures, or are shown in another way.
-_AS_THEY_ARE = {
-    "check",
-    "status",
-    "series",
-    "device",
-    "device_name",
-    "versions",
-    "id",
-    "axes",
-    "cell",
-    "stamp",
-}
+_AS_THEY_ARE = {"check", "series", "device", "device_name", "versions", "id", "axes", "cell", "stamp"}
 _MAY_QUOTE_DATA = {"reason", "asides", "notes", "log_tail"}
 _SHORTEST_OPAQUE = 12  # characters of an argument that matrix does not know
 _PLAIN = re.compile(r"(?i)true|false|none|null|\d{0,4}|<.*>|.*\{\w+\}.*")
@@ -54,7 +44,7 @@ def shown_result(result: CellResult, cell: Cell, redactor: Redactor) -> CellResu
             }
         if isinstance(value, list | tuple):
             return [shown(child, field) for child in value]
-        if type(value) is not str:
+        if not isinstance(value, str) or isinstance(value, Enum):
             return value
         text = value.replace(result.id, public_id)
         return redactor.output(text) if field in _MAY_QUOTE_DATA else redactor.secrets(text)

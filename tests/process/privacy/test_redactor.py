@@ -5,8 +5,13 @@ import sys
 
 import pytest
 
+from runners.notes import NoteKind, not_tested
+from runners.obstacles import Unjudged
 from runners.privacy.private import delete_abandoned, keep, private_folder
+from runners.privacy.published.results import shown_result
+from runners.privacy.redactor import Redactor
 from runners.privacy.secrets.declared import DeclaredValues, set_declared
+from runners.result import Cause, CellResult, CheckResult, Status
 
 
 @pytest.fixture(autouse=True)
@@ -31,3 +36,16 @@ def test_a_private_folder_lasts_while_it_is_held_or_kept(tmp_path, monkeypatch):
     (tmp_path / "out").rename(tmp_path / "moved")
     delete_abandoned()
     assert [kept.exists(), held.exists()] == [False, False]
+
+
+def test_a_note_and_a_reason_are_blanked_whatever_their_kind(plan_cell):
+    secret, cell = "Zq7c1e0b9d44aa0193", plan_cell("backend=hf")
+    check = CheckResult(check="logits", status=Status.UNJUDGED, cause=Cause.NO_FLOOR)
+    result = CellResult(id=cell.id, axes=cell.axes, checks=()).but(
+        checks=(check.but(reason=Unjudged(f"cannot read {secret}")),),
+        notes=(not_tested(f"{secret} was left out."), f"{secret} was read."),
+    )
+    shown = shown_result(result, cell, Redactor({secret: "[redacted]"}))
+    assert shown.checks == (check.but(reason="cannot read [redacted]"),)
+    assert shown.notes == ("[redacted] was left out.", "[redacted] was read.")
+    assert shown.note_kinds == (NoteKind.NOT_TESTED, NoteKind.REMARK)
