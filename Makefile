@@ -16,7 +16,7 @@ LLAMA_CPP = .engines/llama.cpp
 PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels.part -c constraints.txt
 DESCRIBE_PYTHON = $(PYTHON) -c 'import sys, sysconfig; print("Python %d.%d on" % sys.version_info[:2], sysconfig.get_platform())'
 
-.PHONY: run install test pytest test-evidence test-slow test-pretend-gpu test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle test-slurm test-gpu say-where-from wheels bench lint format browser
+.PHONY: run install test pytest test-commands test-evidence test-slow test-pretend-gpu test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle test-slurm test-gpu say-where-from wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -28,7 +28,11 @@ test: lint pytest
 pytest: install browser
 	$(PYTEST_IN_TWO)
 
-# What the docs claim of false passes and false alarms. CI runs it after `make test`.
+# Each of these imports the engines afresh. CI runs them after `make test`.
+test-commands: install
+	$(PYTEST_IN_TWO) -m 'commands and not slow' tests/process
+
+# What the docs claim of false passes and false alarms. CI runs it last.
 test-evidence: install
 	$(PYTEST_IN_TWO) -m evidence tests/optional/evidence
 
@@ -42,7 +46,7 @@ test-pretend-gpu: install
 
 # No pins: the newest release of every engine. megatron-core 0.17 and later need Python 3.12.
 test-latest:
-	$(MAKE) --keep-going pytest test-slow test-pretend-gpu PYTHON=$(LATEST_PYTHON) VENV=.venv-latest CONSTRAINTS=
+	$(MAKE) --keep-going pytest test-commands test-slow test-pretend-gpu PYTHON=$(LATEST_PYTHON) VENV=.venv-latest CONSTRAINTS=
 
 # The lowest releases that pyproject.toml admits.
 test-lowest:

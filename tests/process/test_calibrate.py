@@ -1,4 +1,7 @@
+import pytest
 import yaml
+
+pytestmark = pytest.mark.commands
 
 
 def test_calibration_raises_a_limit_that_correct_cells_come_near(run_matrix):

@@ -7,6 +7,8 @@ import pytest
 
 from matrix.config.files.paths import ROOT
 
+pytestmark = pytest.mark.commands
+
 CELLS = "--config-dir", ROOT / "tests" / "support" / "conf", "backend=megatron,wrong_theta", "checks=[greedy]"
 
 

@@ -1,7 +1,11 @@
 import subprocess
 import sys
 
+import pytest
+
 from tests.conftest import ROOT
+
+pytestmark = pytest.mark.commands
 
 
 def test_a_wheel_runs_beside_the_users_own_conf_and_runners(run_matrix, tmp_path, write):

@@ -1,5 +1,7 @@
 import pytest
 
+pytestmark = pytest.mark.commands
+
 
 @pytest.fixture(scope="module")
 def index(wheel_index):

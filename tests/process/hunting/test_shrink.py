@@ -2,6 +2,8 @@ import shlex
 
 import pytest
 
+pytestmark = pytest.mark.commands
+
 CELL = "qwen2-bf16-pp2_dp2_zero1-ours-padded"
 
 

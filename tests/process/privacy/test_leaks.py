@@ -18,6 +18,8 @@ import yaml
 
 from runners.base.records import file_digest
 
+pytestmark = pytest.mark.commands
+
 
 def made_up(name):
     return "Zq" + hashlib.sha256(name.encode()).hexdigest()[:14]

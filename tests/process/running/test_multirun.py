@@ -12,6 +12,8 @@ import pytest
 
 from matrix.running.earlier_run import read_baseline
 
+pytestmark = pytest.mark.commands
+
 CELLS = ["backend=[hf,nudged] layout=[single,dp2]"]
 LOGITS = "checks=[logits]"
 VERDICTS = ["pass", "fail", "pass", "fail"]
