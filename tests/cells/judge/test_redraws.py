@@ -20,6 +20,7 @@ def larger(model):
 """
 
 
+@pytest.mark.slow
 def test_redraws_leave_a_steady_floor_as_it_is(plan_cell, tmp_path):
     cell = plan_cell("model=llama", "dtype=bf16", "backend=hf", "checks=[grads]")
     miniature.run(MiniatureJob(folder=tmp_path, model=cell.model, seed=0))

@@ -51,7 +51,8 @@ def both_references(plan_cell, folder, monkeypatch, limits, *arguments):
         "model=qwen2 dtype=fp32",
         "model=gpt2 dtype=fp16 backend=hf",  # tied
         "model=mixtral dtype=bf16",
-        "model=qwen3_next dtype=bf16 backend=hf",  # its blocks use weights without calling their modules
+        # Its blocks use weights without calling their modules.
+        pytest.param("model=qwen3_next dtype=bf16 backend=hf", marks=pytest.mark.slow),
         "model=gpt2 dtype=bf16 backend=lora --config-dir tests/support/conf",
     ],
 )

@@ -4,13 +4,19 @@ from collections import Counter
 
 import pytest
 
-pytestmark = pytest.mark.evidence
+FUSED = {"script_trl", "script_lora", "script_dpo"}  # TRL never makes the logits
 
 
-def test_the_example_scripts_pass(run_matrix):
-    run = run_matrix("+sweep=trainers")
+@pytest.mark.parametrize(
+    ("arguments", "num_cells"),
+    [
+        pytest.param([f"backend={','.join(sorted(FUSED))}"], 16, id="trl", marks=pytest.mark.evidence),
+        pytest.param([], 40, id="all", marks=pytest.mark.trainers),
+    ],
+)
+def test_the_example_scripts_pass(run_matrix, arguments, num_cells):
+    run = run_matrix("+sweep=trainers", *arguments)
     assert run.code == 0, run.stdout
     for check in ("weights", "layers", "loss", "grads", "step"):
-        assert Counter(row["status"] for row in run.select(check=check)) == {"pass": 40}
-    fused = {row["backend"] for row in run.select(check="logits", status="unsupported")}
-    assert fused == {"script_trl", "script_lora", "script_dpo"}
+        assert Counter(row["status"] for row in run.select(check=check)) == {"pass": num_cells}
+    assert {row["backend"] for row in run.select(check="logits", status="unsupported")} == FUSED

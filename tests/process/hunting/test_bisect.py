@@ -21,6 +21,7 @@ def folder(backend_folder):
     return backend_folder({"ours": ours, "unseen": unseen, **pinned})
 
 
+@pytest.mark.slow
 def test_it_sees_through_a_known_fault_and_says_what_it_passed_over(run_matrix, index, folder):
     cell = (
         "--config-dir",

@@ -54,6 +54,7 @@ def test_shards_under_a_launcher(run_planted, launcher, tmp_path):
     assert summary.read_text().count("# Parity") == 1
 
 
+@pytest.mark.slow
 def test_a_job_for_each_value_under_the_basic_launcher(run_matrix):
     run = run_matrix("-m", "backend=hf", "layout=single,pp2", "seed=0,1", LOGITS)
     assert (run.code, statuses(run)) == (0, ["pass", "pass", "unsupported", "unsupported"]), run.stderr

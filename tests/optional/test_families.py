@@ -2,7 +2,7 @@
 
 import pytest
 
-pytestmark = pytest.mark.evidence
+pytestmark = pytest.mark.slow
 
 # Of the full sweep, each family and each kind of split that the first sweep lacks: the checks that xfail.
 SAMPLE = {
