@@ -139,13 +139,13 @@ class WarmCommands:
 @contextmanager
 def _forgetting_plugins():
     """The driver imports a backend's spec from its config folder, where another test's may have its name."""
-    path = list(sys.path)
+    path, known = list(sys.path), set(sys.modules)
     try:
         yield
     finally:
-        added = {os.path.abspath(folder) for folder in sys.path} - set(map(os.path.abspath, path))
         sys.path[:] = path
-        for folder in added:
-            for file in Path(folder).glob("*.py"):
-                if getattr(sys.modules.get(file.stem), "__file__", None) == str(file):
-                    del sys.modules[file.stem]
+        importable = set(map(Path, map(os.path.abspath, path)))
+        for name in sys.modules.keys() - known:
+            file = vars(sys.modules[name]).get("__file__") if "." not in name else None
+            if file and Path(file).stem == name and Path(file).parent not in importable:
+                del sys.modules[name]
