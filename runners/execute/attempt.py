@@ -39,6 +39,7 @@ class Attempt:
 
     def __init__(self, cell: Cell, folder: Path, bench: Bench) -> None:
         self.planned = cell
+        self.described = cell  # as a script is given it; with model=own, once the model is known
         self.cell = cell  # a script's stages replace it with what the script turned out to do
         self.folder = folder  # for the logs
         self.work = folder / "work"
@@ -47,6 +48,7 @@ class Attempt:
         self.engine_site = engine_site(cell, bench.site)
         self.measurement = Measurement()
         self.traces: dict[str, Path] = {}  # by the name of the run
+        self.first_weights: Path | None = None  # in place of `weights`, if a script drew some itself
         self.unknown_loss: str | None = None
         self.held = ExitStack()
         self._seconds_left = bench.timeout or sizing.default_timeout(cell)

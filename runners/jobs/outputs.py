@@ -45,6 +45,7 @@ def progress_file(folder: Path, rank: int) -> Path:
 class Replayed(Record):
     cell: Cell  # as the script really ran it, with the checks that can be judged
     results: tuple[CheckResult, ...]  # of the other checks
+    weights: Path | None = None  # a checkpoint of its first weights, if it drew some of them itself
     unknown_loss: str | None = None  # why matrix cannot say whether the script's loss is right
     notes: tuple[Note, ...] = ()
 

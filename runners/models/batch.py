@@ -31,7 +31,7 @@ class Row(Record):
 
     documents: tuple[Document, ...]
     pad_left: bool = False
-    # Set only for a row that a script ran. Such rows are sorted by rank.
+    # Set only for a row that a script ran. Such rows are sorted by their data-parallel rank.
     rank: int | None = None
     microbatch: int | None = None
 

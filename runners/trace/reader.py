@@ -1,6 +1,8 @@
 """Reads a run's trace back, with its ranks put together."""
 
+import functools
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +14,9 @@ from runners.models.batch import Batch
 from runners.observe.product_counts import Work, work_file
 from runners.observe.recording import Recording
 from runners.recipe import Recipe
-from runners.trace.records import RankStep, RankTrace, trace_file
+from runners.trace.records import HeldModel, RankStep, RankTrace, trace_file
+from runners.trace.replicas import find_replicas, replica_rows
+from runners.trace.update_record import Group
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,12 @@ class TracedStep:
         """By parameter, its own optimizer's settings. None if the cell's recipe holds for all."""
         if self.first.groups is None:
             return None
-        return {name: group.recipe for group in self.first.groups for name in group.names}
+        return {name: group.recipe for group in self.groups for name in group.names}
+
+    @property
+    def groups(self) -> list[Group]:
+        """Those of all ranks, since a pipeline's stages each have an optimizer. The first rank's come last."""
+        return [group for rank in reversed(self.ranks) for group in rank.groups or ()]
 
     @property
     def obstacle(self) -> str | None:
@@ -64,8 +73,25 @@ class Trace:
         self._recordings: dict[str, Recording] = {}
         self._steps: dict[str, TracedStep] = {}
         for ranks in zip(*(rank.steps for rank in self.ranks), strict=False):  # a script may end early
-            batch = self.first.given_batch or Batch(rows=[row for rank in ranks for row in rank.rows])
+            batch = self.first.given_batch or self._recorded_batch(ranks)
             self._steps[ranks[0].phase] = TracedStep(batch, ranks)
+
+    def _recorded_batch(self, ranks: Sequence[RankStep]) -> Batch:
+        rows = []
+        for number, members in enumerate(self.replicas):
+            rows += replica_rows(number, [ranks[rank].rows for rank in members])
+        return Batch(rows=rows)
+
+    @cached_property
+    def replicas(self) -> list[list[int]]:
+        """Of a script: the ranks that train on each share of the batch."""
+        return find_replicas(self.ranks)
+
+    @cached_property
+    def model(self) -> HeldModel | None:
+        """How a script's ranks together hold the model."""
+        parts = [rank.model for rank in self.ranks if rank.model]
+        return functools.reduce(HeldModel.with_other_part, parts) if parts else None
 
     @property
     def chose_its_tokens(self) -> bool:
@@ -114,8 +140,9 @@ class Trace:
         if not self.chose_its_tokens:
             return []
         microbatches = self._steps.get(phase, self.steps[0]).batch.recorded_microbatches()
+        replica_of = {rank: number for number, members in enumerate(self.replicas) for rank in members}
         return [
-            sum(len(tokens) for (owner, _), tokens in microbatches.items() if owner < rank)
+            sum(len(tokens) for (owner, _), tokens in microbatches.items() if owner < replica_of[rank])
             for rank in range(self.layout.num_ranks)
         ]
 

@@ -1,18 +1,17 @@
 """The record in one rank's trace: all that it did, but for its tensors."""
 
 from pathlib import Path
-from typing import Any, Literal
-
-import torch
+from typing import Any
 
 from runners.base.records import Record
 from runners.cell import Adapter, Cell, Reload
 from runners.layout import Layout
-from runners.models.batch import Batch, Row
+from runners.models.batch import IGNORED, Batch, Row
 from runners.models.hf.adapters import describe_adapter
 from runners.models.training.trainable import adapted, named_by, with_parameters
 from runners.parameters import Role
-from runners.recipe import Recipe
+from runners.trace.loss_record import LossRecord
+from runners.trace.update_record import UpdateRecord
 
 
 class HeldModel(Record):
@@ -24,6 +23,14 @@ class HeldModel(Record):
     in_fp32: tuple[str, ...]
     autocasts: bool
     zero_stage: int
+    # The parameters and buffers whose first values the script drew itself. The truth takes those over.
+    drawn: tuple[str, ...] = ()
+
+    def with_other_part(self, other: "HeldModel") -> "HeldModel":
+        """A pipeline's stages each describe their own parameters."""
+        names = ("trained", "in_fp32", "drawn")
+        joined = {name: tuple(dict.fromkeys((*getattr(self, name), *getattr(other, name)))) for name in names}
+        return self.but(adapter_shapes=other.adapter_shapes | self.adapter_shapes, **joined)
 
     def applied_to(self, cell: Cell) -> Cell:
         """What the script freezes is its own declaration, unless the backend file has one."""
@@ -43,49 +50,16 @@ class HeldModel(Record):
         )
 
 
-class Group(Record):
-    """Parameters that an optimizer treats alike."""
-
-    names: tuple[str, ...]
-    rate: float  # of this one step
-    recipe: Recipe | None  # None: the truth has no model of this optimizer
-
-
-# What the gradient at the logits shows of a loss. `weighted` is a sum of the tokens' cross entropies, each
-# with a factor. `unseen` is a loss that the script computes past the logits, as a fused kernel does.
-LossShape = Literal["weighted", "other", "unseen"]
-
-
-def loss_tolerance(dtype: torch.dtype) -> float:
-    """The share by which rounding can take a loss, or its gradient at the logits, from its formula."""
-    return max(2e-5, 2 * torch.finfo(dtype).eps)
-
-
-class RankStep(Record):
-    """One optimizer step. An engine does as it is told, so it leaves the later fields as they are."""
+class RankStep(LossRecord, UpdateRecord):
+    """One optimizer step. An engine does as it is told, so it leaves the fields with defaults as they are."""
 
     phase: str
-    rate: float  # the highest learning rate of any group
-    clip: float  # the threshold
     rows: tuple[Row, ...] = ()  # empty if the run was given its batch
-    groups: tuple[Group, ...] | None = None  # None: the cell's recipe holds for every parameter
     # What may explain a failure of any check, and of one that trains.
     forward_doubts: tuple[str, ...] = ()
     training_doubts: tuple[str, ...] = ()
-    needs_masters: bool = False  # its optimizer would round small updates of a 16-bit weight away
     has_logits: bool = True
     is_finite: bool = True  # its forward passes were
-    balancing_coefficient: float = 0.0
-    labels_padding: bool = False
-    loss_shape: LossShape = "weighted"
-    has_whole_gradient: bool = False  # all of the loss's gradient was recorded, at the logits
-    applied_clip_factor: float | None = None  # the share of the gradient that was seen to reach the optimizer
-    rescaled: float | None = None  # the one factor that the script's own code put on all gradients
-    is_clamped: bool = False  # its own code clipped them by value
-    # What the truth cannot follow in the update.
-    clip_obstacle: str | None = None
-    optimizer_obstacle: str | None = None
-    loss_scale: float = 1.0
     skipped_scales: tuple[float, ...] = ()  # the loss scale of each step that was skipped just before this
     num_dropped_nan_passes: int = 0  # forward passes since the last step that were not finite, and not used
     num_dropped_batches: int = 0  # that went forward in training mode, and never backward
@@ -104,6 +78,12 @@ class RankTrace(Record):
     padding_ids: tuple[int, ...] = ()  # the tokens that it is likely to pad with
     obstacle: str | None = None  # what the truth cannot follow at all
     had_noise: bool = False  # such as dropout, which was turned off
+
+    @property
+    def has_labels(self) -> bool:
+        """False of a pipeline's earlier stages."""
+        documents = (document for step in self.steps for row in step.rows for document in row.documents)
+        return any(label != IGNORED for document in documents for label in document.labels)
 
 
 def trace_file(folder: Path, rank: int) -> Path:

@@ -96,7 +96,9 @@ def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
         data[key] = as_list(data[key])
     if "script" in data:
         found = read_script(data["script"], path)
-        data |= found | {key: [*found[key], *data.get(key, [])] for key in _LISTS & found.keys()}
+        data["script"] = found.pop("script")
+        # An empty list would drop the inherited one.
+        data |= {key: [*names, *data.get(key, [])] for key, names in found.items() if names}
     for fault in data.get("known_faults", []):
         if isinstance(fault, dict):
             fault.update({key: as_list(fault[key]) for key in _LISTS_OF_A_FAULT & fault.keys()})

@@ -1,6 +1,6 @@
 """What the watcher needs to know of a script's model, whatever class it is of."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Protocol
 
 from torch import nn
@@ -36,12 +36,7 @@ class TrainedModel(Protocol):
 
 
 class ModelAdapter(Protocol):
-    """Finds one kind of model in a process."""
-
-    built: list[str]  # the classes of all models that it saw, of any kind
-
-    def find_models(self, on_model: Callable[[nn.Module, nn.Module], None]) -> None:
-        """From now on, `on_model` gets each new model of the cell's kind, and the owner of its blocks."""
+    """Hooks one kind of model, and reports each of its calls to the `PassWatch`."""
 
     def tap(self, taps: Taps, model: nn.Module) -> None:
         """Has the model's modules report their outputs, under the truth's names."""

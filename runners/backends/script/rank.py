@@ -10,16 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import Trainer
 
 from runners.backends.hooks.call_watch import CallWatch
 from runners.backends.hooks.patches import add_plugin_paths, apply_patches
 from runners.backends.rank.job import join_ranks, take_device
-from runners.backends.script.adapter import ModelAdapter
 from runners.backends.script.hosting.devices import join_when_asked, treat_cpus_as_devices
 from runners.backends.script.hosting.launch import run_script
 from runners.backends.script.hosting.offline import keep_to_this_machine
-from runners.backends.script.recording.hf_adapter import HfAdapter
 from runners.backends.script.recording.recorder import Recorder
 from runners.backends.script.steps.torch_steps import TorchSteps
 from runners.backends.script.wrapping import RaisedInHook, around, ours
@@ -31,7 +28,6 @@ from runners.jobs.outputs import RankReport, progress_file, report_file
 from runners.jobs.specs import ScriptJob
 from runners.launch.gpu.tf32 import uses_tf32
 from runners.models.checkpoint.model_folder import likely_padding, make_model_folder
-from runners.models.hf.adapters import reveal_new_adapters
 from runners.notes import not_tested
 from runners.recipe import CannotFollow
 from runners.trace.records import trace_file
@@ -52,8 +48,7 @@ class _ScriptRank:
         self.rank = int(os.environ["RANK"])
         add_plugin_paths(self.cell.backend)
         apply_patches(self.cell.backend.patches.before_build)
-        self.adapter: ModelAdapter = HfAdapter(self.cell.model.traits)
-        self.recorder = Recorder(job, self.rank, self.adapter, self._after_step)
+        self.recorder = Recorder(job, self.rank, self._after_step)
         self.trace = self.recorder.trace
         self.calls = CallWatch(self.cell.backend.must_call)
 
@@ -111,8 +106,6 @@ class _ScriptRank:
 
             allow_cpu(self.job.device)
             watch_deepspeed(recorder, steps)
-        if importlib.util.find_spec("peft"):
-            self._hook_peft()
         depth = [0]  # reentrant checkpointing runs backward passes within a backward pass
 
         @ours
@@ -120,7 +113,7 @@ class _ScriptRank:
             steps.see_backward()
             tensors = as_list(tensors)
             factors = [None] * len(tensors) if gradients is None else as_list(gradients)
-            recorder.loss.add(tensors, factors, recorder.watch.passes)
+            recorder.loss.add(tensors, factors)
             self._note_progress()
 
         @ours
@@ -142,32 +135,10 @@ class _ScriptRank:
             if not depth[0]:
                 after_backward()
 
-        @around("train", Trainer)
-        def read_settings(original: Callable[..., Any], trainer: Trainer, *rest: Any, **more: Any) -> Any:
-            recorder.balancing_coefficient = getattr(trainer, "router_aux_loss_coef", None)
-            return original(trainer, *rest, **more)
-
         # The hooks need breaks in the graph.
         @around("compile", torch)
         def allow_graph_breaks(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             return original(*arguments, **{**options, "fullgraph": False})
-
-    def _hook_peft(self) -> None:
-        import peft
-
-        @around("__init__", peft.PeftModel)
-        def watch_new_wrapper(
-            original: Callable[..., None], wrapper: Any, *arguments: Any, **options: Any
-        ) -> None:
-            original(wrapper, *arguments, **options)
-            see_wrapper(wrapper)
-
-        @ours
-        def see_wrapper(wrapper: Any) -> None:
-            self.recorder.watch.hook_wrapper(wrapper, wrapper.get_base_model())
-            # A loss such as DPO's takes the model with its adapter off for the one that it started from.
-            if not self.cell.objective.function:
-                reveal_new_adapters(wrapper.get_base_model(), self.cell.seed)
 
     def _after_step(self) -> None:
         self._note_progress()
@@ -194,7 +165,7 @@ class _ScriptRank:
     def _why_no_step(self) -> str:
         watch, kind = self.recorder.watch, self.cell.model.traits.model_type
         if not watch.has_model:
-            others = f", only {self.adapter.built[-1]}" if self.adapter.built else ""
+            others = f", only {watch.other_models[-1]}" if watch.other_models else ""
             return (
                 f"the script ended and built no model of the type {kind}{others}. It must load {{model}} "
                 "with transformers, in the process that it is started in"

@@ -4,11 +4,12 @@ from collections.abc import Iterator
 
 from runners.backends.spec import BackendSpec, tokenizer_obstacles
 from runners.cell import Cell
+from runners.layout import PARTS
 from runners.obstacles import Unjudged, UnjudgedIfNamed
 
 
 class ScriptSpec(BackendSpec):
-    layout_parts = ("dp", "zero")
+    layout_parts = PARTS
     reports_layers = True
     takes_adapters = True
     reads_model_folder = True

@@ -12,7 +12,7 @@ def run(attempt: Attempt) -> None:
         folder=attempt.work,
         cell=cell.but(checks=attempt.open_checks),
         device=attempt.reference_site.device,
-        weights=attempt.weights,
+        weights=attempt.first_weights or attempt.weights,
         reference=attempt.reference,
         traces=attempt.traces,
         dump=attempt.folder / "dump",

@@ -34,17 +34,27 @@ def _with_tf32(site: Site, is_on: bool) -> Site:
 
 def _run_script(attempt: Attempt) -> bool:
     """Returns whether it used TF32."""
-    cell, site, folder = attempt.cell, attempt.engine_site, attempt.traces[MAIN]
-    num_ranks = cell.layout.num_ranks
-    job = ScriptJob(
-        folder=folder,
+    job = main_job(attempt)
+    launch(attempt, "ranks", job)
+    return any(report.tf32 for report in outputs.read_reports(job.folder, job.cell.layout.num_ranks))
+
+
+def main_job(attempt: Attempt) -> ScriptJob:
+    """The other runs' jobs are variations of it."""
+    cell, site = attempt.described, attempt.engine_site
+    return ScriptJob(
+        folder=attempt.work / MAIN,
         cell=cell,
         device=site.device,
         weights=attempt.weights,
-        shares_gpus=site.shares_gpus(num_ranks),
+        shares_gpus=site.shares_gpus(cell.layout.num_ranks),
     )
+
+
+def launch(attempt: Attempt, name: str, job: ScriptJob) -> None:
+    cell, folder = job.cell, job.folder
     try:
-        attempt.launch("ranks", job, site, num_ranks)
+        attempt.launch(name, job, attempt.engine_site, cell.layout.num_ranks)
     except JobFailed as failure:
         if failure.status is not Status.TIMEOUT:
             raise
@@ -53,7 +63,6 @@ def _run_script(attempt: Attempt) -> bool:
         reason = f"the script hangs {where}, or needs a longer timeout=; the logs hold its stacks"
         reason = ". ".join([reason, *journal.notes(folder, cell.backend.name)])
         raise JobFailed(Status.ERROR, reason, failure.log) from None
-    return any(report.tf32 for report in outputs.read_reports(folder, num_ranks))
 
 
 def replay(attempt: Attempt) -> None:
@@ -71,6 +80,7 @@ def replay(attempt: Attempt) -> None:
     if not attempt.open_checks:
         return
     attempt.cell, attempt.unknown_loss = replayed.cell, replayed.unknown_loss
+    attempt.first_weights = replayed.weights
     attempt.measurement.tf32 = outputs.ReferenceSummary.read(job.folder / outputs.SUMMARY).tf32
     attempt.measurement.notes += replayed.notes
 

@@ -62,12 +62,8 @@ class HfModel:
         self.device = device
         self.exact = truth is None
         self._source = source
-        self.weights = (StreamedWeights if is_large(spec) else HeldWeights)(
-            spec, source, device, self._dtype_of
-        )
+        self.weights = self._load()
         self.model = self.weights.model
-        self.model.eval()
-        self.model.config.output_router_logits = False  # `backward` adds the balancing loss itself
         if self.exact:
             for buffer in self.model.buffers():
                 if buffer.is_floating_point():
@@ -86,6 +82,20 @@ class HfModel:
         self.gradients: dict[str, Tensor] = {}
         self.recorded: RecordedGradient | None = None  # in place of a loss
         self.loss_gain = 1.0  # how far the loss can move if every token's cross entropy moves by 1
+
+    def _load(self) -> HeldWeights | StreamedWeights:
+        kind = StreamedWeights if is_large(self.spec) else HeldWeights
+        weights = kind(self.spec, self._source, self.device, self._dtype_of)
+        weights.model.eval()
+        weights.model.config.output_router_logits = False  # `backward` adds the balancing loss itself
+        return weights
+
+    def _call(self, inputs: dict[str, Any]) -> Any:
+        """An object with the `logits`."""
+        return self.model(**inputs)
+
+    def _inputs(self, microbatch: Microbatch) -> dict[str, Any]:
+        return reference_inputs(self.model, microbatch)
 
     def weight(self, name: str) -> Tensor:
         return self.weights.weight(name)
@@ -123,13 +133,13 @@ class HfModel:
             for name, router in self._routers.items():
                 router.counts = routing[name][microbatch.tokens.flatten()] if routing else None
             moved = microbatch.to(self.device)
-            inputs = reference_inputs(self.model, moved)
+            inputs = self._inputs(moved)
             if with_loss:
                 inputs |= loss_inputs(self.spec.model.traits.behaviour.loss_call, moved, batch.num_labels)
             with attention:
                 if len(parts) == 1:
                     with self._running(sink, microbatch, kinks):
-                        output = self.model(**inputs)
+                        output = self._call(inputs)
                     yield microbatch, output
                     continue
                 head = self.parts.head(inputs)

@@ -1,12 +1,11 @@
 """The job that makes the reference of a script afterwards, from what its ranks recorded."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from safetensors.torch import save_file
 
 from runners.cell import Cell, Check
-from runners.declared.check_specs import CHECK_SPECS, CheckSpec
 from runners.declared.phases import EVERY_STEP, TRAINED, UNTRAINED
 from runners.declared.prompts import MIN_TOKENS
 from runners.errors import UsageError
@@ -16,11 +15,11 @@ from runners.jobs.specs import ReferenceJob, ReplayJob
 from runners.judge.assemble import whole
 from runners.judge.reference.job import write_reference
 from runners.judge.scripts import script_steps
-from runners.judge.scripts.script_loss import why_unknown, with_recorded_gradients
-from runners.judge.scripts.script_steps import Steps
+from runners.judge.scripts.first_weights import write_first_weights
+from runners.judge.scripts.script_loss import read_loss
+from runners.judge.scripts.script_steps import Steps, results_where
 from runners.notes import not_witnessed
 from runners.observe.pieces import Kind
-from runners.recipe import NO_CLIP, RECORDED
 from runners.result import CheckResult, Status, unmeasured
 from runners.trace.reader import Trace
 from runners.trace.records import HeldModel
@@ -31,28 +30,40 @@ def run(job: ReplayJob) -> None:
 
 
 def _replay(job: ReplayJob, trace: Trace) -> Replayed:
-    cell, held = job.cell, trace.first.model
+    planned, held = job.cell, trace.model
     if trace.obstacle:
         reason = f"the truth cannot follow {trace.obstacle}"
-        return Replayed(cell=cell, results=unmeasured(cell.runnable, Status.UNJUDGED, reason))
+        return Replayed(cell=planned, results=unmeasured(planned.runnable, Status.UNJUDGED, reason))
     assert held
+    if len(trace.replicas) != planned.layout.dp:
+        return Replayed(cell=planned, results=_too_many_batches(planned, trace))
     _require_testable_data(trace.steps)
-    unknown_loss = why_unknown(cell, trace) if cell.num_steps and not cell.objective.function else None
-    is_recorded = bool(unknown_loss) or cell.objective.function == RECORDED
-    results: dict[Check, CheckResult] = {}
-    for result in (*_absent(cell, held, trace.steps), *_unfollowed(cell, trace.steps, is_recorded)):
-        results.setdefault(result.check, result)
-    cell = _with_training(held.applied_to(cell), trace.steps)
+    cell = script_steps.with_recipe(held.applied_to(planned), trace.steps)
     cell = _with_adapter_file(cell, held, trace, job.folder / "adapter.bin")
-    cell = cell.but(checks=tuple(check for check in cell.runnable if check not in results))
-    if is_recorded and cell.num_steps:
-        cell = with_recorded_gradients(job.but(cell=cell), trace)
+    drawn = write_first_weights(job.but(cell=cell), trace) if held.drawn else None
+    job = job.but(cell=cell, weights=drawn or job.weights)
+    loss = read_loss(job, trace)
+    results: dict[Check, CheckResult] = {}
+    unfollowed = script_steps.unfollowed(planned, trace.steps)
+    for result in (*_absent(planned, held, trace.steps), *loss.results, *unfollowed):
+        results.setdefault(result.check, result)
+    cell = loss.cell.but(checks=tuple(check for check in cell.runnable if check not in results))
     spec = ReferenceSpec.of(cell)
     write_reference(
         ReferenceJob(folder=job.folder, spec=spec, device=job.device, weights=job.weights), trace.batch
     )
-    notes = tuple(_notes(job.cell, cell, held, trace.steps))
-    return Replayed(cell=cell, results=tuple(results.values()), unknown_loss=unknown_loss, notes=notes)
+    notes = (*_notes(planned, cell, held, trace.steps), *loss.notes)
+    return Replayed(
+        cell=cell, results=tuple(results.values()), weights=drawn, unknown_loss=loss.unknown, notes=notes
+    )
+
+
+def _too_many_batches(cell: Cell, trace: Trace) -> list[CheckResult]:
+    reason = (
+        f"the ranks train on {len(trace.replicas)} different batches, where {cell.layout.name} has "
+        f"{cell.layout.dp}. Ranks that share one copy of the model must be given the same tokens"
+    )
+    return [CheckResult(check=check, status=Status.FAIL, reason=reason) for check in cell.runnable]
 
 
 def _require_testable_data(steps: Steps) -> None:
@@ -66,62 +77,19 @@ def _require_testable_data(steps: Steps) -> None:
         )
 
 
-def _results(
-    cell: Cell, holds: Callable[[CheckSpec], object], status: Status, reason: str
-) -> list[CheckResult]:
-    return unmeasured([check for check in cell.runnable if holds(CHECK_SPECS[check])], status, reason)
-
-
 def _absent(cell: Cell, held: HeldModel, steps: Steps) -> Iterator[CheckResult]:
     """The checks of what the script did not do."""
     if len(steps) < cell.num_steps:
         reason = f"the script exited early, after step {len(steps)}; give it more data, or lower steps="
-        yield from _results(
+        yield from results_where(
             cell, lambda spec: spec.records.keys() & {EVERY_STEP, TRAINED}, Status.ERROR, reason
         )
     if not all(rank.has_logits for rank in steps[0].ranks):
         reason = "the script's loss is fused, and makes no logits"
-        yield from _results(cell, lambda spec: spec.name == "logits", Status.UNSUPPORTED, reason)
+        yield from results_where(cell, lambda spec: spec.name == "logits", Status.UNSUPPORTED, reason)
     if held.zero_stage == 3 and not cell.layout.zero:
         reason = "the script shards every weight, so nothing is replicated"
-        yield from _results(cell, lambda spec: spec.needs_replicas, Status.UNSUPPORTED, reason)
-
-
-def _unfollowed(cell: Cell, steps: Steps, is_recorded: bool) -> Iterator[CheckResult]:
-    """The checks of what the script did, and the truth cannot."""
-    if is_recorded and not all(rank.has_whole_gradient for step in steps for rank in step.ranks):
-        reason = (
-            "the script's loss is no mean cross entropy, and some of its gradient goes past the logits, "
-            "so `objective: recorded` cannot stand in for it. Give the file a function as its `objective`"
-        )
-        yield from _results(cell, lambda spec: spec.judges_training, Status.UNJUDGED, reason)
-    for number, step in enumerate(steps):
-        if clip := script_steps.clip_by_hand(cell, step):
-            reason = f"the truth cannot follow {clip}; it follows torch's clip_grad_norm_"
-            yield from _results(cell, lambda spec: spec.judges_updates, Status.UNJUDGED, reason)
-            if not number:
-                yield from _results(cell, lambda spec: spec.name == "grads", Status.UNJUDGED, reason)
-    # Larger rates than the script's own can make a gradient jump.
-    if not (cell.recipe.is_raised or any(script_steps.dropped_step_faults(cell, steps))) and (
-        doubt := script_steps.dropped_batches(steps) or script_steps.unexplained_skip(steps)
-    ):
-        yield from _results(cell, lambda spec: spec.judges_updates, Status.UNJUDGED, doubt)
-
-
-def _with_training(cell: Cell, steps: Steps) -> Cell:
-    """The cell with the script's own optimizer, clip, loss scale and balancing loss."""
-    first = steps[0].first
-    recipe = next((group.recipe for group in first.groups or () if group.recipe), cell.recipe).but(
-        rate_factor=1.0, decay_factor=1.0
-    )
-    loss_scale = first.loss_scale * (script_steps.static_scale(first) if cell.dtype.name == "fp16" else 1)
-    clip = first.clip
-    recipe = recipe.but(rates=tuple(abs(step.rate) for step in steps), clip=0.0 if clip >= NO_CLIP else clip)
-    objective, coefficient = cell.objective, max(rank.balancing_coefficient for rank in steps[0].ranks)
-    if coefficient and cell.backend.balancing_loss != "none" and cell.model.traits.routers:
-        definition = cell.backend.balancing_loss or "pooled"
-        objective = objective.but(balancing_loss=definition, balancing_coefficient=coefficient)
-    return cell.but(recipe=recipe, objective=objective, dtype=cell.dtype.but(loss_scale=loss_scale))
+        yield from results_where(cell, lambda spec: spec.needs_replicas, Status.UNSUPPORTED, reason)
 
 
 def _with_adapter_file(cell: Cell, held: HeldModel, trace: Trace, file: Path) -> Cell:
@@ -150,7 +118,5 @@ def _notes(planned: Cell, cell: Cell, held: HeldModel, steps: Steps) -> Iterator
         yield f"{name} freezes {len(frozen)} of the parameters, starting with {frozen[0]}."
     if count := script_steps.num_skipped(steps):
         yield f"{name} skipped {count} of its steps, in which the gradient was not finite."
-    if planned.objective.function == RECORDED:
-        yield not_witnessed(name, "its loss, because `objective: recorded` takes its word for that")
     if planned.autocasts and not held.autocasts:
         yield not_witnessed(name, "autocast, because the script's forward pass runs without it")

@@ -2,8 +2,9 @@
 
 import math
 import statistics
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -16,20 +17,62 @@ from runners.judge.assemble import Malformed, assemble, whole
 from runners.judge.compare.factors import usual_factors
 from runners.judge.reference.comparison import truth_of
 from runners.judge.reference.recorded_gradient import RecordedGradient
+from runners.judge.scripts.script_steps import results_where
 from runners.models.batch import Batch
 from runners.models.checkpoint.source import open_source
 from runners.models.training.token_weights import loss_weights, other_means
+from runners.notes import not_witnessed
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.observe.sink import Sink
 from runners.recipe import RECORDED
+from runners.result import CheckResult, Status
+from runners.trace.loss_record import loss_tolerance
 from runners.trace.reader import Trace
-from runners.trace.records import loss_tolerance
 
 HOW_TO_DECLARE = (
     "If it is meant, give the backend file `objective: recorded`, or a function as its `objective`"
 )
 FP32_SUM = 3e-6  # how closely a sum of token losses in fp32 meets the exact one
+
+
+@dataclass(frozen=True)
+class ScriptLoss:
+    cell: Cell  # with the objective that the truth follows
+    results: Sequence[CheckResult] = ()  # of the checks that this loss leaves unjudged
+    unknown: str | None = None  # why matrix cannot say whether it is right
+    notes: Sequence[str] = ()
+
+
+def read_loss(job: ReplayJob, trace: Trace) -> ScriptLoss:
+    cell, notes = job.cell, []
+    unknown = why_unknown(cell, trace) if cell.num_steps and not cell.objective.function else None
+    if cell.objective.function == RECORDED:
+        why = "its loss, because `objective: recorded` takes its word for that"
+        notes.append(not_witnessed(cell.backend.name, why))
+    cell = _with_balancing(cell, trace)
+    if not cell.num_steps or not (unknown or cell.objective.function == RECORDED):
+        return ScriptLoss(cell, notes=notes)
+    if not all(rank.has_whole_gradient for step in trace.steps for rank in step.ranks):
+        reason = (
+            "the script's loss is no mean cross entropy, and some of its gradient goes past the logits, "
+            "so `objective: recorded` cannot stand in for it. Give the file a function as its `objective`"
+        )
+        results = results_where(cell, lambda spec: spec.judges_training, Status.UNJUDGED, reason)
+        if not cell.without([result.check for result in results]).num_steps:
+            return ScriptLoss(cell, results, unknown, notes)
+        return ScriptLoss(with_recorded_gradients(job.but(cell=cell), trace), results, unknown, notes)
+    return ScriptLoss(with_recorded_gradients(job.but(cell=cell), trace), (), unknown, notes)
+
+
+def _with_balancing(cell: Cell, trace: Trace) -> Cell:
+    coefficient = max(rank.balancing_coefficient for rank in trace.steps[0].ranks)
+    if not coefficient or cell.backend.balancing_loss == "none" or not cell.model.traits.routers:
+        return cell
+    definition = cell.backend.balancing_loss or "pooled"
+    return cell.but(
+        objective=cell.objective.but(balancing_loss=definition, balancing_coefficient=coefficient)
+    )
 
 
 def why_unknown(cell: Cell, trace: Trace) -> str | None:

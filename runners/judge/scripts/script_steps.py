@@ -1,10 +1,13 @@
 """What a script's record shows of the steps that it dropped, and of its own changes to the gradients."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from runners.cell import Cell
+from runners.declared.check_specs import CHECK_SPECS, CheckSpec
 from runners.judge.compare.factors import usual_factors
+from runners.recipe import NO_CLIP
+from runners.result import CheckResult, Status, unmeasured
 from runners.trace.reader import TracedStep
 from runners.trace.records import RankStep
 
@@ -14,6 +17,41 @@ STATIC_SCALES = (*(2.0**power for power in range(1, 25)), *(10.0**power for powe
 _ROUNDING = 2e-3
 # A dynamic scale settles at the largest that fits, so a batch may well overflow at it, but seldom at half.
 _SETTLING = 2
+
+
+def results_where(
+    cell: Cell, holds: Callable[[CheckSpec], object], status: Status, reason: str
+) -> list[CheckResult]:
+    return unmeasured([check for check in cell.runnable if holds(CHECK_SPECS[check])], status, reason)
+
+
+def with_recipe(cell: Cell, steps: Steps) -> Cell:
+    """The cell with the script's own optimizer, clip and loss scale."""
+    first = steps[0].first
+    recipe = next((group.recipe for group in first.groups or () if group.recipe), cell.recipe)
+    recipe = recipe.but(
+        rate_factor=1.0,
+        decay_factor=1.0,
+        rates=tuple(abs(step.rate) for step in steps),
+        clip=0.0 if first.clip >= NO_CLIP else first.clip,
+    )
+    loss_scale = first.loss_scale * (static_scale(first) if cell.dtype.name == "fp16" else 1)
+    return cell.but(recipe=recipe, dtype=cell.dtype.but(loss_scale=loss_scale))
+
+
+def unfollowed(cell: Cell, steps: Steps) -> Iterator[CheckResult]:
+    """The checks of what the script did in its steps, and the truth cannot."""
+    for number, step in enumerate(steps):
+        if clip := clip_by_hand(cell, step):
+            reason = f"the truth cannot follow {clip}; it follows torch's clip_grad_norm_"
+            yield from results_where(cell, lambda spec: spec.judges_updates, Status.UNJUDGED, reason)
+            if not number:
+                yield from results_where(cell, lambda spec: spec.name == "grads", Status.UNJUDGED, reason)
+    # Larger rates than the script's own can make a gradient jump.
+    if not (cell.recipe.is_raised or any(dropped_step_faults(cell, steps))) and (
+        doubt := dropped_batches(steps) or unexplained_skip(steps)
+    ):
+        yield from results_where(cell, lambda spec: spec.judges_updates, Status.UNJUDGED, doubt)
 
 
 def dropped_step_faults(cell: Cell, steps: Steps) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from operator import add, sub
 from pathlib import Path
@@ -58,7 +58,9 @@ class Source:
         parameters: ParameterSet,
         dtype: torch.dtype,
         adapter: Mapping[str, Tensor] | None = None,
+        without: Collection[str] = (),
     ) -> None:
+        """The checkpoint need not have the tensors in `without`, which are then not to be read."""
         self.folder = folder
         self.dtype = dtype
         self.shapes = parameters.shapes
@@ -76,7 +78,7 @@ class Source:
         self._tiles: dict[str, list[_Tile]] = defaultdict(list)
         self._prefix = parameters.base_prefix
         if folder:
-            self._index(folder)
+            self._index(folder, without)
         self.tensors = self.shapes | self.buffers
 
     def dtype_of(self, name: str, held_in: torch.dtype | None = None) -> torch.dtype:
@@ -129,7 +131,7 @@ class Source:
                 target = piece.tensor[box(tuple(map(sub, first, piece.start)), size)]
                 target.copy_(tile.data[on_disk or ...].to(self.dtype_of(piece.name)))
 
-    def _index(self, folder: Path) -> None:
+    def _index(self, folder: Path, without: Collection[str]) -> None:
         stored = defaultdict(list)
         for name, values in self.adapter.items():
             stored[name].append(_Tile(values, (0,) * values.ndim, tuple(values.shape), values.ndim))
@@ -151,6 +153,8 @@ class Source:
         self.buffers = {name: shape for name, shape in self.buffers.items() if self._tiles[name]}
         for name, shape in (self.shapes | self.buffers).items():
             tiles = self._tiles[name]
+            if name in without:
+                continue
             if not tiles:
                 raise UsageError(f"The checkpoint in {folder} has no {name}.")
             fits = all(Piece(name, torch.empty(t.shape, device="meta"), t.start).fits(shape) for t in tiles)
@@ -178,11 +182,14 @@ class Source:
 
 
 def open_source(
-    cell: Computation, folder: Path | None, adapter: Mapping[str, Tensor] | None = None
+    cell: Computation,
+    folder: Path | None,
+    adapter: Mapping[str, Tensor] | None = None,
+    without: Collection[str] = (),
 ) -> Source:
     """A reader of `folder` in the cell's dtype. `adapter` replaces the adapter's initial values."""
     dtype = getattr(torch, cell.dtype.torch_name)
-    return Source(folder, cell.model.traits.parameters, dtype, adapter or adapter_weights(cell))
+    return Source(folder, cell.model.traits.parameters, dtype, adapter or adapter_weights(cell), without)
 
 
 def unused_tensor_notes(name: str, source: Source) -> Iterator[Note]:

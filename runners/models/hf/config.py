@@ -76,7 +76,8 @@ def is_noise(field: str) -> bool:
 def turn_off_noise(model: nn.Module) -> bool:
     """Turns off what would make a built model differ from the truth by chance. Returns whether any was on."""
     was_on = False
-    for owner in (model.config, *model.modules()):
+    configs = [model.config] if hasattr(getattr(model, "config", None), "__dict__") else []
+    for owner in (*configs, *model.modules()):
         is_dropout = "Dropout" in type(owner).__name__
         for name, value in list(vars(owner).items()):
             is_rate = is_noise(name) or name == "neftune_noise_alpha" or (name == "p" and is_dropout)

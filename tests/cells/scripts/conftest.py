@@ -1,18 +1,13 @@
 import pytest
 
-from matrix.config.files.paths import CONF
-from matrix.config.files.yaml_file import load_yaml
 from tests.conftest import PLANTED
-
-# What matrix's hooks import. It takes most of a rank's time, unless the parent has it already.
-HOOKS = load_yaml(CONF / "script.yaml")["preload"]
 
 
 @pytest.fixture(scope="session")
 def run_scripts(run_planted, backend_folder):
     """Each case is a name, with a script's command line or a whole backend file, and the rest of its cell."""
 
-    def run(cases, *arguments, preload=HOOKS, **options):
+    def run(cases, *arguments, preload=None, **options):
         files = {}
         for name, (file, *_) in cases.items():
             fields = {"script": f"scripts/{file}"} if isinstance(file, str) else file

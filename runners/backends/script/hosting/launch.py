@@ -33,7 +33,7 @@ def run_script(cell: Cell, model: Path, scratch: Path) -> None:
         "bf16": str(cell.dtype.name == "bf16").lower(),
         "fp16": str(cell.dtype.name == "fp16").lower(),
         "ranks": cell.layout.num_ranks,
-        "zero": cell.layout.zero,
+        **cell.layout.model_dump(include={"zero", "dp", "tp", "pp", "cp", "ep"}),
     }
     assert values.keys() == set(SCRIPT_PLACEHOLDERS)
     filled = fill(script.arguments, values)

@@ -15,7 +15,7 @@ from torch import Tensor
 from runners.models.batch import IGNORED
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
-from runners.trace.records import LossShape, loss_tolerance
+from runners.trace.loss_record import LossShape, loss_tolerance
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Reads the documents and their labels off the tensors that a script gives its model."""
 
+import inspect
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from runners.models.batch import IGNORED, Document, Row
 
@@ -94,3 +95,9 @@ def targets_from_gradient(gradient: Tensor, next_ids: Tensor) -> Tensor:
     at_next = signed.gather(-1, next_ids.clamp(min=0)[..., None].to(signed.device))[..., 0].cpu()
     targets = next_ids.where((at_next == least) & (next_ids != IGNORED), targets)
     return targets.masked_fill(~gradient.any(-1).cpu(), IGNORED)
+
+
+def by_name(module: nn.Module, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call of the module."""
+    names = list(inspect.signature(type(module).forward).parameters)[1:]
+    return {**dict(zip(names, arguments, strict=False)), **options}

@@ -1,8 +1,7 @@
 """Records each forward pass that a script makes with gradients on, and whether a backward pass reaches it."""
 
-import inspect
 import math
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,30 +9,31 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 
 from runners.backends.script.adapter import ModelAdapter
 from runners.backends.script.passes.loss_gradient import Outputs, reaches_weights
-from runners.backends.script.passes.rows import Inputs, kept_positions, shifted, targets_from_gradient
+from runners.backends.script.passes.rows import Inputs, targets_from_gradient
 from runners.backends.script.wrapping import ours
 from runners.models.batch import IGNORED
 from runners.models.hf.config import turn_off_noise
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps
-from runners.recipe import CannotFollow
-from runners.traits import Traits
-
-# These attributes hold lists, so that torch takes no notice of the module, and a deep copy finds its own.
-_MODEL, _WRAPPER = "_matrix_model", "_matrix_wrapper"
 
 
 @dataclass
 class Pass:
+    """One microbatch on this rank."""
+
+    adapter: ModelAdapter
     model: nn.Module
     inputs: Inputs
     sink: Sink
     autocasts: bool
     is_training: bool  # the model was in training mode
+    microbatch: int | None = None  # its number in a pipeline's schedule
+    has_head: bool = True  # false on a pipeline's earlier stages, which see no labels and no loss
     is_open: bool = True  # its outputs have not been seen yet
     given: Tensor | None = None  # the labels that the model was given, shifted
     inferred: Tensor | None = None  # those that the gradient shows
@@ -45,6 +45,8 @@ class Pass:
 
     @property
     def targets(self) -> Tensor:
+        if not self.has_head:
+            return torch.full_like(self.inputs.ids, IGNORED)
         found = self.inferred if self.uses_own_loss or self.given is None else self.given
         assert found is not None
         return found
@@ -55,10 +57,18 @@ class Pass:
         if self.sink.wants(Kind.TOKEN_LOSS) and (losses := self.outputs.losses(targets)) is not None:
             self.sink.token_losses(losses, self.inputs.tokens.masked_fill(targets == IGNORED, -1))
 
-    def take_next_tokens_as_labels(self) -> None:
-        """The gradient of a loss of another shape, as with label smoothing, does not show its labels."""
-        if self.uses_own_loss and self.inferred is not None:
-            self.inferred = self.inputs.next_ids.masked_fill(self.inferred == IGNORED, IGNORED)
+
+@dataclass(frozen=True)
+class Returned:
+    """What a model's call gave, and the labels that it was given. Any of it may be absent."""
+
+    positions: Tensor  # of the row, for which there are logits or labels
+    logits: Tensor | None = None  # [rows, positions, vocabulary]
+    labels: Tensor | None = None  # [rows, positions or length]: the token that each position must predict
+    log_probs: Tensor | None = None  # [rows, up to length]: the labels', from a fused head
+    token_losses: Tensor | None = None  # [rows, length]: the labels' cross entropies, likewise
+    loss: Tensor | None = None  # the model's own
+    imbalance: Tensor | None = None  # the experts' balancing loss
 
 
 class _EagerTaps(Taps):
@@ -66,128 +76,116 @@ class _EagerTaps(Taps):
 
 
 class PassWatch:
-    """Hooks every model of the cell's kind that the script builds. `torch.compile` leaves the hooks out."""
+    """An adapter calls `enters` and `begin` before a model's blocks, and the `see_` methods after them."""
 
-    def __init__(
-        self, traits: Traits, adapter: ModelAdapter, before_pass: Callable[[int], Collection[Kind]]
-    ) -> None:
+    def __init__(self, before_pass: Callable[[int], Collection[Kind]], keeps_noise: bool) -> None:
         """`before_pass` gets the number of positions, and returns the kinds of tensor to record."""
-        self._traits = traits
-        self._adapter = adapter
         self._before_pass = before_pass
+        self._keeps_noise = keeps_noise
         self.passes: list[Pass] = []
+        self.current: Pass | None = None
         self.has_model = False
+        self.other_models: list[str] = []  # the classes of those that are not the cell's
         self.had_noise = False
         self._taps = _EagerTaps()
         self._tapped: set[int] = set()
         self._watching = ExitStack()
-        self._current: Pass | None = None
-        adapter.find_models(self._hook_model)
 
-    def _hook_model(self, model: nn.Module, stack: nn.Module) -> None:
-        self.has_model = True
-        # The blocks' owner is hooked, since a fused loss may call it and skip the model's own `forward`.
-        vars(stack)[_MODEL] = [model]
-        stack.register_forward_pre_hook(_as_hook(self._start), with_kwargs=True)
-        stack.register_forward_hook(_as_hook(self._see_hidden_states), with_kwargs=True)
-        model.register_forward_hook(_as_hook(self._see_output), with_kwargs=True)
+    def enters(self, model: nn.Module) -> bool:
+        """Whether this call of the model can train it. Its dropout is turned off in any case."""
+        if not self._keeps_noise:
+            self.had_noise |= turn_off_noise(model)
+        self.current = None
+        return torch.is_grad_enabled() and any(parameter.requires_grad for parameter in model.parameters())
 
-    def hook_wrapper(self, wrapper: nn.Module, model: nn.Module) -> None:
-        """peft's wrapper calls the model's `forward` directly, which passes its hooks by."""
-        vars(model)[_WRAPPER] = [wrapper]
-        wrapper.register_forward_hook(_as_hook(self._see_output), with_kwargs=True)
-
-    def _start(self, stack: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        (model,) = vars(stack)[_MODEL]
-        self.had_noise |= turn_off_noise(model)
-        self._current = None
-        if not (torch.is_grad_enabled() and any(parameter.requires_grad for parameter in model.parameters())):
-            return
-        named = _by_name(stack, arguments, options)
-        if named.get("input_ids") is None:
-            raise CannotFollow("a model that is called with inputs_embeds in place of input_ids")
-        kinds = self._before_pass(named["input_ids"].numel())
+    def begin(
+        self,
+        adapter: ModelAdapter,
+        model: nn.Module,
+        inputs: Inputs,
+        microbatch: int | None = None,
+        has_head: bool = True,
+    ) -> None:
+        """A pipeline's stages on one rank share one `model`, and one pass for each `microbatch`."""
+        kinds = self._before_pass(inputs.ids.numel())
         if id(model) not in self._tapped:
             self._tapped.add(id(model))
-            self._adapter.tap(self._taps, model)
-        autocasts = torch.is_autocast_enabled(named["input_ids"].device.type)
-        self._current = current = Pass(model, Inputs.of(named), Sink(kinds), autocasts, stack.training)
-        self.passes.append(current)
+            adapter.tap(self._taps, model)
+        begun = (one for one in self.passes if one.microbatch == microbatch and not one.is_trained)
+        if microbatch is None or not (current := next(begun, None)):
+            autocasts = torch.is_autocast_enabled(next(model.parameters()).device.type)
+            current = Pass(adapter, model, inputs, Sink(kinds), autocasts, model.training, microbatch)
+            self.passes.append(current)
+        self.current, current.has_head = current, has_head
         self._watching.close()
-        self._watching.enter_context(self._taps.watching(current.sink, current.inputs.tokens))
+        self._watching.enter_context(self._taps.watching(current.sink, inputs.tokens))
 
-    def _see_hidden_states(self, _stack: nn.Module, _arguments: Any, _options: Any, output: Any) -> None:
+    def see_hidden_states(self, hidden: Tensor) -> None:
+        """The output of the last block or norm on this rank, [rows, length, width]."""
         self._watching.close()
-        if not (current := self._current):
+        if not (current := self.current):
             return
-        current.is_finite = bool(output[0].isfinite().all())
+        current.is_finite &= bool(local(hidden).isfinite().all())
 
         def reached(gradient: Tensor) -> None:
             current.is_trained = True
-            if current.inferred is None:
-                current.inferred = current.inputs.next_ids.masked_fill(~gradient.any(-1).cpu(), IGNORED)
+            if current.inferred is None and local(gradient).shape[:2] == current.inputs.ids.shape:
+                is_reached = local(gradient).any(-1).cpu()
+                current.inferred = current.inputs.next_ids.masked_fill(~is_reached, IGNORED)
 
-        _on_gradient(output[0], reached)
+        on_gradient(hidden, reached)
 
-    def _see_output(
-        self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any
-    ) -> None:
-        if not (current := self._current) or not current.is_open:
+    def see_outputs(self, returned: Returned) -> None:
+        if not (current := self.current) or not current.is_open:
             return
-        current.is_open, shape = False, current.inputs.ids.shape
-        named = _by_name(module, arguments, options)
-        kept = kept_positions(named.get("logits_to_keep"), shape[1])
-        if (labels := named.get("shift_labels")) is not None:
-            current.given = _spread(labels.cpu(), kept, shape[1], IGNORED)
-        elif (labels := named.get("labels")) is not None:
-            is_shifted = self._traits.behaviour.loss_call == "mean_of_shifted"
-            targets = labels.cpu() if is_shifted else shifted(labels.cpu())
-            current.given = _spread(targets, kept, shape[1], IGNORED)
-        if not isinstance(output, Mapping):
-            output = dict(zip(["loss", "logits"][labels is None :], output, strict=False))
-        logits, log_probs = output.get("logits"), output.get("log_probs")
-        if isinstance(logits, Tensor) and logits.shape == (shape[0], len(kept), self._traits.vocab_size):
-            _see_logits(current, logits, kept)
-        elif isinstance(log_probs, Tensor) and log_probs.ndim == 2:  # TRL's fused head
-            _see_log_probs(current, log_probs)
-        if isinstance(loss := output.get("loss"), Tensor) and loss.numel() == 1:
-            _see_own_loss(current, loss)
-        if isinstance(imbalance := output.get("aux_loss"), Tensor):
+        current.is_open, length = False, current.inputs.ids.shape[1]
+        if returned.labels is not None:
+            current.given = _spread(returned.labels.cpu(), returned.positions, length, IGNORED)
+        if returned.logits is not None:
+            _see_logits(current, returned.logits, returned.positions)
+        elif returned.log_probs is not None:
+            _see_token_losses(current, returned.log_probs, sign=-1)
+        elif returned.token_losses is not None:
+            _see_token_losses(current, returned.token_losses, sign=1)
+        if returned.loss is not None:
+            _see_own_loss(current, returned.loss)
+        if returned.imbalance is not None:
             # accelerate may hand out a copy of it, while the gradient goes through the model's own loss.
-            for loss in (imbalance, output.get("loss")):
-                _on_gradient(loss, lambda _: setattr(current, "balances", True))
+            for loss in (returned.imbalance, returned.loss):
+                on_gradient(loss, lambda _: setattr(current, "balances", True))
 
 
 def _see_logits(current: Pass, logits: Tensor, kept: Tensor) -> None:
-    outputs, length = current.outputs, current.inputs.ids.shape[1]
-    current.sink.logits(logits, current.inputs.tokens[:, kept])
-    outputs.logits = _spread(logits.detach().cpu().float(), kept, length, 0.0)
+    outputs, length, values = current.outputs, current.inputs.ids.shape[1], gathered(logits)
+    current.sink.logits(values, current.inputs.tokens[:, kept])
+    outputs.logits = _spread(values.cpu().float(), kept, length, 0.0)
     outputs.nodes += (logits.grad_fn,)
     current.uses_own_loss = True
     current.is_finite &= not outputs.logits.isnan().any()
 
     def reached(gradient: Tensor) -> None:
-        gradient = _spread(gradient.cpu().float(), kept, length, 0.0)
+        gradient = _spread(gathered(gradient).cpu().float(), kept, length, 0.0)
         if outputs.logit_gradient is not None:
             gradient += outputs.logit_gradient
         outputs.logit_gradient = gradient
         if current.uses_own_loss:
             current.inferred = targets_from_gradient(gradient, current.inputs.next_ids)
 
-    _on_gradient(logits, reached)
+    on_gradient(logits, reached)
 
 
-def _see_log_probs(current: Pass, log_probs: Tensor) -> None:
+def _see_token_losses(current: Pass, scores: Tensor, sign: int) -> None:
     def as_losses(values: Tensor) -> Tensor:
-        return F.pad(-values.detach().float().cpu(), (0, current.inputs.ids.shape[1] - values.shape[1]))
+        padding = current.inputs.ids.shape[1] - values.shape[1]
+        return F.pad(sign * values.detach().float().cpu(), (0, padding))
 
-    current.outputs.token_losses = as_losses(log_probs)
-    current.outputs.nodes += (log_probs.grad_fn,)
-    _on_gradient(log_probs, lambda gradient: setattr(current.outputs, "token_weights", as_losses(gradient)))
+    current.outputs.token_losses = as_losses(scores)
+    current.outputs.nodes += (scores.grad_fn,)
+    on_gradient(scores, lambda gradient: setattr(current.outputs, "token_weights", as_losses(gradient)))
 
 
 def _see_own_loss(current: Pass, loss: Tensor) -> None:
-    outputs, value = current.outputs, loss.item()
+    outputs, value = current.outputs, gathered(loss).item()
     # The mean over no labels is NaN too.
     if current.given is not None and (current.given != IGNORED).any():
         current.is_finite &= math.isfinite(value)
@@ -199,9 +197,9 @@ def _see_own_loss(current: Pass, loss: Tensor) -> None:
     def reached(gradient: Tensor) -> None:
         current.uses_own_loss = False
         if is_apart:
-            outputs.own_loss_part = gradient.item() * value
+            outputs.own_loss_part = gathered(gradient).item() * value
 
-    _on_gradient(loss, reached)
+    on_gradient(loss, reached)
 
 
 def _spread(values: Tensor, kept: Tensor, length: int, filler: float) -> Tensor:
@@ -212,21 +210,21 @@ def _spread(values: Tensor, kept: Tensor, length: int, filler: float) -> Tensor:
     return whole.index_copy_(1, kept, values)
 
 
-def wrapper_of(model: nn.Module) -> Any:
-    """peft's, if the model has one."""
-    return vars(model).get(_WRAPPER, [None])[0]
+def local(tensor: Tensor) -> Tensor:
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
 
 
-def _as_hook(method: Callable[..., None]) -> Callable[..., None]:
+def gathered(tensor: Tensor) -> Tensor:
+    """All of an activation. The ranks of a DTensor's mesh are at the same point of the same pass."""
+    return tensor.detach().full_tensor() if isinstance(tensor, DTensor) else tensor.detach()
+
+
+def as_hook(method: Callable[..., None]) -> Callable[..., None]:
+    """A module's hook, which `torch.compile` leaves out."""
     # A deep copy of a model would copy the object behind a bound method, but shares a plain function.
     return torch.compiler.disable(ours(lambda *arguments: method(*arguments)))
 
 
-def _on_gradient(tensor: Any, callback: Callable[[Tensor], None]) -> None:
+def on_gradient(tensor: Any, callback: Callable[[Tensor], None]) -> None:
     if isinstance(tensor, Tensor) and tensor.requires_grad:
         tensor.register_hook(ours(lambda gradient: None if gradient is None else callback(gradient)))
-
-
-def _by_name(module: nn.Module, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> dict[str, Any]:
-    names = list(inspect.signature(type(module).forward).parameters)[1:]
-    return {**dict(zip(names, arguments, strict=False)), **options}

@@ -1,46 +1,91 @@
 """The loss that a script has run backward from since its last step."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import Trainer
 
 from runners.backends.script.passes import loss_gradient
-from runners.backends.script.passes.watch import Pass
-from runners.trace.records import LossShape, loss_tolerance
+from runners.backends.script.passes.watch import Pass, PassWatch, gathered
+from runners.backends.script.wrapping import around
+from runners.cell import Cell
+from runners.models.batch import IGNORED
+from runners.observe.pieces import Kind
+from runners.observe.sink import Sink
+from runners.trace.loss_record import LossRecord, loss_tolerance
+
+# What is recorded of the loss, token by token, in each pass's sink.
+LOSS_KINDS = {Kind.TOKEN_LOSS, Kind.TOKEN_WEIGHT, Kind.LOGIT_GRAD}
 
 
-@dataclass
 class StepLoss:
-    value: float = 0.0
-    has_bypass: bool = False  # some of its gradient went past the recorded outputs
-    is_rounded: bool = False  # it was computed in 16 bits
-    num_not_finite: int = 0  # of its backward passes
+    def __init__(self, cell: Cell, watch: PassWatch) -> None:
+        self._cell, self._watch = cell, watch
+        self._balancing_coefficient: float | None = None  # TRL's, in place of that of the model's config
+        self.forget()
 
-    def add(self, losses: Sequence[Tensor], factors: Sequence[Tensor | None], passes: Sequence[Pass]) -> None:
-        for loss, factor in zip(losses, factors, strict=True):
-            if loss.numel() == 1:
-                value = (loss.detach().double() * (1 if factor is None else factor)).sum().item()
-                self.value += value
-                # A loss scale alone can take an fp16 number to infinity.
-                self.num_not_finite += math.isnan(value) or (
-                    math.isinf(value) and loss.dtype != torch.float16
-                )
+        @around("train", Trainer)
+        def read_settings(original: Callable[..., Any], trainer: Trainer, *rest: Any, **more: Any) -> Any:
+            self._balancing_coefficient = getattr(trainer, "router_aux_loss_coef", None)
+            return original(trainer, *rest, **more)
+
+    def forget(self) -> None:
+        self._value = 0.0
+        self._has_bypass = False  # some of its gradient went past the recorded outputs
+        self._is_rounded = False  # it was computed in 16 bits
+        self.num_not_finite = 0  # of its backward passes
+
+    def may_reveal_adapters(self) -> bool:
+        """A loss such as DPO's takes the model with its adapter off for the one that it started from."""
+        return not self._cell.objective.function
+
+    def add(self, losses: Sequence[Tensor], factors: Sequence[Tensor | None]) -> None:
+        """Call this before each backward pass. A pipeline's earlier stages start theirs from activations."""
+        scalars = [(loss, factor) for loss, factor in zip(losses, factors, strict=True) if loss.numel() == 1]
+        for loss, factor in scalars:
+            value = (gathered(loss).double() * (1 if factor is None else gathered(factor))).sum().item()
+            self._value += value
+            # A loss scale alone can take an fp16 number to infinity.
+            self.num_not_finite += math.isnan(value) or (math.isinf(value) and loss.dtype != torch.float16)
+        passes = self._watch.passes
+        if not scalars and any(one.microbatch is not None for one in passes):
+            return
         roots = [loss.grad_fn for loss in losses]
         barriers = [node for one in passes for node in one.outputs.nodes]
-        self.has_bypass |= loss_gradient.reaches_weights(roots, barriers)
-        self.is_rounded |= loss_gradient.has_16_bit_values(roots, barriers)
+        self._has_bypass |= loss_gradient.reaches_weights(roots, barriers)
+        self._is_rounded |= loss_gradient.has_16_bit_values(roots, barriers)
 
-    def read_shape(self, passes: Sequence[Pass], dtype: torch.dtype, loss_scale: float) -> LossShape:
-        """This also puts the gradient at each pass's logits into that pass's sink."""
+    def close(self, passes: Sequence[Pass], sink: Sink, loss_scale: float) -> LossRecord:
+        """Puts the loss into `sink`, and the gradient at each pass's logits into that pass's own."""
+        if not (passes := [one for one in passes if one.has_head]):
+            return LossRecord()
+        sink.loss(self._value / loss_scale)
+        dtype = getattr(torch, self._cell.dtype.torch_name)
+        balances = any(one.balances for one in passes)
         losses = [loss_gradient.PassLoss.of(one.outputs, one.targets) for one in passes]
-        value = None if any(one.balances for one in passes) else self.value
-        shape = loss_gradient.shape_of(losses, value, dtype, self.is_rounded)
+        shape = loss_gradient.shape_of(losses, None if balances else self._value, dtype, self._is_rounded)
         for one, loss in zip(passes, losses, strict=True):
             if loss:
                 loss.report(one.sink, one.inputs.tokens, shape, loss_scale)
                 if loss.misfit > loss_tolerance(dtype):
-                    one.take_next_tokens_as_labels()
-        return shape
+                    _take_next_tokens_as_labels(one)
+        return LossRecord(
+            balancing_coefficient=self._coefficient(passes[0]) if balances else 0.0,
+            labels_padding=any((one.targets[~one.inputs.is_real] != IGNORED).any() for one in passes),
+            loss_shape=shape,
+            has_whole_gradient=shape != "unseen" and not (self._has_bypass or balances),
+        )
+
+    def _coefficient(self, forward: Pass) -> float:
+        if self._balancing_coefficient is not None:
+            return self._balancing_coefficient
+        return getattr(forward.model.config, "router_aux_loss_coef", None) or 0.0
+
+
+def _take_next_tokens_as_labels(forward: Pass) -> None:
+    """The gradient of a loss of another shape, as with label smoothing, does not show its labels."""
+    if forward.uses_own_loss and forward.inferred is not None:
+        forward.inferred = forward.inputs.next_ids.masked_fill(forward.inferred == IGNORED, IGNORED)

@@ -1,7 +1,7 @@
-"""The adapter for a transformers model in a script, also inside peft, DDP, FSDP2 or DeepSpeed."""
+"""The weights of a transformers model in a script, also inside peft, DDP, FSDP2 or DeepSpeed."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -9,49 +9,23 @@ import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor
-from transformers import PreTrainedModel
 
 from runners.backends.hf.dtensors import local_pieces, reshard
-from runners.backends.script.passes.watch import wrapper_of
 from runners.backends.script.steps.stepping import Stepper
-from runners.backends.script.wrapping import around, ours
 from runners.models.hf.adapters import merged_parameters, why_not_followed
-from runners.models.hf.taps import tap_hf_modules
-from runners.models.hf.wrapped_names import plain_modules, plain_parameters, unwrapped
+from runners.models.hf.wrapped_names import plain_parameters, unwrapped
 from runners.observe.pieces import Piece
-from runners.observe.taps import Taps
 from runners.parameters import ParameterSet, Role
 from runners.recipe import CannotFollow
 from runners.trace.records import HeldModel
-from runners.traits import Traits
+
+# The attribute with peft's wrapper. It holds a list, so that torch takes no notice of the module.
+WRAPPER = "_matrix_wrapper"
 
 
-class HfAdapter:
-    def __init__(self, traits: Traits) -> None:
-        self._traits = traits
-        self.built: list[str] = []
-
-    def find_models(self, on_model: Callable[[nn.Module, nn.Module], None]) -> None:
-        anatomy = self._traits.anatomy
-
-        @ours
-        def see(model: nn.Module) -> None:
-            self.built.append(type(model).__name__)
-            modules = dict(model.named_modules())
-            is_whole = anatomy.stack in modules and anatomy.head in modules
-            if is_whole and model.config.model_type == self._traits.model_type:
-                on_model(model, modules[anatomy.stack])
-
-        @around("post_init", PreTrainedModel)
-        def see_each_new_model(original: Callable[..., None], model: nn.Module) -> None:
-            original(model)
-            see(model)
-
-    def tap(self, taps: Taps, model: nn.Module) -> None:
-        tap_hf_modules(taps, plain_modules(model), self._traits)
-
-    def open(self, model: nn.Module) -> "HfTrainedModel":
-        return HfTrainedModel(model, self._traits.parameters)
+def wrapper_of(model: nn.Module) -> Any:
+    """peft's, if the model has one."""
+    return vars(model).get(WRAPPER, [None])[0]
 
 
 class HfTrainedModel:
