@@ -44,7 +44,7 @@ class TracedStep:
 
     @property
     def groups(self) -> list[Group]:
-        """Those of all ranks, since a pipeline's stages each have an optimizer. The first rank's come last."""
+        """Those of all ranks, since each stage has an optimizer. The first rank's come last."""
         return [group for rank in reversed(self.ranks) for group in rank.groups or ()]
 
     @property
