@@ -55,6 +55,8 @@ class Model(Record):
     remarks: tuple[str, ...] = ()  # on how its checkpoint was read
     obstacle: str | None = None  # why none of its cells can run
     adapter: Adapter | None = None  # `traits` then lists its parameters too
+    is_own: bool = False  # a script builds it, so its `traits` are blank until that has run on one rank
+    pickled: Path | None = None  # the model as it was built there
 
 
 class Dtype(Record):

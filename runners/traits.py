@@ -95,6 +95,7 @@ class Traits(Record):
     config: ConfigFields
     groups_per_token: int = 0  # the groups that a token's experts may lie in; 0 if experts have no groups
     recurrent_layers: tuple[int, ...] = ()  # those with a state or a convolution along the tokens
+    scores: bool = False  # its head gives rewards or classes, and `vocab_size` is their number
     rotary_size: int = 0  # how much of a head RoPE turns
     behaviour: Behaviour = Behaviour()
 

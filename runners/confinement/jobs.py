@@ -4,17 +4,16 @@ from pathlib import Path
 
 from runners.confinement import process
 from runners.confinement.places import entries
-from runners.jobs.specs import BaseJob, CellJob, JudgeJob, ReplayJob, ScriptJob
+from runners.jobs.specs import BaseJob, JudgeJob, ReplayJob, ScriptJob
 from runners.privacy.private import cache_home
 
 
 def is_confined(job: BaseJob) -> bool:
-    """Whether the job runs a script, or imports an `objective`, which may run the script that defines it.
+    """Whether the job runs a script, or its `objective`, its model's class or its optimizer's.
 
     An engine's ranks are not confined. Their patches and classes are written for matrix, and get no outputs.
     """
-    has_objective = isinstance(job, CellJob) and bool(job.cell.objective.function)
-    return isinstance(job, ScriptJob) or (has_objective and isinstance(job, ReplayJob | JudgeJob))
+    return isinstance(job, ScriptJob | ReplayJob | JudgeJob) and bool(job.cell.backend.script)
 
 
 def confine_job(job: BaseJob, spec: Path) -> None:

@@ -26,6 +26,10 @@ class HfAdapter:
     def __init__(self, cell: Cell, watch: PassWatch, may_reveal_adapters: Callable[[], bool]) -> None:
         self._traits, self._seed, self._watch = cell.model.traits, cell.seed, watch
         self._may_reveal_adapters = may_reveal_adapters
+        watch.wanted = (
+            f"It must load {{model}}, which is a {self._traits.model_type}, with transformers and in the "
+            "process that it is started in. If it has a model class of its own, give model=own"
+        )
 
         @around("post_init", PreTrainedModel)
         def see_each_new_model(original: Callable[..., None], model: nn.Module) -> None:

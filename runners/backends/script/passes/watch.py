@@ -1,7 +1,7 @@
 """Records each forward pass that a script makes with gradients on, and whether a backward pass reaches it."""
 
 import math
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,6 +41,7 @@ class Pass:
     is_trained: bool = False
     balances: bool = False  # its loss includes the experts' balancing loss
     is_finite: bool = True  # its forward pass was
+    ends: tuple[Any, ...] = ()  # the nodes of autograd's graph that any gradient for it goes through
     outputs: Outputs = field(default_factory=Outputs, repr=False)
 
     @property
@@ -86,6 +87,8 @@ class PassWatch:
         self.current: Pass | None = None
         self.has_model = False
         self.other_models: list[str] = []  # the classes of those that are not the cell's
+        self.has_other_trained_model = False
+        self.wanted = ""  # what a script must do for its model to be found
         self.had_noise = False
         self._taps = _EagerTaps()
         self._tapped: set[int] = set()
@@ -120,12 +123,26 @@ class PassWatch:
         self._watching.close()
         self._watching.enter_context(self._taps.watching(current.sink, inputs.tokens))
 
+    def is_reached_by(self, losses: Sequence[Tensor]) -> bool:
+        """False of a backward pass through another model alone, such as a critic."""
+        ends = {node for one in self.passes for node in one.ends}
+        waiting, seen = [loss.grad_fn for loss in losses], set()
+        while waiting and ends:
+            node = waiting.pop()
+            if node in ends:
+                return True
+            if node is not None and node not in seen:
+                seen.add(node)
+                waiting += [earlier for earlier, _ in node.next_functions]
+        return not self.has_other_trained_model
+
     def see_hidden_states(self, hidden: Tensor) -> None:
         """The output of the last block or norm on this rank, [rows, length, width]."""
         self._watching.close()
         if not (current := self.current):
             return
         current.is_finite &= bool(local(hidden).isfinite().all())
+        current.ends += (hidden.grad_fn,)
 
         def reached(gradient: Tensor) -> None:
             current.is_trained = True

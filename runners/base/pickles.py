@@ -1,0 +1,42 @@
+"""Carries a script's own classes to another job. Only a confined job may load them, since that runs code."""
+
+import io
+import pickle
+import sys
+import sysconfig
+from collections.abc import Callable
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+_INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
+_PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+
+loads = pickle.loads
+
+
+def dumps(value: object, reduce: Callable[[Any], Any] = lambda _: NotImplemented) -> bytes:
+    """`reduce` may replace any part of the value, as a pickler's `reducer_override` does."""
+    import cloudpickle  # a backend's own interpreter needs it only for this
+
+    class Pickler(cloudpickle.Pickler):
+        def reducer_override(self, part: Any) -> Any:
+            reduced = reduce(part)
+            return super().reducer_override(part) if reduced is NotImplemented else reduced
+
+    # Importing the script's modules again would run them again, and their globals may have been set since.
+    for module in filter(_is_users_own, list(sys.modules.values())):
+        cloudpickle.register_pickle_by_value(module)
+    buffer = io.BytesIO()
+    Pickler(buffer).dump(value)
+    return buffer.getvalue()
+
+
+def _is_users_own(module: object) -> bool:
+    if type(module) is not ModuleType or module.__name__.partition(".")[0] == "runners":
+        return False
+    file = vars(module).get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py") or module.__name__ not in sys.modules:
+        return False
+    path = Path(file)
+    return not (any(map(path.is_relative_to, _INSTALLED)) or _PACKAGE_FOLDERS.intersection(path.parts))
