@@ -21,7 +21,7 @@ parser.add_argument("--accumulation", type=int, default=4)
 args = parser.parse_args()
 
 dtype, has_gpu = getattr(torch, args.dtype), torch.cuda.is_available()
-device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if has_gpu else "cpu")
+device = torch.device(f"cuda:{os.environ.get('LOCAL_RANK', 0)}" if has_gpu else "cpu")
 dist.init_process_group("nccl" if has_gpu else "gloo")
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).to(device).train()

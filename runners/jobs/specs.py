@@ -113,6 +113,7 @@ class ScriptJob(CellJob):
     kind: Literal["script"] = "script"
     weights: Path
     shares_gpus: bool = False
+    is_plain: bool = False  # its one process has none of torchrun's variables
     keeps_noise: bool = False  # its dropout stays on, so no truth can judge this run
 
 

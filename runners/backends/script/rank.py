@@ -17,6 +17,7 @@ from runners.backends.rank.job import join_ranks, take_device
 from runners.backends.script.hosting.devices import join_when_asked, treat_cpus_as_devices
 from runners.backends.script.hosting.launch import run_script
 from runners.backends.script.hosting.offline import keep_to_this_machine
+from runners.backends.script.hosting.variables import is_for_lack_of_them
 from runners.backends.script.recording.recorder import Recorder
 from runners.backends.script.steps.torch_steps import TorchSteps
 from runners.backends.script.wrapping import RaisedInHook, around, ours
@@ -24,6 +25,7 @@ from runners.base.records import write_atomically
 from runners.base.schema import as_list
 from runners.confinement import journal
 from runners.errors import UsageError, summarize
+from runners.jobs.marks import Mark
 from runners.jobs.outputs import RankReport, progress_file, report_file
 from runners.jobs.specs import ScriptJob
 from runners.launch.gpu.tf32 import uses_tf32
@@ -70,15 +72,19 @@ class _ScriptRank:
                 return
             if isinstance(error, UsageError):
                 raise
+            if not self.trace.record.steps or is_for_lack_of_them(error):
+                Mark.MAY_NEED_TORCHRUN.leave_in(self.job.folder)
             traceback.print_exc()
             raise UsageError(f"the script {_describe_end(error)} {self._progress()}") from None
         if not (self.trace.record.steps or self.trace.record.obstacle):
+            if not self.recorder.watch.has_model:  # it may have started ranks of its own
+                Mark.MAY_NEED_TORCHRUN.leave_in(self.job.folder)
             raise UsageError(self._why_no_step())
         self._report()
 
     def _run_to_end(self, model: Path, scratch: Path) -> None:
         try:
-            run_script(self.cell, model, scratch)
+            run_script(self.job, self.rank, model, scratch)
         except SystemExit as end:
             if end.code:
                 raise
@@ -125,14 +131,15 @@ class _ScriptRank:
         def watch_backward(
             original: Callable[..., None], tensors: Any, grad_tensors: Any = None, *rest: Any, **more: Any
         ) -> None:
-            if not depth[0]:
+            is_watched = not depth[0] and recorder.watch.is_reached_by(as_list(tensors))
+            if is_watched:
                 before_backward(tensors, grad_tensors)
             depth[0] += 1
             try:
                 original(tensors, grad_tensors, *rest, **more)
             finally:
                 depth[0] -= 1
-            if not depth[0]:
+            if is_watched:
                 after_backward()
 
         # The hooks need breaks in the graph.
@@ -163,13 +170,10 @@ class _ScriptRank:
         write_atomically(progress_file(self.job.folder, self.rank), self._progress())
 
     def _why_no_step(self) -> str:
-        watch, kind = self.recorder.watch, self.cell.model.traits.model_type
+        watch = self.recorder.watch
         if not watch.has_model:
             others = f", only {watch.other_models[-1]}" if watch.other_models else ""
-            return (
-                f"the script ended and built no model of the type {kind}{others}. It must load {{model}} "
-                "with transformers, in the process that it is started in"
-            )
+            return f"the script ended and built no model that matrix knows{others}. {watch.wanted}"
         if not watch.passes:
             return "the script exited early: it built the model, and ran no training pass"
         if not any(forward.is_trained for forward in watch.passes):
@@ -184,6 +188,8 @@ class _ScriptRank:
         if recorder.num_idle_passes:
             idle = f"No backward pass reached some forward passes of {name}, so they were not replayed."
             notes.append(not_tested(idle))
+        if recorder.watch.has_other_trained_model:
+            notes.append(not_tested(f"{name} trains a second model, such as a critic, which was not judged."))
         notes += journal.notes(self.job.folder, name)
         details = recorder.model.details if recorder.model else {}
         if held := self.trace.record.model:

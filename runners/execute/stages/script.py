@@ -7,10 +7,12 @@ from runners.confinement import journal
 from runners.declared.runs import MAIN
 from runners.execute.attempt import Attempt
 from runners.jobs import outputs
+from runners.jobs.marks import Mark
 from runners.jobs.specs import ReplayJob, ScriptJob
 from runners.launch.gpu import tf32
 from runners.launch.launcher import JobFailed
 from runners.launch.site import Site
+from runners.notes import not_tested
 from runners.result import Status
 
 
@@ -52,6 +54,24 @@ def main_job(attempt: Attempt) -> ScriptJob:
 
 
 def launch(attempt: Attempt, name: str, job: ScriptJob) -> None:
+    """One rank starts as a plain process, and again as under torchrun if the script cannot run so."""
+    if job.cell.layout.num_ranks > 1 or attempt.needs_torchrun:
+        _launch(attempt, name, job)
+        return
+    try:
+        _launch(attempt, name, job.but(is_plain=True))
+    except JobFailed as failure:
+        if not Mark.MAY_NEED_TORCHRUN.is_in(job.folder):
+            raise
+        shutil.rmtree(job.folder)
+        outputs.crash_file(attempt.work / f"{name}.json", 0).unlink(missing_ok=True)
+        _launch(attempt, name, job)
+        attempt.needs_torchrun = True
+        note = f"{job.cell.backend.name} was started as under torchrun, since as a plain process {failure}"
+        attempt.measurement.notes += (not_tested(f"{note.rstrip('.')}."),)
+
+
+def _launch(attempt: Attempt, name: str, job: ScriptJob) -> None:
     cell, folder = job.cell, job.folder
     try:
         attempt.launch(name, job, attempt.engine_site, cell.layout.num_ranks)

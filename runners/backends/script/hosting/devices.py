@@ -10,6 +10,7 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 from torch.distributed import device_mesh, distributed_c10d
 
+from runners.backends.script.hosting.variables import set_as_torchrun
 from runners.backends.script.wrapping import around
 
 
@@ -20,6 +21,7 @@ def join_when_asked(join: Callable[[Callable[..., None], str], None]) -> None:
     def join_our_way(
         original: Callable[..., None], backend: str | None = None, *_rest: Any, **_options: Any
     ) -> None:
+        set_as_torchrun()  # a plain process that asks for a group becomes a job of one rank
         join(original, backend or "")
 
 
@@ -29,7 +31,8 @@ def treat_cpus_as_devices() -> None:
     @around("_prepare_backend", PartialState)
     def take_cpus_for_ranks(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
         backend, kind = original(*arguments, **options)
-        return ("gloo", DistributedType.MULTI_CPU) if kind == DistributedType.NO else (backend, kind)
+        is_a_rank = kind == DistributedType.NO and "LOCAL_RANK" in os.environ
+        return ("gloo", DistributedType.MULTI_CPU) if is_a_rank else (backend, kind)
 
     @around("__init__", AcceleratorState)
     def keep_fsdp(original: Callable[..., None], state: Any, *arguments: Any, **options: Any) -> None:

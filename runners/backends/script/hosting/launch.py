@@ -1,4 +1,4 @@
-"""Runs a script in this process, as torchrun would start it."""
+"""Runs a script in this process, as torchrun or a shell would start it."""
 
 import os
 import random
@@ -10,17 +10,19 @@ from pathlib import Path
 import numpy
 import torch
 
+from runners.backends.script.hosting import variables
 from runners.backends.script.hosting.outputs import Outputs
-from runners.cell import Cell
 from runners.confinement import process
 from runners.declared.commands import SCRIPT_PLACEHOLDERS, fill
+from runners.jobs.specs import ScriptJob
 from runners.models.checkpoint.model_folder import store_in_dtype
 
 # A path after one of these flags is written to. It stays in the scratch folder, away from the user's own.
 _OUTPUT_FLAG = re.compile(r"--?(.*[-_])?(out|output|save|log|logging|cache|ckpt|checkpoint|run)s?([-_].*)?")
 
 
-def run_script(cell: Cell, model: Path, scratch: Path) -> None:
+def run_script(job: ScriptJob, rank: int, model: Path, scratch: Path) -> None:
+    cell = job.cell
     script, confinement = cell.backend.script, process.current()
     assert script and confinement
     store_in_dtype(cell.model, cell.dtype, model)
@@ -41,7 +43,11 @@ def run_script(cell: Cell, model: Path, scratch: Path) -> None:
     outputs.hook_libraries()
     sys.argv = [script.program, *outputs.in_arguments(_with_found_paths(filled, script.folder))]
     sys.path.insert(0, str(script.folder if script.is_module else Path(script.program).parent))
-    _set_environment(cell.seed)
+    if job.is_plain:
+        variables.set_as_by_hand()
+    else:
+        variables.set_as_torchrun()
+    _set_seeds(cell.seed, rank)
     os.chdir(scratch)
     if script.is_module:
         runpy.run_module(script.program, run_name="__main__", alter_sys=True)
@@ -62,12 +68,7 @@ def _with_found_paths(words: list[str], folder: Path) -> list[str]:
     return found
 
 
-def _set_environment(seed: int) -> None:
-    rank = int(os.environ["RANK"])
-    # The ranks meet through a file, so nothing listens on this port.
-    for name, value in {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500", "GROUP_RANK": "0"}.items():
-        os.environ.setdefault(name, value)
-    os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ["WORLD_SIZE"])
-    # Forked ranks share one random state, and would draw the same data where separate processes do not.
+def _set_seeds(seed: int, rank: int) -> None:
+    """Forked ranks share one random state, and would draw the same data where separate processes do not."""
     for set_seed in (random.seed, numpy.random.seed, torch.manual_seed):
         set_seed((1009 * seed + rank) % 2**32)

@@ -1,0 +1,14 @@
+"""What a script's ranks tell the driver about the runs that should follow. Each mark is an empty file."""
+
+from enum import StrEnum
+from pathlib import Path
+
+
+class Mark(StrEnum):
+    MAY_NEED_TORCHRUN = "may_need_torchrun"  # as a plain process, it ended before it could be judged
+
+    def leave_in(self, folder: Path) -> None:
+        (folder / self).touch()
+
+    def is_in(self, folder: Path) -> bool:
+        return (folder / self).exists()
