@@ -11,7 +11,7 @@ LOOPBACK = "127.0.0.1"
 KEY_VARIABLE = "MATRIX_API_KEY"
 PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")  # `${NAME}` is a shell's
 _COMMON = ("model", "scratch", "config", "dtype", "torch_dtype", "ranks")
-SCRIPT_PLACEHOLDERS = (*_COMMON, "bf16", "fp16", "zero", "dp", "tp", "pp", "cp", "ep")
+SCRIPT_PLACEHOLDERS = (*_COMMON, "bf16", "fp16", "zero", "dp", "tp", "pp", "cp", "ep", "vp", "sp")
 SERVE_PLACEHOLDERS = (*_COMMON, "port")
 LLAMA_CPP_PLACEHOLDERS = (*SERVE_PLACEHOLDERS, "gguf", "ggml_type", "slots", "context", "threads")
 

@@ -34,8 +34,9 @@ def run_script(job: ScriptJob, rank: int, model: Path, scratch: Path) -> None:
         "torch_dtype": cell.dtype.torch_name,
         "bf16": str(cell.dtype.name == "bf16").lower(),
         "fp16": str(cell.dtype.name == "fp16").lower(),
+        "sp": str(cell.layout.sp).lower(),
         "ranks": cell.layout.num_ranks,
-        **cell.layout.model_dump(include={"zero", "dp", "tp", "pp", "cp", "ep"}),
+        **cell.layout.model_dump(include={"zero", "dp", "tp", "pp", "cp", "ep", "vp"}),
     }
     assert values.keys() == set(SCRIPT_PLACEHOLDERS)
     filled = fill(script.arguments, values)
