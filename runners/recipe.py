@@ -9,6 +9,7 @@ from runners.base.records import Record
 
 LossMean = Literal["tokens", "microbatches"]
 BalancingLoss = Literal["pooled", "per_layer", "none"]
+ZPositions = Literal["the labelled positions", "every position", "every position but a row's last"]
 # `reload` takes up to this many steps beyond the cell's own, and needs their rates too.
 STEPS_AFTER_RELOAD = 2
 # A threshold that no gradient norm reaches. With 0 for `clip_grad` or `gradient_clipping`, Megatron and
@@ -26,6 +27,9 @@ class Objective(Record):
     # The experts' balancing loss. `pooled` is Hugging Face's definition, and `per_layer` Megatron's.
     balancing_loss: BalancingLoss = "none"
     balancing_coefficient: NonNegativeFloat = 0.0
+    label_smoothing: NonNegativeFloat = 0.0  # the share of each label that is spread over the vocabulary
+    z_loss: NonNegativeFloat = 0.0  # the coefficient of the mean square of the logits' logsumexp
+    z_positions: ZPositions = "the labelled positions"
     is_models_own: bool = False  # the loss is what the model's own code returns, and not the cross entropy
     function: str | None = None  # the user's own loss over the labelled tokens' log-probabilities
     # The folder with each step's gradient at the logits. The truth runs backward from that, with no loss.
@@ -34,6 +38,10 @@ class Objective(Record):
     @property
     def balances(self) -> bool:
         return self.balancing_loss != "none"
+
+    @property
+    def is_regularised(self) -> bool:
+        return bool(self.label_smoothing or self.z_loss)
 
     @property
     def depends_on_microbatches(self) -> bool:

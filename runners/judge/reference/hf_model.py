@@ -28,7 +28,7 @@ from runners.models.checkpoint.source import Source
 from runners.models.hf.calls import autocast, divided_loss, loss_inputs, reference_inputs
 from runners.models.hf.routers import FollowRouting, logits_and_counts
 from runners.models.hf.taps import emit_hf_layer, tap_hf_modules
-from runners.models.training.token_weights import balancing_weights, loss_weights
+from runners.models.training.token_weights import balancing_weights, loss_weights, z_weights
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
@@ -196,6 +196,13 @@ class HfModel:
         labels = microbatch.labels.to(self.device)
         return F.cross_entropy(wide, labels.flatten(), reduction="none").view_as(labels)
 
+    def _smoothed(self, logits: Tensor, microbatch: Microbatch, losses: Tensor) -> Tensor:
+        if not (share := self.spec.objective.label_smoothing):
+            return losses.flatten()
+        # With the vocabulary in the middle, as scripts often have it, torch sums it with the most rounding.
+        labels = microbatch.labels.to(self.device)
+        return F.cross_entropy(logits.mT, labels, reduction="none", label_smoothing=share).flatten()
+
     def backward(
         self,
         batch: Batch,
@@ -217,6 +224,7 @@ class HfModel:
             losses = self.token_losses(batch, routing)
             total, weights = linearise(spec, batch, losses, self._initial_losses(batch))
         weights = (loss_weights(spec, batch) if weights is None else weights).to(self.device)
+        of_z = z_weights(spec, batch, weights).to(self.device)
         self.loss_gain = weights.abs().sum().item() if is_own else 1.0
         balancing = balancing_weights(spec, batch, routing) if spec.objective.balances else {}
         self.gradients = {}
@@ -224,7 +232,10 @@ class HfModel:
         for microbatch, output in self._passes(batch, sink, routing, kinks, spec.objective.is_models_own):
             losses, tokens = self._losses(output.logits, microbatch), microbatch.tokens.flatten()
             sink.token_losses(losses, microbatch.labelled_tokens)
-            loss = losses.flatten().double() @ weights[tokens]
+            loss = self._smoothed(output.logits.to(wide), microbatch, losses).double() @ weights[tokens]
+            if spec.objective.z_loss:
+                squares = output.logits.flatten(0, 1).to(wide).logsumexp(-1).square().double()
+                loss = loss + spec.objective.z_loss * squares @ of_z[tokens]
             if self.recorded:
                 loss = loss + self.recorded.product_with(output.logits.flatten(0, 1).to(wide), tokens)
             elif spec.objective.is_models_own:

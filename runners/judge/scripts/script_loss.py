@@ -17,6 +17,7 @@ from runners.judge.assemble import Malformed, assemble, whole
 from runners.judge.compare.factors import usual_factors
 from runners.judge.reference.comparison import truth_of
 from runners.judge.reference.recorded_gradient import RecordedGradient
+from runners.judge.scripts import regularisers
 from runners.judge.scripts.script_steps import results_where
 from runners.models.batch import Batch
 from runners.models.checkpoint.source import open_source
@@ -27,13 +28,12 @@ from runners.observe.recording import Recording
 from runners.observe.sink import Sink
 from runners.recipe import RECORDED
 from runners.result import CheckResult, Status
-from runners.trace.loss_record import loss_tolerance
+from runners.trace.loss_record import FP32_SUM, loss_tolerance
 from runners.trace.reader import Trace
 
 HOW_TO_DECLARE = (
     "If it is meant, give the backend file `objective: recorded`, or a function as its `objective`"
 )
-FP32_SUM = 3e-6  # how closely a sum of token losses in fp32 meets the exact one
 
 
 @dataclass(frozen=True)
@@ -46,14 +46,28 @@ class ScriptLoss:
 
 def read_loss(job: ReplayJob, trace: Trace) -> ScriptLoss:
     cell, notes = job.cell, []
-    unknown = why_unknown(cell, trace) if cell.num_steps and not cell.objective.function else None
+    unknown = None
+    if cell.num_steps and not cell.objective.function:
+        objective = regularisers.recognise(cell, trace)
+        if objective and objective.is_regularised:
+            cell = cell.but(objective=objective.but(is_models_own=False))
+            notes.append(
+                f"The loss of {cell.backend.name} was recognised as {regularisers.describe(objective)}."
+            )
+        else:
+            unknown = why_unknown(cell, trace)
     if cell.objective.function == RECORDED:
         why = "its loss, because `objective: recorded` takes its word for that"
         notes.append(not_witnessed(cell.backend.name, why))
     cell = _with_balancing(cell, trace)
     if not cell.num_steps or not (unknown or cell.objective.function == RECORDED):
         return ScriptLoss(cell, notes=notes)
-    if not all(rank.has_whole_gradient for step in trace.steps for rank in step.ranks):
+    ranks = [rank for step in trace.steps for rank in step.ranks]
+    if any(rank.reaches_padding for rank in ranks):
+        reason = "the script's loss has a term at positions of padding, which the truth leaves out. Mask them"
+        results = results_where(cell, lambda spec: spec.judges_training, Status.UNJUDGED, reason)
+        return ScriptLoss(cell, results, notes=notes)
+    if not all(rank.has_whole_gradient for rank in ranks):
         reason = (
             "the script's loss is no mean cross entropy, and some of its gradient goes past the logits, "
             "so `objective: recorded` cannot stand in for it. Give the file a function as its `objective`"

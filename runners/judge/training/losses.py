@@ -5,7 +5,6 @@ import statistics
 from collections.abc import Iterator
 
 import torch
-from torch import Tensor
 
 from runners.declared.phases import FIRST_STEP, step_phase
 from runners.judge.assemble import Malformed, RankPieces, assemble
@@ -14,10 +13,12 @@ from runners.judge.compare.factors import name_factor, usual_factors
 from runners.judge.evidence import Evidence
 from runners.judge.explain.causes import describe_mean
 from runners.judge.findings import Finding, broken, explained, failures, not_finite
-from runners.judge.scripts.script_loss import FP32_SUM, gradient_scale
+from runners.judge.scripts.regularisers import own_value
+from runners.judge.scripts.script_loss import gradient_scale
 from runners.judge.scripts.script_steps import STATIC_SCALES
 from runners.models.training.token_weights import loss_weights, other_means
 from runners.observe.pieces import Kind, Piece
+from runners.trace.loss_record import FP32_SUM
 
 _NEAR = 0.25  # the usual factors are 2 or more, and another mean moves a loss by far less
 
@@ -86,15 +87,14 @@ def _mean(pieces: RankPieces) -> float:
     return statistics.fmean(piece.tensor.item() for _, piece in pieces)
 
 
-def _own_token_losses(evidence: Evidence) -> Tensor | None:
-    """None if the cell's loss has more in it than these."""
+def _has_own_token_losses(evidence: Evidence) -> bool:
+    """False if the cell's loss has more in it than was recorded of its tokens."""
     batch = evidence.batch
     try:
         own = assemble(evidence.ranks(FIRST_STEP).pieces(Kind.TOKEN_LOSS), (batch.num_tokens, 1))
     except Malformed:
-        return None
-    is_all_of_it = own.copies[batch.labelled].all() and not evidence.cell.objective.balances
-    return own.values[:, 0] if is_all_of_it else None
+        return False
+    return bool(own.copies[batch.labelled].all()) and not evidence.cell.objective.balances
 
 
 def _other_mean(evidence: Evidence, value: float) -> Iterator[str]:
@@ -102,14 +102,14 @@ def _other_mean(evidence: Evidence, value: float) -> Iterator[str]:
 
     The noise of a 16-bit model is in those token losses too, so this tells the means apart in any dtype.
     """
-    cell, batch = evidence.cell, evidence.batch
-    if (losses := _own_token_losses(evidence)) is None:
+    cell, batch, recording = evidence.cell, evidence.batch, evidence.ranks(FIRST_STEP)
+    if not _has_own_token_losses(evidence):
         return
     factors = [1.0, *usual_factors(cell, batch).values()]
-    declared = (losses @ loss_weights(cell, batch)).item()
+    declared = own_value(cell, batch, recording, loss_weights(cell, batch))
     if any(math.isclose(value, factor * declared, rel_tol=10 * FP32_SUM) for factor in factors):
         return
     for mean in other_means(cell, batch):
-        other = (losses @ mean.weights).item()
+        other = own_value(cell, batch, recording, mean.weights)
         if any(math.isclose(value, factor * other, rel_tol=FP32_SUM) for factor in factors):
             yield describe_mean(evidence, batch, mean, value / other, 1e-4)

@@ -27,6 +27,8 @@ def data_faults(evidence: Evidence) -> Iterator[Finding]:
     # Other losses may well use a batch again, as PPO's epochs do.
     if not (evidence.cell.objective.function or evidence.job.unknown_loss):
         yield from (broken("", fault) for fault in _repeats(batches, evidence.cell.layout.dp))
+    if evidence.traits.scores:  # its labels are classes, and no tokens
+        return
     padding_ids = evidence.trace.first.padding_ids
     if fault := next(filter(None, (_wrong_labels(batch, padding_ids) for batch in batches)), None):
         yield broken("", fault)

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from runners.cell import USUAL_MICROBATCHES, Computation
 from runners.models.batch import Batch
+from runners.recipe import ZPositions
 
 
 def count_microbatches(cell: Computation, batch: Batch) -> int:
@@ -39,13 +40,34 @@ def _microbatches_by_rank(cell: Computation, batch: Batch) -> list[list[Tensor]]
 
 def loss_weights(cell: Computation, batch: Batch) -> Tensor:
     """The factor of each token's cross entropy in the loss, [tokens]."""
+    return _mean(cell, batch, batch.labelled)
+
+
+def z_weights(cell: Computation, batch: Batch, weights: Tensor) -> Tensor:
+    """The share of each position in a z-loss, [tokens]. `weights` are those of the cross entropies."""
+    if cell.objective.z_positions == "the labelled positions":
+        return weights
+    return _mean(cell, batch, z_mask(cell.objective.z_positions, batch))
+
+
+def z_mask(positions: ZPositions, batch: Batch) -> Tensor:
+    if positions == "the labelled positions":
+        return batch.labelled
+    mask = torch.ones(batch.num_tokens, dtype=torch.bool)
+    if positions == "every position but a row's last":
+        lengths = [sum(len(document.ids) for document in row.documents) for row in batch.rows]
+        mask[torch.tensor(lengths).cumsum(0) - 1] = False
+    return mask
+
+
+def _mean(cell: Computation, batch: Batch, mask: Tensor) -> Tensor:
     if cell.objective.loss_mean == "tokens":
-        return batch.labelled.double() / batch.num_labels
-    return _mean_of_means(batch, microbatch_tokens(cell, batch))
+        return mask.double() / mask.sum()
+    return _mean_of_means(mask, microbatch_tokens(cell, batch))
 
 
-def _mean_of_means(batch: Batch, groups: Sequence[Tensor]) -> Tensor:
-    weights = batch.labelled.double()
+def _mean_of_means(mask: Tensor, groups: Sequence[Tensor]) -> Tensor:
+    weights = mask.double()
     for tokens in groups:
         weights[tokens] /= len(groups) * weights[tokens].sum().clamp(min=1)
     return weights
@@ -70,15 +92,15 @@ def other_means(cell: Computation, batch: Batch) -> list[OtherMean]:
     means = [
         OtherMean(
             "the mean of microbatch means",
-            _mean_of_means(batch, microbatch_tokens(cell, batch)),
+            _mean_of_means(batch.labelled, microbatch_tokens(cell, batch)),
             "; if that is meant, declare loss_mean: microbatches",
         ),
         OtherMean(
             "the mean of the ranks' means",
-            _mean_of_means(batch, [torch.cat(rank) for rank in by_rank]),
+            _mean_of_means(batch.labelled, [torch.cat(rank) for rank in by_rank]),
             "; each rank divides by its own count of tokens, as with average_tokens_across_devices=False",
         ),
-        OtherMean("the mean of the documents' means", _mean_of_means(batch, documents)),
+        OtherMean("the mean of the documents' means", _mean_of_means(batch.labelled, documents)),
     ]
     if means[0].weights.allclose(means[1].weights):
         means[0] = replace(means[0], name=f"{means[0].name}, with one microbatch on each rank")

@@ -4,18 +4,21 @@ For a sum of cross entropies with factors w, that gradient is w × (softmax - on
 """
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from runners.backends.script.passes.loss_graph import nodes_between
+from runners.backends.script.passes.loss_terms import loss_terms
 from runners.models.batch import IGNORED
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
-from runners.trace.loss_record import LossShape, loss_tolerance
+from runners.trace.loss_record import LossShape, LossTerms, loss_tolerance
 
 
 @dataclass
@@ -30,6 +33,19 @@ class Outputs:
     own_loss_part: float | None = None
     # The nodes of autograd's graph at which those gradients are read.
     nodes: tuple[Any, ...] = ()
+    # Other places at which the loss's gradient may enter the model.
+    hidden_states: GradientEdge | None = None
+    imbalance: GradientEdge | None = None
+    # By the number of a row, its share of the batch's other tensors.
+    fields: dict[int, dict[str, float | tuple[float, ...]]] = field(default_factory=dict)
+
+    def see_hidden_states(self, hidden: Tensor) -> None:
+        if hidden.requires_grad:
+            self.hidden_states = get_gradient_edge(hidden)
+
+    def see_imbalance(self, imbalance: Tensor) -> None:
+        if imbalance.requires_grad:
+            self.imbalance = get_gradient_edge(imbalance)
 
     def losses(self, targets: Tensor) -> Tensor | None:
         if self.token_losses is not None or self.logits is None:
@@ -47,6 +63,7 @@ class PassLoss:
     magnitude: float  # the same with no signs
     misfit: float = 0.0  # the share of the gradient that they leave unexplained
     gradient: Tensor | None = None
+    terms: LossTerms | None = None
 
     @classmethod
     def of(cls, outputs: Outputs, targets: Tensor) -> "PassLoss | None":
@@ -68,10 +85,16 @@ class PassLoss:
         weights = torch.linalg.vecdot(gradient, shape) / sizes.square().clamp(min=1e-30)
         rest = gradient - weights[..., None] * shape
         misfit = rest.norm(dim=-1).norm().item() / (gradient.norm(dim=-1).norm().item() or 1.0)
-        return cls(weights, sizes, *_sums(weights, losses), misfit, gradient)
+        terms = loss_terms(outputs.logits, gradient, targets)
+        return cls(weights, sizes, *_sums(weights, losses), misfit, gradient, terms)
 
     def report(self, sink: Sink, tokens: Tensor, shape: LossShape, loss_scale: float) -> None:
         weights = self.weights / loss_scale
+        if self.terms:
+            terms = self.terms._replace(
+                gradient=self.terms.gradient / loss_scale, rest=self.terms.rest / loss_scale
+            )
+            sink.by_token(Kind.LOSS_TERMS, "", terms.packed(), tokens)
         if shape == "other" and self.gradient is not None:
             sink.by_token(Kind.LOGIT_GRAD, "", self.gradient / loss_scale, tokens)
             weights = torch.zeros_like(weights)
@@ -100,21 +123,4 @@ def shape_of(
 
 def reaches_weights(roots: Iterable[Any], barriers: Collection[Any]) -> bool:
     """Whether a gradient can flow from these nodes of autograd's graph to a leaf, past none of `barriers`."""
-    return any(hasattr(node, "variable") for node in _nodes(roots, barriers))
-
-
-def has_16_bit_values(roots: Iterable[Any], barriers: Collection[Any]) -> bool:
-    """Of the results between those nodes. autograd has no public getter for their dtypes."""
-    return any(
-        result.dtype.itemsize < 4 for node in _nodes(roots, barriers) for result in node._input_metadata
-    )
-
-
-def _nodes(roots: Iterable[Any], barriers: Collection[Any]) -> Iterator[Any]:
-    waiting, seen = list(roots), set(barriers)
-    while waiting:
-        node = waiting.pop()
-        if node is not None and node not in seen:
-            yield node
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
+    return any(hasattr(node, "variable") for node in nodes_between(roots, barriers))

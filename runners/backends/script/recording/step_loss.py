@@ -2,23 +2,26 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from torch import Tensor
 from transformers import Trainer
 
 from runners.backends.script.passes import loss_gradient
+from runners.backends.script.passes.loss_gradient import PassLoss
+from runners.backends.script.passes.loss_graph import rounding_between
+from runners.backends.script.passes.loss_terms import has_z_loss_alone, loss_terms, smoothed_targets
 from runners.backends.script.passes.watch import Pass, PassWatch, gathered
 from runners.backends.script.wrapping import around
 from runners.cell import Cell
 from runners.models.batch import IGNORED
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
-from runners.trace.loss_record import LossRecord, loss_tolerance
+from runners.trace.loss_record import LossRecord, Rounding, loss_tolerance
 
 # What is recorded of the loss, token by token, in each pass's sink.
-LOSS_KINDS = {Kind.TOKEN_LOSS, Kind.TOKEN_WEIGHT, Kind.LOGIT_GRAD}
+LOSS_KINDS = {Kind.TOKEN_LOSS, Kind.TOKEN_WEIGHT, Kind.LOGIT_GRAD, Kind.LOSS_TERMS}
 
 
 class StepLoss:
@@ -35,7 +38,7 @@ class StepLoss:
     def forget(self) -> None:
         self._value = 0.0
         self._has_bypass = False  # some of its gradient went past the recorded outputs
-        self._is_rounded = False  # it was computed in 16 bits
+        self._rounding: Rounding = "none"
         self.num_not_finite = 0  # of its backward passes
 
     def may_reveal_adapters(self) -> bool:
@@ -56,7 +59,7 @@ class StepLoss:
         roots = [loss.grad_fn for loss in losses]
         barriers = [node for one in passes for node in one.outputs.nodes]
         self._has_bypass |= loss_gradient.reaches_weights(roots, barriers)
-        self._is_rounded |= loss_gradient.has_16_bit_values(roots, barriers)
+        self._rounding = max(self._rounding, rounding_between(roots, barriers), key=get_args(Rounding).index)
 
     def close(self, passes: Sequence[Pass], sink: Sink, loss_scale: float) -> LossRecord:
         """Puts the loss into `sink`, and the gradient at each pass's logits into that pass's own."""
@@ -65,17 +68,18 @@ class StepLoss:
         sink.loss(self._value / loss_scale)
         dtype = getattr(torch, self._cell.dtype.torch_name)
         balances = any(one.balances for one in passes)
-        losses = [loss_gradient.PassLoss.of(one.outputs, one.targets) for one in passes]
-        shape = loss_gradient.shape_of(losses, None if balances else self._value, dtype, self._is_rounded)
+        losses = [_read_pass(one, loss_tolerance(dtype)) for one in passes]
+        value = None if balances else self._value
+        shape = loss_gradient.shape_of(losses, value, dtype, self._rounding != "none")
         for one, loss in zip(passes, losses, strict=True):
             if loss:
                 loss.report(one.sink, one.inputs.tokens, shape, loss_scale)
-                if loss.misfit > loss_tolerance(dtype):
-                    _take_next_tokens_as_labels(one)
         return LossRecord(
             balancing_coefficient=self._coefficient(passes[0]) if balances else 0.0,
             labels_padding=any((one.targets[~one.inputs.is_real] != IGNORED).any() for one in passes),
             loss_shape=shape,
+            rounding=self._rounding,
+            reaches_padding=any(map(_reaches_padding, passes)),
             has_whole_gradient=shape != "unseen" and not (self._has_bypass or balances),
         )
 
@@ -85,7 +89,24 @@ class StepLoss:
         return getattr(forward.model.config, "router_aux_loss_coef", None) or 0.0
 
 
-def _take_next_tokens_as_labels(forward: Pass) -> None:
-    """The gradient of a loss of another shape, as with label smoothing, does not show its labels."""
-    if forward.uses_own_loss and forward.inferred is not None:
-        forward.inferred = forward.inputs.next_ids.masked_fill(forward.inferred == IGNORED, IGNORED)
+def _read_pass(forward: Pass, tolerance: float) -> PassLoss | None:
+    """Also corrects the labels that the gradient's signs gave, where it is not that of a cross entropy."""
+    outputs, next_ids = forward.outputs, forward.inputs.next_ids
+    logits, gradient = outputs.logits, outputs.logit_gradient
+    if not forward.uses_own_loss or logits is None or gradient is None:
+        return PassLoss.of(outputs, forward.targets)
+    has_no_label = has_z_loss_alone(logits, gradient)
+    forward.inferred = forward.targets.masked_fill(has_no_label, IGNORED)
+    loss = PassLoss.of(outputs, forward.inferred)
+    if not loss or not loss.misfit > tolerance:
+        return loss
+    targets = smoothed_targets(logits, gradient, next_ids)
+    if loss_terms(logits, gradient, targets).misfit > tolerance:  # this gradient does not show its labels
+        targets = next_ids.masked_fill(targets == IGNORED, IGNORED)
+    forward.inferred = targets.masked_fill(has_no_label, IGNORED)
+    return PassLoss.of(outputs, forward.inferred)
+
+
+def _reaches_padding(forward: Pass) -> bool:
+    gradient, is_idle = forward.outputs.logit_gradient, ~forward.inputs.is_real & (forward.targets == IGNORED)
+    return gradient is not None and bool(gradient[is_idle].any())
