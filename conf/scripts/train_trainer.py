@@ -24,4 +24,6 @@ trainer_parser.set_defaults(deepspeed=zero_config(args.zero) if args.zero else N
 tokenizer = AutoTokenizer.from_pretrained(args.model)
 # Left to itself, `from_pretrained` keeps a bf16 checkpoint in bf16, and the optimizer then has no masters.
 model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-Trainer(model, training, DataCollatorForSeq2Seq(tokenizer), train_dataset=tokenized(tokenizer)).train()
+trainer = Trainer(model, training, DataCollatorForSeq2Seq(tokenizer), train_dataset=tokenized(tokenizer))
+trainer.train(training.resume_from_checkpoint)
+trainer.save_model()

@@ -82,6 +82,7 @@ class Backend(Record):
     frozen: tuple[str, ...] = ()
     autocast: bool = False
     script: Script | None = None
+    resume_with: tuple[str, ...] = ()  # the words that make the script start from its own checkpoint
     serve: Serve | None = None
     url: str | None = None  # of a server that is already running
     server_timeout: PositiveFloat = 300.0  # seconds, to start and for each answer

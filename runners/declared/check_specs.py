@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 from runners.declared.phases import CONTINUED, DECODE, EVERY_STEP, FIRST_STEP, FORWARD, INITIAL, TRAINED, Kind
-from runners.declared.runs import AGAINST, RELOAD, SAMPLER
+from runners.declared.runs import AGAINST, DROPOUT, RELOAD, SAMPLER
 
 # The engine methods that a rank calls to get through each phase, in the order in which it ends them.
 _METHODS = {
@@ -25,6 +25,7 @@ class CheckSpec:
     name: str
     records: Mapping[str, set[Kind]]  # what the ranks must record, by phase
     runs: tuple[str, ...] = ()  # the runs that it needs besides the main one
+    optional_runs: tuple[str, ...] = ()  # those that it gets only where the main run shows a need
     needs_layers: bool = False  # the backend must report every layer's output
     needs_replicas: bool = False  # the layout must put something on more than one rank
     compares_all: bool = False  # it judges all that the other checks record, so it is lost with any of them
@@ -81,7 +82,8 @@ _TABLE = (
     CheckSpec("layers", {FORWARD: {Kind.LAYER}}, needs_layers=True),
     CheckSpec("logits", {FORWARD: {Kind.LOGITS, Kind.TOKEN_LOSS}}),
     CheckSpec("loss", {FIRST_STEP: {Kind.TOKEN_LOSS, Kind.LOSS}}),
-    CheckSpec("grads", {FIRST_STEP: {Kind.LOSS, Kind.GRAD}}),  # the loss tells a NaN from an overflow
+    # The loss tells a NaN from an overflow.
+    CheckSpec("grads", {FIRST_STEP: {Kind.LOSS, Kind.GRAD}}, optional_runs=(DROPOUT,)),
     CheckSpec(
         "replicas",
         {FORWARD: {Kind.LAYER, Kind.LOGITS}, FIRST_STEP: {Kind.GRAD}, TRAINED: {Kind.WEIGHT, Kind.MASTER}},

@@ -7,10 +7,10 @@ from pathlib import Path
 from runners.backends.spec import spec_of
 from runners.cell import Cell, Check
 from runners.declared.check_specs import CHECK_SPECS
-from runners.declared.runs import AGAINST, RELOAD, SAMPLER
+from runners.declared.runs import AGAINST, DROPOUT, RELOAD, SAMPLER
 from runners.execute.attempt import Attempt, Bench
 from runners.execute.measurement import Measurement
-from runners.execute.stages import against, engine, inputs, judge, sampler, script
+from runners.execute.stages import against, engine, inputs, judge, sampler, script, script_noise
 from runners.launch.launcher import JobFailed
 
 
@@ -22,7 +22,7 @@ class Stage:
 
     def serves(self, check: Check, cell: Cell) -> bool:
         spec = CHECK_SPECS[check]
-        if self.run is None or self.run in spec.runs:
+        if self.run is None or self.run in (*spec.runs, *spec.optional_runs):
             return True
         return spec.compares_all and bool(cell.checks_that_need(self.run))
 
@@ -50,6 +50,8 @@ SCRIPT_STAGES = (
     Stage(script.run_ranks),
     Stage(script.replay, is_for_the_judge=True),
     Stage(script.read_reports),
+    Stage(script_noise.run_recomputation, DROPOUT, is_for_the_judge=True),
+    Stage(script_noise.run_resume, RELOAD, is_for_the_judge=True),
     Stage(_run_against, AGAINST, is_for_the_judge=True),
     Stage(judge.run, is_for_the_judge=True),
 )

@@ -6,6 +6,8 @@ from pathlib import Path
 
 class Mark(StrEnum):
     MAY_NEED_TORCHRUN = "may_need_torchrun"  # as a plain process, it ended before it could be judged
+    RECOMPUTES_DROPOUT = "recomputes_dropout"  # it has dropout, and it recomputes activations
+    FAILED_AFTER_TRAINING = "failed_after_training"  # when it was left to go on from its last step
 
     def leave_in(self, folder: Path) -> None:
         (folder / self).touch()

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from runners.base.records import Record
 from runners.cell import Backend, Cell, Device, Input, Model, Reload
+from runners.declared.runs import MAIN, RELOAD, UNBROKEN
 from runners.jobs.reference import ReferenceSpec
 from runners.parameters import Parameter
 from runners.traits import Traits
@@ -113,8 +114,14 @@ class ScriptJob(CellJob):
     kind: Literal["script"] = "script"
     weights: Path
     shares_gpus: bool = False
+    run: str = MAIN
     is_plain: bool = False  # its one process has none of torchrun's variables
     keeps_noise: bool = False  # its dropout stays on, so no truth can judge this run
+
+    @property
+    def scratch(self) -> Path:
+        """Where the script starts. It resumes in the folder in which it saved."""
+        return (self.folder.with_name(UNBROKEN) if self.run == RELOAD else self.folder) / "scratch"
 
 
 class ReplayJob(CellJob):

@@ -7,7 +7,13 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
-from matrix.config.backend.commands import SERVER_KEYS, check_kind, over_inherited_server, read_script
+from matrix.config.backend.commands import (
+    SERVER_KEYS,
+    check_kind,
+    over_inherited_server,
+    read_script,
+    read_script_words,
+)
 from matrix.config.backend.known_faults import with_checked_faults
 from matrix.config.backend.options_file import load_options_file, over_inherited_options
 from matrix.config.backend.requirements import over_requirements, read_requirements
@@ -99,6 +105,8 @@ def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
         data["script"] = found.pop("script")
         # An empty list would drop the inherited one.
         data |= {key: [*names, *data.get(key, [])] for key, names in found.items() if names}
+    if "resume_with" in data:
+        data["resume_with"] = read_script_words(data["resume_with"], path, "resume_with")
     for fault in data.get("known_faults", []):
         if isinstance(fault, dict):
             fault.update({key: as_list(fault[key]) for key in _LISTS_OF_A_FAULT & fault.keys()})

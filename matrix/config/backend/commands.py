@@ -57,9 +57,7 @@ def read_script(typed: Any, file: Path) -> dict[str, Any]:
     program, *arguments = words or [""]
     if not program or _LAUNCHER.fullmatch(program):
         raise UsageError(f"{file}: script: start it with the Python file. matrix launches the ranks itself.")
-    _check_placeholders(arguments, commands.SCRIPT_PLACEHOLDERS, file, "script")
-    if variable := re.search(r"\$\{(\w+)\}", " ".join(arguments)):
-        raise UsageError(f"{file}: script: no shell fills in {variable[0]}. Write ${{oc.env:{variable[1]}}}.")
+    arguments = read_script_words(arguments, file, "script")
     folder = file.parent.parent.absolute()
     if is_module:
         imported = {program.partition(".")[0]}
@@ -75,6 +73,15 @@ def read_script(typed: Any, file: Path) -> dict[str, Any]:
         "packages": packages,
         "preload": [_SLOW_IMPORTS[package] for package in packages],
     }
+
+
+def read_script_words(typed: Any, file: Path, key: str) -> list[str]:
+    """Words for a script's command line, which may hold placeholders."""
+    words = _split(typed, file, key)
+    _check_placeholders(words, commands.SCRIPT_PLACEHOLDERS, file, key)
+    if variable := re.search(r"\$\{(\w+)\}", " ".join(words)):
+        raise UsageError(f"{file}: {key}: no shell fills in {variable[0]}. Write ${{oc.env:{variable[1]}}}.")
+    return words
 
 
 def _top_level_imports(path: Path) -> set[str]:
@@ -127,6 +134,8 @@ def check_kind(backend: Backend, file: Path) -> None:
     """Refuses the keys that this kind of backend (an engine, a script, a server) cannot use."""
     if backend.objective and not backend.script:
         raise UsageError(f"{file}: `objective` describes the loss of a script, so it needs `script`.")
+    if backend.resume_with and not backend.script:
+        raise UsageError(f"{file}: `resume_with` adds words to a script's command, so it needs `script`.")
     if backend.script and backend.target != load_yaml(CONF / "script.yaml")["target"]:
         raise UsageError(f"{file}: `script` stands in place of `extends` and `_target_`. Keep one.")
     if backend.target.startswith(_SHIPPED_SERVERS) and not (backend.serve or backend.url):

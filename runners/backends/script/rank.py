@@ -17,13 +17,17 @@ from runners.backends.rank.job import join_ranks, take_device
 from runners.backends.script.hosting.devices import join_when_asked, treat_cpus_as_devices
 from runners.backends.script.hosting.launch import run_script
 from runners.backends.script.hosting.offline import keep_to_this_machine
+from runners.backends.script.hosting.trainer_end import TrainerEnd
 from runners.backends.script.hosting.variables import is_for_lack_of_them
+from runners.backends.script.recording.masks import MaskRecorder, on_recomputation
 from runners.backends.script.recording.recorder import Recorder
+from runners.backends.script.recording.resuming import ResumeRecorder
 from runners.backends.script.steps.torch_steps import TorchSteps
 from runners.backends.script.wrapping import RaisedInHook, around, ours
 from runners.base.records import write_atomically
 from runners.base.schema import as_list
 from runners.confinement import journal
+from runners.declared.runs import DROPOUT, RELOAD, UNBROKEN
 from runners.errors import UsageError, summarize
 from runners.jobs.marks import Mark
 from runners.jobs.outputs import RankReport, progress_file, report_file
@@ -33,6 +37,8 @@ from runners.models.checkpoint.model_folder import likely_padding, make_model_fo
 from runners.notes import not_tested
 from runners.recipe import CannotFollow
 from runners.trace.records import trace_file
+
+_RECORDERS = {UNBROKEN: ResumeRecorder, RELOAD: ResumeRecorder, DROPOUT: MaskRecorder}
 
 
 class _Enough(BaseException):
@@ -50,25 +56,31 @@ class _ScriptRank:
         self.rank = int(os.environ["RANK"])
         add_plugin_paths(self.cell.backend)
         apply_patches(self.cell.backend.patches.before_build)
-        self.recorder = Recorder(job, self.rank, self._after_step)
+        self.recorder = _RECORDERS.get(job.run, Recorder)(job, self.rank, self._after_step)
         self.trace = self.recorder.trace
         self.calls = CallWatch(self.cell.backend.must_call)
+        self.trainer_end = TrainerEnd(self._after_step) if job.run == UNBROKEN else None
+        self.is_stopped = False
 
     def run(self) -> None:
         self._set_hooks()
         model = make_model_folder(self.cell.model, self.job.weights, self.job.folder / f"given{self.rank}")
         self.trace.update(padding_ids=likely_padding(self.cell.model, model))
-        (scratch := self.job.folder / "scratch").mkdir(exist_ok=True)
+        self.job.scratch.mkdir(exist_ok=True)
         self._note_progress()
         self.calls.start()
         try:
-            self._run_to_end(model, scratch)
+            self._run_to_end(model)
         except _Enough:
             return
         except RaisedInHook as raised:
             self._end_for(raised.error)
         except (Exception, SystemExit) as error:
-            if self.recorder.is_done:  # it failed while it was being unwound
+            if self.is_stopped:  # it failed while it was being unwound
+                return
+            if self.recorder.is_done:
+                traceback.print_exc()
+                Mark.FAILED_AFTER_TRAINING.leave_in(self.job.folder)
                 return
             if isinstance(error, UsageError):
                 raise
@@ -82,9 +94,9 @@ class _ScriptRank:
             raise UsageError(self._why_no_step())
         self._report()
 
-    def _run_to_end(self, model: Path, scratch: Path) -> None:
+    def _run_to_end(self, model: Path) -> None:
         try:
-            run_script(self.job, self.rank, model, scratch)
+            run_script(self.job, self.rank, model)
         except SystemExit as end:
             if end.code:
                 raise
@@ -112,6 +124,7 @@ class _ScriptRank:
 
             allow_cpu(self.job.device)
             watch_deepspeed(recorder, steps)
+        on_recomputation(self._see_recomputation)
         depth = [0]  # reentrant checkpointing runs backward passes within a backward pass
 
         @ours
@@ -147,11 +160,18 @@ class _ScriptRank:
         def allow_graph_breaks(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             return original(*arguments, **{**options, "fullgraph": False})
 
+    def _see_recomputation(self) -> None:
+        if self.recorder.watch.had_noise:
+            Mark.RECOMPUTES_DROPOUT.leave_in(self.job.folder)
+
     def _after_step(self) -> None:
         self._note_progress()
         if not self.recorder.is_done:
             return
         self._report()
+        if self.trainer_end and self.trainer_end.begin():
+            return
+        self.is_stopped = True
         # A rank that left early would break the transfers that its peers still have open.
         traces = [trace_file(self.job.folder, rank) for rank in range(self.cell.layout.num_ranks)]
         while not all(map(Path.exists, traces)):

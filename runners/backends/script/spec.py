@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from runners.backends.spec import BackendSpec, tokenizer_obstacles
 from runners.cell import Cell
-from runners.layout import PARTS
+from runners.layout import PARTS, Layout
 from runners.obstacles import Unjudged, UnjudgedIfNamed
 
 
@@ -28,4 +28,12 @@ class ScriptSpec(BackendSpec):
             yield Unjudged("a miniature has no adapter's folder to give to a script; name the base model")
 
     def obstacle_to_saving(self, cell: Cell) -> str | None:
-        return UnjudgedIfNamed("a script's backend has no way to resume, so its checkpoints are not tested")
+        if cell.backend.resume_with:
+            return None
+        return UnjudgedIfNamed(
+            "the backend file does not say how the script resumes; add a line such as "
+            "`resume_with: --resume_from_checkpoint checkpoint-2`"
+        )
+
+    def reload_obstacle(self, saved: Layout, loaded: Layout) -> str | None:
+        return None if loaded == saved else Unjudged("a script is resumed only in the layout that saved")

@@ -61,7 +61,7 @@ def launch(attempt: Attempt, name: str, job: ScriptJob) -> None:
     try:
         _launch(attempt, name, job.but(is_plain=True))
     except JobFailed as failure:
-        if not Mark.MAY_NEED_TORCHRUN.is_in(job.folder):
+        if job.run != MAIN or not Mark.MAY_NEED_TORCHRUN.is_in(job.folder):
             raise
         shutil.rmtree(job.folder)
         outputs.crash_file(attempt.work / f"{name}.json", 0).unlink(missing_ok=True)

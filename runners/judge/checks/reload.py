@@ -1,7 +1,9 @@
 """The `reload` check.
 
-Its reference starts from the cell's own trained weights, exported as a Hugging Face checkpoint. So the
-export is tested, and a fault in training does not count against the checkpoint. A trained adapter is laid
+A script is compared with its own uninterrupted run.
+
+An engine's reference starts from the cell's own trained weights, exported as a Hugging Face checkpoint. So
+the export is tested, and a fault in training does not count against the checkpoint. A trained adapter is laid
 over that export.
 """
 
@@ -19,16 +21,29 @@ from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, failures
 from runners.judge.reference.tensors import Reference
 from runners.judge.training.resumed import fresh_step, resumed_steps
+from runners.judge.training.saved_for_use import saved_model_findings
+from runners.judge.training.script_resume import CannotShow, resume_findings
 from runners.judge.training.steps import Step
 from runners.models.checkpoint.pretrained import save_checkpoint
 from runners.models.checkpoint.source import open_source
 from runners.observe import spill
 from runners.observe.pieces import Kind
-from runners.result import CheckResult
+from runners.result import CheckResult, Status
 
 
 def judge(evidence: Evidence) -> CheckResult:
-    return _Reload(evidence).judge()
+    return _judge_script(evidence) if evidence.trace.chose_its_tokens else _Reload(evidence).judge()
+
+
+def _judge_script(evidence: Evidence) -> CheckResult:
+    saved = list(saved_model_findings(evidence))
+    try:
+        resumed = resume_findings(evidence)
+    except CannotShow as reason:
+        if not failures(saved):
+            return CheckResult(check="reload", status=Status.UNJUDGED, reason=str(reason))
+        resumed = []
+    return conclude("reload", resumed + saved, first=True)
 
 
 class _Reload:

@@ -14,15 +14,17 @@ from runners.backends.script.hosting import variables
 from runners.backends.script.hosting.outputs import Outputs
 from runners.confinement import process
 from runners.declared.commands import SCRIPT_PLACEHOLDERS, fill
+from runners.declared.runs import RELOAD
 from runners.jobs.specs import ScriptJob
 from runners.models.checkpoint.model_folder import store_in_dtype
 
 # A path after one of these flags is written to. It stays in the scratch folder, away from the user's own.
 _OUTPUT_FLAG = re.compile(r"--?(.*[-_])?(out|output|save|log|logging|cache|ckpt|checkpoint|run)s?([-_].*)?")
+_RESUMED_SEED = 1_000_003
 
 
-def run_script(job: ScriptJob, rank: int, model: Path, scratch: Path) -> None:
-    cell = job.cell
+def run_script(job: ScriptJob, rank: int, model: Path) -> None:
+    cell, scratch = job.cell, job.scratch
     script, confinement = cell.backend.script, process.current()
     assert script and confinement
     store_in_dtype(cell.model, cell.dtype, model)
@@ -43,12 +45,15 @@ def run_script(job: ScriptJob, rank: int, model: Path, scratch: Path) -> None:
     outputs = Outputs(scratch, confinement)
     outputs.hook_libraries()
     sys.argv = [script.program, *outputs.in_arguments(_with_found_paths(filled, script.folder))]
+    if job.run == RELOAD:
+        sys.argv += map(outputs.as_written, fill(cell.backend.resume_with, values))
     sys.path.insert(0, str(script.folder if script.is_module else Path(script.program).parent))
     if job.is_plain:
         variables.set_as_by_hand()
     else:
         variables.set_as_torchrun()
-    _set_seeds(cell.seed, rank)
+    # A process that is started again has other random numbers, unless the script restores or seeds them.
+    _set_seeds(cell.seed + _RESUMED_SEED if job.run == RELOAD else cell.seed, rank)
     os.chdir(scratch)
     if script.is_module:
         runpy.run_module(script.program, run_name="__main__", alter_sys=True)

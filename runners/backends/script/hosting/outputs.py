@@ -54,6 +54,12 @@ class Outputs:
         self._confinement.journal.add(Event(kind="moved", path=str(path)))
         return self._stand_in(path)
 
+    def as_written(self, word: str) -> str:
+        """A word that names one of the script's outputs, with the path that this was moved to, if it was."""
+        name, equals, given = word.rpartition("=")
+        ours = self._scratch / "outside" / real(self._scratch / os.path.expanduser(given)).relative_to("/")
+        return f"{name}{equals}{ours}" if os.path.exists(ours) else word
+
     def _stand_in(self, path: Path) -> str:
         ours = self._scratch / "outside" / path.relative_to("/")
         (ours if os.path.isdir(path) else ours.parent).mkdir(parents=True, exist_ok=True)

@@ -1,0 +1,116 @@
+"""A script's resume, what it saves for use, and the dropout masks that it recomputes."""
+
+import pytest
+
+trainers = pytest.mark.trainers
+RECOMPUTES = "recomputes.py {model} "
+PARTS = ("the weights", "the moments", "the schedule", "the place in the data", "the random state")
+
+
+def resumes(words="", cell=""):
+    file = {"script": "scripts/resumes.py {model} {torch_dtype} " + words, "resume_with": "resume"}
+    return file, f"checks=[reload] {cell}"
+
+
+# What is lost.
+LOST = {
+    "loses_moments": (*resumes("loses_moments"), "the moments"),
+    "loses_random": (*resumes("loses_random"), "the random state"),
+    "loses_schedule": (*resumes("loses_schedule"), "the schedule"),
+    "loses_data": (*resumes("loses_data"), "the place in the data"),
+}
+USUAL = {
+    "healthy": resumes(),
+    "saves_prefixed": resumes("saves_prefixed"),
+    "same_masks": (RECOMPUTES, "checks=[grads]"),
+    "other_masks": (RECOMPUTES + "other_masks", "checks=[grads]"),
+}
+HEALTHY = {
+    "bf16": resumes("", "dtype=bf16"),
+    "saves_bf16": resumes("saves_bf16"),
+    "adapter": resumes("lora", "dtype=bf16"),
+    "merged": resumes("lora saves_merged"),
+    "reentrant": (RECOMPUTES + "reentrant", "layout=dp2_zero3 checks=[grads]"),
+    "no_dropout": (RECOMPUTES + "no_dropout other_masks", "checks=[grads]"),
+    "keeps_all": (RECOMPUTES + "keeps_all", "checks=[grads]"),
+}
+# The status, the place, and words of the reason.
+WRONG = {
+    "loses_weights": (*resumes("loses_weights", "dtype=bf16"), "fail", "step 3", "has lost the weights"),
+    "swaps_moments": (*resumes("swaps_moments"), "fail", "step 3", "has lost the moments"),
+    "ignores_words": (*resumes("ignores_words"), "fail", "step 1", "started from the beginning"),
+    "saves_late": (*resumes("saves_late"), "unjudged", "", "Have it save sooner"),
+    "warms_up": (*resumes("warms_up loses_weights"), "unjudged", "", "name a later one"),
+    "saves_shard": (*resumes("saves_shard"), "fail", "", "from_pretrained raises"),
+    "saves_untrained": (*resumes("saves_untrained", "dtype=bf16"), "fail", "model.", "the untrained weight"),
+    "saves_other_config": (*resumes("saves_other_config"), "fail", "lm_head", "its config is not"),
+    "saves_base": (*resumes("lora saves_base"), "fail", "lm_head", "the merge is wrong"),
+    "untrained_adapter": (*resumes("lora saves_untrained"), "fail", "model.layers.0", "the untrained weight"),
+    "reentrant_masks": (
+        RECOMPUTES + "reentrant other_masks",
+        "layout=dp2_zero3 checks=[grads]",
+        "fail",
+        "model.layers.",
+        "draws other masks",
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def run(run_scripts):
+    return run_scripts(USUAL | LOST)
+
+
+@pytest.fixture(scope="module")
+def more(run_scripts):
+    return run_scripts(HEALTHY | WRONG)
+
+
+def test_a_whole_resume_passes_with_the_model_that_it_saved(run):
+    assert run.statuses(backend="healthy") == {"reload": "pass"}, run.stdout
+    assert not [note for note in run.result(backend="healthy")["notes"] if "saves for use" in note]
+
+
+@pytest.mark.parametrize("name", LOST)
+def test_a_failure_names_what_was_lost_and_nothing_else(run, name):
+    row = run.row("reload", backend=name)
+    assert (row["status"], row["where"]) == ("fail", "step 3")
+    assert [part for part in PARTS if part in row["reason"]] == [LOST[name][2]]
+
+
+def test_a_saved_model_with_a_wrappers_names_fails(run):
+    row = run.row("reload", backend="saves_prefixed")
+    assert row["status"] == "fail"
+    assert "{scratch}/for_use after step 2" in row["reason"]
+    assert "names such as _orig_mod." in row["reason"]
+
+
+def test_recomputation_must_draw_the_first_masks(run):
+    assert run.statuses(backend="same_masks") == {"grads": "pass"}
+    row = run.row("grads", backend="other_masks")
+    assert row["status"] == "fail"
+    assert row["where"].endswith(".self_attn")
+    assert "draws other masks than the first pass" in row["reason"]
+
+
+@trainers
+@pytest.mark.parametrize("name", HEALTHY)
+def test_a_healthy_script_passes(more, name):
+    assert set(more.statuses(backend=name).values()) == {"pass"}, more.stdout
+
+
+@trainers
+@pytest.mark.parametrize("name", WRONG)
+def test_a_mistake_is_named(more, name):
+    (row,) = more.select(backend=name)
+    status, where, words = WRONG[name][2:]
+    assert row["status"] == status
+    assert row["where"].startswith(where)
+    assert words in row["reason"]
+
+
+@trainers
+def test_only_a_script_with_dropout_and_recomputation_runs_again(more):
+    names = "reentrant", "no_dropout", "keeps_all"
+    folders = (more.out / "cells" / more.result(backend=name)["id"] for name in names)
+    assert [(folder / "dropout-rank0.log").exists() for folder in folders] == [True, False, False]
