@@ -9,6 +9,7 @@ from runners.parameters import ParameterSet, Role
 # How a model gives its loss. `sum` is transformers' way, with `shift_labels` and `num_items_in_batch`. The
 # others are a mean over the call's labels, which the model shifts itself or takes as shifted.
 LossCall = Literal["sum", "mean", "mean_of_shifted"]
+OWN = "own"  # the model that a script builds from a class of its own
 
 
 class Anatomy(Record):
@@ -36,9 +37,8 @@ class Anatomy(Record):
         return name if layer is None else name.removeprefix(self.inside(layer, "")).lstrip(".")
 
     def layer_of(self, name: str) -> int | None:
-        if not name.startswith(f"{self.blocks}."):
-            return None
-        return int(name.removeprefix(f"{self.blocks}.").split(".")[0])
+        number = name.removeprefix(f"{self.blocks}.").split(".")[0]
+        return int(number) if name.startswith(f"{self.blocks}.") and number.isdigit() else None
 
 
 class ConfigFields(Record):

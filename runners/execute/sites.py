@@ -5,6 +5,7 @@ from dataclasses import replace
 from runners.cell import Cell
 from runners.launch.gpu import tf32
 from runners.launch.site import Site
+from runners.traits import OWN
 
 
 def clean_site(model_types: list[str], like: Site) -> Site:
@@ -25,6 +26,8 @@ def reference_site(cell: Cell, like: Site) -> Site:
     env = tf32.variables_in(cell.backend.env) if like.device == "cuda" else {}
     if cell.model.adapter or cell.backend.script:  # any script may bring an adapter
         site = replace(site, preload=(*site.preload, "peft"))
+    if cell.model.is_own and (cell.backend.python or cell.backend.pip):  # its class may be installed there
+        site = replace(site, backend=cell.backend)
     return replace(site, env=env)
 
 
@@ -41,5 +44,5 @@ def engine_site(cell: Cell, like: Site) -> Site:
 def _modeling(model_types: list[str]) -> list[str]:
     return [
         "runners.starters.warm_transformers",
-        *(f"transformers.models.{name}.modeling_{name}" for name in model_types),
+        *(f"transformers.models.{name}.modeling_{name}" for name in model_types if name != OWN),
     ]

@@ -1,5 +1,6 @@
 """What jobs hand back to the driver. None of it needs torch."""
 
+import json
 from pathlib import Path
 
 from runners.base.records import Record
@@ -9,6 +10,7 @@ from runners.result import CheckResult, DtypeCost
 
 # The files that a job writes in its folder.
 BATCH, SUMMARY, REPLAYED, VERDICTS = "batch.json", "summary.json", "replayed.json", "verdicts.json"
+OWN_MODEL, OWN_TRAITS = "model.pickle", "traits.json"
 
 
 class ReferenceSummary(Record):
@@ -40,6 +42,11 @@ def read_reports(folder: Path, num_ranks: int) -> list[RankReport]:
 def progress_file(folder: Path, rank: int) -> Path:
     """It says in a few words how far a script has come, in case it hangs."""
     return folder / f"progress{rank}.txt"
+
+
+def obstacle_in(folder: Path) -> str:
+    """What stopped a script's one rank. The driver cannot read a whole trace, which needs torch."""
+    return json.loads((folder / "trace0.json").read_bytes())["obstacle"]
 
 
 class Replayed(Record):

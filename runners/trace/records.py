@@ -8,6 +8,7 @@ from runners.cell import Adapter, Cell, Reload
 from runners.layout import Layout
 from runners.models.batch import IGNORED, Batch, Row
 from runners.models.hf.adapters import describe_adapter
+from runners.models.training.heads import with_other_head
 from runners.models.training.trainable import adapted, named_by, with_parameters
 from runners.parameters import Role
 from runners.trace.loss_record import LossRecord
@@ -17,8 +18,10 @@ from runners.trace.update_record import UpdateRecord
 class HeldModel(Record):
     """How the script holds the model."""
 
-    adapter: dict[str, Any] | None  # peft's config
-    adapter_shapes: dict[str, tuple[int, ...]]
+    adapter: dict[str, Any] | None = None  # peft's config
+    adapter_shapes: dict[str, tuple[int, ...]] = {}
+    changed_shapes: dict[str, tuple[int, ...]] = {}  # of a resized embedding and head, or of a new head
+    score_head: str | None = None  # the module that gives rewards or classes, in place of the head
     trained: tuple[str, ...]
     in_fp32: tuple[str, ...]
     autocasts: bool
@@ -34,6 +37,8 @@ class HeldModel(Record):
 
     def applied_to(self, cell: Cell) -> Cell:
         """What the script freezes is its own declaration, unless the backend file has one."""
+        if self.changed_shapes:
+            cell = cell.but(model=with_other_head(cell.model, self.changed_shapes, self.score_head))
         known = cell.model.traits.parameters.parameters
         parameters = {name: held for name, held in known.items() if held.role is not Role.ADAPTER}
         for name, shape in self.adapter_shapes.items():

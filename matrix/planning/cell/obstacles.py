@@ -65,7 +65,10 @@ class InstalledBackend:
         yield from (f"{name} has no {part}" for part in layout.parts if part not in self.spec.layout_parts)
         if cell.model.obstacle:
             yield Unjudged(f"{cell.model.name}: {cell.model.obstacle}")
-        yield from _depth_obstacles(cell)
+        if not cell.model.is_own:
+            yield from _depth_obstacles(cell)
+        elif not self.spec.runs_itself:
+            yield f"{name} is no script, so it has no model of its own"
         yield from undivided(cell.model.traits.num_experts, "experts", "ep", layout)
         yield from self.spec.obstacles(cell)
         if not self.spec.runs_itself:

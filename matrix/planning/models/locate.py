@@ -24,6 +24,7 @@ from runners.errors import UsageError, unknown
 from runners.jobs.specs import DescribeJob, Description
 from runners.models.checkpoint.files import fingerprint, without_kernels
 from runners.models.hf.wrapped_names import unwrapped_key
+from runners.traits import OWN, Traits
 
 
 class ModelFile(Record):
@@ -44,9 +45,12 @@ class Located:
     adapter: Adapter | None = None
     has_wrapped_names: bool = False
     remarks: tuple[str, ...] = ()
+    is_own: bool = False
 
 
 def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
+    if name == OWN and not catalog.name_of("model", name) and not os.path.isdir(name):
+        return Located(name, {}, None, has_weights=True, shrink=False, is_own=True)
     spec = _model_file(name, catalog)
     remarks = []
     if spec.source and (inner := checkpoint_inside(Path(spec.source))):
@@ -110,6 +114,8 @@ def describe_models(located: Sequence[Located], settings: Settings, prober: Prob
     refusals = []
 
     def describe(found: Located) -> Model:
+        if found.is_own:
+            return Model(name=OWN, config={}, traits=Traits.blank(OWN), miniature=False, is_own=True)
         runs_own_code = settings.trust_remote_code and "auto_map" in found.config
         try:
             description = _describe(found, runs_own_code, settings.depth, prober)
@@ -159,7 +165,7 @@ def _model_file(name: str, catalog: Catalog) -> ModelFile:
     if not catalog.name_of("model", name):
         source = os.path.expanduser(name)
         if "/" not in name and not os.path.isdir(source):
-            raise unknown("model", name, catalog.names("model"), "A Hub id has the form owner/name.")
+            raise unknown("model", name, [*catalog.names("model"), OWN], "A Hub id has the form owner/name.")
         return ModelFile(source=source)
     path = catalog.file("model", name)
     spec = validate(ModelFile, load_yaml(path), path)

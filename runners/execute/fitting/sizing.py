@@ -49,6 +49,8 @@ def _num_trained(cell: Cell) -> int:
 
 def _mlp_width(cell: Cell) -> int:
     traits = cell.model.traits
+    if not traits.mlp_sizes:  # a script's own model
+        return 4 * traits.hidden_size
     return max(traits.mlp_sizes[0], traits.mlp_sizes[-1] * traits.experts_per_token)
 
 
@@ -133,7 +135,7 @@ def launch_bytes(cell: Cell) -> int:
         trained += tied
     model = size * (sum(_sizes(cell).values()) + tied) + spec.training_bytes(cell) * trained
     # A gradient is copied while it is read, and an optimizer has a temporary of the same size.
-    passing = 4 * max(_sizes(cell).values()) * layout.pp if trained else 0
+    passing = 4 * max(_sizes(cell).values(), default=0) * layout.pp if trained else 0
     share = layout.dp * (cell.input.microbatches or USUAL_MICROBATCHES)
     tokens = max(_longest_row(cell), num_tokens(cell) // share)
     scores = traits.num_heads * _longest_row(cell) * tokens * spec.holds_attention_scores(cell)

@@ -5,6 +5,7 @@ from pathlib import Path
 from runners.cell import Cell, Model
 from runners.execute.attempt import Attempt
 from runners.execute.caching.cache import contents_of
+from runners.execute.stages import own_model
 from runners.jobs.outputs import SUMMARY, ReferenceSummary
 from runners.jobs.reference import ReferenceSpec
 from runners.jobs.specs import MiniatureJob, ReferenceJob, RestateJob
@@ -15,7 +16,9 @@ def prepare_weights(attempt: Attempt) -> None:
     """Draws a miniature's weights, or copies a checkpoint that a loader could not read as it is."""
     model, seed = attempt.cell.model, attempt.cell.seed
     key = model.config, files_of(model.but(adapter=None))
-    if model.miniature:
+    if model.is_own:
+        own_model.describe(attempt)
+    elif model.miniature:
         attempt.weights = attempt.cached(
             "miniature", (key, seed), lambda folder: MiniatureJob(folder=folder, model=model, seed=seed)
         )

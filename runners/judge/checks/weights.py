@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from runners.declared.phases import EXPORTED, INITIAL
+from runners.declared.phases import EXPORTED, INITIAL, UNTRAINED
 from runners.judge.assemble import Malformed, count_copies, require_coverage
 from runners.judge.compare.split import SplitCheck, unexpected_names
 from runners.judge.evidence import Evidence
@@ -15,6 +15,7 @@ from runners.result import CheckResult, Status
 def judge(evidence: Evidence) -> CheckResult:
     split = SplitCheck(evidence.traits, evidence.cell.layout)
     findings = [*_weight_findings(evidence, evidence.ranks(INITIAL), "", split), *split.stages()]
+    findings += _drawn_findings(evidence)
     if evidence.cell.backend.export and evidence.cell.model.adapter:
         if not evidence.cell.wants("step"):
             evidence.not_witnessed("`export`", "with an adapter only `step` judges it")
@@ -25,6 +26,16 @@ def judge(evidence: Evidence) -> CheckResult:
     if doubts and result.status is Status.PASS:
         return result.but(status=Status.UNJUDGED, reason=f"every tensor is right, but {doubts[0]}")
     return result
+
+
+def _drawn_findings(evidence: Evidence) -> Iterator[Finding]:
+    """Weights that a script drew itself are in no checkpoint, but all ranks must start from the same."""
+    for name in evidence.trace.model.drawn if evidence.trace.model else ():
+        if conflict := evidence.parameter(evidence.ranks(UNTRAINED), Kind.WEIGHT, name).conflict:
+            what = "ranks {} and {} start from different values, as when each has its own seed"
+            yield Finding(
+                name, what.format(*conflict.ranks), conflict.difference, max_abs=conflict.difference
+            )
 
 
 def _weight_findings(

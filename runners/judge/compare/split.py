@@ -19,6 +19,7 @@ class SplitCheck:
         self._traits = traits
         self._layout = layout
         self._layers: dict[int, set[int]] = defaultdict(set)  # by rank
+        self._fewest_copies = math.inf  # of any block's matrix
 
     def parameter(self, name: str, pieces: RankPieces, copies: int) -> Iterator[Finding]:
         """Fail a block's matrix that is not split enough. At most `copies` ranks hold one of its elements."""
@@ -27,6 +28,7 @@ class SplitCheck:
         if layer is None or len(shape) < 2:
             return
         shares: Counter[int] = Counter()
+        self._fewest_copies = min(self._fewest_copies, copies)
         for rank, piece in pieces:
             shares[rank] += piece.tensor.numel() if piece.held is None else int(piece.held.sum())
             self._layers[rank].add(layer)
@@ -50,6 +52,11 @@ class SplitCheck:
         """Fail unless the layers seen so far lie in `pp` stages, each with `vp` runs of adjacent layers."""
         layout, blocks = self._layout, self._traits.anatomy.blocks
         stages = {frozenset(layers) for layers in self._layers.values()}
+        if not stages and not self._traits.num_layers:  # a script's own model need have no blocks
+            return
+        # Where every matrix may stay whole, some must still be split.
+        if stages and self._fewest_copies > layout.dp * layout.cp * layout.tp // max(layout.tp, layout.ep):
+            yield contradiction(blocks, f"no weight is split, though the layout is {layout.name}")
         if len(stages) != layout.pp:
             what = f"the layers lie in {len(stages)} stages, where {layout.name} has {layout.pp}"
             yield contradiction(blocks, what)

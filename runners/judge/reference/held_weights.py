@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from runners.cell import Computation
 from runners.models.checkpoint.pretrained import load_pretrained
@@ -16,21 +16,35 @@ from runners.models.hf.wrapped_names import plain_parameters
 from runners.observe import spill
 
 
+def load_model(spec: Computation, source: Source, change: Callable[[Any], None] = lambda _: None) -> Any:
+    """Hugging Face's class with the source's weights. `change` comes before the adapter is added."""
+    config = load_config(spec.model)
+    model = load_pretrained(spec.model, source, config, dtype=source.dtype, **EAGER_KERNELS)
+    change(model)
+    if spec.model.adapter:
+        add_adapter(model, spec.model.adapter.config)
+    return model
+
+
 class HeldWeights:
     def __init__(
-        self, spec: Computation, source: Source, device: torch.device, dtype_of: Callable[[str], torch.dtype]
+        self,
+        spec: Computation,
+        source: Source,
+        device: torch.device,
+        dtype_of: Callable[[str], torch.dtype],
+        model: nn.Module | None = None,
     ) -> None:
+        """A `model` that is given need not have the source's weights yet."""
         described, self._source = spec.model, source
-        self.model = load_pretrained(
-            described, source, load_config(described), dtype=source.dtype, **EAGER_KERNELS
-        )
-        if described.adapter:
-            add_adapter(self.model, described.adapter.config)
+        self.model = load_model(spec, source) if model is None else model
         self.model.to(device)
         self._parameters = dict(plain_parameters(self.model, source.canonical))
         # Only the parameters are cast, because `model.to(dtype)` would also round RoPE's frequency buffers.
         for name, parameter in self._parameters.items():
-            is_loaded = name not in source.adapter and parameter.dtype == source.dtype_of(name)
+            is_loaded = (
+                model is None and name not in source.adapter and parameter.dtype == source.dtype_of(name)
+            )
             values = parameter.data if is_loaded else source.read(name)
             parameter.data = values.to(device, dtype_of(name), copy=True)
             parameter.requires_grad_(described.traits.parameters[name].trains)

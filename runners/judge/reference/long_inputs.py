@@ -166,3 +166,9 @@ class Parts:
             except Exception as error:  # each model fails in its own way
                 print(f"matrix: this model does not run in parts: {error!r}")
                 return False
+
+
+class WholeParts(Parts):
+    """For a model that is not called as transformers' causal LMs are."""
+
+    _splits_attention = _splits_head = False

@@ -16,6 +16,7 @@ from runners.judge.assemble import whole
 from runners.judge.reference.job import write_reference
 from runners.judge.scripts import script_steps
 from runners.judge.scripts.first_weights import write_first_weights
+from runners.judge.scripts.own_class import own_class_results
 from runners.judge.scripts.script_loss import read_loss
 from runners.judge.scripts.script_steps import Steps, results_where
 from runners.notes import not_witnessed
@@ -38,12 +39,20 @@ def _replay(job: ReplayJob, trace: Trace) -> Replayed:
     if len(trace.replicas) != planned.layout.dp:
         return Replayed(cell=planned, results=_too_many_batches(planned, trace))
     _require_testable_data(trace.steps)
+    missing = [name for name in planned.model.traits.parameters.shapes if name not in held.drawn]
+    if planned.model.is_own and missing:
+        reason = f"no rank holds {missing[0]}. A pipeline's modules must keep the names of the whole model's"
+        return Replayed(cell=planned, results=unmeasured(planned.runnable, Status.UNJUDGED, reason))
     cell = script_steps.with_recipe(held.applied_to(planned), trace.steps)
     cell = _with_adapter_file(cell, held, trace, job.folder / "adapter.bin")
     drawn = write_first_weights(job.but(cell=cell), trace) if held.drawn else None
     job = job.but(cell=cell, weights=drawn or job.weights)
-    loss = read_loss(job, trace)
     results: dict[Check, CheckResult] = {}
+    if cell.model.is_own:
+        for result in own_class_results(job, trace.batch):
+            results.setdefault(result.check, result)
+        job = job.but(cell=cell.without(results))
+    loss = read_loss(job, trace)
     unfollowed = script_steps.unfollowed(planned, trace.steps)
     for result in (*_absent(planned, held, trace.steps), *loss.results, *unfollowed):
         results.setdefault(result.check, result)
@@ -87,7 +96,7 @@ def _absent(cell: Cell, held: HeldModel, steps: Steps) -> Iterator[CheckResult]:
     if not all(rank.has_logits for rank in steps[0].ranks):
         reason = "the script's loss is fused, and makes no logits"
         yield from results_where(cell, lambda spec: spec.name == "logits", Status.UNSUPPORTED, reason)
-    if held.zero_stage == 3 and not cell.layout.zero:
+    if held.zero_stage == 3 and not cell.layout.zero and cell.layout.tp == 1:
         reason = "the script shards every weight, so nothing is replicated"
         yield from results_where(cell, lambda spec: spec.needs_replicas, Status.UNSUPPORTED, reason)
 

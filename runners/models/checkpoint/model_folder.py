@@ -16,6 +16,7 @@ from runners.confinement import process
 from runners.models.checkpoint.files import has_tokenizer, weight_files, without_kernels
 from runners.models.hf.config import parse_config, plain_fields
 
+_NUM_BYTES = 256
 # These bytes occur in no UTF-8 text, so their ids are free, and the vocabulary needs no more than 256.
 _SPECIAL_TOKENS = {0xFC: "<|pad|>", 0xFD: "<|endoftext|>", 0xFE: "<|im_start|>", 0xFF: "<|im_end|>"}
 _CHAT_TEMPLATE = (
@@ -29,6 +30,9 @@ _CHAT_TEMPLATE = (
 
 def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
     """Makes the folder from copies and links, since `weights` is the user's checkpoint or a cache entry."""
+    if model.is_own:  # it has no weights to give, but a script may want a tokenizer that needs no download
+        _byte_tokenizer(_NUM_BYTES).save_pretrained(folder / "model")
+        return folder / "model"
     base = _mirror(weights, folder / "model")
     _restore_config(model, base / "config.json")
     if not has_tokenizer(base):
@@ -69,6 +73,8 @@ def store_in_dtype(model: Model, dtype: Dtype, folder: Path) -> None:
 
 
 def likely_padding(model: Model, folder: Path) -> tuple[int, ...]:
+    if model.is_own:
+        return ()
     tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=model.trust_remote_code)
     return tuple({0, tokenizer.pad_token_id, tokenizer.eos_token_id} - {None})
 

@@ -77,7 +77,7 @@ class Source:
         self._tied_copies: list[tuple[str, str, _Tile]] = []
         self._tiles: dict[str, list[_Tile]] = defaultdict(list)
         self._prefix = parameters.base_prefix
-        if folder:
+        if folder and not self.shapes.keys() <= set(without):
             self._index(folder, without)
         self.tensors = self.shapes | self.buffers
 

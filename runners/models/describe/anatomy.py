@@ -29,7 +29,7 @@ def find_anatomy(model: PreTrainedModel) -> Anatomy:
         router=routers.pop() if len(routers) == 1 else None,
         final_norm=names.get(_find_final_norm(model.get_submodule(names[blocks].rpartition(".")[0]))),
         head=names[head],
-        parts=tuple(map(_parts, blocks)),
+        parts=tuple(map(block_parts, blocks)),
     )
 
 
@@ -56,7 +56,7 @@ def _find_final_norm(stack: nn.Module) -> nn.Module | None:
     return None
 
 
-def _parts(block: nn.Module) -> dict[str, Role]:
+def block_parts(block: nn.Module) -> dict[str, Role]:
     """A block's attention or other mixers, then its MLPs. With none, it is compared whole, as ""."""
     roles = {name: _role_of_part(name, child) for name, child in block.named_children()}
     mixers = {name: Role.ATTENTION for name in roles if roles[name] is Role.ATTENTION}

@@ -38,7 +38,7 @@ def _describe_all(
     for tensor, (name, *tied_names) in names_of.items():
         described[name] = Parameter(
             shape=tuple(tensor.shape),
-            role=_role(model, anatomy, name),
+            role=role_of(model, anatomy, name),
             layer=anatomy.layer_of(name),
             local_name=anatomy.local_name(name),
             tied_names=tuple(tied_names),
@@ -70,7 +70,7 @@ def _fp32_under(model: nn.Module, name: str, tensor: Tensor) -> tuple[str, ...]:
     return ("float16",) if is_listed("_keep_in_fp32_modules") else ()
 
 
-def _role(model: nn.Module, anatomy: Anatomy, name: str) -> Role:
+def role_of(model: nn.Module, anatomy: Anatomy, name: str) -> Role:
     """The role of the innermost module that has one, so that a norm inside the attention is a norm."""
     layer = anatomy.layer_of(name)
     places = {anatomy.head: Role.HEAD}

@@ -65,6 +65,8 @@ def without_noise(config: PreTrainedConfig) -> PreTrainedConfig:
 
 def asks_for_noise(model: Model) -> bool:
     """Whether the model's own config has dropout or jitter, which `without_noise` turns off."""
+    if model.is_own:
+        return False
     fields = parse_config(model.config, model.folder, model.trust_remote_code).to_dict()
     return any(is_noise(field) and isinstance(value, float) and value for field, value in fields.items())
 

@@ -1,6 +1,6 @@
 """Taps the modules of a transformers model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from torch import Tensor, nn
@@ -13,7 +13,19 @@ from runners.observe.taps import Emit, Taps
 from runners.traits import Traits
 
 
-def tap_hf_modules(taps: Taps, modules: Mapping[str, nn.Module], traits: Traits) -> None:
+def emit_hf_layer(name: str) -> Emit:
+    def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
+        sink.layer(name, main_output(output).reshape(*tokens.shape, -1), tokens)
+
+    return emit
+
+
+def tap_hf_modules(
+    taps: Taps,
+    modules: Mapping[str, nn.Module],
+    traits: Traits,
+    emitter: Callable[[str], Emit] = emit_hf_layer,
+) -> None:
     """Records the layers' outputs and the routing, for those `modules` that this rank holds."""
     embedding, *outputs = traits.tapped_modules
     first_block = traits.anatomy.inside(0, None)
@@ -21,20 +33,13 @@ def tap_hf_modules(taps: Taps, modules: Mapping[str, nn.Module], traits: Traits)
     if not traits.behaviour.taps_first_block:
         outputs.append(embedding)
     elif first_block in modules:
-        taps.on_input(modules[first_block], Kind.LAYER, emit_hf_layer(embedding))
+        taps.on_input(modules[first_block], Kind.LAYER, emitter(embedding))
     for name in outputs:
         if name in modules:
-            taps.on_output(modules[name], Kind.LAYER, emit_hf_layer(name))
+            taps.on_output(modules[name], Kind.LAYER, emitter(name))
     for name in traits.routers:
         if name in modules:
             taps.on_output(modules[name], Kind.ROUTING, _emit_routing(name))
-
-
-def emit_hf_layer(name: str) -> Emit:
-    def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
-        sink.layer(name, main_output(output).reshape(*tokens.shape, -1), tokens)
-
-    return emit
 
 
 def _emit_routing(name: str) -> Emit:

@@ -2,11 +2,23 @@
 
 from collections.abc import Callable
 
+from runners.backends.script.models.fsdp import watch_flat_parameters
 from runners.backends.script.models.hf_calls import HfAdapter
+from runners.backends.script.models.own_build import describe_at_first_call
+from runners.backends.script.models.own_calls import OwnAdapter
 from runners.backends.script.passes.watch import PassWatch
 from runners.jobs.specs import ScriptJob
 
 
 def watch_models(job: ScriptJob, watch: PassWatch, may_reveal_adapters: Callable[[], bool]) -> None:
     """`may_reveal_adapters` says whether a new LoRA adapter's B may be drawn at random."""
-    HfAdapter(job.cell, watch, may_reveal_adapters)
+    watch_flat_parameters()
+    model = job.cell.model
+    if not model.is_own:
+        HfAdapter(job, watch, may_reveal_adapters)
+        return
+    watch.wanted = "With model=own it must call a module, as model(ids), with token ids [rows, length]"
+    if model.pickled:
+        OwnAdapter(job, watch)
+    else:
+        describe_at_first_call(job, watch)

@@ -1,31 +1,42 @@
 """The adapter for a transformers model: finds each one that a script builds, and reads its calls."""
 
 import importlib.util
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from runners.backends.script.models.hf_model import WRAPPER, HfTrainedModel
-from runners.backends.script.passes.rows import Inputs, by_name, kept_positions, shifted
+from runners.backends.script.models.hf_places import Places
+from runners.backends.script.passes.context import ContextParts
+from runners.backends.script.passes.exchange import Exchange
+from runners.backends.script.passes.rows import by_name, kept_positions, shifted
+from runners.backends.script.passes.taps import tap_by_token
 from runners.backends.script.passes.watch import PassWatch, Returned, as_hook
 from runners.backends.script.wrapping import around, ours
-from runners.cell import Cell
+from runners.jobs.specs import ScriptJob
 from runners.models.hf.adapters import reveal_new_adapters
-from runners.models.hf.taps import tap_hf_modules
 from runners.models.hf.wrapped_names import plain_modules
 from runners.observe.taps import Taps
 from runners.recipe import CannotFollow
 
 # This attribute holds a list, so that torch takes no notice of the module, and a deep copy finds its own.
 _MODEL = "_matrix_model"
+_PLACES = "_matrix_places"
 
 
 class HfAdapter:
-    def __init__(self, cell: Cell, watch: PassWatch, may_reveal_adapters: Callable[[], bool]) -> None:
-        self._traits, self._seed, self._watch = cell.model.traits, cell.seed, watch
+    def __init__(self, job: ScriptJob, watch: PassWatch, may_reveal_adapters: Callable[[], bool]) -> None:
+        self._traits, self._seed, self._watch = job.cell.model.traits, job.cell.seed, watch
         self._may_reveal_adapters = may_reveal_adapters
+        self._context = ContextParts(job.cell.layout, Exchange(job.folder))
+        self._causal_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._embedded: tuple[Tensor, Tensor] | None = (
+            None  # the ids that were last looked up, and their rows
+        )
         watch.wanted = (
             f"It must load {{model}}, which is a {self._traits.model_type}, with transformers and in the "
             "process that it is started in. If it has a model class of its own, give model=own"
@@ -40,25 +51,31 @@ class HfAdapter:
             self._hook_peft()
 
     def tap(self, taps: Taps, model: nn.Module) -> None:
-        tap_hf_modules(taps, plain_modules(model), self._traits)
+        places = vars(model)[_PLACES]
+        modules = {places.in_truth(name): module for name, module in plain_modules(model).items()}
+        tap_by_token(taps, modules, self._traits)
 
     def open(self, model: nn.Module) -> HfTrainedModel:
-        return HfTrainedModel(model, self._traits.parameters)
+        return HfTrainedModel(model, vars(model)[_PLACES], self._traits)
 
     @ours
     def _see_model(self, model: nn.Module) -> None:
-        anatomy, modules = self._traits.anatomy, dict(model.named_modules())
-        is_whole = anatomy.stack in modules and anatomy.head in modules
-        if not is_whole or model.config.model_type != self._traits.model_type:
+        if not (places := Places.of(model, self._traits)):
             self._watch.other_models.append(type(model).__name__)
             return
         self._watch.has_model = True
         # The blocks' owner is hooked, since a fused loss may call it and skip the model's own `forward`.
-        stack = modules[anatomy.stack]
-        vars(stack)[_MODEL] = [model]
+        stack = model.get_submodule(places.stack[0])
+        vars(stack)[_MODEL], vars(model)[_PLACES] = [model], places
         stack.register_forward_pre_hook(as_hook(self._start), with_kwargs=True)
         stack.register_forward_hook(as_hook(lambda *call: self._watch.see_hidden_states(call[-1][0])))
-        model.register_forward_hook(as_hook(self._see_output), with_kwargs=True)
+        if places.stack[0] != places.stack[1]:  # a multimodal model looks the tokens up itself
+            model.get_input_embeddings().register_forward_hook(as_hook(self._see_embedding))
+        if places.scores:
+            model.get_submodule(places.head[0]).register_forward_hook(as_hook(self._see_scores))
+        else:
+            self._causal_models.add(model)
+            model.register_forward_hook(as_hook(self._see_output), with_kwargs=True)
 
     def _hook_peft(self) -> None:
         import peft
@@ -76,23 +93,38 @@ class HfAdapter:
         if self._may_reveal_adapters():
             reveal_new_adapters(wrapper.get_base_model(), self._seed)
 
+    def _see_embedding(self, _module: nn.Module, arguments: tuple[Any, ...], output: Tensor) -> None:
+        self._embedded = arguments[0], output
+
     def _start(self, stack: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
         (model,) = vars(stack)[_MODEL]
+        if vars(model)[_PLACES].scores and any(map(_trains, self._causal_models)):
+            self._watch.current = (
+                None  # a critic or a reward model beside the policy, which is what is judged
+            )
+            self._watch.has_other_trained_model |= torch.is_grad_enabled() and _trains(model)
+            return
         if not self._watch.enters(model):
             return
         named = by_name(stack, arguments, options)
         if named.get("input_ids") is None:
-            raise CannotFollow("a model that is called with inputs_embeds in place of input_ids")
-        self._watch.begin(self, model, Inputs.of(named))
+            if not (self._embedded and self._embedded[1].equal(named["inputs_embeds"])):
+                raise CannotFollow("a model that is given images, or inputs_embeds in place of input_ids")
+            named["input_ids"] = self._embedded[0]
+        self._watch.begin(self, model, self._context.inputs(named))
+
+    def _see_scores(self, _head: nn.Module, _arguments: Any, scores: Tensor) -> None:
+        if current := self._watch.current:
+            self._watch.see_outputs(Returned(current.inputs.own_positions, logits=[scores], are_scores=True))
 
     def _see_output(
         self, module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any], output: Any
     ) -> None:
-        if not (current := self._watch.current):
+        if not (current := self._watch.current) or not current.is_open:
             return
-        num_rows, length = current.inputs.ids.shape
+        held = current.inputs.own_positions
         named = by_name(module, arguments, options)
-        kept = kept_positions(named.get("logits_to_keep"), length)
+        kept = held[kept_positions(named.get("logits_to_keep"), len(held))]
         labels = self._shifted_labels(named)
         if not isinstance(output, Mapping):
             output = dict(zip(["loss", "logits"][labels is None :], output, strict=False))
@@ -101,11 +133,12 @@ class HfAdapter:
             value = output.get(name)
             return value if isinstance(value, Tensor) and fits(value) else None
 
-        shape = num_rows, len(kept), self._traits.vocab_size
+        shape = len(current.inputs.ids), len(kept), current.model.config.get_text_config().vocab_size
+        logits = found("logits", lambda logits: logits.shape == shape)
         returned = Returned(
             positions=kept,
             labels=labels,
-            logits=found("logits", lambda logits: logits.shape == shape),
+            logits=() if logits is None else [logits],
             log_probs=found("log_probs", lambda log_probs: log_probs.ndim == 2),  # TRL's fused head
             loss=found("loss", lambda loss: loss.numel() == 1),
             imbalance=found("aux_loss", lambda _: True),
@@ -119,3 +152,7 @@ class HfAdapter:
         if labels is None or self._traits.behaviour.loss_call == "mean_of_shifted":
             return labels
         return shifted(labels)
+
+
+def _trains(model: nn.Module) -> bool:
+    return any(parameter.requires_grad for parameter in model.parameters())

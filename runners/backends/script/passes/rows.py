@@ -21,6 +21,7 @@ class Inputs:
     is_real: Tensor
     starts_document: Tensor
     has_positions: bool
+    held: Tensor | None = None  # under context parallelism, the positions that this rank computes
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Inputs":
@@ -38,6 +39,10 @@ class Inputs:
     def tokens(self) -> Tensor:
         """Each real position's number in this pass; -1 for padding."""
         return (self.is_real.flatten().cumsum(0).view_as(self.ids) - 1).masked_fill(~self.is_real, -1)
+
+    @property
+    def own_positions(self) -> Tensor:
+        return torch.arange(self.ids.shape[1]) if self.held is None else self.held
 
     @property
     def next_ids(self) -> Tensor:
@@ -97,7 +102,10 @@ def targets_from_gradient(gradient: Tensor, next_ids: Tensor) -> Tensor:
     return targets.masked_fill(~gradient.any(-1).cpu(), IGNORED)
 
 
+def argument_names(module: nn.Module) -> list[str]:
+    return list(inspect.signature(type(module).forward).parameters)[1:]
+
+
 def by_name(module: nn.Module, arguments: tuple[Any, ...], options: Mapping[str, Any]) -> dict[str, Any]:
     """The arguments of a call of the module."""
-    names = list(inspect.signature(type(module).forward).parameters)[1:]
-    return {**dict(zip(names, arguments, strict=False)), **options}
+    return {**dict(zip(argument_names(module), arguments, strict=False)), **options}

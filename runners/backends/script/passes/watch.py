@@ -1,5 +1,6 @@
 """Records each forward pass that a script makes with gradients on, and whether a backward pass reaches it."""
 
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
@@ -64,7 +65,10 @@ class Returned:
     """What a model's call gave, and the labels that it was given. Any of it may be absent."""
 
     positions: Tensor  # of the row, for which there are logits or labels
-    logits: Tensor | None = None  # [rows, positions, vocabulary]
+    logits: Sequence[Tensor] = ()  # [rows, positions, vocabulary], or in parts along the positions
+    are_scores: bool = False  # they are rewards, or the logits of classes
+    # Makes [rows, positions, vocabulary] of the logits and of their gradient, where they lie otherwise.
+    arrange: Callable[[Tensor], Tensor] | None = None
     labels: Tensor | None = None  # [rows, positions or length]: the token that each position must predict
     log_probs: Tensor | None = None  # [rows, up to length]: the labels', from a fused head
     token_losses: Tensor | None = None  # [rows, length]: the labels' cross entropies, likewise
@@ -116,12 +120,17 @@ class PassWatch:
             adapter.tap(self._taps, model)
         begun = (one for one in self.passes if one.microbatch == microbatch and not one.is_trained)
         if microbatch is None or not (current := next(begun, None)):
-            autocasts = torch.is_autocast_enabled(next(model.parameters()).device.type)
-            current = Pass(adapter, model, inputs, Sink(kinds), autocasts, model.training, microbatch)
+            current = Pass(adapter, model, inputs, Sink(kinds), _autocasts(model), model.training, microbatch)
             self.passes.append(current)
         self.current, current.has_head = current, has_head
         self._watching.close()
-        self._watching.enter_context(self._taps.watching(current.sink, inputs.tokens))
+        self._watching.enter_context(
+            self._taps.watching(current.sink, inputs.tokens[:, inputs.own_positions])
+        )
+
+    def see_autocast(self) -> None:
+        if self.current:
+            self.current.autocasts |= _autocasts(self.current.model)
 
     def is_reached_by(self, losses: Sequence[Tensor]) -> bool:
         """False of a backward pass through another model alone, such as a critic."""
@@ -158,8 +167,10 @@ class PassWatch:
         current.is_open, length = False, current.inputs.ids.shape[1]
         if returned.labels is not None:
             current.given = _spread(returned.labels.cpu(), returned.positions, length, IGNORED)
-        if returned.logits is not None:
-            _see_logits(current, returned.logits, returned.positions)
+        if returned.logits:
+            ends = list(itertools.accumulate(part.shape[1] for part in returned.logits[:-1]))
+            for part, positions in zip(returned.logits, returned.positions.tensor_split(ends), strict=True):
+                _see_logits(current, part, positions, returned)
         elif returned.log_probs is not None:
             _see_token_losses(current, returned.log_probs, sign=-1)
         elif returned.token_losses is not None:
@@ -172,21 +183,33 @@ class PassWatch:
                 on_gradient(loss, lambda _: setattr(current, "balances", True))
 
 
-def _see_logits(current: Pass, logits: Tensor, kept: Tensor) -> None:
-    outputs, length, values = current.outputs, current.inputs.ids.shape[1], gathered(logits)
+def _autocasts(model: nn.Module) -> bool:
+    return torch.is_autocast_enabled(next(model.parameters()).device.type)
+
+
+def _see_logits(current: Pass, logits: Tensor, kept: Tensor, returned: Returned) -> None:
+    outputs, (num_rows, length) = current.outputs, current.inputs.ids.shape
+
+    def by_row(tensor: Tensor) -> Tensor:
+        return (returned.arrange or gathered)(tensor).reshape(num_rows, len(kept), -1)
+
+    def added_to(earlier: Tensor | None, values: Tensor) -> Tensor:
+        whole = _spread(values.cpu().float(), kept, length, 0.0)
+        return whole if earlier is None else whole.add_(earlier)
+
+    values = by_row(logits)
     current.sink.logits(values, current.inputs.tokens[:, kept])
-    outputs.logits = _spread(values.cpu().float(), kept, length, 0.0)
+    outputs.logits = added_to(outputs.logits, values)
     outputs.nodes += (logits.grad_fn,)
-    current.uses_own_loss = True
+    current.uses_own_loss = not returned.are_scores
     current.is_finite &= not outputs.logits.isnan().any()
 
     def reached(gradient: Tensor) -> None:
-        gradient = _spread(gathered(gradient).cpu().float(), kept, length, 0.0)
-        if outputs.logit_gradient is not None:
-            gradient += outputs.logit_gradient
-        outputs.logit_gradient = gradient
-        if current.uses_own_loss:
-            current.inferred = targets_from_gradient(gradient, current.inputs.next_ids)
+        outputs.logit_gradient = whole = added_to(outputs.logit_gradient, by_row(gradient))
+        if returned.are_scores:  # the label is the class that the loss favours
+            current.given = whole.argmin(-1).masked_fill(~whole.any(-1), IGNORED)
+        elif current.uses_own_loss:
+            current.inferred = targets_from_gradient(whole, current.inputs.next_ids)
 
     on_gradient(logits, reached)
 

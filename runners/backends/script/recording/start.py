@@ -1,13 +1,18 @@
 """Records how a script holds its model, and the weights that it has before its first step."""
 
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
 from runners.backends.rank.weight_diffs import mismatches
 from runners.backends.script.adapter import TrainedModel
 from runners.backends.script.steps.stepping import Stepper
+from runners.cell import Cell
 from runners.declared import phases
 from runners.errors import UsageError
 from runners.jobs.specs import ScriptJob
-from runners.models.checkpoint.source import open_source
-from runners.observe.pieces import Kind
+from runners.models.checkpoint.source import Source, open_source
+from runners.models.training.trainable import with_parameters
+from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 from runners.parameters import Role
 from runners.trace.writer import TraceWriter
@@ -30,8 +35,34 @@ def record_start(
     source = open_source(cell, job.weights, without=held.drawn)
     sink = Sink(())
     sink.pieces += mismatches(model.weights(stepper), source, unchecked)
+    if resized := [name for name in held.changed_shapes if name in planned.model.traits.parameters]:
+        old_rows = _old_rows((piece for piece in model.weights(stepper) if piece.name in resized), planned)
+        largest = {piece.name: piece.tensor.max() for _, piece in mismatches(old_rows, _as_given(job, cell))}
+        sink.pieces = [
+            (
+                kind,
+                replace(piece, tensor=largest[piece.name].expand(piece.tensor.shape))
+                if piece.name in largest
+                else piece,
+            )
+            for kind, piece in sink.pieces
+        ]
     trace.save_phase(phases.INITIAL, sink)
     kept = {*held.drawn, *held.adapter_shapes}
     weights = (piece for piece in model.weights(stepper) if piece.name in kept)
     masters = model.masters(stepper) if phases.EVERY_STEP in planned.recorded or held.drawn else ()
     trace.save_pieces(phases.UNTRAINED, {Kind.WEIGHT: weights, Kind.MASTER: masters})
+
+
+def _old_rows(pieces: Iterable[Piece], planned: Cell) -> Iterator[Piece]:
+    """The part of a resized embedding or head that the checkpoint has."""
+    for piece in pieces:
+        rows = slice(max(0, planned.model.traits.parameters[piece.name].shape[0] - piece.start[0]))
+        yield replace(piece, tensor=piece.tensor[rows], held=None if piece.held is None else piece.held[rows])
+
+
+def _as_given(job: ScriptJob, cell: Cell) -> Source:
+    """The checkpoint in its own shapes, and in the dtypes that the script holds."""
+    held, given = cell.model.traits.parameters, job.cell.model.traits.parameters.parameters
+    parameters = {name: held[name].but(shape=given[name].shape) for name in given if name in held}
+    return open_source(with_parameters(job.cell, parameters), job.weights)

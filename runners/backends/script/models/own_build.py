@@ -1,0 +1,49 @@
+"""With model=own, the run on one rank that only copies the model and describes it."""
+
+import traceback
+from typing import Any
+
+import torch.distributed as dist
+from torch import nn
+
+from runners.backends.script.models.roots import find_root
+from runners.backends.script.passes.rows import argument_names
+from runners.backends.script.passes.watch import PassWatch, as_hook
+from runners.errors import summarize
+from runners.jobs.outputs import OWN_MODEL, OWN_TRAITS
+from runners.jobs.specs import ScriptJob
+from runners.models.own.calls import Call
+from runners.models.own.snapshot import Snapshot
+from runners.models.own.traits import describe_own
+from runners.recipe import CannotFollow
+
+
+class Described(CannotFollow):
+    """Stops the script, as anything does that it need not go on with."""
+
+
+def describe_at_first_call(job: ScriptJob, watch: PassWatch) -> None:
+    def on_root(model: nn.Module, outermost: nn.Module) -> None:
+        def on_call(_model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
+            hook.remove()
+            watch.enters(model)
+            call = Call.of(argument_names(model), arguments, options)
+            _describe(job, Snapshot(model, call, dist.is_initialized()), outermost)
+            raise Described("a run that only builds its model")
+
+        watch.has_model = True
+        hook = model.register_forward_pre_hook(as_hook(on_call), with_kwargs=True, prepend=True)
+
+    find_root(on_root)
+
+
+def _describe(job: ScriptJob, snapshot: Snapshot, outermost: nn.Module) -> None:
+    try:
+        snapshot.save(job.folder / OWN_MODEL, outermost)
+        describe_own(Snapshot.load(job.folder / OWN_MODEL)).write(job.folder / OWN_TRAITS)
+    except CannotFollow:
+        raise
+    except Exception as error:  # from the script's own code, or from what its model holds
+        traceback.print_exc()
+        name = type(snapshot.model).__name__
+        raise CannotFollow(f"{name}, since no copy of it runs alone: {summarize(error)[:300]}") from None

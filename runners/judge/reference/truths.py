@@ -1,0 +1,30 @@
+"""Chooses the class that the truth is made from."""
+
+import torch
+
+from runners.cell import Device
+from runners.jobs.reference import ReferenceSpec
+from runners.judge.reference.hf_model import HfModel
+from runners.judge.reference.model import Truth
+from runners.judge.reference.own_model import OwnModel
+from runners.judge.reference.score_model import ScoreModel
+from runners.models.checkpoint.source import Source
+
+
+class _TruthOfClass:
+    def __init__(
+        self, kind: type[HfModel], spec: ReferenceSpec, source: Source, device: torch.device
+    ) -> None:
+        self._kind, self._arguments = kind, (spec, source, device)
+        self._exact = kind(*self._arguments)
+
+    def in_fp64(self) -> HfModel:
+        return self._exact
+
+    def in_cells_dtype(self) -> HfModel:
+        return self._kind(*self._arguments, truth=self._exact)
+
+
+def truth_of(spec: ReferenceSpec, source: Source, device: Device) -> Truth:
+    kind = OwnModel if spec.model.is_own else ScoreModel if spec.model.traits.scores else HfModel
+    return _TruthOfClass(kind, spec, source, torch.device(device))
