@@ -11,6 +11,9 @@ from runners.result import CheckResult, DtypeCost
 # The files that a job writes in its folder.
 BATCH, SUMMARY, REPLAYED, VERDICTS = "batch.json", "summary.json", "replayed.json", "verdicts.json"
 OWN_MODEL, OWN_TRAITS = "model.pickle", "traits.json"
+OWN_DESCRIPTION = (
+    "description.json"  # in their place, for a model that has one of Hugging Face's as its truth
+)
 
 
 class ReferenceSummary(Record):

@@ -34,6 +34,7 @@ class Row(Record):
     # Set only for a row that a script ran. Such rows are sorted by their data-parallel rank.
     rank: int | None = None
     microbatch: int | None = None
+    fields: dict[str, float | tuple[float, ...]] = {}  # its share of the script's other tensors, by name
 
 
 @dataclass(frozen=True)

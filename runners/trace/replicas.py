@@ -34,7 +34,8 @@ def replica_rows(replica: int, copies: Sequence[Sequence[Row]]) -> list[Row]:
     rows = []
     for same in zip(*copies, strict=True):
         documents = zip(*(row.documents for row in same), strict=True)
-        rows.append(same[0].but(rank=replica, documents=tuple(map(_with_all_labels, documents))))
+        with_fields = max(same, key=lambda row: len(row.fields))
+        rows.append(with_fields.but(rank=replica, documents=tuple(map(_with_all_labels, documents))))
     return rows
 
 

@@ -19,11 +19,6 @@ def cell_notes(cell: Cell, installed: InstalledBackend) -> Iterator[str]:
         yield not_tested(
             f"Of the {model.whole_depth} blocks of {model.name}, depth= left {model.traits.num_layers}."
         )
-    if model.is_own and cell.runnable:
-        yield not_tested(
-            "With model=own the script's class is its own truth. It was tested for causality, "
-            "independent rows and its backward pass, and not for being the architecture that you meant."
-        )
     if model.tower_of:
         yield not_tested(
             f"{model.name} is a multimodal model ({model.tower_of}). Only its text tower was tested."

@@ -14,11 +14,11 @@ from runners.models.checkpoint.files import fingerprint
 
 def prepare_weights(attempt: Attempt) -> None:
     """Draws a miniature's weights, or copies a checkpoint that a loader could not read as it is."""
+    if attempt.cell.model.is_own:
+        own_model.describe(attempt)
     model, seed = attempt.cell.model, attempt.cell.seed
     key = model.config, files_of(model.but(adapter=None))
-    if model.is_own:
-        own_model.describe(attempt)
-    elif model.miniature:
+    if model.miniature:
         attempt.weights = attempt.cached(
             "miniature", (key, seed), lambda folder: MiniatureJob(folder=folder, model=model, seed=seed)
         )
@@ -26,7 +26,7 @@ def prepare_weights(attempt: Attempt) -> None:
         attempt.weights = attempt.cached(
             "restate", key, lambda folder: RestateJob(folder=folder, model=model)
         )
-    else:
+    elif not model.is_own:
         assert model.folder
         attempt.weights = model.folder
 

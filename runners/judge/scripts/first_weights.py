@@ -1,5 +1,6 @@
 """Makes a checkpoint of a script's first weights, where it drew some of them itself."""
 
+import json
 from pathlib import Path
 
 from safetensors.torch import save_file
@@ -29,4 +30,5 @@ def write_first_weights(job: ReplayJob, trace: Trace) -> Path:
     folder = job.folder / "first_weights"
     folder.mkdir()
     save_file(tensors, folder / "model.safetensors", metadata={"format": "pt"})
+    (folder / "config.json").write_text(json.dumps(job.cell.model.config))
     return folder

@@ -19,11 +19,12 @@ from runners.judge.scripts.first_weights import write_first_weights
 from runners.judge.scripts.own_class import own_class_results
 from runners.judge.scripts.script_loss import read_loss
 from runners.judge.scripts.script_steps import Steps, results_where
-from runners.notes import not_witnessed
+from runners.notes import not_tested, not_witnessed
 from runners.observe.pieces import Kind
 from runners.result import CheckResult, Status, unmeasured
 from runners.trace.reader import Trace
 from runners.trace.records import HeldModel
+from runners.traits import OWN
 
 
 def run(job: ReplayJob) -> None:
@@ -118,6 +119,16 @@ def _with_adapter_file(cell: Cell, held: HeldModel, trace: Trace, file: Path) ->
 def _notes(planned: Cell, cell: Cell, held: HeldModel, steps: Steps) -> Iterator[str]:
     name, layout, parameters = cell.backend.name, cell.layout, cell.model.traits.parameters
     yield "A script brings its own data, so the cell's input does not apply to it."
+    if cell.model.is_own:
+        yield not_tested(
+            "With model=own the script's class is its own truth. It was tested for causality, "
+            "independent rows and its backward pass, and not for being the architecture that you meant."
+        )
+    elif cell.model.name == OWN:
+        kind = cell.model.traits.model_type
+        yield f"The truth of {name} is Hugging Face's {kind}, with the settings of the script's GPTModel."
+    if parameters.shapes.keys() <= set(held.drawn):
+        yield f"{name} draws its own weights, so `weights` compares its ranks with each other and the layout."
     if steps[0].batch.num_tokens < MIN_TOKENS:
         yield f"A step of {name} has fewer than {MIN_TOKENS} tokens, so its ratios are noisier than usual."
     if held.zero_stage and not layout.zero and layout.dp > 1:

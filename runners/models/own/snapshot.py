@@ -1,5 +1,6 @@
 """A copy of a model as a script has built it on one rank, without what distributes or compiles it."""
 
+from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
@@ -72,8 +73,8 @@ def _own_state(module: nn.Module) -> dict[str, Any]:
     if "_original_forward" in vars(module):  # accelerate has put autocast around it
         del state["forward"]
     for name in _HOOKS:
-        state[name] = {key: hook for key, hook in state[name].items() if not _is_of_a_library(hook)}
-    state |= {name: {} for name in state if name.startswith(_STATE_HOOKS)}
+        state[name] = OrderedDict(entry for entry in state[name].items() if not _is_of_a_library(entry[1]))
+    state |= {name: OrderedDict() for name in state if name.startswith(_STATE_HOOKS)}
     state["_parameters"] = {name: held for name, held in module._parameters.items() if name != "_flat_param"}
     return state
 

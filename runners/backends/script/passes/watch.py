@@ -159,6 +159,7 @@ class PassWatch:
                 is_reached = local(gradient).any(-1).cpu()
                 current.inferred = current.inputs.next_ids.masked_fill(~is_reached, IGNORED)
 
+        current.outputs.see_hidden_states(hidden)
         on_gradient(hidden, reached)
 
     def see_outputs(self, returned: Returned) -> None:
@@ -175,6 +176,8 @@ class PassWatch:
             _see_token_losses(current, returned.log_probs, sign=-1)
         elif returned.token_losses is not None:
             _see_token_losses(current, returned.token_losses, sign=1)
+        if returned.imbalance is not None:
+            current.outputs.see_imbalance(returned.imbalance)
         if returned.loss is not None:
             _see_own_loss(current, returned.loss)
         if returned.imbalance is not None:

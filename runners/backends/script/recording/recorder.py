@@ -185,9 +185,9 @@ class Recorder:
         return RankStep(
             phase=phases.step_phase(step.number),
             rows=[
-                row
+                row.but(fields=forward.outputs.fields.get(number, {}))
                 for i, forward in enumerate(passes)
-                for row in forward.inputs.rows(forward.targets, self.trace.rank, i)
+                for number, row in enumerate(forward.inputs.rows(forward.targets, self.trace.rank, i))
             ],
             forward_doubts=list(forward_doubts(passes, self._cell.model.traits)),
             training_doubts=list(training_doubts(passes, step.clipping, self.num_idle_passes)),

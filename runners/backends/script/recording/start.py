@@ -35,7 +35,8 @@ def record_start(
     source = open_source(cell, job.weights, without=held.drawn)
     sink = Sink(())
     sink.pieces += mismatches(model.weights(stepper), source, unchecked)
-    if resized := [name for name in held.changed_shapes if name in planned.model.traits.parameters]:
+    resized = [name for name in held.changed_shapes if name in planned.model.traits.parameters]
+    if resized and not model.parameters.keys() <= set(held.drawn):
         old_rows = _old_rows((piece for piece in model.weights(stepper) if piece.name in resized), planned)
         largest = {piece.name: piece.tensor.max() for _, piece in mismatches(old_rows, _as_given(job, cell))}
         sink.pieces = [
