@@ -33,7 +33,11 @@ class HeldModel(Record):
         """A pipeline's stages each describe their own parameters."""
         names = ("trained", "in_fp32", "drawn")
         joined = {name: tuple(dict.fromkeys((*getattr(self, name), *getattr(other, name)))) for name in names}
-        return self.but(adapter_shapes=other.adapter_shapes | self.adapter_shapes, **joined)
+        return self.but(
+            adapter_shapes=other.adapter_shapes | self.adapter_shapes,
+            changed_shapes=other.changed_shapes | self.changed_shapes,
+            **joined,
+        )
 
     def applied_to(self, cell: Cell) -> Cell:
         """What the script freezes is its own declaration, unless the backend file has one."""

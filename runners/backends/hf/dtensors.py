@@ -22,6 +22,10 @@ def local_pieces(name: str, tensor: Tensor) -> Iterator[Piece]:
     if not isinstance(tensor, DTensor):
         yield Piece(name, tensor)
         return
+    if any(place.is_partial() for place in tensor.placements):  # a gradient that is summed once it is used
+        tensor = tensor.redistribute(
+            placements=[Replicate() if place.is_partial() else place for place in tensor.placements]
+        )
     local = tensor.detach().to_local()
     for runs in itertools.product(*(_runs(tensor, dim) for dim in range(tensor.ndim))):
         yield Piece(name, local[tuple(part for _, part in runs)], tuple(start for start, _ in runs))

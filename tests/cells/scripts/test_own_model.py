@@ -1,4 +1,4 @@
-"""Scripts with a model class of their own, in each layout: the habits that pass, and the faults that are named."""
+"""Scripts with a model class of their own, in each layout: habits that pass, and faults that are named."""
 
 import pytest
 

@@ -92,6 +92,8 @@ class Recorder:
         if self.watch.has_other_trained_model and not _steps_any_of(stepper, self.model):
             return False
         self.stepper = stepper
+        if self._counting:  # an optimizer such as Muon has products of its own
+            self._counting.close()
         if not self._open:
             self._open = OpenStep(self._cell, len(self.trace.record.steps), self.model, stepper, passes)
         self._open.before_update(stepper, self._rates)
@@ -161,8 +163,7 @@ class Recorder:
         by_token = _joined(step.passes)
         step.sink.pieces += [(kind, piece) for kind, piece in by_token if kind in _OF_A_STEP]
         self.trace.save_phase(phases.step_phase(step.number), step.sink)
-        if not step.number and self._counting:
-            self._counting.close()
+        if not step.number:
             forward = Sink(())
             forward.pieces += [(kind, piece) for kind, piece in by_token if kind not in LOSS_KINDS]
             self.trace.save_phase(phases.FORWARD, forward)

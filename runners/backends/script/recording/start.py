@@ -31,8 +31,9 @@ def record_start(
     cell = held.applied_to(planned)
     cell = cell.but(model=cell.model.but(adapter=planned.model.adapter))
     unchecked = {*held.drawn, *(() if planned.model.adapter else held.adapter_shapes)}
-    # What the script drew itself is in no checkpoint.
-    source = open_source(cell, job.weights, without=held.drawn)
+    # What the script drew itself is in no checkpoint, and the same may go for another stage's weights.
+    elsewhere = cell.model.traits.parameters.shapes.keys() - model.parameters.keys()
+    source = open_source(cell, job.weights, without={*held.drawn, *elsewhere})
     sink = Sink(())
     sink.pieces += mismatches(model.weights(stepper), source, unchecked)
     resized = [name for name in held.changed_shapes if name in planned.model.traits.parameters]
