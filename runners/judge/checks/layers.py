@@ -14,7 +14,9 @@ def judge(evidence: Evidence) -> CheckResult:
     findings: list[Finding] = []
     for name in evidence.reference.truth[FORWARD].names(Kind.LAYER):  # in the order of the forward pass
         findings += [finding for finding in routing if finding.where.startswith(f"{name}.")]
-        max_copies = 1 if layout.sp and name in tapped else layout.tp
+        # A script's own plan decides which of its modules sp splits.
+        is_split = layout.sp and name in tapped and not evidence.cell.model.is_own
+        max_copies = 1 if is_split else layout.tp
         findings += comparer.by_token(
             name, (FORWARD, Kind.LAYER, name), recording.pieces(Kind.LAYER, name), max_copies
         )

@@ -28,10 +28,11 @@ _STEPS = (1e-5, 1e-6, 1e-7)  # of a finite difference. Only the best counts, sin
 _SLOPE_TOLERANCE = 1e-4
 _LONGEST_FOR_SLOPES = 32
 _CHOICES = (torch.topk, Tensor.topk, torch.argmax, Tensor.argmax)
+_ROUNDINGS = (torch.round, Tensor.round, torch.sign, Tensor.sign)
 
 
 def own_class_results(job: ReplayJob, batch: Batch) -> list[CheckResult]:
-    """The results of the checks that the class itself decides. None, if nothing is wrong with it."""
+    """The results of the checks that the class itself decides. Empty if nothing is wrong with it."""
     cell = job.cell
     try:
         return list(_ClassTests(job, batch).results())
@@ -48,18 +49,19 @@ def _for_outputs(cell: Cell, status: Status, reason: str, where: str = "") -> li
     return [CheckResult(check=check, status=status, where=where, reason=reason) for check in checks]
 
 
-class _SeesChoices(TorchFunctionMode):
-    has_chosen = False
-
-    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **kwargs or {})
-        # A choice among the vocabulary is an accuracy that the model reports, and no routing.
-        self.has_chosen |= function in _CHOICES and args[0].shape[-1] != self.vocab_size
-        return result
+class _SeesJumps(TorchFunctionMode):
+    """Notes the operations whose result jumps with their input."""
 
     def __init__(self, vocab_size: int) -> None:
         super().__init__()
-        self.vocab_size = vocab_size
+        self._vocab_size = vocab_size
+        self.routes = self.rounds = False
+
+    def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A choice among the vocabulary is an accuracy that the model reports.
+        self.routes |= function in _CHOICES and args[0].shape[-1] != self._vocab_size
+        self.rounds |= function in _ROUNDINGS and args[0].is_floating_point()
+        return function(*args, **kwargs or {})
 
 
 class _ClassTests:
@@ -78,7 +80,7 @@ class _ClassTests:
 
     def results(self) -> Iterator[CheckResult]:
         cell = self._cell
-        with _SeesChoices(cell.model.traits.vocab_size) as choices:
+        with _SeesJumps(cell.model.traits.vocab_size) as jumps:
             first = self._outputs(self._row)
         if where := _first_change(first, self._outputs(self._row)):
             reason = (
@@ -90,11 +92,17 @@ class _ClassTests:
         if fault := self._sees_later_tokens() or self._mixes_rows():
             yield from _for_outputs(cell, Status.FAIL, fault[1], fault[0])
             return
+        if jumps.rounds:
+            reason = (
+                "the model rounds its values, as quantisation does, so correct runs differ by whole steps"
+            )
+            yield from _for_outputs(cell, Status.UNJUDGED, reason)
+            return
         if cell.num_steps and (fault := self._wrong_slope()):
             for check in cell.runnable:
                 if check == "grads" or CHECK_SPECS[check].judges_updates:
                     yield CheckResult(check=check, status=Status.FAIL, where=fault[0], reason=fault[1])
-        if choices.has_chosen and cell.dtype.num_bytes < 4:
+        if jumps.routes and cell.dtype.num_bytes < 4:
             reason = "near ties flip in 16 bits, and the truth cannot follow this model's routers; use fp32"
             yield from _for_outputs(cell, Status.UNJUDGED, reason)
         # Either may still fail on the script's own rows, or in its dtype.

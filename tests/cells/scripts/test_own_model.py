@@ -3,6 +3,7 @@
 import pytest
 
 OWN = "own.py {torch_dtype} {tp} {dp} {cp} {ep} "
+STAGES = "stages.py {pp} "
 # Each fault has the check that fails first, its place, and words of its reason.
 FAULTS = {
     "peeks": (OWN + "peeks", "", "layers", "h.0.attn", "depends on later tokens, 1 token ahead"),
@@ -11,6 +12,8 @@ FAULTS = {
 }
 TWINS = {"own_plain": (OWN, ""), "own_tp": (OWN, "layout=tp2")}
 MORE_FAULTS = {
+    "undivided_stages": (STAGES + "undivided", "layout=pp2", "loss", "", "the number of accumulation steps"),
+    "unsummed_tie": (STAGES + "tied unsummed", "layout=pp2", "grads", "embedding.weight", ""),
     "batch_statistics": (OWN + "batch_statistics", "", "layers", "h.0.mlp", "depends on the other rows"),
     "own_seed": (OWN + "own_seed", "layout=dp2", "weights", "wte.weight", "start from different values"),
     "own_data": (OWN + "own_data", "layout=tp2", "weights", "", "2 different batches, where tp2 has 1"),
@@ -27,9 +30,17 @@ MORE_FAULTS = {
 MORE_TWINS = {
     "own_habits": (OWN + "recomputes chunks", "layout=dp2 dtype=bf16"),
     "own_cp": (OWN, "layout=dp2_cp2"),
+    "torch_cp": (OWN + "torch_shards", "layout=cp2"),
+    "own_sp": (OWN + "sp", "layout=tp2_sp"),
+    "tied_stages": (STAGES + "tied", "layout=pp2"),
+    "interleaved": (STAGES + "interleaves", "layout=pp2_vp2"),
     "own_ep": (OWN + "experts", "layout=dp2_ep2"),
     "flat": (OWN + "fsdp1", "layout=dp2_zero3"),
     "flat_with_views": (OWN + "fsdp1 orig_params", "layout=dp2_zero3 dtype=bf16"),
+}
+UNJUDGED = {
+    "routed": (OWN + "experts", "dtype=bf16", "use fp32"),
+    "renumbered": (STAGES + "renumbers", "layout=pp2", "must keep the names"),
 }
 
 
@@ -48,7 +59,7 @@ def usual(run_scripts):
 
 @pytest.fixture(scope="module")
 def more(run_scripts):
-    return run_scripts(of_own_model(MORE_FAULTS | MORE_TWINS | {"routed": (OWN + "experts", "dtype=bf16")}))
+    return run_scripts(of_own_model(MORE_FAULTS | MORE_TWINS | UNJUDGED))
 
 
 @pytest.mark.parametrize("name", cases(TWINS, MORE_TWINS))
@@ -75,6 +86,7 @@ def test_a_model_that_is_not_the_cells_stops_the_script_and_offers_own(usual):
 
 
 @pytest.mark.trainers
-def test_routing_in_16_bits_is_not_blamed_for_near_ties(more):
-    row = more.row("grads", backend="routed")
-    assert row["status"] == "unjudged" and "use fp32" in row["reason"]
+@pytest.mark.parametrize("name", UNJUDGED)
+def test_what_cannot_be_followed_is_not_blamed(more, name):
+    row = more.row("grads", backend=name)
+    assert row["status"] == "unjudged" and UNJUDGED[name][-1] in row["reason"], row

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import nullcontext
 
 import torch
 import torch.distributed as dist
@@ -10,9 +11,16 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
-from torch.distributed.nn.functional import all_gather
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
-from torch.distributed.tensor import parallel as tensor_parallel
+from torch.distributed.tensor.experimental._attention import _context_parallel_shard, _HeadTailLoadBalancer
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    PrepareModuleInput,
+    RowwiseParallel,
+    SequenceParallel,
+    loss_parallel,
+    parallelize_module,
+)
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
@@ -20,7 +28,11 @@ dtype = getattr(torch, sys.argv[1])
 tp, dp, cp, ep = map(int, sys.argv[2:6])
 habits = set(sys.argv[6:])
 VOCABULARY, WIDTH, LENGTH, NUM_EXPERTS = 96, 32, 24, 4
-groups = {}
+meshes = {}
+
+
+def gathered(part, mesh, dim):
+    return DTensor.from_local(part, mesh, [Shard(dim)]).full_tensor(grad_placements=[Partial()])
 
 
 class Square(torch.autograd.Function):
@@ -45,8 +57,8 @@ class Attention(nn.Module):
         q, k, v = (one(hidden).unflatten(-1, (-1, 8)).transpose(1, 2) for one in (self.q, self.k, self.v))
         seen = positions
         if cp > 1:
-            k, v = (torch.cat(all_gather(one.contiguous(), groups["cp"]), dim=2) for one in (k, v))
-            seen = torch.cat(all_gather(positions, groups["cp"]))
+            k, v = (gathered(one, meshes["cp"], 2) for one in (k, v))
+            seen = gathered(positions, meshes["cp"], 0)
             if "local_attention" in habits:
                 seen = seen.where(torch.isin(seen, positions), LENGTH)
         mask = seen <= positions[:, None] + ("peeks" in habits)
@@ -68,10 +80,7 @@ class Experts(nn.Module):
         if not isinstance(self.experts, DTensor):
             return torch.einsum("rle,rlw,ewv->rlv", shares, hidden, self.experts)
         mesh = self.experts.device_mesh
-        hidden, shares = (
-            DTensor.from_local(one, mesh, [Shard(0)]).full_tensor(grad_placements=[Partial()])
-            for one in (hidden, shares)
-        )
+        hidden, shares = gathered(hidden, mesh, 0), gathered(shares, mesh, 0)
         own = shares.chunk(ep, dim=-1)[mesh.get_local_rank()]
         mixed = torch.einsum("rle,rlw,ewv->rlv", own, hidden, self.experts.to_local())
         everything = DTensor.from_local(mixed, mesh, [Partial()]).redistribute(placements=[Replicate()])
@@ -107,7 +116,8 @@ class Gpt(nn.Module):
         self.wte, self.wpe = nn.Embedding(VOCABULARY, WIDTH), nn.Embedding(LENGTH, WIDTH)
         self.h, self.ln_f = nn.ModuleList([Block(), Block()]), nn.LayerNorm(WIDTH)
         self.lm_head = nn.Linear(WIDTH, VOCABULARY, bias=False)
-        self.wte.weight = self.lm_head.weight
+        if "sp" not in habits:
+            self.wte.weight = self.lm_head.weight
 
     def forward(self, idx, targets, positions):
         hidden = self.wte(idx) + 0.1 * self.wpe(positions)
@@ -126,12 +136,23 @@ class Gpt(nn.Module):
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
-def split_over(mesh, block):
-    plan = dict.fromkeys(("attn.q", "attn.k", "attn.v", "mlp.up"), tensor_parallel.ColwiseParallel())
-    plan |= dict.fromkeys(("attn.out", "mlp.down"), tensor_parallel.RowwiseParallel())
+def split_over(mesh):
+    """With `sp`, the blocks' outputs are split by position, and the logits by vocabulary."""
+    between = Shard(1) if "sp" in habits else Replicate()
+    plan = {
+        f"h.*.{name}": ColwiseParallel(input_layouts=between)
+        for name in ("attn.q", "attn.k", "attn.v", "mlp.up")
+    }
+    plan |= {f"h.*.{name}": RowwiseParallel(output_layouts=between) for name in ("attn.out", "mlp.down")}
     if "unreduced_norm" not in habits:
-        plan["attn.q_norm"] = tensor_parallel.SequenceParallel(use_local_output=True)
-    tensor_parallel.parallelize_module(block, mesh, plan)
+        plan["h.*.attn.q_norm"] = SequenceParallel(use_local_output=True)
+    if "sp" in habits:
+        plan |= {name: SequenceParallel(use_local_output=True) for name in ("h.*.ln_1", "h.*.ln_2", "ln_f")}
+        plan["h.0"] = PrepareModuleInput(
+            input_layouts=(Replicate(), None), desired_input_layouts=(between, None), use_local_output=True
+        )
+        plan["lm_head"] = ColwiseParallel(input_layouts=between, use_local_output=False)
+    parallelize_module(model, mesh, plan)
 
 
 def average_gradients():
@@ -147,7 +168,7 @@ if "RANK" in os.environ:
     dist.init_process_group("gloo")
     mesh = init_device_mesh("cpu", (dp, cp, tp), mesh_dim_names=("dp", "cp", "tp"))
     dist.broadcast(seed, src=0)
-    groups["cp"], replica = mesh.get_group("cp"), mesh["dp"].get_local_rank()
+    meshes["cp"], replica = mesh["cp"], mesh["dp"].get_local_rank()
     # An early and a late part, as ring attention has.
     parts, own = positions.chunk(2 * cp), mesh["cp"].get_local_rank()
     positions = torch.cat([parts[own], parts[-1 - own]])
@@ -155,9 +176,9 @@ if "RANK" in os.environ:
         replica = dist.get_rank()
 torch.manual_seed(seed.item() + (dist.get_rank() if "own_seed" in habits else 0))
 model = Gpt()
+if tp > 1 and "ignores_tp" not in habits:
+    split_over(mesh["tp"])
 for block in model.h:
-    if tp > 1 and "ignores_tp" not in habits:
-        split_over(mesh["tp"], block)
     if ep > 1:
         block.mlp.experts = nn.Parameter(distribute_tensor(block.mlp.experts.data, mesh["dp"], [Shard(0)]))
 by_hand = ep > 1 or "own_seed" in habits
@@ -176,9 +197,17 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0.1, for
 data = torch.Generator().manual_seed(seed.item() + replica)
 for _ in range(20):
     rows = torch.randint(VOCABULARY, (12, LENGTH + 1), generator=data)
-    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-        loss = model(rows[:, :-1][:, positions], rows[:, 1:][:, positions], positions)
-    loss.backward()
+    inputs = rows[:, :-1][:, positions], rows[:, 1:][:, positions], positions
+    if "torch_shards" in habits and cp > 1:
+        whole, balancer = (
+            [rows[:, :-1], rows[:, 1:], torch.arange(LENGTH)],
+            _HeadTailLoadBalancer(LENGTH, cp, "cpu"),
+        )
+        inputs = _context_parallel_shard(mesh["cp"], whole, [1, 1, 0], balancer)
+    with loss_parallel() if "sp" in habits and tp > 1 else nullcontext():
+        with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+            loss = model(*inputs)
+        loss.backward()
     if by_hand and dp > 1:
         average_gradients()
     optimizer.step()
