@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from runners.base.records import Record
+from runners.formulas import Formula
 
 LossMean = Literal["tokens", "microbatches"]
 BalancingLoss = Literal["pooled", "per_layer", "none"]
@@ -32,6 +33,8 @@ class Objective(Record):
     z_positions: ZPositions = "the labelled positions"
     is_models_own: bool = False  # the loss is what the model's own code returns, and not the cross entropy
     function: str | None = None  # the user's own loss over the labelled tokens' log-probabilities
+    formula: Formula | None = None  # a loss that the script's trainer declares
+    temperature: PositiveFloat = 1.0  # what the logits are divided by
     # The folder with each step's gradient at the logits. The truth runs backward from that, with no loss.
     recorded_in: Path | None = None
 
@@ -40,12 +43,17 @@ class Objective(Record):
         return self.balancing_loss != "none"
 
     @property
+    def is_another_loss(self) -> bool:
+        """Than a mean of cross entropies."""
+        return bool(self.function or self.formula)
+
+    @property
     def is_regularised(self) -> bool:
         return bool(self.label_smoothing or self.z_loss)
 
     @property
     def depends_on_microbatches(self) -> bool:
-        return self.loss_mean == "microbatches" or self.balances or bool(self.function)
+        return self.loss_mean == "microbatches" or self.balances or self.is_another_loss
 
 
 class Muon(Record):

@@ -1,4 +1,4 @@
-"""DPO's loss (Rafailov et al., 2023), as an `objective` for the truth to follow."""
+"""An example of an `objective`: DPO's loss (Rafailov et al., 2023), for a trainer that is not TRL's."""
 
 import torch
 import torch.nn.functional as F
@@ -7,7 +7,7 @@ BETA = 0.1
 
 
 def loss(microbatches):
-    """TRL puts a microbatch's chosen answers first, and then its rejected ones in the same order."""
+    """A microbatch has its chosen answers first, and then its rejected ones in the same order."""
     margins = []
     for documents in microbatches:
         rewards = torch.stack([(each.log_probs - each.initial_log_probs).sum() for each in documents])

@@ -64,6 +64,10 @@ class Kind(StrEnum):
     # A script's gradient at its logits: as the factor of each token's cross entropy, or else as it is.
     TOKEN_WEIGHT = "token_weight"
     LOGIT_GRAD = "logit_grad"
+    # The gradient that goes past them: to the last hidden states, the balancing loss or a weight.
+    HIDDEN_GRAD = "hidden_grad"
+    IMBALANCE_GRAD = "imbalance_grad"
+    DIRECT_GRAD = "direct_grad"
     LOSS_TERMS = "loss_terms"  # a few numbers for each position, which show label smoothing and a z-loss
     GRAD_NORM = "grad_norm"
     GRAD = "grad"

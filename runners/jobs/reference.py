@@ -28,7 +28,7 @@ class ReferenceSpec(Computation):
     def of(cls, cell: Cell) -> Self:
         """Leaves out what cannot change the reference, so that more cells share one."""
         trains = cell.num_steps > 0
-        objective = cell.objective if trains else Objective()
+        objective = cell.objective if trains else Objective(temperature=cell.objective.temperature)
         layout, microbatches = Layout(), None
         if objective.depends_on_microbatches:
             layout, microbatches = Layout(dp=cell.layout.dp), cell.input.microbatches

@@ -14,7 +14,7 @@ from runners.judge.explain.causes import input_causes
 from runners.judge.findings import Finding, conclude
 from runners.judge.floors.redraws import NUM_REDRAWS, is_near_miss, second_verdict
 from runners.judge.reference.tensors import floor_key
-from runners.judge.scripts.script_loss import HOW_TO_DECLARE
+from runners.judge.scripts.script_loss import describe_unknown
 from runners.judge.training.losses import is_unseen_and_unexplained
 from runners.judge.witness.reach import has_nan_forward, num_positions, num_trained_positions
 from runners.judge.witness.setup import contradictions
@@ -83,12 +83,13 @@ def _with_unknown_loss(results: tuple[CheckResult, ...], evidence: Evidence) -> 
     """
     if evidence.job.unknown_loss:
         replaced = {Status.PASS, Status.UNJUDGED}
-        reason = f"matrix does not recognise the script's loss: {evidence.job.unknown_loss}. {HOW_TO_DECLARE}"
+        reason = describe_unknown(evidence.job.unknown_loss)
     elif is_unseen_and_unexplained(evidence):
         replaced = {Status.FAIL}
         reason = (
             "the script's loss is not the truth's mean cross entropy, and it makes no logits that would show "
-            "why. If it is another loss, give the backend file a function as its `objective`"
+            "why. If it is another loss, give the backend file `objective: recorded`, or a function as its "
+            "`objective`"
         )
     else:
         return results

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from runners.base.records import Record
+from runners.formulas import Formula
 
 # What the gradient at the logits shows of a loss. `weighted` is a sum of the tokens' cross entropies, each
 # with a factor. `unseen` is a loss that the script computes past the logits, as a fused kernel does.
@@ -46,12 +47,22 @@ class LossTerms(NamedTuple):
         return self.rest.norm().item() / (self.gradient.norm().item() or 1.0)
 
 
+class DeclaredLoss(Record):
+    """What a trainer's settings say of its loss."""
+
+    formula: Formula | None = None
+    uncovered: str | None = None  # a setting for which there is no formula
+    temperature: float = 1.0  # that of the log-probabilities of its fused head
+    has_fewer_tokens: bool = False  # those are normalised over the tokens that the sampler could draw
+
+
 class LossRecord(Record):
     """An engine does as it is told, so it leaves these as they are. So does a stage that has no head."""
 
     balancing_coefficient: float = 0.0
+    declared: DeclaredLoss = DeclaredLoss()
     labels_padding: bool = False
     loss_shape: LossShape = "weighted"
     rounding: Rounding = "none"
     reaches_padding: bool = False  # it has a term at positions of padding that have no label
-    has_whole_gradient: bool = True  # all of the loss's gradient was recorded, at the logits
+    has_whole_gradient: bool = True  # all of the loss's gradient was recorded

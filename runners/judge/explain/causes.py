@@ -17,6 +17,7 @@ from runners.judge.compare.factors import name_factor
 from runners.judge.evidence import Evidence
 from runners.judge.floors.distances import activation_errors
 from runners.judge.reference.tensors import floor_key
+from runners.judge.scripts.declared_loss import known_mistake
 from runners.models.batch import Batch
 from runners.models.training.token_weights import OtherMean, last_microbatches, other_means
 from runners.observe import spill
@@ -57,8 +58,13 @@ def gradient_cause(
     if differing and cell.layout.dp > 1:
         which = first_few(differing, 1)
         return f"the gradient is not reduced across the ranks, each of which keeps its own for {which}"
+    if differing:
+        which = first_few(differing, 1)
+        return f"the gradient is not summed over the ranks that share {which}, each of which keeps its own"
     if not own:
         return None
+    if mistake := known_mistake(cell, evidence.steps[number], evidence.ranks(phase)):
+        return mistake
     truth = {name: reference.tensor(phase, Kind.GRAD, name) for name in own}
     floor = max(reference.floors[floor_key(phase, Kind.GRAD_NORM)].rms, comparer.least_floor)
     noise, plain = floor * comparer.limits.parameter, _Fit.of(own, truth)

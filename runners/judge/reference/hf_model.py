@@ -1,39 +1,42 @@
 """Hugging Face's class as the truth."""
 
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runners.errors import unknown
 from runners.jobs import footprint
 from runners.jobs.footprint import is_large
 from runners.jobs.reference import ReferenceSpec
 from runners.judge.assemble import assemble
 from runners.judge.floors.kinks import AtKinks
+from runners.judge.reference.extra_taps import extra_taps
 from runners.judge.reference.fp64 import StayInFloat64
 from runners.judge.reference.held_weights import HeldWeights
 from runners.judge.reference.long_inputs import Parts
+from runners.judge.reference.microbatch_loss import (
+    TokenFactors,
+    balancing_factors,
+    cross_entropies,
+    zero_in_reference,
+)
 from runners.judge.reference.model import Routing
 from runners.judge.reference.recorded_gradient import RecordedGradient
 from runners.judge.reference.streamed_weights import StreamedWeights
-from runners.judge.reference.user_objective import linearise
+from runners.judge.reference.user_objective import Scores
 from runners.models.batch import Batch, Microbatch
 from runners.models.checkpoint.source import Source
 from runners.models.hf.calls import autocast, divided_loss, loss_inputs, reference_inputs
 from runners.models.hf.routers import FollowRouting, logits_and_counts
 from runners.models.hf.taps import emit_hf_layer, tap_hf_modules
-from runners.models.training.token_weights import balancing_weights, loss_weights, z_weights
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.observe.sink import Sink
-from runners.observe.taps import Emit, Taps, match_taps
+from runners.observe.taps import Emit, Taps
 
 # Microbatches are kept small so that the floor accumulates its gradients, and therefore rounds them, about as
 # often as an engine does.
@@ -61,7 +64,7 @@ class HfModel:
         self.spec = spec
         self.device = device
         self.exact = truth is None
-        self._source = source
+        self._source, self._truth = source, truth
         self.weights = self._load()
         self.model = self.weights.model
         if self.exact:
@@ -79,8 +82,12 @@ class HfModel:
         self._router_logits: dict[str, Tensor] = {}  # of the last pass, still in autograd's graph
         for name in traits.routers:
             self._taps.on_output(modules[name], Kind.ROUTING, self._watch_router(name))
+        self._hidden_states = torch.empty(0)  # the last ones, likewise
+        if traits.tapped_modules:
+            modules[traits.tapped_modules[-1]].register_forward_hook(self._keep_hidden_states)
         self.gradients: dict[str, Tensor] = {}
         self.recorded: RecordedGradient | None = None  # in place of a loss
+        self.factors: TokenFactors | None = None  # of the last backward pass from a function
         self.loss_gain = 1.0  # how far the loss can move if every token's cross entropy moves by 1
 
     def _load(self) -> HeldWeights | StreamedWeights:
@@ -115,6 +122,10 @@ class HfModel:
                     sink.by_token(kind, name, scores.clamp(min=-1e4).view(*tokens.shape, -1), tokens)
 
         return emit
+
+    def _keep_hidden_states(self, _module: nn.Module, _arguments: Any, output: Any) -> None:
+        if self.recorded:
+            self._hidden_states = output if isinstance(output, Tensor) else output[0]
 
     def _dtype_of(self, name: str) -> torch.dtype:
         return torch.float64 if self.exact else self._source.dtype_of(name)
@@ -157,7 +168,8 @@ class HfModel:
         if is_large(spec) and (spec.accumulates_in_fp32 or spec.dtype.num_bytes == 4):
             max_rows = footprint.FOOTPRINT.streamed_rows  # a sum in fp32 adds no rounding to speak of
         # The model's own loss needs all logits, and a balancing loss goes back together with the other one.
-        is_whole = torch.is_grad_enabled() and (objective.is_models_own or objective.balances)
+        goes_past = self.recorded and self.recorded.goes_past_logits
+        is_whole = torch.is_grad_enabled() and (objective.is_models_own or objective.balances or goes_past)
         return [
             (microbatch, (microbatch.tokens[0],) if is_whole else self.parts.positions(microbatch))
             for microbatch in batch.alone(max_rows, _MAX_TOKENS)
@@ -192,16 +204,14 @@ class HfModel:
 
     def _losses(self, logits: Tensor, microbatch: Microbatch) -> Tensor:
         """The cross entropy [rows, length] of logits [rows, length, vocabulary]. It is 0 without a label."""
-        wide = logits.flatten(0, 1).to(torch.float64 if self.exact else torch.float32)
-        labels = microbatch.labels.to(self.device)
-        return F.cross_entropy(wide, labels.flatten(), reduction="none").view_as(labels)
+        return cross_entropies(self._tempered(logits), microbatch.labels.to(self.device))
 
-    def _smoothed(self, logits: Tensor, microbatch: Microbatch, losses: Tensor) -> Tensor:
-        if not (share := self.spec.objective.label_smoothing):
-            return losses.flatten()
-        # With the vocabulary in the middle, as scripts often have it, torch sums it with the most rounding.
-        labels = microbatch.labels.to(self.device)
-        return F.cross_entropy(logits.mT, labels, reduction="none", label_smoothing=share).flatten()
+    def _tempered(self, logits: Tensor) -> Tensor:
+        wide, temperature = (
+            logits.to(torch.float64 if self.exact else torch.float32),
+            self.spec.objective.temperature,
+        )
+        return wide if temperature == 1 else wide / temperature
 
     def backward(
         self,
@@ -213,38 +223,33 @@ class HfModel:
     ) -> float:
         spec, loss_scale = self.spec, 1.0 if self.exact else self.spec.dtype.loss_scale
         wide = torch.float64 if self.exact else torch.float32
-        is_own = bool(spec.objective.function) and not self.recorded
-        total = 0.0
         if self._routers and not routing:
             # A router that follows lists its choices in another order, which would move each kink's place.
             routing = self._own_routing(batch)
         if self.recorded:
-            weights = self.recorded.weights
-        elif is_own:
-            losses = self.token_losses(batch, routing)
-            total, weights = linearise(spec, batch, losses, self._initial_losses(batch))
-        weights = (loss_weights(spec, batch) if weights is None else weights).to(self.device)
-        of_z = z_weights(spec, batch, weights).to(self.device)
-        self.loss_gain = weights.abs().sum().item() if is_own else 1.0
-        balancing = balancing_weights(spec, batch, routing) if spec.objective.balances else {}
+            factors = TokenFactors(self.recorded.weights)
+        elif spec.objective.is_another_loss:
+            scores, exact = self._scores(batch, routing), self._truth.factors if self._truth else None
+            factors = self.factors = TokenFactors.of_function(spec, batch, scores, self.initial_losses, exact)
+        else:
+            factors = TokenFactors.of_mean(spec, batch, weights)
+        is_own, total, self.loss_gain = factors.value is not None, factors.value or 0.0, factors.gain
+        balancing = balancing_factors(spec, batch, routing, self.recorded)
         self.gradients = {}
         self.weights.start_gradients(wide, loss_scale, self._summed_wide(batch))
         for microbatch, output in self._passes(batch, sink, routing, kinks, spec.objective.is_models_own):
             losses, tokens = self._losses(output.logits, microbatch), microbatch.tokens.flatten()
             sink.token_losses(losses, microbatch.labelled_tokens)
-            loss = self._smoothed(output.logits.to(wide), microbatch, losses).double() @ weights[tokens]
-            if spec.objective.z_loss:
-                squares = output.logits.flatten(0, 1).to(wide).logsumexp(-1).square().double()
-                loss = loss + spec.objective.z_loss * squares @ of_z[tokens]
+            loss = factors.loss(spec.objective, microbatch, output.logits, losses)
             if self.recorded:
-                loss = loss + self.recorded.product_with(output.logits.flatten(0, 1).to(wide), tokens)
+                loss = loss + self.recorded.product_with(output.logits, self._hidden_states, tokens)
             elif spec.objective.is_models_own:
                 loss = divided_loss(
                     spec.model.traits.behaviour.loss_call, output, microbatch, batch.num_labels
                 )
             imbalance = sum(
-                (self._router_logits[name].to(wide).softmax(-1) * factors[tokens].to(self.device)).sum()
-                for name, factors in balancing.items()
+                (self._router_logits[name].to(wide).softmax(-1) * shares[tokens].to(self.device)).sum()
+                for name, shares in balancing.items()
             )
             ((loss + imbalance) * loss_scale).backward()
             # Megatron only adds the balancing loss's gradient, and leaves it out of the loss that it reports.
@@ -253,23 +258,31 @@ class HfModel:
             total += float(torch.as_tensor(reported).detach()) if is_own else (loss + reported).item()
             self.weights.end_pass()
         self.gradients = self.weights.take_gradients()
+        for name, direct in self.recorded.direct.items() if self.recorded else ():
+            self.gradients[name] = self.gradients[name] + direct.to(self.gradients[name])
         sink.loss(total)
         # On the device, since a floor's norm has the rounding of the sum there.
         norm = torch.stack([grad.to(self.device).norm() for grad in self.gradients.values()]).norm().item()
         sink.grad_norm(norm)
         return norm
 
-    @torch.no_grad()
     def token_losses(self, batch: Batch, routing: Routing, temperature: float = 1.0) -> Tensor:
-        losses = torch.zeros(batch.num_tokens, dtype=torch.float64)
-        for microbatch, output in self._passes(batch, Sink(()), routing):
-            losses[microbatch.tokens] = self._losses(output.logits / temperature, microbatch).to(losses)
-        return losses
+        return self._scores(batch, routing, temperature).losses
 
-    def _initial_losses(self, batch: Batch) -> Tensor:
+    @torch.no_grad()
+    def _scores(self, batch: Batch, routing: Routing, temperature: float = 1.0) -> Scores:
+        losses, normalisers = torch.zeros(2, batch.num_tokens, dtype=torch.float64)
+        for microbatch, output in self._passes(batch, Sink(()), routing):
+            logits = output.logits / temperature
+            losses[microbatch.tokens] = self._losses(logits, microbatch).to(losses)
+            normalisers[microbatch.tokens] = self._tempered(logits).logsumexp(-1).to(losses)
+        return Scores(losses, normalisers)
+
+    def initial_losses(self, batch: Batch) -> Tensor:
+        zeroed = {name: self._source.read(name) for name in zero_in_reference(self.spec)}
         initial = {name: spill.keep(self._source.read(name)) for name in self.weights.masters}
-        now = dict(self.weights.masters)
-        self.weights.set(initial)
+        now = zeroed | self.weights.masters
+        self.weights.set(initial | {name: torch.zeros_like(weight) for name, weight in zeroed.items()})
         losses = self.token_losses(batch, {})
         self.weights.set(now)
         return losses
@@ -278,13 +291,3 @@ class HfModel:
         self.forward(batch, sink := Sink({Kind.ROUTING}), {})
         recording, shape = Recording.of(sink), (batch.num_tokens, self.spec.model.traits.num_experts)
         return {name: assemble(recording.pieces(Kind.ROUTING, name), shape).values for name in self._routers}
-
-
-def extra_taps(spec: ReferenceSpec, names: Mapping[str, object]) -> list[str]:
-    """The HF modules that the backend's `taps` add to the usual ones."""
-    wanted: dict[str, str] = {}
-    for pattern in spec.taps:
-        if not (matched := match_taps({pattern: pattern}, names)):
-            raise unknown("HF module in taps", pattern, (re.sub(r"\b\d+\b", "*", name) for name in names))
-        wanted |= matched
-    return [name for name in wanted if name not in spec.model.traits.tapped_modules]

@@ -33,6 +33,9 @@ class ReferenceModel(Protocol):
     def token_losses(self, batch: Batch, routing: Routing, temperature: float = 1.0) -> Tensor:
         """Each token's cross entropy, as [tokens]."""
 
+    def initial_losses(self, batch: Batch) -> Tensor:
+        """The same under the model that a policy is held close to, which is the one from before training."""
+
     def backward(
         self,
         batch: Batch,

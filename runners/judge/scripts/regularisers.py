@@ -95,14 +95,19 @@ class _Step:
             )
             values = _values(losses, terms, weights, of_z)
             self._means.append(_Mean(torch.stack(gradients, -1).flatten(0, 1), values))
+        least, self._fit = min(map(self._least_squares, self._means), key=lambda pair: pair[0])
+        self._most_misfit = self._tolerance * self._gradient.norm().item()
+        if cell.dtype.num_bytes < 4 and "all" not in self._roundings:
+            # Else a loss that is 1% too large could pass for one with a z-loss.
+            self._most_misfit = min(self._most_misfit, 3 * least + self._most_misfit / 8)
+
+    def _least_squares(self, mean: _Mean) -> tuple[float, Tensor]:
+        fit = torch.linalg.pinv(mean.gradients, rtol=1e-9) @ self._gradient
+        return (mean.gradients @ fit - self._gradient).norm().item(), fit
 
     def estimate(self) -> tuple[float, float]:
         """The smoothing and the z-loss, from the gradient alone."""
-        fits = []
-        for mean in self._means:
-            fit = torch.linalg.pinv(mean.gradients, rtol=1e-9) @ self._gradient
-            fits.append(((mean.gradients @ fit - self._gradient).norm().item(), fit))
-        scale, smoothing, z_loss = min(fits, key=lambda pair: pair[0])[1]
+        scale, smoothing, z_loss = self._fit
         return (smoothing / scale).item(), (z_loss / scale).item()
 
     def z_losses_by_value(self, objective: Objective) -> Iterator[float]:
@@ -120,7 +125,7 @@ class _Step:
         for mean in self._means:
             gradient = mean.gradients @ factors
             scale = self._scale(gradient)
-            if not (self._gradient - scale * gradient).norm() <= self._tolerance * self._gradient.norm():
+            if not (self._gradient - scale * gradient).norm() <= self._most_misfit:
                 continue
             if self._has_other_term or self._has_value(mean.values * factors, scale, precision):
                 return True

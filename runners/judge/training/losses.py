@@ -13,9 +13,11 @@ from runners.judge.compare.factors import name_factor, usual_factors
 from runners.judge.evidence import Evidence
 from runners.judge.explain.causes import describe_mean
 from runners.judge.findings import Finding, broken, explained, failures, not_finite
+from runners.judge.reference.tensors import floor_key
+from runners.judge.scripts.declared_loss import known_mistake
 from runners.judge.scripts.regularisers import own_value
-from runners.judge.scripts.script_loss import gradient_scale
 from runners.judge.scripts.script_steps import STATIC_SCALES
+from runners.judge.scripts.stand_in import gradient_scale
 from runners.models.training.token_weights import loss_weights, other_means
 from runners.observe.pieces import Kind, Piece
 from runners.trace.loss_record import FP32_SUM
@@ -36,6 +38,7 @@ def compare_loss(evidence: Evidence, comparer: Comparer, number: int) -> list[Fi
         return findings
     value, truth = pieces[0][1].tensor.item(), comparer.reference.tensor(phase, Kind.LOSS).item()
     cause = next(_other_mean(evidence, value), None) if phase == FIRST_STEP else None
+    cause = cause or known_mistake(evidence.cell, evidence.steps[number], evidence.ranks(phase))
     if not failures(findings):
         return [*findings, broken("", f"the loss of {phase} is {value:.7g}: {cause}")] if cause else findings
     if not cause and truth and (factor := name_factor(value / truth, evidence.cell, batch, 0.005)):
@@ -46,7 +49,7 @@ def compare_loss(evidence: Evidence, comparer: Comparer, number: int) -> list[Fi
 def is_unseen_and_unexplained(evidence: Evidence) -> bool:
     """Whether a script's first loss is fused, finite and wrong, and no usual mistake accounts for that."""
     cell = evidence.cell
-    if not cell.num_steps or cell.objective.function:
+    if not cell.num_steps or cell.objective.is_another_loss:
         return False
     if not any(rank.loss_shape == "unseen" for rank in evidence.steps[0].ranks):
         return False
@@ -67,10 +70,13 @@ def _without_later_divisor(evidence: Evidence, number: int, pieces: RankPieces) 
     estimated in the first step, as (loss / true loss) / (gradient / true gradient), and taken out.
     """
     first, reference = evidence.ranks(FIRST_STEP), evidence.reference
-    off_by = _mean(first.pieces(Kind.LOSS)) / (reference.tensor(FIRST_STEP, Kind.LOSS).item() or math.nan)
-    later = (
-        off_by / gradient_scale(first, reference.gradients(FIRST_STEP)) if abs(off_by - 1) > _NEAR else 1.0
-    )
+    value, truth = _mean(first.pieces(Kind.LOSS)), reference.tensor(FIRST_STEP, Kind.LOSS).item()
+    # A policy's loss is near 0, where the ratio of two right values can be anything.
+    noise = evidence.cell.limits.rms * reference.floors[floor_key(FIRST_STEP, Kind.LOSS)].rms
+    later = 1.0
+    is_trainers = evidence.cell.objective.formula is not None  # it never divides its gradients
+    if truth and not is_trainers and abs(value - truth) > max(noise, _NEAR * abs(truth)):
+        later = value / truth / gradient_scale(first, reference.gradients(FIRST_STEP))
     factors = _divisors(evidence, 0)
     # A count comes first, where it is as near as a loss scale.
     name = min(factors, key=lambda name: max(abs(later / factors[name] - 1), 0.02))

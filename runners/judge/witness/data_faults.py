@@ -25,7 +25,7 @@ def data_faults(evidence: Evidence) -> Iterator[Finding]:
         if all(_have_same_documents(batch, one, other) for batch in batches):
             yield broken("", f"two ranks trained on the same documents, {one} and {other}, in every step")
     # Other losses may well use a batch again, as PPO's epochs do.
-    if not (evidence.cell.objective.function or evidence.job.unknown_loss):
+    if not (evidence.cell.objective.is_another_loss or evidence.job.unknown_loss):
         yield from (broken("", fault) for fault in _repeats(batches, evidence.cell.layout.dp))
     if evidence.traits.scores:  # its labels are classes, and no tokens
         return

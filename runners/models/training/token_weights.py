@@ -85,7 +85,7 @@ class OtherMean:
 
 def other_means(cell: Computation, batch: Batch) -> list[OtherMean]:
     """The averages that are commonly taken in place of the mean over tokens, where they differ from it."""
-    if cell.objective.loss_mean != "tokens" or cell.objective.function or cell.layout.cp > 1:
+    if cell.objective.loss_mean != "tokens" or cell.objective.is_another_loss or cell.layout.cp > 1:
         return []
     by_rank = _microbatches_by_rank(cell, batch)
     documents = torch.arange(batch.num_tokens).split([len(document.ids) for document in batch.documents])
@@ -113,7 +113,7 @@ def other_means(cell: Computation, batch: Batch) -> list[OtherMean]:
 
 def last_microbatches(cell: Computation, batch: Batch) -> list[OtherMean]:
     by_rank = _microbatches_by_rank(cell, batch)
-    if cell.objective.function or cell.layout.cp > 1 or len(by_rank[0]) < 2:
+    if cell.objective.is_another_loss or cell.layout.cp > 1 or len(by_rank[0]) < 2:
         return []
     weights = loss_weights(cell, batch)
     last = torch.cat([rank[-1] for rank in by_rank])

@@ -43,7 +43,7 @@ RARER = {
     "slow_group": (loop("slow_group"), "dtype=bf16", "pass", "at the rate of the fastest"),
     "slow_and_stale": (loop("slow_group stale_module"), "dtype=bf16", "fail", "layers.0.mlp.down_proj from"),
     "clamps_by_hand": (loop("clamps_by_hand"), "", "unjudged", "a clip by value"),
-    "penalty": (loop("penalty", objective="recorded"), "", "unjudged", "goes past the logits"),
+    "penalty": (loop("penalty", objective="recorded"), "", "pass", ""),
     "smooths_declared": (loop("smooths fsdp", objective="recorded"), "layout=dp2_zero3", "pass", ""),
     "smooths_in_bf16": (loop("smooths", objective="recorded"), "dtype=bf16", "pass", ""),
     "weighs_in_fp16": (loop("weighs", objective="recorded"), "dtype=fp16", "pass", ""),

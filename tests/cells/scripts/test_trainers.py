@@ -40,8 +40,8 @@ CASES = {
     "no_objective": (
         {"script": f"{ROOT}/conf/scripts/train_dpo.py --model {{model}} --bf16 false"},
         "",
-        "unjudged",
-        "as its `objective`",
+        "pass",
+        "",
     ),
     "rmsprop": (LOOP + "rmsprop", "", "unjudged", "the optimizer RMSprop"),
     "resizes": (LOOP + "resizes", "", "unjudged", "has the shape (320, 64)"),

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from runners.backends.script.passes.loss_graph import nodes_between
+from runners.backends.script.passes.loss_graph import before_cast, nodes_between
 from runners.backends.script.passes.loss_terms import loss_terms
 from runners.models.batch import IGNORED
 from runners.observe.pieces import Kind
@@ -33,9 +33,13 @@ class Outputs:
     own_loss_part: float | None = None
     # The nodes of autograd's graph at which those gradients are read.
     nodes: tuple[Any, ...] = ()
+    is_watched: bool = False  # so are the logits from before a copy
     # Other places at which the loss's gradient may enter the model.
     hidden_states: GradientEdge | None = None
-    imbalance: GradientEdge | None = None
+    hidden_gradient: Tensor | None = None  # what reached those, but not through the logits
+    imbalance: GradientEdge | None = None  # the experts' balancing loss
+    imbalance_factor: float = 0.0
+    imbalance_part: float = 0.0  # its value times that factor
     # By the number of a row, its share of the batch's other tensors.
     fields: dict[int, dict[str, float | tuple[float, ...]]] = field(default_factory=dict)
 
@@ -44,12 +48,37 @@ class Outputs:
             self.hidden_states = get_gradient_edge(hidden)
 
     def see_imbalance(self, imbalance: Tensor) -> None:
-        if imbalance.requires_grad:
-            self.imbalance = get_gradient_edge(imbalance)
+        if not imbalance.requires_grad:
+            return
+        self.imbalance, value = before_cast(get_gradient_edge(imbalance)), imbalance.item()
+        self.nodes += (self.imbalance.node,)
+
+        def reached(gradients: Sequence[Tensor]) -> None:
+            self.imbalance_factor += gradients[0].item()
+            self.imbalance_part = self.imbalance_factor * value
+
+        self.imbalance.node.register_prehook(reached)
+
+    def watch_original_logits(self) -> None:
+        """Call this before a backward pass, in case the script got only a copy of the loss's logits."""
+        if self.logits is None or self.is_watched or len(self.nodes) < 2 or self.nodes[0] is None:
+            return
+        self.is_watched, shape = True, self.logits.shape
+        original = before_cast(GradientEdge(self.nodes[0], 0))
+
+        def reached(gradients: Sequence[Tensor | None]) -> None:
+            gradient = gradients[original.output_nr]
+            if self.own_loss_part is not None and type(gradient) is Tensor and gradient.shape == shape:
+                self.logit_gradient, self.own_loss_part = gradient.detach().cpu().float().clone(), None
+
+        if original.node is not self.nodes[0]:
+            original.node.register_prehook(reached)
 
     def losses(self, targets: Tensor) -> Tensor | None:
         if self.token_losses is not None or self.logits is None:
             return self.token_losses
+        if self.logits.shape[-1] == 1:  # a reward takes the place of a log-probability
+            return -self.logits[..., 0] * (targets != IGNORED)
         return F.cross_entropy(self.logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(
             targets
         )
@@ -72,11 +101,15 @@ class PassLoss:
         if losses is None:
             return None
         losses = losses.where(is_labelled, 0.0).double()
-        weights = is_labelled * (outputs.own_loss_part or 0.0) / (losses.sum().item() or math.inf)
+        own_part = outputs.own_loss_part - outputs.imbalance_part if outputs.own_loss_part else 0.0
+        weights = is_labelled * own_part / (losses.sum().item() or math.inf)
         if outputs.logits is None or outputs.logit_gradient is None:
             if outputs.token_weights is None and outputs.own_loss_part is None:
                 return None
             weights = weights + (0.0 if outputs.token_weights is None else outputs.token_weights)
+            return cls(weights, is_labelled.float(), *_sums(weights, losses))
+        if outputs.logits.shape[-1] == 1:
+            weights = -outputs.logit_gradient[..., 0].double()
             return cls(weights, is_labelled.float(), *_sums(weights, losses))
         shape = outputs.logits.softmax(-1)
         shape.scatter_add_(-1, targets.clamp(min=0)[..., None], -torch.ones_like(shape[..., :1]))

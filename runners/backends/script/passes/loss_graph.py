@@ -3,6 +3,8 @@
 from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
+from torch.autograd.graph import GradientEdge
+
 from runners.trace.loss_record import Rounding
 
 
@@ -12,6 +14,12 @@ def rounding_between(roots: Collection[Any], barriers: Collection[Any]) -> Round
     wide = nodes_between(roots, barriers, stops_at=_is_16_bit)
     ends = (earlier for node in wide for earlier, _ in node.next_functions)
     return "some terms" if any(end in barriers for end in ends) else "all"
+
+
+def before_cast(edge: GradientEdge) -> GradientEdge:
+    """accelerate hands out a copy of each 16-bit output in fp32."""
+    earlier, result = edge.node.next_functions[0]
+    return GradientEdge(earlier, result) if earlier and edge.node.name() == "ToCopyBackward0" else edge
 
 
 def _is_16_bit(node: Any) -> bool:
