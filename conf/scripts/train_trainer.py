@@ -18,7 +18,11 @@ parser.add_argument("--model")
 parser.add_argument("--zero", type=int, default=0)
 args, flags = parser.parse_known_args()
 trainer_parser = HfArgumentParser(TrainingArguments)
-trainer_parser.set_defaults(deepspeed=zero_config(args.zero) if args.zero else None)
+if args.zero:
+    config = zero_config(args.zero)
+    # Without this, `save_model` leaves no weights that `from_pretrained` could load.
+    config["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+    trainer_parser.set_defaults(deepspeed=config)
 (training,) = trainer_parser.parse_args_into_dataclasses(flags)
 
 tokenizer = AutoTokenizer.from_pretrained(args.model)

@@ -30,6 +30,7 @@ HEALTHY = {
     "saves_bf16": resumes("saves_bf16"),
     "adapter": resumes("lora", "dtype=bf16"),
     "merged": resumes("lora saves_merged"),
+    "zero3": ({"extends": "script_trainer_resume"}, "layout=dp2_zero3 dtype=bf16 checks=[reload]"),
     "reentrant": (RECOMPUTES + "reentrant", "layout=dp2_zero3 checks=[grads]"),
     "no_dropout": (RECOMPUTES + "no_dropout other_masks", "checks=[grads]"),
     "keeps_all": (RECOMPUTES + "keeps_all", "checks=[grads]"),
@@ -38,6 +39,16 @@ HEALTHY = {
 WRONG = {
     "loses_weights": (*resumes("loses_weights", "dtype=bf16"), "fail", "step 3", "has lost the weights"),
     "swaps_moments": (*resumes("swaps_moments"), "fail", "step 3", "has lost the moments"),
+    "ignores_data_skip": (
+        {
+            "extends": "script_trainer_resume",
+            "resume_with": "--resume_from_checkpoint checkpoint-2 --ignore_data_skip",
+        },
+        "checks=[reload]",
+        "fail",
+        "step 3",
+        "has lost the place in the data",
+    ),
     "ignores_words": (*resumes("ignores_words"), "fail", "step 1", "started from the beginning"),
     "saves_late": (*resumes("saves_late"), "unjudged", "", "Have it save sooner"),
     "warms_up": (*resumes("warms_up loses_weights"), "unjudged", "", "name a later one"),
@@ -97,6 +108,7 @@ def test_recomputation_must_draw_the_first_masks(run):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_script_passes(more, name):
     assert set(more.statuses(backend=name).values()) == {"pass"}, more.stdout
+    assert not [note for note in more.result(backend=name)["notes"] if "saves for use" in note]
 
 
 @trainers
