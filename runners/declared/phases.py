@@ -71,6 +71,8 @@ class Kind(StrEnum):
     LOSS_TERMS = "loss_terms"  # a few numbers for each position, which show label smoothing and a z-loss
     GRAD_NORM = "grad_norm"
     GRAD = "grad"
+    CLIPPED = "clipped"  # a script's gradient as its optimizer got it
+    STATE = "state"  # what its optimizer held before the first step
     WEIGHT = "weight"
     MASTER = "master"
     MISMATCH = "mismatch"  # a weight's difference from the source, in place of its values

@@ -50,7 +50,7 @@ class TracedStep:
     @property
     def obstacle(self) -> str | None:
         """What the truth cannot follow in the update."""
-        return self.first.clip_obstacle or self.first.optimizer_obstacle
+        return next(filter(None, (rank.optimizer_obstacle for rank in self.ranks)), None)
 
     @property
     def forward_doubts(self) -> list[str]:

@@ -41,6 +41,12 @@ def relink_round_robin(engine: Any) -> None:
     link_in_order()
 
 
+def link_loaded_state(engine: Any) -> None:
+    """Make `safe_get_full_optimizer_state` work after a load. DeepSpeed links the state at the next step."""
+    if link := getattr(engine.optimizer, "_lazy_init_hp_params_optimizer_state", None):
+        link()
+
+
 def around_each_update(engine: Any, callback: Callable[[Callable[[], None]], None]) -> None:
     """Call `callback` in place of each optimizer step, with a function that takes the step.
 

@@ -9,6 +9,7 @@ from runners.judge.compare.split import unexpected_names
 from runners.judge.evidence import Evidence
 from runners.judge.explain.causes import gradient_cause
 from runners.judge.findings import Finding, broken, conclude, explained, failures
+from runners.judge.training.hand_clip import unless_a_factor
 from runners.observe.pieces import Kind
 from runners.result import CheckResult
 from runners.trace.mask_record import read_masks
@@ -24,7 +25,8 @@ def judge(evidence: Evidence) -> CheckResult:
         *evidence.unfrozen(recording),
         *_other_masks(evidence),
     ]
-    return conclude("grads", findings + failures(evidence.routing_findings(FIRST_STEP)), comparer.series)
+    result = conclude("grads", findings + failures(evidence.routing_findings(FIRST_STEP)), comparer.series)
+    return unless_a_factor(result, evidence)
 
 
 def _other_masks(evidence: Evidence) -> Iterator[Finding]:

@@ -1,5 +1,6 @@
 """The `step` check: each step has the truth's loss and gradient, and the declared optimizer's update."""
 
+import math
 from collections.abc import Iterator, Mapping
 
 from torch import Tensor
@@ -13,29 +14,35 @@ from runners.judge.compare.split import unexpected_names
 from runners.judge.evidence import Evidence
 from runners.judge.explain.causes import gradient_cause
 from runners.judge.findings import Finding, broken, conclude, explained, failures
-from runners.judge.reference.optimizer import Replay, total_norm
+from runners.judge.reference.optimizer import total_norm
 from runners.judge.training.downhill import Downhill
+from runners.judge.training.hand_clip import HandClip, read_hand_clip
 from runners.judge.training.losses import compare_loss
 from runners.judge.training.merged import compare_merged
+from runners.judge.training.other_clips import compare_other_clips
 from runners.judge.training.stale import stale_weights
 from runners.judge.training.steps import StandIn, Step, compare_clip, compare_updates
 from runners.judge.training.strength import movement, stronger_run, without_disorder
+from runners.judge.training.updates import Updates, with_update_cause
+from runners.notes import not_tested
 from runners.observe import spill
 from runners.observe.pieces import Kind
+from runners.recipe import NO_CLIP
 from runners.result import Cause, CheckResult, Status
 
 
 def judge(evidence: Evidence) -> CheckResult:
-    cell, comparer, replay = evidence.cell, evidence.comparer("step"), Replay(evidence.cell)
+    cell, comparer = evidence.cell, evidence.comparer("step")
+    updates, by_hand = Updates(evidence), read_hand_clip(evidence)
     masters: Mapping[str, Tensor] = evidence.initial_masters()
     before = older = masters  # the masters before the latest step, and before the one before it
     findings: list[Finding] = []
-    downhill, moves, decays, norms = Downhill(), [], [], []
+    downhill, moves, decays, reaches = Downhill(updates.loaded), [], [], []
     for number in range(cell.num_steps):
         phase = step_phase(number)
         older, before = before, masters
         step = Step(evidence, evidence.trace, phase, masters)
-        findings += _judge_step(step, number, comparer, replay, older)
+        findings += _judge_step(step, number, comparer, updates, by_hand, older)
         if evidence.trace.chose_its_tokens and not failures(findings):
             findings += downhill.findings(step, phase)
         # After a wrong step the weights may be anything, and the reference may overflow at them.
@@ -45,16 +52,24 @@ def judge(evidence: Evidence) -> CheckResult:
         moves.append(movement(before, masters, step.traced))
         if step.rate >= max(other.rate for other in evidence.steps):
             decays = step.decays
-        norms.append(step.reported_norm or total_norm(step.gradients))
-    obstacle = next(filter(None, (traced.obstacle for traced in evidence.steps)), None)
+        reaches += step.clip_reaches
+        if step.clip < NO_CLIP:
+            reaches.append(
+                (step.reported_norm or total_norm(step.gradients)) / step.clip if step.clip else math.inf
+            )
+    obstacle = updates.obstacle or by_hand.obstacle
     if step.reports_gradients and not obstacle and cell.saves_and_reloads:
-        evidence.replayed = replay, masters
-    if not obstacle and not any(traced.rate for traced in evidence.steps):
+        evidence.replayed = updates.replay, masters
+    if not obstacle and not any(traced.rate for traced in evidence.steps) and not any(moves):
         reason = (
             f"the rate is 0 in all {cell.num_steps} steps, so no update was tested; raise steps= or the rate"
         )
         return CheckResult(check="step", status=Status.ERROR, reason=reason)
-    stronger = None if obstacle else stronger_run(evidence, comparer, moves, decays, norms, older)
+    stronger = None if obstacle else stronger_run(evidence, comparer, moves, decays, reaches, older)
+    if not obstacle and (cell.recipe.is_raised or not stronger):
+        findings += downhill.idle(step)
+    if not obstacle:
+        evidence.notes += _notes(step, by_hand)
     findings += _trained_weights(evidence, masters)
     if cell.model.adapter and not failures(findings):
         merged = compare_merged(evidence, comparer, masters)
@@ -77,8 +92,24 @@ def judge(evidence: Evidence) -> CheckResult:
     return result
 
 
+def _notes(step: Step, by_hand: HandClip) -> Iterator[str]:
+    script = step.evidence.cell.backend.name
+    for name in sorted({other.class_name for other in step.other_optimizers}):
+        yield not_tested(
+            f"In {script}, {name} was compared only with itself, on whole tensors on one rank. "
+            "A fault in that class is on both sides."
+        )
+    if by_hand.description:
+        yield f"{script} clips in its own code, {by_hand.description}. That was read off its gradients."
+
+
 def _judge_step(
-    step: Step, number: int, comparer: Comparer, replay: Replay, older: Mapping[str, Tensor]
+    step: Step,
+    number: int,
+    comparer: Comparer,
+    updates: Updates,
+    by_hand: HandClip,
+    older: Mapping[str, Tensor],
 ) -> list[Finding]:
     evidence, cell, recording = step.evidence, step.evidence.cell, step.recording
     phase, traced = step_phase(number), step.traced
@@ -105,13 +136,20 @@ def _judge_step(
     # then be NaN too, and read as an overflow of the reference.
     if is_finite and not (evidence.trace.chose_its_tokens and failures(measured)):
         measured += step.left_out()
-        if not traced.first.clip_obstacle:
-            updates = compare_updates(
-                comparer, step, step.predictions(replay, stand_in), f"update of {phase}", stand_in
-            )
-            clipping = without_disorder(cell, list(compare_clip(comparer, step, phase)))
-            measured = [*clipping, *measured, *updates]
+        clipping = without_disorder(cell, list(compare_clip(comparer, step, phase)))
+        clipping += [*by_hand.findings, *compare_other_clips(step, phase)]
+        measured = [*clipping, *measured]
+        if not (evidence.trace.chose_its_tokens and failures(clipping)):
+            measured += _judge_updates(step, number, comparer, updates, stand_in)
     return [*problems, *evidence.unfrozen(recording), *compared, *explained(measured, cause)]
+
+
+def _judge_updates(
+    step: Step, number: int, comparer: Comparer, updates: Updates, stand_in: StandIn | None
+) -> list[Finding]:
+    noun = f"update of {step_phase(number)}"
+    findings = compare_updates(comparer, step, updates.predictions(step, stand_in), noun, stand_in)
+    return with_update_cause(findings, step, number)
 
 
 def _trained_weights(evidence: Evidence, masters: Mapping[str, Tensor]) -> Iterator[Finding]:

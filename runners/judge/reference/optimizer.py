@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -30,6 +30,10 @@ class _Optimizers:
         other._moments = {name: list(map(spill.keep, of_one)) for name, of_one in self._moments.items()}
         other._num_steps = self._num_steps.copy()
         return other
+
+    def load(self, name: str, moments: Sequence[Tensor], num_steps: int) -> None:
+        self._moments[name] = [spill.keep(moment, self._dtype) for moment in moments]
+        self._num_steps[name] = num_steps
 
     def update(self, name: str, before: Tensor, gradient: Callable[[Any], Tensor], recipe: Recipe) -> Tensor:
         """`gradient` gives the rows that it is asked for."""
@@ -102,6 +106,12 @@ class Replay:
     def __init__(self, cell: Cell) -> None:
         self._cell, self._dtype = cell, getattr(torch, cell.dtype.torch_name)
         self._exact, self._rounded = (_Optimizers(dtype) for dtype in (torch.float64, torch.float32))
+
+    def load(self, name: str, state: Mapping[str, Tensor], num_steps: int) -> None:
+        """Starts from an optimizer's own state, under torch's keys."""
+        if moments := [state[key] for key in ("exp_avg", "exp_avg_sq", "momentum_buffer") if key in state]:
+            self._exact.load(name, moments, num_steps)
+            self._rounded.load(name, moments, num_steps)
 
     def predict(
         self,

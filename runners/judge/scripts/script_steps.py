@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 
 from runners.cell import Cell
 from runners.declared.check_specs import CHECK_SPECS, CheckSpec
-from runners.judge.compare.factors import usual_factors
 from runners.recipe import NO_CLIP
 from runners.result import CheckResult, Status, unmeasured
 from runners.trace.reader import TracedStep
@@ -41,12 +40,6 @@ def with_recipe(cell: Cell, steps: Steps) -> Cell:
 
 def unfollowed(cell: Cell, steps: Steps) -> Iterator[CheckResult]:
     """The checks of what the script did in its steps, and the truth cannot."""
-    for number, step in enumerate(steps):
-        if clip := clip_by_hand(cell, step):
-            reason = f"the truth cannot follow {clip}; it follows torch's clip_grad_norm_"
-            yield from results_where(cell, lambda spec: spec.judges_updates, Status.UNJUDGED, reason)
-            if not number:
-                yield from results_where(cell, lambda spec: spec.name == "grads", Status.UNJUDGED, reason)
     # Larger rates than the script's own can make a gradient jump.
     if not (cell.recipe.is_raised or any(dropped_step_faults(cell, steps))) and (
         doubt := dropped_batches(steps) or unexplained_skip(steps)
@@ -93,19 +86,6 @@ def unexplained_skip(steps: Steps) -> str | None:
 def static_scale(step: RankStep) -> float:
     """What the script's own code divided its gradients by, if that is a usual loss scale."""
     return next((scale for scale in STATIC_SCALES if _is_near(step.rescaled or 1.0, 1 / scale)), 1.0)
-
-
-def clip_by_hand(cell: Cell, step: TracedStep) -> str | None:
-    """The recorded gradient is then a clipped one, which says nothing against the truth's."""
-    if any(rank.is_clamped for rank in step.ranks):
-        return "a clip by value in the script's own code"
-    factor = step.first.rescaled
-    if not factor or factor > 1:
-        return None
-    counts = (1.0, *usual_factors(cell, step.batch).values())
-    if any(_is_near(factor, count) for count in (*counts, *(1 / scale for scale in STATIC_SCALES))):
-        return None
-    return f"the script's own code, which multiplies the gradients by {factor:.3g} as a clip does"
 
 
 def _is_near(factor: float, other: float) -> bool:

@@ -4,7 +4,7 @@ So the rounding of one step does not count against the next, and all steps have 
 """
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -12,7 +12,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from runners.judge.assemble import Malformed
+from runners.judge.assemble import Malformed, RankPieces, whole
 from runners.judge.compare.activations import Comparer
 from runners.judge.compare.parameters import ParameterComparer
 from runners.judge.evidence import Evidence
@@ -25,10 +25,12 @@ from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.recipe import NO_CLIP, Recipe
 from runners.trace.reader import Trace
+from runners.trace.update_record import OtherOptimizer
 
 _FEW_ELEMENTS = 16
 _NO_MASTER = "the optimizer keeps no fp32 master, so it rounds small updates away"
-_CLIP_TOLERANCE = 0.02  # a clip in bf16 rounds its norm, its factor and each product
+CLIP_TOLERANCE = 0.02  # a clip in bf16 rounds its norm, its factor and each product
+LOCAL_NORM = "as when each rank takes the local norm, of its own part of the gradient"
 
 
 class Step:
@@ -43,6 +45,8 @@ class Step:
         self.clip = self.traced.first.clip
         self.recipes = self.traced.recipes
         self.decays: list[Decay] = []  # filled in as the updates are compared
+        self.clip_reaches: list[float] = []  # each unusual clip's norm over its threshold, likewise
+        self.misfits: dict[str, float] = {}  # of each update of a script, likewise
 
     @property
     def reports_gradients(self) -> bool:
@@ -69,16 +73,57 @@ class Step:
         norms = [piece.tensor.item() for _, piece in self.recording.pieces(Kind.GRAD_NORM)]
         return max(norms) if norms else None
 
+    @cached_property
+    def clip_factor(self) -> float:
+        return clip_factor(self.clip, self.reported_norm or total_norm(self.gradients))
+
+    def received_pieces(self, name: str) -> RankPieces:
+        """The gradient after a script's clip. A rank that did not clip it has recorded it only once."""
+        clipped = self.recording.pieces(Kind.CLIPPED, name)
+        ranks = {rank for rank, _ in clipped}
+        others = [
+            (rank, piece) for rank, piece in self.recording.pieces(Kind.GRAD, name) if rank not in ranks
+        ]
+        return sorted([*clipped, *others], key=lambda pair: pair[0])
+
+    def received(self, name: str, due: Tensor | None = None) -> Tensor:
+        """The gradient that the optimizer got. Where ranks differ, the values farthest from `due` count."""
+        gradient = self.gradients[name]
+        if not self.recording.pieces(Kind.CLIPPED, name):
+            return spill.elementwise(lambda rows: rows * self.clip_factor, gradient)
+        return spill.keep(whole(self.received_pieces(name), gradient.shape, due).values, torch.float32)
+
+    def weight(self, name: str) -> Tensor:
+        """Before the step. An optimizer may also hold a frozen one."""
+        return self.before[name] if name in self.before else self.evidence.source.read(name).float()
+
+    @property
+    def other_optimizers(self) -> list[OtherOptimizer]:
+        """Each stage of a pipeline has its own. Of the ranks that share one, the first's counts."""
+        ranks = reversed(self.traced.ranks)
+        return list({other.names: other for rank in ranks for other in rank.other_optimizers}.values())
+
     def predictions(
-        self, replay: Replay, stand_in: "StandIn | None" = None
+        self,
+        replay: Replay,
+        stand_in: "StandIn | None" = None,
+        cut: Callable[[str, Tensor], Tensor] = lambda _, tensor: tensor,
     ) -> Iterator[tuple[str, Prediction]]:
         """Advance the replay by this step. `stand_in` serves a backend that reports no gradients."""
         gradients = stand_in.truth if stand_in else self.gradients
-        factor = clip_factor(self.clip, self.reported_norm or total_norm(gradients))
+        usual_factor = clip_factor(self.clip, self.reported_norm or total_norm(gradients))
         for name, gradient in gradients.items():
-            noisy = stand_in.floor[name].cpu() if stand_in else None
-            if recipe := self.recipe(name):
-                yield name, replay.predict(name, self.before[name], gradient, factor, recipe, noisy)
+            if not (recipe := self.recipe(name)):
+                continue
+            noisy, factor = stand_in.floor[name].cpu() if stand_in else None, usual_factor
+            if self.recording.pieces(Kind.CLIPPED, name):
+                gradient, factor = self.received(name), 1.0
+            yield (
+                name,
+                replay.predict(
+                    name, cut(name, self.before[name]), cut(name, gradient), factor, recipe, noisy
+                ),
+            )
 
     def recipe(self, name: str) -> Recipe | None:
         """With this step's rate as its `lr`. None unless an optimizer that the truth follows holds it."""
@@ -142,7 +187,9 @@ def compare_updates(
         if _has_lost_precision(step.before[name], update, expected, step.evidence.source.dtype):
             updates.add_problem(name, _NO_MASTER)
         updates.add(name, update, expected, size, floor)
-        if not comparer.tolerance:
+        if step.evidence.trace.chose_its_tokens:
+            step.misfits[name] = misfit(update, expected)
+        if step.recipe(name) and not comparer.tolerance:
             step.decays.append(
                 Decay.of(name, step.before[name], update, expected, floor.overall * size, recipe)
             )
@@ -157,6 +204,12 @@ def compare_updates(
         replace(finding, is_of_update=True, is_relative=finding.is_relative and is_at_peak_rate)
         for finding in findings
     ]
+
+
+def misfit(update: Tensor, expected: Tensor) -> float:
+    """The sine of their angle, which no wrong factor changes."""
+    sizes = spill.exact_norm(update) * spill.exact_norm(expected)
+    return math.sqrt(max(0.0, 1 - (spill.dot(update, expected) / sizes) ** 2)) if sizes else 1.0
 
 
 def _has_lost_precision(before: Tensor, update: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
@@ -181,10 +234,11 @@ def compare_clip(comparer: Comparer, step: Step, phase: str) -> Iterator[Finding
     if applied:
         norm = total_norm(step.gradients)
         due = clip_factor(step.clip, norm)
-        if wrong := [share for share in applied if not math.isclose(share, due, rel_tol=_CLIP_TOLERANCE)]:
-            fate = "never ran" if wrong[0] > 1 - _CLIP_TOLERANCE else "is wrong"
+        if wrong := [share for share in applied if not math.isclose(share, due, rel_tol=CLIP_TOLERANCE)]:
+            fate = "never ran" if wrong[0] > 1 - CLIP_TOLERANCE else "is wrong"
             what = f"the optimizer got a gradient of norm {wrong[0] * norm:.3g} in {phase}"
-            yield broken("", f"the clip at {step.clip:g} {fate}: {what}, not {due * norm:.3g}")
+            cause = f", {LOCAL_NORM}" if max(applied) > (1 + CLIP_TOLERANCE) * min(applied) else ""
+            yield broken("", f"the clip at {step.clip:g} {fate}: {what}, not {due * norm:.3g}{cause}")
         if step.reported_norm is None:
             return
     yield from comparer.scalar(phase, Kind.GRAD_NORM, step.recording.pieces(Kind.GRAD_NORM))

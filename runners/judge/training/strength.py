@@ -23,7 +23,6 @@ from runners.judge.reference.tensors import floor_key
 from runners.judge.training.decay import Decay, factor_to_see
 from runners.observe import spill
 from runners.observe.pieces import Kind
-from runners.recipe import NO_CLIP
 from runners.trace.reader import TracedStep
 
 # How far a step should move the weights, so that even one small stale module shows: by so many of the dtype's
@@ -39,9 +38,7 @@ _STALE, _NO_DECAY, _NO_CLIP = "a forward pass on old weights", "a lost weight de
 
 def movement(before: Mapping[str, Tensor], after: Mapping[str, Tensor], step: TracedStep) -> float:
     """A matrix's largest change in a step, over its RMS: the upper quartile of those near the top rate."""
-    slow = {
-        name for group in step.first.groups or () if group.rate < _ENOUGH * step.rate for name in group.names
-    }
+    slow = {name for group in step.groups if group.rate < _ENOUGH * step.rate for name in group.names}
     names, shares = [name for name in before if name not in slow], []
     for name in [name for name in names if before[name].ndim > 1] or names:
         if change := spill.largest_difference(before[name], after[name]):
@@ -55,12 +52,16 @@ def stronger_run(
     comparer: Comparer,
     moves: Sequence[float],
     decays: Sequence[Decay],
-    norms: Sequence[float],
+    reaches: Sequence[float],
     older: Mapping[str, Tensor],
 ) -> StrongerRun | None:
-    """`moves` and `norms` are each step's, and `older` the masters from before the last step but one."""
+    """`moves` are each step's, and `older` the masters from before the last step but one.
+
+    `reaches` has each clip's norm over its threshold.
+    """
     cell = evidence.cell
-    is_followed = any(step.rate for step in evidence.steps[:-1])  # some update is, by a forward pass
+    # Whether some update is followed by a forward pass. An optimizer may choose its own rate.
+    is_followed = any(step.rate for step in evidence.steps[:-1]) or any(moves[:-1])
     moved = max(_UNSEEN_MOVE, *(moves[:-1] if is_followed else moves))
     wanted = max(_LEAST_WANTED_MOVE, _WANTED_MOVE * torch.finfo(evidence.source.dtype).eps)
     stale_factor = 1.0 if moved >= _ENOUGH * wanted else wanted / moved
@@ -73,7 +74,7 @@ def stronger_run(
     levels_rates = _has_slow_group(evidence, rate_factor * moved / wanted)
     decay_factor = factor_to_see(decays, comparer.limits.scale, rate_factor)
     misses_stale = rate_factor > 1 or levels_rates or not is_followed
-    clip_factor = _factor_to_reach_clip(evidence, norms)
+    clip_factor = _factor_to_reach_clip(evidence, reaches)
     if not misses_stale and decay_factor <= 1 and clip_factor == 1:
         return None
     return StrongerRun(
@@ -86,13 +87,15 @@ def stronger_run(
     )
 
 
-def _factor_to_reach_clip(evidence: Evidence, norms: Sequence[float]) -> float:
-    clip, norm = evidence.steps[-1].first.clip, max(norms)
-    if clip >= NO_CLIP or norm > clip:
+def _factor_to_reach_clip(evidence: Evidence, reaches: Sequence[float]) -> float:
+    reach = max(reaches, default=math.inf)
+    if reach > 1:
         return 1.0
-    if clip < _IDLE_CLIP * norm and evidence.job.can_lower_clip:
-        return 1 / _rounded_up(4 * clip / norm)
-    evidence.not_witnessed(f"the clip at {clip:g}", "no gradient was that large")
+    if _IDLE_CLIP * reach > 1 and evidence.job.can_lower_clip:
+        return 1 / _rounded_up(4 / reach)
+    last = evidence.steps[-1].first
+    threshold = min((clip.threshold for clip in last.other_clips), default=last.clip)
+    evidence.not_witnessed(f"the clip at {threshold:g}", "no gradient was that large")
     return 1.0
 
 

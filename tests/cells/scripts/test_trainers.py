@@ -43,7 +43,7 @@ CASES = {
         "pass",
         "",
     ),
-    "rmsprop": (LOOP + "rmsprop", "", "unjudged", "the optimizer RMSprop"),
+    "rmsprop": (LOOP + "rmsprop", "", "pass", ""),
     "resizes": (LOOP + "resizes", "", "unjudged", "has the shape (320, 64)"),
     "little_data": (LOOP + "little_data", "", "error", "exited early, after step 2"),
 }
@@ -61,9 +61,8 @@ def test_a_step_gets_its_verdict(run, name):
     assert CASES[name][3] in row["reason"]
 
 
-@pytest.mark.parametrize("name", ["rmsprop", "little_data"])
-def test_the_first_gradient_is_judged_without_a_step(run, name):
-    assert run.row("grads", backend=name)["status"] == "pass"
+def test_the_first_gradient_is_judged_without_a_step(run):
+    assert run.row("grads", backend="little_data")["status"] == "pass"
 
 
 def test_a_script_that_hangs_is_an_error_that_says_where(run_scripts):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import deepspeed
-from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad
+from deepspeed.utils import safe_get_full_fp32_param, safe_get_full_grad, safe_get_full_optimizer_state
 from torch import Tensor, nn
 
 from runners.backends.deepspeed import internals
@@ -35,6 +35,15 @@ class EngineReader:
             return None
         held = internals.owned_elements(parameter, gradient) if self._engine.zero_optimization() else None
         return gradient.float() / self.loss_scale, held
+
+    def state(self, parameter: nn.Parameter, key: str) -> Held:
+        """One of the optimizer's moments. All ranks must call this together."""
+        if (own := self._engine.basic_optimizer.state.get(parameter)) is not None:
+            return own[key], None
+        internals.link_loaded_state(self._engine)
+        if (whole := safe_get_full_optimizer_state(parameter, key)) is None:
+            return None
+        return whole, internals.owned_elements(parameter, whole)
 
     def norm(self) -> float | None:
         """That of the last update. With clipping off, DeepSpeed may compute none."""

@@ -1,41 +1,157 @@
-"""Sees what a script's own code does to the gradients between the backward pass and the clip or step."""
+"""Sees what a script's own code does to the gradients between the backward pass and the step.
+
+A division by a count belongs to the gradient. Any other change may be a clip, so the gradient from before it
+is kept, and the judge says whether it was one.
+"""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+import os
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from runners.backends.script.wrapping import around, ours
+
+_SCALINGS = {Tensor: ("mul_", "__imul__", "div_", "__itruediv__"), torch: ("_foreach_mul_", "_foreach_div_")}
+_CLAMPS = {
+    Tensor: ("clamp_", "clip_", "clamp_min_", "clamp_max_"),
+    torch: ("_foreach_clamp_min_", "_foreach_clamp_max_"),
+}
+_FP32_ROUNDING = 2 * torch.finfo(torch.float32).eps
 
 
-@dataclass(frozen=True)
-class Outline:
-    """Of the part of a gradient that this rank holds."""
+class HandWatch:
+    def __init__(self, may_clip: Callable[[], bool], before_clip: Callable[[list[Tensor]], None]) -> None:
+        """`before_clip` gets the tensors whose gradients are about to change in place."""
+        self._before_clip = before_clip
+        self.owners: dict[Tensor, None] = {}  # of the gradients that are watched
+        self._left: dict[Tensor, Tensor] = {}  # the very tensors that the last backward pass left
+        self._copies: dict[Tensor, Tensor] = {}  # their values then
+        self._loss_scale = 1.0
 
-    norm: float
-    peak: float
-    rounding: float  # of its norm
+        def watch_scaling(original: Any, written: Any, *operands: Any, **options: Any) -> Any:
+            if self._left and may_clip():
+                self._see_write(written, operands[0] if operands else options.get("other"))
+            return original(written, *operands, **options)
 
-    @classmethod
-    def of(cls, local: Tensor, divisor: float = 1.0) -> "Outline":
-        peak = local.abs().max().item() if local.numel() else 0.0
-        return cls(
-            local.double().norm().item() / divisor, peak / divisor, 1e-2 if local.itemsize == 2 else 1e-5
+        def watch_clamp(original: Any, written: Any, *bounds: Any, **options: Any) -> Any:
+            if self._left and may_clip():
+                self._see_write(written, None)
+            return original(written, *bounds, **options)
+
+        for table, watch in (_SCALINGS, watch_scaling), (_CLAMPS, watch_clamp):
+            for owner, names in table.items():
+                for name in names:
+                    around(name, owner)(watch)
+
+    def forget(self) -> None:
+        self._left, self._copies = {}, {}
+
+    def see_gradients(self, parameters: Iterable[Tensor], loss_scale: float) -> None:
+        self.owners |= dict.fromkeys(parameters)
+        self._left = {owner: owner.grad.detach() for owner in self.owners if owner.grad is not None}
+        self._copies = {owner: gradient.clone() for owner, gradient in self._left.items()}
+        self._loss_scale = loss_scale
+
+    @ours
+    def _see_write(self, written: Any, factor: Any) -> None:
+        if torch.compiler.is_compiling() or _is_count(factor):
+            return
+        spans = [_span(tensor) for tensor in ([written] if isinstance(written, Tensor) else written)]
+        starts = {owner: _span(owner.grad).start for owner in self.owners if owner.grad is not None}
+        # One write reaches several gradients if they are views of a flat buffer.
+        if owners := [owner for owner, start in starts.items() if any(start in span for span in spans)]:
+            self._before_clip(owners)
+
+    def before_unseen_clip(self, gradients: Mapping[Tensor, Tensor], scale: float) -> dict[Tensor, Tensor]:
+        """What these were before a clip that made new tensors, if there was one. They still have `scale`."""
+        if not gradients.keys() <= self._left.keys():
+            return {}
+        # A tensor that was replaced has had every reduction and division before that.
+        replaced = {owner: self._left[owner] for owner in gradients}
+        if _were_clipped(replaced, gradients):
+            return replaced
+        copies = {owner: self._copies[owner].float() * (scale / self._loss_scale) for owner in gradients}
+        return copies if _were_clipped(copies, gradients) else {}
+
+    def common_factor(self, gradients: Mapping[Tensor, Tensor]) -> float | None:
+        """Since the backward pass. None if they changed in another way, as in a reduction over ranks."""
+        copies = {owner: copy for owner, copy in self._copies.items() if owner in gradients}
+        before = {owner: local_norm(copy) / self._loss_scale for owner, copy in copies.items()}
+        after = {owner: local_norm(gradients[owner]) for owner, norm in before.items() if norm}
+        if not after:
+            return None
+        factor = math.hypot(*after.values()) / math.hypot(*before.values())
+        is_common = all(
+            math.isclose(norm, factor * before[owner], rel_tol=_rounding(copies[owner]))
+            for owner, norm in after.items()
         )
+        return factor if is_common else None
 
 
-def common_factor(before: Mapping[Tensor, Outline], after: Mapping[Tensor, Outline]) -> float | None:
-    """None if the gradients changed in another way, as in a reduction across the ranks."""
-    pairs = [(before[key], after[key]) for key in after if key in before and before[key].norm]
-    if not pairs:
-        return None
-    factor = math.hypot(*(new.norm for _, new in pairs)) / math.hypot(*(old.norm for old, _ in pairs))
-    is_common = all(math.isclose(new.norm, factor * old.norm, rel_tol=old.rounding) for old, new in pairs)
-    return factor if is_common else None
+def _is_count(factor: Any, rounding: float = _FP32_ROUNDING) -> bool:
+    """Whether it is a count of tokens, microbatches or ranks, a loss scale or a constant, or the inverse."""
+    if isinstance(factor, list | tuple):
+        return all(map(_is_count, factor))
+    if isinstance(factor, Tensor):
+        if local(factor).numel() != 1:
+            return False
+        if factor.itemsize == 2:  # with so few digits, a clip's factor can be whole by chance
+            return local(factor).item() == 1
+        factor = local(factor).item()
+    if factor is None:
+        return False
+    if not 0 < factor < math.inf:
+        return True
+    num_ranks = int(os.environ.get("WORLD_SIZE", 1))
+    return any(
+        _is_whole(value * num_ranks, rounding) or _is_whole(value * 100, 1e-12)
+        for value in (factor, 1 / factor)
+    )
 
 
-def is_clamped(before: Mapping[Tensor, Outline], after: Mapping[Tensor, Outline]) -> bool:
-    """Whether one bound holds all gradients, and only those that were past it changed."""
-    bound = max((outline.peak for outline in after.values()), default=0.0)
-    peaks = [(before[key].peak, after[key].peak) for key in after if key in before]
-    is_bounded = all(math.isclose(new, min(old, bound), rel_tol=1e-6) for old, new in peaks)
-    return bound > 0 and is_bounded and any(old > 1.001 * bound for old, _ in peaks)
+def _is_whole(value: float, rounding: float) -> bool:
+    return math.isclose(value, round(value), rel_tol=rounding)
+
+
+def _were_clipped(before: Mapping[Tensor, Tensor], after: Mapping[Tensor, Tensor]) -> bool:
+    """Whether each is a multiple or a clamp of what it was, and not all by counts."""
+    is_clipped = False
+    for owner, gradient in after.items():
+        old, new = local(before[owner]).float(), local(gradient).float().to(before[owner].device)
+        if old.shape != new.shape:
+            return False
+        if old.equal(new):
+            continue
+        factor, bound = local_norm(new) / (local_norm(old) or math.nan), new.abs().max()
+        if local_norm(new - factor * old) <= _rounding(gradient) * local_norm(new):
+            is_clipped |= not _is_count(factor, 2e-3 if gradient.itemsize == 2 else _FP32_ROUNDING)
+        elif old.clamp(-bound, bound).equal(new):
+            is_clipped = True
+        else:
+            return False
+    return is_clipped
+
+
+def _rounding(gradient: Tensor) -> float:
+    return 1e-2 if gradient.itemsize == 2 else 1e-5
+
+
+def _span(tensor: Tensor) -> range:
+    """Its addresses on this rank."""
+    part = local(tensor)
+    if type(part) is not Tensor or part.layout != torch.strided:
+        return range(-1, -1)
+    return range(part.data_ptr(), part.data_ptr() + part.nbytes)
+
+
+def local(tensor: Tensor) -> Tensor:
+    """The part that this rank holds."""
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def local_norm(tensor: Tensor) -> float:
+    return torch.linalg.vector_norm(local(tensor), dtype=torch.float64).item()

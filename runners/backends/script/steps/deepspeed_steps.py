@@ -1,18 +1,20 @@
 """Watches the steps of a DeepSpeed engine that a script makes, itself or through accelerate."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from accelerate import Accelerator
 from deepspeed import DeepSpeedEngine
-from torch import nn
+from torch import Tensor, nn
 
 from runners.backends.deepspeed import internals
 from runners.backends.deepspeed.drivers.reading import EngineReader, Held
-from runners.backends.script.steps.stepping import Clipping, Listener
+from runners.backends.script.steps.stepping import Clipping, Listener, StateTensor
 from runners.backends.script.steps.torch_steps import TorchSteps
 from runners.backends.script.wrapping import around, ours
 from runners.observe.pieces import Piece
+from runners.recipe import CannotFollow
 
 
 def watch_deepspeed(listener: Listener, plain: TorchSteps) -> None:
@@ -44,6 +46,7 @@ class _EngineSteps:
         self, engine: Any, parameter_groups: list[list[nn.Parameter]], listener: Listener, plain: TorchSteps
     ) -> None:
         self._engine, self._parameter_groups = engine, parameter_groups
+        self._held = {parameter for group in parameter_groups for parameter in group}
         self._listener, self._plain = listener, plain
         self._reader = EngineReader(engine)
         self.zero_stage: int | None = int(engine.zero_optimization_stage())
@@ -85,6 +88,24 @@ class _EngineSteps:
 
     def gradient(self, name: str, parameter: nn.Parameter) -> Iterator[Piece]:
         return _pieces(name, self._reader.gradient(parameter))
+
+    def state(self, parameter: nn.Parameter) -> Mapping[str, Any]:
+        """The optimizer holds flat partitions, which all have the same keys and step count."""
+        if not parameter.requires_grad or parameter not in self._held:
+            return {}
+        states = self._engine.basic_optimizer.state
+        state: Mapping[str, Any] = states.get(parameter) or next(filter(None, states.values()), {})
+        return {
+            key: StateTensor(partial(self._state_pieces, parameter, key), value.dtype)
+            if isinstance(value, Tensor) and value.ndim
+            else value
+            for key, value in state.items()
+        }
+
+    def _state_pieces(self, parameter: nn.Parameter, key: str, name: str) -> Iterator[Piece]:
+        if not (found := self._reader.state(parameter, key)):
+            raise CannotFollow("the state that DeepSpeed has loaded for a 16-bit model without ZeRO")
+        return _pieces(name, found)
 
 
 def _pieces(name: str, found: Held) -> Iterator[Piece]:

@@ -1,12 +1,22 @@
 """What the recorder needs to know of one optimizer step, whichever engine takes it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 from torch import Tensor
 
 from runners.observe.pieces import Piece
+
+
+@dataclass(frozen=True)
+class ClipCall:
+    """One call of torch's functions."""
+
+    owners: list[Tensor]  # of the gradients
+    threshold: float
+    norm_type: float | None = None  # None: by value
+    norm: float | None = None
 
 
 @dataclass
@@ -14,12 +24,16 @@ class Clipping:
     threshold: float | None = None  # the one that the script asked for
     norm: float | None = None  # as the script's clip computed it, after the last backward pass
     applied_factor: float | None = None  # the share of the gradient that was seen to reach the optimizer
-    obstacle: str | None = None  # a way of clipping that the truth cannot follow
     rescaled: float | None = None  # the factor that the script's own code put on all gradients
-    is_clamped: bool = False  # its own code clipped them by value
+    is_by_hand: bool = False  # its own code changed them otherwise than by a count
     is_early: bool = False  # a clip came between two backward passes
     is_empty: bool = False  # the optimizer found no gradient
-    unclipped: dict[Tensor, Tensor] = field(default_factory=dict)  # by parameter
+    unclipped: dict[Tensor, Tensor] = field(default_factory=dict)  # by parameter, or by master
+    calls: list[ClipCall] = field(default_factory=list)
+    earlier_calls: list[ClipCall] = field(default_factory=list)  # from before the last backward pass
+    # The model's parameter behind each tensor that had a gradient when its optimizer stepped.
+    stepped: dict[Tensor, Tensor] = field(default_factory=dict)
+    has_outsiders: bool = False  # an optimizer also stepped tensors that are not the model's
 
 
 class Stepper(Protocol):
@@ -37,6 +51,31 @@ class Stepper(Protocol):
 
     def groups(self, parameters: Sequence[Any]) -> list[tuple[Any, dict[str, Any], list[Any]]]:
         """Each parameter group that is about to step: its optimizer, its settings and its parameters."""
+
+
+@dataclass(frozen=True)
+class StateTensor:
+    """An optimizer's state that has a value for each element of its parameter."""
+
+    pieces: Callable[[str], Iterator[Piece]]  # given the parameter's name
+    dtype: Any
+    is_distributed: bool = False  # the optimizer holds it as a DTensor
+
+
+@runtime_checkable
+class ReadsState(Protocol):
+    """A `Stepper` that can tell what its optimizer has loaded."""
+
+    def state(self, parameter: Any) -> Mapping[str, Any]:
+        """By the optimizer's own keys. Empty for a parameter that the optimizer does not hold."""
+
+
+@runtime_checkable
+class ReadsClipped(Protocol):
+    """A `Stepper` whose optimizer gets its gradients after the clip."""
+
+    def clipped(self, name: str, parameter: Any) -> Iterator[Piece]:
+        """Nothing, if no clip came near this gradient."""
 
 
 class Listener(Protocol):

@@ -1,18 +1,20 @@
-"""Watches the clipping, the loss scale and the steps of torch's optimizers, under DDP and FSDP2 too."""
+"""Watches the loss scale and the steps of torch's optimizers, under DDP and FSDP2 too."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
-from torch.nn.utils import clip_grad
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from runners.backends.hf.dtensors import local_pieces
-from runners.backends.script.steps.by_hand import Outline, common_factor, is_clamped
-from runners.backends.script.steps.stepping import Clipping, Listener
+from runners.backends.script.steps.by_hand import local, local_norm
+from runners.backends.script.steps.constructions import watch_constructions
+from runners.backends.script.steps.stepping import Clipping, Listener, StateTensor
+from runners.backends.script.steps.torch_clips import ClipWatch
 from runners.backends.script.wrapping import around, ours
 from runners.observe.pieces import Piece
 
@@ -22,84 +24,29 @@ class TorchSteps:
 
     def __init__(self, listener: Listener, clip_factor: float) -> None:
         self._listener, self.clip_factor = listener, clip_factor
-        self.clipping = Clipping()
         self.loss_scale = 1.0
-        self._norm_type = 2.0
         self.depth = 0  # of optimizer steps within one another, or within another engine's
         self._optimizer: Any = None
         self._is_watched = self._has_stepped = False
-        self._masters: dict[Tensor, Tensor] = {}  # the script's own fp32 copies, by parameter
-        self._from_backward: dict[Tensor, Outline] = {}  # the gradients as the last backward pass left them
+        # What an optimizer holds in a parameter's place: the script's own fp32 copy, or the local shard.
+        self._masters: dict[Tensor, Tensor] = {}
+        self._clips = ClipWatch(clip_factor, lambda: self.depth > 0)
         register_optimizer_step_pre_hook(ours(self._before_step))
         register_optimizer_step_post_hook(ours(self._after_step))
-        self._watch_clipping()
         self._watch_scaler()
+        watch_constructions()
 
-    def _watch_clipping(self) -> None:
-        # `clip_grad_norm_` calls the private names, and accelerate the public ones.
-        for name, owner in ("_clip_grads_with_norm_", clip_grad), ("clip_grads_with_norm_", nn.utils):
-
-            @around(name, owner)
-            def watch_clip(
-                original: Any, parameters: Any, max_norm: float, total_norm: Tensor, *rest: Any, **more: Any
-            ) -> None:
-                parameters = _listed(parameters)
-                if max_norm != math.inf and not self.depth:
-                    max_norm = max_norm * self.clip_factor
-                    self._see_clip(parameters, float(max_norm), total_norm)
-                original(parameters, max_norm, total_norm, *rest, **more)
-
-        for name, owner in ("_get_total_norm", clip_grad), ("get_total_norm", nn.utils):
-
-            @around(name, owner)
-            def watch_norm(
-                original: Any, tensors: Any, norm_type: float = 2.0, *rest: Any, **more: Any
-            ) -> Tensor:
-                self._norm_type = float(norm_type)
-                return original(tensors, norm_type, *rest, **more)
-
-        @around("clip_grad_value_", nn.utils, clip_grad)
-        def watch_clip_by_value(original: Any, parameters: Any, *rest: Any, **more: Any) -> None:
-            self._keep_unclipped(parameters := _listed(parameters))
-            self.clipping.obstacle = "clip_grad_value_"
-            original(parameters, *rest, **more)
-
-    @ours
-    def _see_clip(self, parameters: list[Tensor], threshold: float, total_norm: Tensor) -> None:
-        clipping = self.clipping
-        norm = float(total_norm.full_tensor() if isinstance(total_norm, DTensor) else total_norm)
-        if self._norm_type != 2:
-            clipping.obstacle = f"a clip by the {self._norm_type:g}-norm"
-        is_repeat = all(
-            parameter in clipping.unclipped for parameter in parameters if parameter.grad is not None
-        )
-        if clipping.norm is not None and is_repeat:  # as when a huge threshold serves to log the norm
-            threshold = min(threshold, clipping.threshold or threshold)
-        elif clipping.norm is not None and (clipping.threshold, clipping.norm) != (threshold, norm):
-            clipping.obstacle = "separate clips for parts of the model"
-        clipping.threshold = threshold
-        self._keep_unclipped(parameters)
-        if clipping.unclipped and clipping.norm is None:
-            clipping.norm = norm
-
-    @ours
-    def _keep_unclipped(self, parameters: list[Tensor]) -> None:
-        for parameter in parameters:
-            if parameter.grad is not None and parameter not in self.clipping.unclipped:
-                self.clipping.unclipped[parameter] = parameter.grad.detach().clone()
+    @property
+    def clipping(self) -> Clipping:
+        return self._clips.clipping
 
     def see_backward(self) -> None:
-        """A clip that came before this pass did not see the step's gradient."""
-        is_early = not self._has_stepped and (self.clipping.is_early or bool(self.clipping.unclipped))
-        self.clipping, self._has_stepped = Clipping(self.clipping.threshold, is_early=is_early), False
+        self._clips.see_backward(follows_step=self._has_stepped)
+        self._has_stepped = False
 
     def see_gradients(self, parameters: Iterable[Tensor]) -> None:
         """Call this after each backward pass."""
-        self._from_backward = {
-            parameter: Outline.of(_local(parameter.grad), self.loss_scale)
-            for parameter in parameters
-            if parameter.grad is not None
-        }
+        self._clips.by_hand.see_gradients(parameters, self.loss_scale)
 
     def _watch_scaler(self) -> None:
         @around("scale", torch.amp.GradScaler)
@@ -142,7 +89,10 @@ class TorchSteps:
         held = [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
         self._find_masters(parameters, held)
         owners = {self._masters.get(parameter, parameter): parameter for parameter in parameters}
-        self._measure_clip([(owners[tensor], tensor) for tensor in held if tensor in owners])
+        with_gradient = [tensor for tensor in held if tensor.grad is not None]
+        self.clipping.has_outsiders |= any(tensor not in owners for tensor in with_gradient)
+        if any(tensor in owners for tensor in held):
+            self._measure_clip({owners[tensor]: tensor for tensor in with_gradient if tensor in owners})
         return [
             (self._optimizer, group, [owners[tensor] for tensor in group["params"] if tensor in owners])
             for group in self._optimizer.param_groups
@@ -155,52 +105,86 @@ class TorchSteps:
         for tensor in held:
             if tensor in known or tensor.dtype != torch.float32:
                 continue
-            for parameter in free:
-                may_match = parameter not in self._masters and parameter.shape == tensor.shape
-                if may_match and _local(tensor).to(parameter.device, parameter.dtype).equal(
-                    _local(parameter)
-                ):
-                    self._masters[parameter] = tensor
-                    break
+            matches = [
+                parameter
+                for parameter in free
+                if parameter not in self._masters and _rounds_to(local(tensor), local(parameter))
+            ]
+            same = [match for match in matches if local(match).data_ptr() == local(tensor).data_ptr()]
+            if matches:
+                self._masters[(same or matches)[0]] = tensor
+                self._clips.by_hand.owners[tensor] = None
 
-    def _measure_clip(self, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        now = [(parameter, tensor) for parameter, tensor in pairs if tensor.grad is not None]
-        before = math.hypot(*(_local_norm(self._unclipped(parameter)) for parameter, _ in now))
-        after = math.hypot(*(_local_norm(tensor.grad) for _, tensor in now)) / self._pending_scale
-        self.clipping.applied_factor = after / before if before else None
-        self.clipping.is_empty = not now
-        outlines = {parameter: Outline.of(_local(self._unclipped(parameter))) for parameter, _ in now}
-        self.clipping.rescaled = common_factor(self._from_backward, outlines)
-        self.clipping.is_clamped |= is_clamped(self._from_backward, outlines)
+    def _measure_clip(self, held: Mapping[Tensor, Tensor]) -> None:
+        """`held` has the optimizer's tensor for each parameter with a gradient."""
+        clipping, by_hand = self.clipping, self._clips.by_hand
+        clipping.stepped |= {tensor: parameter for parameter, tensor in held.items()}
+        now = {parameter: tensor.grad for parameter, tensor in held.items() if tensor.grad is not None}
+        kept = {parameter: self._kept(parameter) for parameter in now}
+        latest = {key: now[key] if gradient is None else gradient for key, gradient in kept.items()}
+        if all(gradient is None for gradient in kept.values()):
+            for parameter, gradient in by_hand.before_unseen_clip(now, self._pending_scale).items():
+                clipping.unclipped[held[parameter]] = latest[parameter] = gradient
+                clipping.is_by_hand = True
+        before, after = (math.hypot(*map(local_norm, of_all.values())) for of_all in (latest, now))
+        clipping.applied_factor = after / before if before else None
+        clipping.is_empty = not now
+        factor = by_hand.common_factor(latest)
+        clipping.rescaled = None if factor is None else factor / self._pending_scale
 
     @property
     def _pending_scale(self) -> float:
         """A fused optimizer divides the loss scale out itself."""
         return float(getattr(self._optimizer, "grad_scale", None) or 1.0)
 
-    def _unclipped(self, parameter: Tensor) -> Tensor | None:
-        master, kept = self._masters.get(parameter, parameter), self.clipping.unclipped
-        gradient = kept.get(master, kept.get(parameter, master.grad))
-        return None if gradient is None else gradient.detach().float() / self._pending_scale
+    def _held(self, parameter: Tensor) -> Tensor:
+        return self._masters.get(parameter, parameter)
+
+    def _kept(self, parameter: Tensor) -> Tensor | None:
+        """Its gradient from before the clip, if there was one."""
+        unclipped = self.clipping.unclipped
+        return unclipped.get(self._held(parameter), unclipped.get(parameter))
 
     def weight(self, name: str, parameter: Tensor) -> Iterator[Piece]:
         return local_pieces(name, parameter.detach())
 
     def master(self, name: str, parameter: Tensor) -> Iterator[Piece]:
-        return local_pieces(name, self._masters.get(parameter, parameter).detach())
+        return _pieces(parameter, self._held(parameter), name)
 
     def gradient(self, name: str, parameter: Tensor) -> Iterator[Piece]:
-        if (gradient := self._unclipped(parameter)) is not None:
-            yield from local_pieces(name, gradient)
+        kept = self._kept(parameter)
+        return self._unscaled(name, parameter, self._held(parameter).grad if kept is None else kept)
+
+    def clipped(self, name: str, parameter: Tensor) -> Iterator[Piece]:
+        if self._kept(parameter) is not None:
+            yield from self._unscaled(name, parameter, self._held(parameter).grad)
+
+    def _unscaled(self, name: str, parameter: Tensor, gradient: Tensor | None) -> Iterator[Piece]:
+        if gradient is not None:
+            yield from _pieces(parameter, gradient.detach().float() / self._pending_scale, name)
+
+    def state(self, parameter: Tensor) -> Mapping[str, Any]:
+        state = self._optimizer.state.get(self._held(parameter), {})
+        shapes = {parameter.shape, local(parameter).shape}
+        return {
+            key: StateTensor(partial(_pieces, parameter, value), value.dtype, isinstance(value, DTensor))
+            if isinstance(value, Tensor) and value.shape in shapes and key != "step"
+            else value
+            for key, value in state.items()
+        }
 
 
-def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:
-    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+def _rounds_to(master: Tensor, weight: Tensor) -> bool:
+    return master.shape == weight.shape and master.to(weight.device, weight.dtype).equal(weight)
 
 
-def _local(tensor: Any) -> Tensor:
-    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
-
-
-def _local_norm(tensor: Any) -> float:
-    return _local(tensor).float().norm().item()
+def _pieces(parameter: Tensor, tensor: Tensor, name: str) -> Iterator[Piece]:
+    """A plain tensor with the shape of the parameter's shard lies where that does."""
+    tensor = tensor.detach()
+    is_shard = not isinstance(tensor, DTensor) and tensor.shape == local(parameter).shape
+    if is_shard and isinstance(parameter, DTensor):
+        mesh, placements = parameter.device_mesh, parameter.placements
+        tensor = DTensor.from_local(
+            tensor, mesh, placements, shape=parameter.shape, stride=parameter.stride()
+        )
+    return local_pieces(name, tensor)
