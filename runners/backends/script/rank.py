@@ -208,7 +208,7 @@ class _ScriptRank:
         if recorder.num_idle_passes:
             idle = f"No backward pass reached some forward passes of {name}, so they were not replayed."
             notes.append(not_tested(idle))
-        if recorder.watch.has_other_trained_model:
+        if recorder.watch.critics:
             notes.append(not_tested(f"{name} trains a second model, such as a critic, which was not judged."))
         notes += journal.notes(self.job.folder, name)
         details = recorder.model.details if recorder.model else {}

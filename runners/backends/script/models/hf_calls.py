@@ -102,7 +102,8 @@ class HfAdapter:
             self._watch.current = (
                 None  # a critic or a reward model beside the policy, which is what is judged
             )
-            self._watch.has_other_trained_model |= torch.is_grad_enabled() and _trains(model)
+            if torch.is_grad_enabled() and _trains(model):
+                self._watch.critics.add(model)
             return
         if not self._watch.enters(model):
             return

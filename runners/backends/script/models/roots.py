@@ -38,6 +38,8 @@ def find_root(on_root: Callable[[nn.Module, nn.Module], None]) -> Callable[[], N
 
 def without_wrappers(module: nn.Module) -> nn.Module:
     """A wrapper, such as DDP's or `torch.compile`'s, has one module with parameters, and none beside it."""
+    if isinstance(module, _CONTAINERS):
+        return module
     holders = [child for child in module.children() if next(child.parameters(), None) is not None]
     inner = {without_wrappers(child) for child in holders} if len(holders) <= 2 else set()
     if len(inner) != 1 or next(module.parameters(recurse=False), None) is not None:

@@ -91,7 +91,7 @@ class PassWatch:
         self.current: Pass | None = None
         self.has_model = False
         self.other_models: list[str] = []  # the classes of those that are not the cell's
-        self.has_other_trained_model = False
+        self.critics: set[nn.Module] = set()  # models that train beside the one that is judged
         self.wanted = ""  # what a script must do for its model to be found
         self.had_noise = False
         self._taps = _EagerTaps()
@@ -143,7 +143,7 @@ class PassWatch:
             if node is not None and node not in seen:
                 seen.add(node)
                 waiting += [earlier for earlier, _ in node.next_functions]
-        return not self.has_other_trained_model
+        return not self.critics
 
     def see_hidden_states(self, hidden: Tensor) -> None:
         """The output of the last block or norm on this rank, [rows, length, width]."""

@@ -4,12 +4,11 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from torch import nn
-
 from runners.backends.rank.rates import RaisedRates
 from runners.backends.script.adapter import TrainedModel
 from runners.backends.script.models.adapters import watch_models
 from runners.backends.script.passes.watch import Pass, PassWatch
+from runners.backends.script.recording.chooser import ModelChooser
 from runners.backends.script.recording.doubts import forward_doubts, training_doubts
 from runners.backends.script.recording.merging import calls_merge
 from runners.backends.script.recording.open_step import OpenStep
@@ -22,14 +21,12 @@ from runners.errors import UsageError
 from runners.jobs.specs import ScriptJob
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
-from runners.recipe import CannotFollow
 from runners.trace.loss_record import LossRecord
 from runners.trace.records import RankStep, RankTrace
 from runners.trace.update_record import UpdateRecord
 from runners.trace.writer import TraceWriter
 
 _OF_A_STEP = {Kind.ROUTING, *LOSS_KINDS}
-_MAX_UNKNOWN_STEPS = 8
 _MAX_PASSES = 1024  # in one step
 _MAX_RECORDED_BYTES = 2 << 30  # of all ranks' activations; the reference needs ten times as much
 
@@ -50,8 +47,7 @@ class Recorder:
         self.num_idle_passes = 0
         self.model: TrainedModel | None = None
         self.stepper: Stepper | None = None  # that of the latest step
-        self._trained_module: nn.Module | None = None  # where the script has several
-        self._num_unknown_steps = 0
+        self._chooser = ModelChooser(self.watch)
         self._open: OpenStep | None = None
         self._counting: ExitStack | None = None
 
@@ -86,10 +82,10 @@ class Recorder:
 
     @ours
     def before_update(self, stepper: Stepper) -> bool:
-        if not (passes := self._open.passes if self._open else self._passes_for(stepper)):
+        if not (passes := self._open.passes if self._open else self._chooser.passes_for(stepper)):
             return False
-        self.model = self.model or self._opened(passes[0])
-        if self.watch.has_other_trained_model and not _steps_any_of(stepper, self.model):
+        self.model = self.model or passes[0].adapter.open(passes[0].model)
+        if self._chooser.is_of_a_critic(stepper, self.model):
             return False
         self.stepper = stepper
         if self._counting:  # an optimizer such as Muon has products of its own
@@ -100,30 +96,6 @@ class Recorder:
         if not self.trace.record.model:
             record_start(self._job, self.trace, self.model, stepper, passes[0].autocasts)
         return True
-
-    def _passes_for(self, stepper: Stepper) -> list[Pass]:
-        """Those of the model that this optimizer trains. A reference model's may have had gradients too."""
-        trained = [forward for forward in self.watch.passes if forward.is_trained]
-        if not trained and not self.trace.record.steps:
-            self._require_known_model()
-        by_model = {id(forward.model): forward for forward in trained}
-        if len(by_model) < 2:
-            return trained
-        stepped = [one.model for one in by_model.values() if _steps_any_of(stepper, self._opened(one))]
-        if len(stepped) > 1 or (stepped and self._trained_module not in (None, stepped[0])):
-            raise CannotFollow("a script that trains several models of one class")
-        self._trained_module = stepped[0] if stepped else self._trained_module
-        return [forward for forward in trained if forward.model in stepped]
-
-    def _opened(self, forward: Pass) -> TrainedModel:
-        return forward.adapter.open(forward.model)
-
-    def _require_known_model(self) -> None:
-        """An optimizer may take a few empty steps, as when its state is made ready for a load."""
-        self._num_unknown_steps += 1
-        if not self.watch.has_model or self._num_unknown_steps > _MAX_UNKNOWN_STEPS:
-            built = f" ({self.watch.other_models[-1]})" if self.watch.other_models else ""
-            raise CannotFollow(f"the model that the script trains{built}. {self.watch.wanted}")
 
     @ours
     def after_update(self, stepper: Stepper, clipping: Clipping, weights_are_updated: bool) -> None:
@@ -200,10 +172,6 @@ class Recorder:
             **dict(loss),
             **dict(update),
         )
-
-
-def _steps_any_of(stepper: Stepper, model: TrainedModel) -> bool:
-    return any(held for *_, held in stepper.groups(list(model.parameters.values())))
 
 
 def _joined(passes: list[Pass]) -> list[tuple[Kind, Piece]]:
