@@ -91,7 +91,8 @@ class MegatronLayers:
         self.setup.after_build(module)
         self._parameter_map = self._map_parameters()
         self._parameter_map.freeze()
-        observe.tap_modules(pipeline.named_modules(self._owned), self.setup, feed.taps)
+        modules = pipeline.named_modules(self._owned)
+        observe.tap_modules(modules, self.setup.traits, feed.taps, self.setup.user_taps(modules))
         for name, parameter in module.named_parameters():
             # Each tp rank applies the QK norms to its own heads only, so their gradients must be summed over
             # tp. Megatron does that in `finalize_model_grads`, which DeepSpeed never calls.
@@ -101,7 +102,7 @@ class MegatronLayers:
                 )
 
     def _map_parameters(self) -> ParameterMap:
-        parameter_map = ParameterMap(self.setup)
+        parameter_map = ParameterMap(self.setup.traits, self.setup.source)
         for prefix, module in self._owned.items():
             state = sharded_state_dict_default(module, f"{prefix}.", metadata=checkpoint_metadata())
             parameter_map.add(module, state, prefix)

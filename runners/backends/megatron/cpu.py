@@ -13,7 +13,10 @@ from megatron.core.models.common.embeddings.yarn_rotary_pos_embedding import Yar
 from megatron.core.tensor_parallel import random as megatron_random
 from megatron.core.transformer.moe import token_dispatcher
 
-_FACTORIES = ("tensor", "zeros", "ones", "empty", "empty_like", "zeros_like", "arange", "full")
+_FACTORIES = (
+    *("tensor", "as_tensor", "zeros", "ones", "empty", "arange", "full", "rand", "randn", "randint"),
+    *("empty_like", "zeros_like", "ones_like"),
+)
 
 
 @functools.cache

@@ -62,7 +62,8 @@ class MegatronEngine:
         self.taps = Taps()
         for chunk in self.modules:
             setup.after_build(chunk)
-            observe.tap_modules(_globally_named(chunk), setup, self.taps)
+            modules = observe.globally_named(chunk)
+            observe.tap_modules(modules, setup.traits, self.taps, setup.user_taps(modules))
         # The map used for loading is not reused, because an `after_build` patch may have replaced parameters.
         self.parameter_map = self._map_parameters()
         self.parameter_map.freeze()
@@ -118,7 +119,7 @@ class MegatronEngine:
         self._map_parameters().load_source()
 
     def _map_parameters(self) -> ParameterMap:
-        parameter_map = ParameterMap(self.setup)
+        parameter_map = ParameterMap(self.setup.traits, self.setup.source)
         for chunk in self.modules:
             parameter_map.add(chunk, chunk.sharded_state_dict(metadata=checkpoint_metadata()))
         return parameter_map
@@ -182,13 +183,13 @@ class MegatronEngine:
             total = torch.stack([loss["share"] for loss in losses]).sum()
             dist.all_reduce(total, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
             sink.loss(total)
-        sink.gradients(self.parameter_map.pieces(self.training.read_gradient))
+        sink.gradients(self.parameter_map.pieces(self.training.reader.gradient))
         if makes_update(self.setup.cell) and (norm := self.training.step()) is not None:
             sink.grad_norm(norm)
 
     def weights(self, master: bool = False) -> Iterator[Piece]:
         if master:
-            return self.parameter_map.pieces(self.training.read_master)
+            return self.parameter_map.pieces(self.training.reader.master)
         if self.setup.trains:
             self.training.gather_weights()
         return self.parameter_map.pieces(lambda weight: (weight.detach(), None), with_buffers=True)
@@ -229,13 +230,3 @@ class MegatronEngine:
         for i, chunk in enumerate(self.modules):
             chunk.load_state_dict(state[f"model{i}"])
         return state
-
-
-def _globally_named(chunk: nn.Module) -> dict[str, nn.Module]:
-    """A stage numbers its layers from 0; taps need the numbers that they have in the whole model."""
-    modules = {
-        name: module for name, module in chunk.named_modules() if not name.startswith("decoder.layers.")
-    }
-    for layer in getattr(getattr(chunk, "decoder", None), "layers", ()):
-        modules |= dict(layer.named_modules(prefix=f"decoder.layers.{layer.layer_number - 1}"))
-    return modules

@@ -18,6 +18,7 @@ from runners.models.batch import IGNORED, Microbatch, visible_positions
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps, match_taps
+from runners.traits import Traits
 
 
 def blocked_positions(microbatch: Microbatch) -> Tensor | None:
@@ -29,14 +30,25 @@ def blocked_positions(microbatch: Microbatch) -> Tensor | None:
     return ~visible_positions(microbatch.position_ids) if starts_document[:, 1:].any() else None
 
 
-def tap_modules(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> None:
-    """`modules` are named as in a GPTModel that holds every layer."""
-    names = setup.traits.anatomy
+def globally_named(chunk: nn.Module) -> dict[str, nn.Module]:
+    """A stage numbers its layers from 0; taps need the numbers that they have in the whole model."""
+    modules = {
+        name: module for name, module in chunk.named_modules() if not name.startswith("decoder.layers.")
+    }
+    for layer in getattr(getattr(chunk, "decoder", None), "layers", ()):
+        modules |= dict(layer.named_modules(prefix=f"decoder.layers.{layer.layer_number - 1}"))
+    return modules
+
+
+def tap_modules(
+    modules: Mapping[str, nn.Module], traits: Traits, taps: Taps, theirs: Mapping[str, str]
+) -> None:
+    """`modules` are named as in a GPTModel that holds every layer. `theirs` are a backend file's own taps."""
+    names = traits.anatomy
     standard = {"embedding": names.embedding, "decoder.final_layernorm": str(names.final_norm)}
     for layer, parts in enumerate(names.parts):
         for module, part in zip(("self_attention", "mlp"), parts, strict=True):
             standard[f"decoder.layers.{layer}.{module}"] = names.inside(layer, part)
-    theirs = setup.user_taps(modules)
     ours = {name: hf for name, hf in standard.items() if name in modules and hf not in theirs.values()}
     for name, hf_name in [*ours.items(), *theirs.items()]:
         taps.on_output(modules[name], Kind.LAYER, partial(_emit_layer, hf_name))

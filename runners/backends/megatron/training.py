@@ -10,13 +10,12 @@ from megatron.core.distributed import (
 )
 from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
-from torch import Tensor, nn
+from torch import nn
 
-from runners.backends.megatron.internals import owned_range
 from runners.backends.megatron.model.config import Options
+from runners.backends.megatron.reading import OptimizerReader
 from runners.backends.megatron.settings.recipe import optimizer_settings, read_schedule
 from runners.backends.protocol import Setup
-from runners.observe.pieces import flat_mask
 
 
 class Training:
@@ -27,6 +26,7 @@ class Training:
         ddp_config = DistributedDataParallelConfig(**defaults | options.ddp)
         self.models = [DistributedDataParallel(config, ddp_config, chunk) for chunk in chunks]
         self.optimizer = self._make_optimizer(setup, config, options)
+        self.reader = OptimizerReader(self.optimizer)
         self.scheduler = self._make_scheduler(setup, options)
         self._gathers_late = ddp_config.overlap_param_gather
         self._has_gathered = True
@@ -98,23 +98,3 @@ class Training:
         for model in self.models:
             model.zero_grad_buffer()
         self.optimizer.zero_grad()
-
-    def read_gradient(self, parameter: nn.Parameter) -> tuple[Tensor, Tensor | None] | None:
-        if not hasattr(parameter, "main_grad"):
-            return None
-        gradient = parameter.main_grad.float() / self.optimizer.get_loss_scale().item()
-        return gradient, self._held(parameter)
-
-    def read_master(self, parameter: nn.Parameter) -> tuple[Tensor, Tensor | None] | None:
-        if not parameter.requires_grad:
-            return None
-        master = getattr(parameter, "main_param", None)
-        held = self._held(parameter)
-        if master is None:  # an fp32 weight is its own master
-            return parameter.detach(), held
-        if held is None:
-            return master.detach(), None
-        return master.new_zeros(parameter.shape).masked_scatter(held, master.detach()), held
-
-    def _held(self, parameter: nn.Parameter) -> Tensor | None:
-        return flat_mask(parameter, *owned_range(self.optimizer, parameter)) if self._is_sharded else None

@@ -61,6 +61,10 @@ _DEFAULTS = {
 }
 
 
+def changes_parameters(field: str) -> bool:
+    return matches(field, _SIZES + _STRUCTURE)
+
+
 def compare_with_model(flags: ParsedFlags, cell: Cell) -> str | None:
     """Takes out the flags that only repeat the model. Returns why the others cannot run with it, if so."""
     model = cell.model
@@ -80,7 +84,7 @@ def compare_with_model(flags: ParsedFlags, cell: Cell) -> str | None:
             flags.put_aside(name, reason="a miniature has its own sizes")
         else:
             difference = f"{entry} differs from {model.name}, which has {name}={needed.get(name)}"
-            if matches(name, _SIZES + _STRUCTURE):
+            if changes_parameters(name):
                 misfits.append(difference)
             else:
                 flags.objections[name] = difference

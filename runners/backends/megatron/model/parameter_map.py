@@ -15,10 +15,10 @@ from megatron.core.dist_checkpointing.mapping import ShardedTensor, ShardedTenso
 from torch import Tensor, nn
 
 from runners.backends.megatron.families import FAMILIES
-from runners.backends.protocol import Setup
 from runners.errors import UsageError
 from runners.models.checkpoint.source import Source
 from runners.observe.pieces import Piece
+from runners.traits import Traits
 
 _BLOCK_KEY = re.compile(r"decoder\.layers\.(?:(\d+)\.)?(.*)")
 # The local spec names each norm as part of the linear layer that Transformer Engine fuses it into.
@@ -79,9 +79,9 @@ class _Stretch:
 
 
 class ParameterMap:
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
-        self._family = FAMILIES[setup.traits.model_type]
+    def __init__(self, traits: Traits, source: Source) -> None:
+        self._traits, self._source = traits, source
+        self._family = FAMILIES[traits.model_type]
         self._stretches: dict[Tensor, list[_Stretch]] = {}
         self._buffers: dict[Tensor, list[_Stretch]] = {}
 
@@ -92,8 +92,14 @@ class ParameterMap:
         for name, buffer in module.named_buffers(prefix):
             found = self._find(sharded_state[name]) if name in sharded_state else None
             # Megatron may keep buffers for its own bookkeeping, which the Hugging Face model has not.
-            if found and found[0].name in self._setup.source.buffers:
+            if found and found[0].name in self._source.buffers:
                 self._buffers[buffer] = found
+
+    def holders(self) -> dict[str, Any]:
+        """For each HF parameter on this rank, a Megatron parameter that holds some of it."""
+        return {
+            stretch.name: holder for holder, stretches in self._stretches.items() for stretch in stretches
+        }
 
     def pieces(
         self, read: Callable[[Any], tuple[Tensor, Tensor | None] | None], with_buffers: bool = False
@@ -113,12 +119,12 @@ class ParameterMap:
             tensor.zero_()
             for stretch in stretches:
                 piece = Piece(stretch.name, stretch.cut(tensor), stretch.offset)
-                (source or self._setup.source).fill(piece)
+                (source or self._source).fill(piece)
                 stretch.put_back(tensor, piece.tensor)
 
     def freeze(self) -> None:
         """Freeze what the cell does not train."""
-        described = self._setup.traits.parameters
+        described = self._traits.parameters
         for parameter, stretches in self._stretches.items():
             names = dict.fromkeys(stretch.name for stretch in stretches if stretch.name in described)
             frozen = [name for name in names if not described[name].trains]
@@ -155,7 +161,7 @@ class ParameterMap:
         is_in_out = family.transposed and module in family.block
         is_in_out |= family.alternates_gate_and_up and is_expert
         transposed = is_in_out and bool(columns)
-        sizes = [self._setup.source.tensors.get(name, (0,))[len(outer) + transposed] for name in names]
+        sizes = [self._source.tensors.get(name, (0,))[len(outer) + transposed] for name in names]
         for start, name, hf_start, size in self._row_map(module, names, sizes):
             low = max(start, first)
             high = min(start + size, first + shard.local_shape[0])
@@ -174,7 +180,7 @@ class ParameterMap:
         table = self._family.outer
         if match := _BLOCK_KEY.fullmatch(key):
             layer = int(match[1]) if match[1] else outer.pop(0)
-            prefix = f"{self._setup.traits.anatomy.blocks}.{layer}."
+            prefix = f"{self._traits.anatomy.blocks}.{layer}."
             table = self._family.block
             key = match[2]
         key = unfused_key(key)
@@ -184,7 +190,7 @@ class ParameterMap:
         if key in self._family.tensors:
             names = [prefix + self._family.tensors[key]]
             module = key
-        canonical = self._setup.source.canonical
+        canonical = self._source.canonical
         return [canonical[name] for name in names] if all(name in canonical for name in names) else [], module
 
     def _row_map(
@@ -195,7 +201,7 @@ class ParameterMap:
         if module == "self_attention.linear_qkv":
             runs = self._grouped_by_kv_head(names)
         elif module in self._family.rows:
-            runs = [(names[0], *run) for run in self._family.rows[module](self._setup.traits.config.values)]
+            runs = [(names[0], *run) for run in self._family.rows[module](self._traits.config.values)]
         row = 0
         for name, start, size in runs:
             yield row, name, start, size
@@ -203,7 +209,7 @@ class ParameterMap:
 
     def _grouped_by_kv_head(self, names: list[str]) -> Iterator[_Run]:
         """Megatron keeps each KV head beside its queries and their gates, if any: q q g g k v, and again."""
-        traits = self._setup.traits
+        traits = self._traits
         size = traits.head_size
         per_group = traits.num_heads // traits.num_kv_heads
         query, key, value = names if len(names) == 3 else names * 3

@@ -8,7 +8,7 @@ from runners.traits import Traits
 
 Rope = dict[str, Any]  # one set of HF's `rope_parameters`
 # Megatron's Llama 3 scaling takes only the factor, and has the other settings fixed at these values.
-_LLAMA3_CONSTANTS = {
+LLAMA3_CONSTANTS = {
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
     "original_max_position_embeddings": 8192,
@@ -31,7 +31,7 @@ def rope_gaps(traits: Traits, is_latent: bool) -> Iterator[str]:
         kind = rope.get("rope_type", "default")
         if kind not in (("default", "yarn") if is_latent else ("default", "yarn", "linear", "llama3")):
             yield f"rope_type={kind}"
-        fixed: dict[str, Any] = dict(_LLAMA3_CONSTANTS) if kind == "llama3" else {}
+        fixed: dict[str, Any] = dict(LLAMA3_CONSTANTS) if kind == "llama3" else {}
         if is_latent:
             fixed["truncate"] = True
         for key, value in fixed.items():

@@ -1,0 +1,1 @@
+"""Watches a script that trains megatron-core's GPTModel, under the names of Hugging Face's model."""
