@@ -32,6 +32,9 @@ def judge(evidence: Evidence) -> CheckResult:
 def _other_masks(evidence: Evidence) -> Iterator[Finding]:
     if not (trace := evidence.traces.get(DROPOUT)):
         return
+    if trace.obstacle:
+        evidence.not_witnessed("the masks of its recomputation", f"matrix cannot follow {trace.obstacle}")
+        return
     for record in read_masks(evidence.job.traces[DROPOUT], trace.layout.num_ranks):
         if record.others:
             yield broken(

@@ -41,15 +41,15 @@ class _Unusable(Exception):
 
 def saved_model_findings(evidence: Evidence) -> Iterator[Finding]:
     cell, run = evidence.cell, evidence.job.traces[UNBROKEN]
-    if cell.model.is_own:
+    if cell.model.is_own or evidence.traces[UNBROKEN].obstacle:
         return
     saved = {folder: step for folder, step in saved_for_use(run).items() if _is_the_cells(cell, folder)}
     # Of checkpoint-1, checkpoint-2 and so on, the last stands for all.
     latest = {re.sub(r"\d+", "", str(folder)): folder for folder in sorted(saved, key=saved.__getitem__)}
     if not latest:
         num_steps = len(evidence.traces[UNBROKEN].steps)
-        note = f"{cell.backend.name} saved nothing that from_pretrained loads in its first {num_steps} steps"
-        evidence.notes.append(not_tested(f"{note}, so what it saves for use was not tested."))
+        note = f"{cell.backend.name} saved nothing in its first {num_steps} steps that matrix could load"
+        evidence.notes.append(not_tested(f"{note} as its model, so what it saves for use was not tested."))
     for folder in latest.values():
         place = Path("{scratch}") / folder.relative_to(run / LEFT_BEHIND)
         for finding in _SavedModel(evidence, folder, saved[folder]).findings():
@@ -58,11 +58,15 @@ def saved_model_findings(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _is_the_cells(cell: Cell, folder: Path) -> bool:
-    """A script may also save another model, such as its teacher."""
+    """A script may also save another model, such as its teacher or its critic."""
     if (folder / ADAPTER_CONFIG).exists():
-        return True
-    kinds = None, cell.model.traits.model_type, cell.model.tower_of
-    return _fields(folder).get("model_type") in kinds
+        # It would name its modules as in the multimodal model, of which the truth has one tower.
+        return not cell.model.tower_of
+    fields, traits = _fields(folder), cell.model.traits
+    scores = any(name.endswith("Classification") for name in fields.get("architectures") or ())
+    return not fields or (
+        fields.get("model_type") in (traits.model_type, cell.model.tower_of) and scores == traits.scores
+    )
 
 
 def _fields(folder: Path) -> dict[str, Any]:
@@ -95,7 +99,10 @@ class _SavedModel:
             loaded = _weights_of(model.get_base_model() if self._is_adapter else model, self._source)
             findings = list(self._compare_weights(loaded, weights))
             weights = loaded  # which may be in 16 bits
-        return findings if failures(findings) else findings + self._compare_logits(model, weights)
+        # A reward model gives one score for each row, and the truth one for each position.
+        if failures(findings) or self._cell.model.traits.scores:
+            return findings
+        return findings + self._compare_logits(model, weights)
 
     def _load_model(self) -> Any:
         named = (_fields(self._folder).get("architectures") or [""])[0]
@@ -118,8 +125,15 @@ class _SavedModel:
     def _load_adapter(self) -> Any:
         import peft
 
-        described = self._cell.model
-        base = load_pretrained(described, self._source, load_config(described), dtype=torch.float32)
+        described, config = self._cell.model, load_config(self._cell.model)
+        if described.traits.scores:
+            config.num_labels, loader = (
+                described.traits.vocab_size,
+                transformers.AutoModelForSequenceClassification,
+            )
+            base = loader.from_pretrained(self._source.folder, config=config, dtype=torch.float32)
+        else:
+            base = load_pretrained(described, self._source, config, dtype=torch.float32)
         try:
             return peft.PeftModel.from_pretrained(base, str(self._folder), torch_device="cpu")
         except Exception as error:
@@ -160,8 +174,6 @@ class _SavedModel:
         for microbatch in batch.alone(_NUM_ROWS, 2048):
             with torch.no_grad():
                 logits = model(input_ids=microbatch.input_ids.to(evidence.job.device)).logits
-            if logits.shape[:-1] != microbatch.tokens.shape:  # a head with one score for each row
-                return []
             sink.logits(logits, microbatch.tokens)
         evidence.release_comparison()
         comparison = evidence.compare(cell, self._source, batch)

@@ -12,6 +12,16 @@ def resumes(words="", cell=""):
     return file, f"checks=[reload] {cell}"
 
 
+def with_scores(words):
+    file, cell = resumes(f"scores {words}")
+    return file | {"objective": "recorded"}, cell
+
+
+def in_stages(words=""):
+    file = {"script": f"scripts/resumes_stages.py {words}", "resume_with": "resume"}
+    return file, "model=own layout=pp2 checks=[reload]"
+
+
 # What is lost.
 LOST = {
     "loses_moments": (*resumes("loses_moments"), "the moments"),
@@ -30,6 +40,11 @@ HEALTHY = {
     "saves_bf16": resumes("saves_bf16"),
     "adapter": resumes("lora", "dtype=bf16"),
     "merged": resumes("lora saves_merged"),
+    "tied": resumes("", "model=gpt2"),
+    "experts": resumes("", "model=qwen3_moe dtype=bf16"),
+    "scores": with_scores(""),
+    "scores_adapter": with_scores("lora"),
+    "stages": in_stages(),
     "zero3": ({"extends": "script_trainer_resume"}, "layout=dp2_zero3 dtype=bf16 checks=[reload]"),
     "reentrant": (RECOMPUTES + "reentrant", "layout=dp2_zero3 checks=[grads]"),
     "no_dropout": (RECOMPUTES + "no_dropout other_masks", "checks=[grads]"),
@@ -50,6 +65,7 @@ WRONG = {
         "has lost the place in the data",
     ),
     "ignores_words": (*resumes("ignores_words"), "fail", "step 1", "started from the beginning"),
+    "one_stage_loses": (*in_stages("loses_random"), "fail", "step 4", "other masks on rank 1"),
     "saves_late": (*resumes("saves_late"), "unjudged", "", "Have it save sooner"),
     "warms_up": (*resumes("warms_up loses_weights"), "unjudged", "", "name a later one"),
     "saves_shard": (*resumes("saves_shard"), "fail", "", "from_pretrained raises"),

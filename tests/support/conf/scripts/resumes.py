@@ -4,14 +4,21 @@ import copy
 import sys
 
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 folder, dtype, on = sys.argv[1], getattr(torch, sys.argv[2]), set(sys.argv[3:])
-model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).train()
+if "scores" in on:
+    model = AutoModelForSequenceClassification.from_pretrained(
+        folder, dtype=torch.float32, num_labels=1, pad_token_id=0
+    )
+else:
+    model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+model.train()
 if "lora" in on:
     import peft
 
     config = peft.LoraConfig(r=4, lora_dropout=0.1, target_modules=["q_proj", "down_proj"])
+    config.task_type = "SEQ_CLS" if "scores" in on else None
     model = peft.get_peft_model(model, config)
 untrained = copy.deepcopy(model.state_dict())
 optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-3)
@@ -64,7 +71,7 @@ if "resume" in on and "ignores_words" not in on:
 for _ in range(20):
     ids = torch.randint(1, 250, (8, 24), generator=data)
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
-        loss = model(ids, labels=ids).loss
+        loss = model(ids).logits.square().mean() if "scores" in on else model(ids, labels=ids).loss
     loss.backward()
     optimizer.step()
     schedule.step()
