@@ -19,6 +19,7 @@ from runners.backends.script.hosting.launch import run_script
 from runners.backends.script.hosting.offline import keep_to_this_machine
 from runners.backends.script.hosting.trainer_end import TrainerEnd
 from runners.backends.script.hosting.variables import is_for_lack_of_them
+from runners.backends.script.megatron.watch import watch_megatron
 from runners.backends.script.recording.masks import MaskRecorder, on_recomputation
 from runners.backends.script.recording.recorder import Recorder
 from runners.backends.script.recording.resuming import ResumeRecorder
@@ -125,6 +126,7 @@ class _ScriptRank:
             allow_cpu(self.job.device)
             watch_deepspeed(recorder, steps)
         on_recomputation(self._see_recomputation)
+        self.objections = watch_megatron(self.job, recorder, steps)
         depth = [0]  # reentrant checkpointing runs backward passes within a backward pass
 
         @ours
@@ -218,6 +220,7 @@ class _ScriptRank:
             engine=details,
             called=tuple(self.calls.called),
             notes=tuple(notes),
+            objections=self.objections,
             tf32=uses_tf32(self.job.device),
         )
         report.write(report_file(self.job.folder, self.rank))
