@@ -15,8 +15,9 @@ _MAX_EMPTY_STEPS = 8
 
 
 class ModelChooser:
-    def __init__(self, watch: PassWatch) -> None:
-        self._watch = watch
+    def __init__(self, watch: PassWatch, is_own: bool) -> None:
+        """A model that `is_own` is found only at its first call."""
+        self._watch, self._is_own = watch, is_own
         self._chosen: nn.Module | None = None
         self._num_empty_steps = 0
 
@@ -46,7 +47,7 @@ class ModelChooser:
     def _require_known_model(self) -> None:
         watch = self._watch
         self._num_empty_steps += 1
-        if not watch.has_model or self._num_empty_steps > _MAX_EMPTY_STEPS:
+        if not (watch.has_model or self._is_own) or self._num_empty_steps > _MAX_EMPTY_STEPS:
             built = f" ({watch.other_models[-1]})" if watch.other_models else ""
             raise CannotFollow(f"the model that the script trains{built}. {watch.wanted}")
 

@@ -47,7 +47,7 @@ class Recorder:
         self.num_idle_passes = 0
         self.model: TrainedModel | None = None
         self.stepper: Stepper | None = None  # that of the latest step
-        self._chooser = ModelChooser(self.watch)
+        self._chooser = ModelChooser(self.watch, job.cell.model.is_own)
         self._open: OpenStep | None = None
         self._counting: ExitStack | None = None
 
