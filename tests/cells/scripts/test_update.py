@@ -9,6 +9,10 @@ def loop(words):
     return f"updates.py {{model}} {{torch_dtype}} {words}"
 
 
+def split(words):
+    return f"split_updates.py {{pp}} {{tp}} {{dp}} {words}"
+
+
 # The status of `step`, words of its place, and words of its reason.
 CASES = {
     "gathers": (loop("gathers by_hand fsdp"), FSDP, "pass", "", ""),
@@ -44,6 +48,13 @@ RARER = {
     "counts_twice": (loop("adamw by_hand counts_twice"), DP2, "fail", "", "counts each gradient 2 times"),
     "sums": (loop("adamw by_hand sums"), DP2, "fail", "", "the gradient is 2 × expected"),
     "late_value": (loop("adamw value late"), "", "fail", "weight", "the clip by value at 0.002 never ran"),
+    "stages": (split("by_hand"), "model=own layout=pp2_dp2", "pass", "", ""),
+    "stages_by_torch": (split("by_torch rmsprop"), "model=own layout=pp2", "pass", "", ""),
+    "stages_local": (split("by_torch local_norm"), "model=own layout=pp2", "fail", "", "the local norm"),
+    "tp": (split("by_hand muon"), "model=own layout=tp2", "pass", "", ""),
+    "tp_local": (split("by_hand local_norm"), "model=own layout=tp2", "fail", "", "the local norm"),
+    "tp_alone": (split("by_hand alone"), "model=own layout=tp2", "fail", "blocks", "on each shard alone"),
+    "flat": (loop("signum by_fsdp1 fsdp1 loads"), FSDP, "pass", "", ""),
 }
 
 
@@ -87,3 +98,18 @@ def test_a_rarer_update_gets_its_verdict(rarer, name):
 @pytest.mark.parametrize("name", ["constant", "sums"])
 def test_a_wrong_factor_on_the_gradients_is_not_taken_for_a_clip(rarer, name):
     assert rarer.row("grads", backend=name)["status"] == "fail"
+
+
+@pytest.mark.trainers
+def test_a_script_that_resumes_goes_on_from_the_state_that_it_loads(run_scripts, tmp_path):
+    layouts = {"ddp": "dp2", "zero2": "dp2_zero2", "zero3": "dp2_zero3"}
+    script = "from_checkpoint.py {model} {zero}"
+    saving = {name: (f"{script} {tmp_path / name}", f"layout={layout}") for name, layout in layouts.items()}
+    run_scripts(saving, "checks=[step]", env={"MATRIX_WRITABLE": str(tmp_path)})
+    resuming = {
+        name: (f"{script} {tmp_path / name}", f"layout={layout} model={tmp_path / name}")
+        for name, layout in layouts.items()
+    }
+    run = run_scripts(resuming, "checks=[step]")
+    for name in layouts:
+        assert run.row("step", backend=name)["status"] == "pass", run.stdout

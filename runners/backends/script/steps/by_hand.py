@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from runners.backends.script.steps.constructions import ARGUMENTS
 from runners.backends.script.wrapping import around, ours
 
 _SCALINGS = {Tensor: ("mul_", "__imul__", "div_", "__itruediv__"), torch: ("_foreach_mul_", "_foreach_div_")}
@@ -27,18 +28,19 @@ class HandWatch:
     def __init__(self, may_clip: Callable[[], bool], before_clip: Callable[[list[Tensor]], None]) -> None:
         """`before_clip` gets the tensors whose gradients are about to change in place."""
         self._before_clip = before_clip
-        self.owners: dict[Tensor, None] = {}  # of the gradients that are watched
+        self._follows_backward = False
+        self._parameters: dict[Tensor, None] = {}
         self._left: dict[Tensor, Tensor] = {}  # the very tensors that the last backward pass left
         self._copies: dict[Tensor, Tensor] = {}  # their values then
         self._loss_scale = 1.0
 
         def watch_scaling(original: Any, written: Any, *operands: Any, **options: Any) -> Any:
-            if self._left and may_clip():
+            if self._follows_backward and may_clip():
                 self._see_write(written, operands[0] if operands else options.get("other"))
             return original(written, *operands, **options)
 
         def watch_clamp(original: Any, written: Any, *bounds: Any, **options: Any) -> Any:
-            if self._left and may_clip():
+            if self._follows_backward and may_clip():
                 self._see_write(written, None)
             return original(written, *bounds, **options)
 
@@ -48,11 +50,12 @@ class HandWatch:
                     around(name, owner)(watch)
 
     def forget(self) -> None:
-        self._left, self._copies = {}, {}
+        self._follows_backward, self._left, self._copies = False, {}, {}
 
     def see_gradients(self, parameters: Iterable[Tensor], loss_scale: float) -> None:
-        self.owners |= dict.fromkeys(parameters)
-        self._left = {owner: owner.grad.detach() for owner in self.owners if owner.grad is not None}
+        self._follows_backward = True
+        self._parameters |= dict.fromkeys(parameters)
+        self._left = {owner: owner.grad.detach() for owner in self._parameters if owner.grad is not None}
         self._copies = {owner: gradient.clone() for owner, gradient in self._left.items()}
         self._loss_scale = loss_scale
 
@@ -61,7 +64,16 @@ class HandWatch:
         if torch.compiler.is_compiling() or _is_count(factor):
             return
         spans = [_span(tensor) for tensor in ([written] if isinstance(written, Tensor) else written)]
-        starts = {owner: _span(owner.grad).start for owner in self.owners if owner.grad is not None}
+        # An optimizer may hold master weights, or the shards of weights that were gathered in the pass.
+        held = (
+            tensor
+            for optimizer in ARGUMENTS
+            for group in vars(optimizer).get("param_groups", ())
+            for tensor in group["params"]
+        )
+        starts = {
+            owner: _span(owner.grad).start for owner in (*self._parameters, *held) if owner.grad is not None
+        }
         # One write reaches several gradients if they are views of a flat buffer.
         if owners := [owner for owner, start in starts.items() if any(start in span for span in spans)]:
             self._before_clip(owners)

@@ -25,7 +25,7 @@ class Clipping:
     norm: float | None = None  # as the script's clip computed it, after the last backward pass
     applied_factor: float | None = None  # the share of the gradient that was seen to reach the optimizer
     rescaled: float | None = None  # the factor that the script's own code put on all gradients
-    is_by_hand: bool = False  # its own code changed them otherwise than by a count
+    changed_by_hand: set[Tensor] = field(default_factory=set)  # by its own code, and not by a count
     is_early: bool = False  # a clip came between two backward passes
     is_empty: bool = False  # the optimizer found no gradient
     unclipped: dict[Tensor, Tensor] = field(default_factory=dict)  # by parameter, or by master
@@ -34,6 +34,10 @@ class Clipping:
     # The model's parameter behind each tensor that had a gradient when its optimizer stepped.
     stepped: dict[Tensor, Tensor] = field(default_factory=dict)
     has_outsiders: bool = False  # an optimizer also stepped tensors that are not the model's
+
+    @property
+    def is_by_hand(self) -> bool:
+        return not self.changed_by_hand.isdisjoint([*self.stepped, *self.stepped.values()])
 
 
 class Stepper(Protocol):

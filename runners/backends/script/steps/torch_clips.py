@@ -80,7 +80,7 @@ class ClipWatch:
             clipping.norm = norm
 
     def _see_clip_by_hand(self, owners: list[Tensor]) -> None:
-        self.clipping.is_by_hand = True
+        self.clipping.changed_by_hand.update(owners)
         self._keep_unclipped(owners)
 
     @ours

@@ -113,7 +113,6 @@ class TorchSteps:
             same = [match for match in matches if local(match).data_ptr() == local(tensor).data_ptr()]
             if matches:
                 self._masters[(same or matches)[0]] = tensor
-                self._clips.by_hand.owners[tensor] = None
 
     def _measure_clip(self, held: Mapping[Tensor, Tensor]) -> None:
         """`held` has the optimizer's tensor for each parameter with a gradient."""
@@ -125,7 +124,7 @@ class TorchSteps:
         if all(gradient is None for gradient in kept.values()):
             for parameter, gradient in by_hand.before_unseen_clip(now, self._pending_scale).items():
                 clipping.unclipped[held[parameter]] = latest[parameter] = gradient
-                clipping.is_by_hand = True
+                clipping.changed_by_hand.add(parameter)
         before, after = (math.hypot(*map(local_norm, of_all.values())) for of_all in (latest, now))
         clipping.applied_factor = after / before if before else None
         clipping.is_empty = not now

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import transformers
 from own_optimizers import Cautious, HandMuon, Noisy
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 folder, dtype, optimizer_name, clip_name = sys.argv[1], getattr(torch, sys.argv[2]), *sys.argv[3:5]
@@ -42,8 +42,10 @@ if num_ranks > 1:
 if "fsdp" in on:
     for module in [*model.model.layers, model]:
         fully_shard(module)
-weights = list(model.parameters())
 matrices = [weight for weight in model.model.layers.parameters() if weight.ndim == 2]
+if "fsdp1" in on:
+    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+weights = list(model.parameters())
 others = [weight for weight in weights if weight not in set(matrices)]
 shards = {weight: weight.detach().to_local() for weight in matrices} if "local_shards" in on else {}
 MUONS = {
@@ -88,6 +90,7 @@ def clip_by_hand(members):
 CLIPS = {
     "none": lambda: None,
     "norm": lambda: clip_grad_norm_(weights, THRESHOLD),
+    "by_fsdp1": lambda: model.clip_grad_norm_(THRESHOLD),
     "by_hand": lambda: clip_by_hand(weights),
     "parts_by_hand": lambda: (clip_by_hand(matrices), clip_by_hand(others)),
     "value": lambda: clip_grad_value_(weights, 0.002),
@@ -126,7 +129,7 @@ for _ in range(30):
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         loss = model(ids, labels=ids, use_cache=False).loss
     loss.backward()
-    if num_ranks > 1 and "fsdp" not in on:
+    if num_ranks > 1 and on.isdisjoint({"fsdp", "fsdp1"}):
         for weight in weights:
             dist.all_reduce(weight.grad)
             weight.grad /= 1 if "sums" in on else num_ranks
