@@ -35,6 +35,7 @@ from runners.jobs.outputs import RankReport, progress_file, report_file
 from runners.jobs.specs import ScriptJob
 from runners.launch.gpu.tf32 import uses_tf32
 from runners.models.checkpoint.model_folder import likely_padding, make_model_folder
+from runners.models.hf.config import asks_for_noise
 from runners.notes import not_tested
 from runners.recipe import CannotFollow
 from runners.trace.records import trace_file
@@ -62,6 +63,7 @@ class _ScriptRank:
         self.calls = CallWatch(self.cell.backend.must_call)
         self.trainer_end = TrainerEnd(self._after_step) if job.run == UNBROKEN else None
         self.is_stopped = False
+        self.config_has_noise = self.cell.model.miniature and asks_for_noise(self.cell.model)
 
     def run(self) -> None:
         self._set_hooks()
@@ -163,7 +165,7 @@ class _ScriptRank:
             return original(*arguments, **{**options, "fullgraph": False})
 
     def _see_recomputation(self) -> None:
-        if self.recorder.watch.had_noise:
+        if self.recorder.watch.had_noise or self.config_has_noise:
             Mark.RECOMPUTES_DROPOUT.leave_in(self.job.folder)
 
     def _after_step(self) -> None:

@@ -4,6 +4,7 @@ import pytest
 
 trainers = pytest.mark.trainers
 RECOMPUTES = "recomputes.py {model} "
+TRAINER = "with_trainer.py {model} plain --gradient_checkpointing "
 PARTS = ("the weights", "the moments", "the schedule", "the place in the data", "the random state")
 
 
@@ -31,7 +32,6 @@ LOST = {
 }
 USUAL = {
     "healthy": resumes(),
-    "saves_prefixed": resumes("saves_prefixed"),
     "same_masks": (RECOMPUTES, "checks=[grads]"),
     "other_masks": (RECOMPUTES + "other_masks", "checks=[grads]"),
 }
@@ -47,6 +47,7 @@ HEALTHY = {
     "stages": in_stages(),
     "zero3": ({"extends": "script_trainer_resume"}, "layout=dp2_zero3 dtype=bf16 checks=[reload]"),
     "reentrant": (RECOMPUTES + "reentrant", "layout=dp2_zero3 checks=[grads]"),
+    "config_dropout": (TRAINER, "model=gpt2 checks=[grads]"),
     "no_dropout": (RECOMPUTES + "no_dropout other_masks", "checks=[grads]"),
     "keeps_all": (RECOMPUTES + "keeps_all", "checks=[grads]"),
 }
@@ -68,11 +69,20 @@ WRONG = {
     "one_stage_loses": (*in_stages("loses_random"), "fail", "step 4", "other masks on rank 1"),
     "saves_late": (*resumes("saves_late"), "unjudged", "", "Have it save sooner"),
     "warms_up": (*resumes("warms_up loses_weights"), "unjudged", "", "name a later one"),
+    "saves_prefixed": (*resumes("saves_prefixed"), "fail", "", "names such as _orig_mod."),
     "saves_shard": (*resumes("saves_shard"), "fail", "", "from_pretrained raises"),
     "saves_untrained": (*resumes("saves_untrained", "dtype=bf16"), "fail", "model.", "the untrained weight"),
     "saves_other_config": (*resumes("saves_other_config"), "fail", "lm_head", "its config is not"),
     "saves_base": (*resumes("lora saves_base"), "fail", "lm_head", "the merge is wrong"),
     "untrained_adapter": (*resumes("lora saves_untrained"), "fail", "model.layers.0", "the untrained weight"),
+    "config_masks": (
+        TRAINER
+        + """--gradient_checkpointing_kwargs '{"use_reentrant": false, "preserve_rng_state": false}'""",
+        "model=gpt2 checks=[grads]",
+        "fail",
+        "transformer.h.",
+        "draws other masks",
+    ),
     "reentrant_masks": (
         RECOMPUTES + "reentrant other_masks",
         "layout=dp2_zero3 checks=[grads]",
@@ -103,13 +113,6 @@ def test_a_failure_names_what_was_lost_and_nothing_else(run, name):
     row = run.row("reload", backend=name)
     assert (row["status"], row["where"]) == ("fail", "step 3")
     assert [part for part in PARTS if part in row["reason"]] == [LOST[name][2]]
-
-
-def test_a_saved_model_with_a_wrappers_names_fails(run):
-    row = run.row("reload", backend="saves_prefixed")
-    assert row["status"] == "fail"
-    assert "{scratch}/for_use after step 2" in row["reason"]
-    assert "names such as _orig_mod." in row["reason"]
 
 
 def test_recomputation_must_draw_the_first_masks(run):

@@ -1,5 +1,6 @@
 """Runs a script in this process, as torchrun or a shell would start it."""
 
+import json
 import os
 import random
 import re
@@ -12,11 +13,13 @@ import torch
 
 from runners.backends.script.hosting import variables
 from runners.backends.script.hosting.outputs import Outputs
+from runners.cell import Model
 from runners.confinement import process
 from runners.declared.commands import SCRIPT_PLACEHOLDERS, fill
 from runners.declared.runs import RELOAD
 from runners.jobs.specs import ScriptJob
 from runners.models.checkpoint.model_folder import store_in_dtype
+from runners.models.hf.config import asks_for_noise, is_noise, parse_config
 
 # A path after one of these flags is written to. It stays in the scratch folder, away from the user's own.
 _OUTPUT_FLAG = re.compile(r"--?(.*[-_])?(out|output|save|log|logging|cache|ckpt|checkpoint|run)s?([-_].*)?")
@@ -28,6 +31,8 @@ def run_script(job: ScriptJob, rank: int, model: Path) -> None:
     script, confinement = cell.backend.script, process.current()
     assert script and confinement
     store_in_dtype(cell.model, cell.dtype, model)
+    if job.keeps_noise and cell.model.miniature and asks_for_noise(cell.model):
+        _restore_dropout(cell.model, model / "config.json")
     values = {
         "model": model,
         "scratch": scratch,
@@ -59,6 +64,13 @@ def run_script(job: ScriptJob, rank: int, model: Path) -> None:
         runpy.run_module(script.program, run_name="__main__", alter_sys=True)
     else:
         runpy.run_path(script.program, run_name="__main__")
+
+
+def _restore_dropout(model: Model, config: Path) -> None:
+    """A miniature is saved without it."""
+    own = parse_config(model.config, model.folder, model.trust_remote_code).to_dict()
+    rates = {field: value for field, value in own.items() if is_noise(field) and isinstance(value, float)}
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | rates))
 
 
 def _with_found_paths(words: list[str], folder: Path) -> list[str]:

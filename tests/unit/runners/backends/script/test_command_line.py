@@ -50,6 +50,8 @@ def test_a_command_line_is_read_however_it_is_written(load, tmp_path, line):
         ("script: train.py\nextends: hf", "in place of `extends`"),
         ("script: train.py\nlora: {r: 4}", "`lora` has no effect"),
         ("extends: hf\nobjective: my.loss", "needs `script`"),
+        ("extends: hf\nresume_with: --resume", "`resume_with` adds words"),
+        ("script: train.py\nresume_with: --from {scrach}", "resume_with: Unknown placeholder"),
     ],
 )
 def test_a_mistake_in_the_file_is_named(load, text, message):
