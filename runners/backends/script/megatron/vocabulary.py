@@ -41,8 +41,9 @@ class Vocabulary:
         return values if self.trains_padding else values[..., : self._size]
 
     def _add_padding(self, earlier: Pass, logits: Tensor) -> None:
-        earlier.sink.by_token(Kind.LOGITS, "", logits[..., self._size :], earlier.inputs.tokens, self._size)
-        outputs = earlier.outputs
+        sink, outputs = earlier.sink, earlier.outputs
+        sink.pieces = [(kind, piece) for kind, piece in sink.pieces if kind is not Kind.LOGITS]
+        sink.by_token(Kind.LOGITS, "", logits, earlier.inputs.tokens)
         outputs.logits = logits.cpu().float().contiguous()
         if outputs.logit_gradient is not None:
             outputs.logit_gradient = F.pad(outputs.logit_gradient, (0, self.padded_size - self._size))

@@ -1,5 +1,6 @@
 """The example for megatron-core, with the habits and mistakes that its first argument names."""
 
+import itertools
 import sys
 from functools import partial
 from pathlib import Path
@@ -13,6 +14,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[4] / "conf" / "scripts")
 import train_megatron as example
 
 habits = sys.argv.pop(1).split(",")
+resumes = sys.argv[-1] == "resume" and sys.argv.pop()
 args = example.parse_arguments()
 SETTINGS = {
     "means": {"calculate_per_token_loss": False},
@@ -102,6 +104,39 @@ def without_ddp(config, _ddp_config, chunk):
     return chunk
 
 
+def with_moments(original, settings, chunks):
+    """As after loading a checkpoint."""
+    optimizer = original(settings, chunks)
+    for parameter in chunks[0].parameters():
+        parameter.main_grad.copy_(parameter.detach() / 100)
+    optimizer.step()
+    return optimizer
+
+
+def saving(original, settings, chunks):
+    optimizer, file = original(settings, chunks), f"rank{torch.distributed.get_rank()}.pt"
+    step, num_steps = optimizer.step, 0
+    if resumes:
+        saved = torch.load(file, weights_only=False)
+        chunks[0].load_state_dict(saved["model"])
+        if "loses_moments" not in habits:
+            optimizer.load_state_dict(saved["optimizer"])
+        torch.set_rng_state(saved["random"])
+        num_steps = saved["num_steps"]
+        num_used = num_steps * example.NUM_MICROBATCHES
+        change("microbatches", lambda read, *arguments: itertools.islice(read(*arguments), num_used, None))
+
+    def step_and_save():
+        nonlocal num_steps
+        outcome, num_steps = step(), num_steps + 1
+        states = {"model": chunks[0].state_dict(), "optimizer": optimizer.state_dict()}
+        torch.save(states | {"random": torch.get_rng_state(), "num_steps": num_steps}, file)
+        return outcome
+
+    optimizer.step = step_and_save
+    return optimizer
+
+
 class OwnSizes:
     """Takes the place of `AutoConfig`."""
 
@@ -116,6 +151,9 @@ change("GPTModel", build)
 for step in (tokens_on_first_stage, masks_padding):
     if step.__name__ in habits:
         example.forward_step = step
+for wrapper in (with_moments, saving):
+    if wrapper.__name__ in habits:
+        change("get_megatron_optimizer", wrapper)
 if "torch_adam" in habits:
     example.get_megatron_optimizer, example.DistributedDataParallel = torch_adam, without_ddp
 if "overlaps" in habits:
@@ -127,6 +165,8 @@ if "overlaps" in habits:
         return original(settings, chunks)
 
     change("get_megatron_optimizer", pausing)
+if "saving" in habits:
+    torch.manual_seed(0)  # the order of the data follows from it
 if "own_sizes" in habits:
     example.AutoConfig = OwnSizes
 example.main(args)
