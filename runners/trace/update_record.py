@@ -41,6 +41,8 @@ class UpdateRecord(Record):
     applied_clip_factor: float | None = None  # the share of the gradient that was seen to reach the optimizer
     other_clips: tuple[Clip, ...] = ()  # in place of the usual one, in their order
     is_clipped_by_hand: bool = False  # its own code changed the gradients, and not by a count
+    is_scaled_twice: bool = False  # a gradient got two factors that are no counts
+    follows_late_clip: bool = False  # its own code clipped the last step's gradients after that step
     has_outsiders: bool = False  # its optimizers also step parameters that are not the model's
     rescaled: float | None = None  # the one factor that its own code put on all gradients before the clip
     optimizer_obstacle: str | None = None  # what the truth cannot follow in the update

@@ -32,6 +32,7 @@ class ClassReplay:
         self._exact, *self._nudged = (_Run(device, loaded) for _ in range(3))
         self._arithmetic = _Arithmetic()
         self._num_steps = 0
+        torch.manual_seed(0)  # so that the verdict on a class that draws random numbers repeats
 
     def predict(self, other: OtherOptimizer, weights: Tensors, gradients: Tensors) -> dict[str, Prediction]:
         self._num_steps += 1
@@ -131,9 +132,10 @@ class _Run:
             ):
                 self._own_attributes.add(key)
         for name, state in blueprint.state.items():
-            if state and name in self._loaded:
-                own_state = {key: self._state(name, key, value) for key, value in state.items()}
-                optimizer.state[self._parameters[name]].update(own_state)
+            # A run that loads nothing still needs the marks that say how to treat each parameter.
+            for key, value in state.items():
+                if name in self._loaded or isinstance(value, bool | str):
+                    optimizer.state[self._parameters[name]][key] = self._state(name, key, value)
 
     def _state(self, name: str, key: str, value: Any) -> Any:
         if not isinstance(value, RecordedState):

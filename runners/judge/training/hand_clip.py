@@ -18,6 +18,7 @@ from runners.judge.findings import Finding, broken, conclude
 from runners.judge.training.other_clips import describe_norm, differing_factors, multiple, norm_of
 from runners.judge.training.steps import CLIP_TOLERANCE, LOCAL_NORM, Step
 from runners.observe import spill
+from runners.recipe import NO_CLIP
 from runners.result import CheckResult, Status
 
 _NORM_TYPES = (2.0, math.inf, 1.0)
@@ -63,8 +64,17 @@ Changes = Sequence[Mapping[str, _Change]]  # of each step
 
 
 def read_hand_clip(evidence: Evidence) -> HandClip:
-    if not any(rank.is_clipped_by_hand for step in evidence.steps for rank in step.ranks):
+    records = [rank for step in evidence.steps for rank in step.ranks]
+    if not any(record.is_clipped_by_hand for record in records):
+        has_other_clip = any(record.clip < NO_CLIP or record.other_clips for record in records)
+        if not has_other_clip and any(record.follows_late_clip for record in records):
+            return HandClip(
+                fault="the script's own clip comes after the optimizer's step, so it has no effect"
+            )
         return HandClip()
+    if any(record.is_scaled_twice for record in records):
+        obstacle = "two factors on one gradient, of which a clip may hide the first"
+        return HandClip(obstacle=obstacle, may_be_a_factor=True)
     changes, ranks_fault, masters = [], None, evidence.initial_masters()
     for phase in map(step_phase, range(len(evidence.steps))):
         step = Step(evidence, evidence.trace, phase, masters)

@@ -47,6 +47,8 @@ RARER = {
     "no_root": (loop("adamw by_hand no_root"), "", "fail", "", "a clip at no one threshold"),
     "counts_twice": (loop("adamw by_hand counts_twice"), DP2, "fail", "", "counts each gradient 2 times"),
     "sums": (loop("adamw by_hand sums"), DP2, "fail", "", "the gradient is 2 × expected"),
+    "hidden_constant": (loop("adamw constant_and_norm"), "", "unjudged", "", "two factors on one gradient"),
+    "late_by_hand": (loop("adamw by_hand late"), "", "fail", "", "comes after the optimizer's step"),
     "late_value": (loop("adamw value late"), "", "fail", "weight", "the clip by value at 0.002 never ran"),
     "stages": (split("by_hand"), "model=own layout=pp2_dp2", "pass", "", ""),
     "stages_by_torch": (split("by_torch rmsprop"), "model=own layout=pp2", "pass", "", ""),
@@ -60,7 +62,7 @@ RARER = {
 
 @pytest.fixture(scope="module")
 def run(run_scripts):
-    return run_scripts(CASES, "checks=[grads,step]")
+    return run_scripts(CASES, "checks=[grads,step]", "steps=2")
 
 
 @pytest.fixture(scope="module")

@@ -23,6 +23,7 @@ from runners.trace.blueprint import Blueprint, Placed, RecordedState
 from runners.trace.update_record import OtherOptimizer
 
 Names = Mapping[Tensor, Sequence[str]]  # a flat or fused tensor has several
+_NO_SETTINGS = {"param_names", "grad_scale", "found_inf"}  # the recorded gradients have no loss scale
 
 
 @dataclass(frozen=True)
@@ -119,7 +120,7 @@ def _plain(values: Mapping[str, Any]) -> dict[str, Any]:
         is_number = type(value) is Tensor and not value.ndim
         return is_number or value is None or isinstance(value, int | float | str)
 
-    return {key: value for key, value in values.items() if key != "param_names" and is_plain(value)}
+    return {key: value for key, value in values.items() if key not in _NO_SETTINGS and is_plain(value)}
 
 
 def _in_state(value: Any) -> Any:

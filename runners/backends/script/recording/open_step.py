@@ -138,6 +138,8 @@ class OpenStep:
             applied_clip_factor=clipping.applied_factor,
             other_clips=clips,
             is_clipped_by_hand=clipping.is_by_hand,
+            is_scaled_twice=any(clipping.scalings[tensor] > 1 for tensor in clipping.stepped),
+            follows_late_clip=clipping.follows_late_clip,
             has_outsiders=clipping.has_outsiders,
             rescaled=clipping.rescaled,
             optimizer_obstacle=self._obstacle,

@@ -25,8 +25,10 @@ _FP32_ROUNDING = 2 * torch.finfo(torch.float32).eps
 
 
 class HandWatch:
-    def __init__(self, may_clip: Callable[[], bool], before_clip: Callable[[list[Tensor]], None]) -> None:
-        """`before_clip` gets the tensors whose gradients are about to change in place."""
+    def __init__(
+        self, may_clip: Callable[[], bool], before_clip: Callable[[list[Tensor], bool], None]
+    ) -> None:
+        """`before_clip` gets the tensors whose gradients are about to change, and whether by a factor."""
         self._before_clip = before_clip
         self._follows_backward = False
         self._parameters: dict[Tensor, None] = {}
@@ -76,7 +78,7 @@ class HandWatch:
         }
         # One write reaches several gradients if they are views of a flat buffer.
         if owners := [owner for owner, start in starts.items() if any(start in span for span in spans)]:
-            self._before_clip(owners)
+            self._before_clip(owners, factor is not None)
 
     def before_unseen_clip(self, gradients: Mapping[Tensor, Tensor], scale: float) -> dict[Tensor, Tensor]:
         """What these were before a clip that made new tensors, if there was one. They still have `scale`."""

@@ -1,5 +1,6 @@
 """What the recorder needs to know of one optimizer step, whichever engine takes it."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
@@ -26,6 +27,9 @@ class Clipping:
     applied_factor: float | None = None  # the share of the gradient that was seen to reach the optimizer
     rescaled: float | None = None  # the factor that the script's own code put on all gradients
     changed_by_hand: set[Tensor] = field(default_factory=set)  # by its own code, and not by a count
+    scalings: Counter[Tensor] = field(default_factory=Counter)  # how often each got a factor that is no count
+    is_late: bool = False  # its own code clipped gradients that the optimizer had already used
+    follows_late_clip: bool = False
     is_early: bool = False  # a clip came between two backward passes
     is_empty: bool = False  # the optimizer found no gradient
     unclipped: dict[Tensor, Tensor] = field(default_factory=dict)  # by parameter, or by master

@@ -72,6 +72,8 @@ class ClipWatch:
         clipping = self.clipping
         norm = float(total_norm.full_tensor() if isinstance(total_norm, DTensor) else total_norm)
         clipping.calls.append(ClipCall(parameters, threshold, self._norm_type, norm))
+        if norm > threshold:
+            clipping.scalings.update(parameters)
         if clipping.norm is not None:  # as when a huge threshold serves to log the norm
             threshold = min(threshold, clipping.threshold or threshold)
         clipping.threshold = threshold
@@ -79,8 +81,14 @@ class ClipWatch:
         if clipping.unclipped and clipping.norm is None:
             clipping.norm = norm
 
-    def _see_clip_by_hand(self, owners: list[Tensor]) -> None:
-        self.clipping.changed_by_hand.update(owners)
+    def _see_clip_by_hand(self, owners: list[Tensor], is_scaling: bool) -> None:
+        clipping = self.clipping
+        stepped = {*clipping.stepped, *clipping.stepped.values()}
+        clipping.is_late |= not stepped.isdisjoint(owners)
+        owners = [owner for owner in owners if owner not in stepped]
+        if is_scaling:
+            clipping.scalings.update(owners)
+        clipping.changed_by_hand.update(owners)
         self._keep_unclipped(owners)
 
     @ours
@@ -95,6 +103,7 @@ class ClipWatch:
         self.clipping = Clipping(
             old.threshold,
             is_early=not follows_step and (old.is_early or bool(old.unclipped)),
+            follows_late_clip=old.is_late,
             earlier_calls=old.calls or old.earlier_calls,
         )
         self.by_hand.forget()

@@ -97,6 +97,7 @@ CLIPS = {
     "clamp": lambda: [weight.grad.data.clamp_(-0.002, 0.002) for weight in weights],
     "largest": lambda: clip_grad_norm_(weights, 0.002, norm_type="inf"),
     "parts": lambda: (clip_grad_norm_(matrices, THRESHOLD), clip_grad_norm_(others, THRESHOLD / 2)),
+    "constant_and_norm": lambda: (CLIPS["constant"](), CLIPS["norm"]()),
     "constant": lambda: [weight.grad.mul_(3**-0.5) for weight in weights],
 }
 
