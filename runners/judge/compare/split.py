@@ -20,6 +20,7 @@ class SplitCheck:
         self._layout = layout
         self._layers: dict[int, set[int]] = defaultdict(set)  # by rank
         self._fewest_copies = math.inf  # of any block's matrix
+        self._is_flattened = False
 
     def parameter(self, name: str, pieces: RankPieces, copies: int) -> Iterator[Finding]:
         """Fail a block's matrix that is not split enough. At most `copies` ranks hold one of its elements."""
@@ -32,6 +33,7 @@ class SplitCheck:
         for rank, piece in pieces:
             shares[rank] += piece.tensor.numel() if piece.held is None else int(piece.held.sum())
             self._layers[rank].add(layer)
+            self._is_flattened |= piece.held is not None
         is_expert = parameter.role is Role.EXPERT
         # Engines may keep routers and experts whole under tp.
         follows_tp = parameter.role is Role.ATTENTION or layer not in self._traits.moe_layers
@@ -57,6 +59,8 @@ class SplitCheck:
         # Where every matrix may stay whole, some must still be split.
         if stages and self._fewest_copies > layout.dp * layout.cp * layout.tp // max(layout.tp, layout.ep):
             yield contradiction(blocks, f"no weight is split, though the layout is {layout.name}")
+        if self._is_flattened and layout.pp == 1:  # a shard of one flat tensor has only some of the layers
+            return
         if len(stages) != layout.pp:
             what = f"the layers lie in {len(stages)} stages, where {layout.name} has {layout.pp}"
             yield contradiction(blocks, what)

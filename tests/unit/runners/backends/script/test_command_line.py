@@ -107,7 +107,9 @@ def test_weights_that_the_kernel_cannot_protect_are_copied(
 ):
     enforced = Places({tiny_checkpoint.resolve(): is_exposed})
     monkeypatch.setattr(process, "_current", SimpleNamespace(enforced=enforced))
-    model = SimpleNamespace(miniature=False, adapter=None, traits=SimpleNamespace(vocab_size=257))
+    model = SimpleNamespace(
+        miniature=False, is_own=False, adapter=None, traits=SimpleNamespace(vocab_size=257)
+    )
     folders = [make_model_folder(model, tiny_checkpoint, tmp_path / f"given{rank}") for rank in range(2)]
     (given,) = {(folder / "model.safetensors").resolve() for folder in folders}
     original = tiny_checkpoint / "model.safetensors"
@@ -116,7 +118,9 @@ def test_weights_that_the_kernel_cannot_protect_are_copied(
 
 
 def test_the_byte_tokenizer_fits_the_embedding_and_keeps_any_text(tiny_checkpoint, tmp_path):
-    model = SimpleNamespace(miniature=False, adapter=None, traits=SimpleNamespace(vocab_size=257))
+    model = SimpleNamespace(
+        miniature=False, is_own=False, adapter=None, traits=SimpleNamespace(vocab_size=257)
+    )
     tokenizer = AutoTokenizer.from_pretrained(make_model_folder(model, tiny_checkpoint, tmp_path))
     assert len(tokenizer) == 257
     text = "naïve 日本 \n"
