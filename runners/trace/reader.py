@@ -94,6 +94,11 @@ class Trace:
         return functools.reduce(HeldModel.with_other_part, parts) if parts else None
 
     @property
+    def shards_weights(self) -> bool:
+        """Whether a script was seen to run FSDP or ZeRO-3."""
+        return bool(self.model and self.model.zero_stage == 3)
+
+    @property
     def chose_its_tokens(self) -> bool:
         """True of a script. An engine is given its batch."""
         return self.first.given_batch is None

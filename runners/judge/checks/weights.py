@@ -13,7 +13,7 @@ from runners.result import CheckResult, Status
 
 
 def judge(evidence: Evidence) -> CheckResult:
-    split = SplitCheck(evidence.traits, evidence.cell.layout)
+    split = SplitCheck(evidence.traits, evidence.cell.layout, evidence.trace.shards_weights)
     findings = [*_weight_findings(evidence, evidence.ranks(INITIAL), "", split), *split.stages()]
     findings += _drawn_findings(evidence)
     if evidence.cell.backend.export and evidence.cell.model.adapter:

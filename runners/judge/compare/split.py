@@ -15,7 +15,9 @@ from runners.traits import Traits
 
 
 class SplitCheck:
-    def __init__(self, traits: Traits, layout: Layout) -> None:
+    def __init__(self, traits: Traits, layout: Layout, is_sharded: bool = False) -> None:
+        """`is_sharded`: the replicas share out the weights, as a script's may whatever the layout says."""
+        self._is_sharded = is_sharded
         self._traits = traits
         self._layout = layout
         self._layers: dict[int, set[int]] = defaultdict(set)  # by rank
@@ -57,8 +59,9 @@ class SplitCheck:
         if not stages and not self._traits.num_layers:  # a script's own model need have no blocks
             return
         # Where every matrix may stay whole, some must still be split.
-        if stages and self._fewest_copies > layout.dp * layout.cp * layout.tp // max(layout.tp, layout.ep):
-            yield contradiction(blocks, f"no weight is split, though the layout is {layout.name}")
+        replicas = 1 if layout.zero == 3 else max(1, layout.dp * layout.cp // (2 if self._is_sharded else 1))
+        if stages and self._fewest_copies > max(1, replicas * layout.tp // max(layout.tp, layout.ep)):
+            yield contradiction(blocks, f"no weight is split as {layout.name} says")
         if self._is_flattened and layout.pp == 1:  # a shard of one flat tensor has only some of the layers
             return
         if len(stages) != layout.pp:

@@ -7,6 +7,7 @@ from typing import Any
 from unittest.mock import patch
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.function import BackwardCFunction
 from torch.overrides import TorchFunctionMode
@@ -20,7 +21,7 @@ from runners.judge.reference.long_inputs import WholeParts
 from runners.models.batch import Microbatch
 from runners.models.checkpoint.source import Source
 from runners.models.own.calls import find_logits
-from runners.models.own.snapshot import Snapshot
+from runners.models.own.snapshot import Snapshot, without_recomputation
 
 _NARROWING = (Tensor.bfloat16, Tensor.half)
 
@@ -57,7 +58,7 @@ class OwnModel(HfModel):
         call = self._snapshot.call.for_tokens(ids)
         if self.exact:
             call = tree_map_only(Tensor, _widened, call)
-        with _never_narrower() if self.exact else nullcontext():
+        with without_recomputation(), _never_narrower() if self.exact else nullcontext():
             output = self.model(*call[0], **call[1])
         width = self.spec.model.traits.vocab_size
         parts = find_logits(output, self._of_head, (*ids.shape, width))
@@ -79,6 +80,13 @@ class _StayOutOf16Bits(TorchFunctionMode):
         if function in _NARROWING:
             return args[0].double()
         args, kwargs = tree_map_only(torch.dtype, _wider_dtype, (args, kwargs or {}))
+        # Its default eps follows the dtype, so fp64 would compute another function.
+        if (
+            function in (F.rms_norm, torch.rms_norm)
+            and (*args, None, None)[3] is None
+            and not kwargs.get("eps")
+        ):
+            args, kwargs = args[:3], {**kwargs, "eps": torch.finfo(torch.float32).eps}
         return function(*args, **kwargs)
 
 

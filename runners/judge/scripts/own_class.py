@@ -15,7 +15,8 @@ from runners.declared.check_specs import CHECK_SPECS
 from runners.errors import summarize
 from runners.jobs.reference import ReferenceSpec
 from runners.jobs.specs import ReplayJob
-from runners.judge.reference.own_model import OwnModel, custom_backward_in_fp64
+from runners.judge.reference.own_model import OwnModel
+from runners.judge.scripts.finite_differences import wrong_gradient
 from runners.models.batch import Batch
 from runners.models.checkpoint.source import open_source
 from runners.models.hf.calls import main_output
@@ -24,10 +25,8 @@ from runners.result import CheckResult, Status
 
 _ROUNDING = 1e-9  # of an fp64 output, with room for sums that are taken in another order
 _NUM_CUTS = 6
-_STEPS = (1e-5, 1e-6, 1e-7)  # of a finite difference. Only the best counts, since any may cross a kink
-_SLOPE_TOLERANCE = 1e-4
-_LONGEST_FOR_SLOPES = 32
 _CHOICES = (torch.topk, Tensor.topk, torch.argmax, Tensor.argmax)
+_RANKINGS = (torch.max, Tensor.max, torch.sort, Tensor.sort, torch.argsort, Tensor.argsort)
 _ROUNDINGS = (torch.round, Tensor.round, torch.sign, Tensor.sign)
 
 
@@ -52,14 +51,18 @@ def _for_outputs(cell: Cell, status: Status, reason: str, where: str = "") -> li
 class _SeesJumps(TorchFunctionMode):
     """Notes the operations whose result jumps with their input."""
 
-    def __init__(self, vocab_size: int) -> None:
+    def __init__(self, vocab_size: int, length: int) -> None:
         super().__init__()
-        self._vocab_size = vocab_size
+        self._vocab_size, self._length = vocab_size, length
         self.routes = self.rounds = False
 
     def __torch_function__(self, function: Any, _types: Any, args: Any = (), kwargs: Any = None) -> Any:
         # A choice among the vocabulary is an accuracy that the model reports.
         self.routes |= function in _CHOICES and args[0].shape[-1] != self._vocab_size
+        if function in _RANKINGS and args[0].is_floating_point() and args[0].ndim > 1:
+            has_dimension = "dim" in (kwargs or {}) or (len(args) > 1 and isinstance(args[1], int))
+            # A softmax that is written by hand takes the largest along the keys.
+            self.routes |= has_dimension and args[0].shape[-1] not in (self._vocab_size, self._length)
         self.rounds |= function in _ROUNDINGS and args[0].is_floating_point()
         return function(*args, **kwargs or {})
 
@@ -80,7 +83,7 @@ class _ClassTests:
 
     def results(self) -> Iterator[CheckResult]:
         cell = self._cell
-        with _SeesJumps(cell.model.traits.vocab_size) as jumps:
+        with _SeesJumps(cell.model.traits.vocab_size, self._row.shape[1]) as jumps:
             first = self._outputs(self._row)
         if where := _first_change(first, self._outputs(self._row)):
             reason = (
@@ -90,6 +93,10 @@ class _ClassTests:
             return
         self._scatter_weights()
         if fault := self._sees_later_tokens() or self._mixes_rows():
+            if self._ignores_earlier_tokens():
+                reason = "the model seems to take its token ids as [length, rows]; give it [rows, length]"
+                yield from _for_outputs(cell, Status.UNJUDGED, reason)
+                return
             yield from _for_outputs(cell, Status.FAIL, fault[1], fault[0])
             return
         if jumps.rounds:
@@ -98,7 +105,8 @@ class _ClassTests:
             )
             yield from _for_outputs(cell, Status.UNJUDGED, reason)
             return
-        if cell.num_steps and (fault := self._wrong_slope()):
+        two_rows = torch.cat([self._row, self._other_tokens(self._row)])
+        if cell.num_steps and (fault := wrong_gradient(self._truth, two_rows, self._random)):
             for check in cell.runnable:
                 if check == "grads" or CHECK_SPECS[check].judges_updates:
                     yield CheckResult(check=check, status=Status.FAIL, where=fault[0], reason=fault[1])
@@ -161,56 +169,9 @@ class _ClassTests:
                 return where, "its output for one row depends on the other rows of the batch"
         return None
 
-    def _wrong_slope(self) -> tuple[str, str] | None:
-        """Compares each parameter's gradient with a finite difference, from the head down.
-
-        A wrong backward pass spoils the gradients of all that comes before it, so the last is nearest to it.
-        """
-        ids = self._row[:, :_LONGEST_FOR_SLOPES]
-        logits = self._truth.logits(ids)
-        factors = self._noise(logits)
-        trained = [(name, held) for name, held in self._truth.model.named_parameters() if held.requires_grad]
-        with custom_backward_in_fp64():
-            gradients = torch.autograd.grad(
-                (logits * factors).sum(), [held for _, held in trained], allow_unused=True
-            )
-        unseen = _ROUNDING * (logits * factors).detach().norm().item()
-        pairs = sorted(zip(trained, gradients, strict=True), key=lambda pair: self._depth(pair[0][0]))
-        for (name, parameter), gradient in reversed(pairs):
-            gradient = torch.zeros_like(parameter) if gradient is None else gradient
-            # Along the gradient a wrong factor shows in full. The noise shows a part that it lacks.
-            noise = self._noise(parameter)
-            direction = gradient / (gradient.norm() or 1.0) + noise / noise.norm()
-            claimed, slopes = (gradient * direction).sum().item(), []
-            for step in _STEPS:
-                slopes.append(self._slope(ids, factors, parameter, direction, step))
-                if abs(slopes[-1] - claimed) <= _SLOPE_TOLERANCE * abs(claimed) + 1e-4 * unseen / step:
-                    break
-            else:
-                along = self._slope(ids, factors, parameter, gradient / (gradient.norm() or 1.0), _STEPS[1])
-                ratio = gradient.norm().item() / along if along else 0.0
-                return name, (
-                    f"the model's backward pass is wrong: this gradient is {ratio:.3g} × a finite difference "
-                    "in fp64. Look for a custom backward or a detach just after it"
-                )
-        return None
-
-    def _depth(self, name: str) -> float:
-        traits = self._cell.model.traits
-        layer = traits.anatomy.layer_of(name)
-        is_last = name.startswith((f"{traits.anatomy.head}.", f"{traits.anatomy.final_norm}."))
-        return layer if layer is not None else math.inf if is_last else -1
-
-    @torch.no_grad()
-    def _slope(
-        self, ids: Tensor, factors: Tensor, parameter: Tensor, direction: Tensor, step: float
-    ) -> float:
-        start, sums = parameter.clone(), []
-        for sign in (1, -1):
-            parameter.copy_(start + sign * step * direction)
-            sums.append((self._truth.logits(ids) * factors).sum().item())
-        parameter.copy_(start)
-        return (sums[0] - sums[1]) / (2 * step)
+    def _ignores_earlier_tokens(self) -> bool:
+        ids = torch.cat([self._other_tokens(self._row[:, :-1].contiguous()), self._row[:, -1:]], dim=1)
+        return not _first_change(self._outputs(self._row), self._outputs(ids), (slice(None), slice(-1, None)))
 
 
 def _tokens(count: int) -> str:

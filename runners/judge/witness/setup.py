@@ -84,7 +84,7 @@ def _weights(evidence: Evidence) -> Iterator[Finding]:
     if not recording or not recording.names(kind):
         yield from _share_of_work(evidence)
         return
-    split = SplitCheck(evidence.traits, layout)
+    split = SplitCheck(evidence.traits, layout, evidence.trace.shards_weights)
     for name, shape in evidence.source.shapes.items():
         if pieces := recording.pieces(kind, name):
             try:

@@ -12,10 +12,12 @@ from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map, t
 from runners.recipe import CannotFollow
 
 _ROLES = {
+    "loss_mask": re.compile(r"(loss|label|target|completion|response|assistant|action).*(mask|weight)"),
     "attention_mask": re.compile(r"mask|bias"),
     "position_ids": re.compile(r"(^|_)pos(itions?)?(_|$)"),
     "labels": re.compile(r"label|target|^(y|tgt)$"),
 }
+_COUNT = re.compile(r"(num|n|total)_.*(items|tokens|labels)|denom|divisor")
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Slot:
         if self.role == "position_ids":
             positions = torch.arange(length, dtype=like.dtype, device=ids.device)
             return positions if like.ndim == 1 else positions.expand_as(ids)
-        if self.role == "attention_mask":
+        if self.role in ("attention_mask", "loss_mask"):
             return torch.full_like(ids, not self.marks_padding, dtype=like.dtype)
         is_visible = torch.ones(length, length, dtype=torch.bool, device=ids.device).tril()
         visible, hidden = _usual(like.diagonal(0, -2, -1)), _usual(like[..., 0, -1])
@@ -70,6 +72,8 @@ class Call:
             if not isinstance(slot, Slot):
                 continue
             values = slot.example
+            if slot.role in ("attention_mask", "square_mask") and "attention_mask" in found:
+                raise CannotFollow("a model that is given two attention masks")
             if slot.role == "square_mask":
                 is_visible = values == _usual(values.diagonal(0, -2, -1))
                 num_rows = len(values) if values.ndim > 2 else 1
@@ -77,6 +81,13 @@ class Call:
             else:
                 found[slot.role] = values == 0 if slot.marks_padding else values
         return found
+
+    def constants(self, names: Sequence[str]) -> dict[str, Any]:
+        """Its other arguments, by name. Counts that can only divide the loss are left out."""
+        leaves, _ = tree_flatten_with_path((self.arguments, self.options))
+        named = {_name(path, names): value for path, value in leaves if not isinstance(value, Slot)}
+        plain = {name: value.item() if isinstance(value, Tensor) else value for name, value in named.items()}
+        return {name: value for name, value in plain.items() if not _COUNT.search(name)}
 
     def for_tokens(self, ids: Tensor) -> tuple[tuple[Any, ...], dict[str, Any]]:
         def fill(value: Any) -> Any:
@@ -119,13 +130,23 @@ def _slot(name: str, value: Any, ids: Tensor) -> Any:
         if role == "position_ids" and value.shape[-1] == length and not value.is_floating_point():
             return Slot(role, value)
         if role and value.shape == ids.shape and not (role == "attention_mask" and _is_triangle(value)):
-            return Slot(role, value, marks_padding="pad" in name and value.dtype == torch.bool)
-        if role == "attention_mask" and value.shape[-2:] == (length, length):
+            return Slot(role, value, marks_padding="pad" in name and _marks_padding(name, value))
+        if role == "attention_mask" and value.shape[-2:] == (length, length) and len(value.unique()) < 3:
             return Slot("square_mask", value)
     raise CannotFollow(
         f"the model's argument {name}. Beside token ids, it follows labels, positions and masks, as tensors "
         "whose names say so"
     )
+
+
+def _marks_padding(name: str, mask: Tensor) -> bool:
+    """Such a mask is made both ways round. A row that has one value throughout has no padding."""
+    is_uniform = (mask == mask[:, :1]).all(-1)
+    if is_uniform.any():
+        return not mask[is_uniform][0, 0]
+    if "key_padding" not in name:
+        raise CannotFollow(f"the model's argument {name}, which may mark the padding or the tokens")
+    return True
 
 
 def _is_triangle(mask: Tensor) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,8 @@ _WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _STATE_HOOKS = ("_state_dict_", "_load_state_dict_")
 _LIBRARIES = ("torch.distributed", "accelerate", "deepspeed", "runners")
-_ADDED = ("__composable", "_compiled_call_impl", "_flat_param", "_original_forward", "_matrix")
+_ADDED = ("__composable", "_compiled_call_impl", "_flat_param", "_original_forward", "_matrix", "ds_")
+_ADDED_BY_ZERO = ("pre_bwd_fn", "post_bwd_fn", "_external_params", "_original_parameters", "_z3_")
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,16 @@ class Snapshot:
 
     @staticmethod
     def load(file: Path) -> "Snapshot":
-        # Recomputation would run outside the mode that keeps the truth in fp64. It is also under test.
-        with patch("torch.utils.checkpoint.checkpoint", _call_once):
+        with without_recomputation():  # for code that has imported the function by its name
             snapshot = pickles.loads(file.read_bytes())
         if snapshot.is_distributed:
             _world()
         return snapshot
+
+
+def without_recomputation() -> AbstractContextManager[Any]:
+    """It would run outside the mode that keeps the truth in fp64. It is also what is under test."""
+    return patch("torch.utils.checkpoint.checkpoint", _call_once)
 
 
 def _call_once(function: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
@@ -65,11 +70,12 @@ def _reduce(part: Any) -> Any:
     if inner := [child for name, child in part.named_children() if name in _WRAPPED]:
         return _same, (inner[0],)
     own_class = next(kind for kind in type(part).__mro__ if not issubclass(kind, FSDPModule))
-    return _new, (own_class,), _own_state(part)
+    return _new, (own_class,), _own_state(part, own_class)
 
 
-def _own_state(module: nn.Module) -> dict[str, Any]:
-    state = {name: value for name, value in vars(module).items() if not name.startswith(_ADDED)}
+def _own_state(module: nn.Module, own_class: Any) -> dict[str, Any]:
+    stored = own_class.__getstate__(module)  # Lightning leaves its trainer out
+    state = {name: value for name, value in stored.items() if not name.startswith(_ADDED + _ADDED_BY_ZERO)}
     if "_original_forward" in vars(module):  # accelerate has put autocast around it
         del state["forward"]
     for name in _HOOKS:

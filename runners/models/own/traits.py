@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from runners.models.describe.anatomy import block_parts
 from runners.models.describe.roles import role_of
 from runners.models.hf.calls import is_norm, main_output
 from runners.models.own.calls import find_logits
-from runners.models.own.snapshot import Snapshot
+from runners.models.own.snapshot import Snapshot, without_recomputation
 from runners.parameters import Parameter, ParameterSet, Role
 from runners.recipe import CannotFollow
 from runners.traits import OWN, Anatomy, Behaviour, Traits
@@ -24,9 +25,10 @@ def describe_own(snapshot: Snapshot) -> Traits:
     model, modules = snapshot.model, dict(snapshot.model.named_modules())
     ids = snapshot.call.inputs["input_ids"]
     ids = ids[:1].repeat(2 if ids.shape[1] != 2 else 3, 1)  # so that rows and positions can be told apart
-    output, outputs = _trial(snapshot, ids)
-    embedding = _embedding(modules, outputs)
-    blocks = _blocks(modules)
+    output, outputs, given_ids = _trial(snapshot, ids)
+    if not given_ids:
+        raise CannotFollow(f"{type(model).__name__}, which looks its tokens up in no nn.Embedding")
+    embedding, blocks = given_ids[0], _blocks(modules)
     outside = [name for name in outputs if not name.startswith(f"{blocks}.") and name]
     num_tokens = len(modules[embedding].weight)
     heads = [name for name in outside if getattr(modules[name], "out_features", 0) >= num_tokens]
@@ -74,23 +76,23 @@ def describe_own(snapshot: Snapshot) -> Traits:
 
 
 @torch.no_grad()
-def _trial(snapshot: Snapshot, ids: Tensor) -> tuple[Any, _Outputs]:
+def _trial(snapshot: Snapshot, ids: Tensor) -> tuple[Any, _Outputs, list[str]]:
+    """The model's output, those of its modules, and the embeddings that were given the ids."""
     outputs: _Outputs = defaultdict(list)
+    given_ids: list[str] = []
+
+    def keep(name: str, module: nn.Module, given: tuple[Any, ...], output: Any) -> None:
+        outputs[name].append(output)
+        if isinstance(module, nn.Embedding) and given and given[0].flatten().tolist() in listed:
+            given_ids.append(name)
+
+    listed = [ids.flatten().tolist(), ids.T.flatten().tolist()]
     arguments, options = snapshot.call.for_tokens(ids)
     with ExitStack() as hooks:
+        hooks.enter_context(without_recomputation())
         for name, module in snapshot.model.named_modules():
-            hook = module.register_forward_hook(lambda *call, name=name: outputs[name].append(call[-1]))
-            hooks.enter_context(hook)
-        return snapshot.model.to(ids.device)(*arguments, **options), dict(outputs)
-
-
-def _embedding(modules: dict[str, nn.Module], outputs: _Outputs) -> str:
-    """The first that has a row for each token. That of the positions often has no batch dimension."""
-    names = [name for name in outputs if isinstance(modules[name], nn.Embedding)]
-    by_rows = [name for name in names if main_output(outputs[name][0]).ndim == 3] or names
-    if not by_rows:
-        raise CannotFollow(f"{type(modules['']).__name__}, which looks its tokens up in no nn.Embedding")
-    return by_rows[0]
+            hooks.enter_context(module.register_forward_hook(partial(keep, name)))
+        return snapshot.model.to(ids.device)(*arguments, **options), dict(outputs), given_ids
 
 
 def _blocks(modules: dict[str, nn.Module]) -> str:

@@ -4,6 +4,7 @@ import pytest
 
 OWN = "own.py {torch_dtype} {tp} {dp} {cp} {ep} "
 STAGES = "stages.py {pp} "
+CALLS = "own_calls.py "
 # Each fault has the check that fails first, its place, and words of its reason.
 FAULTS = {
     "peeks": (OWN + "peeks", "", "layers", "h.0.attn", "depends on later tokens, 1 token ahead"),
@@ -12,6 +13,9 @@ FAULTS = {
 }
 TWINS = {"own_plain": (OWN, ""), "own_tp": (OWN, "layout=tp2")}
 MORE_FAULTS = {
+    "detaches_late": (CALLS + "detaches_late", "", "grads", "blocks.1.qkv.weight", "a finite difference"),
+    "mask_peeks": (CALLS + "mask_peeks", "", "layers", "blocks.0", "times the floor"),
+    "only_shards": (OWN + "ignores_tp fsdp2", "layout=tp2_dp2", "weights", "h", "no weight is split"),
     "undivided_stages": (STAGES + "undivided", "layout=pp2", "loss", "", "the number of accumulation steps"),
     "unsummed_tie": (STAGES + "tied unsummed", "layout=pp2", "grads", "embedding.weight", ""),
     "batch_statistics": (OWN + "batch_statistics", "", "layers", "h.0.mlp", "depends on the other rows"),
@@ -28,6 +32,9 @@ MORE_FAULTS = {
     ),
 }
 MORE_TWINS = {
+    "functional": (CALLS, ""),
+    "causal_mask": (CALLS + "causal_mask", ""),
+    "own_zero3": (CALLS + "zero3", "layout=dp2_zero3"),
     "own_habits": (OWN + "recomputes chunks", "layout=dp2 dtype=bf16"),
     "own_cp": (OWN, "layout=dp2_cp2"),
     "torch_cp": (OWN + "torch_shards", "layout=cp2"),
@@ -39,6 +46,9 @@ MORE_TWINS = {
     "flat_with_views": (OWN + "fsdp1 orig_params", "layout=dp2_zero3 dtype=bf16"),
 }
 UNJUDGED = {
+    "window": (CALLS + "window", "", "hides earlier tokens"),
+    "anneals": (CALLS + "anneals", "", "argument temperature changes"),
+    "sequence_first": (CALLS + "sequence_first", "", "give it [rows, length]"),
     "routed": (OWN + "experts", "dtype=bf16", "use fp32"),
     "renumbered": (STAGES + "renumbers", "layout=pp2", "must keep the names"),
 }
@@ -90,3 +100,8 @@ def test_a_model_that_is_not_the_cells_stops_the_script_and_offers_own(usual):
 def test_what_cannot_be_followed_is_not_blamed(more, name):
     row = more.row("grads", backend=name)
     assert row["status"] == "unjudged" and UNJUDGED[name][-1] in row["reason"], row
+
+
+@pytest.mark.trainers
+def test_the_default_eps_of_a_norm_does_not_widen_the_floor(more):
+    assert float(more.row("logits", backend="functional")["floor"]) < 2e-6

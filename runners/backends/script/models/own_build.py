@@ -1,6 +1,7 @@
 """With model=own, the run on one rank that only copies the model and describes it."""
 
 import traceback
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch.distributed as dist
@@ -39,7 +40,8 @@ def describe_at_first_call(job: ScriptJob, watch: PassWatch) -> None:
 
 def _describe(job: ScriptJob, snapshot: Snapshot, outermost: nn.Module) -> None:
     try:
-        snapshot.save(job.folder / OWN_MODEL, outermost)
+        with _gathered(snapshot.model):
+            snapshot.save(job.folder / OWN_MODEL, outermost)
         describe_own(Snapshot.load(job.folder / OWN_MODEL)).write(job.folder / OWN_TRAITS)
     except CannotFollow:
         raise
@@ -47,3 +49,12 @@ def _describe(job: ScriptJob, snapshot: Snapshot, outermost: nn.Module) -> None:
         traceback.print_exc()
         name = type(snapshot.model).__name__
         raise CannotFollow(f"{name}, since no copy of it runs alone: {summarize(error)[:300]}") from None
+
+
+def _gathered(model: nn.Module) -> AbstractContextManager[Any]:
+    """ZeRO-3 empties its parameters between their uses, even on one rank."""
+    if not (sharded := [parameter for parameter in model.parameters() if hasattr(parameter, "ds_id")]):
+        return nullcontext()
+    from deepspeed.runtime.zero import GatheredParameters
+
+    return GatheredParameters(sharded)

@@ -32,6 +32,7 @@ class OwnAdapter:
         self._context = ContextParts(job.cell.layout, exchange)
         self._of_head: list[Tensor] = []
         self._first_buffers: dict[str, Tensor] | None = None
+        self._first_constants: dict[str, Any] = {}
         stop_looking = find_root(self._hook_root)
         watch_stages(self, exchange, stop_looking)
 
@@ -45,7 +46,20 @@ class OwnAdapter:
         model.register_forward_hook(as_hook(lambda *call: self.end(call[-1])))
 
     def read_inputs(self, part: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> Inputs:
-        return self._context.inputs(Call.of(argument_names(part), arguments, options).inputs)
+        """The truth repeats the first call with other tokens, so any other change is refused."""
+        names = argument_names(part)
+        call = Call.of(names, arguments, options)
+        inputs = self._context.inputs(call.inputs)
+        if torch.is_grad_enabled():
+            constants = call.constants(names)
+            self._first_constants = self._first_constants or constants
+            if changed := [
+                name for name, first in self._first_constants.items() if constants.get(name) != first
+            ]:
+                raise CannotFollow(f"a model whose argument {changed[0]} changes from call to call")
+        if inputs.held is None:
+            _require_plain_documents(inputs, call.inputs)
+        return inputs
 
     def begin(
         self, model: nn.Module, inputs: Inputs | None, microbatch: int | None = None, has_head: bool = True
@@ -124,6 +138,20 @@ class OwnWeights(ModuleWeights):
                     f"rank {self.described[name].shape}. It follows DTensors, FSDP and ZeRO"
                 )
         return self.held(stepper, autocasts).but(drawn=tuple(self.shapes))
+
+
+def _require_plain_documents(inputs: Inputs, given: dict[str, Tensor]) -> None:
+    """The truth gives each document a full causal mask, and positions from 0."""
+    positions, mask = given.get("position_ids"), given.get("attention_mask")
+    if positions is not None and positions.cpu()[..., 0].expand(len(inputs.ids))[inputs.is_real[:, 0]].any():
+        raise CannotFollow("positions that do not start at 0")
+    if mask is not None and mask.ndim == 4:
+        document = inputs.starts_document.cumsum(-1).masked_fill(~inputs.is_real, -1)
+        is_earlier = ((document[:, :, None] == document[:, None, :]) & inputs.is_real[:, :, None]).tril()
+        if (is_earlier[:, None] & ~mask.cpu()).any():
+            raise CannotFollow(
+                "a mask that hides earlier tokens, as a window does, unless the model makes it"
+            )
 
 
 def _parts(model: nn.Module) -> list[nn.Module]:

@@ -5,11 +5,19 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from runners.backends.script.wrapping import ours
 from runners.models.own.calls import has_tokens
 
-_CONTAINERS = (nn.ModuleDict, nn.ModuleList, nn.Sequential)
+_WRAPPING = (
+    "torch.nn.parallel",
+    "torch._dynamo",
+    "torch.distributed",
+    "deepspeed",
+    "lightning",
+    "pytorch_lightning",
+)
 
 
 def find_root(on_root: Callable[[nn.Module, nn.Module], None]) -> Callable[[], None]:
@@ -37,12 +45,12 @@ def find_root(on_root: Callable[[nn.Module, nn.Module], None]) -> Callable[[], N
 
 
 def without_wrappers(module: nn.Module) -> nn.Module:
-    """A wrapper, such as DDP's or `torch.compile`'s, has one module with parameters, and none beside it."""
-    if isinstance(module, _CONTAINERS):
+    """A wrapper, such as DDP's or Lightning's, has one module with parameters, and none beside it."""
+    bases = [kind for kind in type(module).__mro__ if not issubclass(kind, FSDPModule)]
+    if not any(kind.__module__.startswith(_WRAPPING) for kind in bases):
         return module
     holders = [child for child in module.children() if next(child.parameters(), None) is not None]
-    inner = {without_wrappers(child) for child in holders} if len(holders) <= 2 else set()
+    inner = {without_wrappers(child) for child in holders}
     if len(inner) != 1 or next(module.parameters(recurse=False), None) is not None:
         return module
-    (only,) = inner
-    return module if isinstance(only, _CONTAINERS) or not list(only.children()) else only
+    return inner.pop()

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision, fully_shard
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.experimental._attention import _context_parallel_shard, _HeadTailLoadBalancer
@@ -190,6 +190,8 @@ if "fsdp1" in habits and dp > 1:
         use_orig_params="orig_params" in habits,
         mixed_precision=MixedPrecision(reduce_dtype=torch.float32),
     )
+elif "fsdp2" in habits and dp > 1:
+    fully_shard(model, mesh=mesh["dp"])
 elif dp * cp > 1 and not by_hand:
     model = DistributedDataParallel(model)
 optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3, weight_decay=0.1, foreach=False)
