@@ -27,6 +27,8 @@ from runners.recipe import Objective, ZPositions
 from runners.trace.loss_record import FP32_SUM, LossTerms, loss_tolerance
 from runners.trace.reader import Trace, TracedStep
 
+# Beyond these, it is likelier that two terms were swapped, or that a z-loss was summed and not averaged.
+_MOST_SMOOTHING, _MOST_Z_LOSS = 0.5, 0.02
 _MOST_DIGITS = 6
 _MOST_DIGITS_BY_VALUE = 3  # with more, a z-loss would explain any excess of one step's value
 
@@ -186,14 +188,14 @@ def _roundest(plain: Objective, steps: list[_Step]) -> Objective | None:
     smoothing, z_loss = steps[0].estimate()
     num_digits: dict[Objective, int] = {}
     for digits, rounded in _roundings(smoothing, _MOST_DIGITS):
-        if rounded >= 1:
+        if rounded > _MOST_SMOOTHING:
             continue
         smoothed = plain.but(label_smoothing=rounded)
         by_value = (_roundings(z, _MOST_DIGITS_BY_VALUE) for z in steps[0].z_losses_by_value(smoothed))
         for more, z in itertools.chain(*by_value, _roundings(z_loss, _MOST_DIGITS)):
             candidate = smoothed.but(z_loss=z)
             num_digits[candidate] = min(digits + more, num_digits.get(candidate, digits + more))
-    candidates = sorted(num_digits, key=num_digits.__getitem__)
+    candidates = sorted((one for one in num_digits if one.z_loss <= _MOST_Z_LOSS), key=num_digits.__getitem__)
     # If the plain loss can explain it, it is that. Otherwise a close fit goes before a loose one.
     tries = [(plain, FP32_SUM), *((one, limit) for limit in (FP32_SUM / 6, FP32_SUM) for one in candidates)]
     return next(

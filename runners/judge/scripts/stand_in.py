@@ -16,13 +16,15 @@ from runners.judge.compare.factors import usual_factors
 from runners.judge.reference.comparison import truth_of
 from runners.judge.reference.model import ReferenceModel
 from runners.judge.reference.recorded_gradient import RecordedGradient
-from runners.models.batch import Batch
+from runners.judge.scripts.script_steps import STATIC_SCALES
 from runners.models.checkpoint.source import open_source
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.observe.sink import Sink
 from runners.recipe import RECORDED
-from runners.trace.reader import Trace
+from runners.trace.reader import Trace, TracedStep
+
+_ROUNDING = 1e-2  # of a factor that is read off 16-bit gradients
 
 
 def truth_for(job: ReplayJob) -> ReferenceModel:
@@ -36,21 +38,25 @@ def with_recorded_gradients(job: ReplayJob, trace: Trace) -> Cell:
     was not seen, it may be any usual count. The first gradient shows which.
     """
     cell, folder = job.cell, job.folder / "recorded"
-    first, rescaled = trace.batch, trace.steps[0].first.rescaled
     gradients = [
         RecordedGradient.of(trace.open(step.first.phase), step.batch.num_tokens) for step in trace.steps
     ]
     scale = _scale_of_first_gradient(job, trace, gradients[0])
 
-    def factors(batch: Batch) -> dict[str, float]:
-        if rescaled:
-            return {"sum": rescaled, "mean": rescaled / cell.layout.dp}
-        return {"sum": 1.0, **usual_factors(cell, batch)}
-
-    name = min(factors(first), key=lambda name: abs(math.log(scale / factors(first)[name])))
+    first = _factors(cell, trace.steps[0])
+    name = min(first, key=lambda name: abs(math.log(scale / first[name])))
     for step, gradient in zip(trace.steps, gradients, strict=True):
-        gradient.times(factors(step.batch).get(name, 1.0)).write(folder, step.first.phase)
+        gradient.times(_factors(cell, step).get(name, 1.0)).write(folder, step.first.phase)
     return cell.but(objective=cell.objective.but(function=RECORDED, recorded_in=folder))
+
+
+def _factors(cell: Cell, step: TracedStep) -> dict[str, float]:
+    """Those that may lie between the sum of the ranks' recorded gradients and the step's."""
+    usual, seen, layout = usual_factors(cell, step.batch), step.first.rescaled, cell.layout
+    counts = (1.0, *usual.values(), *(1 / scale for scale in STATIC_SCALES))
+    if seen and any(math.isclose(seen, count, rel_tol=_ROUNDING) for count in counts):
+        return {"sum": seen, "mean": seen / layout.dp, "mean over cp too": seen / (layout.dp * layout.cp)}
+    return {"sum": 1.0, **usual}
 
 
 def _scale_of_first_gradient(job: ReplayJob, trace: Trace, gradient: RecordedGradient) -> float:

@@ -41,6 +41,8 @@ class _Unusable(Exception):
 
 def saved_model_findings(evidence: Evidence) -> Iterator[Finding]:
     cell, run = evidence.cell, evidence.job.traces[UNBROKEN]
+    if cell.model.is_own:
+        evidence.not_witnessed("what it saves for use", "a model of its own class has no known loader")
     if cell.model.is_own or evidence.traces[UNBROKEN].obstacle:
         return
     saved = {folder: step for folder, step in saved_for_use(run).items() if _is_the_cells(cell, folder)}
@@ -100,9 +102,21 @@ class _SavedModel:
             findings = list(self._compare_weights(loaded, weights))
             weights = loaded  # which may be in 16 bits
         # A reward model gives one score for each row, and the truth one for each position.
-        if failures(findings) or self._cell.model.traits.scores:
-            return findings
-        return findings + self._compare_logits(model, weights)
+        if not (failures(findings) or self._cell.model.traits.scores):
+            findings += self._compare_logits(model, weights)
+        elif self._is_merged:
+            self._evidence.not_witnessed("the merged model that it saves", "it gives no logits to compare")
+        if self._is_merged and not failures(findings):
+            findings += self._require_merge(model, weights)
+        return findings
+
+    def _require_merge(self, model: nn.Module, weights: Mapping[str, Tensor]) -> Iterator[Finding]:
+        """An adapter that has hardly trained moves the logits by less than their floor."""
+        loaded, source = _weights_of(model, self._source), self._source
+        trained = [name for name in source.adapter if name.endswith(".lora_B.weight") and weights[name].any()]
+        adapted = [name for name in (name.replace(".lora_B.", ".") for name in trained) if name in loaded]
+        if adapted and all(_is_cast(loaded[name], source.read(name).float()) for name in adapted):
+            yield broken(adapted[0], "it has the untrained weight, without the adapter")
 
     def _load_model(self) -> Any:
         named = (_fields(self._folder).get("architectures") or [""])[0]

@@ -21,7 +21,7 @@ from runners.trace.reader import TracedStep
 from runners.trace.resume_record import StartOfStep, read_starts
 
 # The share by which two updates from one state may differ. An optimizer magnifies the noise of a gradient.
-_WITH_EQUAL_GRADIENTS, _WITH_NOISY_GRADIENTS = 0.02, 0.5
+_WITH_EQUAL_GRADIENTS, _WITH_NOISY_GRADIENTS = 1e-5, 0.5
 _LEAST_GRADIENT_FLOOR = LEAST_IN_EPS * 2.0**-23
 
 
@@ -67,6 +67,17 @@ def _schedule(resumed: _Step, unbroken: _Step) -> str | None:
     return None
 
 
+def _settings(resumed: _Step, unbroken: _Step) -> str | None:
+    if _schedule(resumed, unbroken):  # which may move the momentum too
+        return None
+    for own, expected in zip(resumed.traced.groups, unbroken.traced.groups, strict=False):
+        if own.recipe and expected.recipe:
+            ours, theirs = dict(own.recipe), dict(expected.recipe)
+            if keys := [key for key in ours if key != "lr" and ours[key] != theirs[key]]:
+                return f"the optimizer's settings ({keys[0]} is {ours[keys[0]]}, not {theirs[keys[0]]})"
+    return None
+
+
 def _data(resumed: _Step, unbroken: _Step) -> str | None:
     ours, theirs = ([one.ids for one in step.traced.batch.documents] for step in (resumed, unbroken))
     return None if ours == theirs else "the place in the data (it trains on other documents)"
@@ -78,7 +89,14 @@ def _random_state(resumed: _Step, unbroken: _Step) -> str | None:
     return f"the random state (dropout draws other masks on rank {ranks[0]})" if ranks else None
 
 
-_PARTS: tuple[Callable[[_Step, _Step], str | None], ...] = _weights, _moments, _schedule, _data, _random_state
+_PARTS: tuple[Callable[[_Step, _Step], str | None], ...] = (
+    _weights,
+    _moments,
+    _schedule,
+    _settings,
+    _data,
+    _random_state,
+)
 
 
 def _lost(resumed: _Step, unbroken: _Step) -> list[str]:
@@ -168,7 +186,7 @@ def _compare_update(evidence: Evidence, number: int) -> Iterator[Finding]:
         allowed = _WITH_NOISY_GRADIENTS if error else _WITH_EQUAL_GRADIENTS
         error = _distance(evidence, Kind.MASTER, ours, theirs, before)
         what = "the resumed run has lost the moments or the optimizer's settings"
-        yield Finding(where, f"{what} (its update is {error:.0%} off)", error, allowed, 1.0)
+        yield Finding(where, f"{what} (its update is {error:.2%} off)", error, allowed, 1.0)
 
 
 def _distance(

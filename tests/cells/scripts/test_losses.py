@@ -56,6 +56,8 @@ RARER = {
     ),
     "z_on_padding": (loop("--z 1e-3 --z_over padding"), "", "unjudged", "positions of padding"),
     "undivided": (loop("--smoothing 0.1 --mean undivided"), "", "fail", "the number of accumulation steps"),
+    "swapped_terms": (loop("--smoothing 0.9"), "", "unjudged", "does not recognise"),
+    "summed_z": (loop("--z 0.05"), "", "unjudged", "does not recognise"),
     "entropy": (loop("--smoothing 0.1 --entropy 0.01"), "", "unjudged", "does not recognise"),
     "trainer_smooths": (SMOOTHING_TRAINER, "dtype=bf16", "pass", "with label smoothing of 0.1."),
     "model_smooths": (
@@ -104,6 +106,7 @@ RARER = {
     "function": (policy("", FUNCTION), "", "pass", ""),
     "function_differs": (policy("drops_weights", FUNCTION), "", "fail", "times the floor"),
     "penalty": (policy("penalty", "recorded"), "", "pass", "takes its word"),
+    "divides_later": (policy("divides_later", "recorded"), "", "pass", "takes its word"),
     "balances": (policy("balances", "recorded"), "model=mixtral", "pass", "takes its word"),
     "inner_penalty": (policy("inner_penalty", "recorded"), "", "unjudged", "a layer within the model"),
 }
@@ -150,3 +153,9 @@ def test_a_fault_behind_a_loss_on_the_hidden_states_is_found(run_scripts):
     row = run.row("grads", backend="own_head_flips")
     assert (row["status"], row["where"]) == ("fail", "model.layers.0.mlp.up_proj.weight")
     assert "-1 × expected" in row["reason"]
+
+
+@pytest.mark.trainers
+def test_a_recorded_loss_does_not_excuse_a_factor_on_the_gradients(run_scripts):
+    row = run_scripts({"triples": (policy("triples", "recorded"), "")}, "checks=[grads]").row("grads")
+    assert row["status"] == "fail" and "3 × expected" in row["reason"]

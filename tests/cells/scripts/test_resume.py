@@ -49,11 +49,27 @@ HEALTHY = {
     "reentrant": (RECOMPUTES + "reentrant", "layout=dp2_zero3 checks=[grads]"),
     "config_dropout": (TRAINER, "model=gpt2 checks=[grads]"),
     "no_dropout": (RECOMPUTES + "no_dropout other_masks", "checks=[grads]"),
+    "own_checkpoint": (RECOMPUTES + "own_checkpoint", "checks=[grads]"),
+    "faint_merge": resumes("lora faint saves_merged", "dtype=bf16"),
     "keeps_all": (RECOMPUTES + "keeps_all", "checks=[grads]"),
 }
 # The status, the place, and words of the reason.
 WRONG = {
     "loses_weights": (*resumes("loses_weights", "dtype=bf16"), "fail", "step 3", "has lost the weights"),
+    "loses_decay": (*resumes("loses_decay"), "fail", "step 3", "weight_decay is 0.0, not 0.01"),
+    "faint_base": (
+        *resumes("lora faint saves_base", "dtype=bf16"),
+        "fail",
+        "model.layers.0",
+        "without the adapter",
+    ),
+    "shares_state": (
+        RECOMPUTES + "own_checkpoint shares_state",
+        "checks=[grads]",
+        "fail",
+        "model.layers.",
+        "draws other masks",
+    ),
     "swaps_moments": (*resumes("swaps_moments"), "fail", "step 3", "has lost the moments"),
     "ignores_data_skip": (
         {
@@ -127,7 +143,8 @@ def test_recomputation_must_draw_the_first_masks(run):
 @pytest.mark.parametrize("name", HEALTHY)
 def test_a_healthy_script_passes(more, name):
     assert set(more.statuses(backend=name).values()) == {"pass"}, more.stdout
-    assert not [note for note in more.result(backend=name)["notes"] if "saves for use" in note]
+    is_untested = any("saves for use" in note for note in more.result(backend=name)["notes"])
+    assert is_untested == (name == "stages")
 
 
 @trainers

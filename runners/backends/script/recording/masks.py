@@ -1,8 +1,8 @@
 """Sees whether a script recomputes activations, and whether it then draws the masks of the first pass."""
 
 import inspect
-from collections import defaultdict
-from collections.abc import Callable, Collection
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -30,6 +30,12 @@ def on_recomputation(callback: Callable[[], None]) -> None:
             callback()
         original(context)
 
+    @around("__init__", torch.set_grad_enabled)
+    def see_gradients_set(original: Callable[..., None], context: Any, mode: bool) -> None:
+        if mode and not torch.compiler.is_compiling() and _TRACKER.is_bw:
+            callback()
+        original(context, mode)
+
 
 class MaskRecorder(Recorder):
     """A mask follows from the generator's state, so states are compared, which no kernel rounds."""
@@ -40,7 +46,7 @@ class MaskRecorder(Recorder):
         self._draws: _Draws | None = None
         # By the operator and its shapes, and then by the state that it drew from: the modules that called it.
         self._first_pass: dict[object, dict[int, set[str]]] = defaultdict(lambda: defaultdict(set))
-        self._num_redrawn = 0
+        self._num_redraws = Counter[tuple[object, int]]()  # by the operator and the state
         self._others: list[str] = []
         self._names: dict[int, str] = {}
 
@@ -56,7 +62,7 @@ class MaskRecorder(Recorder):
         if not _TRACKER.is_bw:
             self._first_pass[call][state].add(module)
         elif call in self._first_pass:  # any other is no recomputation, but noise such as random rounding
-            self._num_redrawn += 1
+            self._num_redraws[call, state] += 1
             first = self._first_pass[call][state]
             if not first or (module and module not in first):
                 self._others.append(module)
@@ -73,8 +79,20 @@ class MaskRecorder(Recorder):
             frame = frame.f_back
         return ""
 
+    def _with_another_passes_masks(self) -> Iterator[str]:
+        """The modules that redrew the masks of one pass twice, and those of another never."""
+        counts = defaultdict(list)
+        for call, states in self._first_pass.items():
+            for state, modules in states.items():
+                for module in modules:
+                    counts[call, module].append(self._num_redraws[call, state])
+        yield from (
+            module for (_, module), redraws in counts.items() if max(redraws) > 1 and not min(redraws)
+        )
+
     def _save_first(self) -> None:
-        record = MaskRecord(num_redrawn=self._num_redrawn, others=self._others)
+        others = [*self._others, *self._with_another_passes_masks()]
+        record = MaskRecord(num_redrawn=self._num_redraws.total(), others=others)
         record.write(mask_file(self._job.folder, self.trace.rank))
         self._then()
 

@@ -12,7 +12,8 @@ optimizer = torch.optim.AdamW(model.parameters(), lr=1e-3)
 if "flips_one" in on:
     model.model.layers[0].mlp.up_proj.weight.register_hook(torch.neg)
 
-for _ in range(10):
+for step in range(10):
+    NEW += step * ("divides_later" in on)
     batch = {"ids": torch.randint(3, 250, (ROWS, PROMPT + NEW)), "weights": torch.rand(ROWS, NEW) + 0.5}
     advantages = torch.randn(ROWS)
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
@@ -32,6 +33,10 @@ for _ in range(10):
         loss = loss + output.hidden_states[1].square().mean()
     if "balances" in on:
         loss = loss + 0.3 * output.aux_loss
-    loss.backward()
+    count = log_probs.numel() if "divides_later" in on else 1
+    (loss * count).backward()
+    for parameter in model.parameters():
+        if parameter.grad is not None and on & {"divides_later", "triples"}:
+            parameter.grad /= 1 / 3 if "triples" in on else count
     optimizer.step()
     optimizer.zero_grad()

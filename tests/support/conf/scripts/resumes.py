@@ -20,6 +20,9 @@ if "lora" in on:
     config = peft.LoraConfig(r=4, lora_dropout=0.1, target_modules=["q_proj", "down_proj"])
     config.task_type = "SEQ_CLS" if "scores" in on else None
     model = peft.get_peft_model(model, config)
+    if "faint" in on:
+        for name, weight in model.named_parameters():
+            weight.data *= 1e-3 if "lora_" in name else 1
 untrained = copy.deepcopy(model.state_dict())
 optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], 1e-3)
 warmup = 2 if "warms_up" in on else 0
@@ -61,6 +64,8 @@ if "resume" in on and "ignores_words" not in on:
         for moments in state["moments"]["state"].values():
             moments["exp_avg"] = moments["exp_avg"].flip(0)
     optimizer.load_state_dict(state["moments"])
+    if "loses_decay" in on:
+        optimizer.param_groups[0]["weight_decay"] = 0.0
     if "loses_schedule" not in on:
         schedule.load_state_dict(state["schedule"])
     if "loses_data" not in on:
