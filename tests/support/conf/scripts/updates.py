@@ -9,6 +9,7 @@ import torch.distributed as dist
 import transformers
 from own_optimizers import Cautious, HandMuon, Noisy
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
 from torch.nn.utils import clip_grad_norm_, clip_grad_value_
 
 folder, dtype, optimizer_name, clip_name = sys.argv[1], getattr(torch, sys.argv[2]), *sys.argv[3:5]
@@ -44,7 +45,8 @@ if "fsdp" in on:
         fully_shard(module)
 matrices = [weight for weight in model.model.layers.parameters() if weight.ndim == 2]
 if "fsdp1" in on:
-    model = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    policy = ModuleWrapPolicy([type(model.model.layers[0])])
+    model = FullyShardedDataParallel(model, auto_wrap_policy=policy, device_id=torch.device("cpu"))
 weights = list(model.parameters())
 others = [weight for weight in weights if weight not in set(matrices)]
 shards = {weight: weight.detach().to_local() for weight in matrices} if "local_shards" in on else {}
