@@ -39,9 +39,10 @@ class UpdateRecord(Record):
     loaded_steps: dict[str, int] = {}  # by parameter, how many its optimizer had taken before the first
     needs_masters: bool = False  # its optimizer would round small updates of a 16-bit weight away
     applied_clip_factor: float | None = None  # the share of the gradient that was seen to reach the optimizer
-    other_clips: tuple[Clip, ...] = ()  # in place of the usual one, in their order
+    other_clips: tuple[Clip, ...] = ()  # in place of the usual one, or beside one by hand, in their order
     is_clipped_by_hand: bool = False  # its own code changed the gradients, and not by a count
-    is_scaled_twice: bool = False  # a gradient got two factors that are no counts
+    has_idle_hand_clip: bool = False  # its own clip ran on some gradient, and left it as it was
+    is_scaled_twice: bool = False  # a gradient got a factor that is no count, and then another
     follows_late_clip: bool = False  # its own code clipped the last step's gradients after that step
     has_outsiders: bool = False  # its optimizers also step parameters that are not the model's
     rescaled: float | None = None  # the one factor that its own code put on all gradients before the clip

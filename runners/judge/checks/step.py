@@ -24,7 +24,7 @@ from runners.judge.training.stale import stale_weights
 from runners.judge.training.steps import StandIn, Step, compare_clip, compare_updates
 from runners.judge.training.strength import movement, stronger_run, without_disorder
 from runners.judge.training.updates import Updates, with_update_cause
-from runners.notes import not_tested
+from runners.notes import not_tested, not_witnessed
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.recipe import NO_CLIP
@@ -99,6 +99,8 @@ def _notes(step: Step, by_hand: HandClip) -> Iterator[str]:
             f"In {script}, {name} was compared only with itself, on whole tensors on one rank. "
             "A fault in that class is on both sides."
         )
+    if by_hand.is_idle:
+        yield not_witnessed(script, "its own clip, because no gradient was that large")
     if by_hand.description:
         yield f"{script} clips in its own code, {by_hand.description}. That was read off its gradients."
 

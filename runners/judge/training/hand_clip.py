@@ -23,6 +23,7 @@ from runners.result import CheckResult, Status
 
 _NORM_TYPES = (2.0, math.inf, 1.0)
 _FP32_TOLERANCE = 2e-5
+_COARSE, _MOST_ROUNDING = 1e-3, 8e-3  # the second is that of a norm and a factor in bf16
 _GUARD = 1e-5  # a clip may add up to this to the norm that it divides by
 
 
@@ -31,6 +32,7 @@ class HandClip:
     description: str = ""  # of a clip that is right
     fault: str | None = None
     obstacle: str | None = None
+    is_idle: bool = False  # it ran, and changed no gradient
     may_be_a_factor: bool = False  # on the gradient, and no clip at all
 
     @property
@@ -71,9 +73,9 @@ def read_hand_clip(evidence: Evidence) -> HandClip:
             return HandClip(
                 fault="the script's own clip comes after the optimizer's step, so it has no effect"
             )
-        return HandClip()
+        return HandClip(is_idle=any(record.has_idle_hand_clip for record in records))
     if any(record.is_scaled_twice for record in records):
-        obstacle = "two factors on one gradient, of which a clip may hide the first"
+        obstacle = "two factors on one gradient, so that a clip may hide one"
         return HandClip(obstacle=obstacle, may_be_a_factor=True)
     changes, ranks_fault, masters = [], None, evidence.initial_masters()
     for phase in map(step_phase, range(len(evidence.steps))):
@@ -191,6 +193,9 @@ def _by_norm(changes: Changes, names: Sequence[str], num_ranks: int) -> HandClip
     thresholds = {kind: _threshold(scalings) for kind, scalings in by_type.items()}
     for kind, threshold in thresholds.items():
         if threshold and _is_round(threshold, max(scaling.tolerance for scaling in by_type[kind])):
+            if len(factors) > 1 and is_constant:
+                obstacle = f"the script's factor of {factors[0]:.4g} in every step, which may be no clip"
+                return HandClip(obstacle=obstacle, may_be_a_factor=True)
             return HandClip(f"by {describe_norm(kind)} at {threshold:.3g}")
     own_code = "the script's own code multiplies the gradients by"
     if len(factors) > 1 and is_constant:
@@ -231,6 +236,6 @@ def _threshold(scalings: Sequence[_Scaling]) -> float | None:
 
 
 def _is_round(value: float, tolerance: float) -> bool:
-    """Whether it is a number that one would type."""
-    nearest = float(f"{value:.2g}"), 2.0 ** round(math.log2(value))
-    return any(math.isclose(value, number, rel_tol=tolerance) for number in nearest)
+    """Whether it is a number that one would type. At a coarse tolerance, most are near one of two digits."""
+    nearest = float(f"{value:.{1 if tolerance > _COARSE else 2}g}"), 2.0 ** round(math.log2(value))
+    return any(math.isclose(value, number, rel_tol=min(tolerance, _MOST_ROUNDING)) for number in nearest)

@@ -27,6 +27,12 @@ def asked_clips(step: TracedStep) -> list[Clip]:
 
 def compare_other_clips(step: Step, phase: str) -> Iterator[Finding]:
     clips, due = asked_clips(step.traced), dict(step.gradients)
+    if step.is_clipped_by_hand:
+        yield from _over_thresholds(step, clips, phase)
+        return
+    if not clips:
+        yield from _changed_after_usual_clip(step, phase)
+        return
     for clip in clips:
         names = [name for name in clip.names if name in due]
         size = norm_of([due[name] for name in names], clip.norm_type or math.inf, clip.outside_norm)
@@ -35,7 +41,7 @@ def compare_other_clips(step: Step, phase: str) -> Iterator[Finding]:
         if clip.norm_type is not None:
             change = partial(torch.mul, other=clip_factor(clip.threshold, size))
         due |= {name: spill.elementwise(change, due[name]) for name in names}
-    for name in due if clips else ():
+    for name in due:
         got, size = step.received(name, due[name]), spill.exact_norm(due[name])
         if spill.each_part(torch.dist, got, due[name]).norm() > CLIP_TOLERANCE * size:
             clip = next((clip for clip in clips if name in clip.names), clips[0])
@@ -48,6 +54,26 @@ def compare_other_clips(step: Step, phase: str) -> Iterator[Finding]:
                 name,
                 f"the clip by {describe_norm(clip.norm_type)} at {clip.threshold:g} {fate}: {what}{cause}",
             )
+
+
+def _over_thresholds(step: Step, clips: Sequence[Clip], phase: str) -> Iterator[Finding]:
+    """Whatever the script does by hand, the clips that it asks torch for must hold too."""
+    for clip in clips:
+        received = [step.received(name) for name in clip.names if name in step.gradients]
+        size = norm_of(received, clip.norm_type or math.inf)
+        if size > (1 + CLIP_TOLERANCE) * clip.threshold:
+            what = f"the clip by {describe_norm(clip.norm_type)} at {clip.threshold:g} never ran"
+            yield broken("", f"{what}: the optimizer got a gradient that reaches {size:.3g} in {phase}")
+
+
+def _changed_after_usual_clip(step: Step, phase: str) -> Iterator[Finding]:
+    """Another class is run on what the optimizer got, so that must be the clipped gradient."""
+    for name in filter(step.gradients.__contains__, step.recording.names(Kind.CLIPPED)):
+        due = spill.elementwise(partial(torch.mul, other=step.clip_factor), step.gradients[name])
+        got, size = step.received(name, due), spill.exact_norm(due)
+        if spill.each_part(torch.dist, got, due).norm() > CLIP_TOLERANCE * size:
+            what = f"the optimizer got a gradient of norm {spill.exact_norm(got):.3g} in {phase}"
+            yield broken(name, f"its gradient changed after the clip: {what}, where the clip left {size:.3g}")
 
 
 def describe_norm(norm_type: float | None) -> str:

@@ -42,7 +42,8 @@ class Step:
         self.recording = evidence.ranks(phase) if trace is evidence.trace else trace.open(phase)
         self.before = before  # the master weights
         self.rate = self.traced.rate
-        self.clip = self.traced.first.clip
+        self.is_clipped_by_hand = any(rank.is_clipped_by_hand for rank in self.traced.ranks)
+        self.clip = NO_CLIP if self.is_clipped_by_hand else self.traced.first.clip
         self.recipes = self.traced.recipes
         self.decays: list[Decay] = []  # filled in as the updates are compared
         self.clip_reaches: list[float] = []  # each unusual clip's norm over its threshold, likewise

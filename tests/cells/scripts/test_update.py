@@ -49,6 +49,12 @@ RARER = {
     "sums": (loop("adamw by_hand sums"), DP2, "fail", "", "the gradient is 2 × expected"),
     "hidden_constant": (loop("adamw constant_and_norm"), "", "unjudged", "", "two factors on one gradient"),
     "late_by_hand": (loop("adamw by_hand late"), "", "fail", "", "comes after the optimizer's step"),
+    "frozen_copy": (loop("adamw frozen_copy"), "", "fail", "", "the clip at 0.25 never ran"),
+    "then_zeroes": (loop("signum then_zeroes"), "", "fail", "model.norm", "changed after the clip"),
+    "then_halves": (loop("adamw then_halves"), "", "unjudged", "", "two factors on one gradient"),
+    "idle_clamp": (loop("signum norm idle_clamp"), "", "pass", "", ""),
+    "idle_and_late": (loop("adamw norm idle_clamp late"), "", "fail", "", "the clip at 0.25 never ran"),
+    "clamps_and_late": (loop("adamw small_norm also_clamps late"), "", "fail", "", "at 0.01 never ran"),
     "late_value": (loop("adamw value late"), "", "fail", "weight", "the clip by value at 0.002 never ran"),
     "stages": (split("by_hand"), "model=own layout=pp2_dp2", "pass", "", ""),
     "stages_by_torch": (split("by_torch rmsprop"), "model=own layout=pp2", "pass", "", ""),
@@ -100,6 +106,13 @@ def test_a_rarer_update_gets_its_verdict(rarer, name):
 @pytest.mark.parametrize("name", ["constant", "sums"])
 def test_a_wrong_factor_on_the_gradients_is_not_taken_for_a_clip(rarer, name):
     assert rarer.row("grads", backend=name)["status"] == "fail"
+
+
+@pytest.mark.trainers
+def test_a_clip_by_hand_that_changes_nothing_is_not_witnessed(rarer):
+    assert "its own clip, because no gradient was that large" in str(
+        rarer.result(backend="idle_clamp")["notes"]
+    )
 
 
 @pytest.mark.trainers

@@ -54,6 +54,6 @@ class ModelChooser:
 
 def _holds(stepper: Stepper, parameters: Iterable[Tensor]) -> bool:
     if isinstance(stepper, TorchSteps):  # its `groups` would take another model's equal weights for masters
-        held = {tensor for group in stepper._optimizer.param_groups for tensor in group["params"]}
+        held = {tensor for group in stepper.optimizer.param_groups for tensor in group["params"]}
         return not held.isdisjoint(parameters)
     return any(members for *_, members in stepper.groups(list(parameters)))

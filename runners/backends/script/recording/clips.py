@@ -29,7 +29,7 @@ def other_clips(clipping: Clipping, names: Mapping[Tensor, Sequence[str]]) -> li
     is_usual = all(
         clip.norm_type == 2 and not clip.outside_norm and with_gradient <= {*clip.names} for clip in clips
     )
-    if clips and is_usual and not has_unrecorded_calls:
+    if clips and is_usual and not (has_unrecorded_calls or clipping.is_by_hand):
         return []
     return clips
 
@@ -38,11 +38,15 @@ def _joined(calls: Sequence[ClipCall]) -> list[ClipCall]:
     """Calls that share one norm are one clip, as where the parameters lie on several meshes."""
     joined: list[ClipCall] = []
     for call in calls:
-        if joined and replace(joined[-1], owners=[]) == replace(call, owners=[]):
+        if joined and _settings(joined[-1]) == _settings(call):
             joined[-1] = replace(call, owners=list(dict.fromkeys([*joined[-1].owners, *call.owners])))
         else:
             joined.append(call)
     return joined
+
+
+def _settings(call: ClipCall) -> tuple[float | None, ...]:
+    return call.threshold, call.norm_type, call.norm
 
 
 def _norm(gradients: Sequence[Tensor], norm_type: float | None) -> float:

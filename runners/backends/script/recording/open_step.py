@@ -113,14 +113,19 @@ class OpenStep:
     def close(self) -> UpdateRecord:
         """Call this once the weights are the new ones."""
         clipping = self.clipping
-        clips = [] if clipping.is_by_hand else other_clips(clipping, self._names)
+        clips = other_clips(clipping, self._names)
         # A clip of another model alone leaves a threshold and a norm that are not this one's.
-        owners = {owner for call in clipping.calls or clipping.earlier_calls for owner in call.owners}
-        is_of_others = bool(owners) and owners.isdisjoint([*self._names, *clipping.stepped])
+        calls = clipping.calls or clipping.earlier_calls
+        owners = {owner for call in calls for owner in call.owners}
+        is_of_others = any(call.found_gradients for call in calls) and owners.isdisjoint(
+            [*self._names, *clipping.stepped]
+        )
         is_usual = not (clips or clipping.is_by_hand or is_of_others)
         if is_usual and clipping.norm is not None:
             self.sink.grad_norm(clipping.norm)
-        if is_usual:  # the judge works these out, but another class must get the very same bits
+        # The judge works these out. But another class must get the very same bits, and a clip by hand that
+        # is idle here may have changed another rank's part.
+        if is_usual and not clipping.has_idle_hand_clip:
             kept = {name for other in self._others for name in other.names}
             pieces = self.sink.pieces
             self.sink.pieces = [
@@ -138,6 +143,7 @@ class OpenStep:
             applied_clip_factor=clipping.applied_factor,
             other_clips=clips,
             is_clipped_by_hand=clipping.is_by_hand,
+            has_idle_hand_clip=clipping.has_idle_hand_clip,
             is_scaled_twice=any(clipping.scalings[tensor] > 1 for tensor in clipping.stepped),
             follows_late_clip=clipping.follows_late_clip,
             has_outsiders=clipping.has_outsiders,

@@ -15,6 +15,7 @@ class ClipCall:
     """One call of torch's functions."""
 
     owners: list[Tensor]  # of the gradients
+    found_gradients: bool
     threshold: float
     norm_type: float | None = None  # None: by value
     norm: float | None = None
@@ -28,6 +29,7 @@ class Clipping:
     rescaled: float | None = None  # the factor that the script's own code put on all gradients
     changed_by_hand: set[Tensor] = field(default_factory=set)  # by its own code, and not by a count
     scalings: Counter[Tensor] = field(default_factory=Counter)  # how often each got a factor that is no count
+    has_idle_hand_clip: bool = False  # its own clip ran on some gradient, and left it as it was
     is_late: bool = False  # its own code clipped gradients that the optimizer had already used
     follows_late_clip: bool = False
     is_early: bool = False  # a clip came between two backward passes
@@ -37,11 +39,17 @@ class Clipping:
     earlier_calls: list[ClipCall] = field(default_factory=list)  # from before the last backward pass
     # The model's parameter behind each tensor that had a gradient when its optimizer stepped.
     stepped: dict[Tensor, Tensor] = field(default_factory=dict)
+    norms: dict[Tensor, tuple[float, float]] = field(default_factory=dict)  # local; before the clip and after
     has_outsiders: bool = False  # an optimizer also stepped tensors that are not the model's
 
     @property
+    def used(self) -> set[Tensor]:
+        """The parameters and masters whose gradients an optimizer has taken."""
+        return {*self.stepped, *self.stepped.values()}
+
+    @property
     def is_by_hand(self) -> bool:
-        return not self.changed_by_hand.isdisjoint([*self.stepped, *self.stepped.values()])
+        return not self.changed_by_hand.isdisjoint(self.used)
 
 
 class Stepper(Protocol):

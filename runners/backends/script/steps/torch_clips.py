@@ -20,7 +20,7 @@ class ClipWatch:
         self._clip_factor, self._is_stepping = clip_factor, is_stepping
         self._norm_type = 2.0
         self._is_in_call = False
-        self.by_hand = HandWatch(lambda: not (self._is_in_call or is_stepping()), self._see_clip_by_hand)
+        self.by_hand = HandWatch(lambda: not (self._is_in_call or is_stepping()), lambda: self.clipping)
         self._watch_norm_clips()
 
         @around("clip_grad_value_", nn.utils, clip_grad)
@@ -30,7 +30,9 @@ class ClipWatch:
             parameters = _listed(parameters)
             if not is_stepping():
                 clip_value = clip_value * clip_factor
-                self.clipping.calls.append(ClipCall(parameters, float(clip_value)))
+                self.clipping.calls.append(
+                    ClipCall(parameters, _have_gradients(parameters), float(clip_value))
+                )
                 self._keep_unclipped(parameters)
             with self._in_call():
                 original(parameters, clip_value, *rest, **more)
@@ -71,7 +73,9 @@ class ClipWatch:
     def _see_norm_clip(self, parameters: list[Tensor], threshold: float, total_norm: Tensor) -> None:
         clipping = self.clipping
         norm = float(total_norm.full_tensor() if isinstance(total_norm, DTensor) else total_norm)
-        clipping.calls.append(ClipCall(parameters, threshold, self._norm_type, norm))
+        clipping.calls.append(
+            ClipCall(parameters, _have_gradients(parameters), threshold, self._norm_type, norm)
+        )
         if norm > threshold:
             clipping.scalings.update(parameters)
         if clipping.norm is not None:  # as when a huge threshold serves to log the norm
@@ -80,16 +84,6 @@ class ClipWatch:
         self._keep_unclipped(parameters)
         if clipping.unclipped and clipping.norm is None:
             clipping.norm = norm
-
-    def _see_clip_by_hand(self, owners: list[Tensor], is_scaling: bool) -> None:
-        clipping = self.clipping
-        stepped = {*clipping.stepped, *clipping.stepped.values()}
-        clipping.is_late |= not stepped.isdisjoint(owners)
-        owners = [owner for owner in owners if owner not in stepped]
-        if is_scaling:
-            clipping.scalings.update(owners)
-        clipping.changed_by_hand.update(owners)
-        self._keep_unclipped(owners)
 
     @ours
     def _keep_unclipped(self, owners: list[Tensor]) -> None:
@@ -106,7 +100,11 @@ class ClipWatch:
             follows_late_clip=old.is_late,
             earlier_calls=old.calls or old.earlier_calls,
         )
-        self.by_hand.forget()
+        self.by_hand.forget(follows_step)
+
+
+def _have_gradients(parameters: list[Tensor]) -> bool:
+    return any(parameter.grad is not None for parameter in parameters)
 
 
 def _listed(parameters: Tensor | Iterable[Tensor]) -> list[Tensor]:

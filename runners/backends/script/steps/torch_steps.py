@@ -26,7 +26,7 @@ class TorchSteps:
         self._listener, self.clip_factor = listener, clip_factor
         self.loss_scale = 1.0
         self.depth = 0  # of optimizer steps within one another, or within another engine's
-        self._optimizer: Any = None
+        self.optimizer: Any = None  # the latest to step
         self._is_watched = self._has_stepped = False
         # What an optimizer holds in a parameter's place: the script's own fp32 copy, or the local shard.
         self._masters: dict[Tensor, Tensor] = {}
@@ -65,7 +65,7 @@ class TorchSteps:
         # A fused optimizer is called even after an overflow, and then does nothing.
         if self.depth > 1 or getattr(optimizer, "found_inf", False):
             return None
-        self._optimizer = optimizer
+        self.optimizer = optimizer
         if not (closure := options.get("closure") or (arguments[1:] and arguments[1])):
             self._is_watched = self._listener.before_update(self)
             return None
@@ -86,7 +86,7 @@ class TorchSteps:
             self._listener.after_update(self, self.clipping, weights_are_updated=not self._masters)
 
     def groups(self, parameters: Sequence[Tensor]) -> list[tuple[Any, dict[str, Any], list[Tensor]]]:
-        held = [tensor for group in self._optimizer.param_groups for tensor in group["params"]]
+        held = [tensor for group in self.optimizer.param_groups for tensor in group["params"]]
         self._find_masters(parameters, held)
         owners = {self._masters.get(parameter, parameter): parameter for parameter in parameters}
         with_gradient = [tensor for tensor in held if tensor.grad is not None]
@@ -94,8 +94,8 @@ class TorchSteps:
         if any(tensor in owners for tensor in held):
             self._measure_clip({owners[tensor]: tensor for tensor in with_gradient if tensor in owners})
         return [
-            (self._optimizer, group, [owners[tensor] for tensor in group["params"] if tensor in owners])
-            for group in self._optimizer.param_groups
+            (self.optimizer, group, [owners[tensor] for tensor in group["params"] if tensor in owners])
+            for group in self.optimizer.param_groups
         ]
 
     def _find_masters(self, parameters: Sequence[Tensor], held: list[Tensor]) -> None:
@@ -125,7 +125,8 @@ class TorchSteps:
             for parameter, gradient in by_hand.before_unseen_clip(now, self._pending_scale).items():
                 clipping.unclipped[held[parameter]] = latest[parameter] = gradient
                 clipping.changed_by_hand.add(parameter)
-        before, after = (math.hypot(*map(local_norm, of_all.values())) for of_all in (latest, now))
+        clipping.norms |= {key: (local_norm(latest[key]), local_norm(now[key])) for key in now}
+        before, after = (math.hypot(*(norms[side] for norms in clipping.norms.values())) for side in (0, 1))
         clipping.applied_factor = after / before if before else None
         clipping.is_empty = not now
         factor = by_hand.common_factor(latest)
@@ -134,7 +135,7 @@ class TorchSteps:
     @property
     def _pending_scale(self) -> float:
         """A fused optimizer divides the loss scale out itself."""
-        return float(getattr(self._optimizer, "grad_scale", None) or 1.0)
+        return float(getattr(self.optimizer, "grad_scale", None) or 1.0)
 
     def _held(self, parameter: Tensor) -> Tensor:
         return self._masters.get(parameter, parameter)
@@ -163,7 +164,7 @@ class TorchSteps:
             yield from _pieces(parameter, gradient.detach().float() / self._pending_scale, name)
 
     def state(self, parameter: Tensor) -> Mapping[str, Any]:
-        state = self._optimizer.state.get(self._held(parameter), {})
+        state = self.optimizer.state.get(self._held(parameter), {})
         shapes = {parameter.shape, local(parameter).shape}
         return {
             key: StateTensor(partial(_pieces, parameter, value), value.dtype, isinstance(value, DTensor))

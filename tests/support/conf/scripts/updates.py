@@ -95,10 +95,14 @@ CLIPS = {
     "by_fsdp1": lambda: model.clip_grad_norm_(THRESHOLD),
     "by_hand": lambda: clip_by_hand(weights),
     "parts_by_hand": lambda: (clip_by_hand(matrices), clip_by_hand(others)),
+    "small_norm": lambda: clip_grad_norm_(weights, 0.01),
     "value": lambda: clip_grad_value_(weights, 0.002),
     "clamp": lambda: [weight.grad.data.clamp_(-0.002, 0.002) for weight in weights],
     "largest": lambda: clip_grad_norm_(weights, 0.002, norm_type="inf"),
     "parts": lambda: (clip_grad_norm_(matrices, THRESHOLD), clip_grad_norm_(others, THRESHOLD / 2)),
+    "frozen_copy": lambda: clip_grad_norm_([weight.detach() for weight in weights], THRESHOLD),
+    "then_zeroes": lambda: (CLIPS["norm"](), weights[-2].grad.zero_()),
+    "then_halves": lambda: (CLIPS["by_hand"](), [weight.grad.div_(2) for weight in weights]),
     "constant_and_norm": lambda: (CLIPS["constant"](), CLIPS["norm"]()),
     "constant": lambda: [weight.grad.mul_(3**-0.5) for weight in weights],
 }
@@ -138,6 +142,11 @@ for _ in range(30):
             weight.grad /= 1 if "sums" in on else num_ranks
     if "forgets" in on:
         optimizers = make_optimizers()
+    if "idle_clamp" in on:
+        for weight in weights:
+            weight.grad.clamp_(-1e4, 1e4)
+    if "also_clamps" in on:
+        CLIPS["clamp"]()
     if "late" not in on:
         CLIPS[clip_name]()
     step()
