@@ -18,8 +18,9 @@ from runners.judge.assemble import Assembly, Malformed, whole
 from runners.judge.compare.activations import Comparer
 from runners.judge.compare.routing import read_routing, regrets, same_routing
 from runners.judge.findings import Finding, broken
-from runners.judge.reference.comparison import Comparison, truth_of
+from runners.judge.reference.comparison import Comparison
 from runners.judge.reference.model import ReferenceModel, Routing
+from runners.judge.reference.models.truths import truth_of
 from runners.judge.reference.optimizer import Replay
 from runners.judge.reference.tensors import Reference
 from runners.models.batch import Batch

@@ -20,9 +20,9 @@ from runners.backends.script.hosting.offline import keep_to_this_machine
 from runners.backends.script.hosting.trainer_end import TrainerEnd
 from runners.backends.script.hosting.variables import is_for_lack_of_them
 from runners.backends.script.megatron.watch import watch_megatron
-from runners.backends.script.recording.masks import MaskRecorder, on_recomputation
 from runners.backends.script.recording.recorder import Recorder
-from runners.backends.script.recording.resuming import ResumeRecorder
+from runners.backends.script.recording.with_dropout.masks import MaskRecorder, on_recomputation
+from runners.backends.script.recording.with_dropout.resuming import ResumeRecorder
 from runners.backends.script.steps.torch_steps import TorchSteps
 from runners.backends.script.wrapping import RaisedInHook, around, ours
 from runners.base.records import write_atomically

@@ -20,9 +20,9 @@ from runners.judge.compare.split import SplitCheck
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, conclude, failures
 from runners.judge.reference.tensors import Reference
-from runners.judge.training.resumed import fresh_step, resumed_steps
-from runners.judge.training.saved_for_use import saved_model_findings
-from runners.judge.training.script_resume import CannotShow, resume_findings
+from runners.judge.training.reloading.resumed import fresh_step, resumed_steps
+from runners.judge.training.reloading.saved_for_use import saved_model_findings
+from runners.judge.training.reloading.script_resume import CannotShow, resume_findings
 from runners.judge.training.steps import Step
 from runners.models.checkpoint.pretrained import save_checkpoint
 from runners.models.checkpoint.source import open_source

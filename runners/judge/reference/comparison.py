@@ -13,10 +13,10 @@ from runners.judge.floors.distances import Errors, absolute_errors, activation_e
 from runners.judge.floors.kinks import Kinks, TrueKinks
 from runners.judge.floors.parameter_floors import gradient_sizes
 from runners.judge.floors.redraws import combine_runs, rounding_anew
+from runners.judge.reference.losses.recorded_gradient import RecordedGradient
 from runners.judge.reference.model import ReferenceModel, Routing
-from runners.judge.reference.recorded_gradient import RecordedGradient
+from runners.judge.reference.models.truths import truth_of
 from runners.judge.reference.tensors import Reference, floor_key
-from runners.judge.reference.truths import truth_of
 from runners.models.batch import Batch
 from runners.models.checkpoint.source import Source
 from runners.models.inputs.long_row import with_long_row

@@ -6,7 +6,7 @@ from typing import Protocol
 from torch import Tensor, nn
 
 from runners.judge.floors.kinks import AtKinks
-from runners.judge.reference.recorded_gradient import RecordedGradient
+from runners.judge.reference.losses.recorded_gradient import RecordedGradient
 from runners.models.batch import Batch
 from runners.observe.sink import Sink
 

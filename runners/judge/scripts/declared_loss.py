@@ -15,8 +15,8 @@ from runners.cell import Cell
 from runners.formulas import Dpo, Formula, Grpo, GrpoMean
 from runners.jobs.reference import ReferenceSpec
 from runners.judge.assemble import assemble
-from runners.judge.reference.recorded_gradient import RecordedGradient
-from runners.judge.reference.user_objective import Scores, linearise
+from runners.judge.reference.losses.recorded_gradient import RecordedGradient
+from runners.judge.reference.losses.user_objective import Scores, linearise
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 from runners.trace.reader import TracedStep

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from runners.judge.reference.own_model import OwnModel, custom_backward_in_fp64
+from runners.judge.reference.models.own_model import OwnModel, custom_backward_in_fp64
 
 _STEPS = (1e-5, 1e-6, 1e-7)  # only the best counts, since any may cross a kink
 _TOLERANCE = 1e-4

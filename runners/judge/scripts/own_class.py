@@ -15,7 +15,7 @@ from runners.declared.check_specs import CHECK_SPECS
 from runners.errors import summarize
 from runners.jobs.reference import ReferenceSpec
 from runners.jobs.specs import ReplayJob
-from runners.judge.reference.own_model import OwnModel
+from runners.judge.reference.models.own_model import OwnModel
 from runners.judge.scripts.finite_differences import wrong_gradient
 from runners.models.batch import Batch
 from runners.models.checkpoint.source import open_source

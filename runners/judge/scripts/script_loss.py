@@ -14,7 +14,7 @@ from runners.formulas import Dpo, Formula, Grpo
 from runners.jobs.specs import ReplayJob
 from runners.judge.assemble import assemble
 from runners.judge.compare.factors import usual_factors
-from runners.judge.reference.recorded_gradient import RecordedGradient
+from runners.judge.reference.losses.recorded_gradient import RecordedGradient
 from runners.judge.scripts import regularisers
 from runners.judge.scripts.declared_loss import follows, has_no_advantage, known_mistake
 from runners.judge.scripts.script_steps import results_where

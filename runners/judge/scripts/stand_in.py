@@ -13,9 +13,9 @@ from runners.jobs.reference import ReferenceSpec
 from runners.jobs.specs import ReplayJob
 from runners.judge.assemble import Malformed, whole
 from runners.judge.compare.factors import usual_factors
-from runners.judge.reference.comparison import truth_of
+from runners.judge.reference.losses.recorded_gradient import RecordedGradient
 from runners.judge.reference.model import ReferenceModel
-from runners.judge.reference.recorded_gradient import RecordedGradient
+from runners.judge.reference.models.truths import truth_of
 from runners.judge.scripts.script_steps import STATIC_SCALES
 from runners.models.checkpoint.source import open_source
 from runners.observe.pieces import Kind

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.func import functional_call
 
 from runners.cell import Model
-from runners.judge.reference.fp64 import StayInFloat64
+from runners.judge.reference.models.fp64 import StayInFloat64
 from runners.models.checkpoint.source import Source
 from runners.models.hf.adapters import add_adapter
 from runners.models.hf.config import EAGER_KERNELS, build_empty, load_config

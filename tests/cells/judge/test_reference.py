@@ -13,8 +13,8 @@ from runners.jobs.reference import ReferenceSpec
 from runners.jobs.specs import MiniatureJob
 from runners.judge.floors import kinks
 from runners.judge.floors.kinks import TrueKinks
-from runners.judge.reference import long_inputs
 from runners.judge.reference.comparison import Comparison
+from runners.judge.reference.models import long_inputs
 from runners.models.batch import Microbatch
 from runners.models.checkpoint.source import open_source
 from runners.models.inputs.job import make_batch

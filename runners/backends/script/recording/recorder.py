@@ -10,10 +10,10 @@ from runners.backends.script.models.adapters import watch_models
 from runners.backends.script.passes.watch import Pass, PassWatch
 from runners.backends.script.recording.chooser import ModelChooser
 from runners.backends.script.recording.doubts import forward_doubts, training_doubts
+from runners.backends.script.recording.losses.step_loss import LOSS_KINDS, StepLoss
 from runners.backends.script.recording.merging import calls_merge
 from runners.backends.script.recording.open_step import OpenStep
 from runners.backends.script.recording.start import record_start
-from runners.backends.script.recording.step_loss import LOSS_KINDS, StepLoss
 from runners.backends.script.steps.stepping import Clipping, Stepper
 from runners.backends.script.wrapping import ours
 from runners.declared import phases

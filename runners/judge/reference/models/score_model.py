@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from runners.jobs.reference import ReferenceSpec
-from runners.judge.reference.held_weights import HeldWeights, load_model
-from runners.judge.reference.hf_model import HfModel
-from runners.judge.reference.long_inputs import WholeParts
+from runners.judge.reference.models.held_weights import HeldWeights, load_model
+from runners.judge.reference.models.hf_model import HfModel
+from runners.judge.reference.models.long_inputs import WholeParts
 from runners.models.checkpoint.source import Source
 
 

@@ -8,7 +8,7 @@ from transformers import Trainer
 
 from runners.backends.script.passes.fields import keep_fields
 from runners.backends.script.passes.watch import Pass, PassWatch
-from runners.backends.script.recording.trl_settings import head_temperature, read_formula
+from runners.backends.script.recording.losses.trl_settings import head_temperature, read_formula
 from runners.backends.script.wrapping import around, ours
 from runners.formulas import Grpo, Rewards
 from runners.recipe import CannotFollow

@@ -14,10 +14,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from runners.jobs.reference import ReferenceSpec
-from runners.judge.reference.fp64 import StayInFloat64
-from runners.judge.reference.held_weights import HeldWeights
-from runners.judge.reference.hf_model import HfModel
-from runners.judge.reference.long_inputs import WholeParts
+from runners.judge.reference.models.fp64 import StayInFloat64
+from runners.judge.reference.models.held_weights import HeldWeights
+from runners.judge.reference.models.hf_model import HfModel
+from runners.judge.reference.models.long_inputs import WholeParts
 from runners.models.batch import Microbatch
 from runners.models.checkpoint.source import Source
 from runners.models.own.calls import find_logits

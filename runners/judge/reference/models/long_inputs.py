@@ -15,7 +15,7 @@ from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedM
 from transformers.masking_utils import eager_mask
 
 from runners.jobs import footprint
-from runners.judge.reference.fp64 import StayInFloat64
+from runners.judge.reference.models.fp64 import StayInFloat64
 from runners.models.batch import Microbatch
 from runners.models.hf.calls import accepted
 from runners.traits import Traits

@@ -14,19 +14,19 @@ from runners.jobs.reference import ReferenceSpec
 from runners.judge.assemble import assemble
 from runners.judge.floors.kinks import AtKinks
 from runners.judge.reference.extra_taps import extra_taps
-from runners.judge.reference.fp64 import StayInFloat64
-from runners.judge.reference.held_weights import HeldWeights
-from runners.judge.reference.long_inputs import Parts
-from runners.judge.reference.microbatch_loss import (
+from runners.judge.reference.losses.microbatch_loss import (
     TokenFactors,
     balancing_factors,
     cross_entropies,
     zero_in_reference,
 )
+from runners.judge.reference.losses.recorded_gradient import RecordedGradient
+from runners.judge.reference.losses.user_objective import Scores
 from runners.judge.reference.model import Routing
-from runners.judge.reference.recorded_gradient import RecordedGradient
-from runners.judge.reference.streamed_weights import StreamedWeights
-from runners.judge.reference.user_objective import Scores
+from runners.judge.reference.models.fp64 import StayInFloat64
+from runners.judge.reference.models.held_weights import HeldWeights
+from runners.judge.reference.models.long_inputs import Parts
+from runners.judge.reference.models.streamed_weights import StreamedWeights
 from runners.models.batch import Batch, Microbatch
 from runners.models.checkpoint.source import Source
 from runners.models.hf.calls import autocast, divided_loss, loss_inputs, reference_inputs
@@ -41,18 +41,6 @@ from runners.observe.taps import Emit, Taps
 # Microbatches are kept small so that the floor accumulates its gradients, and therefore rounds them, about as
 # often as an engine does.
 _MAX_ROWS, _MAX_TOKENS = 4, 2048
-
-
-class HfTruth:
-    def __init__(self, spec: ReferenceSpec, source: Source, device: torch.device) -> None:
-        self._arguments = spec, source, device
-        self._exact = HfModel(*self._arguments)
-
-    def in_fp64(self) -> "HfModel":
-        return self._exact
-
-    def in_cells_dtype(self) -> "HfModel":
-        return HfModel(*self._arguments, truth=self._exact)
 
 
 class HfModel:

@@ -11,8 +11,8 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
 from runners.backends.script.passes.watch import local
-from runners.backends.script.recording.checksums import by_name, checksum, dropouts_generator
 from runners.backends.script.recording.recorder import Recorder
+from runners.backends.script.recording.with_dropout.checksums import by_name, checksum, dropouts_generator
 from runners.backends.script.steps.stepping import Stepper
 from runners.backends.script.wrapping import around, ours
 from runners.declared.runs import INTERRUPTED, UNBROKEN

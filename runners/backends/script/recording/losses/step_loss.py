@@ -14,7 +14,7 @@ from runners.backends.script.passes.loss_gradient import PassLoss
 from runners.backends.script.passes.loss_graph import rounding_between
 from runners.backends.script.passes.loss_terms import has_z_loss_alone, loss_terms, smoothed_targets
 from runners.backends.script.passes.watch import Pass, PassWatch, gathered
-from runners.backends.script.recording.trainer_loss import TrainerLoss
+from runners.backends.script.recording.losses.trainer_loss import TrainerLoss
 from runners.cell import Cell
 from runners.models.batch import IGNORED
 from runners.observe.pieces import Kind, Piece

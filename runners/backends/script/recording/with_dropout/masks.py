@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.module_tracker import ModuleTracker
 
-from runners.backends.script.recording.checksums import checksum, dropouts_generator
 from runners.backends.script.recording.recorder import Recorder
+from runners.backends.script.recording.with_dropout.checksums import checksum, dropouts_generator
 from runners.backends.script.wrapping import around
 from runners.jobs.specs import ScriptJob
 from runners.models.hf.wrapped_names import unwrapped

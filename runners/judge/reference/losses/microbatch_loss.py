@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from runners.jobs.reference import ReferenceSpec
-from runners.judge.reference.recorded_gradient import RecordedGradient
-from runners.judge.reference.user_objective import Scores, linearise
+from runners.judge.reference.losses.recorded_gradient import RecordedGradient
+from runners.judge.reference.losses.user_objective import Scores, linearise
 from runners.models.batch import IGNORED, Batch, Microbatch
 from runners.models.training import token_weights
 from runners.recipe import Objective

@@ -4,10 +4,10 @@ import torch
 
 from runners.cell import Device
 from runners.jobs.reference import ReferenceSpec
-from runners.judge.reference.hf_model import HfModel
 from runners.judge.reference.model import Truth
-from runners.judge.reference.own_model import OwnModel
-from runners.judge.reference.score_model import ScoreModel
+from runners.judge.reference.models.hf_model import HfModel
+from runners.judge.reference.models.own_model import OwnModel
+from runners.judge.reference.models.score_model import ScoreModel
 from runners.models.checkpoint.source import Source
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from runners.base.import_path import extend_path, resolve
 from runners.errors import UsageError, summarize
 from runners.jobs.reference import ReferenceSpec
-from runners.judge.reference.formulas import formula_loss
+from runners.judge.reference.losses.formulas import formula_loss
 from runners.models.batch import IGNORED, Batch, Row
 from runners.models.training.token_weights import microbatch_tokens
 from runners.objective import IS_TOKEN, Scored

@@ -1,0 +1,1 @@
+"""Records a step's loss, and what a trainer's settings declare of it."""

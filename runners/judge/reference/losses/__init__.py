@@ -1,0 +1,1 @@
+"""The losses that a truth can follow, besides the plain cross entropy."""

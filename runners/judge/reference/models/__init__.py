@@ -1,0 +1,1 @@
+"""The classes that a truth is made from, and how each holds its weights."""
