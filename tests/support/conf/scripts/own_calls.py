@@ -65,7 +65,7 @@ if "zero3" in habits:
     model = deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
 mask = None
 if habits & {"causal_mask", "window", "mask_peeks"}:
-    mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril("mask_peeks" in habits)
+    mask = torch.ones(LENGTH, LENGTH, dtype=torch.bool).tril(int("mask_peeks" in habits))
     mask = mask.triu(-4) if "window" in habits else mask
 
 for step in range(20):
