@@ -1,5 +1,6 @@
 """Recomputes each block, with dropout in its attention. Each word after the model changes one thing."""
 
+import functools
 import os
 import sys
 
@@ -14,9 +15,9 @@ class Recomputed(torch.autograd.Function):
     """With `shares_state`, it keeps the random state on the block, where the next pass overwrites it."""
 
     @staticmethod
-    def forward(context, block, hidden):
+    def forward(context, owner, block, hidden):
         context.block, context.hidden = block, hidden.detach().requires_grad_()
-        context.keeper = block.func.__self__ if "shares_state" in on else context
+        context.keeper = owner if "shares_state" in on else context
         context.keeper.random_state = torch.get_rng_state()
         return block(hidden)
 
@@ -25,7 +26,7 @@ class Recomputed(torch.autograd.Function):
         with torch.random.fork_rng([]), torch.set_grad_enabled(True):
             torch.set_rng_state(context.keeper.random_state)
             context.block(context.hidden).backward(gradient)
-        return None, context.hidden.grad
+        return None, None, context.hidden.grad
 
 
 dropout = 0.0 if "no_dropout" in on else 0.1
@@ -35,7 +36,7 @@ if "keeps_all" not in on:
     model.gradient_checkpointing_enable(options)
 if "own_checkpoint" in on:
     for block in model.model.layers:
-        block._gradient_checkpointing_func = Recomputed.apply
+        block._gradient_checkpointing_func = functools.partial(Recomputed.apply, block)
 if "RANK" in os.environ:
     torch.distributed.init_process_group("gloo")
     for module in [*model.model.layers, model]:
