@@ -41,7 +41,7 @@ while batches := [batch.to(device) for batch in itertools.islice(loader, args.ac
     dist.all_reduce(num_labels)
     for batch in batches:
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32 and not args.zero):
-            logits = model(batch["input_ids"], batch["attention_mask"], use_cache=False).logits
+            logits = model(batch["input_ids"], attention_mask=batch["attention_mask"], use_cache=False).logits
         targets = batch["labels"][:, 1:].flatten()
         total = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), targets, reduction="sum")
         # DDP and FSDP2 average the ranks' gradients, and the count is already that of all ranks.
