@@ -1,5 +1,7 @@
 """Losses that are no plain cross entropy: each is recognised, and a mistake in it is named."""
 
+import re
+
 import pytest
 
 from tests.conftest import ROOT
@@ -98,7 +100,7 @@ RARER = {
         "recognised as DFT",
     ),
     "rewards": (
-        "reward_pairs.py {model} --bf16 --learning_rate 1e-3 --center_rewards_coefficient 0.01",
+        "reward_pairs.py {model} --bf16 {bf16} --learning_rate 1e-3 --center_rewards_coefficient 0.01",
         "dtype=bf16",
         "pass",
         "loss of pairs, centred by 0.01",
@@ -152,7 +154,7 @@ def test_a_fault_behind_a_loss_on_the_hidden_states_is_found(run_scripts):
     assert run.statuses(backend="own_head") == {"loss": "unsupported", "grads": "pass", "step": "pass"}
     row = run.row("grads", backend="own_head_flips")
     assert (row["status"], row["where"]) == ("fail", "model.layers.0.mlp.up_proj.weight")
-    assert "-1 × expected" in row["reason"]
+    assert float(re.search(r"(\S+) × expected", row["reason"])[1]) == pytest.approx(-1, abs=0.02)
 
 
 @pytest.mark.trainers

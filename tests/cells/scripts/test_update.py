@@ -46,7 +46,7 @@ RARER = {
     "constant": (loop("adamw constant"), "", "fail", "", "by 0.5774 in every step"),
     "no_root": (loop("adamw by_hand no_root"), "", "fail", "", "a clip at no one threshold"),
     "counts_twice": (loop("adamw by_hand counts_twice"), DP2, "fail", "", "counts each gradient 2 times"),
-    "sums": (loop("adamw by_hand sums"), DP2, "fail", "", "the gradient is 2 × expected"),
+    "sums": (loop("adamw by_hand sums"), DP2, "fail", "", "step1 is 2 × expected"),
     "hidden_constant": (loop("adamw constant_and_norm"), "", "unjudged", "", "two factors on one gradient"),
     "late_by_hand": (loop("adamw by_hand late"), "", "fail", "", "comes after the optimizer's step"),
     "frozen_copy": (loop("adamw frozen_copy"), "", "fail", "", "the clip at 0.25 never ran"),
