@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_leaves
 
 from runners.backends.script.models.module_weights import ModuleWeights
@@ -16,6 +15,7 @@ from runners.backends.script.passes.exchange import Exchange
 from runners.backends.script.passes.rows import Inputs, argument_names
 from runners.backends.script.passes.taps import tap_by_token
 from runners.backends.script.passes.watch import PassWatch, Returned, as_hook
+from runners.backends.script.steps.by_hand import local
 from runners.backends.script.steps.stepping import Stepper
 from runners.jobs.specs import ScriptJob
 from runners.models.hf.wrapped_names import plain_modules, unwrapped
@@ -102,9 +102,7 @@ class OwnAdapter:
     def _require_same_buffers(self, model: nn.Module) -> None:
         """The truth has those that the model had when it was built."""
         buffers = {
-            f"{unwrapped(prefix)}.{name}".lstrip("."): buffer.to_local()
-            if isinstance(buffer, DTensor)
-            else buffer
+            f"{unwrapped(prefix)}.{name}".lstrip("."): local(buffer)
             for part in _parts(model)
             for prefix, module in part.named_modules()
             for name, buffer in module.named_buffers(recurse=False)

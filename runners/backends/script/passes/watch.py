@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from runners.backends.script.adapter import ModelAdapter
 from runners.backends.script.passes.loss_gradient import Outputs, reaches_weights
 from runners.backends.script.passes.rows import Inputs, targets_from_gradient
+from runners.backends.script.steps.by_hand import local
 from runners.backends.script.wrapping import ours
 from runners.models.batch import IGNORED
 from runners.models.hf.config import turn_off_noise
@@ -251,10 +252,6 @@ def _spread(values: Tensor, kept: Tensor, length: int, filler: float) -> Tensor:
         return values.clone()
     whole = values.new_full((len(values), length, *values.shape[2:]), filler)
     return whole.index_copy_(1, kept, values)
-
-
-def local(tensor: Tensor) -> Tensor:
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
 
 
 def gathered(tensor: Tensor) -> Tensor:
