@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from torch import Tensor
+
 from runners.backends.rank.weight_diffs import mismatches
 from runners.backends.script.adapter import TrainedModel
 from runners.backends.script.steps.stepping import Stepper
@@ -39,7 +41,10 @@ def record_start(
     resized = [name for name in held.changed_shapes if name in planned.model.traits.parameters]
     if resized and not model.parameters.keys() <= set(held.drawn):
         old_rows = _old_rows((piece for piece in model.weights(stepper) if piece.name in resized), planned)
-        largest = {piece.name: piece.tensor.max() for _, piece in mismatches(old_rows, _as_given(job, cell))}
+        largest: dict[str, Tensor] = {}
+        for _, piece in mismatches(old_rows, _as_given(job, cell)):  # a rank may hold several runs of rows
+            own = piece.tensor.max()
+            largest[piece.name] = own.maximum(largest.get(piece.name, own))
         sink.pieces = [
             (
                 kind,
