@@ -13,10 +13,13 @@ PIP_INSTALL = $(BIN)/pip install -q $(addprefix -c ,$(CONSTRAINTS))
 PYTEST_IN_TWO = $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
 MICROMAMBA ?= micromamba
 LLAMA_CPP = .engines/llama.cpp
+STACKS ?= $(notdir $(patsubst %/,%,$(dir $(wildcard conf/stacks/*/requirements.txt))))
+STACK_HOME = .engines/stacks
+STACK_PYTHON = $(STACK_HOME)/python3.12/bin/python
 PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels.part -c constraints.txt
 DESCRIBE_PYTHON = $(PYTHON) -c 'import sys, sysconfig; print("Python %d.%d on" % sys.version_info[:2], sysconfig.get_platform())'
 
-.PHONY: run install test pytest test-commands test-evidence test-slow test-pretend-gpu test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle test-slurm test-gpu say-where-from wheels bench lint format browser
+.PHONY: run install test pytest test-commands test-evidence test-slow test-pretend-gpu test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle stacks test-stacks test-slurm test-gpu say-where-from wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -81,6 +84,34 @@ $(LLAMA_CPP)/source:
 	  $(addprefix llama_cpp_python-0.3.38/vendor/llama.cpp/,conversion gguf-py LICENSE)
 	rm $@.part/*.tar.gz
 	mv $@.part $@
+
+test-stacks: stacks
+	$(BIN)/python -m pytest -m stacks tests/optional/stacks
+
+# `make stacks STACKS=axolotl` builds one.
+stacks: install $(STACKS:%=$(STACK_HOME)/%/installed)
+
+# An environment holds only the releases that differ, and takes the rest, such as torch, from the one below it.
+define BUILD_STACK
+	rm -rf $(@D)
+	$(1) -m venv --without-pip $(@D)
+	$(1) -c 'import site; print("import site", *(f"site.addsitedir({p!r})" for p in site.getsitepackages()), sep="; ")' \
+	  > "$$($(@D)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/below.pth"
+	cd $(<D) && $(abspath $(@D))/bin/python -m pip install -q --no-deps -r $(<F)
+	touch $@
+endef
+
+$(STACK_HOME)/%/installed: conf/stacks/%/requirements.txt | install
+	$(call BUILD_STACK,$(BIN)/python)
+
+# megatron-core has needed Python 3.12 since 0.17.
+$(STACK_HOME)/megatron_lm/installed $(STACK_HOME)/bridge/installed: $(STACK_HOME)/%/installed: conf/stacks/%/requirements.txt | $(STACK_PYTHON)
+	$(call BUILD_STACK,$(STACK_PYTHON))
+
+$(STACK_PYTHON):
+	@command -v $(MICROMAMBA) >/dev/null || { echo "torch for Python 3.12 comes from conda-forge. Install micromamba first."; exit 1; }
+	$(MICROMAMBA) create -q -y -p $(abspath $(STACK_HOME))/python3.12 --override-channels -c conda-forge \
+	  python=3.12 pip 'pytorch=2.13.0=cpu*' 'torchvision=0.28.0=cpu*'
 
 test-slurm: install
 	tests/optional/slurm/with_cluster.sh $(BIN)/python -m pytest -m slurm tests/optional/slurm

@@ -48,6 +48,7 @@ class Model(Record):
     miniature: bool
     folder: Path | None = None  # the checkpoint's folder; a miniature reads only remote code from it
     full_size: Traits | None = None  # the traits of the model before it was shrunk to a miniature
+    keeps_vocabulary: bool = False  # it is a miniature, with the real tokenizer
     trust_remote_code: bool = False
     tower_of: str | None = None  # the multimodal type, if this is its text tower
     whole_depth: int | None = None  # the number of its blocks, if `depth` has left some out

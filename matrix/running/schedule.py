@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 
+from matrix.config.settings import Settings
 from matrix.planning.planner import Task
 from matrix.running.locks import has_driver, is_stopped, stop_jobs
 from matrix.running.out import cell_folder
@@ -20,6 +21,16 @@ from runners.result import CellResult
 _POLL_SECONDS = 0.3
 
 
+def make_runner(settings: Settings, launcher: Launcher) -> Runner:
+    machine = survey_machine()
+    device = choose_device(settings.device, machine)
+    placement = Placement(machine, device, settings.max_cpu_ranks, settings.ranks_per_gpu)
+    pool = Pool(machine, limit_cores=settings.jobs is None)
+    return Runner(
+        launcher, open_cache(settings.cache_gib, launcher.inventory), placement, pool, settings.timeout
+    )
+
+
 class Scheduler:
     def __init__(
         self,
@@ -33,12 +44,8 @@ class Scheduler:
         self.on_result = on_result
         self.follows_driver = follows_driver  # it stops when the driver has gone
         settings = work.settings
-        machine = survey_machine()
-        device = choose_device(settings.device, machine)
-        placement = Placement(machine, device, settings.max_cpu_ranks, settings.ranks_per_gpu)
-        pool = Pool(machine, limit_cores=settings.jobs is None)
-        cache = open_cache(settings.cache_gib, launcher.inventory)
-        self.runner = Runner(launcher, cache, placement, pool, settings.timeout)
+        self.runner = make_runner(settings, launcher)
+        machine = self.runner.machine
         self.num_workers = settings.jobs or max(2, machine.num_cores + 1, len(machine.gpus))
 
     def run(self) -> None:

@@ -6,6 +6,7 @@ Where the kernel can confine nothing, this is all that protects the user's files
 import errno
 import fcntl
 import os
+import shutil
 import sys
 from pathlib import Path
 from typing import Any
@@ -42,14 +43,28 @@ class Guard:
     def start(self) -> None:
         sys.addaudithook(self._on_event)
 
-    def check(self, path: Any) -> None:
+    def check(self, path: Any, keeps_content: bool = False) -> None:
         """Raises if the file that `path` leads to may not be written."""
         if isinstance(path, str | bytes | os.PathLike):
+            self._make_own(_entry(path, -1), keeps_content)
             self._require(_target(path))
+
+    def _make_own(self, link: Path, keeps_content: bool) -> None:
+        """A script's own folders have links to the user's files. One that it writes to becomes a copy."""
+        if (
+            link.is_symlink()
+            and self.places.allows(link)
+            and not self.places.allows(original := _target(link))
+        ):
+            if not original.is_file():
+                return
+            link.unlink(missing_ok=True)
+            if keeps_content:
+                shutil.copyfile(original, link)
 
     def _on_event(self, event: str, arguments: tuple[Any, ...]) -> None:
         if event == "open" and arguments[2] & _WRITES:
-            self.check(arguments[0])
+            self.check(arguments[0], keeps_content=not arguments[2] & os.O_TRUNC)
         elif event in _CHANGES_FILE and not isinstance(arguments[0], int):
             position = _CHANGES_FILE[event]
             self._require(_target(arguments[0], arguments[position] if position else -1))

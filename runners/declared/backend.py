@@ -9,7 +9,7 @@ from pydantic import PositiveFloat
 from runners.base.records import Record
 from runners.base.schema import as_list
 from runners.declared.check_specs import Check
-from runners.declared.commands import Script, Serve
+from runners.declared.commands import Fit, Script, Serve
 from runners.options_file import OptionsFile
 from runners.recipe import BalancingLoss, LossMean
 
@@ -82,6 +82,7 @@ class Backend(Record):
     frozen: tuple[str, ...] = ()
     autocast: bool = False
     script: Script | None = None
+    fit: Fit | None = None
     resume_with: tuple[str, ...] = ()  # the words that make the script start from its own checkpoint
     serve: Serve | None = None
     url: str | None = None  # of a server that is already running

@@ -51,6 +51,7 @@ class Attempt:
         self.first_weights: Path | None = None  # in place of `weights`, if a script drew some itself
         self.unknown_loss: str | None = None
         self.needs_torchrun = False  # a script did not run as a plain process
+        self.needs_cuda = False  # it calls CUDA by name, on a CPU
         self.held = ExitStack()
         self._seconds_left = bench.timeout or sizing.default_timeout(cell)
 

@@ -45,7 +45,7 @@ def concluded(result: CellResult, cell: Cell, measurement: Measurement, folder: 
         without_dropout=judged.without_dropout,
         dtype_cost=judged.dtype_cost,
         cell=_as_data(cell),
-        log_tail=_tail(measurement.failed_log or folder / "rank0.log"),
+        log_tail=tail_of(measurement.failed_log or folder / "rank0.log"),
     )
 
 
@@ -66,7 +66,7 @@ def _as_data(cell: Cell) -> dict[str, Any]:
     return cell.but(twin=None).model_dump(mode="json", exclude=_BULKY) | {"twin": twin}
 
 
-def _tail(log: Path) -> str:
+def tail_of(log: Path) -> str:
     try:
         with log.open("rb") as file:
             start = file.seek(max(0, log.stat().st_size - _LOG_TAIL_BYTES))

@@ -1,8 +1,8 @@
 """Takes a cell to its result on this machine: what fits, where it runs, and what became of it."""
 
 import time
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -10,15 +10,17 @@ from runners.backends.spec import spec_of
 from runners.base.records import digest
 from runners.cell import Backend, Cell, Check, Device
 from runners.declared.check_specs import CHECK_SPECS
-from runners.execute.attempt import Bench
+from runners.execute.attempt import Attempt, Bench
 from runners.execute.caching.cache import Cache, own_code_digest
-from runners.execute.conclusion import concluded, left_out
+from runners.execute.conclusion import concluded, left_out, tail_of
 from runners.execute.fitting.placement import Placement
 from runners.execute.flow import other_backends
 from runners.execute.measurement import Measurement
 from runners.execute.retries.second_tries import measure_with_retries
 from runners.execute.sites import clean_site, engine_site, reference_site
+from runners.execute.stages import survey
 from runners.execute.stages.inputs import files_of
+from runners.jobs.survey import Survey
 from runners.launch.launcher import JobFailed, Launcher
 from runners.launch.machine.devices import Machine
 from runners.launch.machine.pool import Pool
@@ -26,7 +28,7 @@ from runners.launch.site import Site
 from runners.models.checkpoint.files import fingerprint
 from runners.provenance.inventory import DEPENDENCIES
 from runners.provenance.reads import collecting, joined
-from runners.result import CellResult, unmeasured
+from runners.result import CellResult, Status, unmeasured
 
 
 @dataclass(frozen=True)
@@ -100,10 +102,21 @@ class Runner:
         measurement.add(skipped)
         return concluded(result, cell, measurement, folder)
 
-    def _measure(self, cell: Cell, folder: Path, versions: Mapping[str, str]) -> tuple[Measurement, float]:
-        """Waits for its share of the machine. Also returns the seconds that it then took."""
+    def survey(self, cell: Cell, folder: Path, aim: survey.Aim) -> survey.Surveyed:
+        try:
+            if reason := self._why_absent(cell.backend, self.versions(cell)):
+                raise JobFailed(Status.SKIP, reason)
+            with self._bench(cell) as bench, Attempt(cell, folder, bench) as attempt:
+                found, failure = survey.run(attempt, aim)
+        except JobFailed as error:
+            found, failure = Survey(), error
+        log = failure.log if isinstance(failure, JobFailed) else None
+        return survey.Surveyed(survey=found, failure=str(failure), log_tail=tail_of(log) if log else "")
+
+    @contextmanager
+    def _bench(self, cell: Cell) -> Iterator[Bench]:
+        """Waits for the cell's share of the machine."""
         with self.pool.lend(self.placement.demand(cell), self.launcher.raise_if_stopped) as gpus:
-            start = time.monotonic()
             site = replace(
                 self._site,
                 gpus=tuple(gpu.selector for gpu in gpus),
@@ -111,9 +124,14 @@ class Runner:
                 num_nodes=self.machine.num_nodes,
                 ranks_on_a_node=len(self.machine.gpus) if self.device == "cuda" else self.machine.num_cores,
             )
-            bench = Bench(self.launcher, self.cache, self.placement, site, self.timeout)
+            yield Bench(self.launcher, self.cache, self.placement, site, self.timeout)
+
+    def _measure(self, cell: Cell, folder: Path, versions: Mapping[str, str]) -> tuple[Measurement, float]:
+        """Also returns the seconds that it took, once it had its share of the machine."""
+        with self._bench(cell) as bench:
+            start = time.monotonic()
             measurement = measure_with_retries(cell, folder, bench, versions)
-        cold = self.launcher.cold_modules(engine_site(cell, site))
+        cold = self.launcher.cold_modules(engine_site(cell, bench.site))
         if cold:
             note = f"Importing {cold[0]} initialises CUDA, so the ranks of {cell.backend.name} start cold."
             measurement.notes += (note,)

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from runners.base.records import Record
 from runners.cell import Backend, Cell, Device, Input, Model, Reload
+from runners.declared.commands import VIEW, VIEW_DEPTH
 from runners.declared.runs import MAIN, RELOAD, UNBROKEN
 from runners.jobs.reference import ReferenceSpec
 from runners.parameters import Parameter
@@ -21,6 +22,7 @@ class DescribeJob(BaseJob):
     config: dict[str, Any]
     checkpoint: Path | None
     shrink: bool
+    keeps_vocabulary: bool = False
     depth: int | None = None
     trust_remote_code: bool
 
@@ -117,11 +119,17 @@ class ScriptJob(CellJob):
     run: str = MAIN
     is_plain: bool = False  # its one process has none of torchrun's variables
     keeps_noise: bool = False  # its dropout stays on, so no truth can judge this run
+    redirects_cuda: bool = False  # it calls CUDA by name, and its ranks are on a CPU
+    most_tokens: int | None = None  # a survey ends at a step with more of them on a rank
 
     @property
     def scratch(self) -> Path:
         """Where the script starts. It resumes in the folder in which it saved."""
-        return (self.folder.with_name(UNBROKEN) if self.run == RELOAD else self.folder) / "scratch"
+        assert self.cell.backend.script
+        levels = self.cell.backend.script.folder.resolve().parts[1:][-VIEW_DEPTH:]
+        return (self.folder.with_name(UNBROKEN) if self.run == RELOAD else self.folder).joinpath(
+            VIEW, *levels
+        )
 
 
 class ReplayJob(CellJob):

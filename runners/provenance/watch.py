@@ -98,6 +98,8 @@ def _note(given: Any) -> None:
         return
     if not os.path.isabs(name):
         _variables.add(WORKING_FOLDER)
+    if (original := os.path.realpath(path)) != path:
+        _note(original)  # a script's own folder does not count, but the user's file behind a link in it does
     _signing.is_on = True
     try:
         # JSON cannot hold a name that is not text. Its escaped form names no file, so it never matches.

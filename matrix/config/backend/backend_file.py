@@ -28,7 +28,14 @@ from runners.errors import UsageError, prefixed, unknown
 
 DEFAULT_BACKEND = "megatron"
 _DERIVED_FIELDS = {"name", "target", "is_shipped", "declared", "plugin_paths", "varied", "unset"}
-_KEYS = {*Backend.model_fields, "extends", "_target_", "description", "python_if_present"} - _DERIVED_FIELDS
+_KEYS = {
+    *Backend.model_fields,
+    "extends",
+    "_target_",
+    "description",
+    "python_if_present",
+    "folder",
+} - _DERIVED_FIELDS
 _LISTS = {"must_call", "known_faults", "accept_faults", "packages", "preload", "frozen"}
 _LISTS_OF_A_FAULT = {"checks", "without", "devices", "dtypes", "layout", "reload_layout", "traits"}
 
@@ -100,8 +107,12 @@ def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
         data["target"] = data.pop("_target_")
     for key in _LISTS & data.keys():
         data[key] = as_list(data[key])
+    if "folder" in data and "script" not in data:
+        raise UsageError(f"{path}: `folder` is where a script starts, so it needs `script` beside it.")
+    if isinstance(data.get("fit"), bool):
+        data["fit"] = {} if data["fit"] else None
     if "script" in data:
-        found = read_script(data["script"], path)
+        found = read_script(data["script"], path, data.pop("folder", None))
         data["script"] = found.pop("script")
         # An empty list would drop the inherited one.
         data |= {key: [*names, *data.get(key, [])] for key, names in found.items() if names}

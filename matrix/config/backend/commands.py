@@ -13,12 +13,19 @@ from matrix.config.files.paths import CONF, find_path
 from matrix.config.files.yaml_file import load_yaml
 from runners.cell import Backend
 from runners.declared import commands
-from runners.declared.commands import KEY_VARIABLE, LOOPBACK, PLACEHOLDER, Script, Serve
+from runners.declared.commands import (
+    CLUSTER_LAUNCHERS,
+    KEY_VARIABLE,
+    LOOPBACK,
+    PLACEHOLDER,
+    Script,
+    Serve,
+    is_python,
+)
 from runners.errors import UsageError, unknown
 
-_LAUNCHER = re.compile(r"torchrun|accelerate|deepspeed|srun|torch\.distributed\.(run|launch)")
 # The optional libraries, each with a module that takes seconds to import.
-_SLOW_IMPORTS = {"datasets": "datasets", "peft": "peft", "trl": "trl.trainer.sft_trainer"}
+SLOW_IMPORTS = {"datasets": "datasets", "peft": "peft", "trl": "trl.trainer.sft_trainer"}
 SERVER_KEYS = {"serve", "url"}
 _SECRET_FLAG = re.compile(
     r"(--([\w-]+[-_])?(api[-_]?keys?|hf[-_]token|password|secret))(=.*)?|(\w*API_KEY)=.*"
@@ -46,33 +53,53 @@ _REFUSED = {
 }
 
 
-def read_script(typed: Any, file: Path) -> dict[str, Any]:
+def read_script(typed: Any, file: Path, typed_folder: Any = None) -> dict[str, Any]:
     """The fields of a backend that follow from its `script`: the script itself, and what it imports."""
     words = _split(typed, file, "script")
-    if words and re.fullmatch(r"python[\d.]*", words[0]):
-        words = words[2:] if words[1:2] == ["-u"] else words[1:]
+    if words and is_python(words[0]):
+        rest = words[2:] if words[1:2] == ["-u"] else words[1:]
+        has_options = rest and rest[0].startswith("-") and rest[0] != "-m"
+        words = words if has_options else rest
     is_module = words[:1] == ["-m"]
     if is_module:
         words = words[1:]
     program, *arguments = words or [""]
-    if not program or _LAUNCHER.fullmatch(program):
-        raise UsageError(f"{file}: script: start it with the Python file. matrix launches the ranks itself.")
+    if not program or re.match(r"-|\w+=", program):
+        raise UsageError(f"{file}: script: start it with the program. Variables go in `env`.")
+    if Path(program).name in CLUSTER_LAUNCHERS:
+        raise UsageError(f"{file}: script: leave out {program} and its options. matrix starts the ranks.")
     arguments = read_script_words(arguments, file, "script")
-    folder = file.parent.parent.absolute()
-    if is_module:
-        imported = {program.partition(".")[0]}
-    else:
-        path = find_path(program, [folder, file.parent, Path.cwd()], Path.is_file)
+    folder = _start_folder(file, typed_folder)
+    path = None if is_module else find_path(program, [folder, file.parent, Path.cwd()], Path.is_file)
+    is_command = not is_module and not (_is_python_file(path) if path else program.endswith(".py"))
+    imported = {program.partition(".")[0]} if is_module else set()
+    if not (is_module or is_command):
         if not path:
             raise UsageError(f"{file}: script: {program} is not a file in {folder} or in the working folder.")
-        program = str(path)
-        imported = _top_level_imports(path)
-    packages = sorted(imported & _SLOW_IMPORTS.keys())
-    return {
-        "script": Script(program=program, is_module=is_module, arguments=arguments, folder=folder),
-        "packages": packages,
-        "preload": [_SLOW_IMPORTS[package] for package in packages],
-    }
+        program, imported = str(path), _top_level_imports(path)
+    packages = sorted(imported & SLOW_IMPORTS.keys())
+    script = Script(
+        program=program, is_module=is_module, is_command=is_command, arguments=arguments, folder=folder
+    )
+    return {"script": script, "packages": packages, "preload": [SLOW_IMPORTS[name] for name in packages]}
+
+
+def _start_folder(file: Path, typed: Any) -> Path:
+    if typed is None:
+        return file.parent.parent.absolute()
+    if not (folder := find_path(str(typed), [Path.cwd(), file.parent.parent], Path.is_dir)):
+        raise UsageError(
+            f"{file}: folder: {typed} is not a folder in the working folder or the config folder."
+        )
+    return folder.resolve()
+
+
+def _is_python_file(path: Path) -> bool:
+    """A file with no `#!` line is one too, since nothing else could run it."""
+    with path.open("rb") as file:
+        first = file.readline(200)
+    is_other = first.startswith((b"#!", b"\x7fELF")) or path.suffix == ".sh"
+    return path.suffix == ".py" or not is_other
 
 
 def read_script_words(typed: Any, file: Path, key: str) -> list[str]:
@@ -134,6 +161,8 @@ def check_kind(backend: Backend, file: Path) -> None:
     """Refuses the keys that this kind of backend (an engine, a script, a server) cannot use."""
     if backend.objective and not backend.script:
         raise UsageError(f"{file}: `objective` describes the loss of a script, so it needs `script`.")
+    if backend.fit and not backend.script:
+        raise UsageError(f"{file}: `fit` cuts the settings of a script, so it needs `script`.")
     if backend.resume_with and not backend.script:
         raise UsageError(f"{file}: `resume_with` adds words to a script's command, so it needs `script`.")
     if backend.script and backend.target != load_yaml(CONF / "script.yaml")["target"]:

@@ -5,16 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from runners.errors import UsageError
-from runners.models.checkpoint.files import INDEX, SINGLE_FILE, shard_names
-
-_TOKENIZER_FILES = [
-    "tokenizer*",
-    "vocab.json",
-    "merges.txt",
-    "special_tokens_map.json",
-    "added_tokens.json",
-    "chat_template*",
-]
+from runners.models.checkpoint.files import INDEX, SINGLE_FILE, TOKENIZER_FILES, shard_names
 
 
 def fetch_config(repo: str, revision: str | None) -> Path:
@@ -35,13 +26,20 @@ def fetch(
     folder = fetch_config(repo, revision)
     wanted = ["*.py"] if with_code else []
     if with_weights:
-        wanted += [SINGLE_FILE, INDEX, *_TOKENIZER_FILES]
+        wanted += [SINGLE_FILE, INDEX, *TOKENIZER_FILES]
     with _explaining_failure(repo):
         if wanted:
             snapshot_download(repo, revision=folder.name, allow_patterns=["config.json", *wanted])
         if with_weights and (folder / INDEX).exists() and not (folder / SINGLE_FILE).exists():
             snapshot_download(repo, revision=folder.name, allow_patterns=shard_names(folder, depth))
     return folder
+
+
+def fetch_tokenizer(repo: str, commit: str) -> None:
+    from huggingface_hub import snapshot_download
+
+    with _explaining_failure(repo):
+        snapshot_download(repo, revision=commit, allow_patterns=list(TOKENIZER_FILES))
 
 
 @contextmanager

@@ -33,6 +33,7 @@ class ModelFile(Record):
     revision: str | None = None
     config: dict[str, Any] | None = None  # a Hugging Face config; with no source, it defines a miniature
     miniature: bool = False  # shrink it, whatever the command line says
+    keep_vocabulary: bool = False  # its miniature has the real tokenizer, and as many tokens
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Located:
     has_wrapped_names: bool = False
     remarks: tuple[str, ...] = ()
     is_own: bool = False
+    keeps_vocabulary: bool = False
 
 
 def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
@@ -64,7 +66,12 @@ def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
         remarks.append(
             f"The tensors of {name} have names with `_orig_mod.` or `module.`, and were read without."
         )
-    return replace(located, config=config, remarks=tuple(remarks))
+    return replace(
+        located,
+        config=config,
+        remarks=tuple(remarks),
+        keeps_vocabulary=spec.keep_vocabulary and located.shrink,
+    )
 
 
 def _locate_with_adapter(name: str, spec: ModelFile, catalog: Catalog, settings: Settings) -> Located:
@@ -101,6 +108,8 @@ def _locate(name: str, spec: ModelFile, catalog: Catalog, settings: Settings) ->
         # Describing refuses quantized weights, so they are not downloaded.
         needs_weights = needs_weights and not read_config(folder).get("quantization_config")
         hub.fetch(spec.source, folder.name, needs_weights, settings.trust_remote_code, settings.depth)
+        if spec.keep_vocabulary:
+            hub.fetch_tokenizer(spec.source, folder.name)
     else:
         raise _not_found(spec.source, catalog)
     config = read_config(folder)
@@ -126,6 +135,7 @@ def describe_models(located: Sequence[Located], settings: Settings, prober: Prob
             name=found.name,
             miniature=not found.has_weights,
             folder=found.folder,
+            keeps_vocabulary=found.keeps_vocabulary,
             trust_remote_code=runs_own_code,
             has_wrapped_names=found.has_wrapped_names,
             remarks=found.remarks,
@@ -150,6 +160,7 @@ def _describe(located: Located, runs_own_code: bool, depth: int | None, prober: 
         config=located.config,
         checkpoint=located.folder if runs_own_code else None,
         shrink=located.shrink,
+        keeps_vocabulary=located.keeps_vocabulary,
         depth=depth,
         trust_remote_code=runs_own_code,
     )
@@ -177,8 +188,10 @@ def _model_file(name: str, catalog: Catalog) -> ModelFile:
 
 
 def _is_hub_id(source: str) -> bool:
-    """Whether it has the form owner/name. If `owner` is a local folder, it is taken for a mistyped path."""
-    return bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", source)) and not os.path.isdir(source.partition("/")[0])
+    """Whether it is a name or owner/name. If `owner` is a local folder, it is taken for a mistyped path."""
+    return bool(re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", source)) and not os.path.exists(
+        source.partition("/")[0]
+    )
 
 
 def _not_found(source: str, catalog: Catalog) -> UsageError:

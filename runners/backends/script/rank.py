@@ -1,11 +1,13 @@
 """The job of one rank of a script: set the hooks, run it, and stop it after the cell's steps."""
 
 import importlib.util
+import linecache
 import os
+import re
+import sys
 import time
 import traceback
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,13 +16,16 @@ import torch
 from runners.backends.hooks.call_watch import CallWatch
 from runners.backends.hooks.patches import add_plugin_paths, apply_patches
 from runners.backends.rank.job import join_ranks, take_device
+from runners.backends.script.hosting.as_on_gpus import treat_cpus_as_gpus
 from runners.backends.script.hosting.devices import join_when_asked, treat_cpus_as_devices
-from runners.backends.script.hosting.launch import run_script
+from runners.backends.script.hosting.host import Host
 from runners.backends.script.hosting.offline import keep_to_this_machine
 from runners.backends.script.hosting.trainer_end import TrainerEnd
 from runners.backends.script.hosting.variables import is_for_lack_of_them
+from runners.backends.script.launch import Launch
 from runners.backends.script.megatron.watch import watch_megatron
 from runners.backends.script.recording.recorder import Recorder
+from runners.backends.script.recording.surveying import SurveyRecorder
 from runners.backends.script.recording.with_dropout.masks import MaskRecorder, on_recomputation
 from runners.backends.script.recording.with_dropout.resuming import ResumeRecorder
 from runners.backends.script.steps.torch_steps import TorchSteps
@@ -28,7 +33,7 @@ from runners.backends.script.wrapping import RaisedInHook, around, ours
 from runners.base.records import write_atomically
 from runners.base.schema import as_list
 from runners.confinement import journal
-from runners.declared.runs import DROPOUT, RELOAD, UNBROKEN
+from runners.declared.runs import DROPOUT, RELOAD, SURVEY, UNBROKEN
 from runners.errors import UsageError, summarize
 from runners.jobs.marks import Mark
 from runners.jobs.outputs import RankReport, progress_file, report_file
@@ -40,7 +45,7 @@ from runners.notes import not_tested
 from runners.recipe import CannotFollow
 from runners.trace.records import trace_file
 
-_RECORDERS = {UNBROKEN: ResumeRecorder, RELOAD: ResumeRecorder, DROPOUT: MaskRecorder}
+_RECORDERS = {UNBROKEN: ResumeRecorder, RELOAD: ResumeRecorder, DROPOUT: MaskRecorder, SURVEY: SurveyRecorder}
 
 
 class _Enough(BaseException):
@@ -55,10 +60,12 @@ class _ScriptRank:
     def __init__(self, job: ScriptJob) -> None:
         self.job, self.cell = job, job.cell
         take_device(job)
-        self.rank = int(os.environ["RANK"])
+        self.host = Host(job)
+        self.rank = self.host.rank
+        self.launch = Launch(self.host)  # before the patches, which may import a framework
         add_plugin_paths(self.cell.backend)
         apply_patches(self.cell.backend.patches.before_build)
-        self.recorder = _RECORDERS.get(job.run, Recorder)(job, self.rank, self._after_step)
+        self.recorder = _RECORDERS.get(job.run, Recorder)(self.host, self._after_step)
         self.trace = self.recorder.trace
         self.calls = CallWatch(self.cell.backend.must_call)
         self.trainer_end = TrainerEnd(self._after_step) if job.run == UNBROKEN else None
@@ -69,11 +76,11 @@ class _ScriptRank:
         self._set_hooks()
         model = make_model_folder(self.cell.model, self.job.weights, self.job.folder / f"given{self.rank}")
         self.trace.update(padding_ids=likely_padding(self.cell.model, model))
-        self.job.scratch.mkdir(exist_ok=True)
+        self.host.model_folder = model
         self._note_progress()
         self.calls.start()
         try:
-            self._run_to_end(model)
+            self._run_to_end()
         except _Enough:
             return
         except RaisedInHook as raised:
@@ -89,6 +96,8 @@ class _ScriptRank:
                 raise
             if not self.trace.record.steps or is_for_lack_of_them(error):
                 Mark.MAY_NEED_TORCHRUN.leave_in(self.job.folder)
+            if self.host.is_on_cpu and _is_for_lack_of_cuda(error):
+                Mark.MAY_NEED_CUDA.leave_in(self.job.folder)
             traceback.print_exc()
             raise UsageError(f"the script {_describe_end(error)} {self._progress()}") from None
         if not (self.trace.record.steps or self.trace.record.obstacle):
@@ -97,12 +106,14 @@ class _ScriptRank:
             raise UsageError(self._why_no_step())
         self._report()
 
-    def _run_to_end(self, model: Path) -> None:
+    def _run_to_end(self) -> None:
         try:
-            run_script(self.job, self.rank, model)
+            self.launch.run(lambda: self.recorder.watch.has_model)
         except SystemExit as end:
             if end.code:
                 raise
+        finally:
+            self.host.record(imported=tuple(name for name in list(sys.modules) if "." not in name))
         self.recorder.close_step()
 
     def _end_for(self, error: Exception) -> None:
@@ -117,10 +128,13 @@ class _ScriptRank:
 
     def _set_hooks(self) -> None:
         recorder, steps = self.recorder, TorchSteps(self.recorder, self.cell.recipe.clip_factor)
-        join_when_asked(partial(join_ranks, self.job))
+        join_when_asked(self._join)
         keep_to_this_machine()
         if self.job.device == "cpu":
             treat_cpus_as_devices()
+        if self.job.redirects_cuda:
+            treat_cpus_as_gpus(self.host.num_ranks)
+            self.host.note(not_tested(f"{self.cell.backend.name} calls CUDA by name, and was given the CPU."))
         if importlib.util.find_spec("deepspeed"):
             from runners.backends.deepspeed.internals import allow_cpu
             from runners.backends.script.steps.deepspeed_steps import watch_deepspeed
@@ -164,12 +178,18 @@ class _ScriptRank:
         def allow_graph_breaks(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
             return original(*arguments, **{**options, "fullgraph": False})
 
+    def _join(self, init_process_group: Callable[..., None], asked: str) -> None:
+        ours(self.host.require_ranks)(int(os.environ["WORLD_SIZE"]))  # it may have started its own peers
+        self.launch.programs.share()
+        join_ranks(self.job, init_process_group, asked)
+
     def _see_recomputation(self) -> None:
         if self.recorder.watch.had_noise or self.config_has_noise:
             Mark.RECOMPUTES_DROPOUT.leave_in(self.job.folder)
 
     def _after_step(self) -> None:
         self._note_progress()
+        self.launch.programs.share()  # a script that joins no group must still run on each rank
         if not self.recorder.is_done:
             return
         self._report()
@@ -206,7 +226,7 @@ class _ScriptRank:
 
     def _report(self) -> None:
         recorder, name = self.recorder, self.cell.backend.name
-        notes = []
+        notes = [*self.host.notes, *self.launch.settings.notes]
         if recorder.watch.had_noise:
             notes.append(f"Dropout was turned off in {name}, as it is in the truth.")
         if recorder.num_idle_passes:
@@ -233,7 +253,10 @@ def _describe_end(error: BaseException) -> str:
     if isinstance(error, SystemExit):
         code = f"code {error.code}" if isinstance(error.code, int) else repr(error.code)
         return f"exited early with {code}"
-    text = f"raised {summarize(error)[:400].rstrip('.')}"
-    if isinstance(error, FileNotFoundError):
-        text += " (it starts in a scratch folder, so name its files on its command line)"
-    return text + ","
+    return f"raised {summarize(error)[:400].rstrip('.')},"
+
+
+def _is_for_lack_of_cuda(error: BaseException) -> bool:
+    *_, (last, line) = traceback.walk_tb(error.__traceback__)
+    where = last.f_code.co_filename, linecache.getline(last.f_code.co_filename, line)
+    return bool(re.search("cuda|nvidia|gpu", " ".join([str(error), *where]), re.IGNORECASE))

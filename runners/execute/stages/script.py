@@ -4,7 +4,7 @@ import shutil
 from dataclasses import replace
 
 from runners.confinement import journal
-from runners.declared.runs import MAIN
+from runners.declared.runs import MAIN, SURVEY
 from runners.execute.attempt import Attempt
 from runners.jobs import outputs
 from runners.jobs.marks import Mark
@@ -54,21 +54,26 @@ def main_job(attempt: Attempt) -> ScriptJob:
 
 
 def launch(attempt: Attempt, name: str, job: ScriptJob) -> None:
-    """One rank starts as a plain process, and again as under torchrun if the script cannot run so."""
-    if job.cell.layout.num_ranks > 1 or attempt.needs_torchrun:
-        _launch(attempt, name, job)
-        return
+    """Starts it plainly, and again with what it turns out to lack: torchrun's variables, or CUDA."""
+    is_plain = job.cell.layout.num_ranks == 1 and not attempt.needs_torchrun
     try:
-        _launch(attempt, name, job.but(is_plain=True))
+        _launch(attempt, name, job.but(is_plain=is_plain, redirects_cuda=attempt.needs_cuda))
     except JobFailed as failure:
-        if job.run != MAIN or not Mark.MAY_NEED_TORCHRUN.is_in(job.folder):
+        is_first = job.run in (MAIN, SURVEY)
+        lacks_cuda = Mark.MAY_NEED_CUDA.is_in(job.folder) and not attempt.needs_cuda
+        if not (is_first and (lacks_cuda or (is_plain and Mark.MAY_NEED_TORCHRUN.is_in(job.folder)))):
             raise
         shutil.rmtree(job.folder)
-        outputs.crash_file(attempt.work / f"{name}.json", 0).unlink(missing_ok=True)
-        _launch(attempt, name, job)
-        attempt.needs_torchrun = True
-        note = f"{job.cell.backend.name} was started as under torchrun, since as a plain process {failure}"
-        attempt.measurement.notes += (not_tested(f"{note.rstrip('.')}."),)
+        for rank in range(job.cell.layout.num_ranks):
+            outputs.crash_file(attempt.work / f"{name}.json", rank).unlink(missing_ok=True)
+        attempt.needs_cuda |= lacks_cuda
+        attempt.needs_torchrun |= not lacks_cuda
+        launch(attempt, name, job)
+        if not lacks_cuda:
+            note = (
+                f"{job.cell.backend.name} was started as under torchrun, since as a plain process {failure}"
+            )
+            attempt.measurement.notes += (not_tested(f"{note.rstrip('.')}."),)
 
 
 def _launch(attempt: Attempt, name: str, job: ScriptJob) -> None:

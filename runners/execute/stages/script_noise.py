@@ -37,7 +37,7 @@ def run_resume(attempt: Attempt) -> None:
     else:  # the script ended before that step
         shutil.copytree(left, scratch, symlinks=True)
     _require_checkpoint(attempt, scratch)
-    held = first_few(sorted(path.name for path in scratch.iterdir()), 6)
+    held = first_few(sorted({path.relative_to(scratch).parts[0] for path in _written(scratch)}), 6)
     when = f"when it was started with `resume_with`, in a folder that had {held} after step {num_steps}"
     _launch(attempt, _job(attempt, RELOAD, STEPS_AFTER_RELOAD), when)
 
@@ -60,9 +60,14 @@ def _require_checkpoint(attempt: Attempt, scratch: Path) -> None:
     """Whatever its format, a checkpoint has at least a byte for each trained weight."""
     cell, parameters = attempt.cell, attempt.cell.model.traits.parameters
     num_trained = sum(math.prod(parameters[name].shape) for name in parameters.trained)
-    if sum(path.stat().st_size for path in scratch.rglob("*") if path.is_file()) < num_trained:
+    if sum(path.stat().st_size for path in _written(scratch)) < num_trained:
         raise JobFailed(
             Status.UNJUDGED,
             f"the script saved no checkpoint in {{scratch}} by step {cell.steps}. Have it save sooner, as "
             f"Trainer's --save_steps {min(2, cell.steps)} does, or raise steps=",
         )
+
+
+def _written(scratch: Path) -> list[Path]:
+    """Its other files are links to the user's."""
+    return [path for path in scratch.rglob("*") if path.is_file() and not path.is_symlink()]

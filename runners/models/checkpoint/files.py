@@ -10,6 +10,10 @@ from runners.errors import UsageError
 
 INDEX = "model.safetensors.index.json"
 SINGLE_FILE = "model.safetensors"
+TOKENIZER_FILES = (
+    *("tokenizer*", "vocab.json", "merges.txt", "*.tiktoken", "special_tokens_map.json", "added_tokens.json"),
+    *("chat_template*", "generation_config.json"),
+)
 _POINTER = b"version https://git-lfs.github.com/spec/"
 _BLOCK = re.compile(r"(?:^|\.)(?:layers?|blocks?|h)\.(\d+)\.")
 # The kernels that a model last ran with, which some trainers save.

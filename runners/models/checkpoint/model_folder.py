@@ -13,7 +13,7 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from runners.cell import Dtype, Model
 from runners.confinement import process
-from runners.models.checkpoint.files import has_tokenizer, weight_files, without_kernels
+from runners.models.checkpoint.files import TOKENIZER_FILES, has_tokenizer, weight_files, without_kernels
 from runners.models.hf.config import parse_config, plain_fields
 
 _NUM_BYTES = 256
@@ -35,6 +35,10 @@ def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
         return folder / "model"
     base = _mirror(weights, folder / "model")
     _restore_config(model, base / "config.json")
+    if model.miniature and model.keeps_vocabulary and model.folder:
+        for file in (file for pattern in TOKENIZER_FILES for file in model.folder.glob(pattern)):
+            if file.is_file():
+                shutil.copyfile(file, base / file.name)
     if not has_tokenizer(base):
         _byte_tokenizer(model.traits.vocab_size).save_pretrained(base)
     if not (model.adapter and model.adapter.file):
@@ -49,7 +53,7 @@ def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
     return adapter
 
 
-def store_in_dtype(model: Model, dtype: Dtype, folder: Path) -> None:
+def store_in_dtype(model: Model, dtype: Dtype, folder: Path, asks_for_fp32: bool) -> None:
     """Makes a miniature a bf16 checkpoint in a 16-bit cell, unless its own config names a dtype.
 
     `from_pretrained` keeps the checkpoint's dtype, which so decides whether a script has master weights.
@@ -57,11 +61,13 @@ def store_in_dtype(model: Model, dtype: Dtype, folder: Path) -> None:
     """
     if not model.miniature:
         return
-    name = _own_fields(model).get("dtype") or ("float32" if dtype.num_bytes == 4 else "bfloat16")
-    if name == "float32":
-        return
+    # One that stands for a real checkpoint is loaded as that would be, in whichever cell.
+    usual = "float32" if dtype.num_bytes == 4 or model.keeps_vocabulary else "bfloat16"
+    name = "float32" if asks_for_fp32 else _own_fields(model).get("dtype") or usual
     config = folder / "config.json"
     config.write_text(json.dumps(json.loads(config.read_bytes()) | {"dtype": name}))
+    if name == "float32":
+        return
     for file in weight_files(folder):
         tensors = load_file(file)
         for key, values in tensors.items():
@@ -109,7 +115,8 @@ def _restore_config(model: Model, path: Path) -> None:
     saved = without_kernels(json.loads(path.read_bytes()))
     if model.miniature:
         own = _own_fields(model)
-        saved |= {key: own[key] for key in ("use_cache", "dtype") if own.get(key) is not None}
+        kept = ("use_cache", "dtype", *(["pad_token_id"] if model.keeps_vocabulary else []))
+        saved |= {key: own[key] for key in kept if own.get(key) is not None}
     path.write_text(json.dumps(saved))
 
 

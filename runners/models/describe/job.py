@@ -78,7 +78,7 @@ def _parse(job: DescribeJob, fields: dict[str, Any]) -> PreTrainedConfig:
 
 def _first_working_miniature(job: DescribeJob, config: PreTrainedConfig, full: Traits) -> tuple[dict, Traits]:
     reasons = []
-    for fields in shrunk_configs(config, full, job.trust_remote_code):
+    for fields in shrunk_configs(config, full, job.trust_remote_code, job.keeps_vocabulary):
         try:
             small = describe(_parse(job, fields), job.trust_remote_code)
             require_faithful(small, full)

@@ -40,6 +40,7 @@ _LIMITS: dict[str, float] = {
     # A miniature's activations are about 1, so the real values would never be reached.
     r"\w*swiglu_limit\w*|clip_qkv|\w*soft_?cap(ping)?": 2.0,
 }
+_OF_THE_TOKENIZER = r"(unpadded_|output_)?vocab_size(_per_layer_input)?|\w+_token_id"
 # The config computes these from others, unless it is given them.
 _DERIVED = ("qk_head_dim", "attention_head_dim", "mamba_headdim", "quantization_config")
 # Positions then pass the original length. The rotations are counted over that length, so they shrink too.
@@ -47,12 +48,14 @@ _YARN = {"original_max_position_embeddings": WINDOW, "beta_fast": 0.5, "beta_slo
 
 
 def shrunk_configs(
-    config: PreTrainedConfig, traits: Traits, trust_remote_code: bool
+    config: PreTrainedConfig, traits: Traits, trust_remote_code: bool, keeps_vocabulary: bool = False
 ) -> Iterator[dict[str, Any]]:
     """The configs to try: a narrow one with the model's own head size, then one as wide as all its heads."""
     full = {name: value for name, value in plain_fields(config).items() if name not in _DERIVED}
     fields = _shrink_sizes(full | keep_layers(full, traits), traits)
     fields |= _experts(full, traits) | _linear_heads(full)
+    if keeps_vocabulary:
+        fields |= {name: value for name, value in full.items() if re.fullmatch(_OF_THE_TOKENIZER, name)}
     if "n_inner" in fields:
         fields["n_inner"] = MLP_SIZE  # if it is empty, it follows the hidden size
     if fields.get("rope_parameters"):

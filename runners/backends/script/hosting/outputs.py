@@ -1,9 +1,8 @@
 """Points a script's outputs at its scratch folder, so that it runs although it may write nowhere else."""
 
-import importlib.util
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +10,8 @@ import safetensors.torch
 import torch
 from transformers import TrainingArguments
 
+from runners.backends.script.hosting.imports import after_import
+from runners.backends.script.hosting.view import View
 from runners.backends.script.wrapping import around
 from runners.confinement.journal import Event
 from runners.confinement.places import caches, opened, real
@@ -27,40 +28,30 @@ _INPUT_WORDS = {"load", "resume", "init", "from", "input", "pretrained", "base",
 
 
 class Outputs:
-    def __init__(self, scratch: Path, confinement: Confinement) -> None:
-        self._scratch, self._confinement = real(scratch), confinement
+    def __init__(self, view: View, confinement: Confinement) -> None:
+        self._view, self._scratch, self._confinement = view, view.scratch, confinement
         self._allowed, self._caches = [self._scratch, *opened()], list(caches())
-
-    def in_arguments(self, words: list[str]) -> Iterator[str]:
-        """Takes `--name VALUE`, `--name=VALUE` and Hydra's `group.name=VALUE`."""
-        flag = ""
-        for word in words:
-            name, equals, value = word.partition("=")
-            if equals and _is_output(name):
-                yield f"{name}={self.moved(value, name)}"
-            elif _is_output(flag) and not word.startswith("-"):
-                yield self.moved(word, flag)
-            else:
-                yield word
-            flag = word if word.startswith("-") and not equals else ""
 
     def moved(self, given: str, name: str) -> str:
         """The new folder is empty, since a script would resume from the checkpoints in the real one."""
-        path = real(self._scratch / os.path.expanduser(given))
+        path = real(given)
+        if path != self._scratch and os.path.lexists(self._view.original(path)):
+            path = self._view.original(path)
         allowed = self._allowed + self._caches if "cache" in name.lower() else self._allowed
         is_stream = given.startswith("/dev/std") or (os.path.exists(path) and path.is_char_device())
         if is_stream or any(map(path.is_relative_to, allowed)):
             return given
+        path = self._view.original(path)
         self._confinement.journal.add(Event(kind="moved", path=str(path)))
-        return self._stand_in(path)
+        return self.stand_in(path)
 
     def as_written(self, word: str) -> str:
         """A word that names one of the script's outputs, with the path that this was moved to, if it was."""
         name, equals, given = word.rpartition("=")
-        ours = self._scratch / "outside" / real(self._scratch / os.path.expanduser(given)).relative_to("/")
-        return f"{name}{equals}{ours}" if os.path.exists(ours) else word
+        ours = self._scratch / "outside" / self._view.original(real(given)).relative_to("/")
+        return f"{name}{equals}{ours}" if os.path.exists(ours) and real(given) != self._scratch else word
 
-    def _stand_in(self, path: Path) -> str:
+    def stand_in(self, path: Path) -> str:
         ours = self._scratch / "outside" / path.relative_to("/")
         (ours if os.path.isdir(path) else ours.parent).mkdir(parents=True, exist_ok=True)
         return str(ours)
@@ -91,20 +82,23 @@ class Outputs:
             guard.check(file)
             original(tensors, file, *arguments, **options)
 
-        if importlib.util.find_spec("datasets"):
-            self._hook_datasets()
+        after_import("datasets")(self._hook_datasets)
 
-    def _hook_datasets(self) -> None:
-        import datasets
+    def _hook_datasets(self, datasets: Any) -> None:
+        # Its cache goes by a file's path, which in the scratch folder is a new one in each run.
+        @around("resolve_pattern", datasets.data_files)
+        def name_originals(original: Callable[..., list[str]], *arguments: Any, **options: Any) -> list[str]:
+            files = original(*arguments, **options)
+            return [str(self._view.original(Path(file))) if os.path.islink(file) else file for file in files]
 
         # `map` caches its result beside a dataset from `load_from_disk`. No public setting moves that file.
         @around("_get_cache_file_path", datasets.Dataset)
         def redirect_dataset_cache(original: Callable[..., str], *arguments: Any) -> str:
             file = original(*arguments)
-            return file if self._confinement.guard.places.allows(real(file)) else self._stand_in(real(file))
+            return file if self._confinement.guard.places.allows(real(file)) else self.stand_in(real(file))
 
 
-def _is_output(flag: str) -> bool:
+def is_output(flag: str) -> bool:
     words = re.findall(r"[a-z0-9]+", flag.lower())
     last = flag.lower().rpartition(".")[2].strip("-+").replace("-", "_")
     return _INPUT_WORDS.isdisjoint(words) and any(map(_OUTPUT.fullmatch, ("_".join(words), last)))

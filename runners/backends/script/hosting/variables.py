@@ -2,9 +2,12 @@
 
 import os
 import traceback
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch.distributed as dist
+
+from runners.cell import Backend
 
 _OF_ONE_RANK = {
     "RANK": "0",
@@ -16,6 +19,13 @@ _OF_ONE_RANK = {
     "MASTER_ADDR": "127.0.0.1",
     "MASTER_PORT": "29500",
 }
+_OF_THE_RANK = (
+    "CUDA_VISIBLE_DEVICES",
+    "GLOO_SOCKET_IFNAME",
+    "NCCL_SOCKET_IFNAME",
+    "DS_ACCELERATOR",
+    "TMPDIR",
+)
 
 
 def set_as_torchrun() -> None:
@@ -23,6 +33,22 @@ def set_as_torchrun() -> None:
     os.environ.setdefault("LOCAL_WORLD_SIZE", os.environ.get("WORLD_SIZE", "1"))
     for name, value in _OF_ONE_RANK.items():
         os.environ.setdefault(name, value)
+
+
+def of_torchrun() -> dict[str, str]:
+    """Those that a plain process lacks."""
+    return dict(_OF_ONE_RANK)
+
+
+def kept_variables(backend: Backend) -> dict[str, str]:
+    """What no program of a command may change: its rank's place and devices, and that trackers are off."""
+    names = [*_OF_THE_RANK, *(name for name in backend.env if name not in ("PATH", "PYTHONPATH"))]
+    return {name: os.environ[name] for name in (*names, *_OF_ONE_RANK) if name in os.environ}
+
+
+def without_a_launchers(env: Mapping[str, str]) -> dict[str, str]:
+    """A job script sets these for its cluster, where its program goes through a launcher."""
+    return {name: value for name, value in env.items() if name not in ("GROUP_RANK", "WORLD_SIZE", "RANK")}
 
 
 def set_as_by_hand() -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from megatron.core.pipeline_parallel import schedules
 from torch import Tensor
 
 from runners.backends.megatron import internals
 from runners.backends.megatron.cpu import redirect_cuda_to_cpu
+from runners.backends.script.hosting.as_on_gpus import treat_cpus_as_gpus
 from runners.backends.script.megatron.calls import MegatronAdapter
 from runners.backends.script.megatron.steps import watch_optimizers
 from runners.backends.script.recording.recorder import Recorder
@@ -31,8 +31,7 @@ def _treat_cpus_as_gpus(num_ranks: int) -> None:
     redirect_cuda_to_cpu()
     internals.define_missing_router_gemm()
     internals.recompute_norms_without_fp8()
-    torch.cuda.set_device = lambda device: None
-    torch.cuda.device_count = lambda: num_ranks
+    treat_cpus_as_gpus(num_ranks)
 
 
 def _watch_freed_losses(recorder: Recorder) -> None:

@@ -10,6 +10,7 @@ import safetensors.torch
 from transformers import modeling_utils
 
 from runners.backends.script.wrapping import around
+from runners.declared.commands import VIEW
 from runners.jobs.specs import ScriptJob
 from runners.models.checkpoint.source import open_source
 from runners.observe.pieces import Piece
@@ -24,7 +25,7 @@ class Origin:
         @around("safe_open", safetensors, safetensors.torch, modeling_utils)
         def see_opening(original: Callable[..., Any], filename: Any, *rest: Any, **more: Any) -> Any:
             path = Path(os.path.abspath(filename))
-            is_given = path.is_relative_to(job.folder) and not path.is_relative_to(job.folder / "scratch")
+            is_given = path.is_relative_to(job.folder) and not path.is_relative_to(job.folder / VIEW)
             self._has_opened |= is_given and path.suffix == ".safetensors"
             return original(filename, *rest, **more)
 

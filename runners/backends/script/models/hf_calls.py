@@ -38,8 +38,8 @@ class HfAdapter:
             None  # the ids that were last looked up, and their rows
         )
         watch.wanted = (
-            f"It must load {{model}}, which is a {self._traits.model_type}, with transformers and in the "
-            "process that it is started in. If it has a model class of its own, give model=own"
+            f"It must load a checkpoint with transformers, for which it gets a {self._traits.model_type}. "
+            "If it has a model class of its own, give model=own"
         )
 
         @around("post_init", PreTrainedModel)

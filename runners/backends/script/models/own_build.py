@@ -7,9 +7,11 @@ from typing import Any
 import torch.distributed as dist
 from torch import nn
 
+from runners.backends.script.hosting.host import Host
 from runners.backends.script.models.roots import find_root
 from runners.backends.script.passes.rows import argument_names
 from runners.backends.script.passes.watch import PassWatch, as_hook
+from runners.declared.runs import SURVEY
 from runners.errors import summarize
 from runners.jobs.outputs import OWN_MODEL, OWN_TRAITS
 from runners.jobs.specs import ScriptJob
@@ -23,10 +25,14 @@ class Described(CannotFollow):
     """Stops the script, as anything does that it need not go on with."""
 
 
-def describe_at_first_call(job: ScriptJob, watch: PassWatch) -> None:
+def describe_at_first_call(host: Host, watch: PassWatch) -> None:
+    job = host.job
+
     def on_root(model: nn.Module, outermost: nn.Module) -> None:
         def on_call(_model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
             hook.remove()
+            if job.run == SURVEY:
+                raise Described("a run that only finds its model")
             watch.enters(model)
             call = Call.of(argument_names(model), arguments, options)
             _describe(job, Snapshot(model, call, dist.is_initialized()), outermost)

@@ -18,7 +18,7 @@ from runners.backends.script.wrapping import around
 from runners.layout import Layout
 from runners.recipe import CannotFollow
 
-_DIMENSION = re.compile(r"cp|sp|context.*|seq.*|ulysses|ring")
+CONTEXT_DIMENSION = re.compile(r"cp|sp|context.*|seq.*|ulysses|ring")
 _BY_POSITION = ("input_ids", "position_ids", "attention_mask")
 
 
@@ -80,7 +80,7 @@ class ContextParts:
         if self._layout.cp == self._layout.num_ranks:
             return list(range(self._layout.cp))
         for mesh in self._meshes:
-            for name in filter(_DIMENSION.fullmatch, mesh.mesh_dim_names or ()):
+            for name in filter(CONTEXT_DIMENSION.fullmatch, mesh.mesh_dim_names or ()):
                 if len(peers := dist.get_process_group_ranks(mesh.get_group(name))) == self._layout.cp:
                     return peers
         raise CannotFollow(

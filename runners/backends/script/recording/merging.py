@@ -2,30 +2,16 @@
 
 import ast
 import sys
-from importlib.util import find_spec
 from pathlib import Path
-
-from runners.declared.commands import Script
 
 _MERGES = {"merge_and_unload", "merge_adapter"}
 
 
-def calls_merge(script: Script) -> bool:
+def calls_merge(program: Path) -> bool:
     """Whether its file, or one beside it that it has imported, names one of peft's merges."""
-    program = _program_file(script)
     imported = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
     files = {Path(file).resolve() for file in imported if isinstance(file, str) and file.endswith(".py")}
     return any(_names_merge(file) for file in {program, *files} if file.parent == program.parent)
-
-
-def _program_file(script: Script) -> Path:
-    if not script.is_module:
-        return Path(script.program).resolve()
-    spec = find_spec(script.program)
-    if spec and spec.submodule_search_locations is not None:
-        spec = find_spec(f"{script.program}.__main__")
-    assert spec and spec.origin, "it is running"
-    return Path(spec.origin).resolve()
 
 
 def _names_merge(file: Path) -> bool:

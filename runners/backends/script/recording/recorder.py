@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from runners.backends.rank.rates import RaisedRates
 from runners.backends.script.adapter import TrainedModel
+from runners.backends.script.hosting.host import Host
 from runners.backends.script.models.adapters import watch_models
 from runners.backends.script.passes.watch import Pass, PassWatch
 from runners.backends.script.recording.chooser import ModelChooser
@@ -18,7 +19,6 @@ from runners.backends.script.steps.stepping import Clipping, Stepper
 from runners.backends.script.wrapping import ours
 from runners.declared import phases
 from runners.errors import UsageError
-from runners.jobs.specs import ScriptJob
 from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 from runners.trace.loss_record import LossRecord
@@ -32,15 +32,16 @@ _MAX_RECORDED_BYTES = 2 << 30  # of all ranks' activations; the reference needs 
 
 
 class Recorder:
-    def __init__(self, job: ScriptJob, rank: int, on_step: Callable[[], None]) -> None:
+    def __init__(self, host: Host, on_step: Callable[[], None]) -> None:
         """`on_step` is called after each step is recorded."""
-        self._job = job
+        self._host = host
+        self._job = job = host.job
         self._cell = job.cell
         self._on_step = on_step
         self.watch = PassWatch(self._before_pass, job.keeps_noise)
         self.loss = StepLoss(job.cell, self.watch)
-        watch_models(job, self.watch, self.loss.may_reveal_adapters)
-        self.trace = TraceWriter(job.folder, rank, RankTrace(layout=job.cell.layout))
+        watch_models(host, self.watch, self.loss.may_reveal_adapters)
+        self.trace = TraceWriter(job.folder, host.rank, RankTrace(layout=job.cell.layout))
         self._rates = RaisedRates(job.cell.recipe)
         self._skipped_scales: list[float] = []
         self._num_dropped_nan_passes = self._num_dropped_batches = 0
@@ -71,30 +72,42 @@ class Recorder:
         self._require_room(num_positions + sum(forward.inputs.ids.numel() for forward in self.watch.passes))
         return {*_OF_A_STEP, *self._cell.recorded.get(phases.FORWARD, ())}
 
-    def _require_room(self, num_tokens: int) -> None:
+    @property
+    def _most_tokens(self) -> int:
         traits, num_ranks = self._cell.model.traits, self._cell.layout.num_ranks
         each_token = 4 * (traits.vocab_size + 2 * traits.num_layers * traits.hidden_size)
-        if num_tokens > (most := _MAX_RECORDED_BYTES // (each_token * num_ranks)):
+        return _MAX_RECORDED_BYTES // (each_token * num_ranks)
+
+    def _require_room(self, num_tokens: int) -> None:
+        if num_tokens > self._most_tokens:
+            hint = "" if self._cell.model.miniature else ", or add miniature=true"
             raise UsageError(
-                f"A step of the script has over {most:,} tokens on a rank, which is too many to replay. "
-                "Give it a smaller batch or length, or add miniature=true."
+                f"A step of the script has over {self._most_tokens:,} tokens on a rank, which is too many to "
+                f"replay. Give it a smaller batch or length{hint}."
             )
 
-    @ours
-    def before_update(self, stepper: Stepper) -> bool:
+    def _passes_to_judge(self, stepper: Stepper) -> list[Pass]:
+        """Empty if this optimizer steps no model, or another one."""
         if not (passes := self._open.passes if self._open else self._chooser.passes_for(stepper)):
-            return False
+            return []
         self.model = self.model or passes[0].adapter.open(passes[0].model)
         if self._chooser.is_of_a_critic(stepper, self.model):
-            return False
+            return []
         self.stepper = stepper
         if self._counting:  # an optimizer such as Muon has products of its own
             self._counting.close()
+        return passes
+
+    @ours
+    def before_update(self, stepper: Stepper) -> bool:
+        if not (passes := self._passes_to_judge(stepper)):
+            return False
+        assert self.model
         if not self._open:
             self._open = OpenStep(self._cell, len(self.trace.record.steps), self.model, stepper, passes)
         self._open.before_update(stepper, self._rates)
         if not self.trace.record.model:
-            record_start(self._job, self.trace, self.model, stepper, passes[0].autocasts)
+            record_start(self._host, self.trace, self.model, stepper, passes[0].autocasts)
         return True
 
     @ours
@@ -149,8 +162,8 @@ class Recorder:
     def _record_end(self, model: TrainedModel, stepper: Stepper) -> None:
         weights, masters = model.weights(stepper), model.masters(stepper)
         self.trace.save_pieces(phases.TRAINED, {Kind.WEIGHT: weights, Kind.MASTER: masters})
-        script = self._cell.backend.script
-        if script and calls_merge(script) and (merged := model.merged(stepper)):
+        program = self._host.program_file
+        if program and calls_merge(program) and (merged := model.merged(stepper)):
             self.trace.save_pieces(phases.MERGED, {Kind.WEIGHT: merged})
 
     def _describe_step(self, step: OpenStep, loss: LossRecord, update: UpdateRecord) -> RankStep:

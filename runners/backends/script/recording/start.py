@@ -7,6 +7,7 @@ from torch import Tensor
 
 from runners.backends.rank.weight_diffs import mismatches
 from runners.backends.script.adapter import TrainedModel
+from runners.backends.script.hosting.host import Host
 from runners.backends.script.steps.stepping import Stepper
 from runners.cell import Cell
 from runners.declared import phases
@@ -21,9 +22,13 @@ from runners.trace.writer import TraceWriter
 
 
 def record_start(
-    job: ScriptJob, trace: TraceWriter, model: TrainedModel, stepper: Stepper, autocasts: bool
+    host: Host, trace: TraceWriter, model: TrainedModel, stepper: Stepper, autocasts: bool
 ) -> None:
+    job = host.job
     planned, held = job.cell, model.describe(stepper, autocasts)
+    if host.starts_from_scratch:
+        described = planned.model.traits.parameters
+        held = held.but(drawn=tuple(dict.fromkeys((*held.drawn, *described.shapes, *described.buffers))))
     given = planned.model.traits.parameters.with_role(Role.ADAPTER)
     if given and set(given) != held.adapter_shapes.keys():
         raise UsageError(

@@ -10,10 +10,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.module_tracker import ModuleTracker
 
+from runners.backends.script.hosting.host import Host
 from runners.backends.script.recording.recorder import Recorder
 from runners.backends.script.recording.with_dropout.checksums import checksum, dropouts_generator
 from runners.backends.script.wrapping import around
-from runners.jobs.specs import ScriptJob
 from runners.models.hf.wrapped_names import unwrapped
 from runners.observe.pieces import Kind
 from runners.trace.mask_record import MaskRecord, mask_file
@@ -40,8 +40,8 @@ def on_recomputation(callback: Callable[[], None]) -> None:
 class MaskRecorder(Recorder):
     """A mask follows from the generator's state, so states are compared, which no kernel rounds."""
 
-    def __init__(self, job: ScriptJob, rank: int, on_step: Callable[[], None]) -> None:
-        super().__init__(job, rank, self._save_first)
+    def __init__(self, host: Host, on_step: Callable[[], None]) -> None:
+        super().__init__(host, self._save_first)
         self._then = on_step
         self._draws: _Draws | None = None
         # By the operator and its shapes, and then by the state that it drew from: the modules that called it.

@@ -10,21 +10,21 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
+from runners.backends.script.hosting.host import Host
 from runners.backends.script.passes.watch import local
 from runners.backends.script.recording.recorder import Recorder
 from runners.backends.script.recording.with_dropout.checksums import by_name, checksum, dropouts_generator
 from runners.backends.script.steps.stepping import Stepper
 from runners.backends.script.wrapping import around, ours
 from runners.declared.runs import INTERRUPTED, UNBROKEN
-from runners.jobs.specs import ScriptJob
 from runners.observe.pieces import Kind
 from runners.recipe import STEPS_AFTER_RELOAD
 from runners.trace.resume_record import ResumeRecord, StartOfStep, resume_file, saved_models
 
 
 class ResumeRecorder(Recorder):
-    def __init__(self, job: ScriptJob, rank: int, on_step: Callable[[], None]) -> None:
-        super().__init__(job, rank, on_step)
+    def __init__(self, host: Host, on_step: Callable[[], None]) -> None:
+        super().__init__(host, on_step)
         self._random_states: dict[int, int] = {}  # before each pass of this step, by its number
         self._starts: dict[int, StartOfStep] = {}  # by the number of the step
         self._pending_saves: list[Any] = []

@@ -1,11 +1,11 @@
 from types import SimpleNamespace
 
 import pytest
+from runners.backends.script.hosting.launch import _with_found_paths
 from transformers import AutoTokenizer
 
 from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
-from runners.backends.script.hosting.launch import _with_found_paths
 from runners.backends.script.hosting.outputs import Outputs
 from runners.confinement import process
 from runners.confinement.journal import Journal

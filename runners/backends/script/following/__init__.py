@@ -1,0 +1,1 @@
+"""Follows a command through its launchers and subprocesses, so that its training runs in this process."""

@@ -1,0 +1,1 @@
+"""What each training framework needs in a test: a module for each, with a function `prepare(stack)`."""
