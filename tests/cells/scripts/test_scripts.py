@@ -82,4 +82,4 @@ def test_the_report_says_what_was_changed_or_followed(run):
 
 def test_a_script_starts_in_a_scratch_folder(run):
     log = run.out / "cells" / run.result(backend="habits")["id"] / "rank0.log"
-    assert re.search(r"started in \S+/work/ranks/scratch$", log.read_text(), re.MULTILINE)
+    assert re.search(r"started in \S+/work/ranks/view/\S+$", log.read_text(), re.MULTILINE)

@@ -1,14 +1,11 @@
 from types import SimpleNamespace
 
 import pytest
-from runners.backends.script.hosting.launch import _with_found_paths
 from transformers import AutoTokenizer
 
 from matrix.config.backend.backend_file import load_backend
 from matrix.config.catalog import Catalog
-from runners.backends.script.hosting.outputs import Outputs
 from runners.confinement import process
-from runners.confinement.journal import Journal
 from runners.confinement.places import Places
 from runners.errors import UsageError
 from runners.models.checkpoint.model_folder import make_model_folder
@@ -43,7 +40,10 @@ def test_a_command_line_is_read_however_it_is_written(load, tmp_path, line):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("script: torchrun --nproc-per-node 2 train.py", "launches the ranks itself"),
+        ("script: srun torchrun --nproc-per-node 2 train.py", "leave out srun"),
+        ("script: SEED=1 python train.py", "Variables go in `env`"),
+        ("script: train.py\nfolder: absent", "absent is not a folder"),
+        ("extends: hf\nfit: true", "`fit` cuts"),
         ("script: trian.py", "trian.py is not a file"),
         ("script: train.py {modle}", "Did you mean 'model'"),
         ("script: train.py 'open", "No closing quotation"),
@@ -57,48 +57,6 @@ def test_a_command_line_is_read_however_it_is_written(load, tmp_path, line):
 def test_a_mistake_in_the_file_is_named(load, text, message):
     with pytest.raises(UsageError, match=message):
         load(text)
-
-
-def test_inputs_are_found_in_the_config_folder_and_outputs_are_not(write, tmp_path):
-    write("data/train.jsonl", "")
-    write("out/model.safetensors", "")
-    words = [
-        "--data",
-        "data",
-        "--config=data/train.jsonl",
-        "--output_dir",
-        "out",
-        "--save-path=out",
-        "--lr",
-        "1",
-    ]
-    found = ["--data", f"{tmp_path}/data", f"--config={tmp_path}/data/train.jsonl", *words[3:]]
-    assert _with_found_paths(words, tmp_path) == found
-
-
-@pytest.mark.parametrize(
-    ("line", "expected"),
-    [
-        ("--output_dir /real/run --lr 1", "--output_dir MOVED/real/run --lr 1"),
-        ("--save=/real/run --log-file /real/log", "--save=MOVED/real/run --log-file MOVED/real/log"),
-        ("run.output_dir=/a ++job.dump_folder=/b", "run.output_dir=MOVED/a ++job.dump_folder=MOVED/b"),
-        ("--checkpoint-dir /real --cache_dir /real", "--checkpoint-dir MOVED/real --cache_dir MOVED/real"),
-        ("--out ~/run", "--out MOVED/home/run"),
-        ("--output_dir /cache/run --cache_dir /cache", "--output_dir MOVED/cache/run --cache_dir /cache"),
-        ("--output_dir out --save SCRATCH --log /dev/null --out /opened/file", None),
-        ("--data /real --checkpoint /real --load_checkpoint_dir /real --held_out_dir /real /real", None),
-        ("--overwrite_output_dir --data /real", None),
-    ],
-)
-def test_outputs_outside_the_scratch_folder_are_moved_into_it(tmp_path, monkeypatch, line, expected):
-    for name, value in {"HOME": "/home", "HF_HUB_CACHE": "/cache", "MATRIX_WRITABLE": "/opened"}.items():
-        monkeypatch.setenv(name, value)
-
-    def words(text):
-        return text.replace("MOVED", "SCRATCH/outside").replace("SCRATCH", str(tmp_path)).split()
-
-    outputs = Outputs(tmp_path, SimpleNamespace(journal=Journal(tmp_path, 0)))
-    assert list(outputs.in_arguments(words(line))) == words(expected or line)
 
 
 @pytest.mark.parametrize("is_exposed", [False, True])
