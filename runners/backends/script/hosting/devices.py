@@ -44,5 +44,6 @@ def treat_cpus_as_devices() -> None:
             state.fsdp_plugin = plugin
             state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
 
-    transformers.training_args.is_torch_bf16_gpu_available = lambda: True
+    for module in (transformers.training_args, transformers.utils):  # frameworks ask the second
+        module.is_torch_bf16_gpu_available = lambda: True  # type: ignore[attr-defined]
     os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")

@@ -1,0 +1,14 @@
+model_name_or_path: Qwen/Qwen2.5-0.5B-Instruct
+stage: sft
+do_train: true
+finetuning_type: full
+dataset: sums
+template: chatml
+cutoff_len: 192
+output_dir: saves/sft
+report_to: none
+per_device_train_batch_size: 2
+gradient_accumulation_steps: 2
+learning_rate: 1.0e-3
+lr_scheduler_type: cosine
+num_train_epochs: 8

@@ -1,0 +1,38 @@
+"""LLaMA-Factory: no torchaudio is needed for text, and a miniature takes no weights from another hub."""
+
+import importlib.util
+import sys
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+from transformers.utils import is_torchaudio_available
+
+from runners.backends.script.hosting.imports import after_import, before_import
+from runners.backends.script.stacks.stack import Stack
+from runners.backends.script.wrapping import around
+
+_IMPORTS_AUDIO = "llamafactory.data.mm_plugin"
+
+
+def prepare(stack: Stack) -> None:
+    if not importlib.util.find_spec("torchaudio"):
+        _do_without_torchaudio()
+
+    @after_import("llamafactory.model.loader")
+    def skip_other_hubs(loader: Any) -> None:
+        @around("try_download_model_from_other_hub", loader)
+        def keep_name(original: Callable[..., str], arguments: Any) -> str:
+            name = arguments.model_name_or_path
+            is_replaced = stack.checkpoints.folder_for(name, with_weights=False)
+            return name if is_replaced else original(arguments)
+
+
+def _do_without_torchaudio() -> None:
+    """One module imports it, and calls it only for audio. PyPI's does not load beside torch for a CPU."""
+    is_torchaudio_available()  # transformers keeps this answer, and so is not misled
+    before_import(_IMPORTS_AUDIO, lambda: sys.modules.update(torchaudio=ModuleType("torchaudio")))
+
+    @after_import(_IMPORTS_AUDIO)
+    def hide_from_others(_plugin: Any) -> None:
+        del sys.modules["torchaudio"]
