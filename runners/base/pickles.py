@@ -4,7 +4,7 @@ import io
 import pickle
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -25,18 +25,22 @@ def dumps(value: object, reduce: Callable[[Any], Any] = lambda _: NotImplemented
             return super().reducer_override(part) if reduced is NotImplemented else reduced
 
     # Importing the script's modules again would run them again, and their globals may have been set since.
-    for module in filter(_is_users_own, list(sys.modules.values())):
+    for module in filter(_is_users_module, list(sys.modules.values())):
         cloudpickle.register_pickle_by_value(module)
     buffer = io.BytesIO()
     Pickler(buffer).dump(value)
     return buffer.getvalue()
 
 
-def _is_users_own(module: object) -> bool:
-    if type(module) is not ModuleType or module.__name__.partition(".")[0] == "runners":
-        return False
-    file = vars(module).get("__file__")
-    if not isinstance(file, str) or not file.endswith(".py") or module.__name__ not in sys.modules:
+def _is_users_module(module: object) -> bool:
+    return type(module) is ModuleType and module.__name__ in sys.modules and is_users_own(vars(module))
+
+
+def is_users_own(names: Mapping[str, Any]) -> bool:
+    """Whether a module with these globals is neither installed nor ours."""
+    file = names.get("__file__")
+    if not isinstance(file, str) or not file.endswith(".py"):
         return False
     path = Path(file)
-    return not (any(map(path.is_relative_to, _INSTALLED)) or _PACKAGE_FOLDERS.intersection(path.parts))
+    is_installed = any(map(path.is_relative_to, _INSTALLED)) or _PACKAGE_FOLDERS.intersection(path.parts)
+    return not is_installed and names.get("__name__", "").partition(".")[0] != "runners"

@@ -23,7 +23,7 @@ def redirect_torch_cuda() -> None:
         torch.get_rng_state()
     )
     for name in ("Stream", "Event", "stream", "current_stream", "default_stream"):
-        setattr(torch.cuda, name, _NoStream)
+        setattr(torch.cuda, name, NoStream)
     torch.cuda.synchronize = lambda *_args, **_kwargs: None
     torch.cuda.is_current_stream_capturing = lambda: False
 
@@ -37,32 +37,34 @@ def _redirect_devices() -> None:
     with torch.device("meta"):
         torch.empty(0)
     for name in _FACTORIES:
-        setattr(torch, name, _with_cpu_keyword(getattr(torch, name)))
-    torch.Tensor.new_empty = _with_cpu_keyword(torch.Tensor.new_empty)
-    move = _with_cpu_keyword(torch.Tensor.to)
+        setattr(torch, name, with_cpu_keyword(getattr(torch, name)))
+    torch.Tensor.new_empty = with_cpu_keyword(torch.Tensor.new_empty)
+    move = with_cpu_keyword(torch.Tensor.to)
 
     def to(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        return move(tensor, *map(_as_cpu, args[:1]), *args[1:], **kwargs)
+        return move(tensor, *map(as_cpu, args[:1]), *args[1:], **kwargs)
 
     torch.Tensor.to = to
 
 
-def _with_cpu_keyword(function: Callable[..., Any]) -> Callable[..., Any]:
+def with_cpu_keyword(function: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(function)
     def redirected(*args: Any, **kwargs: Any) -> Any:
         if "device" in kwargs:
-            kwargs["device"] = _as_cpu(kwargs["device"])
+            kwargs["device"] = as_cpu(kwargs["device"])
+        if kwargs.get("pin_memory"):
+            kwargs["pin_memory"] = False
         return function(*args, **kwargs)
 
     return redirected
 
 
-def _as_cpu(device: Any) -> Any:
+def as_cpu(device: Any) -> Any:
     names_cuda = isinstance(device, str | torch.device) and str(device).startswith("cuda")
     return "cpu" if names_cuda or type(device) is int else device
 
 
-class _NoStream:
+class NoStream:
     """A no-op stand-in for CUDA streams and events. CPU work is synchronous, so there is nothing to await."""
 
     def __init__(self, *_args: Any, **_kwargs: Any) -> None:
@@ -78,3 +80,9 @@ class _NoStream:
         return self
 
     record = record_event = synchronize = wait = wait_event = wait_stream = _proceed
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, _end: Self) -> float:
+        return 1.0  # scripts divide by it

@@ -30,6 +30,7 @@ class Snapshot:
     model: nn.Module
     call: Call
     is_distributed: bool  # it may call collectives, on groups of one rank
+    redirections: tuple[Callable[[], None], ...] = ()  # of devices, which its code needs in any process
 
     def save(self, file: Path, outermost: nn.Module) -> None:
         """`outermost` is the model inside all of its wrappers."""
@@ -41,6 +42,8 @@ class Snapshot:
     def load(file: Path) -> "Snapshot":
         with without_recomputation():  # for code that has imported the function by its name
             snapshot = pickles.loads(file.read_bytes())
+        for redirect in snapshot.redirections:
+            redirect()
         if snapshot.is_distributed:
             _world()
         return snapshot

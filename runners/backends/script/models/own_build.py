@@ -2,11 +2,13 @@
 
 import traceback
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 
+from runners.backends.script.hosting.as_on_gpus import is_redirected, treat_cpus_as_gpus
 from runners.backends.script.hosting.host import Host
 from runners.backends.script.models.roots import find_root
 from runners.backends.script.passes.rows import argument_names
@@ -35,7 +37,8 @@ def describe_at_first_call(host: Host, watch: PassWatch) -> None:
                 raise Described("a run that only finds its model")
             watch.enters(model)
             call = Call.of(argument_names(model), arguments, options)
-            _describe(job, Snapshot(model, call, dist.is_initialized()), outermost)
+            redirections = (partial(treat_cpus_as_gpus, 1),) if is_redirected() else ()
+            _describe(job, Snapshot(model, call, dist.is_initialized(), redirections), outermost)
             raise Described("a run that only builds its model")
 
         watch.has_model = True
