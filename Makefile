@@ -98,6 +98,8 @@ define BUILD_STACK
 	$(1) -c 'import site; print("import site", *(f"site.addsitedir({p!r})" for p in site.getsitepackages()), sep="; ")' \
 	  > "$$($(@D)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/below.pth"
 	cd $(<D) && $(abspath $(@D))/bin/python -m pip install -q --no-deps -r $(<F)
+	printf '#!%s\nfrom torch.distributed.run import main\n\nmain()\n' $(abspath $(@D))/bin/python > $(@D)/bin/torchrun
+	chmod +x $(@D)/bin/torchrun
 	touch $@
 endef
 

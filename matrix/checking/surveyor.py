@@ -11,6 +11,7 @@ from runners.execute.stages.survey import Aim, Surveyed
 from runners.jobs.survey import Survey
 
 _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
+_PRELOADS = SLOW_IMPORTS | {"megatron": "runners.backends.script.megatron.hooks"}
 _MAX_TRIES = 5  # of one search. Each try that does not end it has learnt something
 # A length is cut last, since that can leave a row with no label, and a short one first, since it is quick.
 _CUTS = (Fit(length=128), Fit(rows=1, length=512), Fit(rows=1), Fit(rows=1, microbatches=1))
@@ -101,7 +102,7 @@ def _with_findings(draft: Draft, survey: Survey) -> Draft:
     layout, fewest = survey.layout or draft.layout, survey.asked.fewest()
     if fewest.num_ranks > layout.num_ranks or (survey.asked.fixed and fewest.num_ranks < layout.num_ranks):
         layout = fewest
-    slow = tuple(module for package, module in SLOW_IMPORTS.items() if package in survey.imported)
+    slow = tuple(module for package, module in _PRELOADS.items() if package in survey.imported)
     return replace(
         draft,
         command=command,

@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face Hub, before any cell starts."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -35,6 +36,7 @@ def fetch(
     return folder
 
 
+@functools.cache  # a check plans several times
 def fetch_tokenizer(repo: str, commit: str) -> None:
     from huggingface_hub import snapshot_download
 

@@ -30,6 +30,7 @@ class Settings:
     def __init__(self, host: Host) -> None:
         self._host, self._rules = host, Rules(host)
         self._changes: dict[str, str] = {}
+        self.had_half_switch = False  # the command computes in 16 bits, and in fp32 only for this cell
 
     @property
     def notes(self) -> list[str]:
@@ -52,6 +53,8 @@ class Settings:
             has_value = following and following[0] == name and following[2] and not following[1]
             if has_value or not (self._host.asks_for_fp32 and is_half_switch(_plain(name))):
                 fitted.append(word)
+            else:
+                self.had_half_switch = True
         return fitted
 
     def in_object(self, settings: Any, section: str = "") -> bool:

@@ -34,7 +34,7 @@ _MAX_RECORDED_BYTES = 2 << 30  # of all ranks' activations; the reference needs 
 class Recorder:
     def __init__(self, host: Host, on_step: Callable[[], None]) -> None:
         """`on_step` is called after each step is recorded."""
-        self._host = host
+        self.host = host
         self._job = job = host.job
         self._cell = job.cell
         self._on_step = on_step
@@ -107,7 +107,7 @@ class Recorder:
             self._open = OpenStep(self._cell, len(self.trace.record.steps), self.model, stepper, passes)
         self._open.before_update(stepper, self._rates)
         if not self.trace.record.model:
-            record_start(self._host, self.trace, self.model, stepper, passes[0].autocasts)
+            record_start(self.host, self.trace, self.model, stepper, passes[0].autocasts)
         return True
 
     @ours
@@ -162,7 +162,7 @@ class Recorder:
     def _record_end(self, model: TrainedModel, stepper: Stepper) -> None:
         weights, masters = model.weights(stepper), model.masters(stepper)
         self.trace.save_pieces(phases.TRAINED, {Kind.WEIGHT: weights, Kind.MASTER: masters})
-        program = self._host.program_file
+        program = self.host.program_file
         if program and calls_merge(program) and (merged := model.merged(stepper)):
             self.trace.save_pieces(phases.MERGED, {Kind.WEIGHT: merged})
 

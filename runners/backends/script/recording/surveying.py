@@ -33,16 +33,16 @@ class SurveyRecorder(Recorder):
     def _before_pass(self, num_positions: int) -> Collection[Kind]:
         super()._before_pass(num_positions)
         layout, claimed = self._layout(), self._cell.layout
-        self._host.record(layout=layout)
+        self.host.record(layout=layout)
         if (layout.dp, layout.pp, layout.cp) != (claimed.dp, claimed.pp, claimed.cp):
             raise CannotFollow("a run whose layout is to be found first")
         return ()
 
     def _require_room(self, num_tokens: int) -> None:
         if num_tokens > min(self._most_tokens, self._job.most_tokens or num_tokens):
-            self._host.record(is_too_large=True)
+            self.host.record(is_too_large=True)
         super()._require_room(num_tokens)
-        if self._host.survey.is_too_large:
+        if self.host.survey.is_too_large:
             raise CannotFollow("a run whose step is to be cut first")
 
     @ours
@@ -50,7 +50,7 @@ class SurveyRecorder(Recorder):
         if not (passes := self._passes_to_judge(stepper)):
             return False
         assert self.model
-        host, layout = self._host, self._layout()
+        host, layout = self.host, self._layout()
         held = self.model.describe(stepper, passes[0].autocasts)
         work = Work.read(work_file(self._job.folder, FIRST_STEP, host.rank))
         counts = Counter(work.multiplications or work.like_head)
@@ -66,8 +66,8 @@ class SurveyRecorder(Recorder):
         raise RaisedInHook(CannotFollow("a run that is only surveyed"))
 
     def _layout(self) -> Layout:
-        splits = Layout.model_validate(self._host.splits)
-        return splits.but(dp=max(1, self._host.num_ranks // splits.num_ranks))
+        splits = Layout.model_validate(self.host.splits)
+        return splits.but(dp=max(1, self.host.num_ranks // splits.num_ranks))
 
 
 def _has_unlabelled_row(forward: Pass) -> bool:
