@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask
 from torch.utils._pytree import tree_flatten_with_path, tree_leaves, tree_map, tree_unflatten
 
+from runners.models.own.flex import causal_block_mask, dense_mask
 from runners.recipe import CannotFollow
 
 _ROLES = {
@@ -27,10 +29,13 @@ class Slot:
     role: str
     example: Tensor
     marks_padding: bool = False  # a mask that is true where there is no token
+    is_in_blocks: bool = False  # FlexAttention's mask, of which `example` is the dense form
 
-    def for_tokens(self, ids: Tensor) -> Tensor:
+    def for_tokens(self, ids: Tensor) -> Tensor | BlockMask:
         """Its value for rows that are one document each, with no padding."""
         like, length = self.example, ids.shape[1]
+        if self.is_in_blocks:
+            return causal_block_mask(length, ids.device)
         if self.role in ("input_ids", "labels"):
             return ids.to(like.dtype)  # the model's own loss is not used, so any labels serve
         if self.role == "position_ids":
@@ -56,8 +61,8 @@ class Call:
     @classmethod
     def of(cls, names: Sequence[str], arguments: tuple[Any, ...], options: Mapping[str, Any]) -> "Call":
         """`names` are those of the positional arguments."""
-        given = tree_map(_as_dict, (arguments, dict(options)))
-        leaves, structure = tree_flatten_with_path(given)
+        given = tree_map(_as_dict, (arguments, dict(options)), is_leaf=_is_block_mask)
+        leaves, structure = tree_flatten_with_path(given, is_leaf=_is_block_mask)
         named = [(_name(path, names), value) for path, value in leaves]
         tokens = [value for name, value in named if _is_tokens(value) and not _role(name)]
         if not tokens:
@@ -104,6 +109,10 @@ def _is_tokens(value: Any) -> bool:
     return isinstance(value, Tensor) and value.ndim == 2 and value.dtype in (torch.int32, torch.int64)
 
 
+def _is_block_mask(value: Any) -> bool:
+    return isinstance(value, BlockMask)
+
+
 def _as_dict(value: Any) -> Any:
     """A tokenizer's batch is a mapping that torch does not look into."""
     return dict(value) if isinstance(value, Mapping) else value
@@ -123,6 +132,8 @@ def _slot(name: str, value: Any, ids: Tensor) -> Any:
         return Slot("input_ids", ids)
     if value is None or isinstance(value, bool | int | float | str | torch.dtype):
         return value
+    if _is_block_mask(value) and value.shape[1:] == (1, ids.shape[1], ids.shape[1]):
+        return Slot("square_mask", dense_mask(value, len(ids)), is_in_blocks=True)
     if isinstance(value, Tensor):
         role, length = _role(name), ids.shape[1]
         if not value.ndim:

@@ -32,6 +32,8 @@ def describe_own(snapshot: Snapshot) -> Traits:
     outside = [name for name in outputs if not name.startswith(f"{blocks}.") and name]
     num_tokens = len(modules[embedding].weight)
     heads = [name for name in outside if getattr(modules[name], "out_features", 0) >= num_tokens]
+    if late_head := _late_head(modules, outputs, output, num_tokens):
+        heads, output = [late_head], modules[late_head](output).detach()
     head = heads[-1] if heads else "logits"
     vocab_size = modules[head].out_features if heads else num_tokens
     if not find_logits(output, outputs.get(head, ()), (*ids.shape, vocab_size)):
@@ -93,6 +95,15 @@ def _trial(snapshot: Snapshot, ids: Tensor) -> tuple[Any, _Outputs, list[str]]:
         for name, module in snapshot.model.named_modules():
             hooks.enter_context(module.register_forward_hook(partial(keep, name)))
         return snapshot.model.to(ids.device)(*arguments, **options), dict(outputs), given_ids
+
+
+def _late_head(modules: dict[str, nn.Module], outputs: _Outputs, output: Any, num_tokens: int) -> str | None:
+    """A model may return its hidden states, and leave the call of its head to a chunked loss."""
+    heads = [name for name, module in modules.items() if getattr(module, "out_features", 0) >= num_tokens]
+    idle = [name for name in heads if name not in outputs]
+    if len(idle) != 1 or not isinstance(output, Tensor) or output.ndim != 3:
+        return None
+    return idle[0] if modules[idle[0]].in_features == output.shape[-1] < num_tokens else None
 
 
 def _blocks(modules: dict[str, nn.Module]) -> str:

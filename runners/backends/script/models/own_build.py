@@ -1,6 +1,7 @@
 """With model=own, the run on one rank that only copies the model and describes it."""
 
 import traceback
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -10,6 +11,7 @@ from torch import nn
 
 from runners.backends.script.hosting.as_on_gpus import is_redirected, treat_cpus_as_gpus
 from runners.backends.script.hosting.host import Host
+from runners.backends.script.models.own_size import refuse_large_models
 from runners.backends.script.models.roots import find_root
 from runners.backends.script.passes.rows import argument_names
 from runners.backends.script.passes.watch import PassWatch, as_hook
@@ -22,13 +24,22 @@ from runners.models.own.snapshot import Snapshot
 from runners.models.own.traits import describe_own
 from runners.recipe import CannotFollow
 
+_FOR_TRUTH: list[Callable[[], None]] = []
+
 
 class Described(CannotFollow):
     """Stops the script, as anything does that it need not go on with."""
 
 
+def repeat_for_truth(redirect: Callable[[], None]) -> None:
+    """Has a function called in each process that loads the model's copy, for what its framework sets up."""
+    _FOR_TRUTH.append(redirect)
+
+
 def describe_at_first_call(host: Host, watch: PassWatch) -> None:
     job = host.job
+    if host.fit:
+        refuse_large_models()
 
     def on_root(model: nn.Module, outermost: nn.Module) -> None:
         def on_call(_model: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
@@ -37,7 +48,8 @@ def describe_at_first_call(host: Host, watch: PassWatch) -> None:
                 raise Described("a run that only finds its model")
             watch.enters(model)
             call = Call.of(argument_names(model), arguments, options)
-            redirections = (partial(treat_cpus_as_gpus, 1),) if is_redirected() else ()
+            for_cuda = [partial(treat_cpus_as_gpus, 1)] if is_redirected() else []
+            redirections = (*for_cuda, *_FOR_TRUTH)
             _describe(job, Snapshot(model, call, dist.is_initialized(), redirections), outermost)
             raise Described("a run that only builds its model")
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from runners.backends.script.models.module_weights import ModuleWeights
+from runners.backends.script.models.own_head import LateHead
 from runners.backends.script.models.pipeline import Stages, watch_stages
 from runners.backends.script.models.roots import find_root
 from runners.backends.script.passes.context import ContextParts
@@ -31,6 +32,7 @@ class OwnAdapter:
         exchange = Exchange(job.folder)
         self._context = ContextParts(job.cell.layout, exchange)
         self._of_head: list[Tensor] = []
+        self.late_head: LateHead | None = None
         self._first_buffers: dict[str, Tensor] | None = None
         self._first_constants: dict[str, Any] = {}
         stop_looking = find_root(self._hook_root)
@@ -66,6 +68,7 @@ class OwnAdapter:
     ) -> None:
         self._watch.has_model = True
         self._of_head.clear()
+        self.late_head = None
         if self._watch.enters(model) and inputs:
             self._watch.begin(self, model, inputs, microbatch, has_head)
             self._require_same_buffers(model)
@@ -79,6 +82,9 @@ class OwnAdapter:
         positions = current.inputs.own_positions
         shape = len(current.inputs.ids), len(positions), self._traits.vocab_size
         if not (logits := find_logits(output, self._of_head, shape)):
+            if not self._of_head and getattr(output, "shape", ()) == (*shape[:2], self._traits.hidden_size):
+                self.late_head = LateHead(self._watch, current, output)
+                return
             raise CannotFollow(
                 f"a model that gives no logits of the shape {list(shape)} in this layout. If the ranks split "
                 "the vocabulary, it must give them as a DTensor"
@@ -91,10 +97,16 @@ class OwnAdapter:
         modules = {name: module for part in _parts(model) for name, module in plain_modules(part).items()}
         tap_by_token(taps, modules, self._traits)
         if head := modules.get(self._traits.anatomy.head):
-            head.register_forward_hook(as_hook(lambda *call: self._of_head.append(call[-1])))
+            head.register_forward_hook(as_hook(self._see_head))
         # accelerate turns autocast on inside the model's call.
         for name in {self._traits.anatomy.embedding, self._traits.anatomy.head} & modules.keys():
             modules[name].register_forward_pre_hook(as_hook(lambda *_: self._watch.see_autocast()))
+
+    def _see_head(self, _head: nn.Module, given: tuple[Any, ...], logits: Tensor) -> None:
+        if self.late_head:
+            self.late_head.see_call(given[0], logits)
+        else:
+            self._of_head.append(logits)
 
     def open(self, model: nn.Module) -> "OwnWeights":
         return OwnWeights(model, self._traits.parameters)

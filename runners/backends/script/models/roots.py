@@ -30,7 +30,10 @@ def find_root(on_root: Callable[[nn.Module, nn.Module], None]) -> Callable[[], N
     @torch.compiler.disable
     @ours
     def see(module: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-        trains = torch.is_grad_enabled() and any(parameter.requires_grad for parameter in module.parameters())
+        # A model on the meta device is called only to count its operations.
+        trains = torch.is_grad_enabled() and any(
+            one.requires_grad and not one.is_meta for one in module.parameters()
+        )
         if trains and has_tokens(arguments, options):
             stop()
             on_root(without_wrappers(module), module)

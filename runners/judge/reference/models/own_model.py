@@ -54,13 +54,14 @@ class OwnModel(HfModel):
         return {"input_ids": microbatch.input_ids}
 
     def _call(self, inputs: dict[str, Any]) -> Any:
-        ids = inputs["input_ids"]
+        ids, width = inputs["input_ids"], self.spec.model.traits.vocab_size
         call = self._snapshot.call.for_tokens(ids)
         if self.exact:
             call = tree_map_only(Tensor, _widened, call)
         with without_recomputation(), _never_narrower() if self.exact else nullcontext():
             output = self.model(*call[0], **call[1])
-        width = self.spec.model.traits.vocab_size
+            if not (self._of_head or find_logits(output, (), (*ids.shape, width))):  # its loss calls the head
+                output = self.model.get_submodule(self.spec.model.traits.anatomy.head)(output)
         parts = find_logits(output, self._of_head, (*ids.shape, width))
         self._of_head.clear()
         return SimpleNamespace(logits=torch.cat([part.reshape(len(ids), -1, width) for part in parts], dim=1))
