@@ -26,6 +26,7 @@ from runners.recipe import CannotFollow
 # This attribute holds a list, so that torch takes no notice of the module, and a deep copy finds its own.
 _MODEL = "_matrix_model"
 _PLACES = "_matrix_places"
+_START = "_matrix_start"  # the id of our hook before the blocks' owner
 
 
 class HfAdapter:
@@ -47,6 +48,8 @@ class HfAdapter:
             original(model)
             self._see_model(model)
 
+        if job.cell.layout.cp > 1:
+            _start_after_other_hooks()
         if importlib.util.find_spec("peft"):
             self._hook_peft()
 
@@ -67,7 +70,7 @@ class HfAdapter:
         # The blocks' owner is hooked, since a fused loss may call it and skip the model's own `forward`.
         stack = model.get_submodule(places.stack[0])
         vars(stack)[_MODEL], vars(model)[_PLACES] = [model], places
-        stack.register_forward_pre_hook(as_hook(self._start), with_kwargs=True)
+        vars(stack)[_START] = stack.register_forward_pre_hook(as_hook(self._start), with_kwargs=True).id
         stack.register_forward_hook(as_hook(lambda *call: self._watch.see_hidden_states(call[-1][0])))
         if places.stack[0] != places.stack[1]:  # a multimodal model looks the tokens up itself
             model.get_input_embeddings().register_forward_hook(as_hook(self._see_embedding))
@@ -153,6 +156,17 @@ class HfAdapter:
         if labels is None or self._traits.behaviour.loss_call == "mean_of_shifted":
             return labels
         return shifted(labels)
+
+
+def _start_after_other_hooks() -> None:
+    """A framework may cut this rank's part out of each row in a hook of its own, as ms-swift does."""
+
+    @around("register_forward_pre_hook", nn.Module)
+    def keep_ours_last(original: Callable[..., Any], module: Any, *rest: Any, **more: Any) -> Any:
+        handle = original(module, *rest, **more)
+        if _START in vars(module):
+            module._forward_pre_hooks.move_to_end(vars(module)[_START])  # torch can only put a hook first
+        return handle
 
 
 def _trains(model: nn.Module) -> bool:
