@@ -31,6 +31,8 @@ class Inputs:
         if (positions := arguments.get("position_ids")) is not None:
             positions = positions.cpu()[0] if positions.ndim == 3 else positions.cpu()
             starts[:, 1:] |= positions.expand_as(ids).diff() <= 0
+            is_real = is_real & (positions >= 0)  # ms-swift pads a row with the position -1, and no mask
+            starts[:, 1:] |= positions.expand_as(ids)[:, :-1] < 0
         if (offsets := arguments.get("cu_seq_lens_q")) is not None:
             starts.view(-1)[offsets[offsets < ids.numel()].long().cpu()] = True
         return cls(ids, is_real, is_real & (starts | (is_real.cumsum(-1) == 1)), positions is not None)

@@ -51,3 +51,10 @@ def test_the_gradient_at_the_logits_shows_the_labels(dtype, weight):
     logits = logits.to(dtype).requires_grad_()
     (weight * F.cross_entropy(logits.float().flatten(0, 1), labels.flatten())).backward()
     assert targets_from_gradient(logits.grad, shifted(ids)).equal(labels)
+
+
+def test_a_negative_position_is_padding():
+    positions = torch.tensor([[0, 1, -1, 0, 1, -1]])
+    inputs = Inputs.of({"input_ids": torch.arange(6)[None], "position_ids": positions})
+    (row,) = inputs.rows(inputs.next_ids, rank=0, microbatch=0)
+    assert [list(document.ids) for document in row.documents] == [[0, 1], [3, 4]]
