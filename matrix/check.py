@@ -64,7 +64,7 @@ def main(arguments: Sequence[str], launcher: Launcher | None = None) -> int:
             with interruptible():
                 finding = Surveyor(Trials(launcher, typed), _say).survey(Draft(command, is_real))
         except CannotCheck as failure:
-            tail = [f"  | {line}" for line in failure.log_tail.splitlines()[-_LOG_LINES:]]
+            tail = [f"  | {line}" for line in failure.log_lines[-_LOG_LINES:]]
             _say("\n".join([*tail, f"NO VERDICT: {str(failure).rstrip('.')}."]))
             return 1
         out = out or new_folder()

@@ -17,6 +17,7 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, TypeAdapter
 
+from runners.base.heap import reuse_freed_memory
 from runners.confinement import journal, process
 from runners.confinement.jobs import confine_job, is_confined
 from runners.errors import UsageError, summarize
@@ -62,6 +63,8 @@ def main(spec: Path) -> int:
             importlib.import_module("torch").set_num_threads(int(threads))
         if spill := sys.modules.get("runners.observe.spill"):  # not imported here, since it needs torch
             spill.spill_into(job.folder)
+        if isinstance(job, specs.CellJob) and job.cell.model.keeps_vocabulary:
+            reuse_freed_memory()
         module.run(job)
         # This file proves that the job finished. Exit code 0 could also come from a library's `os._exit`.
         watch.seen().outside(job.folder, spec.parent).write(done_file(spec, rank))

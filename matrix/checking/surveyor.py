@@ -7,6 +7,7 @@ from matrix.checking.files import Draft
 from matrix.checking.trial import Trials
 from matrix.config.backend.commands import SLOW_IMPORTS
 from runners.declared.commands import Fit
+from runners.errors import UsageError
 from runners.execute.stages.survey import Aim, Surveyed
 from runners.jobs.survey import Survey
 
@@ -22,7 +23,7 @@ class CannotCheck(Exception):
 
     def __init__(self, surveyed: Surveyed) -> None:
         super().__init__(surveyed.failure)
-        self.log_tail = surveyed.log_tail
+        self.log_lines = [line for line in surveyed.log_tail.splitlines() if line != surveyed.failure]
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,11 @@ class Surveyor:
     def survey(self, draft: Draft) -> Finding:
         self.say("Starting the command, to find its model and its ranks.")
         draft = self._find_model(draft)
+        if draft.has_real_weights and not draft.checkpoint:
+            raise UsageError(
+                "The command builds a model of its own class, to which matrix cannot give real weights. "
+                "Leave out depth= and miniature=false."
+            )
         self.say("Running its first step, to read its layout and its dtype.")
         draft, survey = self._find_step(draft)
         assert survey.dtype

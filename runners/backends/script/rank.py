@@ -217,6 +217,8 @@ class _ScriptRank:
 
     def _why_no_step(self) -> str:
         watch = self.recorder.watch
+        if not watch.has_model and self.job.run == SURVEY and self.cell.model.is_own:
+            return "the command ended, and trained no language model: it loaded no checkpoint, and called no model"
         if not watch.has_model:
             others = f", only {watch.other_models[-1]}" if watch.other_models else ""
             return f"the script ended and built no model that matrix knows{others}. {watch.wanted}"

@@ -66,6 +66,8 @@ def launch(attempt: Attempt, name: str, job: ScriptJob) -> None:
         shutil.rmtree(job.folder)
         for rank in range(job.cell.layout.num_ranks):
             outputs.crash_file(attempt.work / f"{name}.json", rank).unlink(missing_ok=True)
+        if job.run == SURVEY and failure.log:  # only its tail is shown, which would repeat itself
+            failure.log.unlink()
         attempt.needs_cuda |= lacks_cuda
         attempt.needs_torchrun |= not lacks_cuda
         launch(attempt, name, job)

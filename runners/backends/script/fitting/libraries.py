@@ -1,5 +1,6 @@
 """Fits what a script sets in its own code, at the libraries that it hands those settings to."""
 
+import argparse
 from collections.abc import Callable
 from typing import Any
 
@@ -7,17 +8,23 @@ import torch
 from accelerate import Accelerator
 from transformers import TrainingArguments
 
+from runners.backends.script.fitting.data import fit_datasets
 from runners.backends.script.fitting.settings import Settings
 from runners.backends.script.hosting.host import Host
 from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.wrapping import around
 
-_MAX_ROWS = 2000  # of a data set. Far more than three steps take, since packing and filters use some up
-
 
 def fit_libraries(host: Host, settings: Settings) -> None:
     if not host.fit:
         return
+
+    # Its defaults are on no command line.
+    @around("parse_known_args", argparse.ArgumentParser)
+    def fit_defaults(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+        parsed, unknown = original(*arguments, **options)
+        settings.in_object(parsed)
+        return parsed, unknown
 
     @around("__post_init__", TrainingArguments)
     def fit_trainer(original: Callable[..., None], arguments: TrainingArguments) -> None:
@@ -50,24 +57,10 @@ def fit_libraries(host: Host, settings: Settings) -> None:
             _fit_keywords(settings, options, "config", "config_params")
             return original(*arguments, **options)
 
-    @after_import("datasets")
-    def fit_datasets(datasets: Any) -> None:
-        def first_rows(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-            return _cut(original(*arguments, **options), datasets)
-
-        for name in ("load_dataset", "load_from_disk"):
-            around(name, datasets)(first_rows)
+    after_import("datasets")(lambda datasets: fit_datasets(datasets, host))
 
 
 def _fit_keywords(settings: Settings, options: dict[str, Any], *names: str) -> None:
     given = {name: options[name] for name in names if name in options}
     settings.in_object(given)
     options.update(given)
-
-
-def _cut(loaded: Any, datasets: Any) -> Any:
-    """Each run of the script would tokenize all of a large data set."""
-    if isinstance(loaded, datasets.DatasetDict):
-        return datasets.DatasetDict({name: _cut(split, datasets) for name, split in loaded.items()})
-    is_large = isinstance(loaded, datasets.Dataset) and len(loaded) > _MAX_ROWS
-    return loaded.select(range(_MAX_ROWS)) if is_large else loaded

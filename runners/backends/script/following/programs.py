@@ -83,7 +83,7 @@ class Programs:
         known = os.environ.get("PYTHONPATH", "").split(os.pathsep)
         _replace_environment(variables.without_a_launchers(program.env) | self._kept)
         self._running = program
-        with chdir(program.folder):
+        with chdir(self._host.view.shown(program.folder) or program.folder):  # after `cd /their/folder`
             named = os.environ.get("PYTHONPATH", "").split(os.pathsep)
             self._put_on_path([os.path.abspath(entry) for entry in named if entry not in known])
             yield

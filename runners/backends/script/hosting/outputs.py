@@ -39,7 +39,8 @@ class Outputs:
             path = self._view.original(path)
         allowed = self._allowed + self._caches if "cache" in name.lower() else self._allowed
         is_stream = given.startswith("/dev/std") or (os.path.exists(path) and path.is_char_device())
-        if is_stream or any(map(path.is_relative_to, allowed)):
+        is_model = re.search("checkpoint|ckpt", name.lower()) and os.path.exists(path / "config.json")
+        if is_stream or is_model or any(map(path.is_relative_to, allowed)):
             return given
         path = self._view.original(path)
         self._confinement.journal.add(Event(kind="moved", path=str(path)))

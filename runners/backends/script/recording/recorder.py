@@ -162,8 +162,8 @@ class Recorder:
     def _record_end(self, model: TrainedModel, stepper: Stepper) -> None:
         weights, masters = model.weights(stepper), model.masters(stepper)
         self.trace.save_pieces(phases.TRAINED, {Kind.WEIGHT: weights, Kind.MASTER: masters})
-        program = self.host.program_file
-        if program and calls_merge(program) and (merged := model.merged(stepper)):
+        program, held = self.host.program_file, self.trace.record.model
+        if program and held and held.adapter and calls_merge(program) and (merged := model.merged(stepper)):
             self.trace.save_pieces(phases.MERGED, {Kind.WEIGHT: merged})
 
     def _describe_step(self, step: OpenStep, loss: LossRecord, update: UpdateRecord) -> RankStep:
