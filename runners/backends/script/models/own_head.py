@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from runners.backends.script.passes.loss_gradient import reaches_weights
 from runners.backends.script.passes.watch import Pass, PassWatch, Returned, gathered, on_gradient
 from runners.recipe import CannotFollow
 
@@ -14,7 +15,7 @@ class LateHead:
 
     def __init__(self, watch: PassWatch, forward: Pass, hidden: Tensor) -> None:
         self._watch, self.forward = watch, forward
-        self._hidden = gathered(hidden)
+        self._hidden, self._node = gathered(hidden), hidden.grad_fn
         self._num_positions = self._num_waiting = 0
         self._is_detached = False
         watch.see_hidden_states(hidden)
@@ -32,9 +33,10 @@ class LateHead:
         stop = start + chunk.shape[1]
         if not chunk.equal(self._hidden[:, start:stop].to(chunk.dtype)):
             raise CannotFollow(
-                "a head that is called after its model, unless it gets the model's output in runs of positions"
+                "a head that is called after its model, and not on runs of positions of its output"
             )
-        self._num_positions, self._is_detached = stop, given.is_leaf
+        self._num_positions = stop
+        self._is_detached = given.is_leaf or reaches_weights([given.grad_fn], [self._node])
         self._num_waiting += 1
         on_gradient(logits, self._see_gradient)
         self.forward.is_open = True  # each chunk adds its logits

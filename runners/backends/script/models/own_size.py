@@ -26,8 +26,8 @@ def refuse_large_models() -> None:
         sizes = {id(one): one.numel() for one in held.values() if one.is_meta == parameter.is_meta}
         if sum(sizes.values()) > MAX_PARAMETERS:
             raise UsageError(
-                f"The command builds its own model, {_builders()[-1]}, with over {MAX_PARAMETERS:,} parameters, "
-                "which is too large to judge. Give it fewer layers and a smaller width."
+                f"The command builds its own model, {_builders()[-1]}, with over {MAX_PARAMETERS:,} "
+                "parameters, which is too large to judge. Give it fewer layers and a smaller width."
             )
 
     register_module_parameter_registration_hook(count)
