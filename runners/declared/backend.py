@@ -22,6 +22,7 @@ class Workaround(Record):
     options: dict[str, Any] = {}
     loss_scale: PositiveFloat | None = None
     input: dict[str, Any] = {}
+    before_build: tuple[str, ...] = ()  # a script takes no other kind of patch
     after_build: tuple[str, ...] = ()
 
 

@@ -13,6 +13,7 @@ from runners.result import CheckResult, Status
 
 Results = Mapping[str, CheckResult]
 Measure = Callable[[Cell], Results]
+_PATCH_KINDS = ("before_build", "after_build")
 _ALSO = "; also: "
 
 # The conditions on a cell's model, input and recipe that a known fault can list under `traits`.
@@ -69,9 +70,11 @@ def _holds(word: str, present: set[str]) -> bool:
 
 def _take_workaround(cell: Cell, way: Workaround) -> Cell:
     # Two faults may name one patch, which must not undo its fault twice.
-    present = cell.backend.patches.after_build
-    new = (name for name in way.after_build if name not in present)
-    patches = cell.backend.patches.but(after_build=(*present, *new))
+    patches = cell.backend.patches
+    for kind in _PATCH_KINDS:
+        present = getattr(patches, kind)
+        new = (name for name in getattr(way, kind) if name not in present)
+        patches = patches.but(**{kind: (*present, *new)})
     return cell.but(
         backend=cell.backend.but(options=merge_options(cell.backend.options, way.options), patches=patches),
         dtype=cell.dtype.but(loss_scale=way.loss_scale or cell.dtype.loss_scale),
@@ -157,11 +160,14 @@ def _blamed(result: CheckResult, faults: Sequence[KnownFault]) -> CheckResult:
     reasons = _all_reasons(faults[0], faults)
     named = _ALSO.join(reasons)
     ways = [fault.workaround for fault in faults if fault.workaround]
-    patches = ", ".join(dict.fromkeys(patch for way in ways for patch in way.after_build))
+    by_kind = {
+        kind: dict.fromkeys(name for way in ways for name in getattr(way, kind)) for kind in _PATCH_KINDS
+    }
+    patches = ", ".join(f"{kind}: [{', '.join(found)}]" for kind, found in by_kind.items() if found)
     names = ", ".join(dict.fromkeys(fault.name for fault in faults if fault.name))
     reason = (
         f"{named} ({result.reason}). Training would meet this known fault too. The check passes with "
-        f"its workaround, patches: {{after_build: [{patches}]}}, which your training must then call as well. "
+        f"its workaround, patches: {{{patches}}}, which your training must then call as well. "
         f"To accept the fault instead, give the backend file accept_faults: [{names}]"
     )
     return result.but(status=Status.FAIL, foreseen=named, faults=reasons, reason=reason)
