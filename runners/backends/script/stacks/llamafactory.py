@@ -1,10 +1,11 @@
-"""LLaMA-Factory: no torchaudio is needed for text, and a miniature takes no weights from another hub."""
+"""LLaMA-Factory: it runs with no torchaudio, keeps flash attention, and takes no weights from another hub."""
 
 import importlib.util
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
+from unittest import mock
 
 from transformers.utils import is_torchaudio_available
 
@@ -18,6 +19,8 @@ _IMPORTS_AUDIO = "llamafactory.data.mm_plugin"
 def prepare(stack: Stack) -> None:
     if not importlib.util.find_spec("torchaudio"):
         _do_without_torchaudio()
+    if stack.host.is_on_cpu:
+        after_import("llamafactory.model.model_utils.attention")(_keep_flash_attention)
 
     @after_import("llamafactory.model.loader")
     def skip_other_hubs(loader: Any) -> None:
@@ -26,6 +29,15 @@ def prepare(stack: Stack) -> None:
             name = arguments.model_name_or_path
             is_replaced = stack.checkpoints.folder_for(name, with_weights=False)
             return name if is_replaced else original(arguments)
+
+
+def _keep_flash_attention(attention: Any) -> None:
+    """It would fall back to sdpa, for which it packs its rows in another way."""
+
+    @around("configure_attn_implementation", attention)
+    def as_if_installed(original: Callable[..., None], *arguments: Any) -> None:
+        with mock.patch("transformers.utils.is_flash_attn_2_available", return_value=True):
+            original(*arguments)
 
 
 def _do_without_torchaudio() -> None:
