@@ -5,13 +5,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from benchmarks import data, large, scale, speed
+from benchmarks import check, data, large, scale, speed
 from runners.launch.machine.devices import survey_machine
 
 BENCHMARKS = {
     "first": speed.first_sweep,
     "wide": speed.wide_sweep,
     "again": speed.after_an_edit,
+    "check": check.trainer_script,
     "growth": scale.growth,
     "paperwork": scale.paperwork,
     "data": data.large_files,

@@ -13,6 +13,7 @@ _LIBRARIES = {
     "hf": (_MODEL,),
     "megatron": (_MODEL, "megatron.core.models.gpt"),
     "deepspeed": (_MODEL, "deepspeed"),
+    "trainer": (_MODEL, "transformers.trainer", "datasets"),
 }
 _SIX_MODELS = "sweep.models=[qwen2,llama,llama_linear,mistral,qwen2_deep,gpt2]"
 
@@ -36,21 +37,21 @@ def after_an_edit(scratch: Path) -> Iterator[Figure]:
     for edit in range(4):  # the first run fills the cache
         (folder.parent / "our_patch.py").write_text(f"def apply(model):\n    print('{'edit ' * edit}')\n")
         times.append(time_sweep(scratch, "--config-dir", folder.parent, "backend=ours", cache="warm").seconds)
-    seconds, baseline = min(times[1:]), _cold_start("megatron", 1)
+    seconds, baseline = min(times[1:]), cold_start("megatron", 1)
     text = f"a cell in {seconds:.1f} s, torchrun {baseline:.1f} s: {seconds / baseline:.2f} times"
     yield Figure(f"{text} (1.5)", seconds <= 1.5 * baseline)
 
 
 def _against_torchrun(sweep: Sweep, target: int) -> Figure:
     cells = sweep.cells_run
-    baseline = sum(_cold_start(row["backend"], parse_layout(row["layout"]).num_ranks) for row in cells)
+    baseline = sum(cold_start(row["backend"], parse_layout(row["layout"]).num_ranks) for row in cells)
     gain = baseline / sweep.seconds
     text = f"{len(cells)} cells in {sweep.seconds:.0f} s, torchrun {baseline:.0f} s: {gain:.1f} times faster"
     return Figure(f"{text} ({target})", gain >= target)
 
 
 @functools.cache
-def _cold_start(backend: str, num_ranks: int) -> float:
+def cold_start(backend: str, num_ranks: int) -> float:
     """Cells of one backend and size start alike, so each kind is timed for all: the faster of two tries."""
     script = Path(__file__).with_name("cold_start.py")
     command = "-m", "runners.launch.torchrun"

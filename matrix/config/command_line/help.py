@@ -8,6 +8,7 @@ from runners.errors import UsageError
 _USAGE = f"""\
 matrix: is it still the same model on another engine, dtype or layout, and if not, where does it go wrong?
 
+  python -m matrix.check -- torchrun train.py               judge your launch command as it stands
   python -m matrix +sweep=qwen2                             run a sweep
   python -m matrix +sweep=qwen2 dtype=bf16 backend=megatron replace its axes
   python -m matrix model=OWNER/NAME layout=pp2              run one cell: a Hub id, a folder or a name below
