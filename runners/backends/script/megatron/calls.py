@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from runners.backends.megatron import observe
 from runners.backends.script.megatron.origin import Origin
 from runners.backends.script.megatron.own_config import describe_and_stop
+from runners.backends.script.megatron.packing import document_bounds
 from runners.backends.script.megatron.settings import balancing_coefficient, other_settings
 from runners.backends.script.megatron.vocabulary import Vocabulary
 from runners.backends.script.megatron.weights import Chunks, MegatronTrainedModel
@@ -23,13 +24,14 @@ from runners.backends.script.passes.exchange import Exchange
 from runners.backends.script.passes.rows import Inputs, by_name
 from runners.backends.script.passes.watch import PassWatch, Returned, as_hook
 from runners.backends.script.wrapping import around, ours
-from runners.jobs.specs import ScriptJob
+from runners.backends.script.hosting.host import Host
 from runners.observe.taps import Taps
 from runners.recipe import CannotFollow
 
 
 class MegatronAdapter:
-    def __init__(self, job: ScriptJob, watch: PassWatch, objections: dict[str, str]) -> None:
+    def __init__(self, host: Host, watch: PassWatch, objections: dict[str, str]) -> None:
+        self._host, job = host, host.job
         self._cell, self._traits = job.cell, job.cell.model.traits
         self._folder, self._watch, self._objections = job.folder, watch, objections
         self._exchange, self._origin = Exchange(job.folder), Origin(job)
@@ -64,6 +66,7 @@ class MegatronAdapter:
 
     @ours
     def _see_chunk(self, chunk: Any, arguments: Mapping[str, Any]) -> None:
+        self._host.splits |= _splits(chunk.config)
         if self._cell.model.is_own:
             describe_and_stop(self._folder, chunk.config, arguments)
         self._objections.update(other_settings(self._cell, chunk.config, arguments))
@@ -133,6 +136,18 @@ class MegatronAdapter:
             self._watch.current.outputs.token_losses = output.detach().to("cpu", torch.float32, copy=True)
 
 
+def _splits(config: Any) -> dict[str, int]:
+    tp = parallel_state.get_tensor_model_parallel_world_size()
+    return {
+        "tp": tp,
+        "pp": parallel_state.get_pipeline_model_parallel_world_size(),
+        "vp": config.virtual_pipeline_model_parallel_size or 1,
+        "cp": parallel_state.get_context_parallel_world_size(),
+        "ep": parallel_state.get_expert_model_parallel_world_size(),
+        "sp": tp > 1 and config.sequence_parallel,
+    }
+
+
 def _as_in_transformers(named: Mapping[str, Any]) -> dict[str, Any]:
     """Megatron's masks are true where those of transformers are false."""
     blocked, is_padding = named.get("attention_mask"), named.get("padding_mask")
@@ -142,5 +157,5 @@ def _as_in_transformers(named: Mapping[str, Any]) -> dict[str, Any]:
         "input_ids": named["input_ids"],
         "position_ids": named.get("position_ids"),
         "attention_mask": None if blocked is None else ~blocked.bool(),
-        "cu_seq_lens_q": getattr(named.get("packed_seq_params"), "cu_seqlens_q", None),
+        "cu_seq_lens_q": document_bounds(named.get("packed_seq_params")),
     }

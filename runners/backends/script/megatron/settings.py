@@ -29,8 +29,6 @@ def other_settings(cell: Cell, config: Any, arguments: Mapping[str, Any]) -> dic
     misfits = [
         f"{name}={own} for {needed}" for name, (own, needed) in found.items() if changes_parameters(name)
     ]
-    if arguments["vocab_size"] < traits.vocab_size:
-        misfits.append(f"vocab_size={arguments['vocab_size']} for {traits.vocab_size}")
     if misfits:
         raise CannotFollow(
             f"a GPTModel that is not {model.name}: it has {first_few(misfits, 3)}. "

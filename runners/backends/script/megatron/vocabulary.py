@@ -14,11 +14,12 @@ class Vocabulary:
     """Megatron's own loss trains the padding like any token, which makes the truth's vocabulary larger too.
 
     A script that masks the padding trains the cell's model as it is. Only the gradient tells which it does.
+    A script may also choose a smaller vocabulary, which the truth then takes in the same way.
     """
 
     def __init__(self, size: int, padded_size: int) -> None:
         self._size, self.padded_size = size, padded_size
-        self.trains_padding: bool | None = None if padded_size > size else False
+        self.trains_padding: bool | None = None if padded_size > size else padded_size < size
         self._undecided: list[tuple[Pass, Tensor]] = []  # passes with their logits
 
     def logits(self, current: Pass, own: Tensor) -> Tensor:
