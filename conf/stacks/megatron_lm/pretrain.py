@@ -47,9 +47,8 @@ def summed_loss(has_label, losses):
 
 
 def as_switches(words):
-    """Turns `--bf16=true` into Megatron's switch, and drops `--bf16=false`. A placeholder can give no switch."""
-    is_off = re.compile(r"--[\w-]+=(false|0)").fullmatch
-    return [re.sub(r"=true$|(?<=optimizer)=1$", "", word) for word in words if not is_off(word)]
+    """A placeholder gives a value, so `--bf16=true` stands for Megatron's switch, and `--bf16=false` for none."""
+    return [re.sub("=(true|1)$", "", word) for word in words if not word.endswith(("=false", "=0"))]
 
 
 if __name__ == "__main__":

@@ -14,6 +14,7 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor, nn
 
 from runners.backends.megatron import observe
+from runners.backends.script.hosting.host import Host
 from runners.backends.script.megatron.origin import Origin
 from runners.backends.script.megatron.own_config import describe_and_stop
 from runners.backends.script.megatron.packing import document_bounds
@@ -24,7 +25,6 @@ from runners.backends.script.passes.exchange import Exchange
 from runners.backends.script.passes.rows import Inputs, by_name
 from runners.backends.script.passes.watch import PassWatch, Returned, as_hook
 from runners.backends.script.wrapping import around, ours
-from runners.backends.script.hosting.host import Host
 from runners.observe.taps import Taps
 from runners.recipe import CannotFollow
 

@@ -22,7 +22,7 @@ def hook_megatron(
 ) -> None:
     if job.device == "cpu":
         _treat_cpus_as_gpus(job.cell.layout.num_ranks)
-    MegatronAdapter(recorder._host, recorder.watch, objections)
+    MegatronAdapter(recorder.host, recorder.watch, objections)
     watch_optimizers(recorder, torch_steps)
     _watch_freed_losses(recorder)
 

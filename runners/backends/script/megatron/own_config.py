@@ -1,5 +1,6 @@
 """With model=own, the Hugging Face config of the GPTModel that a script builds. That model is its truth."""
 
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, NoReturn
@@ -18,6 +19,7 @@ from runners.recipe import CannotFollow
 def describe_and_stop(folder: Path, config: Any, arguments: Mapping[str, Any]) -> NoReturn:
     """`arguments` are GPTModel's."""
     require_seen(config)
+    arguments = {**arguments, **_as_in_flags()}
     fields = _nearest_config(config, arguments)
     traits = describe(parse_config(fields, None, False))
     if found := differing_fields(traits, config, arguments):
@@ -28,6 +30,14 @@ def describe_and_stop(folder: Path, config: Any, arguments: Mapping[str, Any]) -
         )
     Description(config=fields, traits=traits, full_size=None).write(folder / OWN_DESCRIPTION)
     raise Described("a run that only builds its model")
+
+
+def _as_in_flags() -> dict[str, Any]:
+    """What Megatron-LM's flags ask of GPTModel. A script that fails to pass one on must differ from its truth."""
+    flags = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+    if not getattr(flags, "use_rope_scaling", False):
+        return {}
+    return {"rope_scaling": True, "rope_scaling_factor": getattr(flags, "rope_scaling_factor", 8.0)}
 
 
 def _nearest_config(config: Any, arguments: Mapping[str, Any]) -> dict[str, Any]:

@@ -66,4 +66,6 @@ def _start_afresh(host: Host, flags: Namespace) -> None:
         if folder and os.path.exists(os.path.join(folder, "latest_checkpointed_iteration.txt")):
             setattr(flags, name, None)
             flags.finetune = flags.exit_on_missing_checkpoint = False
-            host.note(not_tested(f"The checkpoint in {folder} was not loaded: the miniature drew its weights."))
+            host.note(
+                not_tested(f"The checkpoint in {folder} was not loaded: the miniature drew its weights.")
+            )

@@ -44,7 +44,9 @@ def fit_model(host: Host, model: Any) -> None:
 
 def _small_sizes(model: Any) -> dict[str, Any]:
     sizes: dict[str, Any] = {
-        name: min(getattr(model, name), limit) for name, limit in _LIMITS.items() if getattr(model, name, None)
+        name: min(getattr(model, name), limit)
+        for name, limit in _LIMITS.items()
+        if getattr(model, name, None)
     }
     num_heads, num_groups = model.num_attention_heads, model.num_query_groups
     if not (num_heads and model.hidden_size and model.num_layers):  # Megatron will say which is missing
@@ -81,7 +83,9 @@ def _virtual_stages(model: Any) -> dict[str, Any]:
 
 def _change(model: Any, values: dict[str, Any]) -> list[str]:
     """Returns a description of each change."""
-    old = {name: getattr(model, name) for name in values if getattr(model, name, values[name]) != values[name]}
+    old = {
+        name: getattr(model, name) for name in values if getattr(model, name, values[name]) != values[name]
+    }
     for name in old:
         setattr(model, name, values[name])
     return [f"{name} from {value} to {values[name]}" for name, value in old.items() if value is not None]
