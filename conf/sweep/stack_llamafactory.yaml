@@ -7,3 +7,4 @@ include:
   - {model: qwen2, backend: stack_llamafactory_zero, layout: dp2_zero2, dtype: fp32}
   - {model: qwen2, backend: stack_llamafactory_zero, layout: dp2_zero3, dtype: bf16}
   - {model: qwen2, backend: stack_llamafactory_fsdp, layout: dp2_zero3, dtype: fp32}
+  - {model: qwen2, backend: stack_llamafactory_smoothing, layout: single, dtype: fp32}

@@ -6,3 +6,4 @@ include:
   - {model: qwen2, backend: stack_swift_zero, layout: dp2_zero3, dtype: bf16}
   - {model: qwen2, backend: stack_swift_fsdp, layout: dp2_zero3, dtype: fp32}
   - {model: qwen2, backend: stack_swift_ulysses, layout: cp2, dtype: fp32}
+  - {model: qwen2, backend: stack_swift_smoothing, layout: single, dtype: fp32}

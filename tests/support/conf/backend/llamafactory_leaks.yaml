@@ -1,0 +1,2 @@
+extends: stack_llamafactory
+patches: {before_build: [planted_llamafactory.leak_packed_documents]}
