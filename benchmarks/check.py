@@ -16,7 +16,8 @@ from runners.models.checkpoint.files import TOKENIZER_FILES
 
 _SCRIPT = """
 from datasets import load_dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForSeq2Seq
+from transformers import Trainer, TrainingArguments
 
 tokenizer = AutoTokenizer.from_pretrained("model")
 def encode(row):
@@ -41,8 +42,8 @@ def trainer_script(scratch: Path) -> Iterator[Figure]:
             command = "-m", "matrix.check", "--", "torchrun", "--nproc-per-node=8", "train.py"
             # The first run fills the cache.
             _, seconds = (time_python(command, XDG_CACHE_HOME=scratch / "warm") for _ in range(2))
-        text = f"{vocab_size:,} tokens: {seconds:.0f} s, torchrun {baseline:.1f} s: {seconds / baseline:.1f} times"
-        yield Figure(f"{text} (5)", seconds <= 5 * baseline)
+        text = f"a vocabulary of {vocab_size:,} in {seconds:.0f} s, torchrun {baseline:.1f} s"
+        yield Figure(f"{text}: {seconds / baseline:.1f} times (5)", seconds <= 5 * baseline)
 
 
 def _make_project(folder: Path, vocab_size: int) -> Path:

@@ -14,8 +14,8 @@ env:
   CLEARML_OFFLINE_MODE: "1"
   NEPTUNE_MODE: offline
   SWANLAB_MODE: disabled
-  MLFLOW_TRACKING_URI: sqlite:///mlflow.db
-  TRACKIO_DIR: trackio
+  MLFLOW_TRACKING_URI: sqlite:///matrix-mlflow.db
+  TRACKIO_DIR: matrix-trackio
   AXOLOTL_DO_NOT_TRACK: "1"
   DO_NOT_TRACK: "1"
   RAY_USAGE_STATS_ENABLED: "0"

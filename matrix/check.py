@@ -92,7 +92,7 @@ def _describe(finding: Finding) -> str:
         model = f"{'' if draft.has_real_weights else 'a miniature of '}{draft.checkpoint.source}"
     is_cut = finding.asked_ranks > draft.layout.num_ranks
     layout = draft.layout.name + (f", cut from {finding.asked_ranks} ranks" if is_cut else "")
-    return f"It trains {model}, at {layout}. Judging it in {' and '.join(draft.dtypes)}."
+    return f"It trains {model}, at {layout}, in {draft.dtypes[-1]}."
 
 
 def _print_ending(finding: Finding, sweep: Sequence[str], conf: Path) -> None:

@@ -15,6 +15,7 @@ from runners.base.records import digest, write_atomically
 from runners.declared.commands import Fit, escaped
 from runners.jobs.survey import Checkpoint
 from runners.layout import Layout
+from runners.privacy.harmless import is_harmless
 from runners.privacy.secrets.declared import reference_to
 from runners.privacy.secrets.patterns import is_secret_option, is_secret_variable
 from runners.privacy.secrets.values import flag_values, secrets_in
@@ -22,6 +23,7 @@ from runners.traits import OWN
 
 BACKEND, SWEEP = "command", "check"
 _HEADING = "# Written by matrix.check, which will not replace it once it is edited. {}\n"
+_RANDOM = re.compile(r"(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{20,}")
 _SECRET = "MATRIX_SECRET_"
 
 
@@ -34,7 +36,8 @@ class Draft:
     checkpoint: Checkpoint | None = None  # without one, the model is the script's own
     layout: Layout = field(default_factory=Layout)
     dtypes: tuple[str, ...] = ("bf16",)
-    fit: Fit = field(default_factory=Fit)
+    # Were the rows, the ranks and the microbatches all 2, a loss could be divided by the wrong one.
+    fit: Fit = field(default_factory=lambda: Fit(microbatches=3))
     preload: tuple[str, ...] = ()
 
     @property
@@ -81,13 +84,10 @@ def needed_variables(folder: Path) -> list[str]:
 def _backend(draft: Draft) -> dict[str, Any]:
     command = draft.command
     words = [
-        _without_secrets(escaped(word), value if is_secret_option(flag) else "")
+        escaped(word.removesuffix(value)) + _without_secrets(escaped(value), flag)
         for word, (flag, value) in zip(command.words, flag_values(command.words), strict=True)
     ]
-    env = {
-        name: _without_secrets(value, value if is_secret_variable(name) else "", name)
-        for name, value in command.env.items()
-    }
+    env = {name: _as_variable(name, value) for name, value in command.env.items()}
     is_plain = all(shlex.quote(word) == word for word in words)
     fields = {
         "script": " ".join(words) if is_plain else words,
@@ -108,13 +108,28 @@ def _model(checkpoint: Checkpoint, has_real_weights: bool) -> dict[str, Any]:
     return fields if has_real_weights else fields | {"miniature": True, "keep_vocabulary": True}
 
 
-def _without_secrets(text: str, known: str, variable: str = "") -> str:
+def _as_variable(name: str, value: str) -> str:
+    is_secret = is_secret_variable(name) and not is_harmless(value)
+    if not (is_secret or "://" in value or _secrets(value, "")):
+        return value
+    os.environ[name] = value
+    return reference_to(name)
+
+
+def _without_secrets(value: str, flag: str) -> str:
     """The files are made to be committed, so each secret moves to a variable, which is set for this run."""
-    is_secret = known and known.lower() not in ("true", "false", "none", "0", "1")
-    for secret in [known] if is_secret else secrets_in(text):
-        holders = (name for name, value in os.environ.items() if value == secret)
+    for secret in _secrets(value, flag):
+        holders = (name for name, held in os.environ.items() if held == secret)
         unused = f"{_SECRET}{sum(name.startswith(_SECRET) for name in os.environ) + 1}"
-        name = variable if variable and secret == text else next(holders, unused)
+        name = next(holders, unused)
         os.environ[name] = secret
-        text = text.replace(secret, reference_to(name))
-    return text
+        value = value.replace(secret, reference_to(name))
+    return value
+
+
+def _secrets(value: str, flag: str) -> list[str]:
+    names_a_column = flag.endswith("key") and re.fullmatch("[a-z_.]+", value)  # as in `--input_key question`
+    if is_secret_option(flag) and not (is_harmless(value) or names_a_column):
+        return [value]
+    is_known = os.path.exists(value) or "revision" in flag
+    return secrets_in(value) or ([] if is_known else _RANDOM.findall(value))

@@ -6,7 +6,6 @@ from dataclasses import dataclass, replace
 from matrix.checking.files import Draft
 from matrix.checking.trial import Trials
 from matrix.config.backend.commands import SLOW_IMPORTS
-from runners.declared.commands import Fit
 from runners.errors import UsageError
 from runners.execute.stages.survey import Aim, Surveyed
 from runners.jobs.survey import Survey
@@ -15,7 +14,8 @@ _DTYPES = {"bfloat16": "bf16", "float16": "fp16", "float32": "fp32"}
 _PRELOADS = SLOW_IMPORTS | {"megatron": "runners.backends.script.megatron.hooks"}
 _MAX_TRIES = 5  # of one search. Each try that does not end it has learnt something
 # A length is cut last, since that can leave a row with no label, and a short one first, since it is quick.
-_CUTS = (Fit(length=128), Fit(rows=1, length=512), Fit(rows=1), Fit(rows=1, microbatches=1))
+_CUTS: tuple[dict[str, int], ...] = ({"length": 128}, {"rows": 1, "length": 512}, {"rows": 1})
+_EVEN_MICROBATCHES = 4
 
 
 class CannotCheck(Exception):
@@ -67,12 +67,17 @@ class Surveyor:
         raise CannotCheck(surveyed)
 
     def _find_step(self, draft: Draft) -> tuple[Draft, Survey]:
-        first = self._settle(draft, Aim.QUICK_STEP)
-        tries = [first]
-        for fit in _CUTS if first[1].survey.is_too_large else ():
-            tries.append(self._settle(replace(first[0], fit=fit), Aim.STEP))
+        first, surveyed = self._settle(draft, Aim.QUICK_STEP)
+        # A script may share its microbatches out among the ranks, or its stages.
+        is_uneven = surveyed.survey.num_passes < 2 and not surveyed.survey.is_too_large
+        if surveyed.survey.has_fewer_microbatches and is_uneven:
+            even = first.fit.but(microbatches=_EVEN_MICROBATCHES)
+            first, surveyed = self._settle(replace(first, fit=even), Aim.QUICK_STEP)
+        tries = [(first, surveyed)]
+        for cuts in _CUTS if surveyed.survey.is_too_large else ():
+            tries.append(self._settle(replace(first, fit=first.fit.but(**cuts)), Aim.STEP))
             cut = tries[-1][1]
-            if not cut.failure and not (fit.length and cut.survey.has_unlabelled_row):
+            if not cut.failure and not ("length" in cuts and cut.survey.has_unlabelled_row):
                 break
         draft, surveyed = tries[-1]
         if surveyed.failure:

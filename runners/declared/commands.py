@@ -14,6 +14,7 @@ KEY_VARIABLE = "MATRIX_API_KEY"
 PLACEHOLDER = re.compile(r"(?<![$\\])\{(\w+)\}")  # `${NAME}` is a shell's, and `\{name}` is plain text
 _IN_BRACES, _ESCAPED = re.compile(r"\{\w+\}"), re.compile(r"\\(\{\w+\})")
 VIEW = "view"  # the folder of a job in which its scratch folder lies
+EMPTY_FOLDER = "matrix-scratch"  # `{scratch}`, in the folder where a script starts
 VIEW_DEPTH = 4  # the levels of the user's path that it repeats, so that `../data` is found
 # Through these, a test would start real jobs on a cluster.
 CLUSTER_LAUNCHERS = ("srun", "sbatch", "mpirun", "mpiexec", "pdsh")

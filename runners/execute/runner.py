@@ -6,6 +6,8 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from packaging.requirements import Requirement
+
 from runners.backends.spec import spec_of
 from runners.base.records import digest
 from runners.cell import Backend, Cell, Check, Device
@@ -159,6 +161,7 @@ class Runner:
         if spec.needs_gpu and self.device == "cpu":
             return f"{backend.name} needs a GPU"
         for package in backend.packages:
-            if package not in versions:
+            needed = Requirement(package)
+            if needed.name not in versions or not needed.specifier.contains(versions[needed.name], True):
                 return f"{package} is not installed"
         return spec.why_absent(backend)

@@ -51,5 +51,7 @@ class Survey(Record):
     layout: Layout | None = None  # as it ran
     dtype: str | None = None  # torch's name for that of most products
     is_too_large: bool = False  # its step has more tokens than the job allows
+    has_fewer_microbatches: bool = False  # than it asked for
+    num_passes: int = 0  # in its first step, on a rank
     has_unlabelled_row: bool = False
     imported: tuple[str, ...] = ()  # the top-level packages

@@ -90,7 +90,8 @@ def _unusual_packages(backend: Backend) -> list[str]:
     """
     in_faults = (name for fault in backend.known_faults for name in (*fault.versions, *fault.without))
     laid_over = (canonicalize_name(Requirement(requirement).name) for requirement in backend.pip)
-    return sorted({*backend.packages, *in_faults, *laid_over} - set(_USUAL_PACKAGES))
+    needed = (Requirement(package).name for package in backend.packages)
+    return sorted({*needed, *in_faults, *laid_over} - set(_USUAL_PACKAGES))
 
 
 def installed_versions() -> dict[str, str]:

@@ -7,6 +7,8 @@ import zipfile
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import InvalidRequirement, Requirement
+
 from matrix.config.backend.commands import (
     SERVER_KEYS,
     check_kind,
@@ -116,6 +118,11 @@ def _normalise(data: dict[str, Any], path: Path) -> dict[str, Any]:
         data["script"] = found.pop("script")
         # An empty list would drop the inherited one.
         data |= {key: [*names, *data.get(key, [])] for key, names in found.items() if names}
+    for package in data.get("packages", []):
+        try:
+            Requirement(str(package))
+        except InvalidRequirement:
+            raise UsageError(f"{path}: packages: write {package!r} as NAME or NAME>=RELEASE.") from None
     if "resume_with" in data:
         data["resume_with"] = read_script_words(data["resume_with"], path, "resume_with")
     for fault in data.get("known_faults", []):

@@ -56,10 +56,11 @@ _REFUSED = {
 def read_script(typed: Any, file: Path, typed_folder: Any = None) -> dict[str, Any]:
     """The fields of a backend that follow from its `script`: the script itself, and what it imports."""
     words = _split(typed, file, "script")
+    is_for_python = False
     if words and is_python(words[0]):
         rest = words[2:] if words[1:2] == ["-u"] else words[1:]
-        has_options = rest and rest[0].startswith("-") and rest[0] != "-m"
-        words = words if has_options else rest
+        is_for_python = not rest or rest[0] == "-m" or not rest[0].startswith("-")
+        words = rest if is_for_python else words
     is_module = words[:1] == ["-m"]
     if is_module:
         words = words[1:]
@@ -71,12 +72,16 @@ def read_script(typed: Any, file: Path, typed_folder: Any = None) -> dict[str, A
     arguments = read_script_words(arguments, file, "script")
     folder = _start_folder(file, typed_folder)
     path = None if is_module else find_path(program, [folder, file.parent, Path.cwd()], Path.is_file)
-    is_command = not is_module and not (_is_python_file(path) if path else program.endswith(".py"))
+    is_command = not (is_module or is_for_python) and not (
+        _is_python_file(path) if path else program.endswith(".py")
+    )
     imported = {program.partition(".")[0]} if is_module else set()
     if not (is_module or is_command):
         if not path:
             raise UsageError(f"{file}: script: {program} is not a file in {folder} or in the working folder.")
         program, imported = str(path), _top_level_imports(path)
+    elif is_command and path and "/" not in program:
+        program = f"./{program}" if path.parent == folder else str(path)
     packages = sorted(imported & SLOW_IMPORTS.keys())
     script = Script(
         program=program, is_module=is_module, is_command=is_command, arguments=arguments, folder=folder

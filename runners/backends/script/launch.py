@@ -4,7 +4,7 @@ import json
 import os
 import random
 import sys
-from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import numpy
@@ -18,9 +18,10 @@ from runners.backends.script.following.launchers import follow_launchers
 from runners.backends.script.following.programs import Programs
 from runners.backends.script.hosting import variables
 from runners.backends.script.hosting.host import Host
+from runners.backends.script.passes.watch import PassWatch
 from runners.backends.script.stacks.stack import Stack, prepare_stacks
 from runners.cell import Model
-from runners.declared.commands import SCRIPT_PLACEHOLDERS, fill
+from runners.declared.commands import EMPTY_FOLDER, SCRIPT_PLACEHOLDERS, fill
 from runners.declared.runs import RELOAD
 from runners.models.checkpoint.model_folder import store_in_dtype
 from runners.models.hf.config import asks_for_noise, is_noise, parse_config
@@ -36,18 +37,23 @@ class Launch:
         self._checkpoints = Checkpoints(host)
         prepare_stacks(Stack(host, self.settings, self._checkpoints))
 
-    def run(self, has_model: Callable[[], bool]) -> None:
+    def run(self, watch: PassWatch) -> None:
         host, job, cell = self._host, self._host.job, self._host.job.cell
         store_in_dtype(cell.model, cell.dtype, host.model_folder, host.asks_for_fp32)
         if job.keeps_noise and cell.model.miniature and asks_for_noise(cell.model):
             _restore_dropout(cell.model, host.model_folder / "config.json")
         host.view.make()
         os.chdir(job.scratch)
+        Path(EMPTY_FOLDER).mkdir(exist_ok=True)
+        if job.run == RELOAD:  # `resume_with` may name what it saved in `{scratch}` by a relative path
+            for saved in Path(EMPTY_FOLDER).iterdir():
+                with suppress(FileExistsError):
+                    Path(saved.name).symlink_to(saved)
         host.outputs.hook_libraries()
         fit_libraries(host, self.settings)
         self._checkpoints.hook()
         follow_launchers(host, self.programs, self.settings)
-        Children(host, self.programs, has_model).follow()
+        Children(host, self.programs, watch).follow()
         if job.is_plain:
             variables.set_as_by_hand()
         else:
@@ -60,7 +66,7 @@ class Launch:
         host, cell, script = self._host, self._host.job.cell, self._host.script
         values = {
             "model": host.model_folder,
-            "scratch": host.job.scratch,
+            "scratch": host.job.scratch / EMPTY_FOLDER,
             "config": script.folder,
             "dtype": cell.dtype.name,
             "torch_dtype": cell.dtype.torch_name,

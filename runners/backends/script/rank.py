@@ -109,7 +109,7 @@ class _ScriptRank:
 
     def _run_to_end(self) -> None:
         try:
-            self.launch.run(lambda: self.recorder.watch.has_model)
+            self.launch.run(self.recorder.watch)
         except SystemExit as end:
             if end.code:
                 raise
@@ -218,7 +218,7 @@ class _ScriptRank:
     def _why_no_step(self) -> str:
         watch = self.recorder.watch
         if not watch.has_model and self.job.run == SURVEY and self.cell.model.is_own:
-            return "the command ended, and trained no language model: it loaded no checkpoint, and called no model"
+            return "the command ended, and trained no language model: it loaded no checkpoint and called none"
         if not watch.has_model:
             others = f", only {watch.other_models[-1]}" if watch.other_models else ""
             return f"the script ended and built no model that matrix knows{others}. {watch.wanted}"

@@ -4,6 +4,7 @@ import math
 import shutil
 from pathlib import Path
 
+from runners.declared.commands import EMPTY_FOLDER
 from runners.declared.runs import DROPOUT, INTERRUPTED, LEFT_BEHIND, MAIN, RELOAD, UNBROKEN
 from runners.errors import first_few
 from runners.execute.attempt import Attempt
@@ -37,7 +38,7 @@ def run_resume(attempt: Attempt) -> None:
     else:  # the script ended before that step
         shutil.copytree(left, scratch, symlinks=True)
     _require_checkpoint(attempt, scratch)
-    held = first_few(sorted({path.relative_to(scratch).parts[0] for path in _written(scratch)}), 6)
+    held = first_few(sorted({_first_part(path.relative_to(scratch)) for path in _written(scratch)}), 6)
     when = f"when it was started with `resume_with`, in a folder that had {held} after step {num_steps}"
     _launch(attempt, _job(attempt, RELOAD, STEPS_AFTER_RELOAD), when)
 
@@ -71,3 +72,7 @@ def _require_checkpoint(attempt: Attempt, scratch: Path) -> None:
 def _written(scratch: Path) -> list[Path]:
     """Its other files are links to the user's."""
     return [path for path in scratch.rglob("*") if path.is_file() and not path.is_symlink()]
+
+
+def _first_part(path: Path) -> str:
+    return path.parts[path.parts[0] == EMPTY_FOLDER]

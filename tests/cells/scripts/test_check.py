@@ -19,11 +19,12 @@ from tests.support.runs import Run
 
 SECRET = "hf_" + "aB3" * 12
 JOB = """#!/bin/bash
-set -e
-export WANDB_MODE=online
-pkill -0 -x no-such-program
-mkdir -p logs
-torchrun --nproc-per-node 8 --nnodes 2 --master-addr 127.0.0.1 train.py "$@" | tee logs/run.log
+set -euo pipefail
+export WANDB_MODE=online PYTHONPATH=$PWD
+cd FOLDER
+mkdir -p logs FOLDER/../absent/runs
+GPUS=$(python count.py)
+PYTHONPATH=. torchrun --nproc-per-node "$GPUS" --nnodes 2 train.py "$@" > logs/run.log &
 """
 
 
@@ -47,10 +48,11 @@ def theirs(tmp_path_factory):
     files = {
         "models/big/config.json": json.dumps(config),
         "data/lines.txt": "\n".join(lines),
-        "sft.yaml": "model: models/big\nbatch_size: 4\ngradient_accumulation_steps: 3\n",
+        "sft.yaml": "model: models/big\nbatch_size: 4\ngradient_accumulation_steps: 8\n",
         "logs/history.txt": "an earlier run\n",
         "logs/run.log": "its log\n",
-        "job.sh": JOB,
+        "job.sh": JOB.replace("FOLDER", str(folder)),
+        "count.py": "import torch\nprint(torch.cuda.device_count() or 8)\n",
         "accelerate.yaml": "distributed_type: MULTI_GPU\nnum_processes: 8\n",
     }
     for name, text in files.items():
@@ -83,7 +85,14 @@ def run_check(theirs, warm_commands, tmp_path_factory):
 @pytest.fixture(scope="module")
 def healthy(run_check):
     return run_check(
-        "checks=[weights,grads]", "bash", "job.sh", "--hub_token", SECRET, "--prompt", "Q: {text}"
+        "checks=[weights,grads]",
+        "bash",
+        "job.sh",
+        "--hub_token",
+        SECRET,
+        "--prompt",
+        "Q: {text}",
+        "--input_key=question",
     )
 
 
@@ -103,6 +112,7 @@ def test_the_script_has_its_real_tokenizer_and_its_own_words(healthy):
 def test_a_secret_stays_out_of_the_files_that_repeat_the_check(healthy):
     assert not any(SECRET.encode() in (data or b"") for data in contents(healthy.out).values())
     assert "with MATRIX_SECRET_1 set" in healthy.stdout
+    assert "--input_key=question" in (healthy.out / "conf/backend/command.yaml").read_text()
 
 
 def test_the_written_files_repeat_the_check(healthy, theirs, warm_commands, tmp_path, monkeypatch):
@@ -127,7 +137,7 @@ def test_a_fault_fails_with_its_cause(run_check):
     run = run_check("checks=[grads]", "python", "train.py", "--habit", "undivided", "--dtype", "float32")
     assert run.code == 1
     assert (
-        "2 × expected, which is the number of accumulation steps"
+        "3 × expected, which is the number of accumulation steps"
         in run.row("grads", layout="single")["reason"]
     )
 

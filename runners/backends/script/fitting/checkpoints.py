@@ -10,6 +10,7 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
+from huggingface_hub import _snapshot_download
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from runners.backends.script.hosting.host import Host
@@ -85,7 +86,7 @@ class Checkpoints:
         )
         for owner in tokenizers:
             _around_loading(owner, self._load_tokenizer)
-        around("snapshot_download", huggingface_hub)(self._download_snapshot)
+        around("snapshot_download", huggingface_hub, _snapshot_download)(self._download_snapshot)
         around("hf_hub_download", huggingface_hub)(self._download_file)
 
     def _load_model(self, load: Callable[..., Any], name: Any, *rest: Any, **options: Any) -> Any:

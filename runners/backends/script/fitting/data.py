@@ -29,8 +29,10 @@ def fit_datasets(datasets: Any, host: Host) -> None:
     # The script may count on rows that are now gone.
     @around("select", datasets.Dataset)
     def select_fewer(original: Callable[..., Any], rows: Any, indices: Any, *rest: Any, **more: Any) -> Any:
-        if isinstance(indices, range) and indices.step == 1 and indices.stop > len(rows):
+        if isinstance(indices, range) and indices.step == 1 and max(indices.start, indices.stop) > len(rows):
             indices = range(min(indices.start, len(rows) // 2), len(rows))
+        elif isinstance(indices, list) and max(indices, default=0) >= len(rows):
+            indices = [index % len(rows) for index in indices[: len(rows)]]
         return original(rows, indices, *rest, **more)
 
     @around("train_test_split", datasets.Dataset)

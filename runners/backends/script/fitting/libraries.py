@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from runners.backends.script.fitting.data import fit_datasets
 from runners.backends.script.fitting.settings import Settings
 from runners.backends.script.hosting.host import Host
 from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.wrapping import around
+from runners.declared.runs import RELOAD
+from runners.notes import not_tested
 
 
 def fit_libraries(host: Host, settings: Settings) -> None:
@@ -30,6 +32,20 @@ def fit_libraries(host: Host, settings: Settings) -> None:
     def fit_trainer(original: Callable[..., None], arguments: TrainingArguments) -> None:
         settings.in_object(arguments)
         original(arguments)
+
+    # Its own checkpoints are of the full model, and its output folder is a new one.
+    @around("train", Trainer)
+    def start_afresh(
+        original: Callable[..., Any],
+        trainer: Trainer,
+        resume_from_checkpoint: Any = None,
+        *rest: Any,
+        **more: Any,
+    ) -> Any:
+        if resume_from_checkpoint and host.job.run != RELOAD:
+            host.note(not_tested(f"{host.job.cell.backend.name} would resume a run, and began a new one."))
+            resume_from_checkpoint = None
+        return original(trainer, resume_from_checkpoint, *rest, **more)
 
     @around("__init__", Accelerator)
     def fit_accelerator(original: Callable[..., None], *arguments: Any, **options: Any) -> None:

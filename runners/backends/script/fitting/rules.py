@@ -69,7 +69,12 @@ class Rules:
             return 1
         has_micro = any("micro_batch_size" in other for other in beside)
         if re.fullmatch(_ALL_ROWS, name) or (name == "batch_size" and has_micro):
+            length = _first_size(_LENGTH, beside)
+            if name == "total_batch_size" and length and value % length == 0:  # it counts tokens
+                return self._all_rows(value // length, beside) * min(length, fit.length or length)
             return self._all_rows(value, beside)
+        if re.fullmatch(_MICROBATCHES, name) and value > fit.microbatches:
+            host.record(has_fewer_microbatches=True)
         caps = {_ROWS: fit.rows, _MICROBATCHES: fit.microbatches, _LENGTH: fit.length, _SHARDS: largest_split}
         limits = (cap for pattern, cap in (caps | _CAPS).items() if cap and re.fullmatch(pattern, name))
         return min(value, next(limits, value))
@@ -80,6 +85,8 @@ class Rules:
         assert fit
         rows, microbatches = (_first_size(pattern, beside) for pattern in (_ROWS, _MICROBATCHES))
         most = math.prod((min(rows or fit.rows, fit.rows), min(microbatches or value, fit.microbatches), dp))
+        if rows and not microbatches and value > most:
+            self._host.record(has_fewer_microbatches=True)
         return most if rows and microbatches else min(value, most)
 
 

@@ -7,6 +7,7 @@ import json
 import os
 import re
 from collections.abc import Iterator, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,13 @@ from runners.backends.script.fitting.rules import Rules, is_half_switch
 from runners.backends.script.hosting.host import Host
 from runners.backends.script.hosting.outputs import is_output
 from runners.base.records import write_atomically
+from runners.confinement.places import entries
 from runners.errors import first_few
 from runners.notes import not_tested
 
 _CONFIG_FILE = re.compile(r".*\.(ya?ml|json)")
 _NAMES_A_CONFIG = re.compile(r"|c|.*(config|cfg|deepspeed|recipe).*")  # a data set may be JSON too
+_EITHER_WAY = re.compile("project|work|metric|ckpt|checkpoint")  # such a folder may hold what is read
 _MAX_CONFIG_BYTES = 1 << 20
 _FLAG = re.compile(r"--?[A-Za-z][\w.-]*")
 _PAIR = re.compile(r"([-+]{0,2}[A-Za-z][\w.-]*)=(.*)", re.DOTALL)
@@ -79,7 +82,8 @@ class Settings:
     def _adjusted(self, name: str, value: Any, beside: Mapping[str, Any], section: str = "") -> Any:
         plain = _plain(name)
         if isinstance(value, str) and value:
-            if is_output(name):
+            may_be_input = not name.startswith("-") and _EITHER_WAY.search(plain) and os.path.exists(value)
+            if is_output(name) and not may_be_input:
                 return self._host.outputs.moved(value, name)
             if _CONFIG_FILE.fullmatch(value) and _NAMES_A_CONFIG.fullmatch(plain):
                 return self._in_file(value)
@@ -104,6 +108,9 @@ class Settings:
             return given
         view = self._host.view
         copy = view.shown(view.original(path)) or Path(self._host.outputs.stand_in(path))
+        for neighbour in entries(path.parent) if copy.parent != path.parent else ():  # it may include one
+            with suppress(FileExistsError):
+                (copy.parent / neighbour.name).symlink_to(neighbour)
         write_atomically(copy, json.dumps(content) if is_json else yaml.safe_dump(content, sort_keys=False))
         return given if copy == path else str(copy)
 
@@ -139,7 +146,7 @@ def _named_values(words: Sequence[str]) -> Iterator[tuple[str, str, str]]:
 
 
 def _plain(name: str) -> str:
-    return name.rpartition(".")[2].lstrip("-+").replace("-", "_").lower()
+    return name.rpartition(".")[2].lstrip("-+").replace("-", "_").lower().removeprefix("parallelism_config_")
 
 
 def _typed(text: str) -> Any:

@@ -93,12 +93,15 @@ def _follow_accelerate(launch: Any, host: Host, programs: Programs, settings: Se
 
     @around("_validate_launch_command", launch)
     def keep_to_one_machine(original: Callable[..., Any], given: Any) -> Any:
-        arguments, *others = original(given)
+        takes_every_gpu = given.num_processes is None and not given.cpu
+        arguments, config, *others = original(given)
+        if takes_every_gpu and config is None:
+            arguments.num_processes = _EVERY_GPU
         num_machines = max(1, arguments.num_machines or 1)
         host.see_asked(per_node=(arguments.num_processes or 1) // num_machines, nodes=num_machines)
         arguments.num_machines, arguments.machine_rank, arguments.mpirun_hostfile = 1, 0, None
         settings.in_object(arguments)
-        return arguments, *others
+        return arguments, config, *others
 
     def run_here(_original: Any, *given: Any) -> None:
         program = programs.here(*launch.prepare_simple_launcher_cmd_env(given[-1]))

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import chdir, contextmanager
+from contextlib import chdir, contextmanager, suppress
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -27,6 +27,8 @@ from runners.errors import UsageError
 
 # Run as `__main__`, each would be a new copy, without the hooks.
 _HOOKED_MODULES = ("torch.distributed.run", "deepspeed.launcher.runner", "accelerate.commands.launch")
+_SHELL = re.compile(r"(.*/)?(ba|z|da)?sh|.*\.sh")
+_BACKGROUND_SECONDS = 60
 _TAKES_A_VALUE = ("-W", "-X")
 
 
@@ -75,7 +77,7 @@ class Programs:
             if is_python(words[0]):
                 self._run_python(words[1:])
             else:
-                _run_other(words)
+                self._run_other(words)
 
     @contextmanager
     def _as_a_process(self, program: Program) -> Iterator[None]:
@@ -139,13 +141,25 @@ class Programs:
         sys.argv = [str(file), *self._settings.in_words(arguments)]
         runpy.run_path(str(file), run_name="__main__")
 
-
-def _run_other(words: list[str]) -> None:
-    """Its Python programs hand themselves back to this process."""
-    if not shutil.which(words[0]):
-        raise UsageError(f"{words[0]} is not a program that can be run. Is its environment active?")
-    if code := subprocess.call(words, stdin=subprocess.DEVNULL):
-        sys.exit(code)
+    def _run_other(self, words: list[str]) -> None:
+        """Its Python programs hand themselves back to this process."""
+        if words[0].endswith(".sh") and not shutil.which(words[0]):
+            words = ["bash", *words]
+        if not shutil.which(words[0]):
+            raise UsageError(f"{words[0]} is not a program that can be run. Is its environment active?")
+        if _SHELL.fullmatch(words[0]) and not self._host.view.is_enforced:
+            raise UsageError(
+                "this kernel cannot keep a shell from changing your files. Give its training command"
+            )
+        reading, writing = os.pipe()
+        code = subprocess.call(words, stdin=subprocess.DEVNULL, pass_fds=[writing])
+        os.close(writing)
+        if code:
+            sys.exit(code)
+        # The pipe is open for as long as a program that it left in the background runs.
+        with suppress(subprocess.TimeoutExpired):
+            subprocess.call(["cat"], stdin=reading, timeout=_BACKGROUND_SECONDS)
+        os.close(reading)
 
 
 def _replace_environment(env: Mapping[str, str]) -> None:

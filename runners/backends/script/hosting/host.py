@@ -26,7 +26,7 @@ class Host:
         self.is_on_cpu = job.device == "cpu"
         self.fit = job.cell.backend.fit  # if there is none, its settings stay as they are
         self.asks_for_fp32 = bool(self.fit) and job.cell.dtype.num_bytes == 4
-        self.view = View(script, job.scratch)
+        self.view = View(script, job.scratch, is_enforced=confinement.refusal is not None)
         self.outputs = Outputs(self.view, confinement)
         self.survey = Survey()
         self.notes: list[str] = []

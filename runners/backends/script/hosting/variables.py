@@ -19,7 +19,9 @@ _OF_ONE_RANK = {
     "MASTER_ADDR": "127.0.0.1",
     "MASTER_PORT": "29500",
 }
+ADDRESS = "MATRIX_RANK"  # a rank's process id and the folder in which its children offer themselves
 _OF_THE_RANK = (
+    ADDRESS,
     "CUDA_VISIBLE_DEVICES",
     "GLOO_SOCKET_IFNAME",
     "NCCL_SOCKET_IFNAME",

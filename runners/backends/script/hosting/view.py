@@ -22,7 +22,9 @@ _TRAINERS_CHECKPOINT = re.compile(r"checkpoint-\d+")
 
 
 class View:
-    def __init__(self, script: Script, scratch: Path) -> None:
+    def __init__(self, script: Script, scratch: Path, is_enforced: bool) -> None:
+        """Unless the kernel keeps native code from writing through a link, small files are copied."""
+        self.is_enforced = is_enforced
         self._script, self._theirs = script, real(script.folder)
         self.scratch = real(scratch)
         levels = min(VIEW_DEPTH, len(self._theirs.parents)) - 1
@@ -70,10 +72,18 @@ class View:
                     (folder / entry.name).mkdir()
                     waiting.append((folder / entry.name, inner))
                 else:
-                    _link(entry, folder / entry.name)
+                    self._link(entry, folder / entry.name)
+
+    def _link(self, original: Path, place: Path) -> None:
+        is_log = bool(_LOG.fullmatch(original.name)) and os.path.isfile(original)
+        is_exposed = is_log or (not self.is_enforced and os.path.isfile(original))
+        if is_exposed and original.stat().st_size <= _MAX_COPIED_BYTES and os.access(original, os.R_OK):
+            shutil.copy(original, place)
+        elif not is_log:
+            place.symlink_to(original)
 
     def _top_entries(self) -> list[Path]:
-        """A Trainer that writes to `{scratch}` would resume from a checkpoint that lay there."""
+        """A Trainer that writes to its working folder would resume from a checkpoint that lay there."""
         named = " ".join(self._script.arguments)
         found = _listing(self._theirs)
         return [path for path in found if not _TRAINERS_CHECKPOINT.fullmatch(path.name) or path.name in named]
@@ -90,10 +100,3 @@ def _is_worth_opening(path: Path) -> bool:
     if path.name.startswith((".", "__pycache__")) or path.is_symlink() or not os.path.isdir(path):
         return False
     return os.access(path, os.R_OK) and not os.path.lexists(path / "pyvenv.cfg")
-
-
-def _link(original: Path, place: Path) -> None:
-    if not _LOG.fullmatch(original.name) or not os.path.isfile(original):
-        place.symlink_to(original)
-    elif original.stat().st_size <= _MAX_COPIED_BYTES:
-        shutil.copyfile(original, place)

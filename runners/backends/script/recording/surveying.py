@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection
 from typing import Any
 
-from torch.distributed import device_mesh
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import parallel
 
 from runners.backends.script.fitting.checkpoints import ASKED
@@ -61,6 +61,7 @@ class SurveyRecorder(Recorder):
             layout=layout.but(zero=held.zero_stage if layout.dp > 1 else 0),
             dtype=next((name for name, _ in counts.most_common()), "float32"),
             checkpoint=vars(passes[0].model).get(ASKED) or host.survey.checkpoint,
+            num_passes=len(passes),
             has_unlabelled_row=any(map(_has_unlabelled_row, passes)),
         )
         raise RaisedInHook(CannotFollow("a run that is only surveyed"))
@@ -77,13 +78,12 @@ def _has_unlabelled_row(forward: Pass) -> bool:
 def _watch_splits(host: Host) -> None:
     """An engine with no DeviceMesh puts its sizes in `host.splits` itself."""
 
-    @around("init_device_mesh", device_mesh)
-    def see_mesh(original: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
-        mesh = original(*arguments, **options)
+    @around("__init__", DeviceMesh)
+    def see_mesh(original: Callable[..., None], mesh: DeviceMesh, *rest: Any, **more: Any) -> None:
+        original(mesh, *rest, **more)
         for name, size in zip(mesh.mesh_dim_names or (), mesh.shape, strict=False):
             if part := "cp" if CONTEXT_DIMENSION.fullmatch(name) else _MESH_DIMENSIONS.get(name):
                 host.splits[part] = max(size, host.splits.get(part, 1))
-        return mesh
 
     @around("parallelize_module", parallel)
     def see_tp(

@@ -19,6 +19,7 @@ parser.add_argument("--world_size", type=int, default=1)
 parser.add_argument("--local_rank", "--local-rank")
 parser.add_argument("--hub_token")
 parser.add_argument("--prompt")
+parser.add_argument("--input_key")
 arguments = parser.parse_args()
 
 

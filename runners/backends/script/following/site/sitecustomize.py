@@ -1,4 +1,4 @@
-"""Starts in each Python process that a rank's command starts, and offers the rank any that imports torch.
+"""Runs first in each Python child of a rank, and offers the rank any that may train or download.
 
 It may run in any interpreter, so it uses only the standard library. `children.py` is the other side.
 """
@@ -25,11 +25,15 @@ class _Offering:
             "python": sys.executable,
             "prefix": sys.prefix,
             "is_piped": stat.S_ISFIFO(os.fstat(1).st_mode),
+            "is_in_background": signal.getsignal(signal.SIGINT) == signal.SIG_IGN,  # as a shell leaves it
         }
 
     def find_spec(self, name: str, _path: object = None, _target: object = None) -> None:
-        # Code on the command line asks a question, as for the number of GPUs, or is a library's worker.
-        if name != "torch" or not self._offer or os.getpid() != self._pid or sys.argv[0] in ("-c", "-", ""):
+        # Code on the command line that imports torch asks for the number of GPUs, or is a library's worker.
+        is_inline = sys.argv[0] in ("-c", "-", "")
+        downloads = name == "huggingface_hub" and "download" in " ".join(getattr(sys, "orig_argv", []))
+        is_wanted = (name == "torch" and not is_inline) or (downloads and sys.argv[0] not in ("-", ""))
+        if not (is_wanted and self._offer) or os.getpid() != self._pid:
             return
         offer, self._offer = self._offer, {}
         rank, _, folder = os.environ["MATRIX_RANK"].partition(":")
@@ -42,9 +46,10 @@ class _Offering:
             os.kill(int(rank), 0)  # raises once the rank has gone
             time.sleep(0.02)
         with open(f"{stem}.answer") as file:
-            code = json.load(file)
-        if code is not None:
-            os._exit(code)
+            printed = json.load(file)
+        if printed is not None:  # the rank has run it
+            print(printed, end="", flush=True)
+            os._exit(0)
 
 
 def _run_the_hidden_one() -> None:

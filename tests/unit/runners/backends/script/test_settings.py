@@ -32,7 +32,7 @@ def host_of(tmp_path, monkeypatch):
         for name, value in {"HOME": "/home", "HF_HUB_CACHE": "/cache", "MATRIX_WRITABLE": "/opened"}.items():
             monkeypatch.setenv(name, value)
         monkeypatch.setenv("RANK", "0")
-        monkeypatch.setattr(process, "_current", SimpleNamespace(journal=Journal(job.folder, 0)))
+        monkeypatch.setattr(process, "_current", SimpleNamespace(journal=Journal(job.folder, 0), refusal=30))
         host = Host(job)
         host.view.make()
         monkeypatch.chdir(job.scratch)
