@@ -47,7 +47,7 @@ def summed_loss(has_label, losses):
 
 
 def as_switches(words):
-    """A placeholder gives a value, so `--bf16=true` stands for Megatron's switch, and `--bf16=false` for none."""
+    """A placeholder gives a value, so `--bf16=true` stands for the switch, and `--bf16=false` for none."""
     return [re.sub("=(true|1)$", "", word) for word in words if not word.endswith(("=false", "=0"))]
 
 

@@ -44,6 +44,11 @@ WRONG = {
     "wrong_rope": (loop("wrong_rope"), "dtype=bf16", "weights", "fail", "rotary_base", "rotary_base=10000,"),
     "stacks_qkv": (loop("loads,stacks_qkv"), "", "weights", "fail", "q_proj", "differs from the source"),
     "wrong_prefix": (loop("loads,wrong_prefix"), "", "weights", "fail", "embed", "differs from the source"),
+    "reads_first": (
+        loop("plain") | {"script": f"scripts/megatron_reads_first.py plain {FLAGS}"},
+        "checks=[weights]",
+        *("weights", "fail", "embed", "differs from the source"),
+    ),
     "untied_gradients": (
         loop("own_sizes,means,no_finalize", **MEANS),
         "model=own layout=pp2",

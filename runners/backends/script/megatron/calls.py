@@ -30,11 +30,11 @@ from runners.recipe import CannotFollow
 
 
 class MegatronAdapter:
-    def __init__(self, host: Host, watch: PassWatch, objections: dict[str, str]) -> None:
+    def __init__(self, host: Host, watch: PassWatch, origin: Origin, objections: dict[str, str]) -> None:
         self._host, job = host, host.job
         self._cell, self._traits = job.cell, job.cell.model.traits
         self._folder, self._watch, self._objections = job.folder, watch, objections
-        self._exchange, self._origin = Exchange(job.folder), Origin(job)
+        self._exchange, self._origin = Exchange(job.folder), origin
         self._models: list[Chunks] = []
         self._opened: dict[nn.Module, MegatronTrainedModel] = {}
         self._num_calls = Counter[nn.Module]()  # by chunk

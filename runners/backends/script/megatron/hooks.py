@@ -10,6 +10,7 @@ from runners.backends.megatron import internals
 from runners.backends.megatron.cpu import redirect_cuda_to_cpu
 from runners.backends.script.hosting.as_on_gpus import treat_cpus_as_gpus
 from runners.backends.script.megatron.calls import MegatronAdapter
+from runners.backends.script.megatron.origin import Origin
 from runners.backends.script.megatron.steps import watch_optimizers
 from runners.backends.script.recording.recorder import Recorder
 from runners.backends.script.steps.torch_steps import TorchSteps
@@ -18,11 +19,11 @@ from runners.jobs.specs import ScriptJob
 
 
 def hook_megatron(
-    job: ScriptJob, recorder: Recorder, torch_steps: TorchSteps, objections: dict[str, str]
+    job: ScriptJob, recorder: Recorder, origin: Origin, torch_steps: TorchSteps, objections: dict[str, str]
 ) -> None:
     if job.device == "cpu":
         _treat_cpus_as_gpus(job.cell.layout.num_ranks)
-    MegatronAdapter(recorder.host, recorder.watch, objections)
+    MegatronAdapter(recorder.host, recorder.watch, origin, objections)
     watch_optimizers(recorder, torch_steps)
     _watch_freed_losses(recorder)
 

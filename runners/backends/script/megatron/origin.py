@@ -1,7 +1,7 @@
 """Whether a script has loaded the weights of `{model}`, or drawn its own."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,9 +9,8 @@ import safetensors
 import safetensors.torch
 from transformers import modeling_utils
 
-from runners.backends.script.wrapping import around
+from runners.backends.script.hosting.host import Host
 from runners.declared.commands import VIEW
-from runners.jobs.specs import ScriptJob
 from runners.models.checkpoint.source import open_source
 from runners.observe.pieces import Piece
 
@@ -19,18 +18,30 @@ _NEAR = 0.1  # of a matrix's norm: more than any rounding, and far less than bet
 
 
 class Origin:
-    def __init__(self, job: ScriptJob) -> None:
-        self._job, self._has_opened = job, False
+    """It watches from the script's start, since that may read the weights before it imports Megatron."""
 
-        @around("safe_open", safetensors, safetensors.torch, modeling_utils)
-        def see_opening(original: Callable[..., Any], filename: Any, *rest: Any, **more: Any) -> Any:
-            path = Path(os.path.abspath(filename))
-            is_given = path.is_relative_to(job.folder) and not path.is_relative_to(job.folder / VIEW)
-            self._has_opened |= is_given and path.suffix == ".safetensors"
-            return original(filename, *rest, **more)
+    def __init__(self, host: Host) -> None:
+        self._host, self._job, self._has_opened = host, host.job, False
+        plain, see = safetensors.safe_open, self._see_opening
+
+        # A class, as the original is, since annotations name it.
+        class safe_open:
+            def __new__(cls, filename: Any, *rest: Any, **more: Any) -> Any:
+                see(Path(os.path.abspath(filename)))
+                return plain(filename, *rest, **more)
+
+        for module in (safetensors, safetensors.torch, modeling_utils):
+            module.safe_open = safe_open  # type: ignore[attr-defined]
+
+    def _see_opening(self, path: Path) -> None:
+        folder = self._job.folder
+        is_given = path.is_relative_to(folder) and not path.is_relative_to(folder / VIEW)
+        if self._host.program_file and is_given and path.suffix == ".safetensors":
+            self._has_opened = True
 
     def shows_load(self, weights: Iterable[Piece]) -> bool:
-        return self._has_opened or self._has_match(weights)
+        has_asked = bool(self._host.survey.checkpoint) and not self._host.starts_from_scratch
+        return has_asked or self._has_opened or self._has_match(weights)
 
     def _has_match(self, weights: Iterable[Piece]) -> bool:
         """It may load a converted copy. Only the blocks tell, since a seed alone can repeat an embedding."""

@@ -33,7 +33,7 @@ def describe_and_stop(folder: Path, config: Any, arguments: Mapping[str, Any]) -
 
 
 def _as_in_flags() -> dict[str, Any]:
-    """What Megatron-LM's flags ask of GPTModel. A script that fails to pass one on must differ from its truth."""
+    """What Megatron-LM's flags ask of GPTModel, so that the truth does not copy a flag that gets lost."""
     flags = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
     if not getattr(flags, "use_rope_scaling", False):
         return {}

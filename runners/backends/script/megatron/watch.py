@@ -3,6 +3,7 @@
 import builtins
 from typing import Any
 
+from runners.backends.script.megatron.origin import Origin
 from runners.backends.script.recording.recorder import Recorder
 from runners.backends.script.steps.torch_steps import TorchSteps
 from runners.backends.script.wrapping import ours
@@ -13,6 +14,7 @@ from runners.recipe import CannotFollow
 def watch_megatron(job: ScriptJob, recorder: Recorder, torch_steps: TorchSteps) -> dict[str, str]:
     """The result is filled in as the script runs, with each setting in which its model is not the cell's."""
     objections: dict[str, str] = {}
+    origin = Origin(recorder.host)
     # `sys.modules` cannot tell, since the parent of this process may have imported it for another cell.
     plain_import, is_waiting = builtins.__import__, True
 
@@ -26,7 +28,7 @@ def watch_megatron(job: ScriptJob, recorder: Recorder, torch_steps: TorchSteps) 
             if error.name in ("megatron", "megatron.core"):  # the script's own import will say so
                 return
             raise CannotFollow(f"this release of Megatron: {error}") from error
-        hook_megatron(job, recorder, torch_steps, objections)
+        hook_megatron(job, recorder, origin, torch_steps, objections)
 
     def watching_import(
         name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0

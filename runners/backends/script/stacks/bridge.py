@@ -38,6 +38,16 @@ def prepare(stack: Stack) -> None:
         def read_ours(original: Callable[..., None], source: Any, path: Any, *rest: Any, **more: Any) -> None:
             original(source, stack.checkpoints.folder_for(path, with_weights=False) or path, *rest, **more)
 
+    @after_import("megatron.bridge.models.conversion.auto_bridge")
+    def hook_bridges(module: Any) -> None:
+        @around("to_megatron_provider", module.AutoBridge)
+        def see_wish(
+            original: Callable[..., Any], bridge: Any, load_weights: bool = True, *rest: Any, **more: Any
+        ) -> Any:
+            if load_weights:  # from now on, weights that are not the checkpoint's are a fault
+                stack.checkpoints.folder_for(getattr(bridge.hf_pretrained, "model_name_or_path", None))
+            return original(bridge, load_weights, *rest, **more)
+
     @after_import("megatron.bridge.models.transformer_config")
     def hook_models(configs: Any) -> None:
         @around("finalize", configs.TransformerConfig)

@@ -1,0 +1,2 @@
+extends: stack_bridge_sft
+patches: {before_build: [planted_bridge.swap_keys_and_values]}
