@@ -50,7 +50,7 @@ def turn_off_kernels(host: Host, settings: Any) -> None:
     if host.job.cell.model.name == OWN:
         changed += _set(settings, {"layernorm_zero_centered_gamma": False, "apply_layernorm_1p": False})
     if changed:
-        host.stand_in(f"Megatron's {', '.join(changed)}", "its plain torch code")
+        host.stand_in(f"Megatron's code for {', '.join(changed)}", "its plain torch code")
 
 
 def _set(settings: Any, values: dict[str, Any]) -> list[str]:
