@@ -1,5 +1,6 @@
 """litgpt: it knows each checkpoint's config by name, so a miniature needs no download but the tokenizer."""
 
+import os
 import shutil
 from collections.abc import Callable
 from pathlib import Path
@@ -21,6 +22,7 @@ _CONFIG, _WEIGHTS = "model_config.yaml", "lit_model.pth"
 
 def prepare(stack: Stack) -> None:
     host = stack.host
+    os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"  # it would call out for its latest release
     after_import("litgpt.lora")(_reveal_adapters)
     if host.is_on_cpu:
         _allow_fsdp()
