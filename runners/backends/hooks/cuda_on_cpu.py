@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import torch
+from torch.jit import _builtins
 
 _FACTORIES = (
     *("tensor", "as_tensor", "zeros", "ones", "empty", "arange", "full", "rand", "randn", "randint"),
@@ -56,6 +57,9 @@ def with_cpu_keyword(function: Callable[..., Any]) -> Callable[..., Any]:
             kwargs["pin_memory"] = False
         return function(*args, **kwargs)
 
+    # TorchScript knows torch's functions by identity, and `import torch.distributed.optim` compiles some.
+    if operator := _builtins._find_builtin(function):
+        _builtins._register_builtin(redirected, operator)
     return redirected
 
 
