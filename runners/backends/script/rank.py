@@ -25,6 +25,7 @@ from runners.backends.script.hosting.trainer_end import TrainerEnd
 from runners.backends.script.hosting.variables import is_for_lack_of_them
 from runners.backends.script.launch import Launch
 from runners.backends.script.megatron.watch import watch_megatron
+from runners.backends.script.models.own_head import only_carries_gradient
 from runners.backends.script.recording.recorder import Recorder
 from runners.backends.script.recording.surveying import SurveyRecorder
 from runners.backends.script.recording.with_dropout.masks import MaskRecorder, on_recomputation
@@ -152,7 +153,8 @@ class _ScriptRank:
             steps.see_backward()
             tensors = as_list(tensors)
             factors = [None] * len(tensors) if gradients is None else as_list(gradients)
-            recorder.loss.add(tensors, factors)
+            if not only_carries_gradient(recorder.watch.passes):
+                recorder.loss.add(tensors, factors)
             self._note_progress()
 
         @ours
@@ -164,7 +166,10 @@ class _ScriptRank:
         def watch_backward(
             original: Callable[..., None], tensors: Any, grad_tensors: Any = None, *rest: Any, **more: Any
         ) -> None:
-            is_watched = not depth[0] and recorder.watch.is_reached_by(as_list(tensors))
+            is_real = not any(
+                getattr(one, "is_meta", False) for one in as_list(tensors)
+            )  # else it counts FLOPs
+            is_watched = is_real and not depth[0] and recorder.watch.is_reached_by(as_list(tensors))
             if is_watched:
                 before_backward(tensors, grad_tensors)
             depth[0] += 1
