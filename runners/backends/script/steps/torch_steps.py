@@ -61,6 +61,8 @@ class TorchSteps:
             original(scaler, *rest, **more)
 
     def _before_step(self, optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if _is_container(optimizer):
+            return None
         self.depth += 1
         # A fused optimizer is called even after an overflow, and then does nothing.
         if self.depth > 1 or getattr(optimizer, "found_inf", False):
@@ -79,7 +81,9 @@ class TorchSteps:
 
         return arguments[:1], {**options, "closure": watched_closure}
 
-    def _after_step(self, *_: Any) -> None:
+    def _after_step(self, optimizer: Any, *_: Any) -> None:
+        if _is_container(optimizer):
+            return
         self.depth -= 1
         if not self.depth and self._is_watched:
             self._is_watched, self._has_stepped = False, True
@@ -172,6 +176,13 @@ class TorchSteps:
             else value
             for key, value in state.items()
         }
+
+
+def _is_container(optimizer: Any) -> bool:
+    """It has no settings of its own, and only steps a list of others, as torchtitan's does."""
+    inner = getattr(optimizer, "optimizers", None)
+    holds_others = isinstance(inner, list) and all(isinstance(one, torch.optim.Optimizer) for one in inner)
+    return holds_others and not optimizer.defaults
 
 
 def _rounds_to(master: Tensor, weight: Tensor) -> bool:
