@@ -1,5 +1,6 @@
-"""Axolotl on a CPU. Its fused LoRA layers, which it turns on unasked, run with only their activation replaced."""
+"""Axolotl on a CPU. Its fused LoRA layers, which are its default, run with only their activation replaced."""
 
+import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -39,6 +40,7 @@ def prepare(stack: Stack) -> None:
 
     @after_import("axolotl.monkeypatch.accelerate.fsdp2")
     def load_shards_on_cpu(_fsdp2: Any) -> None:
+        importlib.import_module("torch.distributed.optim")  # its TorchScript needs torch's own factories
         treat_cpus_as_gpus(stack.host.num_ranks)
 
     @after_import("axolotl.kernels.utils")
@@ -59,7 +61,7 @@ def _gate(host: Host, activation: _Activation, gate: Tensor, up: Tensor) -> Tens
 
 
 def _gate_backward(activation: _Activation, gradient: Tensor, gate: Tensor, up: Tensor) -> tuple[Tensor, ...]:
-    """The output, and the gradients of `gate` and `up`. Like the kernel, it writes them over its arguments."""
+    """The output, and the gradients of `gate` and `up`. Like the kernel, it overwrites its arguments."""
     with torch.enable_grad():
         inputs = gate.detach().requires_grad_(), up.detach().requires_grad_()
         output = activation(inputs[0]) * inputs[1]

@@ -1,4 +1,4 @@
-"""verl's SFT trainer: a platform for the CPU, and the settings that its defaults keep off the command line."""
+"""verl's SFT trainer: a platform for the CPU, and the settings that only its defaults give."""
 
 import os
 from collections.abc import Callable
@@ -21,6 +21,7 @@ def prepare(stack: Stack) -> None:
         os.environ["VERL_ENGINE_DEVICE"] = "cuda"  # its engines are registered for no other
         after_import("verl.plugin.platform.platform_manager")(_set_cpu_platform)
         after_import("torch.distributed.fsdp._init_utils")(_let_fsdp1_broadcast_cpu_weights)
+        _autocast_log_softmax_as_cuda_does()
 
     @after_import("verl.utils.device")
     def see_whole_config(device: Any) -> None:
@@ -80,3 +81,12 @@ def _set_cpu_platform(manager: Any) -> None:
 def _let_fsdp1_broadcast_cpu_weights(fsdp: Any) -> None:
     """torch refuses that because NCCL could not do it."""
     fsdp._check_module_states_for_sync_module_states = lambda _states: None
+
+
+def _autocast_log_softmax_as_cuda_does() -> None:
+    """verl leaves it to autocast to give fp32 log-probabilities. On a CPU the loss would be in 16 bits."""
+
+    @around("log_softmax", torch.nn.functional)
+    def in_fp32(original: Callable[..., Any], logits: torch.Tensor, *rest: Any, **more: Any) -> Any:
+        is_cast = torch.is_autocast_enabled("cpu") and logits.dtype.itemsize == 2
+        return original(logits.float() if is_cast else logits, *rest, **more)
