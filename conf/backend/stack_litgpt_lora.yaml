@@ -1,8 +1,9 @@
 description: litgpt's LoRA fine-tuning, which on several ranks is under FSDP2
 script: >-
-  litgpt finetune llama --devices {ranks} --data JSON --data.json_path tasks.jsonl --data.val_split_fraction 0.1
-  --data.prompt_style stablelm-zephyr --data.num_workers 0 --train.lr_warmup_steps 1
+  litgpt finetune llama --devices {ranks} --data JSON --data.json_path tasks.jsonl --data.num_workers 0
+  --data.val_split_fraction 0.1 --data.prompt_style stablelm-zephyr --train.lr_warmup_steps 1
 folder: stacks/litgpt
-fit: {rows: 2, microbatches: 2} # it makes the checkpoint, and sets the precision
+fit: {rows: 2, microbatches: 2} # it also draws the weights, and sets the precision
 python_if_present: ../../.engines/stacks/litgpt/bin/python
 packages: [litgpt]
+loss_mean: microbatches # stack_litgpt_token_mean shows what that costs

@@ -1,0 +1,9 @@
+description: litgpt's full fine-tuning, which on several ranks is under FSDP1
+script: >-
+  litgpt finetune_full llama --devices {ranks} --data JSON --data.json_path tasks.jsonl --data.num_workers 0
+  --data.val_split_fraction 0.1 --data.prompt_style stablelm-zephyr --train.lr_warmup_steps 1
+folder: stacks/litgpt
+fit: {rows: 2, microbatches: 2} # it also draws the weights, and sets the precision
+python_if_present: ../../.engines/stacks/litgpt/bin/python
+packages: [litgpt]
+loss_mean: microbatches # stack_litgpt_token_mean shows what that costs
