@@ -6,5 +6,5 @@ script: >
   --pipeline-model-parallel-size {pp} --num-virtual-stages-per-pipeline-rank {vp}
 folder: stacks/megatron_lm
 python_if_present: ../../.engines/stacks/megatron_lm/bin/python
-packages: [megatron-core, triton]
+packages: [megatron-core>=0.17]
 preload: [runners.backends.script.megatron.hooks]

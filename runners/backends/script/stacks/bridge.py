@@ -14,6 +14,7 @@ from runners.backends.script.megatron.trainers.missing_engine import name_missin
 from runners.backends.script.megatron.trainers.startup import (
     describe_cpu_as_gpu,
     prepare_datasets,
+    restore_kernel_dtypes,
     start_without_cuda,
 )
 from runners.backends.script.stacks.stack import Stack
@@ -73,10 +74,7 @@ def _adjust_model(stack: Stack, model: Any) -> None:
         model.sequence_parallel &= model.tensor_model_parallel_size > 1
     if host.asks_for_fp32:
         model.params_dtype = model.pipeline_dtype = model.autocast_dtype = torch.float32
-        if getattr(model, "dsa_indexer_weights_proj_use_quantization", False):
-            model.dsa_indexer_weights_proj_output_dtype = (
-                "bf16"  # Megatron refuses fp32, even with no indexer
-            )
+        restore_kernel_dtypes(model)
     if host.is_on_cpu:
         describe_cpu_as_gpu()
         turn_off_kernels(host, model)

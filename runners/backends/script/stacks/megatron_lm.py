@@ -12,6 +12,7 @@ from runners.backends.script.megatron.trainers.miniature import fit_model
 from runners.backends.script.megatron.trainers.startup import (
     describe_cpu_as_gpu,
     prepare_datasets,
+    restore_kernel_dtypes,
     start_without_cuda,
 )
 from runners.backends.script.stacks.stack import Stack
@@ -50,6 +51,8 @@ def _adjust(stack: Stack, flags: Namespace) -> None:
         describe_cpu_as_gpu()
         turn_off_kernels(host, flags)
         flags.profile = False
+    if host.asks_for_fp32:
+        restore_kernel_dtypes(flags)
     if host.asks_for_fp32 and stack.settings.had_half_switch:
         flags.fp8 = flags.fp4 = flags.loss_scale = None
         flags.fp8_param_gather = flags.fp4_param_gather = False

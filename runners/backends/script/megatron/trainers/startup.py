@@ -1,5 +1,6 @@
 """Lets a Megatron trainer start: without a GPU, without a compiler, and without indexing a whole corpus."""
 
+import dataclasses
 import functools
 import importlib.util
 from collections.abc import Callable
@@ -57,3 +58,12 @@ def describe_cpu_as_gpu() -> None:
     properties = SimpleNamespace(name="cpu", major=10, minor=0, total_memory=0, multi_processor_count=1)
     torch.cuda.get_device_properties = lambda *_device: properties
     torch.cuda.get_device_capability = lambda *_device: (properties.major, properties.minor)
+
+
+def restore_kernel_dtypes(settings: Any) -> None:
+    """Some optional kernels have a dtype of their own. Megatron refuses fp32 there, even if they are off."""
+    from megatron.core.transformer import TransformerConfig
+
+    for field in dataclasses.fields(TransformerConfig):
+        if field.default == "bf16" and getattr(settings, field.name, None) == "fp32":
+            setattr(settings, field.name, field.default)
