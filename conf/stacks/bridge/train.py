@@ -37,6 +37,7 @@ def finetuning():
 def main(args):
     recipe = finetuning() if args.task == "finetune" else pretraining()
     recipe.model.tensor_model_parallel_size = args.tp
+    recipe.model.vocab_size += -recipe.model.vocab_size % args.tp
     recipe.model.pipeline_model_parallel_size = args.pp
     recipe.model.sequence_parallel = args.sp == "true"
     recipe.ddp.use_distributed_optimizer = recipe.optimizer.use_distributed_optimizer = args.zero == 1
