@@ -37,7 +37,7 @@ class Settings:
 
     @property
     def notes(self) -> list[str]:
-        if not self._changes:
+        if not self._changes or self._host.rank:  # the others may read a config file that is cut already
             return []
         changes = first_few([f"{name} {change}" for name, change in self._changes.items()], 8)
         return [not_tested(f"These settings of {self._host.job.cell.backend.name} were cut: {changes}.")]

@@ -24,6 +24,7 @@ from runners.backends.script.hosting.host import Host
 from runners.base.records import Record
 from runners.declared.commands import is_python
 from runners.errors import UsageError
+from runners.notes import not_tested
 
 # Run as `__main__`, each would be a new copy, without the hooks.
 _HOOKED_MODULES = ("torch.distributed.run", "deepspeed.launcher.runner", "accelerate.commands.launch")
@@ -151,6 +152,9 @@ class Programs:
             raise UsageError(
                 "this kernel cannot keep a shell from changing your files. Give its training command"
             )
+        if _SHELL.fullmatch(words[0]):
+            name = self._host.job.cell.backend.name
+            self._host.note(not_tested(f"The shell script of {name} ran only up to its first training."))
         reading, writing = os.pipe()
         code = subprocess.call(words, stdin=subprocess.DEVNULL, pass_fds=[writing])
         os.close(writing)
