@@ -9,5 +9,5 @@ known_faults:
     reason: With label smoothing, ms-swift adds up the microbatches' mean losses, and does not average them
     versions: {ms-swift: "==4.6.0"}
     checks: [loss, grads, step]
-    max_error: .inf
+    max_error: 40 # of the loss, which is a few times too large
     workaround: {before_build: [runners.backends.script.stacks.smoothing.divide_by_labels_of_step]}
