@@ -10,4 +10,4 @@ known_faults:
     versions: {transformers: "==5.6.0"}
     checks: [loss, grads, step]
     max_error: 40 # of the loss, which is a few times too large
-    workaround: {before_build: [runners.backends.script.stacks.smoothing.divide_by_labels_of_step]}
+    workaround: {before_build: [runners.backends.script.stacks.transformers_workarounds.divide_by_labels_of_step]}

@@ -8,17 +8,16 @@ from matrix.config.files.paths import CONF
 from tests.support.chat_stacks import check_command, last_line_of, python_of, trained_verdicts
 
 PYTHON = python_of("llamafactory")
-HEALTHY = "", "_flash", "_lora", "_zero", "_fsdp"
+HEALTHY = "", "_lora", "_zero", "_fsdp"
 
 pytestmark = [pytest.mark.stacks, pytest.mark.skipif(not PYTHON.exists(), reason="run `make stacks`")]
 
 
-def test_the_sweep_passes_but_for_label_smoothing(run_matrix):
+def test_the_sweep_passes_but_for_two_known_faults(run_matrix):
     run = run_matrix("+sweep=stack_llamafactory")
     expected = {f"stack_llamafactory{name}": {"pass"} for name in HEALTHY}
-    expected["stack_llamafactory_smoothing"] = {"xfail"}
+    expected |= {f"stack_llamafactory_{name}": {"xfail"} for name in ("smoothing", "flash")}
     assert (run.code, trained_verdicts(run)) == (0, expected), run.stdout
-    assert "Flash attention's kernel cannot run on a CPU" in run.stdout
 
 
 def test_a_planted_leak_between_packed_documents_fails_at_the_first_attention(run_planted):
@@ -46,3 +45,8 @@ def test_a_launch_command_is_cut_to_two_ranks_and_keeps_its_zero_stage(tmp_path)
 def test_label_smoothing_is_wrong_without_matrix(tmp_path):
     shown = last_line_of("transformers_trainer_smoothing", PYTHON, tmp_path)
     assert shown.endswith("plain: 1.000  smoothed: 4.000")
+
+
+def test_flash_attention_raises_without_matrix(tmp_path):
+    shown = last_line_of("transformers_flash_sinks", PYTHON, tmp_path)
+    assert shown.endswith("with sinks: runs  without: AttributeError")

@@ -1,6 +1,7 @@
 """LLaMA-Factory: it runs with no torchaudio, keeps flash attention, and takes no weights from another hub."""
 
 import importlib.util
+import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
@@ -12,11 +13,16 @@ from transformers.utils import is_torchaudio_available
 from runners.backends.script.hosting.imports import after_import, before_import
 from runners.backends.script.stacks.stack import Stack
 from runners.backends.script.wrapping import around
+from runners.confinement.places import caches
 
 _IMPORTS_AUDIO = "llamafactory.data.mm_plugin"
 
 
 def prepare(stack: Stack) -> None:
+    # It imports matplotlib, which would make a folder among the user's settings.
+    for folder in caches():
+        if folder.name == "matplotlib":
+            os.environ.setdefault("MPLCONFIGDIR", str(folder))
     if not importlib.util.find_spec("torchaudio"):
         _do_without_torchaudio()
     if stack.host.is_on_cpu:

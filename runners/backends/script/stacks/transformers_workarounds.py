@@ -1,9 +1,11 @@
-"""The workaround for trainers that add up each microbatch's mean loss under label smoothing."""
+"""Patches that each undo one known fault of a stack that is built on transformers."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any
 
-from transformers import Trainer
+from transformers import AttentionInterface, Trainer
+from transformers.integrations.flash_attention import flash_attention_forward
 
 from runners.backends.script.wrapping import around
 from runners.models.batch import IGNORED
@@ -24,3 +26,14 @@ def divide_by_labels_of_step() -> None:
             return original(trainer, model, inputs, num_items_in_batch)
         finally:
             trainer.label_smoother = smoother
+
+
+def allow_attention_without_sinks() -> None:
+    """transformers 5.6.0 casts a model's attention sinks, though most models have none."""
+    no_sinks = SimpleNamespace(to=lambda _dtype: None)
+
+    def attend(*arguments: Any, s_aux: Any = None, **options: Any) -> Any:
+        sinks: Any = no_sinks if s_aux is None else s_aux
+        return flash_attention_forward(*arguments, **options | {"s_aux": sinks})
+
+    AttentionInterface.register("flash_attention_2", attend)
