@@ -26,7 +26,7 @@ def test_a_planted_mean_of_means_is_named(run_planted):
     assert trained_verdicts(run) == {"stack_swift_lora": {"pass"}, "swift_mean_of_means": {"fail"}}, (
         run.stdout
     )
-    assert "microbatches' means" in run.row("grads", backend="swift_mean_of_means")["reason"]
+    assert "mean of microbatch means" in run.row("grads", backend="swift_mean_of_means")["reason"]
 
 
 def test_a_launch_command_is_cut_to_two_ranks_and_judged_in_both_dtypes(tmp_path):
