@@ -1,0 +1,2 @@
+extends: stack_verl
+patches: {before_build: [planted_verl.forget_ulysses_gradient_scale]}
