@@ -7,3 +7,11 @@ fit: {rows: 2, microbatches: 2} # it also draws the weights, and sets the precis
 python_if_present: ../../.engines/stacks/litgpt/bin/python
 packages: [litgpt]
 loss_mean: microbatches # stack_litgpt_token_mean shows what that costs
+known_faults:
+  - name: litgpt_recomputed_dropout
+    reason: On several devices, litgpt recomputes each block with other LoRA dropout masks than it first drew
+    versions: {litgpt: "==0.5.13"}
+    layout: [dp]
+    checks: [grads]
+    max_error: .inf
+    workaround: {before_build: [runners.backends.script.stacks.litgpt_workarounds.preserve_random_state]}

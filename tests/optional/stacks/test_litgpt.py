@@ -12,12 +12,16 @@ PYTHON = python_of("litgpt")
 pytestmark = [pytest.mark.stacks, pytest.mark.skipif(not PYTHON.exists(), reason="run `make stacks`")]
 
 
-def test_the_sweep_passes_but_for_the_mean_over_tokens(run_matrix):
+def test_the_sweep_passes_but_for_its_two_known_faults(run_matrix):
     run = run_matrix("+sweep=stack_litgpt")
-    expected = {f"stack_litgpt_{name}": {"pass"} for name in ("lora", "full", "pretrain")}
-    assert (run.code, trained_verdicts(run)) == (0, expected | {"stack_litgpt_token_mean": {"xfail"}}), (
-        run.stdout
-    )
+    expected = {
+        "stack_litgpt_lora": {"pass", "xfail"},
+        "stack_litgpt_full": {"pass"},
+        "stack_litgpt_pretrain": {"pass"},
+        "stack_litgpt_token_mean": {"xfail"},
+    }
+    assert (run.code, trained_verdicts(run)) == (0, expected), run.stdout
+    assert run.row("grads", backend="stack_litgpt_lora", layout="single")["status"] == "pass"
 
 
 def test_a_planted_lora_scale_is_caught(run_planted):
@@ -42,3 +46,8 @@ def test_a_named_checkpoint_becomes_a_miniature_and_its_mean_is_named(tmp_path):
 
 def test_the_mean_is_wrong_without_matrix(tmp_path):
     assert float(last_line_of("litgpt_microbatch_means", PYTHON, tmp_path).split()[-1]) > 0.1
+
+
+def test_recomputed_dropout_is_wrong_without_matrix(tmp_path):
+    line = last_line_of("litgpt_recomputed_dropout", PYTHON, tmp_path)
+    assert "no dropout: 0.000" in line and float(line.split()[-1]) > 0.05

@@ -9,6 +9,7 @@ from typing import Any
 import huggingface_hub
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from runners.backends.script.hosting.host import Host
 from runners.backends.script.hosting.imports import after_import
@@ -125,6 +126,11 @@ def _reveal_adapters(lora: Any) -> None:
         original(layer)
         if hasattr(layer, "lora_B"):
             nn.init.normal_(layer.lora_B, std=0.02)
+            for held in (layer.lora_A, layer.lora_B):
+                # On a CPU each rank draws the same shard, which would hide a mix-up.
+                if isinstance(held, DTensor) and held.is_cpu:
+                    shard = held.detach().to_local()
+                    shard.copy_(shard.roll(held.device_mesh.get_rank(), -1))
 
 
 def _allow_fsdp() -> None:
