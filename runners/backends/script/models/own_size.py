@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.utils.hooks import RemovableHandle
 
 from runners.backends.script.wrapping import ours
 from runners.errors import UsageError
@@ -14,7 +15,7 @@ from runners.errors import UsageError
 MAX_PARAMETERS = 200_000_000
 
 
-def refuse_large_models() -> None:
+def refuse_large_models() -> RemovableHandle:
     """A layer registers its weight before it draws the values, so those pages are still untouched."""
     held: WeakValueDictionary[tuple[int, str], nn.Parameter] = WeakValueDictionary()
 
@@ -30,7 +31,7 @@ def refuse_large_models() -> None:
                 "parameters, which is too large to judge. Give it fewer layers and a smaller width."
             )
 
-    register_module_parameter_registration_hook(count)
+    return register_module_parameter_registration_hook(count)
 
 
 def _builders() -> list[str]:
