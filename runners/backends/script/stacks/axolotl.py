@@ -1,6 +1,5 @@
 """Axolotl on a CPU. Its fused LoRA layers, which are its default, run with only their activation replaced."""
 
-import importlib
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -8,20 +7,38 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from transformers import TrainingArguments
 
 from runners.backends.script.hosting.as_on_gpus import treat_cpus_as_gpus
 from runners.backends.script.hosting.host import Host
 from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.stacks.stack import Stack
 from runners.backends.script.wrapping import around
+from runners.notes import not_tested
 
 _Activation = Callable[[Tensor], Tensor]
 _GATES: dict[str, _Activation] = {"swiglu": F.silu, "geglu": F.gelu}
 
 
 def prepare(stack: Stack) -> None:
-    if not stack.host.is_on_cpu:
-        return
+    if stack.host.fit:
+        _skip_first_evaluation(stack.host)
+    if stack.host.is_on_cpu:
+        _run_on_cpu(stack.host)
+
+
+def _skip_first_evaluation(host: Host) -> None:
+    """Axolotl goes through the whole validation set before its first step, with no setting against it."""
+
+    @around("__post_init__", TrainingArguments)
+    def skip(original: Callable[..., None], arguments: TrainingArguments) -> None:
+        if arguments.eval_on_start:
+            arguments.eval_on_start = False
+            host.note(not_tested("Axolotl's evaluation before the first step was left out."))
+        original(arguments)
+
+
+def _run_on_cpu(host: Host) -> None:
     torch.cuda.can_device_access_peer = lambda *_: True
 
     @after_import("axolotl.utils.config")
@@ -40,8 +57,7 @@ def prepare(stack: Stack) -> None:
 
     @after_import("axolotl.monkeypatch.accelerate.fsdp2")
     def load_shards_on_cpu(_fsdp2: Any) -> None:
-        importlib.import_module("torch.distributed.optim")  # its TorchScript needs torch's own factories
-        treat_cpus_as_gpus(stack.host.num_ranks)
+        treat_cpus_as_gpus(host.num_ranks)
 
     @after_import("axolotl.kernels.utils")
     def follow_cpu_autocast(utils: Any) -> None:
@@ -51,7 +67,7 @@ def prepare(stack: Stack) -> None:
     @after_import("axolotl.kernels.lora")
     def replace_triton_kernels(lora: Any) -> None:
         for name, activation in _GATES.items():
-            setattr(lora, f"{name}_forward", partial(_gate, stack.host, activation))
+            setattr(lora, f"{name}_forward", partial(_gate, host, activation))
             setattr(lora, f"{name}_backward", partial(_gate_backward, activation))
 
 
