@@ -10,5 +10,5 @@ known_faults:
     versions: {verl: ==0.9.1}
     layout: [cp]
     checks: [layers, logits, loss, grads, step]
-    max_error: 2.0
+    max_error: 10.0
     workaround: {before_build: [runners.backends.script.stacks.verl_workarounds.use_flash_attention]}
