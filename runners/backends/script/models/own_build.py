@@ -48,7 +48,7 @@ def describe_at_first_call(host: Host, watch: PassWatch) -> None:
                 raise Described("a run that only finds its model")
             watch.enters(model)
             call = Call.of(argument_names(model), arguments, options)
-            for_cuda = [partial(treat_cpus_as_gpus, 1)] if is_redirected() else []
+            for_cuda: list[Callable[[], None]] = [partial(treat_cpus_as_gpus, 1)] if is_redirected() else []
             redirections = (*for_cuda, *_FOR_TRUTH)
             _describe(job, Snapshot(model, call, dist.is_initialized(), redirections), outermost)
             raise Described("a run that only builds its model")
