@@ -49,5 +49,6 @@ def test_a_command_on_a_large_checkpoint_is_judged_as_a_miniature(tmp_path):
     )
     printed = done.stdout + done.stderr
     assert done.returncode == 0, printed
-    assert "at tp2, cut from 4 ranks. Judging it in fp32 and bf16" in printed
+    assert "at tp2, cut from 4 ranks" in printed
+    assert "2 cells: 2 pass" in printed
     assert "draws its own weights" not in printed

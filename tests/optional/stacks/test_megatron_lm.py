@@ -58,6 +58,7 @@ def test_a_full_size_command_is_judged_as_a_miniature(tmp_path):
     )
     printed = done.stdout + done.stderr
     assert done.returncode == 0, printed
-    assert "at tp2_pp2_vp2_sp, cut from 16 ranks. Judging it in fp32 and bf16" in printed
+    assert "at tp2_pp2_vp2_sp, cut from 16 ranks" in printed
+    assert "2 cells: 2 pass" in printed
     assert "num_layers from 80 to 4" in printed
     assert "Megatron's local layers stood in" in printed

@@ -5,6 +5,8 @@ from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from runners.backends.script.hosting.host import Host
 from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.megatron.trainers.local_layers import turn_off_kernels, use_local_layers
@@ -15,6 +17,7 @@ from runners.backends.script.megatron.trainers.startup import (
     restore_kernel_dtypes,
     start_without_cuda,
 )
+from runners.backends.script.passes.exchange import Exchange
 from runners.backends.script.stacks.stack import Stack
 from runners.backends.script.wrapping import around, ours
 from runners.notes import not_tested
@@ -53,13 +56,21 @@ def _adjust(stack: Stack, flags: Namespace) -> None:
         flags.profile = False
     if host.asks_for_fp32:
         restore_kernel_dtypes(flags)
-    if host.asks_for_fp32 and stack.settings.had_half_switch:
+    if host.asks_for_fp32 and _is_for_16_bits(stack):
         flags.fp8 = flags.fp4 = flags.loss_scale = None
         flags.fp8_param_gather = flags.fp4_param_gather = False
         flags.fp16_lm_cross_entropy = flags.fp32_residual_connection = False
         if flags.cross_entropy_loss_fusion:  # up to 0.19 it rounds its gradient to bf16 in any dtype
             flags.cross_entropy_loss_fusion = False
             host.note(not_tested("Megatron's fused cross entropy is for 16 bits, so fp32 ran without it."))
+
+
+def _is_for_16_bits(stack: Stack) -> bool:
+    """Only the first rank is sure to have seen the command with its `--bf16`."""
+    exchange = Exchange(stack.host.job.folder)
+    if not stack.host.rank:
+        exchange.post("half-switch", {"had": torch.tensor([stack.settings.had_half_switch])})
+    return bool(exchange.fetch("half-switch")["had"])
 
 
 def _start_afresh(host: Host, flags: Namespace) -> None:
