@@ -105,8 +105,8 @@ def attend_to_documents(
     options = dropout_p, softmax_scale, causal, window_size, softcap, deterministic, s_aux
     output = q.new_zeros(*q.shape[:-1], v.shape[-1])
     for query_span, key_span in zip(_spans(cu_seqlens_q), _spans(cu_seqlens_k), strict=True):
-        document = q[None, query_span], k[None, key_span], v[None, key_span]
-        output[query_span] = attend_to_rows(*document, *options)[0]
+        attended = attend_to_rows(q[None, query_span], k[None, key_span], v[None, key_span], *options)
+        output[query_span] = attended[0]
     return output
 
 
