@@ -57,10 +57,14 @@ def with_cpu_keyword(function: Callable[..., Any]) -> Callable[..., Any]:
             kwargs["pin_memory"] = False
         return function(*args, **kwargs)
 
-    # TorchScript knows torch's functions by identity, and `import torch.distributed.optim` compiles some.
-    if operator := _builtins._find_builtin(function):
-        _builtins._register_builtin(redirected, operator)
+    keep_scriptable(function, redirected)
     return redirected
+
+
+def keep_scriptable(function: Callable[..., Any], wrapper: Callable[..., Any]) -> None:
+    """TorchScript knows torch's functions by identity, and `import torch.distributed.optim` compiles some."""
+    if operator := _builtins._find_builtin(function):
+        _builtins._register_builtin(wrapper, operator)
 
 
 def as_cpu(device: Any) -> Any:

@@ -17,6 +17,7 @@ from runners.backends.hooks.call_watch import CallWatch
 from runners.backends.hooks.patches import add_plugin_paths, apply_patches
 from runners.backends.rank.job import join_ranks, take_device
 from runners.backends.script.hosting.as_on_gpus import treat_cpus_as_gpus
+from runners.backends.script.hosting.autocast import autocast_losses_as_cuda_does
 from runners.backends.script.hosting.devices import join_when_asked, treat_cpus_as_devices
 from runners.backends.script.hosting.flash_attention import stand_in_for_flash_attention
 from runners.backends.script.hosting.host import Host
@@ -135,6 +136,8 @@ class _ScriptRank:
         if self.job.device == "cpu":
             treat_cpus_as_devices()
             stand_in_for_flash_attention(self.host)
+        if self.job.redirects_cuda or (self.host.is_on_cpu and self.host.fit):  # it was written for GPUs
+            autocast_losses_as_cuda_does()
         if self.job.redirects_cuda:
             treat_cpus_as_gpus(self.host.num_ranks)
             self.host.note(not_tested(f"{self.cell.backend.name} calls CUDA by name, and was given the CPU."))

@@ -45,5 +45,5 @@ def treat_cpus_as_devices() -> None:
             state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
 
     for module in (transformers.training_args, transformers.utils):  # frameworks ask the second
-        module.is_torch_bf16_gpu_available = lambda: True  # type: ignore[attr-defined]
+        module.is_torch_bf16_gpu_available = lambda: True
     os.environ.setdefault("ACCELERATE_TORCH_DEVICE", "cpu")

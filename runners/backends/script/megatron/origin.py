@@ -31,7 +31,7 @@ class Origin:
                 return plain(filename, *rest, **more)
 
         for module in (safetensors, safetensors.torch, modeling_utils):
-            module.safe_open = safe_open  # type: ignore[attr-defined]
+            module.safe_open = safe_open  # type: ignore[union-attr]
 
     def _see_opening(self, path: Path) -> None:
         folder = self._job.folder

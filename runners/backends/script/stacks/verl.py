@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from omegaconf import DictConfig, open_dict
 
+from runners.backends.script.hosting.autocast import autocast_losses_as_cuda_does
 from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.stacks.stack import Stack
 from runners.backends.script.wrapping import around, ours
@@ -21,7 +22,7 @@ def prepare(stack: Stack) -> None:
         os.environ["VERL_ENGINE_DEVICE"] = "cuda"  # its engines are registered for no other
         after_import("verl.plugin.platform.platform_manager")(_set_cpu_platform)
         after_import("torch.distributed.fsdp._init_utils")(_let_fsdp1_broadcast_cpu_weights)
-        _autocast_log_softmax_as_cuda_does()
+        autocast_losses_as_cuda_does()  # it leaves its log-probabilities to autocast
 
     @after_import("verl.utils.device")
     def see_whole_config(device: Any) -> None:
@@ -81,12 +82,3 @@ def _set_cpu_platform(manager: Any) -> None:
 def _let_fsdp1_broadcast_cpu_weights(fsdp: Any) -> None:
     """torch refuses that because NCCL could not do it."""
     fsdp._check_module_states_for_sync_module_states = lambda _states: None
-
-
-def _autocast_log_softmax_as_cuda_does() -> None:
-    """verl leaves it to autocast to give fp32 log-probabilities. On a CPU the loss would be in 16 bits."""
-
-    @around("log_softmax", torch.nn.functional)
-    def in_fp32(original: Callable[..., Any], logits: torch.Tensor, *rest: Any, **more: Any) -> Any:
-        is_cast = torch.is_autocast_enabled("cpu") and logits.dtype.itemsize == 2
-        return original(logits.float() if is_cast else logits, *rest, **more)

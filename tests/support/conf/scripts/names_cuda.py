@@ -48,7 +48,9 @@ while True:
     rows = torch.randint(VOCABULARY, (2, LENGTH + 1), generator=random, device="cuda")
     rows = rows.cpu().pin_memory().to(rank, non_blocking=True)
     with torch.autocast("cuda", dtype=torch.bfloat16):
-        loss = F.cross_entropy(model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
+        log_probabilities = F.log_softmax(model(rows[:, :-1]), dim=-1)
+        assert log_probabilities.dtype == torch.float32
+        loss = -log_probabilities.gather(-1, rows[:, 1:, None]).mean()
     scaler.scale(loss).backward()
     scaler.step(optimizer)
     scaler.update()

@@ -38,7 +38,7 @@ def name_missing_classes() -> None:
                 return _absent(name)
         return plain_import(name, globals, *rest, **more)
 
-    builtins.__import__ = import_names  # type: ignore[assignment]
+    builtins.__import__ = import_names
 
     @after_import("megatron.core.extensions.transformer_engine")
     def replace_mocks(extension: Any) -> None:
