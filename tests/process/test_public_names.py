@@ -34,6 +34,12 @@ PUBLIC = """
     runners.backends.paddle.workarounds: use_llama_rope_in_pipeline
     runners.backends.protocol: Engine Setup
     runners.backends.releases: Need
+    runners.backends.script.megatron.trainers.workarounds: pass_on_rope_scaling_factor
+    runners.backends.script.stacks.axolotl_workarounds: average_over_tokens
+    runners.backends.script.stacks.litgpt_workarounds: preserve_random_state
+    runners.backends.script.stacks.transformers_workarounds: allow_attention_without_sinks
+    runners.backends.script.stacks.transformers_workarounds: divide_by_labels_of_step
+    runners.backends.script.stacks.verl_workarounds: use_flash_attention
     runners.backends.server.completions: CompletionsServer
     runners.backends.server.llama_cpp: LlamaCppServer
     runners.backends.server.sglang: SglangServer
