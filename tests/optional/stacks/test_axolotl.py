@@ -43,3 +43,8 @@ def test_a_launch_command_fails_for_its_mean_of_means(tmp_path):
 def test_the_mean_of_means_shows_without_matrix(tmp_path):
     shown = last_line_of("axolotl_microbatch_means", PYTHON, tmp_path)
     assert re.search(r"Axolotl: (?!0\.0)\S+  Trainer: 0.000", shown)
+
+
+def test_zero3_with_auto_computes_in_fp32_without_matrix(tmp_path):
+    shown = last_line_of("axolotl_zero3_fp32", PYTHON, tmp_path)
+    assert shown.endswith("true: torch.bfloat16  auto: torch.float32")
