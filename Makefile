@@ -15,11 +15,13 @@ MICROMAMBA ?= micromamba
 LLAMA_CPP = .engines/llama.cpp
 STACKS ?= $(notdir $(patsubst %/,%,$(dir $(wildcard conf/stacks/*/requirements.txt))))
 STACK_HOME = .engines/stacks
+SERVERS ?= vllm sglang
+SERVER_HOME = .engines/servers
 STACK_PYTHON = $(STACK_HOME)/python3.12/bin/python
 PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels.part -c constraints.txt
 DESCRIBE_PYTHON = $(PYTHON) -c 'import sys, sysconfig; print("Python %d.%d on" % sys.version_info[:2], sysconfig.get_platform())'
 
-.PHONY: run install test pytest test-commands test-evidence test-slow test-pretend-gpu test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle stacks test-stacks test-slurm test-gpu say-where-from wheels bench lint format browser
+.PHONY: run install test pytest test-commands test-evidence test-slow test-pretend-gpu test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle stacks test-stacks servers test-servers test-slurm test-gpu say-where-from wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -109,6 +111,19 @@ $(STACK_HOME)/%/installed: conf/stacks/%/requirements.txt | install
 # megatron-core has needed Python 3.12 since 0.17.
 $(STACK_HOME)/megatron_lm/installed $(STACK_HOME)/bridge/installed: $(STACK_HOME)/%/installed: conf/stacks/%/requirements.txt | $(STACK_PYTHON)
 	$(call BUILD_STACK,$(STACK_PYTHON))
+
+# `make servers SERVERS=vllm` builds one. These are for a CPU: on a GPU, use the server that you run.
+servers: install $(SERVERS:%=$(SERVER_HOME)/%/installed)
+
+$(SERVER_HOME)/vllm/installed: conf/servers/vllm/requirements.txt | install
+	$(call BUILD_STACK,$(BIN)/python)
+
+# SGLang imports torchvision, which only conda-forge builds for this torch.
+$(SERVER_HOME)/sglang/installed: conf/servers/sglang/requirements.txt | $(STACK_PYTHON)
+	$(call BUILD_STACK,$(STACK_PYTHON))
+
+test-servers: servers
+	$(PYTEST_IN_TWO) -m servers tests/optional/servers
 
 $(STACK_PYTHON):
 	@command -v $(MICROMAMBA) >/dev/null || { echo "torch for Python 3.12 comes from conda-forge. Install micromamba first."; exit 1; }

@@ -25,6 +25,10 @@ timeout: null
 steps: 3
 lr: null
 new_tokens: 128
+temperature: 0.7
+top_p: 1.0
+top_k: null
+updates: 3
 batch_size: null
 length: null
 microbatches: null

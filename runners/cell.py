@@ -23,8 +23,10 @@ from runners.declared.phases import CONTINUED, EVERY_STEP, FIRST_STEP, TRAINED, 
 from runners.declared.prompts import BatchSize, Origin
 from runners.declared.prompts import Message as Message
 from runners.declared.prompts import Prompt as Prompt
+from runners.generation import Sampling
 from runners.layout import Layout
 from runners.obstacles import Unjudged
+from runners.parameters import Role
 from runners.recipe import Objective
 from runners.recipe import Recipe as Recipe
 from runners.result import Axes
@@ -58,6 +60,14 @@ class Model(Record):
     adapter: Adapter | None = None  # `traits` then lists its parameters too
     is_own: bool = False  # a script builds it, so its `traits` are blank until that has run on one rank
     pickled: Path | None = None  # the model as it was built there
+    silenced: tuple[str, ...] = ()  # the modules whose weights are set to zero
+
+    @property
+    def base(self) -> "Model":
+        """The model without its adapter."""
+        described = self.traits.parameters
+        own = {name: one for name, one in described.parameters.items() if one.role is not Role.ADAPTER}
+        return self.but(adapter=None, traits=self.traits.but(parameters=described.but(parameters=own)))
 
 
 class Dtype(Record):
@@ -130,7 +140,10 @@ class Cell(Computation):
     expected_failures: dict[Check, ExpectedFailure] = {}
     reloads: tuple[Reload, ...] = ()  # candidates in order of preference; only one of them runs
     new_tokens: int = 128
+    sampling: Sampling = Sampling()
     sampler: Backend | None = None
+    sampler_layout: Layout = Layout()
+    updates: int = 1  # of the sampler's weights, one after each of the last steps
     twin: "Cell | None" = None  # the same cell on the backend that `identical` holds this one against
     variant: str = ""
     dump: bool = False
@@ -157,9 +170,10 @@ class Cell(Computation):
 
     @property
     def sampler_cell(self) -> "Cell":
-        """What the sampler of `sync` runs, on one rank."""
+        """What the sampler of `sync` runs."""
         assert self.sampler
-        cell = self.but(backend=self.sampler, sampler=None, layout=Layout())
+        model = self.model if self.backend.sends == "adapter" else self.model.base
+        cell = self.but(model=model, backend=self.sampler, sampler=None, layout=self.sampler_layout)
         return cell.but(checks=("decode",), unsupported={}, unjudged={})
 
     @property

@@ -49,6 +49,7 @@ class Cause(StrEnum):
     NOISY_FLOOR = "noisy_floor"  # the floor is so high that zeros would pass
     SMALL_UPDATE = "small_update"  # the same of an update, which a larger learning rate would mend
     CONTRADICTED = "contradicted"  # the ranks ran in another dtype or layout than the cell names
+    UNEXPLAINED = "unexplained"  # generated tokens are wrong, in a way that no usual mistake explains
     FORWARD_DIFFERS = "forward_differs"  # the difference is already there in the forward pass
 
 
@@ -85,6 +86,7 @@ class Mismatch(Record):
     max_abs: float
     mean_exp_abs: float
     kl: float  # the mean of exp(d) - 1 - d, where d is the scorer's less the sampler's
+    other_experts: float | None = None  # the share of the routers' choices in which the two differ
 
 
 class CheckResult(Record):

@@ -37,6 +37,7 @@ _MODULES: dict[type[specs.BaseJob], str] = {
     specs.CudaJob: "runners.launch.gpu.cuda",
     specs.MiniatureJob: "runners.models.miniature.weights",
     specs.RestateJob: "runners.models.checkpoint.copy",
+    specs.SilenceJob: "runners.models.checkpoint.silence",
     specs.ReferenceJob: "runners.judge.reference.job",
     specs.RankJob: "runners.backends.rank.job",
     specs.HandoverJob: "runners.judge.generation.handover",

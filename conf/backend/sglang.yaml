@@ -1,6 +1,6 @@
-description: SGLang's server. It needs a GPU, and has never run
+description: SGLang's server. On a CPU it runs its own layers in plain torch
 _target_: runners.backends.server.sglang.SglangServer
-spec: runners.backends.server.spec.GpuServerSpec
+spec: runners.backends.server.spec.SglangSpec
 serve: sglang serve --model-path {model} --host 127.0.0.1 --port {port}
 options:
   dtype: "{torch_dtype}"
@@ -9,3 +9,5 @@ options:
   mem_fraction_static: 0.5
 env:
   SGLANG_RETURN_ORIGINAL_LOGPROB: "1"  # by default they are taken after the temperature
+  SGLANG_HOST_IP: 127.0.0.1
+  TRITON_F32_DEFAULT: ieee  # not TF32

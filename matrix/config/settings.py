@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from runners.base.records import Record
 from runners.base.schema import Names, as_list
@@ -82,6 +82,10 @@ class Settings(Record):
     steps: PositiveInt
     lr: PositiveFloat | None
     new_tokens: PositiveInt
+    temperature: Annotated[float, Field(ge=0.01, le=100)]  # servers take a lower one for greedy sampling
+    top_p: Annotated[float, Field(gt=0, le=1)]
+    top_k: PositiveInt | None
+    updates: PositiveInt
     batch_size: PositiveInt | None
     length: PositiveInt | None
     column: Names

@@ -42,6 +42,8 @@ def cuts(cell: Cell) -> Iterator[Cut]:
     yield from _fewer("steps", cell.num_steps, nouns=("step", "steps"))
     if any(CHECK_SPECS[check].generates for check in cell.runnable):
         yield from _fewer("new_tokens", cell.new_tokens)
+    if cell.sampler:
+        yield from _fewer("updates", cell.updates, nouns=("update", "updates"))
     if not spec_of(cell.backend).runs_itself:
         yield from _input(cell)
 

@@ -30,6 +30,7 @@ from runners.base.schema import validate
 from runners.cell import CHECKS, Adapter, Backend, Cell, Check, Input, Limits, Model
 from runners.declared.check_specs import CHECK_SPECS, IDENTICAL
 from runners.errors import UsageError, prefixed
+from runners.generation import Sampling
 from runners.models.training.trainable import as_declared
 from runners.notes import Note, not_tested
 from runners.obstacles import Unjudged
@@ -73,9 +74,7 @@ class Planner:
         self._models: dict[str, Model] = {}
         self._adapted: dict[tuple[str, str], Model] = {}
         self._input = functools.cache(self._resolve_input)
-        self._recipe = functools.cache(
-            functools.partial(self.recipe_file.recipe, steps=self.settings.steps, lr=self.settings.lr)
-        )
+        self._recipe = functools.cache(functools.partial(self.recipe_file.recipe, lr=self.settings.lr))
 
     def _layered(self, name: Literal["limits", "recipe"]) -> dict[str, object]:
         """Merges the user's files over the shipped one, so that they need to give only what they change."""
@@ -119,14 +118,17 @@ class Planner:
             return cell
         with prefixed(f"Backend {cell.backend.name}: sampler"):
             sampler, installed = self.backends.get(self.axes.one_row(cell.backend.sampler), is_tested=False)
-        cell = cell.but(sampler=leave_out(cell.but(backend=sampler), ()).backend.but(checkpoint=None))
+            layout = self.axes.layout(cell.backend.sampler_layout)
+        sampler = leave_out(cell.but(backend=sampler), ()).backend.but(checkpoint=None)
+        cell = cell.but(sampler=sampler, sampler_layout=layout, updates=self.settings.updates)
         reason = installed.decide(cell.sampler_cell, None).obstacles.get("decode")
         if sampler.lora is not None or cell.sampler_cell.autocasts != cell.autocasts:
             reason = Unjudged(
                 "a sampler must hold its weights as the trainer does, with no `lora` or other `autocast`"
             )
-        if "update_weights" not in installed.spec.methods:
-            reason = Unjudged(f"{sampler.name} has no update_weights method")
+        method = "update_adapter" if cell.sampler_cell.model.adapter else "update_weights"
+        if method not in installed.spec.methods:
+            reason = Unjudged(f"{sampler.name} has no {method} method")
         return cell.with_obstacles(dict.fromkeys(checks, reason)) if reason else cell
 
     def _with_lora(self, model: Model, backend: Backend) -> Model:
@@ -165,17 +167,21 @@ class Planner:
         backend, installed = self.backends.get(point.backend, is_tested)
         checks = tuple(check for check in entry.checks if check != IDENTICAL)
         named = checks if entry.names_checks else ()
+        checks = named or _usual_checks(checks, backend, installed.spec)
+        syncs = backend.sampler and any(CHECK_SPECS[check].needs_sampler for check in checks)
+        steps = max(settings.steps, settings.updates) if syncs else settings.steps
         cell = Cell(
             model=self._with_lora(model, backend),
             dtype=dtype,
             layout=self.axes.layout(point.layout),
             backend=backend,
             input=self._input(point.input, point.seed),
-            checks=named or _usual_checks(checks, backend, installed.spec),
+            checks=checks,
             new_tokens=settings.new_tokens,
+            sampling=Sampling(temperature=settings.temperature, top_p=settings.top_p, top_k=settings.top_k),
             seed=point.seed,
-            steps=settings.steps,
-            recipe=self._recipe(model.miniature),
+            steps=steps,
+            recipe=self._recipe(model.miniature, steps),
             limits=self.limits.fp32 if dtype.num_bytes == 4 else self.limits.half,
             tolerances={**entry.tolerances, **settings.tolerances},
             expected_failures=dict(entry.expected_failures) if settings.known_faults else {},
@@ -187,7 +193,7 @@ class Planner:
             with prefixed(f"Backend {backend.name} on {model.name}"):
                 cell = as_declared(cell, installed.spec.keeps_adapters_in_fp32)
         cell = leave_out(adopt_options_file(cell, installed.spec), settings.without or (), is_tested)
-        cell = follow_declarations(cell, installed.spec, self._recipe(model.miniature, small_eps=True))
+        cell = follow_declarations(cell, installed.spec, self._recipe(model.miniature, steps, small_eps=True))
         cell = with_unapplied_options(cell)
         return self._with_sampler(installed.decide(cell, self.reload_layout, named))
 

@@ -15,7 +15,8 @@ if TYPE_CHECKING:
 
 _AXES = ("model", "dtype", "layout", "backend", "input")
 _FIGURES = ("ratio", "limit", "error", "floor", "max_abs", "mean_abs")
-COLUMNS = ("cell", *_AXES, "device", "check", "status", *_FIGURES, "where", "reason", "seconds")
+_GAP = "mean_exp_abs_log_p"
+COLUMNS = ("cell", *_AXES, "device", "check", "status", *_FIGURES, "where", "reason", "seconds", _GAP)
 _axes_of, _figures_of = attrgetter(*_AXES), attrgetter(*_FIGURES)
 _FORMULA_STARTS = ("=", "+", "-", "@")
 
@@ -28,14 +29,16 @@ def _rows(
         seconds = figures([round(result.seconds, 2)])
         for check in result.checks:
             tail = text(check.where), text(check.reason)
-            yield *head, check.check, str(check.status), *figures(_figures_of(check)), *tail, *seconds
+            mismatch = check.mismatches.get("the trainer") or check.mismatches.get("the truth")
+            last = *seconds, *figures([mismatch.mean_exp_abs if mismatch else None])
+            yield *head, check.check, str(check.status), *figures(_figures_of(check)), *tail, *last
 
 
 def to_frame(results: Sequence[CellResult]) -> "pandas.DataFrame":
     import pandas  # only here: it takes longer to load than most reports take to write
 
     frame = pandas.DataFrame(_rows(results, one_line, list), columns=COLUMNS)
-    return frame.astype(dict.fromkeys((*_FIGURES, "seconds"), float))
+    return frame.astype(dict.fromkeys((*_FIGURES, "seconds", _GAP), float))
 
 
 def render_csv(results: Sequence[CellResult]) -> str:

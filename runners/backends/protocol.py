@@ -181,6 +181,9 @@ class Engine(Protocol):
     def update_weights(self, folder: Path) -> None:
         """Serve this Hugging Face checkpoint from now on, as a sampler does after a trainer's step."""
 
+    def update_adapter(self, folder: Path) -> None:
+        """Serve the adapter in this folder of peft's from now on, in place of the cell's."""
+
     def save(self, folder: Path) -> None: ...
 
     def load(self, folder: Path) -> None: ...

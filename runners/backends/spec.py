@@ -24,7 +24,7 @@ from runners.options_file import FileOptions, OptionsFile
 from runners.recipe import Objective, Recipe
 
 ENGINE_METHODS = ("forward", "train_step", "weights", "save", "load")
-SAMPLER_METHODS = ("generate", "update_weights")
+SAMPLER_METHODS = ("generate", "update_weights", "update_adapter")
 ALL_METHODS = ENGINE_METHODS + SAMPLER_METHODS
 _NUM_BYTES = 256
 
@@ -43,6 +43,7 @@ class BackendSpec:
     runs_itself = False  # it brings its own data and training loop, and the reference is made afterwards
     reads_model_folder = False  # it takes the model from `setup.hf_folder`, and not from `setup.source`
     needs_gpu = False  # on a CPU its cells are a `skip`
+    owns_its_gpus = False  # each rank needs a whole GPU, as a server does that takes a share of its memory
     # The run is refused if the backend's interpreter has an older release of one of these.
     oldest_releases: dict[str, str] = {"transformers": "5.0"}
 
@@ -96,6 +97,14 @@ class BackendSpec:
     def obstacle_to_generating(self, cell: Cell) -> str | None:
         """Why the cell's `decode` cannot run, though its other checks may run."""
         return None
+
+    def obstacle_on_gpus(self, cell: Cell) -> str | None:
+        """Why the cell runs only on a CPU. On GPUs it is then a `skip`."""
+        return None
+
+    def hides_layers(self, cell: Cell) -> bool:
+        """Whether it shows no layer, but takes any weights. More runs then find where `decode` fails."""
+        return False
 
     def why_absent(self, backend: Backend) -> str | None:
         """What this machine lacks for the backend, besides its `packages`. Its cells are then a `skip`."""

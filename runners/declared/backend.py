@@ -10,6 +10,7 @@ from runners.base.records import Record
 from runners.base.schema import as_list
 from runners.declared.check_specs import Check
 from runners.declared.commands import Fit, Script, Serve
+from runners.generation import Form
 from runners.options_file import OptionsFile
 from runners.recipe import BalancingLoss, LossMean
 
@@ -89,6 +90,10 @@ class Backend(Record):
     url: str | None = None  # of a server that is already running
     server_timeout: PositiveFloat = 300.0  # seconds, to start and for each answer
     sampler: str | None = None  # the name of the backend that gets this one's trained weights
+    sampler_layout: str = "single"
+    sends: Literal["merged", "adapter"] = "merged"  # what the sampler gets of a trained adapter
+    log_probs: Form | None = None  # those that a server gives, or that a trainer's RL loss computes
+    sleeps: bool = False  # a server gives up its memory before each update, and wakes for it
     options: dict[str, Any] = {}
     options_file: OptionsFile | None = None
     vary: dict[str, dict[str, dict[str, Any]]] = {}  # by axis and label, the options that a row gets

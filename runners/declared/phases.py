@@ -12,7 +12,6 @@ FORWARD = "forward"
 UNTRAINED = "untrained"  # a script's masters and adapter, before its first step
 DECODE = "decode"  # generation through the engine's cache
 RESCORED = "rescored"  # one forward pass over what it generated
-SYNCED = "synced"  # a sampler's generation after its weights were updated
 TRAINED = "trained"  # after the last optimizer step
 EXPORTED_AGAIN = "exported_again"  # the trained weights, as `export` returns them
 MERGED = "merged"  # the trained weights, with the adapter merged into them
@@ -29,6 +28,18 @@ def continued_phase(step: int) -> str:
     return f"{CONTINUED}{step + 1}"
 
 
+def handed_phases(update: int, num_updates: int) -> tuple[str, str]:
+    """Those in which a trainer records its weights for an update of its sampler, and its `export`."""
+    if update == num_updates - 1:
+        return TRAINED, EXPORTED_AGAIN
+    return f"handed{update + 1}", f"handed{update + 1}_exported"
+
+
+def synced_phase(update: int) -> str:
+    """A sampler's generation after this update of its weights."""
+    return f"synced{update + 1}"
+
+
 def kink_phase(phase: str, number: int) -> str:
     """Not a rank's phase: in it the reference keeps what crossing one kink adds to the gradient."""
     return f"{phase}_kink{number}"
@@ -36,7 +47,7 @@ def kink_phase(phase: str, number: int) -> str:
 
 def in_order(num_steps: int) -> list[str]:
     """Every phase that a rank can go through."""
-    before = [INITIAL, EXPORTED, UNTRAINED, FORWARD, DECODE, RESCORED, SYNCED]
+    before = [INITIAL, EXPORTED, UNTRAINED, FORWARD, DECODE, RESCORED, *map(synced_phase, range(num_steps))]
     steps, continued = map(step_phase, range(num_steps)), map(continued_phase, range(STEPS_AFTER_RELOAD))
     return [*before, *steps, TRAINED, EXPORTED_AGAIN, MERGED, *continued, WEIGHTS_ONLY]
 

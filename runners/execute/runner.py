@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 from runners.backends.spec import spec_of
 from runners.base.records import digest
-from runners.cell import Backend, Cell, Check, Device
+from runners.cell import Cell, Check, Device
 from runners.declared.check_specs import CHECK_SPECS
 from runners.execute.attempt import Attempt, Bench
 from runners.execute.caching.cache import Cache, own_code_digest
@@ -106,7 +106,7 @@ class Runner:
 
     def survey(self, cell: Cell, folder: Path, aim: survey.Aim) -> survey.Surveyed:
         try:
-            if reason := self._why_absent(cell.backend, self.versions(cell)):
+            if reason := self._why_absent(cell, self.versions(cell)):
                 raise JobFailed(Status.SKIP, reason)
             with self._bench(cell) as bench, Attempt(cell, folder, bench) as attempt:
                 found, failure = survey.run(attempt, aim)
@@ -141,12 +141,12 @@ class Runner:
 
     def _fit(self, cell: Cell, folder: Path, versions: Mapping[str, str]) -> tuple[Cell, dict[Check, str]]:
         """The cell without the checks that this machine cannot run, and why it cannot."""
-        if reason := self._why_absent(cell.backend, versions):
+        if reason := self._why_absent(cell, versions):
             return cell.but(checks=()), dict.fromkeys(cell.runnable, reason)
         reasons: dict[Check, str] = {}
         for run, other in other_backends(cell).items():
             with suppress(JobFailed):  # that run fails in the same way, which costs only its own checks
-                if reason := self._why_absent(other.backend, self.versions(other)):
+                if reason := self._why_absent(other, self.versions(other)):
                     reasons |= dict.fromkeys(cell.checks_that_need(run), reason)
         cell, too_large = self.placement.fit(cell.without(reasons), folder)
         reasons |= too_large
@@ -156,8 +156,10 @@ class Runner:
             reasons |= dict.fromkeys(comparing_all, next(iter(reasons.values())))
         return cell.without(reasons), reasons
 
-    def _why_absent(self, backend: Backend, versions: Mapping[str, str]) -> str | None:
-        spec = spec_of(backend)
+    def _why_absent(self, cell: Cell, versions: Mapping[str, str]) -> str | None:
+        backend, spec = cell.backend, spec_of(cell.backend)
+        if self.device == "cuda" and (reason := spec.obstacle_on_gpus(cell)):
+            return f"{reason}; device=cpu runs it on the CPU"
         if spec.needs_gpu and self.device == "cpu":
             return f"{backend.name} needs a GPU"
         for package in backend.packages:

@@ -82,6 +82,12 @@ class RestateJob(BaseJob):
     model: Model
 
 
+class SilenceJob(BaseJob):
+    kind: Literal["silence"] = "silence"
+    model: Model
+    weights: Path
+
+
 class CellJob(BaseJob):
     cell: Cell
     device: Device
@@ -102,14 +108,14 @@ class RankJob(CellJob):
     reload: Reload | None = None
     checkpoint: Path  # where the engine saves, or loads from
     shares_gpus: bool = False
-    update: Path | None = None  # for a sampler: the checkpoint that it gets after it has generated once
+    updates: tuple[Path, ...] = ()  # for a sampler: what it gets after it has generated once, in order
 
 
 class HandoverJob(CellJob):
     kind: Literal["handover"] = "handover"
     weights: Path
     trace: Path
-    handover: Path
+    handovers: tuple[Path, ...]  # a folder for each update
 
 
 class ScriptJob(CellJob):

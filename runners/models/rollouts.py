@@ -11,7 +11,7 @@ from runners.models.batch import IGNORED, Batch, Document, Row
 
 NUM_PROMPTS = 8
 _NUM_SHARING = 3  # prompts that start with the same prefix
-_PREFIX = 40  # tokens: more than two of the usual cache blocks of 16
+_PREFIX = 136  # tokens. A cache is hit only in whole blocks, and vLLM's have up to 128
 
 
 def make_request(cell: Cell, batch: Batch) -> Request:
@@ -23,7 +23,7 @@ def make_request(cell: Cell, batch: Batch) -> Request:
     for number, ids in enumerate(itertools.islice(itertools.cycle(documents), NUM_PROMPTS)):
         whole = (prefix + ids if number < _NUM_SHARING else ids)[:room]
         prompts.append(whole[: max(1, len(whole) - number)])
-    return Request(prompts=prompts, new_tokens=cell.new_tokens, seed=cell.seed)
+    return Request(prompts=prompts, new_tokens=cell.new_tokens, seed=cell.seed, **dict(cell.sampling))
 
 
 def scored_batch(rollout: Rollout) -> Batch:

@@ -81,7 +81,7 @@ class RankTrace(Record):
     given_batch: Batch | None = None
     long_row: Batch | None = None  # it follows the batch in the forward pass
     reload: Reload | None = None  # how it started from a checkpoint
-    update: Path | None = None  # the checkpoint that it got after it had generated once
+    updates: tuple[Path, ...] = ()  # what a sampler got after it had generated once
     # Of a script.
     model: HeldModel | None = None
     padding_ids: tuple[int, ...] = ()  # the tokens that it is likely to pad with

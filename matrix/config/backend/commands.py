@@ -168,6 +168,14 @@ def check_kind(backend: Backend, file: Path) -> None:
         raise UsageError(f"{file}: `objective` describes the loss of a script, so it needs `script`.")
     if backend.fit and not backend.script:
         raise UsageError(f"{file}: `fit` cuts the settings of a script, so it needs `script`.")
+    if (backend.sampler_layout != "single" or backend.sends != "merged") and not backend.sampler:
+        raise UsageError(f"{file}: `sampler_layout` and `sends` need a `sampler`.")
+    if backend.sleeps and not backend.serve:
+        raise UsageError(
+            f"{file}: `sleeps` is for a server that matrix starts. Put it in the sampler's file."
+        )
+    if backend.log_probs and backend.script:
+        raise UsageError(f"{file}: `log_probs` has no effect beside `script`. Remove it.")
     if backend.resume_with and not backend.script:
         raise UsageError(f"{file}: `resume_with` adds words to a script's command, so it needs `script`.")
     if backend.script and backend.target != load_yaml(CONF / "script.yaml")["target"]:

@@ -134,9 +134,7 @@ class InstalledBackend:
 
 
 def _sync_obstacle(cell: Cell) -> str | None:
-    if not cell.backend.sampler:
-        return f"{cell.backend.name} names no sampler"
-    return Unjudged("matrix cannot hand an adapter to a sampler") if cell.model.adapter else None
+    return None if cell.backend.sampler else f"{cell.backend.name} names no sampler"
 
 
 def _floor_obstacle(cell: Cell) -> str | None:

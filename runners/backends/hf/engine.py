@@ -21,11 +21,11 @@ from runners.backends.hf.generate import generate
 from runners.backends.hf.options import CACHE_OPTION
 from runners.backends.hf.spec import HfSpec
 from runners.backends.protocol import Setup
-from runners.generation import Generation, Request
+from runners.generation import ADAPTER_FILE, Generation, Request
 from runners.jobs.footprint import makes_update
 from runners.models.batch import Batch, Microbatch
-from runners.models.checkpoint.source import open_source
-from runners.models.hf.adapters import merged_parameters
+from runners.models.checkpoint.source import Source, open_source
+from runners.models.hf.adapters import merged_parameters, read_adapter
 from runners.models.hf.calls import autocast, forward_inputs
 from runners.models.training.optimizer import make_optimizer
 from runners.observe.pieces import Piece
@@ -156,9 +156,15 @@ class HfEngine:
         with autocast(self.setup.cell, self.setup.device):
             return generate(self.model, request, self.setup.options.get(CACHE_OPTION), self.taps, sink)
 
-    @torch.no_grad()
     def update_weights(self, folder: Path) -> None:
-        source = open_source(self.setup.cell, folder)
+        self._take(open_source(self.setup.cell, folder))
+
+    def update_adapter(self, folder: Path) -> None:
+        adapter = read_adapter(self.setup.cell.model, folder / ADAPTER_FILE)
+        self._take(open_source(self.setup.cell, self.setup.source.folder, adapter))
+
+    @torch.no_grad()
+    def _take(self, source: Source) -> None:
         for piece in self.weights():
             source.fill(piece)
 

@@ -32,7 +32,8 @@ def generate(
     model.generation_config = GenerationConfig(
         do_sample=True,
         temperature=request.temperature,
-        top_k=0,
+        top_k=request.top_k or 0,
+        top_p=request.top_p,
         max_new_tokens=request.new_tokens,
         pad_token_id=0,
         use_cache=True,

@@ -10,6 +10,7 @@ from megatron.core import parallel_state
 from megatron.core.inference.contexts import StaticInferenceContext
 from megatron.core.utils import get_attr_wrapped_model
 from torch import Tensor, nn
+from transformers import TopKLogitsWarper, TopPLogitsWarper
 
 from runners.backends.protocol import Setup
 from runners.generation import Generation, Request
@@ -38,7 +39,7 @@ def generate(model: nn.Module, setup: Setup, request: Request, taps: Taps, sink:
         chosen = torch.zeros(2, rows, dtype=torch.float64, device=setup.device)  # tokens, log-probabilities
         if logits is not None:
             logits = logits[:, -1, : setup.traits.vocab_size].float().cpu()
-            sampled = torch.multinomial((logits / request.temperature).softmax(-1), 1, generator=generator)
+            sampled = torch.multinomial(_warped(logits, request).softmax(-1), 1, generator=generator)
             chosen.copy_(torch.cat([sampled.double(), logits.log_softmax(-1).gather(-1, sampled)], 1).t())
         if dist.get_world_size() > 1:  # the last rank is on the last stage
             dist.broadcast(chosen, dist.get_world_size() - 1)
@@ -48,6 +49,13 @@ def generate(model: nn.Module, setup: Setup, request: Request, taps: Taps, sink:
         Generation(tokens=row[first:][: request.new_tokens], log_probs=own[first:][: request.new_tokens])
         for row, own, first in zip(ids.tolist(), log_probs.tolist(), lengths, strict=True)
     ]
+
+
+def _warped(logits: Tensor, request: Request) -> Tensor:
+    logits = logits / request.temperature
+    if request.top_k:
+        logits = TopKLogitsWarper(request.top_k)(None, logits)
+    return TopPLogitsWarper(request.top_p)(None, logits) if request.top_p < 1 else logits
 
 
 def _run_stages(

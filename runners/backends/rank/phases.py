@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -12,10 +13,12 @@ from runners.backends.rank.weight_diffs import mismatches
 from runners.backends.spec import spec_of
 from runners.base.import_path import resolve
 from runners.declared import phases
-from runners.generation import Rollout, rollout_file
+from runners.declared.runs import SAMPLER
+from runners.generation import ADAPTER_FILE, Rollout, adapter_folder, rollout_file
 from runners.jobs.outputs import BATCH
 from runners.jobs.specs import RankJob
-from runners.models.checkpoint.source import open_source
+from runners.models.checkpoint.source import Source, open_source
+from runners.models.hf.adapters import read_adapter
 from runners.models.inputs.long_row import read_long_row
 from runners.models.rollouts import make_request, scored_batch
 from runners.observe.pieces import Kind, Piece
@@ -40,7 +43,7 @@ class PhaseRunner:
             given_batch=setup.batch,
             long_row=self.long_row,
             reload=job.reload,
-            update=job.update,
+            updates=job.updates,
         )
         self.trace = TraceWriter(job.folder, dist.get_rank(), record)
         self._reports_weights = hasattr(engine, "weights")
@@ -56,13 +59,12 @@ class PhaseRunner:
             self._forward(self.recorded.get(phases.FORWARD, ()))
         if phases.DECODE in self.recorded:
             self._decode()
-        for phase in map(phases.step_phase, range(self.cell.num_steps)):
+        num_updates = self.cell.updates if self.cell.checks_that_need(SAMPLER) else 1
+        for number in range(self.cell.num_steps):
+            phase, update = phases.step_phase(number), number + num_updates - self.cell.num_steps
             self._step(phase, {*self.recorded.get(phases.EVERY_STEP, ()), *self.recorded.get(phase, ())})
-        if phases.TRAINED in self.recorded:
-            self._record_weights(phases.TRAINED, self.recorded[phases.TRAINED])
-            if self._exports_plainly:
-                with self._phase(phases.EXPORTED_AGAIN, {Kind.WEIGHT}) as sink:
-                    sink.extend(Kind.WEIGHT, self._export())
+            if update >= 0 and phases.TRAINED in self.recorded:
+                self._record_trained(*phases.handed_phases(update, num_updates))
         if self.cell.saves_and_reloads:
             self.job.checkpoint.mkdir(exist_ok=True)
             self.engine.save(self.job.checkpoint)
@@ -70,6 +72,12 @@ class PhaseRunner:
         # A merged model cannot be saved with its adapter, or train any further.
         if phases.TRAINED in self.recorded and self.cell.model.adapter:
             self._record_merged()
+
+    def _record_trained(self, held: str, exported: str) -> None:
+        self._record_weights(held, self.recorded.get(held, {Kind.WEIGHT}))
+        if self._exports_plainly:
+            with self._phase(exported, {Kind.WEIGHT}) as sink:
+                sink.extend(Kind.WEIGHT, self._export())
 
     def _initial_weights(self) -> None:
         if phases.INITIAL in self.recorded:
@@ -127,20 +135,29 @@ class PhaseRunner:
 
     def _decode(self) -> None:
         rollout = self._generate(phases.DECODE)
-        if self.job.update:
-            self.engine.update_weights(self.job.update)
-            scored_batch(self._generate(phases.SYNCED)).write(self.job.folder / BATCH)
-        elif "forward" in spec_of(self.cell.backend).methods:
+        for number, folder in enumerate(self.job.updates):
+            updated = self._generate(phases.synced_phase(number), self._update(folder))
+            scored_batch(updated).write(self.job.folder / BATCH)
+        if not self.job.updates and "forward" in spec_of(self.cell.backend).methods:
             with self._phase(phases.RESCORED, {Kind.LOGITS}) as sink, torch.no_grad():
                 self.engine.forward(scored_batch(rollout), sink)
 
-    def _generate(self, phase: str) -> Rollout:
+    def _update(self, folder: Path) -> Source:
+        """Returns the weights that the sampler should now have."""
+        if not self.cell.model.adapter:
+            self.engine.update_weights(folder)
+            return open_source(self.cell, folder)
+        self.engine.update_adapter(adapter_folder(folder))
+        adapter = read_adapter(self.cell.model, adapter_folder(folder) / ADAPTER_FILE)
+        return open_source(self.cell, self.job.weights, adapter)
+
+    def _generate(self, phase: str, update: Source | None = None) -> Rollout:
         request = make_request(self.cell, self.setup.batch)
         with self._phase(phase) as sink, torch.no_grad():
             rollout = roll_out(self.engine, request, self.setup.traits.vocab_size, sink)
             rollout.write(rollout_file(self.job.folder, phase))
-            if phase == phases.SYNCED and self._reports_weights:
-                sink.pieces += mismatches(self.engine.weights(), open_source(self.cell, self.job.update))
+            if update and self._reports_weights:
+                sink.pieces += mismatches(self.engine.weights(), update)
         return rollout
 
     def _step(self, phase: str, kinds: Collection[Kind]) -> None:

@@ -1,5 +1,6 @@
 """Exchanges JSON with a server. It follows no redirect and uses no proxy, so the key goes nowhere else."""
 
+import copy
 import http.client
 import json
 import os
@@ -30,6 +31,11 @@ class Client:
                 raise UsageError(f"{KEY_VARIABLE} has a character that HTTP cannot carry. Set it again.")
             self._headers["Authorization"] = f"Bearer {key}"
 
+    def with_key(self, key: str) -> "Client":
+        other = copy.copy(self)
+        other._headers = self._headers | {"Authorization": f"Bearer {key}"}
+        return other
+
     def is_ready(self) -> bool:
         """A server says 503 while it loads. Any other refusal is left for the first real request to show."""
         try:
@@ -37,7 +43,7 @@ class Client:
         except (OSError, http.client.HTTPException):
             return False
 
-    def ask(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def ask(self, path: str, body: dict[str, Any] | None = None, is_json: bool = True) -> Any:
         """A POST, or with no body a GET."""
         try:
             status, reply = self._exchange(path, body, self._timeout)
@@ -53,7 +59,7 @@ class Client:
         if status != 200:
             raise Refused(f"the server answered {path} with HTTP {status}: {excerpt(reply)}")
         try:
-            return json.loads(reply or "null")
+            return json.loads(reply or "null") if is_json else reply
         except ValueError:
             raise UsageError(f"the server's answer to {path} is not whole JSON: {excerpt(reply)}") from None
 

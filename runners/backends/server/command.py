@@ -3,28 +3,44 @@
 import os
 import shutil
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 
 from runners.cell import Backend
 from runners.declared.commands import LOOPBACK
 from runners.launch.overlays import PROGRAMS
 
-# `make llama-cpp` installs into this folder.
-LLAMA_CPP = Path(__file__).parents[3] / ".engines" / "llama.cpp"
+_ENGINES = Path(__file__).parents[3] / ".engines"
+LLAMA_CPP = _ENGINES / "llama.cpp"  # `make llama-cpp` installs into it
+_MODULES = {"vllm.entrypoints": "vllm", "sglang.launch_server": "sglang"}
 
 
-def unfilled_command(backend: Backend) -> list[str]:
-    """The command with its placeholders still in it."""
-    words = backend.serve_command
-    # vLLM alone listens on every interface by default.
-    is_vllm = any(Path(word).name == "vllm" or word.startswith("vllm.entrypoints") for word in words[:3])
-    if is_vllm and not any(word.partition("=")[0] == "--host" for word in words):
-        words += ["--host", LOOPBACK]
-    return words
+def engine_of(backend: Backend) -> str | None:
+    """`vllm` or `sglang`, if the command is that server's own, and so takes its flags."""
+    assert backend.serve
+    for word in backend.serve.words[:3]:
+        for module, engine in _MODULES.items():
+            if Path(word).name == engine or word.startswith(module):
+                return engine
+    return None
 
 
-def find_program(backend: Backend) -> str | None:
-    """The backend's own environment comes first, whether or not it is activated."""
+def unfilled_command(backend: Backend, defaults: Mapping[str, object] | None = None) -> list[str]:
+    """The command with its placeholders still in it. It gets those `defaults` that the file does not set."""
+    options = dict(defaults or {})
+    if engine_of(backend) == "vllm":  # it alone listens on every interface by default
+        options["host"] = LOOPBACK
+    typed = [*backend.serve_command, *backend.options]
+    given = {word.partition("=")[0].lstrip("-").replace("-", "_").removeprefix("no_") for word in typed}
+    more = {name: value for name, value in options.items() if name not in given}
+    return backend.but(options=backend.options | more).serve_command
+
+
+def find_program(backend: Backend, made: str | None = None) -> str | None:
+    """The backend's own environment comes first, whether or not it is activated.
+
+    `made` is the environment of `make servers` that is tried last.
+    """
     assert backend.serve
     python = Path(backend.python or sys.executable)
     folder = backend.serve.folder
@@ -36,5 +52,6 @@ def find_program(backend: Backend) -> str | None:
     installed = LLAMA_CPP / "server" / "bin" if program == "llama-server" else None
     # A PATH in the backend file is there to choose the program.
     chosen = os.environ.get(PROGRAMS), backend.env.get("PATH")
-    folders = [*chosen, python.parent, installed, os.environ.get("PATH")]
+    last = made and _ENGINES / "servers" / made / "bin"
+    folders = [*chosen, python.parent, installed, os.environ.get("PATH"), last]
     return shutil.which(program, path=os.pathsep.join(map(str, filter(None, folders))))

@@ -25,9 +25,9 @@ class CompletionsServer(Server):
             "temperature": request.temperature,
             "seed": request.seed,
             "logprobs": 1,
+            "top_p": request.top_p,
+            "top_k": request.top_k or -1,
             # vLLM takes what is left out from the model's generation_config.json.
-            "top_p": 1.0,
-            "top_k": -1,
             "min_p": 0.0,
             "repetition_penalty": 1.0,
             "ignore_eos": True,

@@ -12,7 +12,6 @@ from runners.backends.server.engine import Answer, Server
 from runners.backends.server.spec import llama_cpp_source
 from runners.errors import UsageError, summarize
 from runners.generation import Request
-from runners.models.rollouts import make_request
 from runners.notes import not_tested
 
 _GGML_TYPES = {"float32": "f32", "float16": "f16", "bfloat16": "bf16"}
@@ -31,7 +30,6 @@ class LlamaCppServer(Server):
     def placeholders(self, command: list[str]) -> dict[str, object]:
         values = super().placeholders(command)
         cell = self.setup.cell
-        prompts = make_request(cell, self.setup.batch).prompts
         ggml_type = _GGML_TYPES[cell.dtype.torch_name]
         gguf = self.setup.scratch / "model.gguf"
         if any("{gguf}" in word for word in command):
@@ -39,13 +37,12 @@ class LlamaCppServer(Server):
             if not source:  # planning has not looked, if a subclass has no spec
                 raise UsageError("{gguf} needs the converter. Run `make llama-cpp`, or set LLAMA_CPP_SOURCE.")
             convert(source, Path(str(values["model"])), gguf, ggml_type, cell.model.traits.vocab_size)
-            self._asks_sampler = ggml_type == "f32"
+            self._asks_sampler = ggml_type == "f32" and not cell.sampling.truncates
         return values | {
             "gguf": gguf,
             "ggml_type": ggml_type,
-            "slots": len(prompts),
-            # It is divided among the slots, and each wants room beyond its last token.
-            "context": len(prompts) * (max(map(len, prompts)) + cell.new_tokens + 2),
+            "slots": self.num_prompts,
+            "context": self.num_prompts * (self.longest_sequence + 2),  # each slot wants room beyond its end
             "threads": torch.get_num_threads(),
         }
 
@@ -65,7 +62,9 @@ class LlamaCppServer(Server):
             "n_predict": request.new_tokens,
             "temperature": 1.0 if self._asks_sampler else request.temperature,
             "post_sampling_probs": self._asks_sampler,
-            "samplers": ["temperature"],
+            "samplers": ["temperature", *(["top_k", "top_p"] if request.truncates else [])],
+            "top_k": request.top_k or 0,
+            "top_p": request.top_p,
             "seed": request.seed,
             "n_probs": 1,
             "ignore_eos": True,

@@ -7,18 +7,20 @@ import socket
 import subprocess
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import psutil
 
-from runners.backends.server.client import excerpt, without_secrets
+from runners.backends.server.output import Output
 from runners.base.processes import describe_exit, die_with
 from runners.declared.commands import LOOPBACK
 from runners.errors import UsageError
 
 # A server that saw these would take itself for one of our ranks.
 _OURS = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_", "TORCHELASTIC_")
+# Without its host variable, each server finds its own address by a socket to a public one.
+_PRIVATE = {"VLLM_HOST_IP": LOOPBACK, "SGLANG_HOST_IP": LOOPBACK, "VLLM_NO_USAGE_STATS": "1"}
 _GRACE_SECONDS = 5
 
 
@@ -31,10 +33,20 @@ def free_port() -> int:
 class ServerProcess:
     """It stays in the job's process group, so it also ends when the job is killed and cannot call `stop`."""
 
-    def __init__(self, command: Sequence[str], folder: os.PathLike[str]) -> None:
+    def __init__(
+        self,
+        command: Sequence[str],
+        folder: os.PathLike[str],
+        variables: Mapping[str, str] | None = None,
+        output: Output | None = None,
+    ) -> None:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
+        inherited = _PRIVATE | inherited | dict(variables or {})
         # The server may be from another environment than this job, and compiles with that one's `ninja`.
         inherited["PATH"] = os.pathsep.join([os.path.dirname(command[0]), os.environ.get("PATH", os.defpath)])
+        # SGLang calls its own port as it starts.
+        direct = [inherited.get("no_proxy") or inherited.get("NO_PROXY"), LOOPBACK, "localhost"]
+        inherited["no_proxy"] = inherited["NO_PROXY"] = ",".join(filter(None, direct))
         try:
             self._process = subprocess.Popen(
                 command,
@@ -50,8 +62,8 @@ class ServerProcess:
         except OSError as error:
             raise UsageError(f"the server could not start: {command[0]}: {error.strerror}") from None
         self._family = {psutil.Process(self._process.pid)}
-        self._last_line = ""
-        self._copier = threading.Thread(target=self._copy_output, daemon=True)
+        self.output = output or Output()
+        self._copier = threading.Thread(target=self.output.follow, args=[self._process.stdout], daemon=True)
         self._copier.start()
 
     def wait_until(self, is_ready: Callable[[], bool], port: int, timeout: float) -> None:
@@ -60,20 +72,23 @@ class ServerProcess:
             has_answered = is_ready()
             self._require_loopback(port)
             if has_answered:
+                self.output.exceptions.clear()  # it has got over those
                 return
             self.raise_if_dead("before it was ready", patience=0.1)
             if time.monotonic() > deadline:
                 raise UsageError(
                     f"the server stalled: it was not ready on its port after {timeout:g} s. "
-                    "If it is only slow, raise server_timeout in the backend file."
+                    + (self.output.raised or "If it is only slow, raise server_timeout in the backend file.")
                 )
 
     def raise_if_dead(self, when: str, patience: float) -> None:
         with suppress(subprocess.TimeoutExpired):
             code = self._process.wait(patience)
             self._copier.join(1)
-            said = f". Its last line: {excerpt(self._last_line)}" if self._last_line else ""
-            raise UsageError(f"the server died {when}: {describe_exit(code)}{said}") from None
+            # SGLang ends itself with SIGKILL after an exception, which would read as a lack of memory.
+            how = "" if self.output.raised else f": {describe_exit(code)}"
+            said = filter(None, [f"the server died {when}{how}", self.output.last_words])
+            raise UsageError(". ".join(said)) from None
 
     def stop(self) -> None:
         for end in (psutil.Process.terminate, psutil.Process.kill):
@@ -110,10 +125,3 @@ class ServerProcess:
                             f"the server listened on {host}, where other machines can reach it, "
                             f"and was stopped. Give it the host {LOOPBACK} in `serve`."
                         )
-
-    def _copy_output(self) -> None:
-        """Into the rank's log. Servers print their settings as they start, a key among them."""
-        assert self._process.stdout
-        for line in map(without_secrets, self._process.stdout):
-            print(f"server: {line.rstrip()}", flush=True)
-            self._last_line = line.strip() or self._last_line

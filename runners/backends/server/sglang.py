@@ -1,37 +1,103 @@
-"""SGLang's own /generate. Written against the source of 1.0.1, and never run."""
+"""SGLang's own /generate, as of 1.0.1."""
 
+import base64
+import os
+import secrets
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from runners.backends.server.engine import Answer, Server
+import numpy as np
+
+from runners.backends.server.engine import Answer, Server, on_first_rank
 from runners.generation import Request
+
+_ADMIN_VARIABLE = "SGLANG_ADMIN_API_KEY"
+_ADAPTER = "adapter"
 
 
 class SglangServer(Server):
     path = "/generate"
+    engine = "sglang"
+    cache_off_flag = "--disable-radix-cache"
+
+    @cached_property
+    def admin_key(self) -> str:
+        """It takes new weights only with one."""
+        return os.environ.get(_ADMIN_VARIABLE) or secrets.token_hex(16)
+
+    def options(self) -> dict[str, object]:
+        options: dict[str, object] = {"random_seed": self.setup.cell.seed}
+        if rank := self.adapter_rank:
+            options |= {"enable_lora": True, "max_lora_rank": rank, "lora_target_modules": "all"}
+        if self.setup.traits.routers:
+            options["enable_return_routed_experts"] = True
+        if not self.is_on_cpu:
+            sleeps = self.setup.cell.backend.sleeps
+            return options | {"enable_memory_saver": sleeps, "enable_weights_cpu_backup": sleeps and rank > 0}
+        return options | {
+            "device": "cpu",
+            "attention_backend": "torch_native",
+            "lora_backend": "torch_native" if rank else None,
+            "disable_overlap_schedule": True,
+            "skip_server_warmup": True,
+            "max_total_tokens": 2 * self.num_prompts * self.longest_sequence,
+        }
+
+    def environment(self) -> dict[str, str]:
+        on_cpu = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"} if self.is_on_cpu else {}
+        return on_cpu | {_ADMIN_VARIABLE: self.admin_key}
 
     def body(self, prompt: list[int], request: Request) -> dict[str, Any]:
         sampling = {
             "max_new_tokens": request.new_tokens,
             "temperature": request.temperature,
             "sampling_seed": request.seed,
-            "top_p": 1.0,
-            "top_k": -1,
+            "top_p": request.top_p,
+            "top_k": request.top_k or -1,
             "ignore_eos": True,
         }
-        return {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+        body = {"input_ids": prompt, "sampling_params": sampling, "return_logprob": True}
+        if self.setup.traits.routers and self.setup.cell.backend.serve:
+            body["return_routed_experts"] = True
+        return body | ({"lora_path": _ADAPTER} if self.has_adapter else {})
 
     def read(self, reply: Any) -> Answer:
-        about = reply["meta_info"]
+        about, traits = reply["meta_info"], self.setup.traits
         scored = about.get("output_token_logprobs") or []  # each is [log-probability, id, text]
+        experts = None
+        if encoded := about.get("routed_experts"):
+            experts = np.frombuffer(base64.b64decode(encoded), np.int32)
+            experts = experts.reshape(-1, traits.num_layers, traits.experts_per_token)
         return Answer(
             tokens=[entry[1] for entry in scored] or reply.get("output_ids"),
             log_probs=[entry[0] for entry in scored],
             finish_reason=about.get("finish_reason"),
             num_cached=about.get("cached_tokens"),
+            experts=experts,
         )
 
+    @on_first_rank
     def update_weights(self, folder: Path) -> None:
         """The request flushes the prefix cache by default, and a failure is an HTTP error."""
         with self.watching("while it updated its weights"):
-            self.client.ask("/update_weights_from_disk", {"model_path": str(folder)})
+            self._sleep_and_wake()
+            self._administer("/update_weights_from_disk", {"model_path": str(folder)})
+
+    @on_first_rank
+    def update_adapter(self, folder: Path) -> None:
+        """Each load gets an id of its own, under which the prefix cache has nothing yet."""
+        with self.watching("while it loaded the adapter"):
+            if self.has_adapter:
+                self._sleep_and_wake()
+                self._administer("/unload_lora_adapter", {"lora_name": _ADAPTER})
+            self._administer("/load_lora_adapter", {"lora_name": _ADAPTER, "lora_path": str(folder)})
+            self.has_adapter = True
+
+    def _sleep_and_wake(self) -> None:
+        if self.goes_to_sleep():
+            self._administer("/release_memory_occupation", {})
+            self._administer("/resume_memory_occupation", {})
+
+    def _administer(self, path: str, body: dict[str, Any]) -> None:
+        self.client.with_key(self.admin_key).ask(path, body)

@@ -5,9 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from runners.backends.server.command import LLAMA_CPP, find_program, unfilled_command
-from runners.backends.spec import BackendSpec, tokenizer_obstacles, undivided_heads
+from runners.backends.spec import SAMPLER_METHODS, BackendSpec, tokenizer_obstacles, undivided_heads
 from runners.cell import Backend, Cell
 from runners.obstacles import Unjudged
+
+_NOT_IN_FP16_ON_VLLM = ("gemma2", "gemma3", "gemma3_text", "glm4")
 
 
 class RunningServerSpec(BackendSpec):
@@ -30,24 +32,64 @@ class ServerSpec(BackendSpec):
     methods: tuple[str, ...] = ("generate",)
     reports_routing = False
     reads_model_folder = True
+    owns_its_gpus = True
+    made: str | None = None  # its name in `make servers`
+
+    def hides_layers(self, cell: Cell) -> bool:
+        return _uses(cell.backend, "{model}") or _uses(cell.backend, "{gguf}")
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.layout.tp > 1 and not _uses(cell.backend, "{ranks}"):
             yield f"the command of {cell.backend.name} has no {{ranks}}, so it cannot follow tp"
         yield from undivided_heads(cell, "tp")
         yield from tokenizer_obstacles(cell)
-        yield from _adapter_obstacles(cell)
+        if not self.takes_adapters:
+            yield from _adapter_obstacles(cell)
 
     def why_absent(self, backend: Backend) -> str | None:
         assert backend.serve
-        return None if backend.pip or find_program(backend) else f"{backend.serve.words[0]} is not installed"
+        if backend.pip or find_program(backend, self.made):
+            return None
+        return f"{backend.serve.words[0]} is not installed" + ("; run `make servers`" if self.made else "")
 
 
 class GpuServerSpec(ServerSpec):
-    """vLLM and SGLang."""
+    """A server that takes new weights, and has no way to run on a CPU."""
 
-    methods = ("generate", "update_weights")
+    methods: tuple[str, ...] = ("generate", "update_weights")
     needs_gpu = True
+
+
+class _RolloutServerSpec(ServerSpec):
+    methods = SAMPLER_METHODS
+    reports_routing = True
+    takes_adapters = True
+    keeps_adapters_in_fp32 = False
+
+
+class VllmSpec(_RolloutServerSpec):
+    made = "vllm"
+
+    def obstacles(self, cell: Cell) -> Iterator[str]:
+        yield from super().obstacles(cell)
+        if cell.dtype.torch_name == "float16" and cell.model.traits.model_type in _NOT_IN_FP16_ON_VLLM:
+            yield f"vLLM refuses {cell.model.traits.model_type} in fp16"
+
+    def obstacle_on_gpus(self, cell: Cell) -> str | None:
+        traits = cell.model.traits
+        head_size = traits.config.get("head_dim") or traits.hidden_size // traits.num_heads
+        if cell.dtype.num_bytes == 4 and (head_size < 16 or traits.config.get("kv_lora_rank")):
+            return "in fp32, vLLM has no GPU kernel for latent attention, or for heads narrower than 16"
+        return None
+
+
+class SglangSpec(_RolloutServerSpec):
+    made = "sglang"
+
+    def obstacle_on_gpus(self, cell: Cell) -> str | None:
+        if cell.dtype.num_bytes == 4 and not _uses(cell.backend, "--attention-backend"):
+            return "SGLang's usual attention on a GPU takes no fp32, and the file names no attention_backend"
+        return None
 
 
 class LlamaCppSpec(ServerSpec):
@@ -69,7 +111,7 @@ def llama_cpp_source(backend: Backend) -> Path | None:
 
 def _adapter_obstacles(cell: Cell) -> Iterator[str]:
     if cell.model.adapter:
-        yield Unjudged("matrix cannot hand an adapter to a server; merge it into its model first")
+        yield Unjudged("matrix hands an adapter only to a vLLM or SGLang that it starts; merge it first")
 
 
 def _uses(backend: Backend, placeholder: str) -> bool:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
 
+from runners.backends.spec import spec_of
 from runners.cell import TRAINING_CHECKS, Cell, Check, Device
 from runners.declared.check_specs import CHECK_SPECS
 from runners.declared.phases import TRAINED
@@ -95,6 +96,10 @@ class Placement:
     def _shortage(self, cell: Cell, folder: Path) -> str | None:
         if reason := self._lacks_ranks(_most_ranks(cell)):
             return reason
+        for server in _owning_gpus(cell):
+            if self.device == "cuda" and server.layout.num_ranks > len(self.machine.gpus):
+                needs_gpus = f"{server.backend.name} needs a GPU for each of {server.layout.num_ranks} ranks"
+                return f"{needs_gpus}, and this machine has {len(self.machine.gpus)}"
         needs = {
             "memory": (self.demand(cell).memory, self.machine.memory),
             "disk": (sizing.disk_bytes(cell), _free_disk(folder)),
@@ -138,7 +143,7 @@ class Placement:
         # An NCCL kernel spins until the other ranks' kernels have run, so it should not have to take turns on
         # a GPU with another cell.
         runs_nccl = any(1 < num_ranks <= self._num_gpus for num_ranks in _ranks_of_jobs(cell))
-        if runs_nccl or not cell.model.miniature:
+        if runs_nccl or _owning_gpus(cell) or not cell.model.miniature:
             return Fraction(1)
         by_ranks = Fraction(self._ranks_on_a_gpu(_most_ranks(cell)), self.ranks_per_gpu or 1 << 30)
         return max(by_ranks, Fraction(self._gpu_bytes(cell), self._smallest_gpu))
@@ -149,6 +154,10 @@ def _free_disk(folder: Path) -> int:
     if (free := shutil.disk_usage(folder).free) < _FULL_DISK_BYTES:
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(folder))
     return free
+
+
+def _owning_gpus(cell: Cell) -> list[Cell]:
+    return [launched for launched in sizing.launches(cell) if spec_of(launched.backend).owns_its_gpus]
 
 
 def _ranks_of_jobs(cell: Cell) -> list[int]:

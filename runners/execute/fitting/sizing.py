@@ -7,6 +7,7 @@ from runners.backends.spec import spec_of
 from runners.cell import USUAL_MICROBATCHES, Cell
 from runners.declared.check_specs import CHECK_SPECS
 from runners.declared.phases import FORWARD, Kind
+from runners.declared.runs import SAMPLER
 from runners.jobs.footprint import FOOTPRINT, is_large
 
 _GIB = 1 << 30
@@ -16,7 +17,7 @@ CUDA_PROCESS_BYTES = _GIB  # a process's CUDA context and libraries, on the GPU 
 
 def num_tokens(cell: Cell) -> int:
     generates = any(CHECK_SPECS[check].generates for check in cell.runnable)
-    return _input_tokens(cell) + (8 * (cell.new_tokens + 16) if generates else 0)
+    return _input_tokens(cell) + (8 * (cell.new_tokens + 64) if generates else 0)
 
 
 def _input_tokens(cell: Cell) -> int:
@@ -116,9 +117,10 @@ def _reference_weights(cell: Cell) -> int:
 
 
 def launches(cell: Cell) -> list[Cell]:
-    """The cell in each layout that its ranks start in, one after the other."""
+    """The cell in each layout that its ranks start in, one after the other, and then its sampler."""
     reloading = cell.reloads[:1] if cell.saves_and_reloads else ()
-    return [cell, *(cell.but(layout=reload.layout) for reload in reloading)]
+    samplers = [cell.sampler_cell] if cell.sampler and cell.checks_that_need(SAMPLER) else []
+    return [cell, *(cell.but(layout=reload.layout) for reload in reloading), *samplers]
 
 
 def all_ranks_bytes(cell: Cell) -> int:
@@ -177,7 +179,10 @@ def default_timeout(cell: Cell) -> float:
     traits = cell.model.traits
     scores = traits.num_layers * traits.num_heads * _longest_row(cell)  # of attention, for each token
     operations = 2 * passes * num_tokens(cell) * (traits.num_parameters + 64 * scores)
-    return 300 + 30 * cell.layout.num_ranks + operations / 3e8
+    # A server has its own limit, to start and for each round of answers, which should be the one to strike.
+    servers = sum(launched.backend.server_timeout for launched in launches(cell) if launched.backend.serve)
+    rounds = 1 + cell.updates if cell.sampler else 1
+    return 300 + 30 * cell.layout.num_ranks + rounds * operations / 3e8 + (1 + rounds) * servers
 
 
 def relative_cost(cell: Cell) -> float:

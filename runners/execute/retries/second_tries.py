@@ -12,6 +12,7 @@ from runners.execute import flow
 from runners.execute.attempt import Bench
 from runners.execute.measurement import Measurement
 from runners.execute.retries.determinism import without_noise
+from runners.execute.retries.first_wrong_layer import with_first_wrong_layer
 from runners.execute.retries.known_faults import Results, applies, apply_known_faults, mark_expected
 from runners.execute.retries.loss_scale import backed_off, scale_notes
 from runners.execute.retries.stronger_step import strengthened
@@ -30,7 +31,7 @@ def measure_with_retries(cell: Cell, folder: Path, bench: Bench, versions: Mappi
         if check in measured.results:
             measured.results[check] = mark_expected(measured.results[check], expected)
     measured.notes += scale_notes(cell, measured)
-    return measured
+    return with_first_wrong_layer(cell, measured, lambda cut, name: flow.measure(cut, folder / name, bench))
 
 
 def _measure(cell: Cell, folder: Path, bench: Bench) -> Measurement:

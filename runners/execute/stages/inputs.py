@@ -8,7 +8,7 @@ from runners.execute.caching.cache import contents_of
 from runners.execute.stages import own_model
 from runners.jobs.outputs import SUMMARY, ReferenceSummary
 from runners.jobs.reference import ReferenceSpec
-from runners.jobs.specs import MiniatureJob, ReferenceJob, RestateJob
+from runners.jobs.specs import MiniatureJob, ReferenceJob, RestateJob, SilenceJob
 from runners.models.checkpoint.files import fingerprint
 
 
@@ -29,6 +29,10 @@ def prepare_weights(attempt: Attempt) -> None:
     elif not model.is_own:
         assert model.folder
         attempt.weights = model.folder
+    if model.silenced:
+        job = SilenceJob(folder=attempt.work / "silenced", model=model, weights=attempt.weights)
+        attempt.launch("silence", job, attempt.reference_site)
+        attempt.weights = job.folder
 
 
 def compute_reference(attempt: Attempt) -> None:

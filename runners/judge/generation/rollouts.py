@@ -2,73 +2,148 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from runners.cell import Cell, Check
 from runners.declared.phases import DECODE
-from runners.generation import Rollout
-from runners.judge.assemble import Malformed, whole
+from runners.generation import Form, Rollout
 from runners.judge.compare.activations import Comparer
 from runners.judge.compare.routing import read_routing, regrets
 from runners.judge.evidence import Evidence
-from runners.judge.findings import Finding, failures
+from runners.judge.findings import Finding, broken, failures
 from runners.judge.floors.distances import LEAST_LOSS_FLOOR, at_least
+from runners.judge.generation.forms import Forms, Noise
+from runners.judge.reference.model import ReferenceModel, Routing
 from runners.judge.reference.tensors import floor_key
-from runners.models.checkpoint.source import Source
+from runners.models.checkpoint.source import Source, open_source
 from runners.models.rollouts import scored_batch
 from runners.observe.pieces import Kind, Piece
 from runners.observe.recording import Recording
-from runners.result import Mismatch, Series
+from runners.result import Cause, Series
 
 _KEY = DECODE, Kind.TOKEN_LOSS, ""
+_FORMS: tuple[Form, ...] = "raw", "tempered", "processed"
 
 
 class Scoring:
     """Its tensors have the shape [prompts, new tokens]."""
 
     def __init__(
-        self, evidence: Evidence, cell: Cell, source: Source, rollout: Rollout, recording: Recording
+        self,
+        evidence: Evidence,
+        cell: Cell,
+        source: Source,
+        rollout: Rollout,
+        recording: Recording,
+        expected: Form | None = None,
     ) -> None:
-        self._evidence, self._cell, self._request = evidence, cell, rollout.request
+        """Of two forms that fit the engine's values, the `expected` one is taken."""
+        self._evidence, self.cell, self.source, self.request = evidence, cell, source, rollout.request
+        self._expected = self.request.simplest(expected or "raw")
         self.batch = scored_batch(rollout)
         self.sampled = torch.tensor(
             [generation.log_probs for generation in rollout.generations], dtype=torch.float64
         )
-        self._routing, self._problems = read_routing(cell, recording, self.batch.num_tokens)
-        self._comparison = evidence.compare(cell, source, self.batch)
-        self._reference = self._comparison.score(DECODE, self._routing)
-        self.truth = self._by_prompt(-self._reference.tensor(*_KEY)[:, 0])
+        self.routing, self._problems = read_routing(cell, recording, self.batch.num_tokens)
+        comparison = evidence.compare(cell, source, self.batch)
+        self.model, self._reference = comparison.truth, comparison.score(DECODE, self.routing)
+        self._raw = self.by_prompt(-self._reference.tensor(*_KEY)[:, 0])
         self._floor, least = self._reference.floors[floor_key(*_KEY)], LEAST_LOSS_FLOOR
         self._most_rms = at_least(self._floor.rms, least) * cell.limits.rms
         self._most = at_least(self._floor.worst, least) * cell.limits.position
 
-    def _by_prompt(self, by_token: Tensor) -> Tensor:
+    def by_prompt(self, by_token: Tensor) -> Tensor:
         return by_token[self.batch.labelled].view_as(self.sampled)
 
-    def agree(self, one: Tensor, other: Tensor) -> bool:
-        errors = (one - other).abs()
-        return bool(errors.square().mean().sqrt() <= self._most_rms and errors.max() <= self._most)
+    def by_token(self, by_prompt: Tensor) -> Tensor:
+        return by_prompt.new_zeros(self.batch.num_tokens).masked_scatter(self.batch.labelled, by_prompt)
+
+    def blank_forms(self, is_exact: bool = False) -> Forms:
+        labels = torch.tensor([label for document in self.batch.documents for label in document.labels])
+        noise = Noise() if is_exact else Noise(self._most_rms, self._most)
+        return Forms(self.request, labels, self.by_token(self.sampled), noise)
+
+    def _forms_of(self, model: ReferenceModel, routing: Routing) -> Forms:
+        model.forward(self.batch, forms := self.blank_forms(), routing)
+        return forms
+
+    @cached_property
+    def _forms(self) -> Forms:
+        return self._forms_of(self.model, self.routing)
+
+    def _truth_in(self, form: Form) -> Tensor:
+        return self._raw if form == "raw" else self.by_prompt(self._forms.values[form])
+
+    @cached_property
+    def form(self) -> Form:
+        """The form that the engine's values have. If none fits, the nearest."""
+        forms = list(dict.fromkeys(map(self.request.simplest, (self._expected, *_FORMS))))
+        for form in forms:
+            if self._is_small(self._errors(self.sampled, self._truth_in(form), form)):
+                return form
+        return min(forms, key=lambda form: (self.sampled - self._truth_in(form)).abs().median().item())
+
+    @property
+    def truth(self) -> Tensor:
+        return self._truth_in(self.form)
+
+    def _errors(self, one: Tensor, other: Tensor, form: Form) -> Tensor:
+        """In the units of the floor, which is that of the model's own log-probabilities."""
+        return (one - other) * (1 if form == "raw" else self.request.temperature)
+
+    def _is_small(self, errors: Tensor) -> bool:
+        return bool(errors.square().mean().sqrt() <= self._most_rms and errors.abs().max() <= self._most)
+
+    @property
+    def errors(self) -> Tensor:
+        return self._errors(self.sampled, self.truth, self.form)
+
+    @property
+    def agrees(self) -> bool:
+        return self._is_small(self.errors)
+
+    def is_explained_by(self, model: ReferenceModel) -> bool:
+        """Whether the engine's values would pass, were this model the truth."""
+        forms = self._forms_of(model, self.routing).values
+        return any(
+            self._is_small(self._errors(self.sampled, self.by_prompt(forms[form]), form)) for form in _FORMS
+        )
+
+    def can_tell_from(self, model: ReferenceModel) -> bool:
+        """Whether an engine that served this model would have failed."""
+        forms = self._forms_of(model, {})
+        errors = self._errors(self.by_prompt(forms.values[self.form]), self.truth, self.form)
+        return not self._is_small(errors) or bool(forms.is_cut_off.any())
 
     def compare(self, check: Check) -> tuple[list[Finding], Comparer]:
         comparer, labelled = self._evidence.comparer(check, self._reference), self.batch.labelled
-        piece = Piece("", -self.sampled.view(-1, 1), tokens=labelled.nonzero()[:, 0])
+        piece = Piece("", -(self._raw + self.errors).view(-1, 1), tokens=labelled.nonzero()[:, 0])
         findings = comparer.by_token("", _KEY, [(0, piece)], 1, labelled)
         if failures(findings):
-            where, what = self._first_wrong()
-            findings = [replace(finding, where=where, what=what) for finding in findings]
-        errors = (self.sampled - self.truth).abs()
+            findings = [replace(finding, **self._first_wrong) for finding in findings]
         comparer.series["error by position"] = Series(
-            labels=tuple(map(str, range(1, errors.shape[1] + 1))),
-            values=errors.amax(0).tolist(),
-            reference=(self._floor.worst,) * errors.shape[1],
+            labels=tuple(map(str, range(1, self.sampled.shape[1] + 1))),
+            values=self.errors.abs().amax(0).tolist(),
+            reference=(self._floor.worst,) * self.sampled.shape[1],
         )
-        routed = [*self._problems, *failures(regrets(self._cell, self._reference, DECODE, self._routing))]
-        return findings + routed, comparer
+        routed = [*self._problems, *failures(regrets(self.cell, self._reference, DECODE, self.routing))]
+        return findings + routed + ([] if failures(findings) else list(self._cut_off())), comparer
 
-    def _first_wrong(self) -> tuple[str, str]:
-        errors = (self.sampled - self.truth).abs().nan_to_num(torch.inf)
+    def _cut_off(self) -> Iterator[Finding]:
+        if self.request.truncates and (is_cut_off := self.by_prompt(self._forms.is_cut_off)).any():
+            step = int(is_cut_off.any(0).nonzero()[0])
+            share = f"{int(is_cut_off.sum())} of {is_cut_off.numel()}"
+            yield broken(
+                f"generated token {step + 1}", f"{share} tokens are ones that top_k or top_p rule out"
+            )
+
+    @cached_property
+    def _first_wrong(self) -> dict[str, Any]:
+        errors = self.errors.abs().nan_to_num(torch.inf)
         # A small fault may stand out at no single token, but it does over all the prompts.
         is_wrong = (errors > self._most) | (errors.square().mean(0).sqrt() > 2 * self._most_rms) & (
             errors > self._most_rms
@@ -76,49 +151,26 @@ class Scoring:
         is_wrong = is_wrong if is_wrong.any() else errors >= min(self._most_rms, errors.max().item())
         step = int(is_wrong.any(0).nonzero()[0])
         prompt = int((errors[:, step] * is_wrong[:, step]).argmax())
-        position = len(self._request.prompts[prompt]) + step
+        position = len(self.request.prompts[prompt]) + step
         own, truth = self.sampled[prompt, step].item(), self.truth[prompt, step].item()
         what = f"log p is {own:.6g}, not {truth:.6g}, at position {position} of sequence {prompt + 1}"
         first = "the prompt's own pass was right" if step else "the prompt's own pass is already wrong"
-        return f"generated token {step + 1}", "; ".join([what, first, *self._causes(is_wrong)])
+        causes = list(self._causes(is_wrong))
+        return {
+            "where": f"generated token {step + 1}",
+            "what": "; ".join([what, first, *causes]),
+            "cause": None if causes else Cause.UNEXPLAINED,
+        }
 
     def _causes(self, is_wrong: Tensor) -> Iterator[str]:
-        temperature = self._request.temperature
-        tempered = self._comparison.truth.token_losses(self.batch, self._routing, temperature)
-        if self.agree(self.sampled * temperature, -self._by_prompt(tempered) * temperature):
-            yield f"the log-probabilities were taken after the temperature of {temperature:g}"
-        lengths = torch.tensor([len(prompt) for prompt in self._request.prompts])
+        if self.cell.model.adapter:
+            base = self.cell.but(model=self.cell.model.base)
+            if self.is_explained_by(self._evidence.truth(base, open_source(base, self.source.folder))):
+                yield "it serves the base model, and ignores the adapter"
+        lengths = torch.tensor([len(prompt) for prompt in self.request.prompts])
         is_longest = lengths == lengths.max()
-        is_longest_right = self.agree(self.sampled[is_longest], self.truth[is_longest])
-        if is_longest_right and is_wrong[~is_longest].any(1).all():
+        if self._is_small(self.errors[is_longest]) and is_wrong[~is_longest].any(1).all():
             yield "only the longest prompt is right, as when left padding is counted as positions"
-
-    def truth_at(self, source: Source) -> Tensor:
-        return self._by_prompt(-self._evidence.truth(self._cell, source).token_losses(self.batch, {}))
-
-    def mismatches(self, trainer: Recording | None) -> dict[str, Mismatch]:
-        """`trainer` has the logits of a forward pass over the same tokens."""
-        found = {"the truth": measure_mismatch(self.sampled, self.truth)}
-        shape = self.batch.num_tokens, self._cell.model.traits.vocab_size
-        try:
-            logits = whole(trainer.pieces(Kind.LOGITS) if trainer else [], shape).values[self.batch.labelled]
-        except Malformed:
-            return found
-        chosen = torch.tensor([label for document in self.batch.documents for label in document.labels])[
-            self.batch.labelled
-        ]
-        scored = logits.gather(-1, chosen[:, None])[:, 0] - logits.logsumexp(-1)
-        return found | {"the trainer": measure_mismatch(self.sampled, scored.view_as(self.sampled))}
-
-
-def measure_mismatch(sampled: Tensor, scored: Tensor) -> Mismatch:
-    difference = scored - sampled
-    return Mismatch(
-        mean_abs=difference.abs().mean().item(),
-        max_abs=difference.abs().max().item(),
-        mean_exp_abs=difference.abs().exp().mean().item(),
-        kl=(difference.expm1() - difference).mean().item(),
-    )
 
 
 def note_what_was_not_crossed(evidence: Evidence, rollout: Rollout) -> None:

@@ -30,7 +30,7 @@ class ReferenceModel(Protocol):
 
     def forward(self, batch: Batch, sink: Sink, routing: Routing) -> None: ...
 
-    def token_losses(self, batch: Batch, routing: Routing, temperature: float = 1.0) -> Tensor:
+    def token_losses(self, batch: Batch, routing: Routing) -> Tensor:
         """Each token's cross entropy, as [tokens]."""
 
     def initial_losses(self, batch: Batch) -> Tensor:

@@ -1,6 +1,7 @@
 """How far a cell's evidence reaches: to which position, and to which step before a NaN."""
 
-from runners.declared.phases import DECODE, FORWARD, step_phase
+from runners.declared.check_specs import CHECK_SPECS
+from runners.declared.phases import FORWARD, step_phase
 from runners.judge.evidence import Evidence
 from runners.models.batch import Batch
 from runners.models.rollouts import make_request
@@ -16,7 +17,7 @@ def num_positions(evidence: Evidence) -> int | None:
     recorded, lengths = evidence.cell.recorded, [num_trained_positions(evidence) or 0]
     if FORWARD in recorded:
         lengths.append(_longest(evidence.forward_batch))
-    if DECODE in recorded:
+    if any(CHECK_SPECS[check].generates for check in evidence.cell.runnable):
         prompts = make_request(evidence.cell, evidence.batch).prompts
         lengths.append(max(map(len, prompts)) + evidence.cell.new_tokens - 1)
     return max(lengths) or None

@@ -3,14 +3,16 @@
 import dataclasses
 import zlib
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from runners.cell import Computation, Model
 from runners.errors import UsageError, summarize, unknown
+from runners.generation import ADAPTER_FILE
 from runners.jobs.specs import AdapterJob, AdapterParameters
 from runners.models.hf.config import build_empty, load_config
 from runners.models.hf.wrapped_names import plain_parameters
@@ -88,20 +90,34 @@ def adapter_weights(cell: Computation) -> dict[str, Tensor]:
     names = parameters.with_role(Role.ADAPTER)
     if not adapter or not adapter.file:
         return {name: revealing_adapter(name, parameters[name].shape, cell.seed) for name in names}
-    stored = load_file(adapter.file)
-    weights = {}
-    for name in names:
+    return read_adapter(cell.model, adapter.file)
+
+
+def read_adapter(model: Model, file: Path) -> dict[str, Tensor]:
+    parameters, stored, weights = model.traits.parameters, load_file(file), {}
+    for name in parameters.with_role(Role.ADAPTER):
         key = parameters[name].stored_as or name
         shape = parameters[name].shape
         if key not in stored or tuple(stored[key].shape) != shape:
-            raise UsageError(f"{adapter.file} has no {key} of the shape {shape}, which its config asks for.")
+            raise UsageError(f"{file} has no {key} of the shape {shape}, which its config asks for.")
         weights[name] = stored.pop(key)
     if stored:
         raise UsageError(
-            f"{adapter.file} also stores {min(stored)}, which is no part of the adapter that its config "
+            f"{file} also stores {min(stored)}, which is no part of the adapter that its config "
             "describes. Merge the adapter, and test the merged checkpoint."
         )
     return weights
+
+
+def write_adapter(model: Model, weights: Mapping[str, Tensor], folder: Path) -> None:
+    """As peft saves one, with the config's defaults and its patterns resolved."""
+    assert model.adapter
+    wrapper = add_adapter(build_empty(load_config(model), model.trust_remote_code), model.adapter.config)
+    wrapper.peft_config["default"].save_pretrained(folder)
+    parameters = model.traits.parameters
+    names = parameters.with_role(Role.ADAPTER)
+    stored = {parameters[name].stored_as or name: weights[name].contiguous() for name in names}
+    save_file(stored, folder / ADAPTER_FILE, metadata={"format": "pt"})
 
 
 def blank_adapter(model: Model) -> dict[str, Tensor]:

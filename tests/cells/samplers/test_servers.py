@@ -18,6 +18,7 @@ KEY = "sk-planted-0123456789"
 REASONS = {
     "dies_at_start": "the server died before it was ready: exited with code 1. Its last line: no such flag",
     "dies": "the server died while it generated: exited with code 3. Its last line: the kernel crashed",
+    "raises": "the server died while it generated. It raised KeyError: 'w13'",
     "never_ready": "the server stalled: it was not ready on its port after 3 s",
     "stalls": "the server stalled: no answer to /v1/completions in 2 s",
     "truncates": "2 of 4 tokens, with the finish reason length",

@@ -1,6 +1,6 @@
 """A fault inside Megatron Bridge."""
 
-from runners.backends.script.hosting.imports import after_import
+from runners.base.imports import after_import
 
 
 def swap_keys_and_values():

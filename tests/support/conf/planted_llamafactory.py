@@ -1,6 +1,6 @@
 """A fault that is planted inside LLaMA-Factory."""
 
-from runners.backends.script.hosting.imports import after_import
+from runners.base.imports import after_import
 
 
 def leak_packed_documents():

@@ -1,6 +1,6 @@
 """A fault inside Megatron-LM's trainer."""
 
-from runners.backends.script.hosting.imports import after_import
+from runners.base.imports import after_import
 
 
 def keep_old_gradients():

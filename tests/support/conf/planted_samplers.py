@@ -36,6 +36,11 @@ def report_after_temperature(model):
     model.generate = tempered
 
 
+def ignore_top_p(model):
+    generate = model.generate
+    model.generate = lambda *arguments, **options: generate(*arguments, **options, top_p=1.0)
+
+
 def compute_in_fp32(model):
     model.float()
 
@@ -73,6 +78,25 @@ class OnlyGenerates:
 
     def update_weights(self, folder):
         pass
+
+
+class HidesLateStaleLayer(OnlyGenerates):
+    num_updates = 0
+
+    def update_weights(self, folder):
+        weight = self.engine.model.model.layers[1].self_attn.v_proj.weight
+        old, self.num_updates = weight.detach().clone(), self.num_updates + 1
+        self.engine.update_weights(folder)
+        if self.num_updates == 2:
+            weight.data.copy_(old)
+
+
+class NeverHitsItsCache(OnlyGenerates):
+    def generate(self, request, sink):
+        return [generation.but(num_cached=0) for generation in self.engine.generate(request, sink)]
+
+    def update_weights(self, folder):
+        self.engine.update_weights(folder)
 
 
 class GivesLogProbs:

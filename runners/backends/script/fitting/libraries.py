@@ -11,8 +11,8 @@ from transformers import Trainer, TrainingArguments
 from runners.backends.script.fitting.data import fit_datasets
 from runners.backends.script.fitting.settings import Settings
 from runners.backends.script.hosting.host import Host
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.wrapping import around
+from runners.base.imports import after_import
 from runners.declared.runs import RELOAD
 from runners.notes import not_tested
 

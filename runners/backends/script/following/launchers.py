@@ -16,8 +16,8 @@ from runners.backends.script.fitting.settings import Settings
 from runners.backends.script.following.programs import Programs
 from runners.backends.script.hosting import variables
 from runners.backends.script.hosting.host import Host
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.wrapping import around, ours
+from runners.base.imports import after_import
 from runners.jobs.survey import KEPT_SIZE
 
 _EVERY_GPU = KEPT_SIZE  # whoever launches a rank for each GPU is taken to have several

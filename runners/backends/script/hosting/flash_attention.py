@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from runners.backends.script.hosting.host import Host
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.wrapping import around
+from runners.base.imports import after_import
 
 # Such as flash_attention_2 and kernels-community/vllm-flash-attn3. Paged attention is for generation.
 _FLASH = re.compile(r"flash_attention_\d|[^|]+/[^|]*flash[-_]attn.*")

@@ -10,9 +10,9 @@ import safetensors.torch
 import torch
 from transformers import TrainingArguments
 
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.hosting.view import View
 from runners.backends.script.wrapping import around
+from runners.base.imports import after_import
 from runners.confinement.journal import Event
 from runners.confinement.places import caches, opened, real
 from runners.confinement.process import Confinement

@@ -9,12 +9,12 @@ from torch.distributed.tensor import parallel
 
 from runners.backends.script.fitting.checkpoints import ASKED
 from runners.backends.script.hosting.host import Host
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.passes.context import CONTEXT_DIMENSION
 from runners.backends.script.passes.watch import Pass
 from runners.backends.script.recording.recorder import Recorder
 from runners.backends.script.steps.stepping import Stepper
 from runners.backends.script.wrapping import RaisedInHook, around, ours
+from runners.base.imports import after_import
 from runners.declared.phases import FIRST_STEP
 from runners.layout import Layout
 from runners.models.batch import IGNORED

@@ -11,9 +11,9 @@ from transformers import TrainingArguments
 
 from runners.backends.script.hosting.as_on_gpus import treat_cpus_as_gpus
 from runners.backends.script.hosting.host import Host
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.stacks.stack import Stack
 from runners.backends.script.wrapping import around
+from runners.base.imports import after_import
 from runners.notes import not_tested
 
 _Activation = Callable[[Tensor], Tensor]

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.megatron.trainers.local_layers import turn_off_kernels, use_local_layers
 from runners.backends.script.megatron.trainers.miniature import fit_model
 from runners.backends.script.megatron.trainers.missing_engine import name_missing_classes
@@ -19,6 +18,7 @@ from runners.backends.script.megatron.trainers.startup import (
 )
 from runners.backends.script.stacks.stack import Stack
 from runners.backends.script.wrapping import around, ours
+from runners.base.imports import after_import
 from runners.notes import not_tested
 
 

@@ -12,9 +12,9 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from runners.backends.script.hosting.host import Host
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.stacks.stack import Stack
 from runners.backends.script.wrapping import around, ours
+from runners.base.imports import after_import
 
 _TRAINERS = ("pretrain", "finetune.full", "finetune.lora", "finetune.adapter", "finetune.adapter_v2")
 _NUM_LAYERS, _WIDTH, _NUM_HEADS, _MLP_WIDTH, _WINDOW = 4, 64, 4, 160, 16

@@ -10,9 +10,9 @@ from unittest import mock
 
 from transformers.utils import is_torchaudio_available
 
-from runners.backends.script.hosting.imports import after_import, before_import
 from runners.backends.script.stacks.stack import Stack
 from runners.backends.script.wrapping import around
+from runners.base.imports import after_import, before_import
 from runners.confinement.places import caches
 
 _IMPORTS_AUDIO = "llamafactory.data.mm_plugin"

@@ -7,8 +7,8 @@ from functools import partial
 from runners.backends.script.fitting.checkpoints import Checkpoints
 from runners.backends.script.fitting.settings import Settings
 from runners.backends.script.hosting.host import Host
-from runners.backends.script.hosting.imports import before_import
 from runners.backends.script.wrapping import ours
+from runners.base.imports import before_import
 
 # By the framework's package, its module in this folder.
 _MODULES = {

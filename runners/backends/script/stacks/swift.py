@@ -4,9 +4,9 @@ import os
 from collections.abc import Callable
 from typing import Any
 
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.stacks.stack import Stack
 from runners.backends.script.wrapping import around
+from runners.base.imports import after_import
 
 
 def prepare(stack: Stack) -> None:

@@ -12,10 +12,10 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from runners.backends.script.hosting.as_on_gpus import treat_cpus_as_gpus
 from runners.backends.script.hosting.host import Host
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.models.own_build import repeat_for_truth
 from runners.backends.script.stacks.stack import Stack
 from runners.backends.script.wrapping import around, ours
+from runners.base.imports import after_import
 from runners.models.own.flex import flex_attention
 from runners.notes import not_tested
 

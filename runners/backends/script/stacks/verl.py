@@ -9,9 +9,9 @@ import torch
 from omegaconf import DictConfig, open_dict
 
 from runners.backends.script.hosting.autocast import autocast_losses_as_cuda_does
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.stacks.stack import Stack
 from runners.backends.script.wrapping import around, ours
+from runners.base.imports import after_import
 
 _MEMORY_COUNTS = ("memory_allocated", "memory_reserved", "max_memory_allocated", "max_memory_reserved")
 _IDLE_CALLS = ("empty_cache", "set_device", "synchronize")

@@ -254,14 +254,14 @@ class HfModel:
         sink.grad_norm(norm)
         return norm
 
-    def token_losses(self, batch: Batch, routing: Routing, temperature: float = 1.0) -> Tensor:
-        return self._scores(batch, routing, temperature).losses
+    def token_losses(self, batch: Batch, routing: Routing) -> Tensor:
+        return self._scores(batch, routing).losses
 
     @torch.no_grad()
-    def _scores(self, batch: Batch, routing: Routing, temperature: float = 1.0) -> Scores:
+    def _scores(self, batch: Batch, routing: Routing) -> Scores:
         losses, normalisers = torch.zeros(2, batch.num_tokens, dtype=torch.float64)
         for microbatch, output in self._passes(batch, Sink(()), routing):
-            logits = output.logits / temperature
+            logits = output.logits
             losses[microbatch.tokens] = self._losses(logits, microbatch).to(losses)
             normalisers[microbatch.tokens] = self._tempered(logits).logsumexp(-1).to(losses)
         return Scores(losses, normalisers)

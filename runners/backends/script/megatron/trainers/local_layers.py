@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from runners.backends.script.hosting.host import Host
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.megatron.packing import document_bounds
 from runners.backends.script.wrapping import around
+from runners.base.imports import after_import
 from runners.traits import OWN
 
 # Each setting that needs a GPU, with the value at which it needs none. The flags and the configs share most.

@@ -6,7 +6,7 @@ from unittest.mock import Mock
 
 from torch import nn
 
-from runners.backends.script.hosting.imports import after_import
+from runners.base.imports import after_import
 
 # The other modules look whether it is there, and must find that it is not.
 _INSISTENT = ("lora_layers", "gpt_full_te_layer_autocast_spec", "modeling_muse_glimmer")

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 
 from runners.backends.script.hosting.host import Host
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.wrapping import around
+from runners.base.imports import after_import
 
 _MAX_SAMPLES = 4096  # far more than a cell's steps take
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
-from runners.backends.script.hosting.imports import after_import
 from runners.backends.script.wrapping import around
+from runners.base.imports import after_import
 
 
 def pass_on_rope_scaling_factor() -> None:

@@ -1,4 +1,4 @@
-"""Sets a hook on a module that the script may import later, or never."""
+"""Sets a hook on a module that the program may import later, or never."""
 
 import importlib.util
 import sys
