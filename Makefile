@@ -112,15 +112,23 @@ $(STACK_HOME)/%/installed: conf/stacks/%/requirements.txt | install
 $(STACK_HOME)/megatron_lm/installed $(STACK_HOME)/bridge/installed: $(STACK_HOME)/%/installed: conf/stacks/%/requirements.txt | $(STACK_PYTHON)
 	$(call BUILD_STACK,$(STACK_PYTHON))
 
-# `make servers SERVERS=vllm` builds one. These are for a CPU: on a GPU, use the server that you run.
+# `make servers SERVERS=vllm` builds one.
 servers: install $(SERVERS:%=$(SERVER_HOME)/%/installed)
 
+ifeq ($(shell nvidia-smi -L 2>/dev/null | grep ^GPU),)
 $(SERVER_HOME)/vllm/installed: conf/servers/vllm/requirements.txt | install
 	$(call BUILD_STACK,$(BIN)/python)
 
 # SGLang imports torchvision, which only conda-forge builds for this torch.
 $(SERVER_HOME)/sglang/installed: conf/servers/sglang/requirements.txt | $(STACK_PYTHON)
 	$(call BUILD_STACK,$(STACK_PYTHON))
+else
+# With a GPU, each brings its own torch and kernels.
+$(SERVER_HOME)/%/installed: conf/servers/%/requirements.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install -q "$$(grep '^$*==' $<)"
+	touch $@
+endif
 
 test-servers: servers
 	$(PYTEST_IN_TWO) -m servers tests/optional/servers

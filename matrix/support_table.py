@@ -19,8 +19,8 @@ def support_table() -> str:
     catalog = Catalog()
     models = [name for name in catalog.names("model") if is_shipped_miniature(name, catalog)]
     backends = [load_backend(catalog, name) for name in catalog.names("backend")]
-    # Only a run shows what a script or a server can do. The rows of `vary` run what their engine does.
-    engines = [backend.name for backend in backends if not (backend.script or backend.serve or backend.vary)]
+    # Only a run shows what a script or a server can do. The others run what their engine does.
+    engines = [one.name for one in backends if not (one.script or one.serve or one.vary or one.sampler)]
     cells = _runnable("bf16", models, engines)
     labels = {cell.backend.name: cell.backend.name for cell in cells}
     if without_bf16 := [name for name in engines if name not in labels]:

@@ -38,3 +38,16 @@ def test_a_wrong_flag_fails(smollm2, fault):
 def test_a_miniature_passes_in_each_dtype(run_matrix):
     run = run_matrix("backend=llama_cpp", "model=qwen2", "dtype=fp32,bf16,fp16", "new_tokens=32")
     assert [row["status"] for row in run.rows] == ["pass"] * 3, run.stdout
+
+
+def test_three_miniatures_say_beforehand_why_they_cannot_run(run_matrix):
+    run = run_matrix("backend=llama_cpp", "model=gemma3_text,phi3,qwen3_5", "dtype=fp32")
+    assert [row["status"] for row in run.rows] == ["unsupported"] * 3
+    assert "every sixth layer" in run.row("decode", model="gemma3_text")["reason"]
+
+
+def test_gpt2_fails_in_fp32_at_its_gelu_from_a_table_of_16_bits(run_matrix):
+    run = run_matrix("backend=llama_cpp", "model=gpt2", "dtype=fp32,fp16", "new_tokens=8")
+    assert run.statuses(dtype="fp16") == {"decode": "pass"}, run.stdout
+    row = run.row("decode", dtype="fp32")
+    assert (row["status"], row["where"]) == ("fail", "transformer.h.0.mlp")

@@ -43,7 +43,7 @@ PUBLIC = """
     runners.backends.server.completions: CompletionsServer
     runners.backends.server.llama_cpp: LlamaCppServer
     runners.backends.server.sglang: SglangServer
-    runners.backends.server.spec: ServerSpec GpuServerSpec LlamaCppSpec
+    runners.backends.server.spec: ServerSpec GpuServerSpec LlamaCppSpec SglangSpec VllmSpec
     runners.backends.server.vllm: VllmServer
     runners.backends.spec: BackendSpec
     runners.cell: Cell

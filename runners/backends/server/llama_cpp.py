@@ -103,10 +103,20 @@ def convert(source: Path, model: Path, file: Path, ggml_type: str, vocab_size: i
     try:
         with torch.inference_mode():
             converter = converter_class(model, gguf.LlamaFileType[file_type], file)
+            if architecture == "GPT2LMHeadModel":
+                _follow_gpt2_config(converter)
             converter.set_vocab = lambda: _write_numbered_vocabulary(converter.gguf_writer, vocab_size)
             converter.write()
     except Exception as error:
         raise UsageError(f"llama.cpp's converter failed on {architecture}: {summarize(error)}") from error
+
+
+def _follow_gpt2_config(converter: Any) -> None:
+    """The converter reads an older name for the positions, and takes every MLP for 4 times the hidden size."""
+    settings, writer = converter.hparams, converter.gguf_writer
+    settings.setdefault("n_ctx", settings["n_positions"])
+    add_width = writer.add_feed_forward_length
+    writer.add_feed_forward_length = lambda usual: add_width(settings.get("n_inner") or usual)
 
 
 def _write_numbered_vocabulary(writer: Any, size: int) -> None:

@@ -76,9 +76,8 @@ class VllmSpec(_RolloutServerSpec):
             yield f"vLLM refuses {cell.model.traits.model_type} in fp16"
 
     def obstacle_on_gpus(self, cell: Cell) -> str | None:
-        traits = cell.model.traits
-        head_size = traits.config.get("head_dim") or traits.hidden_size // traits.num_heads
-        if cell.dtype.num_bytes == 4 and (head_size < 16 or traits.config.get("kv_lora_rank")):
+        is_latent = cell.model.traits.config.get("kv_lora_rank")
+        if cell.dtype.num_bytes == 4 and (_head_size(cell) < 16 or is_latent):
             return "in fp32, vLLM has no GPU kernel for latent attention, or for heads narrower than 16"
         return None
 
@@ -95,6 +94,19 @@ class SglangSpec(_RolloutServerSpec):
 class LlamaCppSpec(ServerSpec):
     layout_parts = ()
 
+    def obstacles(self, cell: Cell) -> Iterator[str]:
+        """Published checkpoints have the shapes that llama.cpp assumes, and a miniature may have others."""
+        yield from super().obstacles(cell)
+        traits, config = cell.model.traits, cell.model.traits.config
+        if config.get("linear_key_head_dim") != config.get("linear_value_head_dim"):
+            yield "llama.cpp takes a delta net's keys and values to be equally wide"
+        if traits.model_type == "phi3" and _head_size(cell) * traits.num_heads != traits.hidden_size:
+            yield "llama.cpp takes Phi-3's heads to add up to its hidden size"
+        full_layers = [layer for layer, window in enumerate(traits.windows) if not window]
+        is_every_sixth = full_layers and full_layers == list(range(5, traits.num_layers, 6))
+        if traits.model_type == "gemma3_text" and not is_every_sixth:
+            yield "llama.cpp gives every sixth layer of Gemma 3 full attention, and aborts with fewer than six"
+
     def why_absent(self, backend: Backend) -> str | None:
         if reason := super().why_absent(backend):
             return f"{reason}; run `make llama-cpp`"
@@ -107,6 +119,11 @@ def llama_cpp_source(backend: Backend) -> Path | None:
     named = backend.env.get("LLAMA_CPP_SOURCE") or os.environ.get("LLAMA_CPP_SOURCE")
     folder = Path(named).expanduser().absolute() if named else LLAMA_CPP / "source"
     return folder if (folder / "conversion").is_dir() else None
+
+
+def _head_size(cell: Cell) -> int:
+    traits = cell.model.traits
+    return traits.config.get("head_dim") or traits.hidden_size // traits.num_heads
 
 
 def _adapter_obstacles(cell: Cell) -> Iterator[str]:
