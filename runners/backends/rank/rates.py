@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from runners.errors import UsageError
@@ -40,6 +41,8 @@ class RaisedRates:
         return {key: factor * group[key] for key, factor in factors.items() if group.get(key) is not None}
 
     def _raise(self, optimizer: Any, *_: Any) -> None:
+        if is_container(optimizer):
+            return
         self._depth += 1
         if self._depth > 1:
             return
@@ -48,8 +51,17 @@ class RaisedRates:
             group.update(raised)
             self._has_raised = True
 
-    def _restore(self, *_: Any) -> None:
+    def _restore(self, optimizer: Any, *_: Any) -> None:
+        if is_container(optimizer):
+            return
         self._depth -= 1
         while self._replaced and not self._depth:
             group, own = self._replaced.pop()
             group.update(own)
+
+
+def is_container(optimizer: Any) -> bool:
+    """It has no settings of its own, and only steps a list of others, as torchtitan's does."""
+    inner = getattr(optimizer, "optimizers", None)
+    holds_others = isinstance(inner, list) and all(isinstance(one, torch.optim.Optimizer) for one in inner)
+    return holds_others and not optimizer.defaults

@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from runners.backends.hf.dtensors import local_pieces
+from runners.backends.rank.rates import is_container
 from runners.backends.script.steps.by_hand import local, local_norm
 from runners.backends.script.steps.constructions import watch_constructions
 from runners.backends.script.steps.stepping import Clipping, Listener, StateTensor
@@ -61,7 +62,7 @@ class TorchSteps:
             original(scaler, *rest, **more)
 
     def _before_step(self, optimizer: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        if _is_container(optimizer):
+        if is_container(optimizer):
             return None
         self.depth += 1
         # A fused optimizer is called even after an overflow, and then does nothing.
@@ -82,7 +83,7 @@ class TorchSteps:
         return arguments[:1], {**options, "closure": watched_closure}
 
     def _after_step(self, optimizer: Any, *_: Any) -> None:
-        if _is_container(optimizer):
+        if is_container(optimizer):
             return
         self.depth -= 1
         if not self.depth and self._is_watched:
@@ -176,13 +177,6 @@ class TorchSteps:
             else value
             for key, value in state.items()
         }
-
-
-def _is_container(optimizer: Any) -> bool:
-    """It has no settings of its own, and only steps a list of others, as torchtitan's does."""
-    inner = getattr(optimizer, "optimizers", None)
-    holds_others = isinstance(inner, list) and all(isinstance(one, torch.optim.Optimizer) for one in inner)
-    return holds_others and not optimizer.defaults
 
 
 def _rounds_to(master: Tensor, weight: Tensor) -> bool:
