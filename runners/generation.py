@@ -5,6 +5,7 @@ from typing import Literal
 
 from runners.base.records import Record
 
+SHARED_PREFIX = 136  # tokens of some prompts. A cache is hit only in whole blocks, and vLLM's have up to 128
 ADAPTER_FILE = "adapter_model.safetensors"
 # Where in the sampler a log-probability is taken: first, after the temperature, or after top-k and top-p too.
 Form = Literal["raw", "tempered", "processed"]

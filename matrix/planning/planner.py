@@ -168,8 +168,10 @@ class Planner:
         checks = tuple(check for check in entry.checks if check != IDENTICAL)
         named = checks if entry.names_checks else ()
         checks = named or _usual_checks(checks, backend, installed.spec)
-        syncs = backend.sampler and any(CHECK_SPECS[check].needs_sampler for check in checks)
-        steps = max(settings.steps, settings.updates) if syncs else settings.steps
+        steps = settings.steps
+        if backend.sampler and any(CHECK_SPECS[check].needs_sampler for check in checks):
+            # Reading an engine's weights gathers them, so `step` needs one that no update follows.
+            steps = max(steps, settings.updates + any(CHECK_SPECS[check].judges_updates for check in checks))
         cell = Cell(
             model=self._with_lora(model, backend),
             dtype=dtype,

@@ -102,6 +102,10 @@ class BackendSpec:
         """Why the cell runs only on a CPU. On GPUs it is then a `skip`."""
         return None
 
+    def own_versions(self, backend: Backend) -> dict[str, str]:
+        """Those of what it runs outside its ranks' interpreter, as a server is."""
+        return {}
+
     def hides_layers(self, cell: Cell) -> bool:
         """Whether it shows no layer, but takes any weights. More runs then find where `decode` fails."""
         return False

@@ -93,6 +93,7 @@ class Backend(Record):
     sampler_layout: str = "single"
     sends: Literal["merged", "adapter"] = "merged"  # what the sampler gets of a trained adapter
     log_probs: Form | None = None  # those that a server gives, or that a trainer's RL loss computes
+    prefix_cache: bool = True  # false: the server has none, so `sync` expects no hit
     sleeps: bool = False  # a server gives up its memory before each update, and wakes for it
     options: dict[str, Any] = {}
     options_file: OptionsFile | None = None

@@ -59,7 +59,10 @@ class Runner:
         self.launcher.warm_up(engine_site(cell, self._site))
 
     def versions(self, cell: Cell) -> dict[str, str]:
-        return self.launcher.versions(engine_site(cell, self._site))
+        versions = dict(self.launcher.versions(engine_site(cell, self._site)))
+        for backend in filter(None, (cell.backend, cell.sampler)):
+            versions |= spec_of(backend).own_versions(backend)
+        return versions
 
     def stamp(self, cell: Cell) -> str:
         """A digest of the config, weights, versions, device and our own code, which `resume` compares."""
@@ -71,7 +74,8 @@ class Runner:
         if cell.twin:
             with suppress(JobFailed):
                 twin = self.stamp(cell.twin)
-        return digest(cell, files_of(cell.model), checkpoint, versions, device, twin, own_code_digest())
+        installed = versions, self.versions(cell)
+        return digest(cell, files_of(cell.model), checkpoint, installed, device, twin, own_code_digest())
 
     def run(self, cell: Cell, folder: Path) -> CellResult:
         """Runs the cell, and records what its jobs read."""

@@ -6,18 +6,17 @@ import torch
 from torch import Tensor
 
 from runners.cell import Cell
-from runners.generation import Request, Rollout
+from runners.generation import SHARED_PREFIX, Request, Rollout
 from runners.models.batch import IGNORED, Batch, Document, Row
 
 NUM_PROMPTS = 8
 _NUM_SHARING = 3  # prompts that start with the same prefix
-_PREFIX = 136  # tokens. A cache is hit only in whole blocks, and vLLM's have up to 128
 
 
 def make_request(cell: Cell, batch: Batch) -> Request:
     """Prompts made from the batch's documents, cut to unequal lengths. The first few share a long prefix."""
     documents = [document.ids for document in batch.documents]
-    prefix = tuple(itertools.islice(itertools.cycle(itertools.chain(*reversed(documents))), _PREFIX))
+    prefix = tuple(itertools.islice(itertools.cycle(itertools.chain(*reversed(documents))), SHARED_PREFIX))
     room = cell.model.traits.max_positions - cell.new_tokens
     prompts = []
     for number, ids in enumerate(itertools.islice(itertools.cycle(documents), NUM_PROMPTS)):

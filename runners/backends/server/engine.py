@@ -59,7 +59,10 @@ class Server:
         self.num_prompts = len(prompts)
         self.longest_sequence = max(map(len, prompts)) + setup.cell.new_tokens
         self._process: ServerProcess | None = None
-        self._has_cache = True
+        backend = setup.cell.backend
+        self.has_cache = backend.prefix_cache and not (
+            backend.serve and self.cache_off_flag in backend.serve_command
+        )
         if not self.is_first:
             return
         try:
@@ -139,7 +142,7 @@ class Server:
         self._note_what_ran(sum(hits))
         return [
             Generation(
-                tokens=answer.tokens, log_probs=answer.log_probs, num_cached=hit if self._has_cache else None
+                tokens=answer.tokens, log_probs=answer.log_probs, num_cached=hit if self.has_cache else None
             )
             for answer, hit in zip(answers, hits, strict=True)
         ]
@@ -147,7 +150,7 @@ class Server:
     def _note_what_ran(self, num_cached: int) -> None:
         name = self.setup.cell.backend.name
         self.details["cached_prompt_tokens"] = str(num_cached)
-        if self._has_cache and not num_cached:
+        if self.has_cache and not num_cached:
             self._note(not_witnessed(name, "its prefix cache", since="the server reported no hit"))
         for kernel in self._process.output.stand_ins.copy() if self._process else ():
             self._note(
@@ -191,7 +194,6 @@ class Server:
         self.setup.scratch.mkdir(parents=True, exist_ok=True)
         is_own_command = self.engine is not None and engine_of(backend) == self.engine
         words = unfilled_command(backend, self.options() if is_own_command else None)
-        self._has_cache = self.cache_off_flag not in words
         values = self.placeholders(words)
         port = free_port()  # chosen last, to leave others little time to take it
         self.client = Client(f"http://{LOOPBACK}:{port}", backend.server_timeout)

@@ -112,7 +112,7 @@ def convert(source: Path, model: Path, file: Path, ggml_type: str, vocab_size: i
 
 
 def _follow_gpt2_config(converter: Any) -> None:
-    """The converter reads an older name for the positions, and takes every MLP for 4 times the hidden size."""
+    """The converter reads an older name for the positions, and takes an MLP for 4 times the hidden size."""
     settings, writer = converter.hparams, converter.gguf_writer
     settings.setdefault("n_ctx", settings["n_positions"])
     add_width = writer.add_feed_forward_length

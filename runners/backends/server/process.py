@@ -43,7 +43,8 @@ class ServerProcess:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(_OURS)}
         inherited = _PRIVATE | inherited | dict(variables or {})
         # The server may be from another environment than this job, and compiles with that one's `ninja`.
-        inherited["PATH"] = os.pathsep.join([os.path.dirname(command[0]), os.environ.get("PATH", os.defpath)])
+        programs, path = os.path.dirname(command[0]), os.environ.get("PATH", os.defpath).split(os.pathsep)
+        inherited["PATH"] = os.pathsep.join(path if programs in path else [programs, *path])
         # SGLang calls its own port as it starts.
         direct = [inherited.get("no_proxy") or inherited.get("NO_PROXY"), LOOPBACK, "localhost"]
         inherited["no_proxy"] = inherited["NO_PROXY"] = ",".join(filter(None, direct))

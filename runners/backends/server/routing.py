@@ -22,7 +22,7 @@ def report_routing(cell: Cell, request: Request, choices: Sequence[np.ndarray | 
         if cell.dtype.num_bytes < 4:
             raise UsageError(
                 "the server reported no routing, without which near ties flip in 16 bits. "
-                "Start it with --enable-return-routed-experts, or use fp32"
+                "Start it with --enable-return-routed-experts and its prefix cache, or use fp32"
             )
         return
     numbers = token_numbers(request, torch.arange(max(map(len, given))).expand(len(given), -1))

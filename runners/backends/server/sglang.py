@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from runners.backends.server.client import Refused
 from runners.backends.server.engine import Answer, Server, on_first_rank
 from runners.generation import Request
 
@@ -82,7 +83,13 @@ class SglangServer(Server):
         """The request flushes the prefix cache by default, and a failure is an HTTP error."""
         with self.watching("while it updated its weights"):
             self._sleep_and_wake()
-            self._administer("/update_weights_from_disk", {"model_path": str(folder)})
+            try:
+                self._administer("/update_weights_from_disk", {"model_path": str(folder)})
+            except Refused as refusal:
+                # Its scheduler may hold the last requests for a moment after it has answered them.
+                if "the cache was not flushed" not in str(refusal):
+                    raise
+                self._flush_once_idle()
 
     @on_first_rank
     def update_adapter(self, folder: Path) -> None:
@@ -96,8 +103,12 @@ class SglangServer(Server):
 
     def _sleep_and_wake(self) -> None:
         if self.goes_to_sleep():
+            self._flush_once_idle()  # a sleep does that anyway, and is refused while it is busy
             self._administer("/release_memory_occupation", {})
             self._administer("/resume_memory_occupation", {})
 
+    def _flush_once_idle(self) -> None:
+        self._administer(f"/flush_cache?timeout={self.setup.cell.backend.server_timeout:g}", {})
+
     def _administer(self, path: str, body: dict[str, Any]) -> None:
-        self.client.with_key(self.admin_key).ask(path, body)
+        self.client.with_key(self.admin_key).ask(path, body, is_json=False)

@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterator
+from importlib import metadata
 from pathlib import Path
 
-from runners.backends.server.command import LLAMA_CPP, find_program, unfilled_command
+from runners.backends.server.command import LLAMA_CPP, engine_of, find_program, unfilled_command
 from runners.backends.spec import SAMPLER_METHODS, BackendSpec, tokenizer_obstacles, undivided_heads
 from runners.cell import Backend, Cell
+from runners.generation import SHARED_PREFIX
 from runners.obstacles import Unjudged
 
 _NOT_IN_FP16_ON_VLLM = ("gemma2", "gemma3", "gemma3_text", "glm4")
@@ -34,6 +36,14 @@ class ServerSpec(BackendSpec):
     reads_model_folder = True
     owns_its_gpus = True
     made: str | None = None  # its name in `make servers`
+
+    def own_versions(self, backend: Backend) -> dict[str, str]:
+        program, engine = find_program(backend, self.made), engine_of(backend)
+        if not (program and engine):
+            return {}
+        folders = Path(program).parents[1].glob("lib/python*/*-packages")
+        found = next(iter(metadata.distributions(name=engine, path=list(map(str, folders)))), None)
+        return {engine: found.version} if found else {}
 
     def hides_layers(self, cell: Cell) -> bool:
         return _uses(cell.backend, "{model}") or _uses(cell.backend, "{gguf}")
@@ -74,6 +84,14 @@ class VllmSpec(_RolloutServerSpec):
         yield from super().obstacles(cell)
         if cell.dtype.torch_name == "float16" and cell.model.traits.model_type in _NOT_IN_FP16_ON_VLLM:
             yield f"vLLM refuses {cell.model.traits.model_type} in fp16"
+        rope = cell.model.traits.config.values.get("rope_parameters") or {}
+        if cell.model.miniature and rope.get("rope_type") == "yarn":
+            positions = int(rope["original_max_position_embeddings"] * (rope.get("factor") or 1))
+            if positions < SHARED_PREFIX + (cell.input.length or 0) + cell.new_tokens:
+                yield Unjudged(
+                    f"vLLM has YaRN's angles for only {positions} positions of this miniature; "
+                    "lower new_tokens=, or use the real weights with depth="
+                )
 
     def obstacle_on_gpus(self, cell: Cell) -> str | None:
         is_latent = cell.model.traits.config.get("kv_lora_rank")
@@ -105,7 +123,7 @@ class LlamaCppSpec(ServerSpec):
         full_layers = [layer for layer, window in enumerate(traits.windows) if not window]
         is_every_sixth = full_layers and full_layers == list(range(5, traits.num_layers, 6))
         if traits.model_type == "gemma3_text" and not is_every_sixth:
-            yield "llama.cpp gives every sixth layer of Gemma 3 full attention, and aborts with fewer than six"
+            yield "llama.cpp gives every sixth layer of Gemma 3 full attention, and aborts if there is none"
 
     def why_absent(self, backend: Backend) -> str | None:
         if reason := super().why_absent(backend):

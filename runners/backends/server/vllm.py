@@ -25,7 +25,7 @@ class VllmServer(CompletionsServer):
         options: dict[str, object] = {"enable_prompt_tokens_details": True}
         if rank := self.adapter_rank:
             options |= {"enable_lora": True, "max_lora_rank": next((n for n in _RANKS if n >= rank), rank)}
-        if self.setup.traits.routers:
+        if self.setup.traits.routers and self.has_cache:  # it keeps the routing in that cache
             options["enable_return_routed_experts"] = True
         if not self.is_on_cpu:
             return options | {"enable_sleep_mode": self.setup.cell.backend.sleeps}

@@ -11,6 +11,7 @@ from runners.backends.spec import spec_of
 from runners.cell import TRAINING_CHECKS, Cell, Check, Device
 from runners.declared.check_specs import CHECK_SPECS
 from runners.declared.phases import TRAINED
+from runners.declared.runs import SAMPLER
 from runners.execute.fitting import sizing
 from runners.launch.machine.devices import Machine
 from runners.launch.machine.pool import Demand
@@ -37,6 +38,13 @@ class Placement:
         """
         cell = self.with_one_reload(cell)
         skipped: dict[Check, str] = {}
+        syncing = cell.checks_that_need(SAMPLER)
+        if (
+            syncing
+            and (reason := self._shortage(cell, folder))
+            and not self._shortage(cell.without(syncing), folder)
+        ):
+            return cell.without(syncing), dict.fromkeys(syncing, reason)
         for costliest in (_RELOADING_CHECKS, _UPDATING_CHECKS, TRAINING_CHECKS, cell.checks):
             if not cell.runnable or not (reason := self._shortage(cell, folder)):
                 break

@@ -166,6 +166,8 @@ def disk_bytes(cell: Cell) -> int:
     recorded = (8 + 10 * steps) * copies if cell.needs_update else 4 * copies
     spilled = _spilled_bytes_of_a_parameter(cell)
     saved = (20 + 8 * copies) * cell.model.traits.num_parameters * cell.saves_and_reloads
+    if cell.checks_that_need(SAMPLER):  # each update's weights are recorded, and then written as a checkpoint
+        saved += cell.updates * (copies + 1) * cell.dtype.num_bytes * cell.model.traits.num_parameters
     return (spilled + max(0, recorded - 8)) * trained + saved + 24 * _recorded_activations(cell)
 
 

@@ -21,19 +21,20 @@ def with_first_wrong_layer(
         return measured
     anatomy = traits.anatomy
     modules = [anatomy.inside(layer, part) for layer, block in enumerate(anatomy.parts) for part in block]
-    most_right, fewest_wrong = -1, len(modules)  # of the modules that are left as they are
+    # Of the modules that are left as they are. All of them must fail again, or it was chance.
+    most_right, fewest_wrong = -1, len(modules) + 1
     while fewest_wrong - most_right > 1:
-        # A fault is usually in every layer, so the first module and the bare model are tried first.
-        num_kept = 1 if fewest_wrong == len(modules) > 1 > most_right else (most_right + fewest_wrong) // 2
-        model = cell.model.but(silenced=tuple(modules[num_kept:]))
-        status = (
-            measure(cell.but(model=model, checks=("decode",)), f"first_{num_kept}").results["decode"].status
-        )
-        if status not in (Status.PASS, Status.FAIL):
+        # A fault is usually in every layer, so the first module is tried first.
+        is_first = (most_right, fewest_wrong) == (-1, len(modules) + 1)
+        num_kept = min(1, len(modules)) if is_first else (most_right + fewest_wrong) // 2
+        cut = cell.but(model=cell.model.but(silenced=tuple(modules[num_kept:])), checks=("decode",))
+        status = measure(cut, f"first_{num_kept}").results["decode"].status
+        if status is Status.PASS and num_kept < len(modules):
+            most_right = num_kept
+        elif status is Status.FAIL:
+            fewest_wrong = num_kept
+        else:
             return measured
-        most_right, fewest_wrong = (
-            (num_kept, fewest_wrong) if status is Status.PASS else (most_right, num_kept)
-        )
     if fewest_wrong:
         where, how = modules[fewest_wrong - 1], "it is right with this and all later modules at zero"
     else:

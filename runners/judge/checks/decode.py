@@ -24,6 +24,8 @@ def judge(evidence: Evidence) -> CheckResult:
         what = f"the log-probabilities were taken {taken}, and not {request.describe(expected)}"
         findings.append(broken("generated token 1", what))
     result = conclude("decode", findings, comparer.series)
+    if result.status is Status.PASS and scoring.blindness:
+        return CheckResult(check="decode", status=Status.UNJUDGED, reason=scoring.blindness)
     if result.status is Status.PASS and not expected:
         evidence.notes.append(Note(f"{backend.in_notes} gives {scoring.form} log-probabilities, {taken}."))
     if backend.sampler:

@@ -50,6 +50,8 @@ class _Sync:
                 return conclude("sync", _at_update(evidence, update, stale), comparer.series, first=True)
             if failures(found):
                 found = self._with_cause(found, scoring, before, rollout, recording)
+            elif unflushed := _unflushed(rollout):  # it may change too few tokens to show in 16 bits
+                found = [broken("the prefix cache", unflushed)]
             elif not scoring.can_tell_from(evidence.truth(self.judged, before)):
                 evidence.not_witnessed(f"update {update + 1}", "it changed the model too little to show")
             findings += _at_update(evidence, update, found)
@@ -86,9 +88,8 @@ class _Sync:
         found = [replace(finding, cause=None) for finding in found]
         if scoring.is_explained_by(self.evidence.truth(self.judged, before)):
             return explained(found, "it still serves the old weights")
-        if num_cached := rollout.generations[0].num_cached:
-            what = f"the prefix cache was not flushed: it gave {num_cached} tokens from before the update"
-            return explained(found, what)
+        if unflushed := _unflushed(rollout):
+            return explained(found, unflushed)
         if recording.names(Kind.MISMATCH):
             what = "its weights are the new ones, so a cache has outlived the update, such as a prefix cache"
             return explained(found, what)
@@ -104,7 +105,15 @@ class _Sync:
         return first.agrees
 
     def _other_form(self, scoring: Scoring) -> Iterator[Finding]:
-        request = scoring.request
+        request, sampler = scoring.request, self.judged.backend
+        if sampler.log_probs and scoring.form != request.simplest(sampler.log_probs):
+            what = (
+                f"{sampler.name} takes them {request.describe(scoring.form)}, though its file says otherwise"
+            )
+            yield broken("the log-probabilities", what)
+        if not self.cell.backend.log_probs and request.simplest("processed") != "raw":
+            whose = f"{self.cell.backend.in_notes} has no `log_probs`, so its loss was taken to use them"
+            self.evidence.notes.append(not_tested(f"{whose} {request.describe('raw')}."))
         if scoring.form != request.simplest(self.form):
             yield broken(
                 "the log-probabilities",
@@ -117,15 +126,22 @@ class _Sync:
         if not last.can_tell_from(self.evidence.truth(self.judged, self.evidence.source)):
             reason = "training changed the model so little that a stale sampler would pass; raise lr="
             return CheckResult(check="sync", status=Status.ERROR, reason=reason)
+        if last.blindness:
+            return CheckResult(check="sync", status=Status.UNJUDGED, reason=last.blindness)
         hits = {generation.num_cached for generation in self.trace.rollout(DECODE).generations}
         if hits == {0}:
             reason = (
-                "the sampler reported no hit in its prefix cache, so a stale one would pass. Give it "
-                "smaller cache blocks, or the prompts more room with a lower new_tokens=, "
-                "or turn the cache off"
+                "the sampler reported no hit in its prefix cache, so a stale one would pass. vLLM reports "
+                "hits with --enable-prompt-tokens-details. If it has no cache, write `prefix_cache: false`"
             )
             return CheckResult(check="sync", status=Status.UNJUDGED, reason=reason)
         return None
+
+
+def _unflushed(rollout: Rollout) -> str | None:
+    if num_cached := rollout.generations[0].num_cached:
+        return f"the prefix cache was not flushed: it gave {num_cached} tokens from before the update"
+    return None
 
 
 def _at_update(evidence: Evidence, update: int, findings: list[Finding]) -> list[Finding]:

@@ -27,6 +27,8 @@ from runners.result import Cause, Series
 
 _KEY = DECODE, Kind.TOKEN_LOSS, ""
 _FORMS: tuple[Form, ...] = "raw", "tempered", "processed"
+_SIGMAS = 5
+_LEAST_OPEN_SHARE = 0.1  # of the tokens, at which the sampler must have had a choice
 
 
 class Scoring:
@@ -81,11 +83,28 @@ class Scoring:
     @cached_property
     def form(self) -> Form:
         """The form that the engine's values have. If none fits, the nearest."""
+
+        def errors_in(form: Form) -> Tensor:
+            return self._errors(self.sampled, self._truth_in(form), form)
+
+        # A top-p of 0.95 shifts every value alike, by less than the noise of 16 bits. Their mean shows it.
+        errors = errors_in(self._expected)
+        if self._is_small(errors) and errors.mean().abs() <= _SIGMAS * errors.std() / errors.numel() ** 0.5:
+            return self._expected
         forms = list(dict.fromkeys(map(self.request.simplest, (self._expected, *_FORMS))))
-        for form in forms:
-            if self._is_small(self._errors(self.sampled, self._truth_in(form), form)):
-                return form
+        if fitting := [form for form in forms if self._is_small(errors_in(form))]:
+            return min(fitting, key=lambda form: errors_in(form).mean().abs().item())
         return min(forms, key=lambda form: (self.sampled - self._truth_in(form)).abs().median().item())
+
+    @property
+    def blindness(self) -> str | None:
+        """Why its values could not have shown a fault."""
+        if self.form == "raw" or (self.truth.abs() > self._most).double().mean() > _LEAST_OPEN_SHARE:
+            return None
+        return (
+            f"taken {self.request.describe(self.form)}, nearly every log-probability is 0, whatever the "
+            "model computes; raise temperature=, top_k= or top_p="
+        )
 
     @property
     def truth(self) -> Tensor:
@@ -115,7 +134,7 @@ class Scoring:
 
     def can_tell_from(self, model: ReferenceModel) -> bool:
         """Whether an engine that served this model would have failed."""
-        forms = self._forms_of(model, {})
+        forms = self._forms_of(model, self.routing)
         errors = self._errors(self.by_prompt(forms.values[self.form]), self.truth, self.form)
         return not self._is_small(errors) or bool(forms.is_cut_off.any())
 

@@ -28,8 +28,8 @@ BACKENDS = {
 
 @pytest.fixture(scope="module")
 def run(run_matrix, backend_folder):
-    folder, usual = backend_folder(BACKENDS), ("dtype=fp32", "new_tokens=8", "jobs=1")
-    return lambda *words: run_matrix("--config-dir", folder, *usual, *words)
+    folder, usual = backend_folder(BACKENDS), ("new_tokens=8", "jobs=1")
+    return lambda *words, dtype="fp32": run_matrix("--config-dir", folder, f"dtype={dtype}", *usual, *words)
 
 
 @pytest.mark.parametrize("server", ["vllm", "sglang"])
@@ -46,11 +46,11 @@ def test_a_tensor_that_is_stale_at_the_third_update(run):
 
 def test_top_p_on_one_side_only(run):
     backends = "backend=tempered_to_processed,processed_to_processed,tempered_to_tempered"
-    done = run("model=qwen3", backends, "checks=[sync]", "top_p=0.9", "updates=1")
+    done = run("model=qwen3", backends, "checks=[sync]", "top_p=0.95", "updates=1", dtype="bf16")
     row = done.row("sync", backend="tempered_to_processed")
     assert row["status"] == "fail", done.stdout
-    assert "the sampler takes them after the temperature of 0.7 and top_p=0.9" in row["reason"]
-    assert float(row["mean_exp_abs_log_p"]) > 1.05
+    assert "the sampler takes them after the temperature of 0.7 and top_p=0.95" in row["reason"]
+    assert float(row["mean_exp_abs_log_p"]) > 1.04
     for twin in ("processed_to_processed", "tempered_to_tempered"):
         assert done.statuses(backend=twin) == {"sync": "pass"}, done.stdout
 

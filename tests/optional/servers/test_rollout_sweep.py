@@ -1,7 +1,11 @@
 """The servers' cells of `+sweep=rollout`, which are also the healthy twins of the planted faults."""
 
+import re
+
 import pytest
 
+from tests.conftest import ROOT
+from tests.support.chat_stacks import last_line_of
 from tests.support.servers import NEEDS_SERVERS
 
 pytestmark = NEEDS_SERVERS
@@ -32,3 +36,10 @@ def test_each_prefix_cache_was_hit(run):
 def test_the_trainer_and_the_sampler_choose_other_experts_now_and_then(run):
     (check,) = run.result(backend="megatron_to_sglang", model="qwen3_moe")["checks"]
     assert 0 < check["mismatches"]["the trainer"]["other_experts"] < 0.1
+
+
+def test_sglang_has_no_window_for_mistral_with_matrix_and_without(run_matrix, tmp_path):
+    row = run_matrix("backend=sglang", "model=mistral", "dtype=fp32", "new_tokens=4").row("decode")
+    assert (row["status"], row["where"]) == ("fail", "model.layers.0.self_attn"), row
+    shown = last_line_of("sglang_window", ROOT / ".engines/servers/sglang/bin/python", tmp_path)
+    assert re.search(r"found: [1-9]\S*  with no window: 0.000", shown)
