@@ -43,8 +43,7 @@ class Output:
         """The first is a worker's own, and the later ones mostly say that the worker has gone."""
         if not self.exceptions:
             return ""
-        first, last = map(excerpt, (self.exceptions[0], self.exceptions[-1]))
-        return f"It raised {first.rstrip('.')}" + ("" if last == first else f"; and in the end {last}")
+        return f"It raised {excerpt(self.exceptions[0]).rstrip('.')}"
 
     @property
     def last_words(self) -> str:

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from runners.backends.server.on_cpu.witness import stand_in
 from runners.base.imports import after_import
 
 
@@ -27,6 +28,14 @@ def prepare() -> None:
     @after_import("vllm.model_executor.layers.fused_moe.experts.cpu_moe")
     def admit_any_expert(experts: Any) -> None:
         experts.CPUUnquantizedExperts.output_alignment = 1
+
+    @after_import("vllm.v1.sample.ops.topk_topp_sampler")
+    def cut_in_torch(sampler: Any) -> None:
+        def cut(*logits_k_p: Any) -> Any:
+            stand_in("cpu_topk_topp_exact")
+            return sampler.apply_top_k_top_p_pytorch(*logits_k_p)  # vLLM's own
+
+        sampler.apply_top_k_top_p_cpu = cut
 
     @after_import("triton.runtime.interpreter")
     def skip_overflow_tests(interpreter: Any) -> None:
