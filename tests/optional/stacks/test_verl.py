@@ -28,7 +28,7 @@ def test_a_planted_fault_of_ulysses_is_caught(run_planted):
 
 def test_a_job_script_is_cut_to_two_ranks_and_judged_in_both_dtypes(tmp_path):
     folder = shutil.copytree(CONF / "stacks" / "verl", tmp_path / "work")
-    run = check_command("bash sft.sh 8 . Qwen2.5-0.5B-Instruct bf16", folder, PYTHON)
+    run = check_command("bash sft.sh 8 . Qwen2.5-0.5B-Instruct bf16 trainer.save_freq=1", folder, PYTHON)
     found = {(row["layout"], row["dtype"], row["status"]) for row in run.rows}
     assert found == {("dp2_zero3", "fp32", "pass"), ("dp2_zero3", "bf16", "pass")}, run.stdout
     assert not (folder / "chats.parquet").exists()

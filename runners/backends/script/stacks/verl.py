@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 from omegaconf import DictConfig, open_dict
@@ -21,6 +22,7 @@ def prepare(stack: Stack) -> None:
     if stack.host.is_on_cpu:
         os.environ["VERL_ENGINE_DEVICE"] = "cuda"  # its engines are registered for no other
         after_import("verl.plugin.platform.platform_manager")(_set_cpu_platform)
+        after_import("verl.utils.fsdp_utils")(_number_the_cpu)
         after_import("torch.distributed.fsdp._init_utils")(_let_fsdp1_broadcast_cpu_weights)
         autocast_losses_as_cuda_does()  # it leaves its log-probabilities to autocast
 
@@ -50,6 +52,8 @@ def _adjust(stack: Stack, config: DictConfig) -> None:
 def _fit_data(stack: Stack, data: DictConfig) -> None:
     length = data.max_length
     stack.settings.in_object(data)
+    if "val_max_samples" in data:  # a short run ends with its validation, which is not judged
+        data.val_max_samples = data.train_batch_size
     if data.max_length < length:
         data.max_token_len_per_gpu = min(data.max_token_len_per_gpu, data.max_length)
         if data.truncation == "error":  # their documents would have fitted
@@ -77,6 +81,15 @@ def _set_cpu_platform(manager: Any) -> None:
             return "gloo"
 
     manager.set_platform(CpuPlatform())
+
+
+def _number_the_cpu(fsdp_utils: Any) -> None:
+    """Before a save, it spells out the device that FSDP1's weights go back to."""
+
+    @around("load_fsdp_model_to_gpu", fsdp_utils)
+    def with_number(original: Callable[..., None], model: Any) -> None:
+        with mock.patch.object(fsdp_utils, "get_device_id", return_value=0):
+            original(model)
 
 
 def _let_fsdp1_broadcast_cpu_weights(fsdp: Any) -> None:
