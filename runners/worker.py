@@ -65,6 +65,8 @@ def main(spec: Path) -> int:
             spill.spill_into(job.folder)
         if isinstance(job, specs.CellJob) and job.cell.model.keeps_vocabulary:
             reuse_freed_memory()
+        if isinstance(job, specs.CellJob) and job.cell.backend.fit and job.device == "cpu":
+            importlib.import_module("runners.observe.half_products").multiply_in_fp32()
         module.run(job)
         # This file proves that the job finished. Exit code 0 could also come from a library's `os._exit`.
         watch.seen().outside(job.folder, spec.parent).write(done_file(spec, rank))
