@@ -85,7 +85,9 @@ def judge(evidence: Evidence) -> CheckResult:
     if obstacle:
         reason = f"the truth cannot follow {obstacle}. Each step's loss and gradient were right"
         return CheckResult(check="step", status=Status.UNJUDGED, reason=reason)
-    if stronger and result.cause is not Cause.NOISY_FLOOR:
+    # Autocast rounds a small update of 16-bit values away, while the truth follows it. A larger one survives.
+    is_rounded_away = stronger and cell.autocasts and stronger.rate_factor > 1
+    if stronger and (is_rounded_away or result.cause is not Cause.NOISY_FLOOR):
         evidence.stronger_run = stronger
         reason = f"its steps could have missed {stronger.missed}"
         return result.but(status=Status.UNJUDGED, reason=reason, cause=None)
