@@ -39,9 +39,9 @@ def trainer_script(scratch: Path) -> Iterator[Figure]:
     baseline = cold_start("trainer", 2)
     for vocab_size in _VOCABULARIES:
         with chdir(_make_project(scratch / f"project{vocab_size}", vocab_size)):
-            command = "-m", "matrix.check", "--", "torchrun", "--nproc-per-node=8", "train.py"
-            # The first run fills the cache.
-            _, seconds = (time_python(command, XDG_CACHE_HOME=scratch / "warm") for _ in range(2))
+            check, command = ("-m", "matrix.check"), ("--", "torchrun", "--nproc-per-node=8", "train.py")
+            time_python((*check, "checks=[weights]", *command), XDG_CACHE_HOME=scratch / "warm")  # fills it
+            seconds = time_python((*check, *command), XDG_CACHE_HOME=scratch / "warm")
         text = f"a vocabulary of {vocab_size:,} in {seconds:.0f} s, torchrun {baseline:.1f} s"
         yield Figure(f"{text}: {seconds / baseline:.1f} times (5)", seconds <= 5 * baseline)
 

@@ -177,7 +177,9 @@ def default_timeout(cell: Cell) -> float:
     traits = cell.model.traits
     scores = traits.num_layers * traits.num_heads * _longest_row(cell)  # of attention, for each token
     operations = 2 * passes * num_tokens(cell) * (traits.num_parameters + 64 * scores)
-    return 300 + 30 * cell.layout.num_ranks + operations / 3e8
+    # A launch command's tokens, and its own model's vocabulary, are not known before it has run.
+    least = 1200 if cell.backend.fit else 300
+    return least + 30 * cell.layout.num_ranks + operations / 3e8
 
 
 def relative_cost(cell: Cell) -> float:
