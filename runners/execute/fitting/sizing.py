@@ -184,7 +184,9 @@ def default_timeout(cell: Cell) -> float:
     # A server has its own limit, to start and for each round of answers, which should be the one to strike.
     servers = sum(launched.backend.server_timeout for launched in launches(cell) if launched.backend.serve)
     rounds = 1 + cell.updates if cell.sampler else 1
-    return 300 + 30 * cell.layout.num_ranks + rounds * operations / 3e8 + (1 + rounds) * servers
+    # A launch command's tokens, and its own model's vocabulary, are not known before it has run.
+    least = 1200 if cell.backend.fit else 300
+    return least + 30 * cell.layout.num_ranks + rounds * operations / 3e8 + (1 + rounds) * servers
 
 
 def relative_cost(cell: Cell) -> float:
