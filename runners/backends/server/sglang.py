@@ -3,12 +3,12 @@
 import base64
 import os
 import secrets
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from runners.backends.protocol import Setup
 from runners.backends.server.client import Refused
 from runners.backends.server.engine import Answer, Server, on_first_rank
 from runners.generation import Request
@@ -21,11 +21,12 @@ class SglangServer(Server):
     path = "/generate"
     engine = "sglang"
     cache_off_flag = "--disable-radix-cache"
+    admin_key: str
 
-    @cached_property
-    def admin_key(self) -> str:
-        """It takes new weights only with one."""
-        return os.environ.get(_ADMIN_VARIABLE) or secrets.token_hex(16)
+    def __init__(self, setup: Setup) -> None:
+        # It takes new weights only with one.
+        self.admin_key = os.environ.get(_ADMIN_VARIABLE) or secrets.token_hex(16)
+        super().__init__(setup)
 
     def options(self) -> dict[str, object]:
         options: dict[str, object] = {"random_seed": self.setup.cell.seed}

@@ -1,6 +1,6 @@
 """Names the tensor that an update left out, in a sampler that does not show its weights."""
 
-from collections import Counter
+from collections import defaultdict
 
 from runners.judge.generation.rollouts import Scoring
 from runners.models.checkpoint.source import Source
@@ -29,7 +29,7 @@ def _suspects(scoring: Scoring, before: Source) -> list[str]:
         return []
     weights = -errors / errors.square().sum()  # of cross entropies, which are minus log p
     scoring.model.backward(scoring.batch, Sink(()), scoring.routing, weights=weights)
-    shares: dict[str, float] = Counter()
+    shares: dict[str, float] = defaultdict(float)
     for name in scoring.source.trained:
         change = before.read(name).double() - scoring.source.read(name).double()
         share = (scoring.model.gradients.pop(name).cpu() * change).sum().item()

@@ -1,6 +1,7 @@
 """SGLang falls back to plain torch on a CPU, but imports its package of kernels all the same."""
 
 import sys
+from importlib.abc import Loader
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any, NoReturn
@@ -48,12 +49,9 @@ def _member(owner: str, name: str) -> _Absent:
     return _Absent(f"{owner}.{name}", (), {})
 
 
-class _AbsentKernels:
+class _AbsentKernels(Loader):
     def find_spec(self, name: str, _path: object = None, _target: object = None) -> ModuleSpec | None:
         return ModuleSpec(name, self, is_package=True) if name.partition(".")[0] == _KERNELS else None
-
-    def create_module(self, _spec: ModuleSpec) -> None:
-        return None
 
     def exec_module(self, module: ModuleType) -> None:
         vars(module)["__getattr__"] = lambda name: _member(module.__name__, name)
