@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from runners.formulas import Dft, Grpo
 from runners.jobs.reference import ReferenceSpec
 from runners.judge.reference.losses.recorded_gradient import RecordedGradient
 from runners.judge.reference.losses.user_objective import Scores, linearise
@@ -63,7 +64,10 @@ class TokenFactors:
         # errors are also tried with other signs, and it gets at least their typical effect on the scale.
         generator = torch.Generator().manual_seed(0)
         signs = 2 * torch.randint(2, (_NUM_DRAWS, batch.num_tokens), generator=generator) - 1
-        draws = [at(exact.taken_at + sign * (losses - exact.taken_at)) for sign in signs]
+        errors = losses - exact.taken_at
+        if not isinstance(formula, Grpo | Dft):  # those take each token alone
+            errors[0] = errors[0].hypot(rounding_of_sums(batch, losses[0])).copysign(errors[0])
+        draws = [at(exact.taken_at + sign * errors) for sign in signs]
         typical = sorted(draws, key=exact._shift_of_scale)[_TYPICAL]
         return max(at(losses), typical, key=exact._shift_of_scale)
 
@@ -92,6 +96,18 @@ def cross_entropies(logits: Tensor, labels: Tensor) -> Tensor:
     if logits.shape[-1] == 1:  # a reward takes the place of a log-probability
         return -logits[..., 0] * (labels != IGNORED)
     return F.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels)
+
+
+def rounding_of_sums(batch: Batch, losses: Tensor) -> Tensor:
+    """Each token's share of the error with which fp32 sums its document's log-probabilities.
+
+    Such a sum is in the hundreds, so it is rounded far more coarsely than any of its terms.
+    """
+    lengths, shares = [len(document.ids) for document in batch.documents], []
+    for own, is_labelled in zip(losses.split(lengths), batch.labelled.split(lengths), strict=True):
+        error = torch.finfo(torch.float32).eps * own[is_labelled].sum().abs()
+        shares.append(is_labelled * error / is_labelled.sum().clamp(min=1).sqrt())
+    return torch.cat(shares)
 
 
 def balancing_factors(
