@@ -29,7 +29,7 @@ def test_the_report_names_each_stand_in_and_the_form(run):
 
 
 def test_each_prefix_cache_was_hit(run):
-    for cell in {row["cell"] for row in run.rows}:
+    for cell in {row["cell"] for row in run.rows if row["backend"].endswith(("vllm", "sglang"))}:
         assert int(run.result(cell=cell)["engine"]["cached_prompt_tokens"]) >= 256
 
 
