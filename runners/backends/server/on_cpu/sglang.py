@@ -32,6 +32,16 @@ def prepare() -> None:
     def pin_no_memory(host_memory: Any) -> None:
         host_memory._cuda_host_register = lambda *_: None  # as it would for the routing that it reports
 
+    @after_import("sglang.srt.lora.layers")
+    def pin_no_tensors(_layers: Any) -> None:
+        import torch
+
+        from runners.backends.hooks.cuda_on_cpu import with_cpu_keyword
+
+        torch.Tensor.pin_memory = torch.Tensor.clone
+        for name in ("tensor", "zeros", "empty"):
+            setattr(torch, name, with_cpu_keyword(getattr(torch, name)))
+
 
 class _Absent(type):
     """Any member of the package. It can be imported, annotated with and subclassed, but not called."""

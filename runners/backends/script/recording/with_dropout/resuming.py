@@ -4,6 +4,7 @@ import shutil
 import time
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -85,13 +86,24 @@ class ResumeRecorder(Recorder):
         while not copy.exists():
             if not self.trace.rank and all(mark.exists() for mark in arrived):
                 draft = copy.with_suffix(".draft")
-                shutil.copytree(job.scratch, draft, symlinks=True)
+                _copy_tree(job.scratch, draft)
                 draft.rename(copy)
             else:
                 time.sleep(0.005)
 
     def _record_end(self, *_: Any) -> None:
         """Nothing, since it would merge an adapter that the script has yet to save."""
+
+
+def _copy_tree(source: Path, target: Path) -> None:
+    """shutil would set each link's times, which the guard cannot tell from a change to the user's file."""
+
+    def links(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if Path(folder, name).is_symlink()]
+
+    shutil.copytree(source, target, ignore=links)
+    for link in filter(Path.is_symlink, source.rglob("*")):
+        (target / link.relative_to(source)).symlink_to(link.readlink())
 
 
 def _sizes_of_state(optimizers: Iterable[Any]) -> dict[str, float]:
