@@ -68,7 +68,10 @@ def is_as_made(file):
 def test_what_python_does_is_refused_by_its_path(confined, kernel):
     run = confined(kernel)
     for name in SEEN:
-        assert f"tried to change {run.home}/" in run.messages[name], name
+        if name == "linked":  # a link in its own folder becomes a copy, and `changed` shows that
+            assert run.messages[name] is None, name
+        else:
+            assert f"tried to change {run.home}/" in run.messages[name], name
     assert run.messages["hard_link"]
     assert run.changed <= {*NATIVE, "native_chmod", "weights"}
     assert not (run.home / "real/new").exists()
