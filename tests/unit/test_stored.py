@@ -41,7 +41,11 @@ def test_every_field_of_a_plan_survives(run):
 @pytest.mark.parametrize("run", RUNS)
 def test_a_stored_run_gives_the_table_that_it_gave(run, tmp_path):
     merge.main([str(shutil.copytree(STORED / run, tmp_path / "stored")), "--out", str(tmp_path / "out")])
-    assert (tmp_path / "out" / "parity.csv").read_bytes() == (STORED / run / "parity.csv").read_bytes()
+    now, then = (
+        (folder / "parity.csv").read_bytes().splitlines() for folder in (tmp_path / "out", STORED / run)
+    )
+    # A later release may add columns, but only at the end.
+    assert all((new + b",").startswith(old + b",") for new, old in zip(now, then, strict=True))
 
 
 @pytest.mark.parametrize("release", ["dc96ada", "18960bb"])
