@@ -9,6 +9,8 @@ from runners.privacy.secrets.patterns import BLANK
 
 # It follows what the server puts before each line, such as the name of the process.
 _EXCEPTION = re.compile(r"(?:^|\] |\) )((?:\w+\.)*\w*(?:Error|Exception)(?::.*)?)$")
+# These only say that another process has gone, or is not up yet: SGLang calls its own port before it is open.
+_OF_A_CONNECTION = re.compile(r"[\w.]*(Connection\w*|MaxRetry)Error\b")
 
 
 class Output:
@@ -35,7 +37,8 @@ class Output:
         elif "Traceback (most recent call last)" in line:
             self._is_in_traceback = "WARNING" not in line  # it has got over that one
         elif self._is_in_traceback and (exception := _EXCEPTION.search(line)):
-            self.exceptions.append(exception[1])
+            if not _OF_A_CONNECTION.match(exception[1]):
+                self.exceptions.append(exception[1])
             self._is_in_traceback = False
 
     @property
