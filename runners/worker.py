@@ -55,6 +55,7 @@ def main(spec: Path) -> int:
     faulthandler.register(signal.SIGUSR1)
     job, rank = _JOB.validate_json(spec.read_bytes()), int(os.environ.get("RANK", 0))
     watch.start()
+    watch.ignore(job.folder, spec.parent)
     try:
         job.folder.mkdir(parents=True, exist_ok=True)
         if is_confined(job):

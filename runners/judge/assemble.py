@@ -55,8 +55,9 @@ def require_coverage(copies: Tensor, needed: Tensor | None = None) -> None:
 
 def assemble(pieces: RankPieces, shape: Sequence[int], truth: Tensor | None = None) -> Assembly:
     """Where ranks disagree, keep the value that is farthest from `truth`: one wrong copy must fail."""
-    if len(pieces) == 1 and _is_all_of_it(piece := pieces[0][1], shape):
-        return Assembly(spill.keep(piece.tensor, torch.float64), _ONE.expand(shape), None)
+    agreed = agreed_whole(pieces, shape)
+    if agreed is not None:
+        return Assembly(spill.keep(agreed, torch.float64), (len(pieces) * _ONE).expand(shape), None)
     copies = count_copies(pieces, shape)
     values = spill.zeros(shape, torch.float64)
     parts = [(rank, part) for rank, piece in pieces for part in _in_parts(piece)]
@@ -86,6 +87,14 @@ def assemble(pieces: RankPieces, shape: Sequence[int], truth: Tensor | None = No
                 take |= differs & (new.isnan() | ((new - truth[index]).abs() > (old - truth[index]).abs()))
         values[index], owners[index] = new.where(take, old), earlier.masked_fill(take, rank)
     return Assembly(values, copies, conflict)
+
+
+def agreed_whole(pieces: RankPieces, shape: Sequence[int]) -> Tensor | None:
+    """The recorded tensor itself, if each piece is all of it and they are equal. It must not be changed."""
+    if not (pieces and all(_is_all_of_it(piece, shape) for _, piece in pieces)):
+        return None
+    first, *others = (piece.tensor for _, piece in pieces)
+    return first if all(other.dtype == first.dtype and other.equal(first) for other in others) else None
 
 
 def _is_all_of_it(piece: Piece, shape: Sequence[int]) -> bool:

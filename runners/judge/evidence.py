@@ -14,7 +14,7 @@ from runners.declared.runs import MAIN
 from runners.jobs.outputs import StrongerRun
 from runners.jobs.reference import ReferenceSpec
 from runners.jobs.specs import JudgeJob
-from runners.judge.assemble import Assembly, Malformed, whole
+from runners.judge.assemble import Assembly, Malformed, agreed_whole, whole
 from runners.judge.compare.activations import Comparer
 from runners.judge.compare.routing import read_routing, regrets, same_routing
 from runners.judge.findings import Finding, broken
@@ -77,6 +77,10 @@ class Evidence:
         return assembly
 
     def in_fp32(self, recording: Recording, kind: Kind, name: str) -> Tensor:
+        """These values may be shared too."""
+        agreed = agreed_whole(recording.pieces(kind, name), self.source.tensors[name])
+        if agreed is not None and agreed.dtype == torch.float32:
+            return agreed
         return spill.keep(self.parameter(recording, kind, name).values, torch.float32)
 
     def gradient_reader(self, recording: Recording) -> Callable[[str, Tensor], Tensor]:

@@ -49,6 +49,7 @@ _imports: set[str] = set()
 _variables: set[str] = set()
 _users_variables: set[str] = set()
 _listed: dict[str, str] = {}
+_ignored: list[str] = []
 _signing = threading.local()
 
 
@@ -66,6 +67,11 @@ def start() -> None:
     _watch_safetensors()
     for owner, name in (os.path, "exists"), (os.path, "isfile"), (Path, "exists"), (Path, "is_file"):
         setattr(owner, name, _noting_path(getattr(owner, name)))
+
+
+def ignore(*folders: Path) -> None:
+    """A job's own, whose files would only be hashed to be left out."""
+    _ignored.extend(os.path.join(os.path.abspath(folder), "") for folder in folders)
 
 
 def seen() -> Reads:
@@ -100,6 +106,8 @@ def _note(given: Any) -> None:
         _variables.add(WORKING_FOLDER)
     if (original := os.path.realpath(path)) != path:
         _note(original)  # a script's own folder does not count, but the user's file behind a link in it does
+    if path.startswith(tuple(_ignored)):
+        return
     _signing.is_on = True
     try:
         # JSON cannot hold a name that is not text. Its escaped form names no file, so it never matches.

@@ -6,7 +6,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 
 from runners.cell import Cell, Check
-from runners.declared.phases import EVERY_STEP, TRAINED, UNTRAINED
+from runners.declared.phases import EVERY_STEP, FORWARD, TRAINED, UNTRAINED
 from runners.declared.prompts import MIN_TOKENS
 from runners.errors import UsageError
 from runners.jobs.outputs import REPLAYED, Replayed
@@ -58,7 +58,7 @@ def _replay(job: ReplayJob, trace: Trace) -> Replayed:
     for result in (*_absent(planned, held, trace.steps), *loss.results, *unfollowed):
         results.setdefault(result.check, result)
     cell = loss.cell.but(checks=tuple(check for check in cell.runnable if check not in results))
-    spec = ReferenceSpec.of(cell)
+    spec = ReferenceSpec.of(cell).but(runs_forward=FORWARD in cell.recorded)  # no other cell shares it
     write_reference(
         ReferenceJob(folder=job.folder, spec=spec, device=job.device, weights=job.weights), trace.batch
     )

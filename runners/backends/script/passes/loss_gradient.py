@@ -6,6 +6,7 @@ For a sum of cross entropies with factors w, that gradient is w × (softmax - on
 import math
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from runners.backends.script.passes.loss_graph import before_cast, nodes_between
-from runners.backends.script.passes.loss_terms import loss_terms
+from runners.backends.script.passes.loss_terms import by_position, loss_terms
 from runners.models.batch import IGNORED
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
@@ -79,9 +80,7 @@ class Outputs:
             return self.token_losses
         if self.logits.shape[-1] == 1:  # a reward takes the place of a log-probability
             return -self.logits[..., 0] * (targets != IGNORED)
-        return F.cross_entropy(self.logits.flatten(0, 1), targets.flatten(), reduction="none").view_as(
-            targets
-        )
+        return by_position(partial(F.cross_entropy, reduction="none"), self.logits, targets)
 
 
 @dataclass(frozen=True)
@@ -111,13 +110,11 @@ class PassLoss:
         if outputs.logits.shape[-1] == 1:
             weights = -outputs.logit_gradient[..., 0].double()
             return cls(weights, is_labelled.float(), *_sums(weights, losses))
-        shape = outputs.logits.softmax(-1)
-        shape.scatter_add_(-1, targets.clamp(min=0)[..., None], -torch.ones_like(shape[..., :1]))
-        sizes = shape.mul_(is_labelled[..., None]).norm(dim=-1)
-        gradient = outputs.logit_gradient + weights[..., None] * shape
-        weights = torch.linalg.vecdot(gradient, shape) / sizes.square().clamp(min=1e-30)
-        rest = gradient - weights[..., None] * shape
-        misfit = rest.norm(dim=-1).norm().item() / (gradient.norm(dim=-1).norm().item() or 1.0)
+        gradient = outputs.logit_gradient
+        if own_part:
+            gradient = gradient + weights[..., None] * by_position(_slopes, outputs.logits, targets)
+        weights, sizes, rests, norms = by_position(_fit, outputs.logits, gradient, targets).unbind(-1)
+        misfit = rests.norm().item() / (norms.norm().item() or 1.0)
         terms = loss_terms(outputs.logits, gradient, targets)
         return cls(weights, sizes, *_sums(weights, losses), misfit, gradient, terms)
 
@@ -132,6 +129,22 @@ class PassLoss:
             sink.by_token(Kind.LOGIT_GRAD, "", self.gradient / loss_scale, tokens)
             weights = torch.zeros_like(weights)
         sink.by_token(Kind.TOKEN_WEIGHT, "", torch.stack([weights.float(), self.sizes], -1), tokens)
+
+
+def _slopes(logits: Tensor, targets: Tensor) -> Tensor:
+    """softmax - one-hot of [positions, vocabulary], and 0 where there is no label."""
+    slopes = logits.softmax(-1)
+    slopes.scatter_add_(-1, targets.clamp(min=0)[:, None], -torch.ones_like(slopes[:, :1]))
+    return slopes.mul_((targets != IGNORED)[:, None])
+
+
+def _fit(logits: Tensor, gradient: Tensor, targets: Tensor) -> Tensor:
+    """For each position: its w, and the norms of its slopes, of what they leave, and of its gradient."""
+    slopes = _slopes(logits, targets).to(gradient.dtype)
+    sizes = slopes.norm(dim=-1)
+    weights = torch.linalg.vecdot(gradient, slopes) / sizes.square().clamp(min=1e-30)
+    rest = gradient - weights[:, None] * slopes
+    return torch.stack([weights, sizes, rest.norm(dim=-1), gradient.norm(dim=-1)], -1)
 
 
 def _sums(weights: Tensor, losses: Tensor) -> tuple[float, float]:

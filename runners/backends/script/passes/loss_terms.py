@@ -1,21 +1,34 @@
 """Reduces the gradient at the logits to what label smoothing and a z-loss change in it."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from runners.models.batch import IGNORED
+from runners.observe import spill
 from runners.trace.loss_record import LossTerms
 
 _SAME_RATIO = 0.25  # a logsumexp in bf16 rounds its softmax by a few percent
 
 
 def loss_terms(logits: Tensor, gradient: Tensor, targets: Tensor) -> LossTerms:
-    """Of tensors [rows, length, vocabulary]. It takes one row at a time, to save memory."""
-    rows = zip(logits, gradient, targets.clamp(min=0)[..., None], strict=True)
-    return LossTerms.unpacked(torch.stack([_of_row(*row).packed() for row in rows]))
+    """Of tensors [rows, length, vocabulary]."""
+
+    def packed(logits: Tensor, gradient: Tensor, labels: Tensor) -> Tensor:
+        return _of_positions(logits, gradient, labels[:, None]).packed()
+
+    return LossTerms.unpacked(by_position(packed, logits, gradient, targets.clamp(min=0)))
 
 
-def _of_row(logits: Tensor, gradient: Tensor, labels: Tensor) -> LossTerms:
+def by_position(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Applies it to a few positions of [rows, length, ...] at a time, whose logits then stay in the cache."""
+    flat = [tensor.flatten(0, 1) for tensor in tensors]
+    results = [function(*(tensor[part] for tensor in flat)) for part in spill.parts(flat[0].shape)]
+    return torch.cat(results).unflatten(0, tensors[0].shape[:2])
+
+
+def _of_positions(logits: Tensor, gradient: Tensor, labels: Tensor) -> LossTerms:
     vocab_size, softmax = logits.shape[-1], logits.softmax(-1)
 
     def split(vectors: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -43,9 +56,13 @@ def _of_row(logits: Tensor, gradient: Tensor, labels: Tensor) -> LossTerms:
 
 def has_z_loss_alone(logits: Tensor, gradient: Tensor) -> Tensor:
     """The positions whose gradient is a multiple of their softmax, and which therefore have no label."""
-    due = logits.softmax(-1).mul_(gradient.sum(-1, keepdim=True))
-    is_near = ((gradient - due).abs() <= _SAME_RATIO * due.abs()) | (gradient == 0)
-    return is_near.all(-1) & gradient.any(-1)
+
+    def is_multiple(logits: Tensor, gradient: Tensor) -> Tensor:
+        due = logits.softmax(-1).mul_(gradient.sum(-1, keepdim=True))
+        is_near = ((gradient - due).abs() <= _SAME_RATIO * due.abs()) | (gradient == 0)
+        return is_near.all(-1) & gradient.any(-1)
+
+    return by_position(is_multiple, logits, gradient)
 
 
 def smoothed_targets(logits: Tensor, gradient: Tensor, next_ids: Tensor) -> Tensor:
