@@ -156,8 +156,8 @@ wheels:
 	  *) echo "$(PYTHON) is $$found, and the wheels are for $(WHEELS_FOR). Name the other machine's release, as PYTHON=python$(WHEELS_FOR)."; exit 1;; esac
 	rm -rf wheels.part
 	$(PIP_WHEEL) --no-deps accelerate deepspeed megatron-core pandas
-	$(PIP_WHEEL) cloudpickle editables einops hatchling hjson hydra-core msgpack ninja psutil py-cpuinfo pydantic \
-	  python-dateutil rich tabulate
+	$(PIP_WHEEL) cloudpickle editables einops hatchling hjson hydra-core msgpack ninja pillow psutil py-cpuinfo \
+	  pydantic python-dateutil rich tabulate
 	@$(DESCRIBE_PYTHON) > wheels.part/python.txt
 	rm -rf wheels
 	mv wheels.part wheels

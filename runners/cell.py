@@ -53,6 +53,7 @@ class Model(Record):
     keeps_vocabulary: bool = False  # it is a miniature, with the real tokenizer
     trust_remote_code: bool = False
     tower_of: str | None = None  # the multimodal type, if this is its text tower
+    with_vision: "Model | None" = None  # the whole of it, if its family is known. No cell's model has one
     whole_depth: int | None = None  # the number of its blocks, if `depth` has left some out
     has_wrapped_names: bool = False  # its stored tensors are named as under torch.compile or DDP
     remarks: tuple[str, ...] = ()  # on how its checkpoint was read
@@ -86,6 +87,7 @@ class Input(Record):
     long_row: PositiveInt | None = None  # the length of one more row of random tokens, in the forward pass
     microbatches: PositiveInt | None = None  # on each data-parallel rank
     prompts: tuple[Prompt, ...] = ()  # if empty, the tokens are random
+    pictures: bool = False  # some rows have them
     # Planning finds these out.
     origin: Origin | None = None
     size: BatchSize | None = None

@@ -14,6 +14,7 @@ class Role(StrEnum):
     NORM = "norm"
     HEAD = "head"
     ADAPTER = "adapter"
+    VISION = "vision"  # the tower and its projector
     OTHER = "other"
 
 

@@ -41,6 +41,15 @@ class Anatomy(Record):
         return int(number) if name.startswith(f"{self.blocks}.") and number.isdigit() else None
 
 
+class Vision(Record):
+    """A model's vision tower and its projector."""
+
+    owner: str  # the module that is given the pictures and the ids, and runs both towers
+    blocks: str
+    tapped_modules: tuple[str, ...]  # in the order of the forward pass
+    token: int  # the id of each position that a picture fills
+
+
 class ConfigFields(Record):
     """The Hugging Face config, so that a backend's spec can tell whether it covers every setting."""
 
@@ -97,6 +106,7 @@ class Traits(Record):
     recurrent_layers: tuple[int, ...] = ()  # those with a state or a convolution along the tokens
     scores: bool = False  # its head gives rewards or classes, and `vocab_size` is their number
     rotary_size: int = 0  # how much of a head RoPE turns
+    vision: Vision | None = None  # the other traits are then those of the text model inside
     behaviour: Behaviour = Behaviour()
 
     @classmethod

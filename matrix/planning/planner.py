@@ -72,7 +72,7 @@ class Planner:
         self.backends = Backends(self.settings, axes, prober)
         self._batches = Batches(prober, self.settings.dry_run)
         self._models: dict[str, Model] = {}
-        self._adapted: dict[tuple[str, str], Model] = {}
+        self._adapted: dict[tuple[str, str, str], Model] = {}
         self._input = functools.cache(self._resolve_input)
         self._recipe = functools.cache(functools.partial(self.recipe_file.recipe, lr=self.settings.lr))
 
@@ -134,7 +134,7 @@ class Planner:
     def _with_lora(self, model: Model, backend: Backend) -> Model:
         if backend.lora is None:
             return model
-        key = model.name, backend.name
+        key = model.name, model.traits.model_type, backend.name
         if key not in self._adapted:
             with prefixed(f"Backend {backend.name} on {model.name}"):
                 self._adapted[key] = with_adapter(model, Adapter(config=backend.lora), self.prober)
@@ -163,8 +163,9 @@ class Planner:
     def _cell(self, point: Point, entry: SweepEntry, is_tested: bool = True) -> Cell:
         settings = self.settings
         dtype = self.axes.dtype(point.dtype)
-        model = self._models[point.model]
         backend, installed = self.backends.get(point.backend, is_tested)
+        spec = self._input(point.input, point.seed)
+        model = _as_tested(self._models[point.model], spec, installed.spec)
         checks = tuple(check for check in entry.checks if check != IDENTICAL)
         named = checks if entry.names_checks else ()
         checks = named or _usual_checks(checks, backend, installed.spec)
@@ -177,7 +178,7 @@ class Planner:
             dtype=dtype,
             layout=self.axes.layout(point.layout),
             backend=backend,
-            input=self._input(point.input, point.seed),
+            input=spec,
             checks=checks,
             new_tokens=settings.new_tokens,
             sampling=Sampling(temperature=settings.temperature, top_p=settings.top_p, top_k=settings.top_k),
@@ -211,6 +212,12 @@ class Planner:
             same_checks = replace(entry, checks=cell.checks, names_checks=True)
             twin = self._cell(point._replace(backend=name), same_checks, is_tested=False)
         return with_twin(cell, twin)
+
+
+def _as_tested(model: Model, spec: Input, backend: BackendSpec) -> Model:
+    """A multimodal model is its text tower, unless it gets pictures or stands for a command's checkpoint."""
+    is_whole = backend.takes_pictures and (spec.pictures or (backend.runs_itself and model.keeps_vocabulary))
+    return model.with_vision if is_whole and model.with_vision else model.but(with_vision=None)
 
 
 def _usual_checks(given: tuple[Check, ...], backend: Backend, spec: BackendSpec) -> tuple[Check, ...]:

@@ -38,6 +38,7 @@ class BackendSpec:
     reports_routing = True  # `generate` reports which experts each token went to
     loads_converted_checkpoints = False  # it honours the setting `checkpoint`
     takes_adapters = False  # it honours `lora`, and a model that is an adapter's folder
+    takes_pictures = False  # it runs a multimodal model whole, on a microbatch's `pictures`
     keeps_adapters_in_fp32 = True  # in a 16-bit cell, as peft does by default
     clip_option: str | None = None  # the option that sets the threshold of its clip
     runs_itself = False  # it brings its own data and training loop, and the reference is made afterwards

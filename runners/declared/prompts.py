@@ -1,5 +1,6 @@
 """What a document is made from, and what is known of a batch of them."""
 
+from collections.abc import Callable
 from typing import Any
 
 from runners.base.records import Record
@@ -10,6 +11,7 @@ MIN_PROMPTS = 8
 USUAL_PROMPTS = 32
 USUAL_TOKENS = 8192
 MIN_TOKENS = 256  # with fewer, the ratio of a correct run is too noisy
+PICTURE_MARK = "<image>"  # as LLaMA-Factory and ms-swift write it
 
 
 class Message(Record):
@@ -44,7 +46,24 @@ class Tokens(Record):
     starts: tuple[int, ...] = ()  # in a packed row, where each document after the first begins
 
 
-Prompt = str | tuple[Message, ...] | Chat | Completion | Tokens
+class Illustrated(Record):
+    """A prompt whose text has a `PICTURE_MARK` for each of its pictures."""
+
+    prompt: str | Chat | Completion
+    pictures: tuple[str, ...]  # JPEG files, in base64
+    problem: str | None = None  # why they cannot be read, which matters only to a model that takes them
+
+
+Prompt = str | tuple[Message, ...] | Chat | Completion | Tokens | Illustrated
+
+
+def with_texts(prompt: str | Chat | Completion, change: Callable[[str], str]) -> str | Chat | Completion:
+    """A copy with each text changed, in order."""
+    if isinstance(prompt, str):
+        return change(prompt)
+    if isinstance(prompt, Completion):
+        return Completion(prompt=change(prompt.prompt), completion=change(prompt.completion))
+    return prompt.but(messages=tuple(turn.but(content=change(turn.content)) for turn in prompt.messages))
 
 
 def is_packed(prompt: Prompt | None) -> bool:

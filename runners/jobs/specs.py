@@ -32,6 +32,7 @@ class Description(Record):
     traits: Traits
     full_size: Traits | None
     tower_of: str | None = None
+    with_vision: "Description | None" = None
     whole_depth: int | None = None
     obstacle: str | None = None
 

@@ -1,10 +1,12 @@
 """The batch that the reference and the ranks both read, and the microbatches that a rank makes of it."""
 
+import base64
 import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,11 +16,35 @@ from runners.base.records import Record
 IGNORED = -100
 
 
+class Picture(Record):
+    """A picture as its model takes it."""
+
+    shape: tuple[int, ...]  # several are joined along the first dimension
+    data: str  # the fp32 values, in base64
+    num_tokens: int
+    grid: tuple[int, ...] = ()  # of its patches, where the shape does not show that
+
+    @classmethod
+    def of(cls, pixels: Tensor, num_tokens: int, grid: Sequence[int] = ()) -> "Picture":
+        data = base64.b64encode(pixels.detach().float().cpu().numpy().tobytes()).decode()
+        return cls(shape=pixels.shape, data=data, num_tokens=num_tokens, grid=grid)
+
+    @property
+    def pixels(self) -> Tensor:
+        return torch.frombuffer(bytearray(base64.b64decode(self.data)), dtype=torch.float32).view(self.shape)
+
+
 class Document(Record):
     """One sequence of tokens. Attention never crosses from one document into another."""
 
     ids: tuple[int, ...]
     labels: tuple[int, ...]  # already shifted: for each position, the token that it must predict, or -100
+    pictures: tuple[Picture, ...] = ()  # in the order of their tokens
+
+    @property
+    def content(self) -> tuple[tuple[int, ...], tuple[str, ...]]:
+        """What the model is given."""
+        return self.ids, tuple(picture.data for picture in self.pictures)
 
     @classmethod
     def labelled_from(cls, ids: Sequence[int], first: int = 0) -> "Document":
@@ -46,6 +72,7 @@ class Microbatch:
     labels: Tensor  # already shifted: the target of this position, or -100
     tokens: Tensor  # each position's index in the whole batch; -1 for padding
     attention_mask: Tensor | None  # 0 for padding. None if there is none, and for packed rows
+    pictures: tuple[Picture, ...] = ()  # row after row
 
     @property
     def labelled_tokens(self) -> Tensor:
@@ -67,7 +94,9 @@ class Microbatch:
         return self._map(lambda tensor: torch.cat([tensor.chunk(2 * num_ranks, 1)[part] for part in own], 1))
 
     def _map(self, change: Callable[[Tensor], Tensor]) -> "Microbatch":
-        changed = {name: change(tensor) for name, tensor in vars(self).items() if tensor is not None}
+        changed: dict[str, Any] = {
+            name: change(value) for name, value in vars(self).items() if isinstance(value, Tensor)
+        }
         return replace(self, **changed)
 
 
@@ -103,6 +132,10 @@ class Batch(Record):
     def labelled(self) -> Tensor:
         """Whether each token's prediction enters the loss, [tokens]."""
         return torch.tensor([label != IGNORED for document in self.documents for label in document.labels])
+
+    def where(self, token: int) -> Tensor:
+        """Whether each token is this one, [tokens]."""
+        return torch.tensor([own == token for document in self.documents for own in document.ids])
 
     @property
     def is_recorded(self) -> bool:
@@ -160,18 +193,26 @@ def _round_up(length: int, multiple: int) -> int:
     return math.ceil(max(length, 2) / multiple) * multiple
 
 
-def _lay_out(row: Sequence[_Placed], length: int, pad_left: bool = False) -> list[tuple[int, ...]]:
-    """A padded row, as the five fields of a Microbatch for each position. Padding is one more document."""
+class _LaidOut(NamedTuple):
+    positions: list[tuple[int, ...]]  # for each, the five tensors of a Microbatch
+    pictures: list[Picture]
+
+
+def _lay_out(row: Sequence[_Placed], length: int, pad_left: bool = False) -> _LaidOut:
+    """A padded row. Padding is one more document."""
     real = []
     for start, document in row:
         for position, (token, label) in enumerate(zip(document.ids, document.labels, strict=True)):
             real.append((token, position, label, start + position, 1))
     # The padding of an empty row is left unmasked, since a fully masked row gives NaN in some kernels.
     padding = [(0, position, IGNORED, -1, int(not row)) for position in range(length - len(real))]
-    return [*padding, *real] if pad_left else [*real, *padding]
+    pictures = [picture for _, document in row for picture in document.pictures]
+    return _LaidOut([*padding, *real] if pad_left else [*real, *padding], pictures)
 
 
-def _stack(rows: Sequence[list[tuple[int, ...]]], packed: bool) -> Microbatch:
-    ids, positions, labels, tokens, mask = (field.contiguous() for field in torch.tensor(rows).unbind(-1))
+def _stack(rows: Sequence[_LaidOut], packed: bool) -> Microbatch:
+    fields = torch.tensor([row.positions for row in rows]).unbind(-1)
+    ids, positions, labels, tokens, mask = (field.contiguous() for field in fields)
+    pictures = tuple(picture for row in rows for picture in row.pictures)
     # transformers calls `find_packed_sequence_indices` on the positions only if `attention_mask` is None.
-    return Microbatch(ids, positions, labels, tokens, None if packed or mask.all() else mask)
+    return Microbatch(ids, positions, labels, tokens, None if packed or mask.all() else mask, pictures)

@@ -19,7 +19,7 @@ def find_replicas(ranks: Sequence[RankTrace]) -> list[list[int]]:
     by_tokens = defaultdict(list)
     for rank, record in enumerate(ranks):
         rows = (row for step in record.steps for row in step.rows)
-        by_tokens[tuple(document.ids for row in rows for document in row.documents)].append(rank)
+        by_tokens[tuple(document.content for row in rows for document in row.documents)].append(rank)
     replicas = []
     for members in by_tokens.values():
         # Several replicas may have the same tokens by mistake. Each then gets its share of every stage.

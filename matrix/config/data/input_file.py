@@ -13,7 +13,7 @@ from matrix.config.files.yaml_file import load_fields, load_yaml_data
 from runners.base.records import Record
 from runners.base.schema import Names, validate
 from runners.cell import Input
-from runners.declared.prompts import USUAL_PROMPTS, Chat, Prompt, is_packed
+from runners.declared.prompts import USUAL_PROMPTS, Chat, Illustrated, Prompt, is_packed
 from runners.errors import UsageError
 
 _DOCUMENTS_IN_A_PACKED_ROW = 3
@@ -44,12 +44,16 @@ class InputFile:
                 size = max(USUAL_PROMPTS, _DOCUMENTS_IN_A_PACKED_ROW * (spec.batch_size or 0))
             prompts, origin = read_sample(self.data, size, seed, column or self.column)
             if self.assistant_only:
-                prompts = tuple(
-                    prompt.but(assistant_only=True) if isinstance(prompt, Chat) else prompt
-                    for prompt in prompts
-                )
-            spec = spec.but(prompts=(*spec.prompts, *prompts), origin=origin)
+                prompts = tuple(map(_assistant_only, prompts))
+            has_pictures = any(isinstance(prompt, Illustrated) for prompt in prompts)
+            spec = spec.but(prompts=(*spec.prompts, *prompts), origin=origin, pictures=has_pictures)
         return spec.but(rows="packed") if any(map(is_packed, spec.prompts)) else spec
+
+
+def _assistant_only(prompt: Prompt) -> Prompt:
+    if isinstance(prompt, Illustrated):
+        return prompt.but(prompt=_assistant_only(prompt.prompt))
+    return prompt.but(assistant_only=True) if isinstance(prompt, Chat) else prompt
 
 
 def from_path(name: str) -> InputFile:
@@ -73,6 +77,8 @@ def from_config(name: str, path: Path) -> InputFile:
     spec = validate(Input, {**fields, "name": name}, path).but(origin=None, size=None)
     if not (spec.prompts or keys.file or (spec.batch_size and spec.length)):
         raise UsageError(f"{path}: give `prompts` or a `file` of them; or `batch_size` and `length`.")
+    if spec.pictures and (spec.prompts or keys.file):
+        raise UsageError(f"{path}: `pictures` are drawn for random tokens. A `file` brings its own.")
     data = beside(path, keys.file) if keys.file else None
     return InputFile(spec, data, keys.column or (), keys.assistant_only_loss)
 

@@ -5,7 +5,7 @@ import json
 from typing import Any
 
 from matrix.config.data.table import BadRow
-from runners.declared.prompts import Message
+from runners.declared.prompts import PICTURE_MARK, Message
 
 _ROLES = {
     **dict.fromkeys(("human", "prompter"), "user"),
@@ -13,7 +13,7 @@ _ROLES = {
     "observation": "tool",
 }
 _OWN_KEYS = ("role", "from", "content", "value", "function_call", "loss_weight")
-_MEDIA = ("image", "video", "audio", "file")
+_MEDIA = ("video", "audio", "file")
 
 
 def is_conversation(value: Any) -> bool:
@@ -99,6 +99,10 @@ def _kind(part: Any) -> str:
     return str(part.get("type", "")) if isinstance(part, dict) else ""
 
 
+def is_picture_part(part: Any) -> bool:
+    return _kind(part) in ("image", "image_url", "input_image")
+
+
 def _parts(content: list[Any], kind: str) -> list[Any]:
     return [part.get("value", part.get("text")) for part in content if _kind(part) == kind]
 
@@ -108,6 +112,8 @@ def _text_part(part: Any) -> str:
         return part["text"]
     if _kind(part) == "text" and isinstance(part.get("value"), str):
         return part["value"]
+    if is_picture_part(part):
+        return PICTURE_MARK
     media = next((kind for kind in _MEDIA if kind in _kind(part)), None)
     found = f"a part of type {media}" if media else "a list"
-    raise BadRow(f"it has {found} where text belongs. Only text is tested.")
+    raise BadRow(f"it has {found} where text belongs. Only text and pictures are tested.")

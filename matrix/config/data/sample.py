@@ -4,11 +4,13 @@ import heapq
 import random
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from pydantic_core import PydanticSerializationError, to_json
 
 from matrix.config.data.columns import Columns
 from matrix.config.data.formats import open_table
+from matrix.config.data.pictures import find_sources, illustrated
 from matrix.config.data.table import BadRow
 from runners.declared.prompts import Origin, Prompt, is_packed
 from runners.errors import UsageError
@@ -29,7 +31,7 @@ def read_sample(
     num_filled = 0
     wanted = set(random.Random(seed).sample(range(table.num_rows), num_read))
 
-    def lots() -> Iterator[tuple[float, int, str, Prompt]]:
+    def lots() -> Iterator[tuple[float, int, str, Prompt, Any]]:
         """Each prompt with a random number. Those with the smallest numbers are drawn."""
         nonlocal num_filled
         has_packed = False
@@ -48,12 +50,18 @@ def read_sample(
                 if is_packed(prompt) and not has_packed:
                     lot = -1.0
                     has_packed = True
-                yield lot, num_filled, place, prompt
+                yield lot, num_filled, place, prompt, row
 
     drawn = sorted(heapq.nsmallest(size, lots()), key=lambda lot: lot[1])
     if not drawn:
         why = ": all rows that were read are empty" if num_read else ""
         raise UsageError(f"{path} has no prompts{why}.")
+    prompts = []
+    for *_, prompt, row in drawn:
+        sources, own_column = ([], None) if column else find_sources(row)
+        prompts.append(illustrated(prompt, sources, path))
+        if own_column and prompts[-1] is not prompt:
+            columns.used[own_column] = None
     origin = Origin(
         file=str(path),
         num_rows=table.num_rows,
@@ -61,7 +69,7 @@ def read_sample(
         num_empty=num_read - num_filled,
         columns=tuple(columns.used),
         unread_columns=tuple(name for name in columns.seen if name not in columns.used),
-        places=tuple(place for _, _, place, _ in drawn),
+        places=tuple(place for _, _, place, *_ in drawn),
         split=table.split,
     )
-    return tuple(prompt for *_, prompt in drawn), origin
+    return tuple(prompts), origin

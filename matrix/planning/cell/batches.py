@@ -20,14 +20,14 @@ class Batches:
     def __init__(self, prober: Prober, is_dry_run: bool) -> None:
         self._prober = prober
         self._is_dry_run = is_dry_run
-        self._sizes: dict[tuple[str, str, int], BatchSize] = {}
+        self._sizes: dict[tuple[str, str, str, int], BatchSize] = {}
 
     def with_size(self, cell: Cell) -> Cell:
         model = cell.model
         # A dry run need not have fetched the tokenizer.
         if not (cell.input.prompts and cell.runnable) or (self._is_dry_run and not model.miniature):
             return cell
-        key = model.name, cell.input.name, cell.seed
+        key = model.name, model.traits.model_type, cell.input.name, cell.seed
         if key not in self._sizes:
             files = fingerprint(model.folder) if model.folder and not model.miniature else None
             job = InputJob(folder=Path(), input=cell.input, model=model, seed=cell.seed)

@@ -23,6 +23,8 @@ def cell_notes(cell: Cell, installed: InstalledBackend) -> Iterator[str]:
         yield not_tested(
             f"{model.name} is a multimodal model ({model.tower_of}). Only its text tower was tested."
         )
+    if model.traits.vision:
+        yield not_tested("No video was tested.")
     if model.traits.recurrent_layers and spec.rows == "packed" and cell.runnable:
         yield (
             f"{model.name} has recurrent layers. Unless a kernel is told where documents end, "

@@ -69,6 +69,8 @@ class InstalledBackend:
             yield from _depth_obstacles(cell)
         elif not self.spec.runs_itself:
             yield f"{name} is no script, so it has no model of its own"
+        if cell.input.pictures:
+            yield from self._picture_obstacles(cell)
         yield from undivided(cell.model.traits.num_experts, "experts", "ep", layout)
         yield from self.spec.obstacles(cell)
         if not self.spec.runs_itself:
@@ -81,6 +83,18 @@ class InstalledBackend:
             yield Unjudged(f"{name} loads the whole checkpoint itself, so it takes no depth=")
         if cell.model.adapter and not self.spec.takes_adapters:
             yield f"{name} takes no adapter"
+
+    def _picture_obstacles(self, cell: Cell) -> Iterator[str]:
+        model, spec = cell.model, cell.input
+        alone = "; column= takes the text alone" if spec.prompts else ""
+        if model.tower_of and not self.spec.takes_pictures:
+            yield Unjudged(f"matrix gives {cell.backend.name} no pictures{alone}")
+        elif model.tower_of:
+            yield Unjudged(f"matrix does not know the vision tower of {model.tower_of}{alone}")
+        elif not (model.traits.vision or spec.prompts):
+            yield f"{model.name} has no vision tower"
+        elif model.traits.vision and spec.rows == "packed":
+            yield Unjudged("matrix does not pack rows with pictures")
 
     def _check_obstacle(self, check: CheckSpec, cell: Cell, reload_layout: Layout | None) -> str | None:
         if check.needs_replicas and not self._replicates(cell):
@@ -104,6 +118,8 @@ class InstalledBackend:
         traits = cell.model.traits
         if cell.layout.dp > 1:
             return "each replica generates alone, so run it without dp"
+        if traits.vision:
+            return Unjudged("matrix generates from text alone; choose an input with no pictures")
         if cell.new_tokens + _SHORTEST_ROOM > traits.max_positions:
             return Unjudged(
                 f"{cell.new_tokens} new tokens leave no room for prompts in {traits.max_positions} "

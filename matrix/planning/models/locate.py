@@ -120,7 +120,7 @@ def _locate(name: str, spec: ModelFile, catalog: Catalog, settings: Settings) ->
 
 def describe_models(located: Sequence[Located], settings: Settings, prober: Prober) -> dict[str, Model]:
     """The models by name. One that is refused costs only its own cells. If all are refused, it raises."""
-    refusals = []
+    refusals: dict[str, str] = {}
 
     def describe(found: Located) -> Model:
         if found.is_own:
@@ -129,8 +129,12 @@ def describe_models(located: Sequence[Located], settings: Settings, prober: Prob
         try:
             description = _describe(found, runs_own_code, settings.depth, prober)
         except UsageError as error:
-            refusals.append(f"Model {found.name}: {error}")
+            refusals[found.name] = f"Model {found.name}: {error}"
             description = Description.of_untestable(found.config, str(error).rstrip("."))
+        return as_model(found, description, runs_own_code)
+
+    def as_model(found: Located, description: Description, runs_own_code: bool) -> Model:
+        whole = description.with_vision and as_model(found, description.with_vision, runs_own_code)
         model = Model(
             name=found.name,
             miniature=not found.has_weights,
@@ -139,18 +143,18 @@ def describe_models(located: Sequence[Located], settings: Settings, prober: Prob
             trust_remote_code=runs_own_code,
             has_wrapped_names=found.has_wrapped_names,
             remarks=found.remarks,
-            **dict(description),
+            **dict(description) | {"with_vision": whole},
         )
         try:
             return with_adapter(model, found.adapter, prober) if found.adapter else model
         except UsageError as error:
-            refusals.append(f"Model {found.name}: {error}")
+            refusals[found.name] = f"Model {found.name}: {error}"
             return model.but(obstacle=str(error).rstrip("."))
 
     with ThreadPoolExecutor(min(4, os.cpu_count() or 1)) as pool:
         models = {model.name: model for model in pool.map(describe, located)}
     if refusals and len(refusals) == len(models):
-        raise UsageError(min(refusals))
+        raise UsageError(min(refusals.values()))
     return models
 
 

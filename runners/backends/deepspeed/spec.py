@@ -83,11 +83,14 @@ class _DeepSpeedRuntime(BackendSpec):
 class DeepSpeedSpec(_DeepSpeedRuntime):
     layout_parts = ("tp", "pp", "dp", "cp", "zero")
     takes_adapters = True
+    takes_pictures = True
     keeps_adapters_in_fp32 = False  # the engine casts all that it is given
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         traits = cell.model.traits
         layout = cell.layout
+        if traits.vision and layout.tp * layout.pp * layout.cp > 1:
+            yield Unjudged("on deepspeed, matrix runs a vision tower only with dp and ZeRO")
         if layout.tp > 1 and layout.pp > 1:
             yield "DeepSpeed's AutoTP does not work inside its pipeline"
         if layout.cp > 1 and layout.tp * layout.pp > 1:

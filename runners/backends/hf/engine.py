@@ -16,6 +16,7 @@ from transformers.distributed import DistributedConfig
 
 from runners.backends.hf import model as hf_model
 from runners.backends.hf.adapt import adapt, named_parameters, save_adapter
+from runners.backends.hf.blank_picture import run_tower_in_every_pass
 from runners.backends.hf.dtensors import local_pieces, reshard
 from runners.backends.hf.generate import generate
 from runners.backends.hf.options import CACHE_OPTION
@@ -58,6 +59,8 @@ class HfEngine:
         if shards_late:
             for module in [*self.model.get_submodule(setup.traits.anatomy.blocks), self.model]:
                 fully_shard(module)
+        if sharding or shards_late:
+            run_tower_in_every_pass(self.model, setup.traits)
         self.details = hf_model.describe_kernels(self.model.config)
         self.taps = Taps()
         hf_model.tap_model(dict(self.model.named_modules()), setup, self.taps)

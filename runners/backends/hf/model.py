@@ -72,7 +72,7 @@ def summed_loss(model: PreTrainedModel, logits: Tensor, labels: Tensor) -> Tenso
         logits=logits,
         labels=labels,
         shift_labels=labels,
-        vocab_size=model.config.vocab_size,
+        vocab_size=model.config.get_text_config().vocab_size,
         num_items_in_batch=1,
     )
 

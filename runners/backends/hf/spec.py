@@ -27,6 +27,7 @@ class HfSpec(BackendSpec):
     reports_layers = True
     methods = ALL_METHODS
     takes_adapters = True
+    takes_pictures = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
         traits = cell.model.traits

@@ -12,12 +12,15 @@ class ScriptSpec(BackendSpec):
     layout_parts = PARTS
     reports_layers = True
     takes_adapters = True
+    takes_pictures = True
     reads_model_folder = True
     runs_itself = True
 
     def obstacles(self, cell: Cell) -> Iterator[str]:
-        if cell.input.name != "random":
+        if cell.input.name not in ("random", "images"):  # the second only gives the model its vision tower
             yield f"a script brings its own data, so it takes no input={cell.input.name}"
+        if cell.model.traits.vision and cell.layout.cp > 1:
+            yield Unjudged("matrix does not follow a vision tower under cp")
         yield from tokenizer_obstacles(cell)
         if cell.model.has_wrapped_names:
             yield Unjudged(

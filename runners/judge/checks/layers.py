@@ -9,7 +9,7 @@ from runners.result import CheckResult
 
 def judge(evidence: Evidence) -> CheckResult:
     comparer, recording, layout = evidence.comparer("layers"), evidence.ranks(FORWARD), evidence.cell.layout
-    tapped = evidence.traits.tapped_modules
+    tapped, vision = evidence.traits.tapped_modules, evidence.traits.vision
     routing = evidence.routing_findings(FORWARD)
     findings: list[Finding] = []
     for name in evidence.reference.truth[FORWARD].names(Kind.LAYER):  # in the order of the forward pass
@@ -17,7 +17,12 @@ def judge(evidence: Evidence) -> CheckResult:
         # A script's own plan decides which of its modules sp splits.
         is_split = layout.sp and name in tapped and not evidence.cell.model.is_own
         max_copies = 1 if is_split else layout.tp
-        findings += comparer.by_token(
-            name, (FORWARD, Kind.LAYER, name), recording.pieces(Kind.LAYER, name), max_copies
+        rows = (
+            evidence.forward_batch.where(vision.token) if vision and name in vision.tapped_modules else None
         )
+        findings += comparer.by_token(
+            name, (FORWARD, Kind.LAYER, name), recording.pieces(Kind.LAYER, name), max_copies, rows
+        )
+    if vision and not evidence.forward_batch.where(vision.token).any():
+        evidence.not_witnessed("the vision tower", "its first step has no picture")
     return conclude("layers", [*findings, *routing], comparer.series, first=True)

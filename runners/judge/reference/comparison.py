@@ -176,9 +176,12 @@ class Comparison:
         return joined
 
     def _compare_activations(self, phase: str, rounded: Sink) -> None:
+        vision = self.spec.model.traits.vision
         for kind, piece in self._join(rounded).pieces:
             if kind in _MEASURES:
                 rows = self.batch.labelled if kind is Kind.TOKEN_LOSS else slice(None)
+                if vision and piece.name in vision.tapped_modules:
+                    rows = self.batch.where(vision.token)
                 errors = _MEASURES[kind](
                     piece.tensor[rows], self.reference.tensor(phase, kind, piece.name)[rows]
                 )

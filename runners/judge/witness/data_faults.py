@@ -92,7 +92,7 @@ def _unmasked(document: Document, padding_ids: Collection[int]) -> str | None:
 def _have_same_documents(batch: Batch, *ranks: int) -> bool:
     """A small data set may repeat itself, so another order counts only among documents that all differ."""
     one, other = (
-        [document.ids for row in batch.rows if row.rank == rank for document in row.documents]
+        [document.content for row in batch.rows if row.rank == rank for document in row.documents]
         for rank in ranks
     )
     return one == other or (len(set(one)) == len(one) and sorted(one) == sorted(other))

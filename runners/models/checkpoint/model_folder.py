@@ -14,7 +14,9 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from runners.cell import Dtype, Model
 from runners.confinement import process
 from runners.models.checkpoint.files import TOKENIZER_FILES, has_tokenizer, weight_files, without_kernels
-from runners.models.hf.config import parse_config, plain_fields
+from runners.models.hf.config import load_config, parse_config, plain_fields
+from runners.models.vision import family_of
+from runners.models.vision.family import Family
 
 _NUM_BYTES = 256
 # These bytes occur in no UTF-8 text, so their ids are free, and the vocabulary needs no more than 256.
@@ -39,8 +41,11 @@ def make_model_folder(model: Model, weights: Path, folder: Path) -> Path:
         for file in (file for pattern in TOKENIZER_FILES for file in model.folder.glob(pattern)):
             if file.is_file():
                 shutil.copyfile(file, base / file.name)
+    family = family_of(load_config(model)) if model.traits.vision else None
     if not has_tokenizer(base):
-        _byte_tokenizer(model.traits.vocab_size).save_pretrained(base)
+        _byte_tokenizer(model.traits.vocab_size, family).save_pretrained(base)
+    if family and not any(base.glob("*processor_config.json")):
+        _save_processor(family, base)
     if not (model.adapter and model.adapter.file):
         return base
     adapter = _mirror(model.adapter.file.parent, folder / "adapter")
@@ -117,6 +122,8 @@ def _restore_config(model: Model, path: Path) -> None:
         own = _own_fields(model)
         kept = ("use_cache", "dtype", *(["pad_token_id"] if model.keeps_vocabulary else []))
         saved |= {key: own[key] for key in kept if own.get(key) is not None}
+        if text := own.get("text_config"):
+            saved["text_config"] |= {key: text[key] for key in kept if text.get(key) is not None}
     path.write_text(json.dumps(saved))
 
 
@@ -124,10 +131,19 @@ def _own_fields(model: Model) -> dict[str, Any]:
     return plain_fields(parse_config(model.config, model.folder, model.trust_remote_code))
 
 
-def _byte_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
+def _save_processor(family: Family, folder: Path) -> None:
+    fields = family.processor_fields()
+    images = family.image_processor().to_dict() | {"processor_class": fields["processor_class"]}
+    (folder / "preprocessor_config.json").write_text(json.dumps(images))
+    (folder / "processor_config.json").write_text(json.dumps(fields))
+
+
+def _byte_tokenizer(vocab_size: int, family: Family | None = None) -> PreTrainedTokenizerFast:
     """A tokenizer of bytes, as long as the embedding so that `resize_token_embeddings` changes nothing."""
     unused = {number: f"<unused{number}>" for number in range(vocab_size)}
     names = unused | bytes_to_unicode() | _SPECIAL_TOKENS
+    of_pictures = family.special_tokens if family else {}
+    names |= {getattr(family and family.config, field): text for field, (_, text) in of_pictures.items()}
     tokenizer = Tokenizer(models.BPE({name: number for number, name in names.items()}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -138,6 +154,17 @@ def _byte_tokenizer(vocab_size: int) -> PreTrainedTokenizerFast:
         eos_token=end,
         bos_token=start,
         unk_token=end_of_text,
-        chat_template=_CHAT_TEMPLATE,
+        extra_special_tokens=dict(of_pictures.values()),
+        chat_template=_with_parts(_CHAT_TEMPLATE, family.in_template) if family else _CHAT_TEMPLATE,
         model_input_names=["input_ids", "attention_mask"],
     )
+
+
+def _with_parts(template: str, picture: str) -> str:
+    """The template for messages whose content may be a list of texts and pictures."""
+    macro = (
+        "{% macro said(content) %}{% if content is string %}{{ content }}{% else %}{% for part in content %}"
+        f"{{{{ part['text'] if part['type'] == 'text' else '{picture}' }}}}"
+        "{% endfor %}{% endif %}{% endmacro %}"
+    )
+    return macro + template.replace("message['content']", "said(message['content'])")

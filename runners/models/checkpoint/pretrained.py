@@ -5,7 +5,13 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForCausalLM,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming
 
@@ -51,7 +57,8 @@ def load_pretrained(
         return AutoModelForCausalLM.from_pretrained(
             folder, config=config, trust_remote_code=True, **arguments
         )
-    model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if model.traits.vision else MODEL_FOR_CAUSAL_LM_MAPPING
+    model_class = classes[type(config)]
     # transformers would not find a text tower's weights under their names in the multimodal checkpoint.
     if isinstance(weights, Source) and (not folder or weights.holds_other_towers):
         names = weights.tensors if folder else weights.shapes

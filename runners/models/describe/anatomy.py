@@ -7,8 +7,9 @@ from transformers import PreTrainedModel
 
 from runners.errors import Untestable
 from runners.models.hf.calls import is_norm
+from runners.models.vision import family_of
 from runners.parameters import Role
-from runners.traits import Anatomy
+from runners.traits import Anatomy, Vision
 
 _MLP = re.compile(r"mlp|mlp_block|shared_mlp|feed_forward|block_sparse_moe|ffn|ff|fc2")
 _MIXER = re.compile(
@@ -33,6 +34,19 @@ def find_anatomy(model: PreTrainedModel) -> Anatomy:
     )
 
 
+def find_vision(model: PreTrainedModel) -> Vision | None:
+    if not (family := family_of(model.config)):
+        return None
+    blocks = enumerate(model.get_submodule(family.blocks))
+    parts = [f"{family.blocks}.{layer}.{part}" for layer, block in blocks for part in block_parts(block)]
+    return Vision(
+        owner=model.base_model_prefix,
+        blocks=family.blocks,
+        tapped_modules=(*parts, *family.projectors),
+        token=family.token,
+    )
+
+
 def has_experts(block: nn.Module) -> bool:
     return any("experts" in name.split(".") for name, _ in block.named_modules()) or bool(_router(block))
 
@@ -42,7 +56,9 @@ def _find_blocks(model: PreTrainedModel) -> nn.ModuleList:
     lists = [
         module
         for name, module in model.named_modules()
-        if isinstance(module, nn.ModuleList) and len(module) and not re.search(r"\.\d|vision|audio", name)
+        if isinstance(module, nn.ModuleList)
+        and len(module)
+        and not re.search(r"\.\d|vision|visual|audio", name)
     ]
     if not lists:
         raise Untestable(f"{type(model).__name__} has no list of blocks, so its layers cannot be compared")

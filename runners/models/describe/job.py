@@ -13,14 +13,15 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from runners.errors import Untestable, UsageError, summarize
 from runners.jobs.specs import DescribeJob, Description
-from runners.models.describe.anatomy import find_anatomy, has_experts
+from runners.models.describe.anatomy import find_anatomy, find_vision, has_experts
 from runners.models.describe.roles import list_parameters
-from runners.models.describe.text_tower import text_tower
+from runners.models.describe.text_tower import text_tower, whole_configs
 from runners.models.describe.trial import observe_behaviour
 from runners.models.hf.config import build_empty, is_noise, parse_config, plain_fields
 from runners.models.miniature import config_names as names
 from runners.models.miniature.config import require_faithful, shrunk_configs
 from runners.models.miniature.layers import keep_layers
+from runners.models.vision import family_of
 from runners.traits import Behaviour, ConfigFields, Traits
 
 # A model up to this size is tried as it is. A larger one is tried through its miniature.
@@ -36,7 +37,25 @@ def run(job: DescribeJob) -> None:
             description = _cut_to_depth(job, description, job.depth)
     except Untestable as reason:
         description = Description.of_untestable(job.config, str(reason))
+    if tower and family_of(config) and not description.obstacle:
+        description = description.but(with_vision=_with_vision(job, config, description))
     description.but(tower_of=config.model_type if tower else None).write(job.folder / "description.json")
+
+
+def _with_vision(job: DescribeJob, config: PreTrainedConfig, text: Description) -> Description:
+    """The whole model around `text`, which may be shrunk or cut."""
+    # No pipeline is cut through the tower, whose parameters are idle in a pass with no picture.
+    behaviour = text.traits.behaviour.but(is_chain=False, has_idle_parameters=True)
+    failures = []
+    for fields in whole_configs(config, text.config, job.shrink, job.keeps_vocabulary):
+        try:
+            traits = describe(_parse(job, fields)).but(behaviour=behaviour)
+        except Exception as error:  # each family validates its config in its own way
+            failures.append(summarize(error)[:300])
+            continue
+        full_size = describe(config).but(behaviour=behaviour) if job.shrink else None
+        return text.but(config=fields, traits=traits, full_size=full_size)
+    return Description.of_untestable(job.config, failures[0])
 
 
 def _describe_with_trial(job: DescribeJob, fields: dict[str, Any]) -> Description:
@@ -101,11 +120,11 @@ def _with_behaviour(job: DescribeJob, config: PreTrainedConfig, traits: Traits) 
 def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Traits:
     """Reads the traits off an empty model, without running it or allocating its weights."""
     is_causal_lm = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
-    if not is_causal_lm or config.is_encoder_decoder:
+    if not (is_causal_lm or family_of(config)) or config.is_encoder_decoder:
         raise UsageError(
             f"{config.model_type} is not a decoder-only text model, and only those can be tested."
         )
-    if config.get_text_config() is not config:
+    if config.get_text_config() is not config and not family_of(config):
         raise Untestable(f"the text tower of {config.model_type} is no causal LM of its own")
     try:
         # A model's own code may compute with its tensors while it is built.
@@ -113,8 +132,9 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
             model = build_empty(config, trust_remote_code, dtype=torch.bfloat16)
     except Exception as error:
         raise _refused("build", config, error) from error
-    anatomy = find_anatomy(model)
+    anatomy, vision = find_anatomy(model), find_vision(model)
     blocks = model.get_submodule(anatomy.blocks)
+    model_type, config = config.model_type, config.get_text_config()
     fields = _config_fields(config)
     values = fields.values
     moe_layers = tuple(i for i, block in enumerate(blocks) if has_experts(block))
@@ -126,9 +146,10 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
     dense_size = fields.get("intermediate_size") or fields.get("n_inner") or 4 * hidden_size
     expert_size = fields.get("moe_intermediate_size")
     parameters = list_parameters(model, anatomy)
-    num_frequencies = [len(buffer) for name, buffer in model.named_buffers() if "inv_freq" in name]
+    stack = model.get_submodule(anatomy.stack) if vision else model
+    num_frequencies = [len(buffer) for name, buffer in stack.named_buffers() if "inv_freq" in name]
     return Traits(
-        model_type=config.model_type,
+        model_type=model_type,
         num_layers=len(blocks),
         hidden_size=hidden_size,
         num_heads=num_heads,
@@ -152,6 +173,7 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
         has_sdpa=model.config._attn_implementation == "sdpa",  # transformers picks sdpa if the model has it
         parameters=parameters,
         config=fields,
+        vision=vision,
     )
 
 

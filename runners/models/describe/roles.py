@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from runners.models.checkpoint.pretrained import stored_name_finder
 from runners.models.hf.calls import is_norm
+from runners.models.vision import family_of
 from runners.parameters import Parameter, ParameterSet, Role
 from runners.traits import Anatomy
 
@@ -36,11 +37,12 @@ def _describe_all(
     stored_name = stored_name_finder(model)
     described = {}
     for tensor, (name, *tied_names) in names_of.items():
+        role = role_of(model, anatomy, name)
         described[name] = Parameter(
             shape=tuple(tensor.shape),
-            role=role_of(model, anatomy, name),
+            role=role,
             layer=anatomy.layer_of(name),
-            local_name=anatomy.local_name(name),
+            local_name=re.sub(r"\.\d+\.", ".*.", name) if role is Role.VISION else anatomy.local_name(name),
             tied_names=tuple(tied_names),
             trains=tensor.requires_grad,
             fp32_under=_fp32_under(model, name, tensor),
@@ -53,7 +55,7 @@ def _describe_all(
 
 def _may_stay_whole(model: PreTrainedModel, name: str) -> bool:
     owner = name.rpartition(".")[0]
-    plan = model.config.base_model_tp_plan or {}
+    plan = model.config.get_text_config().base_model_tp_plan or {}
     split = [f"*.{glob}" for glob in plan if "*" in glob and re.search("colwise|rowwise", plan[glob])]
     if not split:
         return isinstance(model.get_submodule(owner), nn.Conv1d)
@@ -72,6 +74,8 @@ def _fp32_under(model: nn.Module, name: str, tensor: Tensor) -> tuple[str, ...]:
 
 def role_of(model: nn.Module, anatomy: Anatomy, name: str) -> Role:
     """The role of the innermost module that has one, so that a norm inside the attention is a norm."""
+    if (family := family_of(getattr(model, "config", None))) and name.startswith(family.roots):
+        return Role.VISION
     layer = anatomy.layer_of(name)
     places = {anatomy.head: Role.HEAD}
     if layer is not None:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from runners.cell import Cell
 from runners.jobs.reference import ReferenceSpec
 from runners.models.batch import IGNORED, Microbatch
+from runners.models.vision import family_of
 from runners.traits import LossCall
 
 
@@ -27,12 +28,23 @@ def forward_inputs(model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:
         "position_ids": microbatch.position_ids,
         "attention_mask": microbatch.attention_mask,
     }
-    return accepted(model, {**inputs, "use_cache": False})
+    return accepted(model, {**inputs, "use_cache": False}) | picture_inputs(model, microbatch)
 
 
 def reference_inputs(model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:
     """The arguments of the reference's forward pass. Its rows are unpadded, and need no positions or mask."""
-    return accepted(model, {"input_ids": microbatch.input_ids, "use_cache": False})
+    inputs = accepted(model, {"input_ids": microbatch.input_ids, "use_cache": False})
+    return inputs | picture_inputs(model, microbatch)
+
+
+def picture_inputs(model: nn.Module, microbatch: Microbatch) -> dict[str, Any]:
+    if not microbatch.pictures:
+        return {}
+    family, ids = family_of(model.config), microbatch.input_ids
+    assert family
+    return family.tower_arguments(microbatch.pictures, ids.device) | family.text_arguments(
+        ids == family.token
+    )
 
 
 def accepted(model: nn.Module, inputs: dict[str, Any]) -> dict[str, Any]:

@@ -9,10 +9,18 @@ from typing import Any
 import torch
 from huggingface_hub.errors import StrictDataclassFieldValidationError
 from torch import nn
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel
+from transformers import (
+    CONFIG_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
 from runners.cell import Model
 from runners.errors import UsageError, unknown
+from runners.models.vision import family_of
 
 # The plainest kernels, which every family has.
 EAGER_KERNELS = {"attn_implementation": "eager", "experts_implementation": "eager"}
@@ -50,6 +58,9 @@ def load_config(model: Model) -> PreTrainedConfig:
 def without_noise(config: PreTrainedConfig) -> PreTrainedConfig:
     """A copy of the config without dropout, or anything else that would make two correct runs differ."""
     config = copy.deepcopy(config)
+    if family_of(config):
+        config.text_config = without_noise(config.text_config)
+        config.vision_config = without_noise(config.vision_config)
     for field, value in config.to_dict().items():
         if is_noise(field) and isinstance(value, float):
             setattr(config, field, 0.0)
@@ -91,6 +102,10 @@ def turn_off_noise(model: nn.Module) -> bool:
     return was_on
 
 
+def auto_class(config: PreTrainedConfig) -> Any:
+    return AutoModelForImageTextToText if family_of(config) else AutoModelForCausalLM
+
+
 def build_empty(config: PreTrainedConfig, trust_remote_code: bool = False, **options: Any) -> PreTrainedModel:
     """The model with its parameters on the meta device. Buffers are real: no checkpoint has RoPE's."""
 
@@ -103,6 +118,6 @@ def build_empty(config: PreTrainedConfig, trust_remote_code: bool = False, **opt
 
     options.setdefault("dtype", torch.float32)
     with nn.modules.module.register_module_parameter_registration_hook(to_meta):
-        return AutoModelForCausalLM.from_config(
+        return auto_class(config).from_config(
             copy.deepcopy(config), trust_remote_code=trust_remote_code, **options
         )

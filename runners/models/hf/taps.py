@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from runners.models.hf.calls import main_output
@@ -10,7 +11,7 @@ from runners.models.hf.routers import logits_and_counts
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
 from runners.observe.taps import Emit, Taps
-from runners.traits import Traits
+from runners.traits import Traits, Vision
 
 
 def emit_hf_layer(name: str) -> Emit:
@@ -40,6 +41,32 @@ def tap_hf_modules(
     for name in traits.routers:
         if name in modules:
             taps.on_output(modules[name], Kind.ROUTING, _emit_routing(name))
+    if traits.vision:
+        _tap_tower(taps, modules, traits.vision, modules[embedding])
+
+
+def _tap_tower(taps: Taps, modules: Mapping[str, nn.Module], vision: Vision, embedding: nn.Module) -> None:
+    """Each token of a picture stands for an equal run of its patches, whose outputs make up its row."""
+    looked_up = torch.empty(0)
+
+    def see_ids(_embedding: nn.Module, arguments: tuple[Any, ...]) -> None:
+        nonlocal looked_up
+        if arguments[0].ndim == 2:
+            looked_up = arguments[0]
+
+    def emitter(name: str) -> Emit:
+        def emit(sink: Sink, output: Any, tokens: Tensor) -> None:
+            # There are none where the tower runs on a blank picture, only to keep the ranks in step.
+            if (is_picture := looked_up == vision.token).any():
+                own = tokens[is_picture.to(tokens.device)]
+                sink.layer(name, main_output(output).reshape(len(own), -1), own)
+
+        return emit
+
+    embedding.register_forward_pre_hook(see_ids)
+    for name in vision.tapped_modules:
+        if name in modules:
+            taps.on_output(modules[name], Kind.LAYER, emitter(name))
 
 
 def _emit_routing(name: str) -> Emit:

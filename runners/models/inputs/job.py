@@ -7,6 +7,7 @@ from runners.cell import Input, Model
 from runners.declared.prompts import BatchSize
 from runners.jobs.specs import InputJob
 from runners.models.batch import Batch, Document, Row
+from runners.models.inputs.pictures import Illustrator
 from runners.models.inputs.prompt_documents import PromptDocuments
 
 
@@ -32,6 +33,9 @@ def make_batch(spec: Input, model: Model, seed: int) -> Batch:
     rng = random.Random(seed)
     lengths = _random_lengths(spec, rng)
     rows = [[_random_document(length, model.traits.vocab_size, rng) for length in row] for row in lengths]
+    if spec.pictures:
+        illustrator = Illustrator(model)
+        rows = [[illustrator.random_document(one, i, rng) for one in row] for i, row in enumerate(rows)]
     return _arranged(spec, rows)
 
 

@@ -8,6 +8,7 @@ from runners.cell import Input, Model
 from runners.declared.prompts import MIN_PROMPTS, MIN_TOKENS, USUAL_TOKENS, Chat, Message, Tokens, is_packed
 from runners.errors import UsageError
 from runners.models.batch import IGNORED, Document
+from runners.models.inputs.pictures import TokensWithPictures
 from runners.models.inputs.tokenizing import Encoder
 
 _LEAST_PACKED = 2  # documents in a row, without which none can leak into another
@@ -45,6 +46,11 @@ class PromptDocuments:
         self.num_fillers = len(self._of_prompts) - len(chosen)
         if not any(map(_needs_attention, self.documents)):
             raise UsageError(self._why_untestable())
+        if model.traits.vision and not any(document.pictures for document in self.documents):
+            raise UsageError(
+                f"Input {spec.name}: for {model.name}, the batch is left with no picture. "
+                "Raise length or batch_size."
+            )
         if all(label == IGNORED for document in self.documents for label in document.labels):
             cause = f"within {self.length} tokens. Raise length" if self.num_cut else "at all. Add labels"
             raise UsageError(f"Input {spec.name}: for {model.name}, no row has a label {cause}.")
@@ -118,6 +124,8 @@ class PromptDocuments:
             labels = (tokens.labels or tokens.ids)[start + 1 : stop]
             documents.append(Document(ids=tokens.ids[start:stop], labels=(*labels, IGNORED)))
             room -= stop - start
+        if isinstance(tokens, TokensWithPictures) and self.encoder.illustrator:
+            return [self.encoder.illustrator.cut(documents[0], tokens.pictures)]
         return documents
 
     def _fill_up(self) -> None:

@@ -7,14 +7,25 @@ from jinja2 import TemplateError
 from transformers import AutoTokenizer
 
 from runners.cell import Model
-from runners.declared.prompts import Chat, Completion, Message, Prompt, Tokens
+from runners.declared.prompts import (
+    PICTURE_MARK,
+    Chat,
+    Completion,
+    Illustrated,
+    Message,
+    Prompt,
+    Tokens,
+    with_texts,
+)
 from runners.errors import UsageError
 from runners.models.batch import IGNORED
 from runners.models.checkpoint.files import has_tokenizer
+from runners.models.inputs.pictures import Illustrator
 from runners.models.inputs.rendered_chat import CharRange, RenderedChat, num_shared
 
 _REFUSALS = (TemplateError, TypeError, ValueError)
 _QUOTED = 12  # characters of a row that make an error a quotation of it
+_MARK_AMONG_BYTES = "\x1a"  # a picture's place, where there is no tokenizer
 
 
 class Encoder:
@@ -27,9 +38,12 @@ class Encoder:
             self._tokenizer = AutoTokenizer.from_pretrained(
                 model.folder, trust_remote_code=model.trust_remote_code
             )
+        self.illustrator = Illustrator(model) if model.traits.vision else None
         self.remarks: dict[str, None] = {}  # an ordered set
 
     def encode(self, prompt: Prompt) -> Tokens:
+        if isinstance(prompt, Illustrated):
+            return self._with_pictures(prompt)
         if isinstance(prompt, Tokens):
             return self._fitted(prompt)
         if isinstance(prompt, str):
@@ -52,6 +66,22 @@ class Encoder:
         except _REFUSALS as error:
             cause = type(error).__name__ if _quotes(str(error), chat) else error
             raise UsageError(f"the chat template of {self._model.name} refuses it: {cause}") from None
+
+    def _with_pictures(self, row: Illustrated) -> Tokens:
+        if not self.illustrator:
+            self.remarks["The model has no vision tower, so the pictures were left out."] = None
+            return self.encode(with_texts(row.prompt, lambda text: text.replace(PICTURE_MARK, " ")))
+        if row.problem:
+            raise UsageError(row.problem)
+        token = self.illustrator.family.token
+        mark = self._tokenizer.convert_ids_to_tokens(token) if self._tokenizer else _MARK_AMONG_BYTES
+        tokens = self.encode(with_texts(row.prompt, lambda text: text.replace(PICTURE_MARK, mark or "")))
+        if (count := tokens.ids.count(token)) != len(row.pictures):
+            name = self._model.name
+            raise UsageError(
+                f"it has {len(row.pictures)} pictures, and the tokenizer of {name} marks {count}."
+            )
+        return self.illustrator.expanded(tokens, row.pictures)
 
     def _ended(self, text: str) -> str:
         end = (self._tokenizer and self._tokenizer.eos_token) or ""
@@ -87,7 +117,9 @@ class Encoder:
 
     def _ids(self, text: str, add_special_tokens: bool) -> list[int]:
         if not self._tokenizer:
-            return [byte % self._model.traits.vocab_size for byte in text.encode()]
+            traits, mark = self._model.traits, ord(_MARK_AMONG_BYTES)
+            marks = {mark: traits.vision.token} if traits.vision else {}
+            return [marks.get(byte, byte % traits.vocab_size) for byte in text.encode()]
         return self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False)
 
     def _labelled(

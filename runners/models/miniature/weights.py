@@ -3,6 +3,7 @@
 Under Hugging Face's own initialisation biases are 0 and norms are 1, so a port that drops them passes.
 """
 
+import re
 from collections.abc import Iterator
 
 import torch
@@ -13,6 +14,9 @@ from runners.jobs.specs import MiniatureJob
 from runners.models.checkpoint.pretrained import save_checkpoint
 from runners.models.hf.calls import is_norm
 from runners.models.hf.config import build_empty, load_config
+
+# They are added to patches of about 1.
+_TOWER_POSITIONS = re.compile(r"\.(visual|vision_tower)\.")
 
 
 def run(job: MiniatureJob) -> None:
@@ -47,7 +51,7 @@ def _draw_buffer(name: str, default: Tensor, generator: torch.Generator) -> Tens
 def _draw(name: str, owner: nn.Module, shape: torch.Size, generator: torch.Generator) -> Tensor:
     noise = torch.randn(shape, generator=generator)
     if isinstance(owner, nn.Embedding):
-        return 0.02 * noise
+        return (0.5 if _TOWER_POSITIONS.search(name) else 0.02) * noise
     if name.endswith("bias"):
         return 0.2 * noise
     if name.rpartition(".")[2].startswith("lambda_"):
@@ -56,6 +60,8 @@ def _draw(name: str, owner: nn.Module, shape: torch.Size, generator: torch.Gener
         return -2 + 0.2 * noise  # a slow decay, so that the state reaches across a whole row
     if len(shape) <= 1 or is_norm(owner):
         return 1 + 0.2 * noise
+    if isinstance(owner, nn.Conv2d | nn.Conv3d):
+        return noise / shape[1:].numel() ** 0.5
     is_transposed = isinstance(owner, Conv1D) or getattr(owner, "is_transposed", False)
     return noise / shape[-2 if is_transposed else -1] ** 0.5
 

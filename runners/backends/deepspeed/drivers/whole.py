@@ -14,6 +14,7 @@ from runners.backends.deepspeed.options.config import model_options
 from runners.backends.deepspeed.ulysses import install_ulysses, keeps_kernel
 from runners.backends.hf import model as hf_model
 from runners.backends.hf.adapt import adapt, named_parameters
+from runners.backends.hf.blank_picture import run_tower_in_every_pass
 from runners.backends.protocol import Setup
 from runners.models.batch import Batch, Microbatch
 from runners.models.hf.calls import forward_inputs
@@ -43,6 +44,8 @@ class WholeModel:
         self.details = hf_model.describe_kernels(self.model.config)
         microbatch_size = len(self._microbatches(setup.batch)[0].input_ids)
         self.runtime = Runtime(setup, self.model, microbatch_size, self._pieces, **sections)
+        if layout.dp > 1:
+            run_tower_in_every_pass(self.model, setup.traits)
         self._offsets = self._find_offsets()
         self.taps = Taps()
         hf_model.tap_model(dict(self.model.named_modules()), setup, self.taps)

@@ -13,13 +13,14 @@ from runners.backends.script.models.hf_model import WRAPPER, HfTrainedModel
 from runners.backends.script.models.hf_places import Places
 from runners.backends.script.passes.context import ContextParts
 from runners.backends.script.passes.exchange import Exchange
-from runners.backends.script.passes.rows import by_name, kept_positions, shifted
+from runners.backends.script.passes.rows import Inputs, by_name, kept_positions, shifted
 from runners.backends.script.passes.taps import tap_by_token
 from runners.backends.script.passes.watch import PassWatch, Returned, as_hook
 from runners.backends.script.wrapping import around, ours
 from runners.jobs.specs import ScriptJob
 from runners.models.hf.adapters import reveal_new_adapters
 from runners.models.hf.wrapped_names import plain_modules
+from runners.models.vision import family_of
 from runners.observe.taps import Taps
 from runners.recipe import CannotFollow
 
@@ -32,6 +33,7 @@ _START = "_matrix_start"  # the id of our hook before the blocks' owner
 class HfAdapter:
     def __init__(self, job: ScriptJob, watch: PassWatch, may_reveal_adapters: Callable[[], bool]) -> None:
         self._traits, self._seed, self._watch = job.cell.model.traits, job.cell.seed, watch
+        self._is_text_tower = bool(job.cell.model.tower_of)
         self._may_reveal_adapters = may_reveal_adapters
         self._context = ContextParts(job.cell.layout, Exchange(job.folder))
         self._causal_models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
@@ -68,11 +70,12 @@ class HfAdapter:
             return
         self._watch.has_model = True
         # The blocks' owner is hooked, since a fused loss may call it and skip the model's own `forward`.
-        stack = model.get_submodule(places.stack[0])
+        vision = self._traits.vision
+        stack = model.get_submodule(vision.owner if vision else places.stack[0])
         vars(stack)[_MODEL], vars(model)[_PLACES] = [model], places
         vars(stack)[_START] = stack.register_forward_pre_hook(as_hook(self._start), with_kwargs=True).id
         stack.register_forward_hook(as_hook(lambda *call: self._watch.see_hidden_states(call[-1][0])))
-        if places.stack[0] != places.stack[1]:  # a multimodal model looks the tokens up itself
+        if vision or places.stack[0] != places.stack[1]:  # the tokens may be looked up outside that module
             model.get_input_embeddings().register_forward_hook(as_hook(self._see_embedding))
         if places.scores:
             model.get_submodule(places.head[0]).register_forward_hook(as_hook(self._see_scores))
@@ -113,9 +116,10 @@ class HfAdapter:
         named = by_name(stack, arguments, options)
         if named.get("input_ids") is None:
             if not (self._embedded and self._embedded[1].equal(named["inputs_embeds"])):
-                raise CannotFollow("a model that is given images, or inputs_embeds in place of input_ids")
+                hint = "; if those hold pictures, add input=images" if self._is_text_tower else ""
+                raise CannotFollow(f"a model that is given inputs_embeds in place of input_ids{hint}")
             named["input_ids"] = self._embedded[0]
-        self._watch.begin(self, model, self._context.inputs(named))
+        self._watch.begin(self, model, _with_pictures(self._context.inputs(named), model, named))
 
     def _see_scores(self, _head: nn.Module, _arguments: Any, scores: Tensor) -> None:
         if current := self._watch.current:
@@ -156,6 +160,15 @@ class HfAdapter:
         if labels is None or self._traits.behaviour.loss_call == "mean_of_shifted":
             return labels
         return shifted(labels)
+
+
+def _with_pictures(inputs: Inputs, model: nn.Module, named: Mapping[str, Any]) -> Inputs:
+    for name in ("pixel_values_videos", "mm_encoder_outputs"):
+        if named.get(name) is not None:
+            raise CannotFollow(f"a model that is given {name}")
+    if named.get("pixel_values") is None or not (family := family_of(model.config)):
+        return inputs
+    return inputs.with_pictures(family.pictures(named), family.token)
 
 
 def _start_after_other_hooks() -> None:

@@ -2,15 +2,15 @@
 
 import inspect
 import itertools
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from runners.models.batch import IGNORED, Document, Row
+from runners.models.batch import IGNORED, Document, Picture, Row
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Inputs:
     starts_document: Tensor
     has_positions: bool
     held: Tensor | None = None  # under context parallelism, the positions that this rank computes
+    pictures: Mapping[int, Picture] = field(default_factory=dict)  # by the flat index of its first token
 
     @classmethod
     def of(cls, arguments: Mapping[str, Any]) -> "Inputs":
@@ -36,6 +37,16 @@ class Inputs:
         if (offsets := arguments.get("cu_seq_lens_q")) is not None:
             starts.view(-1)[offsets[offsets < ids.numel()].long().cpu()] = True
         return cls(ids, is_real, is_real & (starts | (is_real.cumsum(-1) == 1)), positions is not None)
+
+    def with_pictures(self, pictures: Sequence[Picture], token: int) -> "Inputs":
+        is_picture = self.ids == token
+        places = is_picture.flatten().nonzero()[:, 0].tolist()
+        firsts = itertools.accumulate((picture.num_tokens for picture in pictures), initial=0)
+        # The model itself refuses a call with too few places.
+        placed = {places[first]: one for first, one in zip(firsts, pictures, strict=False) if places[first:]}
+        # Qwen's positions stand still within a picture, which starts no document.
+        is_inside = is_picture & F.pad(is_picture[:, :-1], (1, 0))
+        return replace(self, pictures=placed, starts_document=self.starts_document & ~is_inside)
 
     @property
     def tokens(self) -> Tensor:
@@ -52,11 +63,16 @@ class Inputs:
 
     def rows(self, targets: Tensor, rank: int, microbatch: int) -> list[Row]:
         rows = []
-        for real, *fields in zip(self.is_real, self.ids, targets, self.starts_document, strict=True):
-            ids, own, starts = (field[real].tolist() for field in fields)
+        places = torch.arange(self.ids.numel()).view_as(self.ids)
+        for real, *fields in zip(self.is_real, self.ids, targets, self.starts_document, places, strict=True):
+            ids, own, starts, flat = (values[real].tolist() for values in fields)
             edges = [*itertools.compress(itertools.count(), starts), len(ids)]
             documents = tuple(
-                Document(ids=ids[start:stop], labels=own[start:stop])
+                Document(
+                    ids=ids[start:stop],
+                    labels=own[start:stop],
+                    pictures=[self.pictures[place] for place in flat[start:stop] if place in self.pictures],
+                )
                 for start, stop in itertools.pairwise(edges)
             )
             rows.append(Row(documents=documents, rank=rank, microbatch=microbatch))

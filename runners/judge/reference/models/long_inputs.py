@@ -147,7 +147,9 @@ class Parts:
             with attention_in_parts(self._model, 1):
                 return self._model(**self._inputs).logits
 
-        return self._model._supports_attention_backend and self._gives_the_same(logits)
+        # A vision tower would take this kernel too, and gives it no mask.
+        is_plain = self._model._supports_attention_backend and not self._traits.vision
+        return is_plain and self._gives_the_same(logits)
 
     @cached_property
     def _splits_head(self) -> bool:
