@@ -48,7 +48,9 @@ class SglangServer(Server):
 
     def environment(self) -> dict[str, str]:
         on_cpu = {"SGLANG_USE_CPU_ENGINE": "1", "TORCHDYNAMO_DISABLE": "1"} if self.is_on_cpu else {}
-        return on_cpu | {_ADMIN_VARIABLE: self.admin_key}
+        # Its ranks would meet at torch's TCP store, which listens on every interface whatever its host.
+        meeting = f"file://{self.setup.scratch / secrets.token_hex(4)}.store"
+        return on_cpu | {_ADMIN_VARIABLE: self.admin_key, "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": meeting}
 
     def body(self, prompt: list[int], request: Request) -> dict[str, Any]:
         sampling = {
