@@ -24,9 +24,10 @@ def with_first_wrong_layer(
     # Of the modules that are left as they are. All of them must fail again, or it was chance.
     most_right, fewest_wrong = -1, len(modules) + 1
     while fewest_wrong - most_right > 1:
-        # A fault is usually in every layer, so the first module is tried first.
-        is_first = (most_right, fewest_wrong) == (-1, len(modules) + 1)
-        num_kept = min(1, len(modules)) if is_first else (most_right + fewest_wrong) // 2
+        # A fault is usually in every layer, so the search doubles its way up from the first module.
+        num_kept = min(max(1, 2 * most_right), len(modules))
+        if fewest_wrong <= len(modules):
+            num_kept = (most_right + fewest_wrong) // 2
         cut = cell.but(model=cell.model.but(silenced=tuple(modules[num_kept:])), checks=("decode",))
         status = measure(cut, f"first_{num_kept}").results["decode"].status
         if status is Status.PASS and num_kept < len(modules):

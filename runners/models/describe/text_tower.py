@@ -58,9 +58,10 @@ def whole_configs(
         whole |= of_model | dict(zip(family.special_tokens, FREE_IDS, strict=False))
         whole |= {name: 0 for name in ("pad_token_id", "bos_token_id", "eos_token_id") if whole.get(name)}
         whole["vision_config"] |= of_tower
-    for fields in (inner, _with_narrow_heads(inner)):
-        small = whole["vision_config"] | family.small_tower(fields["hidden_size"])
-        yield whole | {"text_config": fields, "vision_config": small}
+    if not family.reads_head_size:
+        inner = _with_narrow_heads(inner)
+    small = whole["vision_config"] | family.small_tower(inner["hidden_size"])
+    yield whole | {"text_config": inner, "vision_config": small}
 
 
 def _with_narrow_heads(text: dict[str, Any]) -> dict[str, Any]:

@@ -22,6 +22,9 @@ class Family(ABC):
     # By its field in the config: a special token's attribute in a tokenizer, and its text.
     special_tokens: Mapping[str, tuple[str, str]]
     in_template: str  # what a chat template writes for a picture
+    reads_head_size = (
+        True  # false: its text model's heads share out the hidden size, whatever the config says
+    )
 
     def __init__(self, config: Any) -> None:
         self.config = config

@@ -72,6 +72,8 @@ class _Qwen(Family):
 
 
 class Qwen25Vl(_Qwen):
+    reads_head_size = False
+
     def processor_fields(self) -> dict[str, Any]:
         return {"processor_class": "Qwen2_5_VLProcessor"}
 

@@ -224,7 +224,7 @@ def test_column_picks_the_text(write):
         ("p.jsonl", LINES + '"\\ud83d"', "line 4: it has half a character"),
         ("p.jsonl", LINES.encode("cp1252"), "line 2: not UTF-8"),
         ("p.jsonl", '{"input_ids": [1, 2], "labels": [1]}', "2 input_ids, but 1 labels"),
-        ("p.jsonl", '{"messages": [{"role": "user", "content": [{"type": "image"}]}]}', "part of type image"),
+        ("p.jsonl", '{"messages": [{"role": "user", "content": [{"type": "video"}]}]}', "part of type video"),
         ("p.jsonl", (LINES * 500).encode() + b'"caf\xe9"', "line 1501: not UTF-8"),
         ("p.jsonl", "\n", "has no prompts"),
         ("p.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "Cannot read"),
