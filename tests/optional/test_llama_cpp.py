@@ -21,6 +21,7 @@ def smollm2(run_matrix, tmp_path_factory):
         "model=smollm2",
         "dtype=fp32",
         "new_tokens=16",
+        "depth=4",
         own_process=True,
     )
 
@@ -33,6 +34,10 @@ def test_real_weights_pass_through_the_prefix_cache(smollm2):
 @pytest.mark.parametrize("fault", FAULTS)
 def test_a_wrong_flag_fails(smollm2, fault):
     assert smollm2.statuses(backend=fault) == {"decode": "fail"}, smollm2.stdout
+
+
+def test_a_wrong_rope_base_is_found_in_the_first_attention_of_real_weights(smollm2):
+    assert smollm2.row("decode", backend="wrong_rope")["where"] == "model.layers.0.self_attn"
 
 
 def test_a_miniature_passes_in_each_dtype(run_matrix):

@@ -139,7 +139,7 @@ class Server:
         answers = [future.result() for future in futures]
         report_routing(self.setup.cell, request, [answer.experts for answer in answers], sink)
         hits = [answer.num_cached or 0 for answer in (ahead, *answers[1:])]
-        self._note_what_ran(sum(hits))
+        self._note_what_ran(sum(answer.num_cached or 0 for answer in answers))
         return [
             Generation(
                 tokens=answer.tokens, log_probs=answer.log_probs, num_cached=hit if self.has_cache else None
