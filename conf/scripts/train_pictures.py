@@ -1,4 +1,4 @@
-"""transformers' Trainer on a multimodal model, with its own processor. It takes all of the Trainer's flags."""
+"""transformers' Trainer on a multimodal model, with its own processor. It takes the Trainer's flags."""
 
 import argparse
 import random
