@@ -5,6 +5,7 @@ There, a rank whose microbatch has no picture would leave the others alone in th
 
 from typing import Any
 
+import torch
 from torch import nn
 
 from runners.models.vision import family_of
@@ -33,7 +34,7 @@ def run_tower_in_every_pass(model: nn.Module, traits: Traits) -> None:
             **family.tower_arguments([blank], embedded.device), return_dict=True
         )
         features = [output.pooler_output[0], *(of_one[0] for of_one in output.get("deepstack_features", ()))]
-        nothing = 0 * sum(feature.float().mean() for feature in features)
+        nothing = 0 * torch.stack([feature.float().mean() for feature in features]).sum()
         return arguments, options | {"inputs_embeds": embedded + nothing.to(embedded.dtype)}
 
     owner.register_forward_pre_hook(see_call, with_kwargs=True)

@@ -1,12 +1,11 @@
 """Watches the stages of torch's pipelining. Only the first sees the tokens, so it hands them on."""
 
 from collections.abc import Callable
-from dataclasses import asdict
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.pipelining.stage import _PipelineStageBase
 
 from runners.backends.script.models.roots import without_wrappers
@@ -45,11 +44,11 @@ def watch_stages(listener: StageListener, exchange: Exchange, on_stage: Callable
         ]
         if stage.is_first:
             inputs = listener.read_inputs(without_wrappers(stage.submod), arguments, options)
-            fields = {name: value for name, value in asdict(inputs).items() if value is not None}
+            fields = {name: value for name, value in vars(inputs).items() if isinstance(value, Tensor | bool)}
             exchange.post(f"stage{first}", {name: torch.as_tensor(value) for name, value in fields.items()})
         else:
-            fields = exchange.fetch(f"stage{first}", stage.stage_index)
-            inputs = Inputs(**fields | {"has_positions": bool(fields["has_positions"])})
+            posted: dict[str, Any] = exchange.fetch(f"stage{first}", stage.stage_index)
+            inputs = Inputs(**posted | {"has_positions": bool(posted["has_positions"])})
         listener.begin(stages, inputs, microbatch, stage.is_last)
 
     @around("forward_one_chunk", _PipelineStageBase)
