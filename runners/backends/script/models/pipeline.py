@@ -48,7 +48,7 @@ def watch_stages(listener: StageListener, exchange: Exchange, on_stage: Callable
             exchange.post(f"stage{first}", {name: torch.as_tensor(value) for name, value in fields.items()})
         else:
             posted: dict[str, Any] = exchange.fetch(f"stage{first}", stage.stage_index)
-            inputs = Inputs(**posted | {"has_positions": bool(posted["has_positions"])})
+            inputs = Inputs(has_positions=bool(posted.pop("has_positions")), **posted)
         listener.begin(stages, inputs, microbatch, stage.is_last)
 
     @around("forward_one_chunk", _PipelineStageBase)
