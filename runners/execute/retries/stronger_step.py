@@ -9,8 +9,8 @@ from runners.execute.measurement import Measurement
 from runners.jobs.outputs import StrongerRun
 from runners.result import CheckResult, Status
 
-# The first factor can fall short, where rounding hid how far the weights were meant to move.
-_MAX_RUNS = 2
+# A factor can fall short where rounding hid how far the weights moved, as early in a long warm-up.
+_MAX_RUNS = 3
 
 
 def strengthened(cell: Cell, first: Measurement, measure: Callable[[Cell, int], Measurement]) -> Measurement:

@@ -202,4 +202,4 @@ def test_a_backend_file_takes_a_launch_command_with_no_placeholder(
 def test_ranks_that_a_script_starts_itself_are_found_and_cut(run_check, habit):
     run = run_check("checks=[grads]", "python", "train.py", "--dtype", "float32", "--habit", *habit.split())
     assert run.code == 0, run.stderr + run.stdout
-    assert run.statuses(layout="dp2") == {"grads": "pass"}
+    assert run.statuses(layout="dp2", dtype="fp32") == {"grads": "pass"}
