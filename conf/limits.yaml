@@ -7,6 +7,13 @@ half: # bf16 and fp16
   scale: 5
   norm: 3
   regret: 3
+fp8: # its floors are high and steady. At the limits of bf16, gradients of zero would pass
+  rms: 2
+  position: 4
+  parameter: 2.5
+  scale: 5
+  norm: 3
+  regret: 3
 fp32:
   rms: 16
   position: 16

@@ -24,6 +24,7 @@ from matrix.config.command_line.argv import parse_command_line
 from matrix.config.command_line.compose import compose_requests
 from matrix.running.out import read_plan, read_result
 from runners.base.records import write_atomically
+from runners.cell import Dtype
 from runners.privacy.secrets.declared import as_setting
 from runners.result import Status
 
@@ -102,7 +103,7 @@ def _ratios(out: Path) -> Iterator[tuple[object, ...]]:
     for result in (read_result(out, cell, plan.run_id) for cell in plan.cells if cell.selected):
         for check in (check for check in result.checks if not check.foreseen):
             for rule, ratio in check.ratios.items():
-                precision = "fp32" if result.cell["dtype"]["num_bytes"] == 4 else "half"
+                precision = Dtype(**result.cell["dtype"]).precision
                 limit = result.cell["limits"][rule]
                 yield result.id, check.check, result.axes.dtype, precision, rule, ratio, limit
 

@@ -58,6 +58,8 @@ class Model(Record):
     has_wrapped_names: bool = False  # its stored tensors are named as under torch.compile or DDP
     remarks: tuple[str, ...] = ()  # on how its checkpoint was read
     obstacle: str | None = None  # why none of its cells can run
+    # The `quantization_config` of its stored weights. `config` and `traits` are of the dequantized model.
+    quantization: dict[str, Any] | None = None
     adapter: Adapter | None = None  # `traits` then lists its parameters too
     is_own: bool = False  # a script builds it, so its `traits` are blank until that has run on one rank
     pickled: Path | None = None  # the model as it was built there
@@ -76,6 +78,12 @@ class Dtype(Record):
     torch_name: str
     num_bytes: int
     loss_scale: PositiveFloat = 1.0
+    fp8_products: bool = False  # in the blocks' linear layers. All else is in `torch_name`
+
+    @property
+    def precision(self) -> str:
+        """The section of `limits.yaml` that it goes by."""
+        return "fp8" if self.fp8_products else "fp32" if self.num_bytes == 4 else "half"
 
 
 class Input(Record):

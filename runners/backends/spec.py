@@ -57,6 +57,14 @@ class BackendSpec:
         """
         yield from undivided(cell.model.traits.num_heads, "heads", "tp", cell.layout)
 
+    def fp8_obstacles(self, cell: Cell) -> Iterator[str]:
+        """The same for a cell with `dtype=fp8`, which it must run with the blocks' linear layers in fp8."""
+        yield f"{cell.backend.name} has no fp8 recipe"
+
+    def dequantizes(self, cell: Cell) -> bool:
+        """Whether its own loader reads a quantized checkpoint. `setup.source` gives dequantized weights."""
+        return self.reads_model_folder or bool(cell.backend.build)
+
     def needs(self, cell: Cell) -> list[Need]:
         """The releases that this cell needs. The first that is not met makes the cell `unsupported`.
 
@@ -114,6 +122,10 @@ class BackendSpec:
     def why_absent(self, backend: Backend) -> str | None:
         """What this machine lacks for the backend, besides its `packages`. Its cells are then a `skip`."""
         return None
+
+    def packages(self, cell: Cell) -> tuple[str, ...]:
+        """The requirements without which this cell is a `skip`."""
+        return cell.backend.packages
 
     def obstacle_to_saving(self, cell: Cell) -> str | None:
         """Why the cell has no checkpoint to reload."""
@@ -195,6 +207,9 @@ class _DeclaredSpec(BackendSpec):
 
     def restores_optimizer(self, layout: Layout) -> bool:
         return self._restores_optimizer
+
+    def fp8_obstacles(self, cell: Cell) -> Iterator[str]:
+        yield Unjudged(f"{cell.backend.name} has no spec whose `fp8_obstacles` says that it runs in fp8")
 
 
 def spec_of(backend: Backend) -> BackendSpec:

@@ -19,7 +19,7 @@ VIEW_DEPTH = 4  # the levels of the user's path that it repeats, so that `../dat
 # Through these, a test would start real jobs on a cluster.
 CLUSTER_LAUNCHERS = ("srun", "sbatch", "mpirun", "mpiexec", "pdsh")
 _COMMON = ("model", "scratch", "config", "dtype", "torch_dtype", "ranks")
-SCRIPT_PLACEHOLDERS = (*_COMMON, "bf16", "fp16", "zero", "dp", "tp", "pp", "cp", "ep", "vp", "sp")
+SCRIPT_PLACEHOLDERS = (*_COMMON, "bf16", "fp16", "fp8", "zero", "dp", "tp", "pp", "cp", "ep", "vp", "sp")
 SERVE_PLACEHOLDERS = (*_COMMON, "port")
 LLAMA_CPP_PLACEHOLDERS = (*SERVE_PLACEHOLDERS, "gguf", "ggml_type", "slots", "context", "threads")
 

@@ -45,5 +45,5 @@ def test_a_quantized_model_is_refused_on_its_config_alone(run_matrix, hub, tmp_p
     }
     run = run_matrix("model=someone/awq", env=env)
     assert run.code == 2
-    assert "Model someone/awq: Its weights are quantized. Use the original checkpoint" in run.stderr
+    assert "Model someone/awq: Its weights are quantized with awq, and matrix reads only" in run.stderr
     assert {path for path in hub.paths if "someone" in path} == {"/someone/awq/resolve/main/config.json"}

@@ -22,8 +22,9 @@ from runners.base.schema import validate
 from runners.cell import Adapter, Model
 from runners.errors import UsageError, unknown
 from runners.jobs.specs import DescribeJob, Description
-from runners.models.checkpoint.files import fingerprint, without_kernels
+from runners.models.checkpoint.files import fingerprint, weight_files, without_kernels
 from runners.models.hf.wrapped_names import unwrapped_key
+from runners.models.quantized import formats
 from runners.traits import OWN, Traits
 
 
@@ -48,6 +49,7 @@ class Located:
     remarks: tuple[str, ...] = ()
     is_own: bool = False
     keeps_vocabulary: bool = False
+    quantization: dict[str, Any] | None = None
 
 
 def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
@@ -66,9 +68,14 @@ def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
         remarks.append(
             f"The tensors of {name} have names with `_orig_mod.` or `module.`, and were read without."
         )
+    quantization = formats.quantization_of(config)
+    if quantization and located.shrink:
+        remarks.append(f"{name} is quantized, and its miniature is not.")
+    is_dequantized = quantization and not (located.shrink or formats.unread_format(quantization))
     return replace(
         located,
-        config=config,
+        config=formats.without_quantization(config) if is_dequantized else config,
+        quantization=quantization if is_dequantized else None,
         remarks=tuple(remarks),
         keeps_vocabulary=spec.keep_vocabulary and located.shrink,
     )
@@ -105,8 +112,7 @@ def _locate(name: str, spec: ModelFile, catalog: Catalog, settings: Settings) ->
         return Located(name, spec.config, None, has_weights=not shrink, shrink=shrink)
     elif _is_hub_id(spec.source):
         folder = hub.fetch_config(spec.source, spec.revision)
-        # Describing refuses quantized weights, so they are not downloaded.
-        needs_weights = needs_weights and not read_config(folder).get("quantization_config")
+        needs_weights = needs_weights and not _is_refused(read_config(folder))
         hub.fetch(spec.source, folder.name, needs_weights, settings.trust_remote_code, settings.depth)
         if spec.keep_vocabulary:
             hub.fetch_tokenizer(spec.source, folder.name)
@@ -115,7 +121,15 @@ def _locate(name: str, spec: ModelFile, catalog: Catalog, settings: Settings) ->
     config = read_config(folder)
     is_read = needs_weights or (not shrink and os.path.isdir(spec.source))
     is_wrapped = is_read and any(key != unwrapped_key(key) for key in stored_keys(folder, settings.depth))
+    if is_read and not _is_refused(config):
+        formats.scaled_weights(folder, weight_files(folder, settings.depth))  # raises if a scale is missing
     return Located(name, config, folder, not shrink, shrink, has_wrapped_names=is_wrapped)
+
+
+def _is_refused(config: dict[str, Any]) -> bool:
+    """Whether describing will refuse its quantization, so that its weights need not be fetched or read."""
+    quantization = formats.quantization_of(config)
+    return bool(quantization and formats.unread_format(quantization))
 
 
 def describe_models(located: Sequence[Located], settings: Settings, prober: Prober) -> dict[str, Model]:
@@ -143,6 +157,7 @@ def describe_models(located: Sequence[Located], settings: Settings, prober: Prob
             trust_remote_code=runs_own_code,
             has_wrapped_names=found.has_wrapped_names,
             remarks=found.remarks,
+            quantization=found.quantization,
             **dict(description) | {"with_vision": whole},
         )
         try:

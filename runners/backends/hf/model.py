@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
+from runners.backends.hf.fp8 import RECIPE_OPTION, convert_to_fp8
 from runners.backends.hf.options import KERNEL_OPTIONS, apply_options
+from runners.backends.hf.spec import loader_dequantizes
 from runners.backends.hooks.patches import refuse_options_with_build
 from runners.backends.protocol import Setup
 from runners.models.batch import IGNORED, Microbatch
@@ -37,16 +39,20 @@ def load_model(
 
     On ranks that are about to reload a checkpoint, every weight that it stores is NaN in `setup.source`.
     """
-    if setup.cell.backend.build:
+    cell = setup.cell
+    if cell.backend.build:
         refuse_options_with_build(options)
         return setup.build(folder or setup.hf_folder, setup.layout)[0]
     config, kernels = configure(setup, options)
-    if setup.cell.model.trust_remote_code:
+    if cell.model.quantization and not folder and setup.source.is_quantized and loader_dequantizes(cell):
+        config.quantization_config = cell.model.quantization | {"dequantize": True}
+    if cell.model.trust_remote_code:
         folder = folder or setup.hf_folder
-    dtype = torch.float32 if setup.cell.autocasts else setup.dtype
-    return load_pretrained(
-        setup.cell.model, folder or setup.source, config, dtype=dtype, **kernels, **loading
-    )
+    dtype = torch.float32 if cell.autocasts else setup.dtype
+    model = load_pretrained(cell.model, folder or setup.source, config, dtype=dtype, **kernels, **loading)
+    if cell.dtype.fp8_products:
+        convert_to_fp8(model, setup.traits.parameters, options.get(RECIPE_OPTION))
+    return model
 
 
 def tap_model(modules: Mapping[str, nn.Module], setup: Setup, taps: Taps) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import RopeParameters
 
+from runners.backends.hf.fp8 import RECIPE_OPTION
 from runners.backends.hf.spec import kernel_rules
 from runners.backends.options.idle import apply_idle_rules, await_reads, note_unwitnessed, watch_fields
 from runners.backends.options.refusals import contradiction, require_type_of, wrong_type
@@ -27,8 +28,10 @@ def apply_options(setup: Setup, config: PreTrainedConfig, options: Mapping[str, 
         elif name == CACHE_OPTION:
             if not setup.cell.wants("decode"):
                 note_unwitnessed(setup, [name], "no check of the cell generates")
+        elif name == RECIPE_OPTION:
+            continue  # the conversion to fp8 reads it
         elif name not in fields:
-            raise unknown("option", name, [*KERNEL_OPTIONS, CACHE_OPTION, *fields])
+            raise unknown("option", name, [*KERNEL_OPTIONS, CACHE_OPTION, RECIPE_OPTION, *fields])
         elif name == "dtype":
             dtype = setup.cell.dtype
             if value not in (None, "auto", dtype.name, dtype.torch_name, str(setup.dtype)):

@@ -11,6 +11,13 @@ from runners.layout import Layout
 from runners.obstacles import Unjudged
 from runners.recipe import Objective
 
+_WITH_CONV1D = ("gpt2", "openai-gpt")
+
+
+def loader_dequantizes(cell: Cell) -> bool:
+    """A multimodal checkpoint's text tower may be found only by our reader, which dequantizes it."""
+    return not (cell.model.tower_of or cell.model.traits.vision)
+
 
 def has_eager_attention(cell: Cell) -> bool:
     usual = "sdpa" if cell.model.traits.has_sdpa else "eager"
@@ -19,7 +26,10 @@ def has_eager_attention(cell: Cell) -> bool:
 
 def kernel_rules(cell: Cell) -> list[Rule]:
     """The rules for idle options of Hugging Face's layers that planning can apply."""
-    return [("experts_implementation", not cell.model.traits.moe_layers, "the model has no experts")]
+    return [
+        ("experts_implementation", not cell.model.traits.moe_layers, "the model has no experts"),
+        ("fp8_recipe", not cell.dtype.fp8_products, "the dtype is not fp8"),
+    ]
 
 
 class HfSpec(BackendSpec):
@@ -44,6 +54,20 @@ class HfSpec(BackendSpec):
             yield "transformers needs ep to be a multiple of tp"
         if (cell.model.adapter or cell.autocasts) and layout.tp * layout.ep > 1:
             yield Unjudged("on hf, matrix runs an adapter or autocast only with dp and zero3")
+
+    def fp8_obstacles(self, cell: Cell) -> Iterator[str]:
+        if cell.model.traits.model_type in _WITH_CONV1D:
+            yield f"torchao converts only nn.Linear, and {cell.model.traits.model_type} has Conv1D"
+        if cell.layout.tp > 1 or self.shards_everything(cell.layout):
+            yield Unjudged("on hf, matrix runs fp8 only with dp; script_fp8 has zero3")
+        if cell.model.adapter or cell.autocasts:
+            yield Unjudged("on hf, matrix runs fp8 without an adapter or autocast")
+
+    def packages(self, cell: Cell) -> tuple[str, ...]:
+        return (*cell.backend.packages, *(["torchao"] if cell.dtype.fp8_products else []))
+
+    def dequantizes(self, cell: Cell) -> bool:
+        return super().dequantizes(cell) or loader_dequantizes(cell)
 
     def needs(self, cell: Cell) -> list[Need]:
         """The transformers releases that added what this layout needs from `DistributedConfig`.

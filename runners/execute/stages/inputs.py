@@ -17,7 +17,7 @@ def prepare_weights(attempt: Attempt) -> None:
     if attempt.cell.model.is_own:
         own_model.describe(attempt)
     model, seed = attempt.cell.model, attempt.cell.seed
-    key = model.config, files_of(model.but(adapter=None))
+    key = model.config, model.quantization, files_of(model.but(adapter=None))
     if model.miniature:
         attempt.weights = attempt.cached(
             "miniature", (key, seed), lambda folder: MiniatureJob(folder=folder, model=model, seed=seed)

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from runners.cell import Cell
 from runners.judge.floors.distances import Errors
+from runners.judge.floors.fp8_products import with_headroom
 from runners.judge.floors.parameter_floors import rms
 from runners.result import CheckResult, Status
 
@@ -92,7 +93,8 @@ def rounding_anew(modules: Iterable[nn.Module], dtype: torch.dtype, seed: int) -
     def hook(_module: nn.Module, _args: Any, output: Any) -> Any:
         return nudge(output) if isinstance(output, Tensor) else (nudge(output[0]), *output[1:])
 
-    with ExitStack() as hooks:
+    # So small a move changes few roundings to fp8, and none of a weight's. Another scale changes all.
+    with ExitStack() as hooks, with_headroom(2 ** ((seed + 1) / (NUM_REDRAWS + 1))):
         for module in modules:
             hooks.enter_context(module.register_forward_hook(hook))
         yield

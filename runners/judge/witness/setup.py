@@ -14,6 +14,7 @@ from runners.judge.compare.split import SplitCheck, optimizer_is_split, too_many
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, contradiction
 from runners.judge.witness.data_faults import data_faults
+from runners.judge.witness.fp8 import fp8_contradictions
 from runners.models.training.token_weights import microbatch_tokens
 from runners.observe.pieces import Kind
 from runners.observe.product_counts import Work
@@ -56,6 +57,9 @@ def dtype_contradictions(
     evidence: Evidence, works: Sequence[tuple[str, Work]], where: str = ""
 ) -> Iterator[Finding]:
     dtype, is_seen, parameters = evidence.cell.dtype, False, evidence.traits.parameters
+    if dtype.fp8_products and works:
+        yield from fp8_contradictions(evidence, works)
+        return
     # An adapter may compute in fp32. It trains and the weights beside it do not, so it has more products.
     sizes = {name: math.prod(shape) for name, shape in parameters.shapes.items()}
     adapter = sum(sizes[name] for name in parameters.with_role(Role.ADAPTER))

@@ -13,6 +13,7 @@ from runners.errors import UsageError
 from runners.jobs.specs import RestateJob
 from runners.models.checkpoint.files import INDEX, SINGLE_FILE, is_within, weight_files
 from runners.models.hf.wrapped_names import unwrapped_key
+from runners.models.quantized.formats import FIELD
 
 # Tokenizers, chat templates and a model's own code.
 _COPIED = (".json", ".jinja", ".txt", ".model", ".tiktoken", ".py")
@@ -26,7 +27,8 @@ def run(job: RestateJob) -> None:
         if path.suffix in _COPIED and path.name != INDEX and path.is_file():
             shutil.copyfile(path, job.folder / path.name)
     if depth:
-        (job.folder / "config.json").write_text(json.dumps(model.config))
+        stored_as = {FIELD: model.quantization} if model.quantization else {}
+        (job.folder / "config.json").write_text(json.dumps(model.config | stored_as))
     shards: dict[str, str] = {}
     for path in weight_files(model.folder, depth):
         file = safe_open(path, "pt")

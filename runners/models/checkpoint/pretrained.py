@@ -18,6 +18,7 @@ from transformers.core_model_loading import WeightRenaming
 from runners.cell import Model
 from runners.models.checkpoint.source import Source
 from runners.models.hf.config import build_empty, load_config
+from runners.models.quantized.formats import FIELD
 
 
 def save_checkpoint(model: Model, weights: Mapping[str, Tensor], folder: Path) -> None:
@@ -52,15 +53,17 @@ def _stores_readable_tensors(model: PreTrainedModel) -> bool:
 def load_pretrained(
     model: Model, weights: Source | Path, config: PreTrainedConfig, **arguments: Any
 ) -> PreTrainedModel:
+    """A quantized `Source` is dequantized by our rule, unless `config` leaves that to transformers."""
     folder = weights.folder if isinstance(weights, Source) else weights
-    if model.trust_remote_code:
+    is_ours = isinstance(weights, Source) and weights.is_quantized and not hasattr(config, FIELD)
+    if model.trust_remote_code and not is_ours:
         return AutoModelForCausalLM.from_pretrained(
             folder, config=config, trust_remote_code=True, **arguments
         )
     classes = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING if model.traits.vision else MODEL_FOR_CAUSAL_LM_MAPPING
-    model_class = classes[type(config)]
+    model_class = type(build_empty(config, True)) if model.trust_remote_code else classes[type(config)]
     # transformers would not find a text tower's weights under their names in the multimodal checkpoint.
-    if isinstance(weights, Source) and (not folder or weights.holds_other_towers):
+    if isinstance(weights, Source) and (is_ours or not folder or weights.holds_other_towers):
         names = weights.tensors if folder else weights.shapes
         state = {name: weights.read(name) for name in names if name not in weights.adapter}
         return model_class.from_pretrained(None, config=config, state_dict=state, **arguments)

@@ -1,5 +1,6 @@
 """Reads slices of a Hugging Face checkpoint, under the names that parameters have in memory."""
 
+import functools
 import math
 import re
 from collections import defaultdict
@@ -17,6 +18,8 @@ from runners.cell import Computation
 from runners.errors import UsageError, first_few
 from runners.models.checkpoint.files import weight_files
 from runners.models.hf.adapters import adapter_weights
+from runners.models.quantized.formats import scaled_weights
+from runners.models.quantized.reading import Dequantized
 from runners.notes import Note, not_tested
 from runners.observe.pieces import Piece, box
 from runners.parameters import ParameterSet
@@ -70,6 +73,7 @@ class Source:
         self.canonical = parameters.first_names | {name: name for name in self.buffers}
         self.unused: list[str] = []  # the stored tensors that the model has no place for
         self.holds_other_towers = False
+        self.is_quantized = False
         described = {**parameters.parameters, **parameters.buffers}
         self._in_memory = {tensor.stored_as: name for name, tensor in described.items() if tensor.stored_as}
         dtype_name = str(dtype).removeprefix("torch.")
@@ -135,15 +139,13 @@ class Source:
         stored = defaultdict(list)
         for name, values in self.adapter.items():
             stored[name].append(_Tile(values, (0,) * values.ndim, tuple(values.shape), values.ndim))
-        for path in weight_files(folder):
-            file = safe_open(path, "pt")
-            for key in file.keys():  # noqa: SIM118 (not a dict)
-                data = file.get_slice(key)
-                name, start, shape = self._place(key, tuple(data.get_shape()))
-                self.holds_other_towers |= key not in self.canonical and bool(_TOWER.match(key))
-                stored[name].append(_Tile(data, start, shape, len(data.get_shape())))
-                if name not in self.canonical and data.get_dtype().startswith(("F", "BF")):
-                    self.unused.append(key)
+        for key, data in _stored_tensors(folder):
+            name, start, shape = self._place(key, tuple(data.get_shape()))
+            self.holds_other_towers |= key not in self.canonical and bool(_TOWER.match(key))
+            self.is_quantized |= isinstance(data, Dequantized)
+            stored[name].append(_Tile(data, start, shape, len(data.get_shape())))
+            if name not in self.canonical and data.get_dtype().startswith(("F", "BF")):
+                self.unused.append(key)
         for alias, name in self.canonical.items():
             if self._tiles[name]:
                 self._tied_copies += [(name, alias, tile) for tile in stored[alias]]
@@ -179,6 +181,16 @@ class Source:
             if name in self.canonical or name in self._in_memory:
                 return name if name in self.canonical else self._in_memory[name]
         return None
+
+
+def _stored_tensors(folder: Path) -> Iterator[tuple[str, Any]]:
+    """Each as a slice of safetensors. A quantized weight and its scales come as one."""
+    paths, open_file = weight_files(folder), functools.cache(lambda path: safe_open(path, "pt"))
+    scaled = scaled_weights(folder, paths)
+    yield from ((weight.name, Dequantized(weight, open_file)) for weight in scaled)
+    taken = {part.key for weight in scaled for part in (weight.values, weight.scales)}
+    for file in map(open_file, paths):
+        yield from ((key, file.get_slice(key)) for key in file.keys() if key not in taken)  # noqa: SIM118
 
 
 def open_source(

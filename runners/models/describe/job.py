@@ -21,6 +21,7 @@ from runners.models.hf.config import build_empty, is_noise, parse_config, plain_
 from runners.models.miniature import config_names as names
 from runners.models.miniature.config import require_faithful, shrunk_configs
 from runners.models.miniature.layers import keep_layers
+from runners.models.quantized.formats import quantization_of, unread_format
 from runners.models.vision import family_of
 from runners.traits import Behaviour, ConfigFields, Traits
 
@@ -60,8 +61,12 @@ def _with_vision(job: DescribeJob, config: PreTrainedConfig, text: Description) 
 
 def _describe_with_trial(job: DescribeJob, fields: dict[str, Any]) -> Description:
     config = _parse(job, fields)
-    if getattr(config, "quantization_config", None) and not job.shrink:
-        raise UsageError("Its weights are quantized. Use the original checkpoint, or miniature=true.")
+    # Planning has taken out a quantization that matrix reads.
+    if (quantization := quantization_of(fields)) and not job.shrink:
+        raise UsageError(
+            f"Its weights are quantized with {unread_format(quantization)}, and matrix reads only block-fp8 "
+            "and mxfp4. Use the original checkpoint, or miniature=true."
+        )
     full = describe(config, job.trust_remote_code)
     if job.shrink:
         fields, small = _first_working_miniature(job, config, full)

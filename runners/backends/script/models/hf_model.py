@@ -58,7 +58,7 @@ class HfTrainedModel(ModuleWeights):
         """Raises `CannotFollow` unless it is the cell's model, but for its adapter, vocabulary and head."""
         shapes, config = self.shapes, self._adapter_config()
         if getattr(self.model, "is_quantized", False):
-            raise CannotFollow("a quantized model")
+            raise CannotFollow("a model that stays quantized; load it with dequantize=True")
         changed = {name: shapes[name] for name in self._base if name in shapes and name not in self.described}
         for name in dict.fromkeys(name for name in self._base.values() if name in self.described):
             known, found = self.described[name], shapes.get(name)

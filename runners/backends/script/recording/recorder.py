@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
+from runners.backends.hooks.engine_products import counting_engine_products
 from runners.backends.rank.rates import RaisedRates
 from runners.backends.script.adapter import TrainedModel
 from runners.backends.script.hosting.host import Host
@@ -69,6 +70,7 @@ class Recorder:
             self._counting.enter_context(
                 self.trace.counting_products(self._cell, phases.FIRST_STEP, Sink(()))
             )
+            self._counting.enter_context(counting_engine_products(self._cell))
         self._require_room(num_positions + sum(forward.inputs.ids.numel() for forward in self.watch.passes))
         return {*_OF_A_STEP, *self._cell.recorded.get(phases.FORWARD, ())}
 

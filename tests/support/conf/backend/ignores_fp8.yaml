@@ -1,0 +1,2 @@
+extends: hf
+patches: {after_build: [planted_precision.stay_in_bf16]}

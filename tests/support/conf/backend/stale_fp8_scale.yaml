@@ -1,0 +1,2 @@
+extends: hf
+patches: {after_build: [planted_precision.use_stale_scale]}

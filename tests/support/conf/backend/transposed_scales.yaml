@@ -1,0 +1,2 @@
+extends: hf
+patches: {before_build: [planted_precision.transpose_block_scales]}
