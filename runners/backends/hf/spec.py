@@ -64,7 +64,8 @@ class HfSpec(BackendSpec):
             yield Unjudged("on hf, matrix runs fp8 without an adapter or autocast")
 
     def packages(self, cell: Cell) -> tuple[str, ...]:
-        return (*cell.backend.packages, *(["torchao"] if cell.dtype.fp8_products else []))
+        converts = cell.dtype.fp8_products and not cell.backend.build
+        return (*cell.backend.packages, "torchao") if converts else cell.backend.packages
 
     def dequantizes(self, cell: Cell) -> bool:
         return super().dequantizes(cell) or loader_dequantizes(cell)

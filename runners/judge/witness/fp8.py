@@ -16,8 +16,8 @@ from runners.observe.product_counts import FP8, Work
 from runners.parameters import Role
 from runners.traits import Traits
 
-# Of the products that could be in fp8. Recipes keep some layers in bf16, or every weight's gradient.
-_LEAST, _NEARLY_ALL = 0.4, 0.85
+# Of the products that could be in fp8. Recipes keep some layers in bf16, or the whole backward pass.
+_LEAST, _NEARLY_ALL = 0.3, 0.85
 
 
 def fp8_contradictions(evidence: Evidence, works: Sequence[tuple[str, Work]]) -> Iterator[Finding]:
@@ -30,7 +30,7 @@ def fp8_contradictions(evidence: Evidence, works: Sequence[tuple[str, Work]]) ->
         if not share:
             usual = max(counts, key=counts.__getitem__, default="")
             seen = f"computes in {usual}" if usual else "ran no product through torch"
-            hint = "; torchao's emulate=True does that" if usual == "float32" else ""
+            hint = "; torchao's emulate=True multiplies in fp32 too" if usual == "float32" else ""
             yield broken("", f"{who} {seen}, though the cell says {evidence.cell.dtype.name}{hint}")
         elif share < _LEAST * possible:
             yield broken("", f"{who} runs only {share:.0%} of its blocks' products in fp8")
