@@ -64,7 +64,7 @@ def _note_hidden_faults(evidence: Evidence) -> None:
         sizes.append(f"gradients that are off by {_about(usual * cell.limits.parameter)}")
     if sizes:
         what = f"In fp8, {cell.model.name} can pass with {', and '.join(sizes)}"
-        evidence.notes.append(not_tested(f"{what}. Run bf16 and fp32 too."))
+        evidence.notes.append(not_tested(f"{what}. depth= narrows that; run bf16 and fp32 too."))
 
 
 def _about(share: float) -> str:
