@@ -91,3 +91,13 @@ known_faults:
     workaround: {after_build: [runners.backends.deepspeed.workarounds.rebuild_mask_under_ulysses]}
   - <<: *ulysses_mask
     traits: [window, "!packed"]
+  - name: ragged_fp8_blocks
+    reason: transformers dequantizes block-fp8 in blocks of equal size, though the last one is smaller
+    versions: {transformers: "==5.27.1"}
+    traits: [ragged_blocks]
+    layout: ["!pp"]
+    checks: [weights, layers, logits, loss, grads, step, replicas, reload]
+    max_error: .inf # weights that differ have no ratio
+    crashes: true
+    strict: false # the checkpoint may leave that matrix unquantized
+    workaround: {before_build: [runners.backends.hf.block_scales.spread_block_scales]}

@@ -39,3 +39,23 @@ known_faults:
     checks: [grads, step]
     max_error: 1
     workaround: {after_build: [runners.backends.hf.workarounds.divide_expert_gradients_once]}
+  - &block_scales
+    name: ragged_fp8_blocks
+    reason: transformers dequantizes block-fp8 in blocks of equal size, though the last one is smaller
+    versions: {transformers: "==5.27.1"}
+    traits: [ragged_blocks]
+    checks: [weights, layers, logits, loss, grads, step, replicas, reload, decode]
+    max_error: .inf # weights that differ have no ratio
+    crashes: true
+    strict: false # the checkpoint may leave that matrix unquantized
+    workaround: {before_build: [runners.backends.hf.block_scales.spread_block_scales]}
+  - &split_blocks
+    <<: *block_scales
+    name: split_fp8_blocks
+    reason: transformers splits a block-fp8 matrix and its scales over the ranks alike, even within a block
+    traits: [split_blocks]
+    layout: [tp]
+  - <<: *split_blocks
+    layout: [zero3]
+  - <<: *split_blocks
+    layout: [ep]

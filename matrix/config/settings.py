@@ -91,7 +91,7 @@ class Settings(Record):
     column: Names
     microbatches: PositiveInt | None
     reload_layout: str | None
-    limits: dict[Literal["half", "fp32"], dict[str, PositiveFloat]]
+    limits: dict[Literal["half", "fp8", "fp32"], dict[str, PositiveFloat]]
     tolerances: dict[Check, Tolerance]
     dry_run: bool
     resume: bool

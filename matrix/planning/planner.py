@@ -39,6 +39,7 @@ from runners.obstacles import Unjudged
 class LimitsFile(Record):
     calibrated_on: str
     half: Limits
+    fp8: Limits
     fp32: Limits
 
 
@@ -185,7 +186,7 @@ class Planner:
             seed=point.seed,
             steps=steps,
             recipe=self._recipe(model.miniature, steps),
-            limits=self.limits.fp32 if dtype.num_bytes == 4 else self.limits.half,
+            limits=getattr(self.limits, dtype.precision),
             tolerances={**entry.tolerances, **settings.tolerances},
             expected_failures=dict(entry.expected_failures) if settings.known_faults else {},
             variant=f"{self.variant} seed={point.seed}".strip() if entry.is_one_of_seeds else self.variant,

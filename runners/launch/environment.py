@@ -17,7 +17,15 @@ from runners.launch.gpu import tf32
 
 _HIDDEN = "MATRIX_HIDDEN_PACKAGES"
 _MORE_PACKAGES = "MATRIX_MORE_PACKAGES"
-_USUAL_PACKAGES = ("torch", "transformers", "megatron-core", "deepspeed", "transformer-engine", "apex")
+_USUAL_PACKAGES = (
+    "torch",
+    "transformers",
+    "megatron-core",
+    "deepspeed",
+    "transformer-engine",
+    "apex",
+    "torchao",
+)
 _COMMON = {
     "OMP_NUM_THREADS": "1",  # a process with threads cannot fork safely
     "TOKENIZERS_PARALLELISM": "false",
@@ -51,7 +59,7 @@ _LOOPBACK = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
 )
 # The truth shares no code with what it judges, and transformers imports DeepSpeed and xlstm if it finds them.
-HIDDEN_FROM_THE_TRUTH = f"deepspeed megatron transformer_engine apex xlstm {_GPU_KERNELS}"
+HIDDEN_FROM_THE_TRUTH = f"deepspeed megatron transformer_engine apex xlstm torchao {_GPU_KERNELS}"
 
 
 def job_environment(

@@ -36,6 +36,7 @@ SHOWN = {
     "megatron_whole_experts": r"found: (?!0\.0)\S+\n.*second bias: (?!0\.0)\S+  first bias: 0.000\n.*5.657",
     "megatron_window_mask": r"window: [1-9]\S*  no window: 0.000",
     "torch_fsdp_divide": "fp16: 0.250  bf16: 0.500",
+    "transformers_fp8_blocks": "384 rows, tp1: 0.000  192 .*: 0.167  576 .*: raises  384 rows, tp2: 0.250",
     "transformers_glm_qk_norm": r"GLM-4.5: 0\.[1-9]\d*  Qwen3: 0.000",
     "transformers_packed_state": r"delta net: (?!0\.00)\S+  attention: 0.000",
     "transformers_tied_fsdp": r"51 tokens: 0\.[1-9]\d*  50: 0.000",

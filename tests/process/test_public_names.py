@@ -16,6 +16,7 @@ PUBLIC = """
     runners.backends.deepspeed.workarounds: rebuild_mask_under_ulysses skip_step_while_built
     runners.backends.deepspeed.workarounds: sum_tied_accumulated_gradients
     runners.backends.hf.engine: HfEngine
+    runners.backends.hf.block_scales: spread_block_scales
     runners.backends.hf.spec: HfSpec
     runners.backends.hf.workarounds: divide_expert_gradients_once sum_qk_norm_gradients_once
     runners.backends.hf.workarounds: sum_unplanned_qk_norm_gradients

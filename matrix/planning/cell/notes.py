@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from matrix.planning.cell.batches import batch_notes
 from matrix.planning.cell.obstacles import InstalledBackend
+from matrix.planning.cell.precision import precision_notes
 from runners.cell import Cell
 from runners.declared.prompts import MIN_TOKENS
 from runners.notes import not_tested
@@ -30,6 +31,7 @@ def cell_notes(cell: Cell, installed: InstalledBackend) -> Iterator[str]:
             f"{model.name} has recurrent layers. Unless a kernel is told where documents end, "
             "their state crosses from one packed document to the next."
         )
+    yield from precision_notes(cell, installed.spec)
     yield from batch_notes(cell)
     num_tokens = spec.size.num_tokens if spec.size else (spec.batch_size or 0) * (spec.length or 0)
     if 0 < num_tokens < MIN_TOKENS:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
+from matrix.planning.cell.precision import precision_obstacles
 from runners.backends.releases import first_unmet
 from runners.backends.spec import BackendSpec, undivided
 from runners.cell import Cell, Check, Reload
@@ -73,6 +74,7 @@ class InstalledBackend:
             yield from self._picture_obstacles(cell)
         yield from undivided(cell.model.traits.num_experts, "experts", "ep", layout)
         yield from self.spec.obstacles(cell)
+        yield from precision_obstacles(cell, self.spec)
         if not self.spec.runs_itself:
             yield from _input_obstacles(cell)
         if cell.backend.checkpoint and not self.spec.loads_converted_checkpoints:
@@ -118,6 +120,8 @@ class InstalledBackend:
         traits = cell.model.traits
         if cell.layout.dp > 1:
             return "each replica generates alone, so run it without dp"
+        if cell.dtype.fp8_products:
+            return Unjudged("matrix judges no generation in fp8")
         if traits.vision:
             return Unjudged("matrix generates from text alone; choose an input with no pictures")
         if cell.new_tokens + _SHORTEST_ROOM > traits.max_positions:

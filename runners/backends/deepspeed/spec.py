@@ -6,7 +6,7 @@ from typing import Any
 from runners.backends.deepspeed.settings.config_file import read_config_file
 from runners.backends.deepspeed.settings.idle import claims, idle_rules
 from runners.backends.deepspeed.settings.recipe import declared_recipe
-from runners.backends.hf.spec import has_eager_attention, kernel_rules
+from runners.backends.hf.spec import has_eager_attention, kernel_rules, loader_dequantizes
 from runners.backends.megatron import spec as megatron
 from runners.backends.megatron.settings.recipe import declared_objective
 from runners.backends.releases import Need
@@ -114,6 +114,9 @@ class DeepSpeedSpec(_DeepSpeedRuntime):
         if layout.pp > 1 and not traits.behaviour.is_chain:
             yield f"a pipeline needs a plain chain of embedding, blocks and head, unlike {traits.model_type}"
         yield from map(Unjudged, self._what_matrix_lacks(cell))
+
+    def dequantizes(self, cell: Cell) -> bool:
+        return super().dequantizes(cell) or (loader_dequantizes(cell) and not self._is_pipeline(cell))
 
     def _what_matrix_lacks(self, cell: Cell) -> Iterator[str]:
         traits = cell.model.traits

@@ -5,6 +5,7 @@ from typing import Any
 
 from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.flags.read import NEEDS_QUANTISING_LAYERS, read_flags
+from runners.backends.megatron.settings.fp8 import fp8_obstacles
 from runners.backends.megatron.settings.idle import LOCAL, TRANSFORMER_ENGINE, claims, idle_rules
 from runners.backends.megatron.settings.recipe import declared_objective, declared_recipe
 from runners.backends.megatron.settings.rope import main_rope
@@ -164,6 +165,9 @@ class MegatronSpec(BackendSpec):
 class TransformerEngineSpec(MegatronSpec):
     needs_gpu = True
     _layer_spec = TRANSFORMER_ENGINE
+
+    def fp8_obstacles(self, cell: Cell) -> Iterator[str]:
+        return fp8_obstacles(cell)
 
     def file_options(self, cell: Cell, file: OptionsFile) -> FileOptions:
         reading = read_flags(cell, file)

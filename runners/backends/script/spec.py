@@ -30,6 +30,10 @@ class ScriptSpec(BackendSpec):
         if cell.model.adapter and not cell.model.adapter.file:
             yield Unjudged("a miniature has no adapter's folder to give to a script; name the base model")
 
+    def fp8_obstacles(self, cell: Cell) -> Iterator[str]:
+        """None: the script chooses its recipe, and its products show whether it has one."""
+        yield from ()
+
     def obstacle_to_saving(self, cell: Cell) -> str | None:
         if cell.backend.resume_with:
             return None

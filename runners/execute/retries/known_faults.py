@@ -9,6 +9,7 @@ from packaging.specifiers import SpecifierSet
 
 from runners.base.dotted import merge_options, value_at
 from runners.cell import Cell, Check, Device, ExpectedFailure, KnownFault, Workaround
+from runners.models.quantized.formats import has_ragged_blocks
 from runners.result import CheckResult, Status
 
 Results = Mapping[str, CheckResult]
@@ -33,6 +34,8 @@ FAULT_TRAITS = {
     "whole_experts": lambda cell: 1 < cell.layout.ep == cell.layout.dp * cell.layout.tp,
     "packed": lambda cell: cell.input.rows == "packed",
     "masked": lambda cell: cell.input.needs_mask,
+    "ragged_blocks": lambda cell: has_ragged_blocks(cell.model),
+    "split_blocks": lambda cell: has_ragged_blocks(cell.model, cell.layout.num_ranks),
     "autocast": lambda cell: cell.autocasts,
     "clips": lambda cell: cell.recipe.clips,
     "adam": lambda cell: cell.recipe.optimizer != "sgd",

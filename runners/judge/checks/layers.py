@@ -1,6 +1,7 @@
 """The `layers` check: each module's output matches the truth's, and the first that does not is named."""
 
-from runners.declared.phases import FORWARD
+from runners.declared.phases import FIRST_STEP, FORWARD
+from runners.judge.compare.fp8_layers import fp8_layer_findings
 from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, conclude
 from runners.observe.pieces import Kind
@@ -11,9 +12,11 @@ def judge(evidence: Evidence) -> CheckResult:
     comparer, recording, layout = evidence.comparer("layers"), evidence.ranks(FORWARD), evidence.cell.layout
     tapped, vision = evidence.traits.tapped_modules, evidence.traits.vision
     routing = evidence.routing_findings(FORWARD)
+    works = [*evidence.trace.product_counts(FORWARD), *evidence.trace.product_counts(FIRST_STEP)]
+    inner = [*fp8_layer_findings(evidence.cell, works), *routing]
     findings: list[Finding] = []
     for name in evidence.reference.truth[FORWARD].names(Kind.LAYER):  # in the order of the forward pass
-        findings += [finding for finding in routing if finding.where.startswith(f"{name}.")]
+        findings += [finding for finding in inner if finding.where.startswith(f"{name}.")]
         # A script's own plan decides which of its modules sp splits.
         is_split = layout.sp and name in tapped and not evidence.cell.model.is_own
         max_copies = 1 if is_split else layout.tp
@@ -25,4 +28,4 @@ def judge(evidence: Evidence) -> CheckResult:
         )
     if vision and not evidence.forward_batch.where(vision.token).any():
         evidence.not_witnessed("the vision tower", "its first step has no picture")
-    return conclude("layers", [*findings, *routing], comparer.series, first=True)
+    return conclude("layers", [*findings, *inner], comparer.series, first=True)

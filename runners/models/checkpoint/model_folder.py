@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -77,7 +78,7 @@ def store_in_dtype(model: Model, dtype: Dtype, folder: Path, asks_for_fp32: bool
         tensors = load_file(file)
         for key, values in tensors.items():
             # Only where no value changes. bf16 would round a router's bias, and fp16 some weights too.
-            if values.is_floating_point() and values.bfloat16().float().equal(values):
+            if values.dtype == torch.float32 and values.bfloat16().float().equal(values):
                 tensors[key] = values.bfloat16()
         file.unlink()  # a link into the cache
         save_file(tensors, file, metadata={"format": "pt"})

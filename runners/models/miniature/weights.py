@@ -14,6 +14,7 @@ from runners.jobs.specs import MiniatureJob
 from runners.models.checkpoint.pretrained import save_checkpoint
 from runners.models.hf.calls import is_norm
 from runners.models.hf.config import build_empty, load_config
+from runners.models.miniature.quantizing import store_quantized
 
 # They are added to patches of about 1.
 _TOWER_POSITIONS = re.compile(r"\.(visual|vision_tower)\.")
@@ -23,6 +24,8 @@ def run(job: MiniatureJob) -> None:
     model = build_empty(load_config(job.model), job.model.trust_remote_code)
     weights = {name: weight.float() for name, weight in revealing_weights(model, job.seed)}
     save_checkpoint(job.model, weights, job.folder)
+    if job.model.quantization:
+        store_quantized(job.model, job.folder, job.seed)
 
 
 def revealing_weights(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:

@@ -4,6 +4,7 @@ import torch
 
 from runners.cell import Device
 from runners.jobs.reference import ReferenceSpec
+from runners.judge.floors.fp8_products import round_products
 from runners.judge.reference.model import Truth
 from runners.judge.reference.models.hf_model import HfModel
 from runners.judge.reference.models.own_model import OwnModel
@@ -22,7 +23,10 @@ class _TruthOfClass:
         return self._exact
 
     def in_cells_dtype(self) -> HfModel:
-        return self._kind(*self._arguments, truth=self._exact)
+        floor = self._kind(*self._arguments, truth=self._exact)
+        if floor.spec.dtype.fp8_products:
+            round_products(floor.model, floor.spec.model.traits.parameters)
+        return floor
 
 
 def truth_of(spec: ReferenceSpec, source: Source, device: Device) -> Truth:
