@@ -15,7 +15,7 @@ from runners.errors import Untestable, UsageError, summarize
 from runners.jobs.specs import DescribeJob, Description
 from runners.models.describe.anatomy import find_anatomy, find_vision, has_experts
 from runners.models.describe.roles import list_parameters
-from runners.models.describe.text_tower import text_tower, whole_configs
+from runners.models.describe.text_tower import text_tower, whole_config
 from runners.models.describe.trial import observe_behaviour
 from runners.models.hf.config import build_empty, is_noise, parse_config, plain_fields
 from runners.models.miniature import config_names as names
@@ -47,16 +47,13 @@ def _with_vision(job: DescribeJob, config: PreTrainedConfig, text: Description) 
     """The whole model around `text`, which may be shrunk or cut."""
     # No pipeline is cut through the tower, whose parameters are idle in a pass with no picture.
     behaviour = text.traits.behaviour.but(is_chain=False, has_idle_parameters=True)
-    failures = []
-    for fields in whole_configs(config, text.config, job.shrink, job.keeps_vocabulary):
-        try:
-            traits = describe(_parse(job, fields)).but(behaviour=behaviour)
-        except Exception as error:  # each family validates its config in its own way
-            failures.append(summarize(error)[:300])
-            continue
+    fields = whole_config(config, text.config, job.shrink, job.keeps_vocabulary)
+    try:
+        traits = describe(_parse(job, fields)).but(behaviour=behaviour)
         full_size = describe(config).but(behaviour=behaviour) if job.shrink else None
-        return text.but(config=fields, traits=traits, full_size=full_size)
-    return Description.of_untestable(job.config, failures[0])
+    except Exception as error:  # each family validates its config in its own way
+        return Description.of_untestable(job.config, summarize(error)[:300])
+    return text.but(config=fields, traits=traits, full_size=full_size)
 
 
 def _describe_with_trial(job: DescribeJob, fields: dict[str, Any]) -> Description:

@@ -1,6 +1,5 @@
 """Takes the text model out of a multimodal config, and puts it back once it is shrunk or cut."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
@@ -39,10 +38,10 @@ def text_tower(config: PreTrainedConfig) -> dict[str, Any] | None:
     return fields
 
 
-def whole_configs(
+def whole_config(
     config: PreTrainedConfig, text: dict[str, Any], shrinks: bool, keeps_vocabulary: bool
-) -> Iterator[dict[str, Any]]:
-    """The configs to try, each with the changes that `text` has made to the text tower."""
+) -> dict[str, Any]:
+    """The config with the changes that `text` has made to the text tower."""
     whole, tower, family = plain_fields(config), text_tower(config) or {}, family_of(config)
     assert family
     changes = {name: value for name, value in text.items() if value != tower.get(name)}
@@ -50,8 +49,7 @@ def whole_configs(
         changes["rope_parameters"] = whole["text_config"]["rope_parameters"] | changes["rope_parameters"]
     inner = whole["text_config"] | changes
     if not shrinks:
-        yield whole | {"text_config": inner}
-        return
+        return whole | {"text_config": inner}
     whole.pop("quantization_config", None)
     if not keeps_vocabulary:
         of_tower, of_model = family.small_pictures()
@@ -61,7 +59,7 @@ def whole_configs(
     if not family.reads_head_size:
         inner = _with_narrow_heads(inner)
     small = whole["vision_config"] | family.small_tower(inner["hidden_size"])
-    yield whole | {"text_config": inner, "vision_config": small}
+    return whole | {"text_config": inner, "vision_config": small}
 
 
 def _with_narrow_heads(text: dict[str, Any]) -> dict[str, Any]:
