@@ -38,6 +38,7 @@ class BackendSpec:
     reports_routing = True  # `generate` reports which experts each token went to
     loads_converted_checkpoints = False  # it honours the setting `checkpoint`
     takes_adapters = False  # it honours `lora`, and a model that is an adapter's folder
+    takes_pictures = False  # it runs a multimodal model whole, on a microbatch's `pictures`
     keeps_adapters_in_fp32 = True  # in a 16-bit cell, as peft does by default
     clip_option: str | None = None  # the option that sets the threshold of its clip
     runs_itself = False  # it brings its own data and training loop, and the reference is made afterwards
@@ -55,6 +56,14 @@ class BackendSpec:
         This is also called with each candidate reload layout in place of the cell's own.
         """
         yield from undivided(cell.model.traits.num_heads, "heads", "tp", cell.layout)
+
+    def fp8_obstacles(self, cell: Cell) -> Iterator[str]:
+        """The same for a cell with `dtype=fp8`, which it must run with the blocks' linear layers in fp8."""
+        yield f"{cell.backend.name} has no fp8 recipe"
+
+    def dequantizes(self, cell: Cell) -> bool:
+        """Whether its own loader reads a quantized checkpoint. `setup.source` gives dequantized weights."""
+        return self.reads_model_folder or bool(cell.backend.build)
 
     def needs(self, cell: Cell) -> list[Need]:
         """The releases that this cell needs. The first that is not met makes the cell `unsupported`.
@@ -113,6 +122,10 @@ class BackendSpec:
     def why_absent(self, backend: Backend) -> str | None:
         """What this machine lacks for the backend, besides its `packages`. Its cells are then a `skip`."""
         return None
+
+    def packages(self, cell: Cell) -> tuple[str, ...]:
+        """The requirements without which this cell is a `skip`."""
+        return cell.backend.packages
 
     def obstacle_to_saving(self, cell: Cell) -> str | None:
         """Why the cell has no checkpoint to reload."""
@@ -194,6 +207,9 @@ class _DeclaredSpec(BackendSpec):
 
     def restores_optimizer(self, layout: Layout) -> bool:
         return self._restores_optimizer
+
+    def fp8_obstacles(self, cell: Cell) -> Iterator[str]:
+        yield Unjudged(f"{cell.backend.name} has no spec whose `fp8_obstacles` says that it runs in fp8")
 
 
 def spec_of(backend: Backend) -> BackendSpec:

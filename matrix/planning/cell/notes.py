@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from matrix.planning.cell.batches import batch_notes
 from matrix.planning.cell.obstacles import InstalledBackend
+from matrix.planning.cell.precision import precision_notes
 from runners.cell import Cell
 from runners.declared.prompts import MIN_TOKENS
 from runners.notes import not_tested
@@ -23,11 +24,14 @@ def cell_notes(cell: Cell, installed: InstalledBackend) -> Iterator[str]:
         yield not_tested(
             f"{model.name} is a multimodal model ({model.tower_of}). Only its text tower was tested."
         )
+    if model.traits.vision:
+        yield not_tested("No video was tested.")
     if model.traits.recurrent_layers and spec.rows == "packed" and cell.runnable:
         yield (
             f"{model.name} has recurrent layers. Unless a kernel is told where documents end, "
             "their state crosses from one packed document to the next."
         )
+    yield from precision_notes(cell, installed.spec)
     yield from batch_notes(cell)
     num_tokens = spec.size.num_tokens if spec.size else (spec.batch_size or 0) * (spec.length or 0)
     if 0 < num_tokens < MIN_TOKENS:

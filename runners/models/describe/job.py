@@ -13,14 +13,16 @@ from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
 
 from runners.errors import Untestable, UsageError, summarize
 from runners.jobs.specs import DescribeJob, Description
-from runners.models.describe.anatomy import find_anatomy, has_experts
+from runners.models.describe.anatomy import find_anatomy, find_vision, has_experts
 from runners.models.describe.roles import list_parameters
-from runners.models.describe.text_tower import text_tower
+from runners.models.describe.text_tower import text_tower, whole_config
 from runners.models.describe.trial import observe_behaviour
 from runners.models.hf.config import build_empty, is_noise, parse_config, plain_fields
 from runners.models.miniature import config_names as names
 from runners.models.miniature.config import require_faithful, shrunk_configs
 from runners.models.miniature.layers import keep_layers
+from runners.models.quantized.formats import quantization_of, unread_format
+from runners.models.vision import family_of
 from runners.traits import Behaviour, ConfigFields, Traits
 
 # A model up to this size is tried as it is. A larger one is tried through its miniature.
@@ -36,13 +38,32 @@ def run(job: DescribeJob) -> None:
             description = _cut_to_depth(job, description, job.depth)
     except Untestable as reason:
         description = Description.of_untestable(job.config, str(reason))
+    if tower and family_of(config) and not description.obstacle:
+        description = description.but(with_vision=_with_vision(job, config, description))
     description.but(tower_of=config.model_type if tower else None).write(job.folder / "description.json")
+
+
+def _with_vision(job: DescribeJob, config: PreTrainedConfig, text: Description) -> Description:
+    """The whole model around `text`, which may be shrunk or cut."""
+    # No pipeline is cut through the tower, whose parameters are idle in a pass with no picture.
+    behaviour = text.traits.behaviour.but(is_chain=False, has_idle_parameters=True)
+    fields = whole_config(config, text.config, job.shrink, job.keeps_vocabulary)
+    try:
+        traits = describe(_parse(job, fields)).but(behaviour=behaviour)
+        full_size = describe(config).but(behaviour=behaviour) if job.shrink else None
+    except Exception as error:  # each family validates its config in its own way
+        return Description.of_untestable(job.config, summarize(error)[:300])
+    return text.but(config=fields, traits=traits, full_size=full_size)
 
 
 def _describe_with_trial(job: DescribeJob, fields: dict[str, Any]) -> Description:
     config = _parse(job, fields)
-    if getattr(config, "quantization_config", None) and not job.shrink:
-        raise UsageError("Its weights are quantized. Use the original checkpoint, or miniature=true.")
+    # Planning has taken out a quantization that matrix reads.
+    if (quantization := quantization_of(fields)) and not job.shrink:
+        raise UsageError(
+            f"Its weights are quantized with {unread_format(quantization)}, and matrix reads only block-fp8 "
+            "and mxfp4. Use the original checkpoint, or miniature=true."
+        )
     full = describe(config, job.trust_remote_code)
     if job.shrink:
         fields, small = _first_working_miniature(job, config, full)
@@ -101,11 +122,11 @@ def _with_behaviour(job: DescribeJob, config: PreTrainedConfig, traits: Traits) 
 def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Traits:
     """Reads the traits off an empty model, without running it or allocating its weights."""
     is_causal_lm = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or hasattr(config, "auto_map")
-    if not is_causal_lm or config.is_encoder_decoder:
+    if not (is_causal_lm or family_of(config)) or config.is_encoder_decoder:
         raise UsageError(
             f"{config.model_type} is not a decoder-only text model, and only those can be tested."
         )
-    if config.get_text_config() is not config:
+    if config.get_text_config() is not config and not family_of(config):
         raise Untestable(f"the text tower of {config.model_type} is no causal LM of its own")
     try:
         # A model's own code may compute with its tensors while it is built.
@@ -113,8 +134,9 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
             model = build_empty(config, trust_remote_code, dtype=torch.bfloat16)
     except Exception as error:
         raise _refused("build", config, error) from error
-    anatomy = find_anatomy(model)
+    anatomy, vision = find_anatomy(model), find_vision(model)
     blocks = model.get_submodule(anatomy.blocks)
+    model_type, config = config.model_type, config.get_text_config()
     fields = _config_fields(config)
     values = fields.values
     moe_layers = tuple(i for i, block in enumerate(blocks) if has_experts(block))
@@ -126,9 +148,10 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
     dense_size = fields.get("intermediate_size") or fields.get("n_inner") or 4 * hidden_size
     expert_size = fields.get("moe_intermediate_size")
     parameters = list_parameters(model, anatomy)
-    num_frequencies = [len(buffer) for name, buffer in model.named_buffers() if "inv_freq" in name]
+    stack = model.get_submodule(anatomy.stack) if vision else model
+    num_frequencies = [len(buffer) for name, buffer in stack.named_buffers() if "inv_freq" in name]
     return Traits(
-        model_type=config.model_type,
+        model_type=model_type,
         num_layers=len(blocks),
         hidden_size=hidden_size,
         num_heads=num_heads,
@@ -152,6 +175,7 @@ def describe(config: PreTrainedConfig, trust_remote_code: bool = False) -> Trait
         has_sdpa=model.config._attn_implementation == "sdpa",  # transformers picks sdpa if the model has it
         parameters=parameters,
         config=fields,
+        vision=vision,
     )
 
 
