@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from runners.base.records import Record
 from runners.formulas import Formula
@@ -11,6 +11,7 @@ from runners.formulas import Formula
 LossMean = Literal["tokens", "microbatches"]
 BalancingLoss = Literal["pooled", "per_layer", "none"]
 ZPositions = Literal["the labelled positions", "every position", "every position but a row's last"]
+MuonGain = Literal["shape_scaling", "spectral", "unit_rms_norm"]
 # `reload` takes up to this many steps beyond the cell's own, and needs their rates too.
 STEPS_AFTER_RELOAD = 2
 # A threshold that no gradient norm reaches. With 0 for `clip_grad` or `gradient_clipping`, Megatron and
@@ -23,11 +24,25 @@ class CannotFollow(Exception):
     """The backend declares something that the truth has no model of. The message names it."""
 
 
+class RouterLosses(Record):
+    """The coefficients of Megatron's further losses, each a sum over the routers, and how a router scores."""
+
+    row_balancing: NonNegativeFloat = 0.0  # a balancing loss within each row
+    global_balancing: NonNegativeFloat = 0.0  # one by the experts' load on all ranks, so far in the step
+    z_loss: NonNegativeFloat = 0.0  # the mean square of the logsumexp of a router's logits
+    is_sigmoid: bool = False  # a balancing loss takes normalised sigmoids, and no softmax
+    # It counts each token's best scores, though a bias or groups send the token to other experts.
+    counts_best_scores: bool = False
+
+
 class Objective(Record):
     loss_mean: LossMean = "tokens"
     # The experts' balancing loss. `pooled` is Hugging Face's definition, and `per_layer` Megatron's.
     balancing_loss: BalancingLoss = "none"
     balancing_coefficient: NonNegativeFloat = 0.0
+    routers: RouterLosses = RouterLosses()
+    prediction_depth: NonNegativeInt = 0  # how many further tokens a head predicts, with a block for each
+    prediction_factor: NonNegativeFloat = 0.0  # of the mean of those blocks' losses
     label_smoothing: NonNegativeFloat = 0.0  # the share of each label that is spread over the vocabulary
     z_loss: NonNegativeFloat = 0.0  # the coefficient of the mean square of the logits' logsumexp
     z_positions: ZPositions = "the labelled positions"
@@ -43,6 +58,11 @@ class Objective(Record):
         return self.balancing_loss != "none"
 
     @property
+    def has_router_loss(self) -> bool:
+        routers = self.routers
+        return bool(self.balances or routers.row_balancing or routers.global_balancing or routers.z_loss)
+
+    @property
     def is_another_loss(self) -> bool:
         """Than a mean of cross entropies."""
         return bool(self.function or self.formula)
@@ -53,13 +73,27 @@ class Objective(Record):
 
     @property
     def depends_on_microbatches(self) -> bool:
-        return self.loss_mean == "microbatches" or self.balances or self.is_another_loss
+        return self.loss_mean == "microbatches" or self.has_router_loss or self.is_another_loss
 
 
 class Muon(Record):
     coefficients: tuple[float, float, float]
     num_iterations: int
     matches_adamw: bool  # its update is scaled to the RMS of AdamW's
+    later_coefficients: tuple[tuple[float, float, float], ...] = ()  # the iterations go through all in turn
+    gain: MuonGain = "shape_scaling"  # otherwise, how the matrix's shape scales its update
+    gain_factor: PositiveFloat = 1.0
+    iterates_in_bf16: bool = True
+
+
+class MuonMatrices(Record):
+    """The matrices that an engine gives to Muon. Its other parameters follow the rest of the recipe."""
+
+    muon: Muon
+    momentum: NonNegativeFloat
+    nesterov: bool
+    eps: PositiveFloat
+    stacks: tuple[tuple[str, ...], ...]  # for each matrix, the parameters whose rows it is made of
 
 
 class Recipe(Record):
@@ -70,6 +104,8 @@ class Recipe(Record):
     clip_fraction: PositiveFloat  # of the truth's first gradient norm; used if `clip` is None
     optimizer: Literal["adamw", "adam", "sgd", "muon"] = "adamw"  # `adam` adds the decay to the gradient
     muon: Muon | None = None
+    matrices: MuonMatrices | None = None
+    router_bias_rate: NonNegativeFloat = 0.0  # how far each step moves a router's bias toward an even load
     momentum: NonNegativeFloat = 0.0  # SGD's and Muon's
     nesterov: bool = False
     decays_vectors: bool = False  # whether norms and biases decay too
@@ -85,6 +121,20 @@ class Recipe(Record):
 
     def rate(self, step: int) -> float:
         return self.rate_factor * (self.rates[step] if self.rates else self.lr)
+
+    def stack_of(self, name: str) -> tuple[str, ...]:
+        """The parameters that Muon takes as one matrix with this one. None, if it is not in `matrices`."""
+        stacks = self.matrices.stacks if self.matrices else ()
+        return next((stack for stack in stacks if name in stack), ())
+
+    def of(self, name: str) -> "Recipe":
+        """The rule for one parameter."""
+        if not (self.matrices and self.stack_of(name)):
+            return self
+        own = self.matrices
+        return self.but(
+            optimizer="muon", muon=own.muon, momentum=own.momentum, nesterov=own.nesterov, eps=own.eps
+        )
 
     def decay_of(self, name: str, num_dimensions: int) -> float:
         is_vector = num_dimensions <= 1 or (name.endswith("bias") and not self.decays_stacked_biases)

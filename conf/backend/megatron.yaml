@@ -147,3 +147,81 @@ known_faults:
     checks: [step]
     max_error: 0.1
     workaround: {after_build: [runners.backends.megatron.workarounds.count_all_sinks]}
+  - name: row_balancing
+    reason: >-
+      Megatron's seq_aux_loss takes every row to have the mean length, and under a per-token loss it is divided
+      by the rows of a microbatch
+    versions: {megatron-core: "==0.16.1"}
+    traits: [row_balancing]
+    strict: false # it needs padding or that loss, and a small coefficient is lost in 16 bits
+    checks: [grads, step, reload]
+    max_error: 3
+    workaround: {after_build: [runners.backends.megatron.model.router_workarounds.weigh_row_balancing]}
+  - name: global_balancing
+    reason: >-
+      Megatron's global_aux_loss is divided by the ranks that share it, and takes all microbatches to have the
+      tokens of the latest
+    versions: {megatron-core: "==0.16.1"}
+    traits: [global_balancing]
+    strict: false # it needs several ranks or padding
+    checks: [grads, step, reload]
+    max_error: 3
+    workaround: {after_build: [runners.backends.megatron.model.router_workarounds.weigh_global_balancing]}
+  - name: z_loss_tp
+    reason: Megatron's router z-loss is a mean of the tp ranks' means, and under a per-token loss it is divided by tp
+    versions: {megatron-core: "==0.16.1"}
+    layout: [tp]
+    traits: [router_z_loss]
+    strict: false # it needs padding or that loss
+    checks: [grads, step, reload]
+    max_error: 3
+    workaround: {after_build: [runners.backends.megatron.model.router_workarounds.weigh_z_loss]}
+  - name: head_padding
+    reason: Megatron gives its prediction head no padding mask, so the head's routers count the padding
+    versions: {megatron-core: "==0.16.1"}
+    traits: [prediction, counts_tokens]
+    strict: false # it needs padding
+    checks: [grads, step, reload]
+    max_error: .inf # a bias that differs has no ratio
+    workaround: {after_build: [runners.backends.megatron.model.router_workarounds.mask_padding_in_head]}
+  - &blockwise
+    name: blockwise_muon
+    reason: >-
+      Under tp, Megatron's Muon orthogonalises each shard alone, which is another optimizer than on one rank
+      (muon_tp_mode: duplicated is the same one)
+    versions: {megatron-core: ">=0.16.1,<=0.19.2"}
+    layout: [tp]
+    traits: [muon]
+    options: {muon_tp_mode: null}
+    checks: [step]
+    max_error: 3
+    workaround: {after_build: [runners.backends.megatron.workarounds.orthogonalize_whole_matrices]}
+  - <<: *blockwise
+    options: &named_blockwise {muon_tp_mode: blockwise}
+  # A step after the load is another optimizer's if just one of the two layouts has tp.
+  - &blockwise_saved
+    <<: *blockwise
+    strict: false
+    checks: [reload]
+  - <<: *blockwise_saved
+    options: *named_blockwise
+  - &blockwise_loaded
+    <<: *blockwise_saved
+    layout: ["!tp"]
+    reload_layout: [tp]
+  - <<: *blockwise_loaded
+    options: *named_blockwise
+  - &head_embedding
+    name: head_embedding
+    reason: Under pp, Megatron steps the prediction head's copy of the embedding with Muon, and the first with Adam
+    versions: {megatron-core: "==0.16.1"}
+    layout: [pp]
+    traits: [muon, prediction]
+    crashes: true # the copies' optimizer states may not fit one checkpoint
+    checks: [step, replicas, reload]
+    max_error: .inf # replicas that differ have no ratio
+    workaround: {after_build: [runners.backends.megatron.workarounds.keep_embedding_from_muon]}
+  - <<: *head_embedding
+    layout: ["!pp"]
+    reload_layout: [pp]
+    checks: [reload]

@@ -9,6 +9,7 @@ from runners.base.records import Record
 from runners.cell import Cell
 from runners.declared.check_specs import CHECK_SPECS
 from runners.errors import prefixed
+from runners.models.training.prediction_head import with_prediction_head
 from runners.obstacles import Unjudged
 from runners.recipe import CannotFollow, Objective, Recipe
 
@@ -44,19 +45,32 @@ def follow_declarations(cell: Cell, spec: BackendSpec, small_eps_recipe: Recipe)
     lacking: dict[str, str] = {}  # what the truth cannot follow, by check
     with prefixed(f"Backend {cell.backend.name}"):
         try:
+            cell = _with_objective(cell, _objective(cell, spec))
+        except CannotFollow as what:
+            lacking |= {name: str(what) for name, check in CHECK_SPECS.items() if check.judges_training}
+        try:
             recipe = spec.recipe(cell)
             if recipe.optimizer != "sgd" and recipe.eps < cell.recipe.eps:
                 recipe = spec.recipe(cell.but(recipe=small_eps_recipe))
             cell = cell.but(recipe=recipe)
         except CannotFollow as what:
-            lacking |= {name: str(what) for name, check in CHECK_SPECS.items() if check.judges_updates}
-        try:
-            cell = cell.but(objective=_objective(cell, spec))
-        except CannotFollow as what:
-            lacking |= {name: str(what) for name, check in CHECK_SPECS.items() if check.judges_training}
+            lacking = {
+                name: str(what) for name, check in CHECK_SPECS.items() if check.judges_updates
+            } | lacking
+    if cell.objective.prediction_depth:
+        generating = (name for name, check in CHECK_SPECS.items() if check.generates)
+        lacking |= dict.fromkeys(generating, "generation from a model with a prediction head")
+    cell = cell.but(backend=cell.backend.but(packages=(*cell.backend.packages, *spec.more_packages(cell))))
     lost = [check for check in cell.checks if check in lacking]
     return cell.with_obstacles(
         {check: Unjudged(f"the truth cannot follow {lacking[check]}") for check in lost}
+    )
+
+
+def _with_objective(cell: Cell, objective: Objective) -> Cell:
+    depth = objective.prediction_depth
+    return cell.but(
+        objective=objective, model=with_prediction_head(cell.model, depth) if depth else cell.model
     )
 
 
@@ -71,10 +85,10 @@ def _objective(cell: Cell, spec: BackendSpec) -> Objective:
         objective = objective.but(
             is_models_own=objective.loss_mean == "tokens" and cell.layout.pp == 1 and not objective.function
         )
-    if objective.balances and not cell.model.traits.routers:
+    if objective.has_router_loss and not cell.model.traits.routers:
         raise CannotFollow(f"the balancing loss of the routers of {cell.model.traits.model_type}")
     if objective.depends_on_microbatches and cell.layout.cp > 1:
-        what = "a balancing loss" if objective.balances else "a mean of microbatch means"
+        what = "a balancing loss" if objective.has_router_loss else "a mean of microbatch means"
         raise CannotFollow(f"{what} under cp")
     return objective
 
@@ -91,7 +105,8 @@ def training_notes(cell: Cell, typed_lr: float | None) -> Iterator[str]:
         yield f"{cell.backend.in_notes} declares the rate {cell.recipe.lr:g}, which was used in place of lr=."
     if objective.loss_mean == "microbatches":
         yield f"{cell.backend.in_notes} is judged as a mean of microbatch means, not as a mean over tokens."
-    if asked and not objective.balances:
+    routers = objective.routers
+    if asked and not (objective.balances or routers.row_balancing or routers.global_balancing):
         yield f"{on} trains without the balancing loss that the model's config asks for."
     coefficient = objective.balancing_coefficient
     if objective.balances and (objective.balancing_loss != "pooled" or coefficient != asked):

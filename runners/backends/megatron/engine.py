@@ -20,6 +20,7 @@ from runners.backends.megatron.checkpoint.load import ConvertedCheckpoint
 from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.generate import generate
 from runners.backends.megatron.model import config as model_config
+from runners.backends.megatron.model import prediction, routers
 from runners.backends.megatron.model.layers import EDITS, local_block_spec
 from runners.backends.megatron.model.parameter_map import ParameterMap, checkpoint_metadata, model_state
 from runners.backends.megatron.model.rotary import fit_rotary
@@ -27,14 +28,27 @@ from runners.backends.megatron.options.option_effects import checked_options, wi
 from runners.backends.megatron.settings.idle import LOCAL
 from runners.backends.megatron.spec import MegatronSpec
 from runners.backends.megatron.training import Training
+from runners.backends.options.idle import note_unwitnessed
 from runners.backends.protocol import Setup
+from runners.base.dotted import without_paths
 from runners.generation import Generation, Request
 from runners.jobs.footprint import makes_update
 from runners.models.batch import IGNORED, Batch, Microbatch
 from runners.models.checkpoint.source import open_source
-from runners.observe.pieces import Piece
+from runners.observe.pieces import Kind, Piece
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps
+
+
+def _followed_options(setup: Setup) -> dict[str, Any]:
+    """The options, without a prediction head that the truth lacks, so that the forward pass can be judged."""
+    options, rate = setup.options, setup.cell.recipe.router_bias_rate
+    if "mtp_num_layers" in options and not setup.traits.prediction_layers:
+        of_head = [name for name in options if name.startswith("mtp_")]
+        note_unwitnessed(setup, filter(options.get, of_head), "the cell ran without a prediction head")
+        options = without_paths(options, of_head)
+    # A family's table has a rate of 0, where Megatron's own default moves the bias.
+    return options | ({"moe_router_bias_update_rate": rate} if rate else {})
 
 
 class MegatronEngine:
@@ -49,9 +63,10 @@ class MegatronEngine:
         backend = setup.cell.backend
         checkpoint = ConvertedCheckpoint(backend.checkpoint, setup) if backend.checkpoint else None
         saved_options = checkpoint.check_config() if checkpoint else {}
-        options = checked_options(setup, setup.options, self._layer_spec)
+        options = checked_options(setup, _followed_options(setup), self._layer_spec)
         self.options = model_config.sort_options(options if backend.build else saved_options | options)
         model_config.start_megatron(setup, setup.layout)
+        internals.count_for_bias_under_padding()
         self.modules = self._build_theirs() if backend.build else self._build_ours()
         self.config = self.modules[0].config
         self.models = [self._in_dtype(chunk.to(setup.device)) for chunk in self.modules]
@@ -62,8 +77,8 @@ class MegatronEngine:
         self.taps = Taps()
         for chunk in self.modules:
             setup.after_build(chunk)
-            modules = observe.globally_named(chunk)
-            observe.tap_modules(modules, setup.traits, self.taps, setup.user_taps(modules))
+            self._tap(chunk)
+        self._head_losses = prediction.HeadLosses(setup, self.modules[-1])
         # The map used for loading is not reused, because an `after_build` patch may have replaced parameters.
         self.parameter_map = self._map_parameters()
         self.parameter_map.freeze()
@@ -78,14 +93,7 @@ class MegatronEngine:
         arguments = model_config.gpt_model_arguments(self.setup, layout, self.options)
         edits = FAMILIES[self.setup.traits.model_type].edits
         chunks = [
-            GPTModel(
-                config,
-                self._block_spec(config, stage, edits),
-                pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
-                post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
-                vp_stage=stage,
-                **arguments,
-            )
+            self._build_chunk(config, stage, edits, arguments)
             for stage in (range(layout.vp) if layout.vp > 1 else [None])
         ]
         for chunk in chunks:
@@ -93,6 +101,28 @@ class MegatronEngine:
                 EDITS[name].built(chunk)
             fit_rotary(chunk, arguments, self.setup.traits)
         return chunks
+
+    def _build_chunk(
+        self, config: TransformerConfig, stage: int | None, edits: tuple[str, ...], arguments: dict[str, Any]
+    ) -> nn.Module:
+        spec = self._block_spec(config, stage, edits)
+        return GPTModel(
+            config,
+            spec,
+            pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
+            post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
+            mtp_block_spec=prediction.head_spec(config, spec, self._layer_spec != LOCAL, stage),
+            vp_stage=stage,
+            **arguments,
+        )
+
+    def _tap(self, chunk: nn.Module) -> None:
+        traits = self.setup.traits
+        modules = prediction.with_head_modules(chunk, observe.globally_named(chunk), traits)
+        further = prediction.head_taps(chunk, traits) | self.setup.user_taps(modules)
+        observe.tap_modules(modules, traits, self.taps, further)
+        if self.setup.cell.objective.routers.counts_best_scores:
+            routers.tap_best_scores(modules, traits, self.taps)
 
     def _block_spec(self, config: TransformerConfig, vp_stage: int | None, edits: tuple[str, ...]) -> Any:
         return local_block_spec(config, vp_stage, edits)
@@ -119,7 +149,7 @@ class MegatronEngine:
         self._map_parameters().load_source()
 
     def _map_parameters(self) -> ParameterMap:
-        parameter_map = ParameterMap(self.setup.traits, self.setup.source)
+        parameter_map = prediction.MapWithHead(self.setup.traits, self.setup.source)
         for chunk in self.modules:
             parameter_map.add(chunk, chunk.sharded_state_dict(metadata=checkpoint_metadata()))
         return parameter_map
@@ -157,9 +187,10 @@ class MegatronEngine:
         mask = self._attention_mask(microbatch)
         with (
             self.taps.watching(sink, microbatch.tokens),
-            observe.without_padding(self.setup, model, microbatch) as arguments,
+            routers.without_padding(self.setup, model, microbatch) as for_routers,
+            self._head_losses.reading(microbatch, sink) as for_head,
         ):
-            output = model(microbatch.input_ids, microbatch.position_ids, mask, **arguments)
+            output = model(microbatch.input_ids, microbatch.position_ids, mask, **for_routers, **for_head)
         return output, partial(self.loss, microbatch, sink)
 
     def loss(
@@ -181,9 +212,14 @@ class MegatronEngine:
         self.training.zero_gradients()
         if losses := self._run_schedule(batch, sink, training=True):
             total = torch.stack([loss["share"] for loss in losses]).sum()
-            dist.all_reduce(total, group=parallel_state.get_data_parallel_group(with_context_parallel=True))
+            replicas = parallel_state.get_data_parallel_group(with_context_parallel=True)
+            dist.all_reduce(total, group=replicas)
             sink.loss(total)
+            for block, share in self._head_losses.take(self.training.reader.loss_scale).items():
+                dist.all_reduce(share, group=replicas)
+                sink.extend(Kind.LOSS, [Piece(block, share[None])])
         sink.gradients(self.parameter_map.pieces(self.training.reader.gradient))
+        sink.counts_products = False  # Muon has its own
         if makes_update(self.setup.cell) and (norm := self.training.step()) is not None:
             sink.grad_norm(norm)
 

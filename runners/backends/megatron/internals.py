@@ -2,18 +2,28 @@
 
 import copy
 import importlib.util
+import inspect
 import multiprocessing
 import sys
+import typing
+from collections.abc import Callable
 from functools import cache, partial, partialmethod
 from typing import Any
 
 import torch
+from megatron import core
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import p2p_communication
 from megatron.core.tensor_parallel import random
 from megatron.core.transformer import multi_latent_attention
 from megatron.core.transformer.moe import moe_utils
+from megatron.core.transformer.moe.router import TopKRouter
+from packaging.version import Version
 from torch import Tensor, nn
+
+
+def is_at_least(release: str) -> bool:
+    return Version(core.__version__).release >= Version(release).release
 
 
 def define_missing_router_gemm() -> None:
@@ -93,6 +103,51 @@ def keep_router_biases_in_fp32(model: nn.Module) -> None:
     for module in model.modules():
         if getattr(module, "expert_bias", None) is not None:
             module._maintain_float32_expert_bias()
+
+
+@cache
+def count_for_bias_under_padding() -> None:
+    """Let a router with a bias take a padding mask.
+
+    Before 0.21, `_apply_expert_bias` lays the mask along the experts and not along the tokens, and raises.
+    """
+    if is_at_least("0.21") or not is_at_least("0.16"):
+        return
+    count = TopKRouter._apply_expert_bias
+
+    def count_with_column(router: Any, chosen: Tensor, padding_mask: Tensor | None = None) -> None:
+        if padding_mask is not None:
+            chosen = chosen & ~padding_mask.view(-1, 1)
+        count(router, chosen)
+
+    TopKRouter._apply_expert_bias = count_with_column
+
+
+@cache
+def muon_builder() -> Callable[..., Any]:
+    """Megatron's function that builds Muon, fitted to emerging-optimizers 0.3, its one release on PyPI.
+
+    That release is written for Python 3.12, and has renamed two keywords that megatron-core 0.16 passes.
+    """
+    if not hasattr(typing, "override"):
+        vars(typing)["override"] = lambda method: method
+    module: Any = importlib.import_module("megatron.core.optimizer.muon")
+    if getattr(module, "HAVE_EMERGING_OPTIMIZERS", False) and hasattr(module, "newton_schulz_tp"):
+        base = module.OrthogonalizedOptimizer
+        base.__init__ = _renaming(base.__init__, "use_nesterov", "nesterov")
+        module.newton_schulz_tp = _renaming(module.newton_schulz_tp, "mode", "tp_mode")
+    builder: Callable[..., Any] = module.get_megatron_muon_optimizer
+    return builder
+
+
+def _renaming(function: Callable[..., Any], old: str, new: str) -> Callable[..., Any]:
+    if new not in inspect.signature(function).parameters:
+        return function
+
+    def call(*arguments: Any, **options: Any) -> Any:
+        return function(*arguments, **{new if key == old else key: value for key, value in options.items()})
+
+    return call
 
 
 def fork_checkpoint_queue() -> None:

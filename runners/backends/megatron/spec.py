@@ -6,7 +6,9 @@ from typing import Any
 from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.flags.read import NEEDS_QUANTISING_LAYERS, read_flags
 from runners.backends.megatron.settings.idle import LOCAL, TRANSFORMER_ENGINE, claims, idle_rules
-from runners.backends.megatron.settings.recipe import declared_objective, declared_recipe
+from runners.backends.megatron.settings.losses import scheduled_objective
+from runners.backends.megatron.settings.muon import PACKAGES, muon_obstacles, uses_muon
+from runners.backends.megatron.settings.recipe import declared_recipe
 from runners.backends.megatron.settings.rope import main_rope
 from runners.backends.megatron.settings.translate import find_gaps, transformer_settings
 from runners.backends.releases import Need
@@ -101,7 +103,9 @@ class MegatronSpec(BackendSpec):
     def obstacles(self, cell: Cell) -> Iterator[str]:
         if cell.layout.zero > 1:
             yield "megatron has only zero1, which is its distributed optimizer"
-        reasons = [*self._attention_obstacles(cell), *layer_obstacles(cell)]
+        if cell.objective.prediction_depth and cell.layout.pp > 1 and cell.model.traits.tied:
+            yield Unjudged("under pp, Megatron's sharded_state_dict raises for a tied prediction head")
+        reasons = [*self._attention_obstacles(cell), *layer_obstacles(cell), *muon_obstacles(cell)]
         # Where Megatron has no such thing, there is nothing left to judge.
         yield from sorted(reasons, key=lambda reason: isinstance(reason, Unjudged))
 
@@ -110,7 +114,11 @@ class MegatronSpec(BackendSpec):
             yield "Megatron's cp needs Transformer Engine, which is the backend megatron_te"
 
     def needs(self, cell: Cell) -> list[Need]:
-        return layer_needs(cell)
+        predicting = Need(Unjudged("a truth for multi-token prediction"), "megatron-core", "0.16")
+        return layer_needs(cell) + ([predicting] if cell.objective.prediction_depth else [])
+
+    def more_packages(self, cell: Cell) -> tuple[str, ...]:
+        return PACKAGES if uses_muon(cell) and cell.num_steps else ()
 
     def idle_options(self, cell: Cell) -> dict[str, str]:
         return idle_layer_options(cell, cell.backend.options, self._layer_spec)
@@ -122,7 +130,7 @@ class MegatronSpec(BackendSpec):
         return declared_recipe(cell)
 
     def objective(self, cell: Cell) -> Objective:
-        return declared_objective(cell)
+        return scheduled_objective(cell)
 
     def needs_to_save(self, layout: Layout) -> list[Need]:
         need = Need("a zero1 checkpoint that can be resharded", "megatron-core", "0.15")

@@ -12,8 +12,10 @@ from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from torch import nn
 
+from runners.backends.megatron import internals
 from runners.backends.megatron.model.config import Options
 from runners.backends.megatron.reading import OptimizerReader
+from runners.backends.megatron.settings.muon import uses_muon
 from runners.backends.megatron.settings.recipe import optimizer_settings, read_schedule
 from runners.backends.protocol import Setup
 
@@ -61,7 +63,11 @@ class Training:
             "fp16": config.fp16,
             "loss_scale": loss_scale if config.fp16 else None,
         }
-        return get_megatron_optimizer(OptimizerConfig(**settings | options.optimizer), self.models)
+        own = OptimizerConfig(**settings | options.optimizer)
+        if uses_muon(setup.cell):
+            is_shared_out = own.optimizer == "dist_muon"
+            return internals.muon_builder()(own, self.models, layer_wise_distributed_optimizer=is_shared_out)
+        return get_megatron_optimizer(own, self.models)
 
     def _make_scheduler(self, setup: Setup, options: Options) -> OptimizerParamScheduler:
         """Even a constant learning rate needs one, to turn off the weight decay of norms and biases."""

@@ -4,6 +4,7 @@ from runners.declared.phases import FIRST_STEP
 from runners.judge.evidence import Evidence
 from runners.judge.findings import conclude, failures
 from runners.judge.training.losses import compare_loss
+from runners.judge.training.prediction_loss import compare_prediction_losses
 from runners.observe.pieces import Kind
 from runners.result import CheckResult
 
@@ -18,4 +19,6 @@ def judge(evidence: Evidence) -> CheckResult:
         )
     else:
         evidence.not_witnessed("each token's loss", "the script's fused loss gives only their sum")
+    if not failures(findings):  # a fault before the prediction head would show in it too
+        findings += compare_prediction_losses(evidence, comparer)
     return conclude("loss", findings + failures(evidence.routing_findings(FIRST_STEP)))

@@ -3,8 +3,8 @@
 A script is compared with its own uninterrupted run.
 
 An engine's reference starts from the cell's own trained weights, exported as a Hugging Face checkpoint. So
-the export is tested, and a fault in training does not count against the checkpoint. A trained adapter is laid
-over that export.
+the export is tested, and a fault in training does not count against the checkpoint. A trained adapter or
+prediction head is laid over that export.
 """
 
 from collections.abc import Iterator
@@ -104,7 +104,10 @@ class _Reload:
             follow[phase], problems = read_routing(self.cell, recording, evidence.batch.num_tokens)
             yield from problems
         evidence.release_comparison()
-        adapter = {name: self.saved[name] for name in evidence.source.adapter}
+        # Hugging Face's class saves no prediction head.
+        traits = evidence.traits
+        in_head = (name for name in self.saved if traits.anatomy.layer_of(name) in traits.prediction_layers)
+        adapter = {name: self.saved[name] for name in (*evidence.source.adapter, *in_head)}
         source = open_source(self.cell, self.export, adapter)
         comparison = evidence.compare(self.cell, source, evidence.batch)
         for name in source.shapes:

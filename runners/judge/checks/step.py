@@ -20,6 +20,7 @@ from runners.judge.training.hand_clip import HandClip, read_hand_clip
 from runners.judge.training.losses import compare_loss
 from runners.judge.training.merged import compare_merged
 from runners.judge.training.other_clips import compare_other_clips
+from runners.judge.training.router_bias import compare_router_biases, router_biases
 from runners.judge.training.stale import stale_weights
 from runners.judge.training.steps import StandIn, Step, compare_clip, compare_updates
 from runners.judge.training.strength import movement, stronger_run, without_disorder
@@ -37,12 +38,17 @@ def judge(evidence: Evidence) -> CheckResult:
     masters: Mapping[str, Tensor] = evidence.initial_masters()
     before = older = masters  # the masters before the latest step, and before the one before it
     findings: list[Finding] = []
+    biases = router_biases(evidence)
+    of_biases = list(compare_router_biases(evidence, biases[-1])) if biases[-1] else []
     downhill, moves, decays, reaches = Downhill(updates.loaded), [], [], []
     for number in range(cell.num_steps):
         phase = step_phase(number)
         older, before = before, masters
         step = Step(evidence, evidence.trace, phase, masters)
-        findings += _judge_step(step, number, comparer, updates, by_hand, older)
+        findings += _judge_step(step, number, comparer, updates, by_hand, older, biases[number])
+        # A wrong bias would show as wrong routing in the next step, which names the cause less well.
+        if not (number or failures(findings)):
+            findings += of_biases
         if evidence.trace.chose_its_tokens and not failures(findings):
             findings += downhill.findings(step, phase)
         # After a wrong step the weights may be anything, and the reference may overflow at them.
@@ -70,7 +76,7 @@ def judge(evidence: Evidence) -> CheckResult:
         findings += downhill.idle(step)
     if not obstacle:
         evidence.notes += _notes(step, by_hand)
-    findings += _trained_weights(evidence, masters)
+    findings += _trained_weights(evidence, {**masters, **biases[-1]})
     if cell.model.adapter and not failures(findings):
         merged = compare_merged(evidence, comparer, masters)
         if evidence.trace.chose_its_tokens and (wrong := failures(merged)):
@@ -114,12 +120,13 @@ def _judge_step(
     updates: Updates,
     by_hand: HandClip,
     older: Mapping[str, Tensor],
+    biases: Mapping[str, Tensor],
 ) -> list[Finding]:
     evidence, cell, recording = step.evidence, step.evidence.cell, step.recording
     phase, traced = step_phase(number), step.traced
     routing, problems = read_routing(cell, recording, traced.batch.num_tokens)
     if phase != FIRST_STEP or not step.reports_gradients:
-        comparer.reference = evidence.comparison.at(step.before, phase, routing, traced.batch)
+        comparer.reference = evidence.comparison.at({**step.before, **biases}, phase, routing, traced.batch)
     comparer.batch = traced.batch
     compared = [*regrets(cell, comparer.reference, phase, routing), *compare_loss(evidence, comparer, number)]
     stand_in, gradients = None if step.reports_gradients else StandIn.of(comparer, phase), []

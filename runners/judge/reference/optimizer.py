@@ -1,5 +1,6 @@
 """Works out what the declared optimizer makes of a run's own gradients, one step after another."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +15,7 @@ from torch.optim.sgd import sgd
 from runners.cell import Cell
 from runners.judge.floors.distances import FP32_ROUNDING, LEAST_SIZE, at_least
 from runners.observe import spill
-from runners.recipe import NO_CLIP, Recipe
+from runners.recipe import NO_CLIP, Muon, Recipe
 
 
 class _Optimizers:
@@ -66,26 +67,34 @@ class _Optimizers:
 
 
 def _muon_step(master: Tensor, gradient: Tensor, momentum: Tensor, recipe: Recipe, decay: float) -> None:
-    """Newton-Schulz iterations, in place. Below fp64 they run in bf16, as torch's do."""
-    assert recipe.muon
+    """Newton-Schulz iterations, in place, on a matrix or on each expert's. Below fp64, most run in bf16."""
+    muon = recipe.muon
+    assert muon
     momentum.mul_(recipe.momentum).add_(gradient, alpha=1 - recipe.momentum)
     direction = recipe.momentum * momentum + (1 - recipe.momentum) * gradient if recipe.nesterov else momentum
-    if master.dtype != torch.float64:
+    if master.dtype != torch.float64 and muon.iterates_in_bf16:
         direction = direction.bfloat16()
-    num_rows, num_columns = master.shape
+    num_rows, num_columns = master.shape[-2:]
     # The Gram matrix is that of the shorter side.
-    wide = direction.T if num_rows > num_columns else direction
-    wide = wide / wide.norm().clamp(min=recipe.eps)
-    linear, cubic, quintic = recipe.muon.coefficients
-    for _ in range(recipe.muon.num_iterations):
-        gram = wide @ wide.T
+    wide = direction.mT if num_rows > num_columns else direction
+    wide = wide / wide.norm(dim=(-2, -1), keepdim=True).clamp(min=recipe.eps)
+    in_turn = itertools.cycle([muon.coefficients, *muon.later_coefficients])
+    for linear, cubic, quintic in itertools.islice(in_turn, muon.num_iterations):
+        gram = wide @ wide.mT
         wide = linear * wide + (cubic * gram + quintic * (gram @ gram)) @ wide
-    gain = math.sqrt(max(1, num_rows / num_columns))
-    if recipe.muon.matches_adamw:
-        gain = 0.2 * math.sqrt(max(num_rows, num_columns))
-    master.mul_(1 - recipe.lr * decay).sub_(
-        wide.T if num_rows > num_columns else wide, alpha=recipe.lr * gain
-    )
+    rate = recipe.lr * _muon_gain(muon, num_rows, num_columns)
+    master.mul_(1 - recipe.lr * decay).sub_(wide.mT if num_rows > num_columns else wide, alpha=rate)
+
+
+def _muon_gain(muon: Muon, num_rows: int, num_columns: int) -> float:
+    squares = {
+        "shape_scaling": max(1, num_rows / num_columns),
+        "spectral": max(num_rows, num_columns),
+        "unit_rms_norm": num_rows / num_columns,
+    }
+    if muon.matches_adamw:
+        return 0.2 * math.sqrt(squares["spectral"])
+    return muon.gain_factor * math.sqrt(squares[muon.gain])
 
 
 def _is_adam(recipe: Recipe) -> bool:
@@ -131,6 +140,16 @@ class Replay:
             self._exact.update(name, before, lambda rows: gradient[rows].double() * factor, recipe),
             self._rounded.update(name, before, lambda rows: with_noise(rows) * factor, recipe),
         )
+
+    def predict_stacked(
+        self, before: Mapping[str, Tensor], gradients: Mapping[str, Tensor], factor: float, recipe: Recipe
+    ) -> dict[str, Prediction]:
+        """For the parameters in `before`, whose rows make up one matrix."""
+        weights, gradient = torch.cat(list(before.values())), torch.cat([gradients[name] for name in before])
+        whole = self.predict(" ".join(before), weights, gradient, factor, recipe)
+        sizes = [len(rows) for rows in before.values()]
+        parts = map(Prediction, whole.update.split(sizes), whole.rounded.split(sizes))
+        return dict(zip(before, parts, strict=True))
 
     def copy(self) -> "Replay":
         other = Replay(self._cell)

@@ -28,6 +28,8 @@ from runners.trace.reader import Trace
 from runners.trace.update_record import OtherOptimizer
 
 _FEW_ELEMENTS = 16
+# fp32's limit times the floor of iterations in bf16 would pass a wrong gain. Little of their error is one.
+_ALONG_UPDATE = 0.25
 _NO_MASTER = "the optimizer keeps no fp32 master, so it rounds small updates away"
 CLIP_TOLERANCE = 0.02  # a clip in bf16 rounds its norm, its factor and each product
 LOCAL_NORM = "as when each rank takes the local norm, of its own part of the gradient"
@@ -113,8 +115,16 @@ class Step:
         """Advance the replay by this step. `stand_in` serves a backend that reports no gradients."""
         gradients = stand_in.truth if stand_in else self.gradients
         usual_factor = clip_factor(self.clip, self.reported_norm or total_norm(gradients))
+        stacked: dict[str, Prediction] = {}  # those that were made along with an earlier parameter's
         for name, gradient in gradients.items():
             if not (recipe := self.recipe(name)):
+                continue
+            if len(stack := recipe.stack_of(name)) > 1 and gradients.keys() >= set(stack):
+                if name not in stacked:
+                    before = {part: cut(part, self.before[part]) for part in stack}
+                    own = {part: cut(part, gradients[part]) for part in stack}
+                    stacked |= replay.predict_stacked(before, own, usual_factor, recipe)
+                yield name, stacked.pop(name)
                 continue
             noisy, factor = stand_in.floor[name].cpu() if stand_in else None, usual_factor
             if self.recording.pieces(Kind.CLIPPED, name):
@@ -128,7 +138,9 @@ class Step:
 
     def recipe(self, name: str) -> Recipe | None:
         """With this step's rate as its `lr`. None unless an optimizer that the truth follows holds it."""
-        return self.evidence.cell.recipe.but(lr=self.rate) if self.recipes is None else self.recipes.get(name)
+        if self.recipes is None:
+            return self.evidence.cell.recipe.of(name).but(lr=self.rate)
+        return self.recipes.get(name)
 
     def update(self, name: str, expected: Tensor) -> Tensor:
         before = self.before[name]
@@ -175,6 +187,8 @@ def compare_updates(
         recipe = step.recipe(name) or cell.recipe
         expected, size = prediction.update, prediction.size(step.before[name])
         floor = ParameterFloor(update_floor(recipe, step.before[name], prediction, comparer.least_floor))
+        if recipe.matrices and recipe.muon and recipe.muon.iterates_in_bf16 and cell.dtype.num_bytes == 4:
+            floor = replace(floor, scale=_ALONG_UPDATE * floor.overall)
         if stand_in:
             scale_error = parameter_errors(prediction.rounded, expected, size).scale_error
             pooled = stand_in.floors[name]
@@ -188,7 +202,7 @@ def compare_updates(
         if _has_lost_precision(step.before[name], update, expected, step.evidence.source.dtype):
             updates.add_problem(name, _NO_MASTER)
         updates.add(name, update, expected, size, floor)
-        if step.evidence.trace.chose_its_tokens:
+        if step.evidence.trace.chose_its_tokens or recipe.muon:
             step.misfits[name] = misfit(update, expected)
         if step.recipe(name) and not comparer.tolerance:
             step.decays.append(

@@ -1,5 +1,6 @@
 """The update that each step is due, by our own rule or by the script's class, and why one may differ."""
 
+import math
 import statistics
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
@@ -15,7 +16,7 @@ from runners.judge.reference.optimizer import Prediction, Replay
 from runners.judge.reference.optimizer_class import ClassReplay
 from runners.judge.training.steps import StandIn, Step, misfit
 from runners.observe import spill
-from runners.observe.pieces import Kind
+from runners.observe.pieces import Kind, Piece, box
 from runners.recipe import CannotFollow
 from runners.trace.update_record import OtherOptimizer, state_name
 
@@ -149,10 +150,20 @@ def _first_shards(step: Step) -> dict[str, tuple[slice | Tensor, ...]]:
     """Where the first rank's part of each sharded master lies."""
     shards = {}
     for name, master in step.before.items():
-        for _, piece in step.recording.pieces(Kind.MASTER, name)[:1]:
-            if piece.tensor.numel() < master.numel():
-                shards[name] = piece.index
+        pieces = step.recording.pieces(Kind.MASTER, name)
+        own = [piece for rank, piece in pieces if rank == pieces[0][0]]
+        if own and sum(piece.tensor.numel() for piece in own) < master.numel():
+            shards[name] = _joined_index(own)
     return shards
+
+
+def _joined_index(pieces: list[Piece]) -> tuple[slice | Tensor, ...]:
+    """Megatron gives its queries as a piece for each KV head. Of pieces with gaps, the first is taken."""
+    start = [min(starts) for starts in zip(*(piece.start for piece in pieces), strict=True)]
+    ends = [max(ends) for ends in zip(*(piece.end for piece in pieces), strict=True)]
+    shape = [end - first for first, end in zip(start, ends, strict=True)]
+    is_filled = math.prod(shape) == sum(piece.tensor.numel() for piece in pieces)
+    return box(start, shape) if is_filled else pieces[0].index
 
 
 def _steps_up_to(evidence: Evidence, last: int) -> Iterator[Step]:

@@ -23,10 +23,10 @@ def count_microbatches(cell: Computation, batch: Batch) -> int:
 
 def microbatch_tokens(cell: Computation, batch: Batch) -> list[Tensor]:
     """The tokens of each microbatch, one data-parallel rank after another."""
-    return [tokens for rank in _microbatches_by_rank(cell, batch) for tokens in rank]
+    return [tokens for rank in microbatches_by_rank(cell, batch) for tokens in rank]
 
 
-def _microbatches_by_rank(cell: Computation, batch: Batch) -> list[list[Tensor]]:
+def microbatches_by_rank(cell: Computation, batch: Batch) -> list[list[Tensor]]:
     dp = cell.layout.dp
     if batch.is_recorded:
         found = batch.recorded_microbatches().items()
@@ -60,6 +60,23 @@ def z_mask(positions: ZPositions, batch: Batch) -> Tensor:
     return mask
 
 
+def predicted_ahead(batch: Batch, depth: int) -> Tensor:
+    """Whether a position `depth` places earlier in its document predicts each token's label, [tokens]."""
+    positions = torch.cat([torch.arange(len(document.ids)) for document in batch.documents])
+    return batch.labelled & (positions >= depth)
+
+
+def prediction_weights(cell: Computation, batch: Batch, depth: int) -> Tensor:
+    """The factor of each label's cross entropy at that depth of the prediction head, [tokens].
+
+    Under a mean over tokens, the divisor is that of the main loss, as in DeepSeek-V3's paper.
+    """
+    objective, mask = cell.objective, predicted_ahead(batch, depth)
+    is_per_token = objective.loss_mean == "tokens"
+    mean = mask.double() / batch.num_labels if is_per_token else _mean(cell, batch, mask)
+    return objective.prediction_factor / objective.prediction_depth * mean
+
+
 def _mean(cell: Computation, batch: Batch, mask: Tensor) -> Tensor:
     if cell.objective.loss_mean == "tokens":
         return mask.double() / mask.sum()
@@ -87,7 +104,7 @@ def other_means(cell: Computation, batch: Batch) -> list[OtherMean]:
     """The averages that are commonly taken in place of the mean over tokens, where they differ from it."""
     if cell.objective.loss_mean != "tokens" or cell.objective.is_another_loss or cell.layout.cp > 1:
         return []
-    by_rank = _microbatches_by_rank(cell, batch)
+    by_rank = microbatches_by_rank(cell, batch)
     documents = torch.arange(batch.num_tokens).split([len(document.ids) for document in batch.documents])
     means = [
         OtherMean(
@@ -112,7 +129,7 @@ def other_means(cell: Computation, batch: Batch) -> list[OtherMean]:
 
 
 def last_microbatches(cell: Computation, batch: Batch) -> list[OtherMean]:
-    by_rank = _microbatches_by_rank(cell, batch)
+    by_rank = microbatches_by_rank(cell, batch)
     if cell.objective.is_another_loss or cell.layout.cp > 1 or len(by_rank[0]) < 2:
         return []
     weights = loss_weights(cell, batch)

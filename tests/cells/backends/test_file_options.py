@@ -96,7 +96,7 @@ def test_flags_become_fields_or_are_set_aside(plan):
 
 
 def test_a_loss_that_the_truth_lacks_is_unjudged(plan):
-    assert "mtp_num_layers" in plan("--mtp-num-layers 1").unjudged["loss"]
+    assert "mtp_detach_heads" in plan("--mtp-num-layers 1 --mtp-detach-heads").unjudged["loss"]
 
 
 def test_sizes_must_agree_with_real_weights(plan):

@@ -95,6 +95,7 @@ def run(run_planted, backend_folder):
         "megatron_stock",
         "hf",
         "unbalanced",
+        "z_loss",
         "asks_for_balance",
         "piped_unbalanced",
     ],
@@ -123,7 +124,6 @@ def test_what_is_not_declared_fails(run, backend, where, cause):
 def test_what_the_truth_cannot_follow_is_unjudged_by_name(run):
     assert run.statuses(backend="adagrad") == {"grads": "pass", "step": "unjudged"}
     assert "optimizer Adagrad" in run.row("step", backend="adagrad")["reason"]
-    assert "moe_z_loss_coeff" in run.row("grads", backend="z_loss")["reason"]
     assert "moe_z_loss_coeff" in run.row("grads", backend="piped_z_loss")["reason"]
     assert "bf16_master_weights_and_grads" in run.row("step", backend="half_masters")["reason"]
 

@@ -1,4 +1,4 @@
-"""Reads the objective and the recipe that Megatron's options declare."""
+"""Reads the recipe that Megatron's options declare."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -6,9 +6,10 @@ from typing import Any, Literal
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
+from runners.backends.megatron.settings.losses import router_bias_rate, scheduled_objective
+from runners.backends.megatron.settings.muon import declared_matrices
 from runners.backends.rules.file_options import read_options
 from runners.base.records import Record
-from runners.base.schema import as_list
 from runners.cell import Cell
 from runners.errors import UsageError
 from runners.recipe import STEPS_AFTER_RELOAD, CannotFollow, Objective, Recipe
@@ -69,12 +70,6 @@ class _Optimizer(Record):
     clip_grad: NonNegativeFloat | None = None
 
 
-class _Loss(Record):
-    calculate_per_token_loss: bool = True
-    moe_router_load_balancing_type: str | list[str] = "aux_loss"
-    moe_aux_loss_coeff: NonNegativeFloat | list[NonNegativeFloat] = 0.0
-
-
 def optimizer_settings(recipe: Recipe) -> dict[str, Any]:
     """The recipe under the names of Megatron's `OptimizerConfig`."""
     return {
@@ -111,7 +106,7 @@ def declared_recipe(cell: Cell) -> Recipe:
     options = cell.backend.options
     declared = read_options(_Optimizer, optimizer_settings(cell.recipe) | options)
     schedule = read_schedule(options)
-    if declared.optimizer not in ("adam", "sgd"):
+    if declared.optimizer not in ("adam", "sgd", "muon"):
         raise CannotFollow(f"Megatron's optimizer {declared.optimizer}")
     _refuse_if_set(_OTHER_UPDATES, options)
     adam = "adamw" if declared.decoupled_weight_decay else "adam"
@@ -123,6 +118,8 @@ def declared_recipe(cell: Cell) -> Recipe:
         betas=(declared.adam_beta1, declared.adam_beta2),
         eps=declared.adam_eps,
         momentum=declared.sgd_momentum if declared.optimizer == "sgd" else 0.0,
+        matrices=declared_matrices(cell) if declared.optimizer == "muon" else None,
+        router_bias_rate=router_bias_rate(cell),
         clip=declared.clip_grad,
         decays_stacked_biases=False,
         rates=tuple(schedule.rate(step, declared.lr, declared.min_lr or 0.0) for step in steps),
@@ -130,24 +127,13 @@ def declared_recipe(cell: Cell) -> Recipe:
 
 
 def declared_objective(cell: Cell) -> Objective:
-    options = cell.backend.options
-    asked_coefficient = cell.model.traits.balancing_coefficient
-    declared = read_options(_Loss, options)
-    objective = Objective(loss_mean="tokens" if declared.calculate_per_token_loss else "microbatches")
-    _refuse_if_set("mtp_num_layers", options)
-    if not cell.model.traits.moe_layers:
-        return objective
-    _refuse_if_set(_OTHER_LOSSES, options)
-    kinds = as_list(declared.moe_router_load_balancing_type)
-    coefficients = declared.moe_aux_loss_coeff
-    coefficients = coefficients if isinstance(coefficients, list) else [coefficients] * len(kinds)
-    by_kind = dict(zip(kinds, coefficients, strict=False))
-    for kind, coefficient in by_kind.items():
-        if kind in ("seq_aux_loss", "global_aux_loss") and (coefficient or asked_coefficient):
-            raise CannotFollow(f"Megatron's {kind}")
-    # A loss that the model asks for counts even if the options turn it off, so that dropping it fails.
-    if coefficient := by_kind.get("aux_loss") or asked_coefficient:
-        return objective.but(balancing_loss="per_layer", balancing_coefficient=coefficient)
+    """That of Megatron's layers under another engine's schedule, which has no more than `aux_loss`."""
+    objective = scheduled_objective(cell)
+    _refuse_if_set("mtp_num_layers", cell.backend.options)
+    if cell.model.traits.moe_layers:
+        _refuse_if_set(_OTHER_LOSSES, cell.backend.options)
+    if objective.routers.row_balancing or objective.routers.global_balancing:
+        raise CannotFollow("Megatron's seq_aux_loss or global_aux_loss under another engine's schedule")
     return objective
 
 

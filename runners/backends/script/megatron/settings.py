@@ -55,6 +55,8 @@ def differing_fields(traits: Traits, config: Any, arguments: Mapping[str, Any]) 
 def require_seen(config: Any) -> None:
     if name := next((name for name in _UNSEEN if getattr(config, name, None)), None):
         raise CannotFollow(f"Megatron's {name}")
+    if config.num_moe_experts and config.moe_router_enable_expert_bias and config.moe_router_bias_update_rate:
+        raise CannotFollow("the update of a router's bias in a script; the backend megatron tests it")
     if config.context_parallel_size > 1:
         raise CannotFollow("Megatron's context parallelism in a script; the backend megatron_te tests it")
 
@@ -66,6 +68,8 @@ def balancing_coefficient(cell: Cell, config: Any) -> float:
         return 0.0
     if kind != "aux_loss":
         raise CannotFollow(f"Megatron's moe_router_load_balancing_type={kind}")
+    if config.moe_router_score_function != "softmax" or config.moe_router_group_topk:
+        raise CannotFollow("the balancing loss of a router with sigmoids or groups in a script")
     if not cell.backend.balancing_loss:
         raise CannotFollow("Megatron's balancing loss until the backend file has `balancing_loss: per_layer`")
     return float(coefficient)

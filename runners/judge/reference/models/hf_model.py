@@ -16,11 +16,11 @@ from runners.judge.floors.kinks import AtKinks
 from runners.judge.reference.extra_taps import extra_taps
 from runners.judge.reference.losses.microbatch_loss import (
     TokenFactors,
-    balancing_factors,
     cross_entropies,
     zero_in_reference,
 )
 from runners.judge.reference.losses.recorded_gradient import RecordedGradient
+from runners.judge.reference.losses.router_losses import RouterTerms, report_best_scores, routing_names
 from runners.judge.reference.losses.user_objective import Scores
 from runners.judge.reference.model import Routing
 from runners.judge.reference.models.fp64 import StayInFloat64
@@ -68,6 +68,7 @@ class HfModel:
         self._routers = {name: FollowRouting(modules[name], traits.num_experts) for name in traits.routers}
         self.parts: Parts = Parts(self.model, traits, device, truth.parts if truth else None)
         self._router_logits: dict[str, Tensor] = {}  # of the last pass, still in autograd's graph
+        self._routing: Routing = {}  # that the current passes follow
         for name in traits.routers:
             self._taps.on_output(modules[name], Kind.ROUTING, self._watch_router(name))
         self._hidden_states = torch.empty(0)  # the last ones, likewise
@@ -96,7 +97,10 @@ class HfModel:
         return self.weights.weight(name)
 
     def set_weights(self, masters: Mapping[str, Tensor]) -> None:
-        self.weights.set(masters)
+        buffers = self._source.buffers
+        self.weights.set({name: master for name, master in masters.items() if name not in buffers})
+        for name in masters.keys() & buffers.keys():
+            self.model.get_buffer(name).copy_(masters[name])
 
     def tapped_modules(self) -> list[nn.Module]:
         return [self.model.get_submodule(name) for name in self.spec.model.traits.tapped_modules]
@@ -108,6 +112,9 @@ class HfModel:
                 if scores is not None:
                     # Some routers rule experts out with minus infinity, which has no error to measure.
                     sink.by_token(kind, name, scores.clamp(min=-1e4).view(*tokens.shape, -1), tokens)
+            if self.spec.objective.routers.counts_best_scores:
+                count = self.spec.model.traits.experts_per_token
+                report_best_scores(sink, name, self._router_logits[name], tokens, self._routing, count)
 
         return emit
 
@@ -127,6 +134,7 @@ class HfModel:
         with_loss: bool = False,
     ) -> Iterator[tuple[Microbatch, Any]]:
         """Each microbatch with the model's output; or each part of one, if its logits are too many."""
+        self._routing = routing
         for microbatch, parts in self._microbatches(batch):
             attention = self.parts.attention(microbatch.tokens.shape[1])
             for name, router in self._routers.items():
@@ -157,7 +165,9 @@ class HfModel:
             max_rows = footprint.FOOTPRINT.streamed_rows  # a sum in fp32 adds no rounding to speak of
         # The model's own loss needs all logits, and a balancing loss goes back together with the other one.
         goes_past = self.recorded and self.recorded.goes_past_logits
-        is_whole = torch.is_grad_enabled() and (objective.is_models_own or objective.balances or goes_past)
+        is_whole = torch.is_grad_enabled() and (
+            objective.is_models_own or objective.has_router_loss or goes_past
+        )
         return [
             (microbatch, (microbatch.tokens[0],) if is_whole else self.parts.positions(microbatch))
             for microbatch in batch.alone(max_rows, _MAX_TOKENS)
@@ -211,9 +221,9 @@ class HfModel:
     ) -> float:
         spec, loss_scale = self.spec, 1.0 if self.exact else self.spec.dtype.loss_scale
         wide = torch.float64 if self.exact else torch.float32
-        if self._routers and not routing:
+        if not routing.keys() >= set(routing_names(spec)):
             # A router that follows lists its choices in another order, which would move each kink's place.
-            routing = self._own_routing(batch)
+            routing = self._completed_routing(batch, routing)
         if self.recorded:
             factors = TokenFactors(self.recorded.weights)
         elif spec.objective.is_another_loss:
@@ -222,7 +232,7 @@ class HfModel:
         else:
             factors = TokenFactors.of_mean(spec, batch, weights)
         is_own, total, self.loss_gain = factors.value is not None, factors.value or 0.0, factors.gain
-        balancing = balancing_factors(spec, batch, routing, self.recorded)
+        of_routers = RouterTerms(spec, batch, routing, self.recorded)
         self.gradients = {}
         self.weights.start_gradients(wide, loss_scale, self._summed_wide(batch))
         for microbatch, output in self._passes(batch, sink, routing, kinks, spec.objective.is_models_own):
@@ -235,12 +245,9 @@ class HfModel:
                 loss = divided_loss(
                     spec.model.traits.behaviour.loss_call, output, microbatch, batch.num_labels
                 )
-            imbalance = sum(
-                (self._router_logits[name].to(wide).softmax(-1) * shares[tokens].to(self.device)).sum()
-                for name, shares in balancing.items()
-            )
-            ((loss + imbalance) * loss_scale).backward()
-            # Megatron only adds the balancing loss's gradient, and leaves it out of the loss that it reports.
+            imbalance = of_routers.loss(self._router_logits, tokens, wide)
+            ((loss + imbalance + self._further_loss(microbatch, output, sink)) * loss_scale).backward()
+            # Megatron only adds the gradients of these, and leaves them out of the loss that it reports.
             reported = imbalance if spec.objective.balancing_loss == "pooled" else 0
             # With the user's objective, `loss` only stands in for its gradient.
             total += float(torch.as_tensor(reported).detach()) if is_own else (loss + reported).item()
@@ -253,6 +260,10 @@ class HfModel:
         norm = torch.stack([grad.to(self.device).norm() for grad in self.gradients.values()]).norm().item()
         sink.grad_norm(norm)
         return norm
+
+    def _further_loss(self, microbatch: Microbatch, output: Any, sink: Sink) -> Tensor | int:
+        """That of another head, which the reported loss leaves out."""
+        return 0
 
     def token_losses(self, batch: Batch, routing: Routing) -> Tensor:
         return self._scores(batch, routing).losses
@@ -275,7 +286,8 @@ class HfModel:
         self.weights.set(now)
         return losses
 
-    def _own_routing(self, batch: Batch) -> Routing:
-        self.forward(batch, sink := Sink({Kind.ROUTING}), {})
+    def _completed_routing(self, batch: Batch, given: Routing) -> Routing:
+        self.forward(batch, sink := Sink({Kind.ROUTING}), given)
         recording, shape = Recording.of(sink), (batch.num_tokens, self.spec.model.traits.num_experts)
-        return {name: assemble(recording.pieces(Kind.ROUTING, name), shape).values for name in self._routers}
+        names = routing_names(self.spec)
+        return {name: assemble(recording.pieces(Kind.ROUTING, name), shape).values for name in names}

@@ -7,6 +7,7 @@ from runners.jobs.reference import ReferenceSpec
 from runners.judge.reference.model import Truth
 from runners.judge.reference.models.hf_model import HfModel
 from runners.judge.reference.models.own_model import OwnModel
+from runners.judge.reference.models.predicting_model import PredictingModel
 from runners.judge.reference.models.score_model import ScoreModel
 from runners.models.checkpoint.source import Source
 
@@ -26,5 +27,12 @@ class _TruthOfClass:
 
 
 def truth_of(spec: ReferenceSpec, source: Source, device: Device) -> Truth:
-    kind = OwnModel if spec.model.is_own else ScoreModel if spec.model.traits.scores else HfModel
-    return _TruthOfClass(kind, spec, source, torch.device(device))
+    return _TruthOfClass(_class_of(spec), spec, source, torch.device(device))
+
+
+def _class_of(spec: ReferenceSpec) -> type[HfModel]:
+    if spec.model.is_own:
+        return OwnModel
+    if spec.model.traits.prediction_layers:
+        return PredictingModel
+    return ScoreModel if spec.model.traits.scores else HfModel

@@ -1,0 +1,2 @@
+extends: megatron_mtp2
+patches: {before_build: [planted_training.count_labels_before_shift]}
