@@ -176,6 +176,15 @@ known_faults:
     checks: [grads, step, reload]
     max_error: 3
     workaround: {after_build: [runners.backends.megatron.model.router_workarounds.weigh_z_loss]}
+  - name: rounded_loads
+    reason: Megatron's Float16Module casts a router's counts of tokens, so its bias is updated from rounded loads
+    versions: {megatron-core: "==0.16.1"}
+    dtypes: [bf16, fp16]
+    traits: [router_bias]
+    strict: false # small counts are exact, and so may the rate be, which is rounded with them
+    checks: [step]
+    max_error: .inf # a bias that differs has no ratio
+    workaround: {after_build: [runners.backends.megatron.model.router_workarounds.count_loads_in_fp32]}
   - name: head_padding
     reason: Megatron gives its prediction head no padding mask, so the head's routers count the padding
     versions: {megatron-core: "==0.16.1"}

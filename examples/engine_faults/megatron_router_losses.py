@@ -1,4 +1,7 @@
-"""The gradients of a router's further losses depend on how the same tokens are shared out."""
+"""The gradients of a router's further losses depend on how the same tokens are shared out.
+
+And the counts that its bias is updated from are rounded to the model's dtype.
+"""
 
 from ranks import run_ranks  # isort: skip
 
@@ -7,6 +10,7 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
 from megatron.core.transformer.moe.router import TopKRouter
 
 from runners.backends.megatron.cpu import redirect_cuda_to_cpu
@@ -79,6 +83,15 @@ def bias_under_padding():
     return "runs"
 
 
+def load_in_bf16():
+    """300 microbatches each send one token to the first expert."""
+    router = build(moe_router_score_function="sigmoid", moe_router_enable_expert_bias=True, bf16=True)
+    Float16Module(router.config, router)
+    for _ in range(300):
+        router.routing(torch.tensor([[[9.0, 0.0, 0.0, 0.0]]]))
+    return int(router.local_tokens_per_expert[0])
+
+
 def two_ranks_over_one(function, *arguments):
     return run_ranks(function, 2, *arguments) / run_ranks(function, 1, *arguments)
 
@@ -91,4 +104,5 @@ per_token, padded = (
     two_ranks_over_one(z_loss_of_last_token, *way) for way in [(True, None), (False, PADDING)]
 )
 print(f"z-loss at tp2: right: 1.000  per-token loss: {per_token:.3f}  padded: {padded:.3f}")
+print(f"an expert's load: right: 300  bf16: {run_ranks(load_in_bf16, 1)}")
 print(f"a bias under a padding mask: {run_ranks(bias_under_padding, 1)}")

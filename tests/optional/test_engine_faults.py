@@ -31,7 +31,7 @@ SHOWN = {
     "megatron_latent_tp": r"rotary key: 0\.[1-9]\d*  latent: 0.000",
     "megatron_recompute_norm": "layernorm: NameError.*  attention: runs",
     "megatron_recompute_bias": "mlp: False  attention: True",
-    "megatron_router_losses": r"0.500.*1.778\n.*0.500.*1.500\n.*0.500.*1.500\n.*raises",
+    "megatron_router_losses": r"0.500.*1.778\n.*0.500.*1.500\n.*0.500.*1.500\n.*bf16: 256\n.*raises",
     "megatron_sinks_norm": "tp1: 2.000  tp2: 1.414",
     "megatron_stale_gate": r"overlap: (?!0\.00)\S+  default: 0.000",
     "megatron_tied_save": r"tied: [1-9]\S*  untied: 0.000",

@@ -27,7 +27,11 @@ def sweep(run_matrix):
 def test_the_sweep_meets_only_the_known_faults(sweep):
     assert sweep.code == 0, sweep.stdout
     found = {(row["backend"], row["layout"]) for row in sweep.select(status="xfail")}
-    known = {("megatron_seq_aux", "tp2_sp"), ("megatron_global_aux", "dp2_ep2")}
+    known = {
+        ("megatron_seq_aux", "tp2_sp"),
+        ("megatron_global_aux", "dp2_ep2"),
+        ("megatron_router_bias", "dp2_ep2"),
+    }
     assert found == known | ({("megatron_muon", "tp2")} if HAS_MUON else set())
 
 

@@ -1,6 +1,7 @@
-"""Patches that each undo one known fault in the routers' losses, by a factor on what Megatron computes.
+"""Patches that each undo one known fault in how the routers count tokens, for a loss or for their bias.
 
-They wrap the private methods of megatron-core 0.16.1's `TopKRouter` that apply those losses.
+Those for a loss put a factor on what Megatron computes. They wrap the private methods of megatron-core
+0.16.1's `TopKRouter`.
 """
 
 import copy
@@ -34,6 +35,13 @@ def weigh_z_loss(model: nn.Module) -> None:
     """Give each token the same weight in the z-loss, on whichever tp rank it lies."""
     for router in _routers(model):
         router.apply_z_loss = partial(_by_token, router, router.apply_z_loss)
+
+
+def count_loads_in_fp32(model: nn.Module) -> None:
+    """Undo `Float16Module`'s cast of the counts that a router's bias is updated from."""
+    for router in _routers(model):
+        if router.local_tokens_per_expert is not None:
+            router.local_tokens_per_expert = router.local_tokens_per_expert.float()
 
 
 def mask_padding_in_head(model: Any) -> None:
