@@ -1,4 +1,4 @@
-description: megatron with a balancing loss over all ranks and one for each microbatch, large enough to show in bf16
+description: megatron with a balancing loss over all ranks and one for each microbatch, with large coefficients
 extends: megatron
 options:
   moe_router_load_balancing_type: [global_aux_loss, aux_loss]

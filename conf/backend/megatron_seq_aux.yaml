@@ -1,4 +1,4 @@
-description: megatron with a balancing loss for each row and a z-loss, both large enough to show in bf16
+description: megatron with a balancing loss for each row and a z-loss, both with large coefficients
 extends: megatron
 options:
   moe_router_load_balancing_type: seq_aux_loss

@@ -104,6 +104,11 @@ class HeadLosses:
         if not self._blocks:
             yield {}
             return
+        if torch.is_grad_enabled() and not self._is_per_token and (microbatch.tokens < 0).all():
+            raise UsageError(
+                "A microbatch has no rows, and the prediction head would divide by its labels. "
+                "Choose a batch_size= that dp times microbatches= divides."
+            )
         depths, cross_entropy = iter(range(1, len(self._blocks) + 1)), self._chunk.compute_language_model_loss
 
         def compute(labels: Tensor, logits: Tensor) -> Tensor:
