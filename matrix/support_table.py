@@ -13,6 +13,7 @@ LAYOUTS = (
     *("single", "tp2", "tp8", "tp2_sp", "pp2", "pp3", "pp2_vp2", "tp2_pp2", "dp2"),
     *("dp2_zero1", "dp2_zero2", "dp2_zero3", "pp2_dp2_zero1", "dp2_ep2", "cp2"),
 )
+_TRAINING = ("mtp_", "moe_", "muon_")  # a backend with such options only trains in another way
 
 
 def support_table() -> str:
@@ -20,6 +21,7 @@ def support_table() -> str:
     models = [name for name in catalog.names("model") if is_shipped_miniature(name, catalog)]
     backends = [load_backend(catalog, name) for name in catalog.names("backend")]
     # Only a run shows what a script or a server can do. The others run what their engine does.
+    backends = [one for one in backends if not any(name.startswith(_TRAINING) for name in one.options)]
     engines = [one.name for one in backends if not (one.script or one.serve or one.vary or one.sampler)]
     cells = _runnable("bf16", models, engines)
     labels = {cell.backend.name: cell.backend.name for cell in cells}

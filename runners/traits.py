@@ -104,6 +104,7 @@ class Traits(Record):
     config: ConfigFields
     groups_per_token: int = 0  # the groups that a token's experts may lie in; 0 if experts have no groups
     recurrent_layers: tuple[int, ...] = ()  # those with a state or a convolution along the tokens
+    prediction_layers: tuple[int, ...] = ()  # blocks like the last and after it, which predict further tokens
     scores: bool = False  # its head gives rewards or classes, and `vocab_size` is their number
     rotary_size: int = 0  # how much of a head RoPE turns
     vision: Vision | None = None  # the other traits are then those of the text model inside
@@ -154,4 +155,5 @@ class Traits(Record):
         """The routers whose choice of experts the reference follows."""
         if not (self.anatomy.router and self.num_experts and self.behaviour.shows_routing):
             return []
-        return [self.anatomy.inside(layer, self.anatomy.router) for layer in self.moe_layers]
+        in_head = self.prediction_layers if self.num_layers - 1 in self.moe_layers else ()
+        return [self.anatomy.inside(layer, self.anatomy.router) for layer in (*self.moe_layers, *in_head)]

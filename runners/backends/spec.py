@@ -91,6 +91,10 @@ class BackendSpec:
         """
         return hugging_face_objective(cell, {})
 
+    def more_packages(self, cell: Cell) -> tuple[str, ...]:
+        """What the cell's options need besides the file's `packages`. Without one, the cell is a `skip`."""
+        return ()
+
     def needs_to_save(self, layout: Layout) -> list[Need]:
         """The releases needed to save this layout. They apply only to the checks that reload a checkpoint."""
         return []

@@ -42,6 +42,8 @@ def counting_work(cell: Cell, sink: Sink, path: Path) -> Iterator[None]:
     in_blocks, like_head = Counter[str](), Counter[str]()
 
     def count(left: Tensor, right: Tensor) -> None:
+        if not sink.counts_products:
+            return
         sizes = *left.shape, right.shape[1]
         counts = like_head if vocabulary.intersection(sizes) else in_blocks
         counts[str(left.dtype).removeprefix("torch.")] += math.prod(sizes)

@@ -25,6 +25,7 @@ class Sink:
         """Of the kinds that are only `outlined`, it keeps where each piece lies, and not its values."""
         self._kinds, self._outlined = kinds, outlined
         self.num_positions = 0  # that have logits, with padding
+        self.counts_products = True  # off for an optimizer's, which do not show the model's dtype
         self.pieces: list[tuple[Kind, Piece]] = []
 
     def wants(self, kind: Kind) -> bool:

@@ -36,6 +36,13 @@ FAULT_TRAITS = {
     "autocast": lambda cell: cell.autocasts,
     "clips": lambda cell: cell.recipe.clips,
     "adam": lambda cell: cell.recipe.optimizer != "sgd",
+    "muon": lambda cell: bool(cell.recipe.matrices),
+    "row_balancing": lambda cell: bool(cell.objective.routers.row_balancing),
+    "global_balancing": lambda cell: bool(cell.objective.routers.global_balancing),
+    "router_z_loss": lambda cell: bool(cell.objective.routers.z_loss),
+    "router_bias": lambda cell: bool(cell.recipe.router_bias_rate),
+    "counts_tokens": lambda cell: cell.objective.has_router_loss or bool(cell.recipe.router_bias_rate),
+    "prediction": lambda cell: bool(cell.objective.prediction_depth),
 }
 
 

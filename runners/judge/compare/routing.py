@@ -16,6 +16,7 @@ from runners.judge.findings import Finding, broken
 from runners.judge.floors.distances import LEAST_ROUTER_FLOOR
 from runners.judge.reference.model import Routing
 from runners.judge.reference.tensors import Reference, floor_key
+from runners.models.training.router_weights import best_scores_name
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
 
@@ -25,7 +26,10 @@ def read_routing(cell: Cell, recording: Recording, num_tokens: int) -> tuple[Rou
     if not recording.names(Kind.ROUTING):
         return {}, []
     traits, routing = cell.model.traits, {}
-    for name in traits.routers:
+    counted = (
+        name for name in map(best_scores_name, traits.routers) if name in recording.names(Kind.ROUTING)
+    )
+    for name in (*traits.routers, *counted):
         try:
             assembly = whole(recording.pieces(Kind.ROUTING, name), (num_tokens, traits.num_experts))
         except Malformed as problem:

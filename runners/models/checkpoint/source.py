@@ -15,6 +15,7 @@ from torch import Tensor
 
 from runners.cell import Computation
 from runners.errors import UsageError, first_few
+from runners.models.checkpoint.drawn_head import drawn_head
 from runners.models.checkpoint.files import weight_files
 from runners.models.hf.adapters import adapter_weights
 from runners.notes import Note, not_tested
@@ -189,7 +190,8 @@ def open_source(
 ) -> Source:
     """A reader of `folder` in the cell's dtype. `adapter` replaces the adapter's initial values."""
     dtype = getattr(torch, cell.dtype.torch_name)
-    return Source(folder, cell.model.traits.parameters, dtype, adapter or adapter_weights(cell), without)
+    adapter = adapter or adapter_weights(cell) | drawn_head(cell, folder)
+    return Source(folder, cell.model.traits.parameters, dtype, adapter, without)
 
 
 def unused_tensor_notes(name: str, source: Source) -> Iterator[Note]:

@@ -138,7 +138,9 @@ def transformer_config(setup: Setup, layout: Layout, options: Options) -> Transf
         settings["moe_token_dispatcher_type"] = "allgather" if layout.tp > 1 else "alltoall"
     num_stages = layout.pp * layout.vp
     if setup.traits.num_layers % num_stages:
-        settings["pipeline_model_parallel_layout"] = _uneven_stages(setup.traits.num_layers, num_stages)
+        stages = _uneven_stages(setup.traits.num_layers, num_stages)
+        stages[-1][-1:] = [*("mtp" for _ in setup.traits.prediction_layers), "loss"]
+        settings["pipeline_model_parallel_layout"] = stages
     if setup.traits.recurrent_layers and not internals.has_delta_net_kernels(setup.device):
         settings["deterministic_mode"] = True  # which selects the delta net's own path in torch
         if hasattr(TransformerConfig, "gdn_kernel_backend"):  # in later releases, this does
