@@ -49,7 +49,7 @@ def counting_work(cell: Cell, sink: Sink, path: Path) -> Iterator[None]:
     fp8, measures_layers = Fp8Watch(), cell.dtype.fp8_products and cell.layout.tp == 1
 
     def count(dtype: str, sizes: Sequence[int]) -> None:
-        if not fp8.is_measuring:
+        if sink.counts_products and not fp8.is_measuring:
             fp8.saw_fp8 |= dtype == FP8
             counts = like_head if vocabulary.intersection(sizes) else in_blocks
             counts[dtype] += math.prod(sizes)
