@@ -127,10 +127,6 @@ class BackendSpec:
         """What this machine lacks for the backend, besides its `packages`. Its cells are then a `skip`."""
         return None
 
-    def packages(self, cell: Cell) -> tuple[str, ...]:
-        """The requirements without which this cell is a `skip`."""
-        return cell.backend.packages
-
     def obstacle_to_saving(self, cell: Cell) -> str | None:
         """Why the cell has no checkpoint to reload."""
         return None

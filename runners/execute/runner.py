@@ -166,7 +166,7 @@ class Runner:
             return f"{reason}; device=cpu runs it on the CPU"
         if spec.needs_gpu and self.device == "cpu":
             return f"{backend.name} needs a GPU"
-        for package in spec.packages(cell):
+        for package in backend.packages:
             needed = Requirement(package)
             if needed.name not in versions or not needed.specifier.contains(versions[needed.name], True):
                 return f"{package} is not installed"

@@ -63,9 +63,9 @@ class HfSpec(BackendSpec):
         if cell.model.adapter or cell.autocasts:
             yield Unjudged("on hf, matrix runs fp8 without an adapter or autocast")
 
-    def packages(self, cell: Cell) -> tuple[str, ...]:
+    def more_packages(self, cell: Cell) -> tuple[str, ...]:
         converts = cell.dtype.fp8_products and not cell.backend.build
-        return (*cell.backend.packages, "torchao") if converts else cell.backend.packages
+        return ("torchao",) if converts else ()
 
     def dequantizes(self, cell: Cell) -> bool:
         return super().dequantizes(cell) or loader_dequantizes(cell)
