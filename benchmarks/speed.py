@@ -1,10 +1,11 @@
 """A sweep against one cold torchrun for each cell."""
 
 import functools
+import itertools
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks.timing import Figure, Sweep, time_python, time_sweep
+from benchmarks.timing import Figure, Sweep, time_edits, time_python, time_sweep
 from runners.layout import parse_layout
 
 FIVE_CHECKS = "checks=[weights,layers,logits,loss,grads]"
@@ -33,13 +34,22 @@ def wide_sweep(scratch: Path) -> Iterator[Figure]:
 def after_an_edit(scratch: Path) -> Iterator[Figure]:
     (folder := scratch / "edited" / "backend").mkdir(parents=True)
     (folder / "ours.yaml").write_text("extends: megatron\npatches: {after_build: [our_patch.apply]}")
-    times = []
-    for edit in range(4):  # the first run fills the cache
-        (folder.parent / "our_patch.py").write_text(f"def apply(model):\n    print('{'edit ' * edit}')\n")
-        times.append(time_sweep(scratch, "--config-dir", folder.parent, "backend=ours", cache="warm").seconds)
-    seconds, baseline = min(times[1:]), cold_start("megatron", 1)
-    text = f"a cell in {seconds:.1f} s, torchrun {baseline:.1f} s: {seconds / baseline:.2f} times"
-    yield Figure(f"{text} (1.5)", seconds <= 1.5 * baseline)
+    arguments, edits = ("--config-dir", folder.parent, "backend=ours"), itertools.count()
+
+    def edit() -> None:
+        (folder.parent / "our_patch.py").write_text(f"def apply(model):\n    print({next(edits)})\n")
+
+    def afresh() -> float:
+        edit()
+        return time_sweep(scratch, *arguments, cache="warm").seconds
+
+    afresh()  # fills the cache
+    baseline = min(afresh() for _ in range(3))
+    seconds = min(time_edits(scratch, arguments, edit, cache="warm", count=3))
+    text = (
+        f"a cell in {seconds:.1f} s with watch=true, {baseline:.1f} s afresh: {seconds / baseline:.2f} times"
+    )
+    yield Figure(f"{text} (0.25)", seconds <= baseline / 4)
 
 
 def _against_torchrun(sweep: Sweep, target: int) -> Figure:

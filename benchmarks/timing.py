@@ -1,6 +1,7 @@
 """Runs a command as a user does, and watches its time and memory."""
 
 import csv
+import itertools
 import os
 import subprocess
 import sys
@@ -64,3 +65,35 @@ def time_sweep(scratch: Path, *arguments: object, watch: Watch | None = None, ca
     out = Path(tempfile.mkdtemp(dir=scratch))
     command = "-m", "matrix", *arguments, f"out={out}"
     return Sweep(time_python(command, watch, XDG_CACHE_HOME=scratch / (cache or out / "cache")), out)
+
+
+def time_edits(
+    scratch: Path, arguments: Sequence[object], edit: Callable[[], None], cache: str, count: int
+) -> list[float]:
+    """Under `watch=true`, the seconds from each edit to its reports."""
+    command = [
+        sys.executable,
+        "-m",
+        "matrix",
+        *map(str, arguments),
+        f"out={scratch / 'watched'}",
+        "watch=true",
+    ]
+    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(scratch / cache)}
+    times = []
+    with subprocess.Popen(
+        command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as run:
+        assert run.stdout
+        for number in range(count + 1):
+            start = time.perf_counter()
+            shown = list(itertools.takewhile(lambda line: not line.startswith("Watching"), run.stdout))
+            times.append(time.perf_counter() - start)
+            if not any(line.startswith("PASS") for line in shown):
+                run.terminate()
+                sys.exit("".join(shown))
+            time.sleep(1)
+            if number < count:
+                edit()
+        run.terminate()
+    return times[1:]

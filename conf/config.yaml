@@ -39,6 +39,7 @@ tolerances: {}
 
 dry_run: false
 resume: false
+watch: false
 fail_fast: false
 require_all: false
 baseline: null

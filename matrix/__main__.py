@@ -7,6 +7,9 @@ if __name__ == "__main__":
     from matrix.running.withdrawal import withdraw_typed_out
 
     withdraw_typed_out(sys.argv[1:])  # before the slow imports, during which it may be killed
-    from matrix.cli import main
+    from matrix import cli, watching
+    from matrix.running.interrupts import exit_code_of
 
-    sys.exit(main(sys.argv[1:]))
+    if watching.is_asked_for(sys.argv[1:]):
+        sys.exit(exit_code_of(lambda: watching.keep_running(sys.argv[1:])))
+    sys.exit(cli.main(sys.argv[1:]))

@@ -135,6 +135,8 @@ def _require_something_to_run(settings: Settings, catalog: Catalog) -> None:
             f"Choose a sweep with +sweep=NAME, or a cell with model=NAME. --help says more.\n\n"
             f"{listing(catalog, 'sweep')}"
         )
+    if settings.watch:
+        raise UsageError("Only `python -m matrix` takes watch=true, typed as that.")
     if settings.resume and not settings.out:
         raise UsageError("resume=true needs the folder of the earlier run, as out=FOLDER.")
 

@@ -27,6 +27,7 @@ from runners.jobs.specs import RankJob, ScriptJob
 from runners.launch.environment import hide_packages, job_environment
 from runners.privacy.published.specs import whole_spec
 from runners.provenance import watch
+from runners.provenance.reads import until_crash
 
 # The module whose `run` takes each kind of spec.
 _MODULES: dict[type[specs.BaseJob], str] = {
@@ -84,6 +85,8 @@ def main(spec: Path) -> int:
         else:
             traceback.print_exc()
         crash.write(crash_file(spec, rank))
+        reads = watch.seen().outside(job.folder, spec.parent)
+        reads.but(is_partial=True).write(until_crash(done_file(spec, rank)))
         return 1
     return 0
 

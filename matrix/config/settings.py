@@ -95,6 +95,7 @@ class Settings(Record):
     tolerances: dict[Check, Tolerance]
     dry_run: bool
     resume: bool
+    watch: bool
     fail_fast: bool
     require_all: bool
     baseline: Path | None

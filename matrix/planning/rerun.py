@@ -14,7 +14,7 @@ from runners.privacy.secrets.declared import as_setting
 
 _WRITTEN_APART = {"axis", "sweep", "checks", "limits", "tolerances"}
 _CHOOSE_CELLS = {"shards", "shard", "min_ranks", "max_ranks", "dry_run", "resume", "fail_fast"}
-_CHANGE_NO_VERDICT = {"out", "jobs", "require_all", "baseline", "dump", "cache_gib"}
+_CHANGE_NO_VERDICT = {"out", "watch", "jobs", "require_all", "baseline", "dump", "cache_gib"}
 _NOT_REPEATED = _WRITTEN_APART | _CHOOSE_CELLS | _CHANGE_NO_VERDICT
 
 

@@ -14,6 +14,7 @@ from typing import Any, TextIO
 
 from runners.errors import UsageError
 
+INTERRUPTED = 130  # the exit code
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -108,6 +109,11 @@ def exit_code_of(command: Callable[[], int]) -> int:
     sys.stdout = _forgiving(sys.stdout)
     sys.stderr = _forgiving(sys.stderr)
     atexit.register(gc.freeze)  # else Python scans every result on its way out, for seconds in a large sweep
+    return shown_failure(command)
+
+
+def shown_failure(command: Callable[[], int]) -> int:
+    """The command's exit code. What it raises is printed."""
     try:
         return command()
     except UsageError as error:
@@ -115,7 +121,7 @@ def exit_code_of(command: Callable[[], int]) -> int:
         return 2
     except KeyboardInterrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return INTERRUPTED
     except OSError as error:
         place = f" at {error.filename}" if error.filename else ""
         if error.errno in (errno.ENOSPC, errno.EDQUOT):

@@ -23,7 +23,7 @@ _VARIABLE = re.compile(r"\$\{oc\.env:(\w+)\}")
 
 def withdraw_typed_out(arguments: Sequence[str]) -> None:
     """Withdraws the verdict in the `out` of a command line that nothing has checked yet."""
-    out = _typed_out(arguments)
+    out = typed_out(arguments)
     if not out or any(map(_ONLY_PRINTS.fullmatch, arguments)):
         return
     # The command itself reports a folder that is busy or cannot be written.
@@ -35,7 +35,7 @@ def withdraw_typed_out(arguments: Sequence[str]) -> None:
 
 def withdraw_merged_out(arguments: Sequence[str]) -> None:
     """The same for a merge. A run's own results stay valid, so only a merge's are withdrawn."""
-    out = _typed_out(arguments)
+    out = typed_out(arguments)
     if not out or "-h" in arguments or "--help" in arguments:
         return
     pairs = zip(["", *arguments], arguments, strict=False)
@@ -76,7 +76,7 @@ def withdraw_reports(out: Path) -> None:
             report.unlink()
 
 
-def _typed_out(arguments: Sequence[str]) -> Path | None:
+def typed_out(arguments: Sequence[str]) -> Path | None:
     """The last `out` of a command line, also where it has dashes that it should not have."""
     typed = None
     for word, following in zip(arguments, [*arguments[1:], ""], strict=False):

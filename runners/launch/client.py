@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from typing import Any
 
 import runners
 from runners.base.processes import kill_group
+from runners.provenance.reads import Reads
 
 # This script loads `runners` alone, by its path. Putting our site-packages on another interpreter's path
 # would replace the engine versions that the interpreter is there to test.
@@ -64,6 +66,8 @@ class ParentClient:
         self.versions: dict[str, str] = {}
         self.installation = ""
         self.cold_modules: list[str] = []
+        self.started = time.time_ns()
+        self.reads = Reads()  # by its imports so far
         self._changed = changed
         self._processes: dict[int, Process] = {}
         self._counter = itertools.count()
@@ -134,6 +138,8 @@ class ParentClient:
             self.installation = reply["installation"]
             self.versions = reply["versions"]
             self.cold_modules = reply["cold"]
+        elif "reads" in reply:
+            self.reads = Reads.model_validate(reply["reads"])
         elif "pid" in reply:
             self._processes[reply["id"]].pid = reply["pid"]
         else:

@@ -20,7 +20,7 @@ from runners.launch.environment import job_environment
 from runners.launch.overlays import PROGRAMS, PipFailed, overlay
 from runners.launch.site import Site
 from runners.provenance.inventory import Inventory
-from runners.provenance.reads import Reads, report
+from runners.provenance.reads import Reads, report, until_crash
 from runners.result import Status
 
 _GRACE_SECONDS = 0.3  # for the other ranks to end by themselves, once one has failed
@@ -77,6 +77,18 @@ class Launcher:
         self._overlays.clear()
         self._held_overlays.close()
 
+    def renew(self) -> None:
+        """For another run: ends each parent whose imports have changed. Call it while no job runs."""
+        self.inventory = Inventory()
+        self._overlays.clear()  # a failed install is tried again
+        for key, parent in list(self._parents.items()):
+            if self.inventory.has_changed_since(parent.reads, parent.started):
+                self._parents.pop(key).close()
+
+    @property
+    def is_stopped(self) -> bool:
+        return self._stopped
+
     def warm_up(self, site: Site) -> None:
         # The cells report a failed `pip`.
         with suppress(JobFailed):
@@ -116,8 +128,8 @@ class Launcher:
             else:
                 seconds = self._run_here(spec, site, logs, timeout)
         finally:
-            for done in (done_file(spec, rank) for rank in range(len(logs))):
-                report(Reads.read(done) if done.exists() else Reads(is_partial=True))
+            for rank in range(len(logs)):
+                report(_reads_of(done_file(spec, rank)))
         for rank, log in enumerate(logs):
             if not done_file(spec, rank).exists():
                 raise JobFailed(Status.ERROR, f"{spec.stem}: process {rank} ended without finishing", log)
@@ -215,6 +227,11 @@ class Launcher:
             return JobFailed(Status.ERROR, "the process that forks the jobs died", parent.log)
         last_line = parent.log.read_text(errors="replace").strip().rpartition("\n")[2]
         return JobFailed(Status.ERROR, f"the interpreter could not start a job: {last_line}", parent.log)
+
+
+def _reads_of(done: Path) -> Reads:
+    written = next(filter(Path.exists, (done, until_crash(done))), None)
+    return Reads.read(written) if written else Reads(is_partial=True)
 
 
 def _rank_env(site: Site, rank: int, num_ranks: int) -> dict[str, str]:

@@ -1,10 +1,10 @@
 """Says whether all that some jobs read is still as it was. The cache and `resume` both ask."""
 
 import functools
+import math
 import os
 import re
 import sys
-import tempfile
 import threading
 import time
 import uuid
@@ -13,7 +13,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from runners.base.records import Record, digest, file_digest
-from runners.provenance.reads import ABSENT, WORKING_FOLDER, Reads, signature
+from runners.provenance.reads import WORKING_FOLDER, Reads, signature
 
 DEPENDENCIES = "dependencies.json"
 _MAX_HASHED_FILES = 20  # a package with more goes by sizes and times
@@ -59,18 +59,14 @@ class Inventory:
         self._start = time.time_ns()
         self._unknown = uuid.uuid4().hex  # no later run sees the same
         self._lock = threading.Lock()
+        self._stats = functools.cache(_stats_of)
         self._package = functools.cache(self._sign_package)
         self._folder = functools.cache(_survey_folder)
+        self.consulted: list[Reads] = []  # all that the run's results rest on
 
     def record(self, reads: Reads) -> Dependencies:
-        temporary = os.path.join(tempfile.gettempdir(), ""), "/dev/shm/"
-        files = {
-            path: mark
-            for path, mark in reads.files.items()
-            # A temporary file that is gone again was the job's own.
-            if mark == ABSENT or not path.startswith(temporary) or os.path.lexists(path)
-        }
-        return Dependencies(reads=reads.but(files=files), state=self.state(reads))
+        reads = reads.without_temporary()
+        return Dependencies(reads=reads, state=self.state(reads))
 
     def is_unchanged(self, earlier: Dependencies) -> bool:
         return (
@@ -81,15 +77,28 @@ class Inventory:
 
     def state(self, reads: Reads) -> str:
         with self._lock:
+            self.consulted.append(reads)
             packages = {path: self._package(path) for path in reads.packages}
             folders = {path: self._folder(path) for path in reads.search_path}
         within_reach = {path: (sorted(names & reads.imports), pth) for path, (names, pth) in folders.items()}
         return digest(sys.prefix, sys.version, packages, within_reach, values_that_count(reads))
 
+    def has_changed_since(self, reads: Reads, moment: int) -> bool:
+        """Whether a process that started then, and read this, would now read something else."""
+        if any(signature(path) != mark for path, mark in reads.files.items()):
+            return True
+        installed = [folder for folder in reads.search_path if folder.endswith("-packages")]
+        with self._lock:
+            return any(self._last_change(path) > moment for path in reads.packages) or any(
+                os.stat(folder).st_mtime_ns > moment for folder in filter(os.path.isdir, installed)
+            )
+
+    def _last_change(self, path: str) -> float:
+        stats = self._stats(path)
+        return math.inf if stats is None else max((found.st_ctime_ns for found in stats.values()), default=0)
+
     def _sign_package(self, path: str) -> str:
-        try:
-            stats = {file: os.stat(file) for file in _files_of(path)}
-        except OSError:  # it is being replaced, or only the backend's container has it
+        if (stats := self._stats(path)) is None:
             return self._unknown
         # A warm parent may have imported the package before it was changed.
         if any(self._start < found.st_mtime_ns <= time.time_ns() for found in stats.values()):
@@ -100,7 +109,14 @@ class Inventory:
         return digest(sorted((found.st_size, found.st_mtime_ns) for found in stats.values()))
 
 
-def _files_of(path: str) -> Iterator[str]:
+def _stats_of(path: str) -> dict[str, os.stat_result] | None:
+    try:
+        return {file: os.stat(file) for file in files_of(path)}
+    except OSError:  # it is being replaced, or only the backend's container has it
+        return None
+
+
+def files_of(path: str) -> Iterator[str]:
     if not os.path.isdir(path):
         if os.path.exists(path) or not os.path.isdir(os.path.dirname(path)):
             yield path
@@ -111,7 +127,7 @@ def _files_of(path: str) -> Iterator[str]:
                 yield entry.path
             # torch's headers are most of its files, and no job reads them.
             elif entry.is_dir(follow_symlinks=False) and entry.name not in ("__pycache__", "include"):
-                yield from _files_of(entry.path)
+                yield from files_of(entry.path)
 
 
 def _survey_folder(path: str) -> tuple[set[str], list[str]]:

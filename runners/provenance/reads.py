@@ -2,6 +2,7 @@
 
 import os
 import stat
+import tempfile
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -29,6 +30,21 @@ class Reads(Record):
         inside = tuple(os.path.join(os.path.abspath(folder), "") for folder in folders)
         files = {path: mark for path, mark in self.files.items() if not f"{path}/".startswith(inside)}
         return self.but(files=files)
+
+    def without_temporary(self) -> "Reads":
+        """A temporary file that is gone again was the process's own."""
+        temporary = os.path.join(tempfile.gettempdir(), ""), "/dev/shm/"
+        files = {
+            path: mark
+            for path, mark in self.files.items()
+            if mark == ABSENT or not path.startswith(temporary) or os.path.lexists(path)
+        }
+        return self.but(files=files)
+
+
+def until_crash(done: Path) -> Path:
+    """The file with the reads of a job that raised, beside the one that it would have ended with."""
+    return done.with_suffix(".partial")
 
 
 def joined(parts: Collection[Reads]) -> Reads:

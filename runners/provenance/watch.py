@@ -74,6 +74,11 @@ def ignore(*folders: Path) -> None:
     _ignored.extend(os.path.join(os.path.abspath(folder), "") for folder in folders)
 
 
+def forget_files() -> None:
+    """Each is noted anew when it is next read."""
+    _files.clear()
+
+
 def seen() -> Reads:
     with suppress(OSError):
         maps = Path("/proc/self/maps").read_text(errors="replace")

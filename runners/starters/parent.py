@@ -111,6 +111,7 @@ class Parent:
         # A child's garbage collector skips frozen objects, so their pages stay shared with the parent.
         gc.freeze()
         gc.enable()
+        self._reply(reads=watch.seen().without_temporary().model_dump(mode="json"))
 
     def _start_again_without(self, module: str) -> NoReturn:
         """Replaces this process with a new parent that does not preload `module`, which initialised CUDA.

@@ -1,0 +1,78 @@
+"""`watch=true`: runs a command again after each saved edit, on the parents that are still warm."""
+
+import os
+import re
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from pathlib import Path
+
+from matrix.cli import execute
+from matrix.config.command_line.argv import parse_command_line
+from matrix.running.edits import OWN_CODE, Edits
+from matrix.running.interrupts import INTERRUPTED, interruptible, shown_failure
+from matrix.running.withdrawal import typed_out, withdraw_typed_out
+from runners.errors import UsageError
+from runners.launch.launcher import Launcher
+from runners.provenance import watch
+
+_SWITCH = re.compile(r"\+*watch\s*=\s*(?i:true)")
+
+
+def is_asked_for(arguments: Sequence[str]) -> bool:
+    return any(map(_SWITCH.fullmatch, arguments))
+
+
+def keep_running(typed: Sequence[str]) -> int:
+    """Only Ctrl-C ends it."""
+    arguments = [word for word in typed if not _SWITCH.fullmatch(word)]
+    _require_one_machine(arguments)
+    watch.start()  # the driver reads the config files, the data and a backend's spec itself
+    edits = Edits()
+    with interruptible(), ExitStack() as launchers:
+        launcher = launchers.enter_context(Launcher())
+        while True:
+            arguments = _run_once(arguments, launcher)
+            edits.expect([watch.seen(), *launcher.inventory.consulted], typed_out(arguments))
+            print("Watching for edits. Ctrl-C ends it.", file=sys.stderr, flush=True)
+            changed = edits.wait()
+            withdraw_typed_out(arguments)
+            print(f"\nChanged: {', '.join(map(os.path.basename, changed[:5]))}", file=sys.stderr, flush=True)
+            if _reaches_driver(changed):
+                launchers.close()
+                os.execv(sys.executable, [sys.executable, "-m", "matrix", *arguments, "watch=true"])
+            watch.forget_files()
+            if launcher.is_stopped:  # as fail_fast leaves it
+                launchers.close()
+                launcher = launchers.enter_context(Launcher())
+            launcher.renew()
+
+
+def _require_one_machine(arguments: Sequence[str]) -> None:
+    if parse_command_line(arguments).multirun:
+        raise UsageError("watch=true runs on this machine. Leave out --multirun.")
+
+
+def _run_once(arguments: Sequence[str], launcher: Launcher) -> list[str]:
+    """Shows any error, and goes on. Returns the arguments of the next run, which keeps what still holds."""
+    outs, is_interrupted = [], False
+
+    def command() -> int:
+        nonlocal is_interrupted
+        if outcome := execute(arguments, launcher):
+            outs.append(outcome.out)
+            is_interrupted = outcome.report.interrupted
+        return 0
+
+    if shown_failure(command) == INTERRUPTED or is_interrupted:
+        raise KeyboardInterrupt
+    if not outs:
+        return list(arguments)
+    kept = [word for word in arguments if word.lstrip("+").partition("=")[0] != "resume"]
+    return [*kept, *([] if typed_out(kept) else [f"out={outs[0]}"]), "resume=true"]
+
+
+def _reaches_driver(changed: Sequence[str]) -> bool:
+    """Whether this process has imported one, or has taken a digest of it as our own code."""
+    imported = {vars(module).get("__file__") for module in list(sys.modules.values()) if module}
+    return any(file in imported or Path(file).is_relative_to(OWN_CODE) for file in changed)
