@@ -157,7 +157,7 @@ wheels:
 	rm -rf wheels.part
 	$(PIP_WHEEL) --no-deps accelerate deepspeed megatron-core pandas
 	$(PIP_WHEEL) cloudpickle editables einops hatchling hjson hydra-core msgpack ninja pillow psutil py-cpuinfo \
-	  pydantic python-dateutil rich tabulate
+	  pydantic python-dateutil rich tabulate watchfiles
 	@$(DESCRIBE_PYTHON) > wheels.part/python.txt
 	rm -rf wheels
 	mv wheels.part wheels
