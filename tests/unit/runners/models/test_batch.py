@@ -9,7 +9,9 @@ from runners.cell import Input, Message
 from runners.models.batch import IGNORED, visible_positions
 from runners.models.inputs.job import make_batch
 
-MODEL = SimpleNamespace(miniature=True, traits=SimpleNamespace(vocab_size=257, max_positions=2048))
+MODEL = SimpleNamespace(
+    miniature=True, traits=SimpleNamespace(vocab_size=257, max_positions=2048, vision=None)
+)
 inputs = st.builds(
     Input,
     name=st.just("any"),

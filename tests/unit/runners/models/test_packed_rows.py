@@ -10,7 +10,7 @@ from runners.errors import UsageError
 from runners.models.inputs.job import make_batch
 
 MODEL = SimpleNamespace(
-    name="tiny", miniature=True, traits=SimpleNamespace(vocab_size=257, max_positions=2048)
+    name="tiny", miniature=True, traits=SimpleNamespace(vocab_size=257, max_positions=2048, vision=None)
 )
 IDS = [1, 2, 3, 4, 5, 6, 7, 8, 9]
 PADDED = {"input_ids": [*IDS, 0, 0], "labels": [*IDS, -100, -100]}

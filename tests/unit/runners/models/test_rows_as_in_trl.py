@@ -69,7 +69,7 @@ def model(tmp_path_factory):
     tokenizer, folder = AutoTokenizer.from_pretrained(source), tmp_path_factory.mktemp("model")
     tokenizer.chat_template = (Path(trl.__file__).parent / "chat_templates" / "qwen3.jinja").read_text()
     tokenizer.save_pretrained(folder)
-    traits = SimpleNamespace(vocab_size=49152, max_positions=8192)
+    traits = SimpleNamespace(vocab_size=49152, max_positions=8192, vision=None)
     return SimpleNamespace(
         name="smol", miniature=False, folder=folder, trust_remote_code=False, traits=traits
     )

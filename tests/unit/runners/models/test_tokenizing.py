@@ -42,7 +42,7 @@ def model_with(tmp_path):
         shutil.copytree(source, tmp_path / "model", ignore=shutil.ignore_patterns("*.safetensors"))
         if template:
             (tmp_path / "model" / "chat_template.jinja").write_text(template)
-        traits = SimpleNamespace(vocab_size=49152, max_positions=8192)
+        traits = SimpleNamespace(vocab_size=49152, max_positions=8192, vision=None)
         return SimpleNamespace(
             name="smol", miniature=False, folder=tmp_path / "model", trust_remote_code=False, traits=traits
         )

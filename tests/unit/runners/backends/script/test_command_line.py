@@ -66,7 +66,7 @@ def test_weights_that_the_kernel_cannot_protect_are_copied(
     enforced = Places({tiny_checkpoint.resolve(): is_exposed})
     monkeypatch.setattr(process, "_current", SimpleNamespace(enforced=enforced))
     model = SimpleNamespace(
-        miniature=False, is_own=False, adapter=None, traits=SimpleNamespace(vocab_size=257)
+        miniature=False, is_own=False, adapter=None, traits=SimpleNamespace(vocab_size=257, vision=None)
     )
     folders = [make_model_folder(model, tiny_checkpoint, tmp_path / f"given{rank}") for rank in range(2)]
     (given,) = {(folder / "model.safetensors").resolve() for folder in folders}
@@ -77,7 +77,7 @@ def test_weights_that_the_kernel_cannot_protect_are_copied(
 
 def test_the_byte_tokenizer_fits_the_embedding_and_keeps_any_text(tiny_checkpoint, tmp_path):
     model = SimpleNamespace(
-        miniature=False, is_own=False, adapter=None, traits=SimpleNamespace(vocab_size=257)
+        miniature=False, is_own=False, adapter=None, traits=SimpleNamespace(vocab_size=257, vision=None)
     )
     tokenizer = AutoTokenizer.from_pretrained(make_model_folder(model, tiny_checkpoint, tmp_path))
     assert len(tokenizer) == 257
