@@ -2,6 +2,7 @@
 
 import os
 import re
+import subprocess
 import sys
 from collections.abc import Sequence
 from contextlib import ExitStack
@@ -26,19 +27,21 @@ def is_asked_for(arguments: Sequence[str]) -> bool:
 def keep_running(typed: Sequence[str]) -> int:
     """Only Ctrl-C ends it."""
     arguments = [word for word in typed if not _SWITCH.fullmatch(word)]
-    _require_one_machine(arguments)
+    line = parse_command_line(arguments)
+    if line.multirun:
+        raise UsageError("watch=true runs on this machine. Leave out --multirun.")
+    folders = [Path.cwd(), *(folder.absolute() for folder in line.config_dirs)]
     watch.start()  # the driver reads the config files, the data and a backend's spec itself
     edits = Edits()
     with interruptible(), ExitStack() as launchers:
         launcher = launchers.enter_context(Launcher())
         while True:
             arguments = _run_once(arguments, launcher)
-            edits.expect([watch.seen(), *launcher.inventory.consulted], typed_out(arguments))
-            print("Watching for edits. Ctrl-C ends it.", file=sys.stderr, flush=True)
-            changed = edits.wait()
-            withdraw_typed_out(arguments)
-            print(f"\nChanged: {', '.join(map(os.path.basename, changed[:5]))}", file=sys.stderr, flush=True)
+            edits.expect([watch.seen(), *launcher.inventory.consulted], typed_out(arguments), folders)
+            changed = _next_edit(edits, arguments)
             if _reaches_driver(changed):
+                while not _can_start():
+                    _next_edit(edits, arguments)
                 launchers.close()
                 os.execv(sys.executable, [sys.executable, "-m", "matrix", *arguments, "watch=true"])
             watch.forget_files()
@@ -48,9 +51,17 @@ def keep_running(typed: Sequence[str]) -> int:
             launcher.renew()
 
 
-def _require_one_machine(arguments: Sequence[str]) -> None:
-    if parse_command_line(arguments).multirun:
-        raise UsageError("watch=true runs on this machine. Leave out --multirun.")
+def _next_edit(edits: Edits, arguments: Sequence[str]) -> list[str]:
+    print("Watching for edits. Ctrl-C ends it.", file=sys.stderr, flush=True)
+    changed = edits.wait()
+    withdraw_typed_out(arguments)
+    print(f"\nChanged: {', '.join(map(os.path.basename, changed[:5]))}", file=sys.stderr, flush=True)
+    return changed
+
+
+def _can_start() -> bool:
+    """Whether our own code imports as it is now. If not, Python has said why."""
+    return subprocess.call([sys.executable, "-c", f"import {__name__}"]) == 0
 
 
 def _run_once(arguments: Sequence[str], launcher: Launcher) -> list[str]:

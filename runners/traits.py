@@ -48,6 +48,7 @@ class Vision(Record):
     blocks: str
     tapped_modules: tuple[str, ...]  # in the order of the forward pass
     token: int  # the id of each position that a picture fills
+    frame: tuple[int, int]  # those before and after a picture
 
 
 class ConfigFields(Record):

@@ -204,7 +204,7 @@ known_faults:
     options: {muon_tp_mode: null}
     checks: [step]
     max_error: 3
-    workaround: {after_build: [runners.backends.megatron.workarounds.orthogonalize_whole_matrices]}
+    workaround: {options: {muon_tp_mode: duplicated}}
   - <<: *blockwise
     options: &named_blockwise {muon_tp_mode: blockwise}
   # A step after the load is another optimizer's if just one of the two layouts has tp.

@@ -39,6 +39,7 @@ class Draft:
     # Were the rows, the ranks and the microbatches all 2, a loss could be divided by the wrong one.
     fit: Fit = field(default_factory=lambda: Fit(microbatches=3))
     preload: tuple[str, ...] = ()
+    is_text_tower: bool = False  # it loads only the text model of a multimodal checkpoint
 
     @property
     def model(self) -> str:
@@ -56,9 +57,11 @@ def write_files(draft: Draft, folder: Path) -> None:
         "layouts": [draft.layout.name],
         "dtypes": list(draft.dtypes),
     }
-    files = {f"backend/{BACKEND}": _backend(draft), f"sweep/{SWEEP}": sweep}
+    files: dict[str, dict[str, Any]] = {f"backend/{BACKEND}": _backend(draft), f"sweep/{SWEEP}": sweep}
     if draft.checkpoint:
         files[f"model/{draft.model}"] = _model(draft.checkpoint, draft.has_real_weights)
+        if draft.is_text_tower:
+            files[f"model/{draft.model}"]["text_tower"] = True
     paths = {folder / f"{name}.yaml": fields for name, fields in files.items()}
     require_unedited(folder)
     for path, fields in paths.items():

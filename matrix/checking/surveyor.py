@@ -68,6 +68,10 @@ class Surveyor:
 
     def _find_step(self, draft: Draft) -> tuple[Draft, Survey]:
         first, surveyed = self._settle(draft, Aim.QUICK_STEP)
+        if surveyed.failure and surveyed.had_vision_tower and not surveyed.survey.is_too_large:
+            as_text, again = self._settle(replace(draft, is_text_tower=True), Aim.QUICK_STEP)
+            if not again.failure or again.survey.is_too_large:
+                first, surveyed = as_text, again
         # A script may share its microbatches out among the ranks, or its stages.
         is_uneven = surveyed.survey.num_passes < 2 and not surveyed.survey.is_too_large
         if surveyed.survey.has_fewer_microbatches and is_uneven:

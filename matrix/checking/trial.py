@@ -53,4 +53,8 @@ class Trials:
                 raise UsageError(f"The command cannot be tested: {next(iter(task.cell.obstacles.values()))}.")
             surveyed = runner.survey(task.cell, private / "cell", aim)
         shown = redactor_of(task.cell).output
-        return surveyed.but(failure=shown(surveyed.failure), log_tail=shown(surveyed.log_tail))
+        return surveyed.but(
+            failure=shown(surveyed.failure),
+            log_tail=shown(surveyed.log_tail),
+            had_vision_tower=bool(task.cell.model.traits.vision),
+        )

@@ -87,6 +87,8 @@ def _input(cell: Cell) -> Iterator[Cut]:
     spec = cell.input
     if spec.prompts:
         yield Cut("on random tokens", {"input": "random"}, need=Need("these prompts"))
+    elif spec.pictures:
+        yield Cut("without pictures", {"input": "random"}, need=Need("pictures"))
     elif spec.rows != "full":
         sizes = {"batch_size": str(spec.batch_size), "length": str(spec.length)}
         need = {"padded": "padding", "packed": "packing"}[spec.rows]

@@ -31,6 +31,8 @@ from runners.cell import CHECKS, Adapter, Backend, Cell, Check, Input, Limits, M
 from runners.declared.check_specs import CHECK_SPECS, IDENTICAL
 from runners.errors import UsageError, prefixed
 from runners.generation import Sampling
+from runners.layout import Layout
+from runners.models.quantized.formats import has_ragged_blocks
 from runners.models.training.trainable import as_declared
 from runners.notes import Note, not_tested
 from runners.obstacles import Unjudged
@@ -127,6 +129,8 @@ class Planner:
             reason = Unjudged(
                 "a sampler must hold its weights as the trainer does, with no `lora` or other `autocast`"
             )
+        if has_ragged_blocks(cell.model, layout.num_ranks):
+            reason = reason or Unjudged("the sampler's loader would get wrong scales for these fp8 blocks")
         method = "update_adapter" if cell.sampler_cell.model.adapter else "update_weights"
         if method not in installed.spec.methods:
             reason = Unjudged(f"{sampler.name} has no {method} method")
@@ -158,15 +162,22 @@ class Planner:
             arguments=rerun_arguments(cell, settings, self.axes.catalog.config_dirs),
             notes=tuple(notes),
             named_checks=(*named, IDENTICAL) if settings.against else named,
-            calibrated_on=self.limits.calibrated_on,
+            calibrated_on=self._calibrated_on(cell),
         )
+
+    def _calibrated_on(self, cell: Cell) -> str:
+        """A calibration with no cell in fp8 leaves that dtype its shipped limits."""
+        *own, _shipped = self.axes.catalog.files("", "limits")
+        is_shipped = cell.dtype.fp8_products and not any("fp8" in load_yaml(file) for file in own)
+        return "cpu" if is_shipped else self.limits.calibrated_on
 
     def _cell(self, point: Point, entry: SweepEntry, is_tested: bool = True) -> Cell:
         settings = self.settings
         dtype = self.axes.dtype(point.dtype)
         backend, installed = self.backends.get(point.backend, is_tested)
         spec = self._input(point.input, point.seed)
-        model = _as_tested(self._models[point.model], spec, installed.spec)
+        layout = self.axes.layout(point.layout)
+        model = _as_tested(self._models[point.model], spec, installed.spec, layout)
         checks = tuple(check for check in entry.checks if check != IDENTICAL)
         named = checks if entry.names_checks else ()
         checks = named or _usual_checks(checks, backend, installed.spec)
@@ -177,7 +188,7 @@ class Planner:
         cell = Cell(
             model=self._with_lora(model, backend),
             dtype=dtype,
-            layout=self.axes.layout(point.layout),
+            layout=layout,
             backend=backend,
             input=spec,
             checks=checks,
@@ -215,9 +226,10 @@ class Planner:
         return with_twin(cell, twin)
 
 
-def _as_tested(model: Model, spec: Input, backend: BackendSpec) -> Model:
+def _as_tested(model: Model, spec: Input, backend: BackendSpec, layout: Layout) -> Model:
     """A multimodal model is its text tower, unless it gets pictures or stands for a command's checkpoint."""
-    is_whole = backend.takes_pictures and (spec.pictures or (backend.runs_itself and model.keeps_vocabulary))
+    stands_in = backend.runs_itself and model.keeps_vocabulary and layout.cp == 1
+    is_whole = backend.takes_pictures and (spec.pictures or stands_in)
     return model.with_vision if is_whole and model.with_vision else model.but(with_vision=None)
 
 

@@ -14,7 +14,7 @@ import runners
 from runners.base.records import digest
 from runners.privacy.private import cache_home
 from runners.provenance.inventory import files_of
-from runners.provenance.reads import Reads, signature
+from runners.provenance.reads import Reads, joined, signature
 
 OWN_CODE = Path(runners.__file__).parent
 _IS_INCIDENTAL = re.compile(r"^[.#]|~$|^__pycache__$")
@@ -31,15 +31,21 @@ class Edits:
         self._last_look = time.time_ns()
         self._seen: dict[str, str] = {}  # the signatures at that look
 
-    def expect(self, parts: Iterable[Reads], out: Path | None) -> None:
-        """Files stay watched, since a run that ends early has not read all that the next one will."""
+    def expect(self, parts: Iterable[Reads], out: Path | None, folders: Iterable[Path]) -> None:
+        """Files stay watched, since a run that ends early has not read all that the next one will.
+
+        `folders` are those that hold the user's code.
+        """
         temporary = Path(tempfile.gettempdir())
         ours = [*filter(None, [out]), *cache_home().glob("matrix*"), *temporary.glob("matrix-*")]
-        for reads in parts:
-            self._marks |= reads.without_temporary().outside(*ours).files
-            self._trees |= reads.packages
-            self._search_path |= reads.search_path
-            self._imports |= reads.imports
+        reads = joined([part.without_temporary().outside(*ours) for part in parts])
+        self._marks |= reads.files
+        self._trees |= reads.packages
+        self._search_path |= reads.search_path
+        self._imports |= reads.imports
+        if reads.is_partial:  # a job that hung or was killed has not said what it read
+            nearby = (file for folder in folders for glob in ("*.py", "*/*.py") for file in folder.glob(glob))
+            self._marks = {str(file): signature(str(file)) for file in nearby} | self._marks
         # The run may have added to a folder itself, as it does with `out`.
         self._marks |= {path: _mark(path) for path in self._marks if os.path.isdir(path)}
         # A module that a job looked for in vain may yet be written.
@@ -55,6 +61,7 @@ class Edits:
         looks = watchfiles.watch(
             *folders,
             recursive=False,
+            watch_filter=None,  # the usual one leaves out all in .venv
             step=_QUIET_MS,
             rust_timeout=_FIRST_LOOK_MS,
             yield_on_timeout=True,
@@ -72,7 +79,9 @@ class Edits:
         before, self._seen = self._seen, {path: _mark(path) for path in self._marks}
         # A file that has not moved since the last look has had its run, whatever a job made of it.
         edited = [
-            path for path, now in self._seen.items() if now not in (self._marks[path], before.get(path))
+            path
+            for path, now in self._seen.items()
+            if now != self._marks[path] and (now != before.get(path) or _is_newer(path, since))
         ]
         self._marks |= self._seen
         return sorted({*edited, *(file for file in modules if _is_newer(file, since))})

@@ -66,6 +66,12 @@ def with_texts(prompt: str | Chat | Completion, change: Callable[[str], str]) ->
     return prompt.but(messages=tuple(turn.but(content=change(turn.content)) for turn in prompt.messages))
 
 
+def without_marks(prompt: Prompt) -> Prompt:
+    if not isinstance(prompt, str | Chat | Completion):
+        return prompt
+    return with_texts(prompt, lambda text: text.replace(PICTURE_MARK, " "))
+
+
 def is_packed(prompt: Prompt | None) -> bool:
     return isinstance(prompt, Tokens) and bool(prompt.starts)
 

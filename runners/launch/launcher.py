@@ -129,7 +129,9 @@ class Launcher:
                 seconds = self._run_here(spec, site, logs, timeout)
         finally:
             for rank in range(len(logs)):
-                report(_reads_of(done_file(spec, rank)))
+                reads = _reads_of(done_file(spec, rank))
+                self.inventory.consulted.append(reads)
+                report(reads)
         for rank, log in enumerate(logs):
             if not done_file(spec, rank).exists():
                 raise JobFailed(Status.ERROR, f"{spec.stem}: process {rank} ended without finishing", log)

@@ -30,7 +30,7 @@ PUBLIC = """
     runners.backends.megatron.workarounds: keep_mask_under_window unround_fused_loss_gradient count_all_sinks
     runners.backends.megatron.workarounds: save_state_with_bucket_padding sum_delta_net_norm_gradient
     runners.backends.megatron.workarounds: sum_rotary_key_gradient
-    runners.backends.megatron.workarounds: keep_embedding_from_muon orthogonalize_whole_matrices
+    runners.backends.megatron.workarounds: keep_embedding_from_muon
     runners.backends.megatron.model.router_workarounds: mask_padding_in_head weigh_global_balancing
     runners.backends.megatron.model.router_workarounds: weigh_row_balancing weigh_z_loss count_loads_in_fp32
     runners.backends.megatron_deepspeed: MegatronDeepSpeedEngine

@@ -12,7 +12,7 @@ from matrix.config.data.columns import Columns
 from matrix.config.data.formats import open_table
 from matrix.config.data.pictures import find_sources, illustrated
 from matrix.config.data.table import BadRow
-from runners.declared.prompts import Origin, Prompt, is_packed
+from runners.declared.prompts import Origin, Prompt, is_packed, without_marks
 from runners.errors import UsageError
 
 MAX_ROWS_READ = 10_000
@@ -58,7 +58,10 @@ def read_sample(
         raise UsageError(f"{path} has no prompts{why}.")
     prompts = []
     for *_, prompt, row in drawn:
-        sources, own_column = ([], None) if column else find_sources(row)
+        sources, own_column = find_sources(row)
+        if column and sources:
+            prompts.append(without_marks(prompt))
+            continue
         prompts.append(illustrated(prompt, sources, path))
         if own_column and prompts[-1] is not prompt:
             columns.used[own_column] = None

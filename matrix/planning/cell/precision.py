@@ -21,6 +21,10 @@ def precision_obstacles(cell: Cell, spec: BackendSpec) -> Iterator[str]:
     yield from spec.fp8_obstacles(cell)
     if model.is_own:
         yield Unjudged("with model=own the truth would round to fp8 as the script does; use bf16")
+    elif model.traits.vision:
+        yield Unjudged(
+            "matrix has no floor for a vision tower in fp8; use bf16, or an input with no pictures"
+        )
     elif not fp8_matrices(model.traits.parameters):
         yield f"{model.name} has no linear layer whose widths {TILE} divides, as fp8 needs"
 

@@ -10,6 +10,7 @@ from runners.cell import Cell
 from runners.declared.check_specs import CHECK_SPECS
 from runners.errors import prefixed
 from runners.models.training.prediction_head import with_prediction_head
+from runners.notes import not_tested
 from runners.obstacles import Unjudged
 from runners.recipe import CannotFollow, Objective, Recipe
 
@@ -105,6 +106,8 @@ def training_notes(cell: Cell, typed_lr: float | None) -> Iterator[str]:
         yield f"{cell.backend.in_notes} declares the rate {cell.recipe.lr:g}, which was used in place of lr=."
     if objective.loss_mean == "microbatches":
         yield f"{cell.backend.in_notes} is judged as a mean of microbatch means, not as a mean over tokens."
+    if objective.prediction_depth and cell.model.whole_depth:
+        yield not_tested(f"With depth=, the prediction head of {cell.model.name} is random, and not its own.")
     routers = objective.routers
     if asked and not (objective.balances or routers.row_balancing or routers.global_balancing):
         yield f"{on} trains without the balancing loss that the model's config asks for."

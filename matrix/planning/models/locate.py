@@ -35,6 +35,7 @@ class ModelFile(Record):
     config: dict[str, Any] | None = None  # a Hugging Face config; with no source, it defines a miniature
     miniature: bool = False  # shrink it, whatever the command line says
     keep_vocabulary: bool = False  # its miniature has the real tokenizer, and as many tokens
+    text_tower: bool = False  # a multimodal model is never run whole
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Located:
     remarks: tuple[str, ...] = ()
     is_own: bool = False
     keeps_vocabulary: bool = False
+    is_text_tower: bool = False
     quantization: dict[str, Any] | None = None
 
 
@@ -78,6 +80,7 @@ def locate_model(name: str, catalog: Catalog, settings: Settings) -> Located:
         quantization=quantization if is_dequantized else None,
         remarks=tuple(remarks),
         keeps_vocabulary=spec.keep_vocabulary and located.shrink,
+        is_text_tower=spec.text_tower,
     )
 
 
@@ -145,7 +148,12 @@ def describe_models(located: Sequence[Located], settings: Settings, prober: Prob
         except UsageError as error:
             refusals[found.name] = f"Model {found.name}: {error}"
             description = Description.of_untestable(found.config, str(error).rstrip("."))
-        return as_model(found, description, runs_own_code)
+        if found.is_text_tower:
+            description = description.but(with_vision=None)
+        model = as_model(found, description, runs_own_code)
+        if model.with_vision and not (model.obstacle and model.with_vision.obstacle):
+            refusals.pop(found.name, None)  # an adapter may fit only one of the two
+        return model
 
     def as_model(found: Located, description: Description, runs_own_code: bool) -> Model:
         whole = description.with_vision and as_model(found, description.with_vision, runs_own_code)

@@ -11,7 +11,7 @@ from unittest.mock import patch
 import torch
 from megatron.core.fusions import fused_cross_entropy
 from megatron.core.fusions.fused_softmax import FusedScaleMaskSoftmax
-from megatron.core.optimizer import DistributedOptimizer, OptimizerConfig
+from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.tensor_parallel import reduce_from_tensor_model_parallel_region
 from megatron.core.transformer.moe.shared_experts import SharedExpertMLP
 from torch import Tensor, nn
@@ -119,18 +119,6 @@ def save_state_with_bucket_padding() -> None:
             return gather(optimizer, *args, **kwargs)
 
     DistributedOptimizer.get_parameter_state_dp_zero = gather_with_padding
-
-
-@functools.cache
-def orthogonalize_whole_matrices() -> None:
-    """Have Muon gather each matrix from the tp ranks, as the option `muon_tp_mode: duplicated` does."""
-    finish = OptimizerConfig.__post_init__
-
-    def finish_as_duplicated(config: Any) -> None:
-        config.muon_tp_mode = "duplicated"
-        finish(config)
-
-    OptimizerConfig.__post_init__ = finish_as_duplicated
 
 
 def keep_embedding_from_muon(model: nn.Module) -> None:

@@ -24,6 +24,7 @@ class Surveyed(Record):
     survey: Survey
     failure: str = ""  # why it fell short of its aim
     log_tail: str = ""
+    had_vision_tower: bool = False
 
 
 def run(attempt: Attempt, aim: Aim) -> tuple[Survey, JobFailed | str]:

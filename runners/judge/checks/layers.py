@@ -26,6 +26,4 @@ def judge(evidence: Evidence) -> CheckResult:
         findings += comparer.by_token(
             name, (FORWARD, Kind.LAYER, name), recording.pieces(Kind.LAYER, name), max_copies, rows
         )
-    if vision and not evidence.forward_batch.where(vision.token).any():
-        evidence.not_witnessed("the vision tower", "its first step has no picture")
     return conclude("layers", [*findings, *inner], comparer.series, first=True)

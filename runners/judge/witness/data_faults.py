@@ -7,6 +7,7 @@ from runners.judge.evidence import Evidence
 from runners.judge.findings import Finding, broken, not_finite
 from runners.judge.scripts.script_steps import dropped_step_faults
 from runners.models.batch import IGNORED, Batch, Document
+from runners.traits import Vision
 
 _MISPLACED = {
     -1: "the token before it, so they were shifted the wrong way",
@@ -21,6 +22,11 @@ def data_faults(evidence: Evidence) -> Iterator[Finding]:
         return
     yield from (not_finite("", fault) for fault in dropped_step_faults(evidence.cell, evidence.steps))
     batches = [step.batch for step in evidence.steps]
+    if vision := evidence.traits.vision:
+        if any(_lacks_pixels(document, vision) for batch in batches for document in batch.documents):
+            yield broken("", "rows have a picture's tokens, but the model gets no pixel_values for them")
+        elif not any(document.pictures for document in evidence.batch.documents):
+            evidence.not_witnessed("the vision tower", "its first step has no picture")
     for one, other in itertools.combinations(range(evidence.cell.layout.dp), 2):
         if all(_have_same_documents(batch, one, other) for batch in batches):
             yield broken("", f"two ranks trained on the same documents, {one} and {other}, in every step")
@@ -35,6 +41,13 @@ def data_faults(evidence: Evidence) -> Iterator[Finding]:
     for batch in batches:
         faults = (_unmasked(document, padding_ids) for document in batch.documents)
         yield from (broken("", fault) for fault in dict.fromkeys(faults) if fault)
+
+
+def _lacks_pixels(document: Document, vision: Vision) -> bool:
+    """One such token alone may be there by chance, among random ones."""
+    (before, after), ids = vision.frame, document.ids
+    starts = {(before, vision.token, vision.token), (before, vision.token, after)}
+    return not document.pictures and not starts.isdisjoint(zip(ids, ids[1:], ids[2:], strict=False))
 
 
 def _repeats(batches: Sequence[Batch], num_ranks: int) -> Iterator[str]:

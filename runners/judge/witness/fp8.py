@@ -50,7 +50,7 @@ def _possible_share(traits: Traits) -> float:
     in_blocks = sum(
         math.prod(parameter.shape) * uses.get(parameter.role, 1)
         for parameter in parameters.parameters.values()
-        if (parameter.layer is not None or parameter.role is Role.VISION) and len(parameter.shape) > 1
+        if parameter.layer is not None and len(parameter.shape) > 1
     )
     return sum(math.prod(parameters[name].shape) for name in fp8_matrices(parameters)) / in_blocks
 

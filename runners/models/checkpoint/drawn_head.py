@@ -1,5 +1,6 @@
 """The weights of a head for multi-token prediction, where the checkpoint has none."""
 
+import re
 from pathlib import Path
 
 from safetensors import safe_open
@@ -16,7 +17,10 @@ def drawn_head(cell: Computation, folder: Path | None) -> dict[str, Tensor]:
     if not (folder and traits.prediction_layers):
         return {}
     keys = (key for path in weight_files(folder) for key in safe_open(path, "pt").keys())  # noqa: SIM118
-    absent = set(traits.prediction_layers) - set(map(traits.anatomy.layer_of, keys))
+    absent = set(traits.prediction_layers) - {
+        traits.anatomy.layer_of(re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", key))
+        for key in keys
+    }
     return {
         name: revealing_adapter(name, tensor.shape, cell.seed)
         for name, tensor in (traits.parameters.parameters | traits.parameters.buffers).items()

@@ -44,6 +44,7 @@ def find_vision(model: PreTrainedModel) -> Vision | None:
         blocks=family.blocks,
         tapped_modules=(*parts, *family.projectors),
         token=family.token,
+        frame=family.frame,
     )
 
 

@@ -16,6 +16,7 @@ from runners.declared.prompts import (
     Prompt,
     Tokens,
     with_texts,
+    without_marks,
 )
 from runners.errors import UsageError
 from runners.models.batch import IGNORED
@@ -70,9 +71,9 @@ class Encoder:
     def _with_pictures(self, row: Illustrated) -> Tokens:
         if not self.illustrator:
             self.remarks["The model has no vision tower, so the pictures were left out."] = None
-            return self.encode(with_texts(row.prompt, lambda text: text.replace(PICTURE_MARK, " ")))
+            return self.encode(without_marks(row.prompt))
         if row.problem:
-            raise UsageError(row.problem)
+            raise UsageError(f"{row.problem} To test the text alone, name its column with column=.")
         token = self.illustrator.family.token
         mark = self._tokenizer.convert_ids_to_tokens(token) if self._tokenizer else _MARK_AMONG_BYTES
         tokens = self.encode(with_texts(row.prompt, lambda text: text.replace(PICTURE_MARK, mark or "")))

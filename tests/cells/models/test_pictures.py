@@ -18,6 +18,7 @@ def run(run_planted):
         "model=gemma3 backend=[projector_not_reduced,nothing_left_out_of_ddp] layout=dp2 checks=[grads]",
         "model=qwen3_vl backend=deepspeed layout=dp2_zero3 checks=[layers,grads]",
         "model=qwen3_vl backend=[qwen_pictures,qwen_pictures_as_text] checks=[layers,grads]",
+        "model=qwen3_vl backend=qwen_pictures_dropped checks=[logits]",
         f"model=gemma3 backend=megatron {FORWARD}",
         f"model=llama backend=hf {FORWARD}",
     ]
@@ -43,6 +44,11 @@ def test_a_fault_is_named_at_its_place(run, backend, check, place):
 )
 def test_its_twin_passes(run, backend):
     assert {row["status"] for row in run.rows if row["backend"] == backend} == {"pass"}, run.stdout
+
+
+def test_a_script_that_loses_its_pixels_fails(run):
+    row = run.row("logits", backend="qwen_pictures_dropped")
+    assert row["status"] == "fail" and "gets no pixel_values" in row["reason"], row
 
 
 def test_a_tower_passes_where_it_runs_and_nowhere_else(run):

@@ -33,9 +33,10 @@ def without_padding(setup: Setup, model: nn.Module, microbatch: Microbatch) -> I
     ):
         yield {}
         return
-    if "padding_mask" not in inspect.signature(GPTModel.forward).parameters:
-        raise UsageError("This megatron-core counts padding in its balancing loss. Use input=full, or 0.16.")
     is_empty = bool(is_padding.all())
+    takes_mask = "padding_mask" in inspect.signature(GPTModel.forward).parameters
+    if not (takes_mask or is_empty):
+        raise UsageError("This megatron-core counts padding in its balancing loss. Use input=full, or 0.16.")
     if is_empty and objective.routers.global_balancing:
         raise UsageError(
             "A microbatch has no rows, and global_aux_loss needs every rank in each. "
@@ -46,7 +47,7 @@ def without_padding(setup: Setup, model: nn.Module, microbatch: Microbatch) -> I
         is_padding = is_padding.chunk(setup.layout.tp, 1)[parallel_state.get_tensor_model_parallel_rank()]
     # With no tokens, the routers would divide by zero. In evaluation mode they add no loss.
     model.train(not is_empty)
-    yield {"padding_mask": is_padding}
+    yield {"padding_mask": is_padding} if takes_mask else {}
     model.train()
 
 

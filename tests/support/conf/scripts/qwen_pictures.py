@@ -7,7 +7,7 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Qwen2VLImageProcessorPil
 
-folder, positions_of = sys.argv[1:]
+folder, habit = sys.argv[1:]
 model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
 tokenizer, processor = AutoTokenizer.from_pretrained(folder), Qwen2VLImageProcessorPil.from_pretrained(folder)
 optimizer, rng = torch.optim.AdamW(model.parameters(), 1e-2), random.Random(0)
@@ -21,9 +21,7 @@ def document():
     ids = tokenizer(f"See <|vision_start|>{places}<|vision_end|> number {rng.random()}", return_tensors="pt")
     ids = ids["input_ids"]
     kinds, in_text = (ids == model.config.image_token_id).int(), torch.arange(ids.shape[1])[None, None]
-    axes = (
-        model.model.get_rope_index(ids, kinds, grid)[0] if positions_of == "grid" else in_text.repeat(3, 1, 1)
-    )
+    axes = model.model.get_rope_index(ids, kinds, grid)[0] if habit != "text" else in_text.repeat(3, 1, 1)
     labels = ids.masked_fill((kinds == 1) | (in_text[0] == 0), -100)
     return ids, labels, torch.cat([in_text, axes]), torch.as_tensor(picture["pixel_values"]), grid
 
@@ -34,7 +32,7 @@ while True:
         input_ids=torch.cat(ids, -1),
         labels=torch.cat(labels, -1),
         position_ids=torch.cat(positions, -1),
-        pixel_values=torch.cat(pixels),
+        pixel_values=None if habit == "blind" else torch.cat(pixels),
         image_grid_thw=torch.cat(grids),
         use_cache=False,
     )
