@@ -17,11 +17,12 @@ STACKS ?= $(notdir $(patsubst %/,%,$(dir $(wildcard conf/stacks/*/requirements.t
 STACK_HOME = .engines/stacks
 SERVERS ?= vllm sglang
 SERVER_HOME = .engines/servers
+KERNEL_HOME = .engines/kernels
 STACK_PYTHON = $(STACK_HOME)/python3.12/bin/python
 PIP_WHEEL = $(PYTHON) -m pip wheel -q --wheel-dir wheels.part -c constraints.txt
 DESCRIBE_PYTHON = $(PYTHON) -c 'import sys, sysconfig; print("Python %d.%d on" % sys.version_info[:2], sysconfig.get_platform())'
 
-.PHONY: run install test pytest test-commands test-evidence test-slow test-pretend-gpu test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle stacks test-stacks servers test-servers test-slurm test-gpu say-where-from wheels bench lint format browser
+.PHONY: run install test pytest test-commands test-evidence test-slow test-pretend-gpu test-latest test-lowest test-scripts test-trainers test-proofs test-engines llama-cpp paddle stacks test-stacks servers test-servers kernels test-modern test-slurm test-gpu say-where-from wheels bench lint format browser
 
 run: install
 	$(BIN)/python -m matrix +sweep=qwen2
@@ -94,12 +95,13 @@ test-stacks: stacks
 stacks: install $(STACKS:%=$(STACK_HOME)/%/installed)
 
 # An environment holds only the releases that differ, and takes the rest, such as torch, from the one below it.
+# The arguments are that one's Python, and pip's variables and flags.
 define BUILD_STACK
 	rm -rf $(@D)
 	$(1) -m venv --without-pip $(@D)
 	$(1) -c 'import site; print("import site", *(f"site.addsitedir({p!r})" for p in site.getsitepackages()), sep="; ")' \
 	  > "$$($(@D)/bin/python -c 'import sysconfig; print(sysconfig.get_path("purelib"))')/below.pth"
-	cd $(<D) && $(abspath $(@D))/bin/python -m pip install -q --no-deps -r $(<F)
+	cd $(<D) && $(2) $(abspath $(@D))/bin/python -m pip install -q --no-deps -r $(<F) $(3)
 	printf '#!%s\nfrom torch.distributed.run import main\n\nmain()\n' $(abspath $(@D))/bin/python > $(@D)/bin/torchrun
 	chmod +x $(@D)/bin/torchrun
 	touch $@
@@ -132,6 +134,15 @@ endif
 
 test-servers: servers
 	$(PYTEST_IN_TWO) -m servers tests/optional/servers
+
+kernels: install $(KERNEL_HOME)/installed
+
+# mamba-ssm's build imports torch. Its CUDA extension is left out, since Mamba-2's kernels are all in Triton.
+$(KERNEL_HOME)/installed: conf/kernels/requirements.txt | install
+	$(call BUILD_STACK,$(BIN)/python,MAMBA_FORCE_BUILD=TRUE MAMBA_SKIP_CUDA_BUILD=TRUE,--no-build-isolation)
+
+test-modern: kernels
+	$(PYTEST_IN_TWO) -m modern tests/optional/modern
 
 $(STACK_PYTHON):
 	@command -v $(MICROMAMBA) >/dev/null || { echo "torch for Python 3.12 comes from conda-forge. Install micromamba first."; exit 1; }

@@ -38,6 +38,7 @@ class Measurement:
             self.engine = report.engine | self.engine
         self.notes += tuple(dict.fromkeys(note for report in reports for note in report.notes))
         self._list_fusions(cell, reports)
+        self._list_interpreted(cell, reports)
         if any(report.tf32 != self.tf32 for report in reports):
             raise JobFailed(Status.ERROR, _other_tf32(in_floor=bool(self.tf32)))
         for name, error in reports[0].unread_options.items():
@@ -59,6 +60,19 @@ class Measurement:
             self.engine.setdefault("fusions", " ".join(ran))
         if idle:
             self.notes += (not_witnessed(cell.backend.in_notes, ", ".join(idle), "no kernel was called"),)
+
+    def _list_interpreted(self, cell: Cell, reports: Sequence[RankReport]) -> None:
+        kernels = sorted({name for report in reports for name in report.interpreted.kernels})
+        stand_ins = sorted({name for report in reports for name in report.interpreted.stand_ins})
+        if kernels:
+            self.engine.setdefault("interpreted_kernels", " ".join(kernels))
+            note = (
+                f"The Triton kernels of {cell.backend.in_notes} ran in the interpreter, which tests no "
+                "compiled code, no race, no TF32, and only the smallest config of an autotuner."
+            )
+            self.notes += (not_tested(note),)
+        for function in stand_ins:
+            self.notes += (not_tested(f"libdevice's {function} needs a GPU: NumPy stood in for it."),)
 
     def _require_hooks(self, cell: Cell, reports: Sequence[RankReport]) -> None:
         backend = cell.backend

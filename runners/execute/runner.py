@@ -12,6 +12,7 @@ from runners.backends.spec import spec_of
 from runners.base.records import digest
 from runners.cell import Cell, Check, Device
 from runners.declared.check_specs import CHECK_SPECS
+from runners.declared.kernels import kernel_packages
 from runners.execute.attempt import Attempt, Bench
 from runners.execute.caching.cache import Cache, own_code_digest
 from runners.execute.conclusion import concluded, left_out, tail_of
@@ -169,5 +170,6 @@ class Runner:
         for package in backend.packages:
             needed = Requirement(package)
             if needed.name not in versions or not needed.specifier.contains(versions[needed.name], True):
-                return f"{package} is not installed"
+                is_built = needed.name not in versions and kernel_packages([package]) and not backend.python
+                return f"{package} is not installed" + ("; `make kernels` installs it" if is_built else "")
         return spec.why_absent(backend)

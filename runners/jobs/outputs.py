@@ -1,10 +1,12 @@
 """What jobs hand back to the driver. None of it needs torch."""
 
 import json
+import time
 from pathlib import Path
 
 from runners.base.records import Record
 from runners.cell import Cell
+from runners.errors import UsageError, summarize
 from runners.notes import Note
 from runners.result import CheckResult, DtypeCost
 
@@ -21,6 +23,13 @@ class ReferenceSummary(Record):
     tf32: bool  # whether the floor used TF32
 
 
+class Interpreted(Record):
+    """What a rank ran in Triton's interpreter."""
+
+    kernels: tuple[str, ...] = ()
+    stand_ins: tuple[str, ...] = ()  # the functions of libdevice that NumPy computed
+
+
 class RankReport(Record):
     """A rank writes it last, so its absence means that the rank died."""
 
@@ -31,6 +40,7 @@ class RankReport(Record):
     doubts: tuple[str, ...] = ()  # why what was loaded may be another model
     unread_options: dict[str, str] = {}  # the error for each, if no other rank read it
     fusions: dict[str, bool] = {}  # for each that was turned on, whether its kernel ran on this rank
+    interpreted: Interpreted = Interpreted()
     tf32: bool
 
 
@@ -82,10 +92,25 @@ class Verdicts(Record):
     stronger_run: StrongerRun | None = None
 
 
+class CannotJudge(BaseException):
+    """Ends a job whose checks are then `unjudged`. It is no `Exception`, which a library might handle."""
+
+
 class Crash(Record):
     time: float
     message: str
     is_usage_error: bool
+    is_unjudged: bool = False
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Crash":
+        is_unjudged = isinstance(error, CannotJudge)
+        return cls(
+            time=time.time(),
+            message=str(error) if is_unjudged else summarize(error),
+            is_usage_error=isinstance(error, UsageError),
+            is_unjudged=is_unjudged,
+        )
 
 
 def crash_file(spec: Path, rank: int) -> Path:

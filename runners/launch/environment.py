@@ -13,6 +13,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from runners.cell import Backend, Device
+from runners.declared.kernels import kernel_packages
 from runners.launch.gpu import tf32
 
 _HIDDEN = "MATRIX_HIDDEN_PACKAGES"
@@ -31,14 +32,14 @@ _COMMON = {
     "MALLOC_TRIM_THRESHOLD_": str(64 << 20),
 }
 # transformers runs its recurrent layers on these whenever it can import them, before 5.27 on a CPU too.
-_GPU_KERNELS = "causal_conv1d fla mamba_ssm"
+_GPU_KERNELS = ("causal_conv1d", "fla", "mamba_ssm")
+# Whenever they can be imported, Megatron takes `LayerNormImpl` (in `transformer_block`) and `Adam`
+# (in `optimizer`) from Transformer Engine or Apex, which need CUDA.
+_HIDDEN_ON_A_CPU = ("transformer_engine", "apex", *_GPU_KERNELS)
 _BY_DEVICE = {
     "cpu": {
         "CUDA_VISIBLE_DEVICES": "",
         "DS_ACCELERATOR": "cpu",
-        # Whenever they can be imported, Megatron takes `LayerNormImpl` (in `transformer_block`) and `Adam`
-        # (in `optimizer`) from Transformer Engine or Apex, which need CUDA.
-        _HIDDEN: f"transformer_engine apex {_GPU_KERNELS}",
     },
     "cuda": {
         "CUDA_DEVICE_MAX_CONNECTIONS": "1",
@@ -51,7 +52,7 @@ _LOOPBACK = dict.fromkeys(
     ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), "lo0" if sys.platform == "darwin" else "lo"
 )
 # The truth shares no code with what it judges, and transformers imports DeepSpeed and xlstm if it finds them.
-HIDDEN_FROM_THE_TRUTH = f"deepspeed megatron transformer_engine apex xlstm {_GPU_KERNELS}"
+HIDDEN_FROM_THE_TRUTH = " ".join(["deepspeed", "megatron", "xlstm", *_HIDDEN_ON_A_CPU])
 
 
 def job_environment(
@@ -68,10 +69,18 @@ def job_environment(
         _MORE_PACKAGES: " ".join(_unusual_packages(backend)) if backend else "",
         **({} if spans_nodes else _LOOPBACK),
         **_BY_DEVICE[device],
+        **(_kernels_on_a_cpu(backend) if backend and device == "cpu" else {}),
         **(tf32.defaults_under(given) if device == "cuda" else {}),
         **given,
         "PATH": _search_path(backend),
     }
+
+
+def _kernels_on_a_cpu(backend: Backend) -> dict[str, str]:
+    """Triton's interpreter runs them. It is slow, so a package stays hidden unless the backend names it."""
+    named = kernel_packages(backend.packages).values()
+    hidden = [module for module in _HIDDEN_ON_A_CPU if module not in named]
+    return {"TRITON_INTERPRET": "1", _HIDDEN: " ".join(hidden)}
 
 
 def _search_path(backend: Backend | None) -> str:

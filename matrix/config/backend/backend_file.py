@@ -16,6 +16,7 @@ from matrix.config.backend.commands import (
     read_script,
     read_script_words,
 )
+from matrix.config.backend.kernels import with_kernels
 from matrix.config.backend.known_faults import with_checked_faults
 from matrix.config.backend.options_file import load_options_file, over_inherited_options
 from matrix.config.backend.requirements import over_requirements, read_requirements
@@ -58,7 +59,7 @@ def load_backend(catalog: Catalog, name: str) -> Backend:
             raise UsageError(f"{path}: the tap {theirs} needs as many * on each side.")
     if "PYTHONPATH" in backend.env:
         _check_python_path(backend.env["PYTHONPATH"], path)
-    return backend.but(spec=backend.spec or _shipped_specs().get(backend.target))
+    return with_kernels(backend).but(spec=backend.spec or _shipped_specs().get(backend.target))
 
 
 @functools.cache

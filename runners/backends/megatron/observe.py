@@ -18,7 +18,12 @@ from runners.models.batch import IGNORED, Microbatch, visible_positions
 from runners.observe.pieces import Kind
 from runners.observe.sink import Sink
 from runners.observe.taps import Taps, match_taps
+from runners.parameters import Role
 from runners.traits import Traits
+
+# As GPTModel names them, and then as MambaModel does.
+_FINAL_NORMS = ("decoder.final_layernorm", "decoder.final_norm")
+_MODULES_BY_ROLE = {Role.ATTENTION: ("self_attention", "mixer"), Role.MLP: ("mlp",)}
 
 
 def blocked_positions(microbatch: Microbatch) -> Tensor | None:
@@ -45,10 +50,11 @@ def tap_modules(
 ) -> None:
     """`modules` are named as in a GPTModel that holds every layer. `theirs` are a backend file's own taps."""
     names = traits.anatomy
-    standard = {"embedding": names.embedding, "decoder.final_layernorm": str(names.final_norm)}
+    standard = {"embedding": names.embedding, **dict.fromkeys(_FINAL_NORMS, str(names.final_norm))}
     for layer, parts in enumerate(names.parts):
-        for module, part in zip(("self_attention", "mlp"), parts, strict=True):
-            standard[f"decoder.layers.{layer}.{module}"] = names.inside(layer, part)
+        for part, role in parts.items():
+            for module in _MODULES_BY_ROLE[role]:
+                standard[f"decoder.layers.{layer}.{module}"] = names.inside(layer, part)
     ours = {name: hf for name, hf in standard.items() if name in modules and hf not in theirs.values()}
     for name, hf_name in [*ours.items(), *theirs.items()]:
         taps.on_output(modules[name], Kind.LAYER, partial(_emit_layer, hf_name))

@@ -9,6 +9,8 @@ import torch.distributed as dist
 
 from runners.backends.hooks.call_watch import CallWatch
 from runners.backends.hooks.patches import add_plugin_paths, apply_patches
+from runners.backends.hooks.triton.interpreter import prepare_interpreter
+from runners.backends.hooks.triton.launches import interpreted
 from runners.backends.options.idle import note_idle, watch_options
 from runners.backends.options.refusals import report_file_mismatches
 from runners.backends.protocol import Engine, Setup
@@ -33,6 +35,7 @@ def run(job: RankJob) -> None:
     device = take_device(job)
     join_ranks(job, dist.init_process_group)
     torch.manual_seed(job.cell.seed)
+    prepare_interpreter()
     add_plugin_paths(backend)
     apply_patches(backend.patches.before_build)
     setup = _make_setup(job, device)
@@ -59,6 +62,7 @@ def run(job: RankJob) -> None:
         doubts=tuple(setup.notes.doubts),
         unread_options=setup.notes.unread_options,
         fusions={name: name in setup.notes.called_kernels for name in setup.notes.fusions},
+        interpreted=interpreted(),
         tf32=uses_tf32(job.device),
     )
     report.write(report_file(job.folder, dist.get_rank()))

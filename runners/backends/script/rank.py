@@ -15,6 +15,8 @@ import torch
 
 from runners.backends.hooks.call_watch import CallWatch
 from runners.backends.hooks.patches import add_plugin_paths, apply_patches
+from runners.backends.hooks.triton.interpreter import prepare_interpreter
+from runners.backends.hooks.triton.launches import interpreted
 from runners.backends.rank.job import join_ranks, take_device
 from runners.backends.script.hosting.as_on_gpus import treat_cpus_as_gpus
 from runners.backends.script.hosting.autocast import autocast_losses_as_cuda_does
@@ -63,6 +65,7 @@ class _ScriptRank:
     def __init__(self, job: ScriptJob) -> None:
         self.job, self.cell = job, job.cell
         take_device(job)
+        prepare_interpreter()
         self.host = Host(job)
         self.rank = self.host.rank
         self.launch = Launch(self.host)  # before the patches, which may import a framework
@@ -255,6 +258,7 @@ class _ScriptRank:
             called=tuple(self.calls.called),
             notes=tuple(notes),
             objections=self.objections,
+            interpreted=interpreted(),
             tf32=uses_tf32(self.job.device),
         )
         report.write(report_file(self.job.folder, self.rank))

@@ -95,6 +95,11 @@ def _damping(mixer: nn.Module, child: str) -> float:
 
     Otherwise that norm blows up a head whose query and key are nearly orthogonal. The rounding of one token
     then outweighs that of all others, and no floor predicts it.
+
+    Mamba-2's scan multiplies three outputs of its convolution. At full size, one update makes it so
+    sensitive to rounding that bf16 could not be judged.
     """
+    if type(mixer).__name__.endswith("Mamba2Mixer"):
+        return 1 / 4 if child == "conv1d" else 1.0
     is_delta_net = "DeltaNet" in type(mixer).__name__
     return {"conv1d": 1 / 16, "out_proj": 1 / 8}.get(child, 1.0) if is_delta_net else 1.0

@@ -30,10 +30,13 @@ class Family:
     rows: dict[str, Runs] = field(default_factory=dict)
     # TransformerConfig fields that are computed from the HF config.
     computed: Callable[[Values], dict[str, Any]] = lambda _values: {}
+    # Arguments of the model's class that are computed from the HF config.
+    model_arguments: Callable[[Values], dict[str, Any]] = lambda _values: {}
     # What Megatron cannot express of this HF config, though its fields are known.
     gaps: Callable[[Values], Iterable[str]] = lambda _values: ()
     # Where the layers differ from Megatron's plain ones: keys of `EDITS` in model/layers.py.
     edits: tuple[str, ...] = ()
+    packages: tuple[str, ...] = ()  # pip's names of the kernels that Megatron builds its layers from
 
     def but(self, **changes: Any) -> "Family":
         """A copy. Tables and sets are added to, and everything else is replaced."""

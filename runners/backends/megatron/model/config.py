@@ -18,6 +18,7 @@ from megatron.core.transformer import MLATransformerConfig, TransformerConfig
 
 from runners.backends.megatron import internals
 from runners.backends.megatron.cpu import redirect_cuda_to_cpu
+from runners.backends.megatron.model.hybrid import hybrid_settings, squared_relu
 from runners.backends.megatron.settings import translate
 from runners.backends.megatron.settings.recipe import Schedule
 from runners.backends.megatron.settings.rope import main_rope, yarn_settings
@@ -29,6 +30,7 @@ from runners.traits import Traits
 ACTIVATION_FUNCTIONS = {
     "silu": F.silu,
     "relu": F.relu,
+    "squared_relu": squared_relu,
     "gelu": F.gelu,
     "tanh_gelu": partial(F.gelu, approximate="tanh"),
     "quick_gelu": getattr(fused_bias_geglu, "quick_gelu", None),
@@ -139,7 +141,9 @@ def transformer_config(setup: Setup, layout: Layout, options: Options) -> Transf
     num_stages = layout.pp * layout.vp
     if setup.traits.num_layers % num_stages:
         settings["pipeline_model_parallel_layout"] = _uneven_stages(setup.traits.num_layers, num_stages)
-    if setup.traits.recurrent_layers and not internals.has_delta_net_kernels(setup.device):
+    if translate.is_hybrid(setup.traits):
+        settings |= hybrid_settings(setup, num_stages)
+    elif setup.traits.recurrent_layers and not internals.has_delta_net_kernels(setup.device):
         settings["deterministic_mode"] = True  # which selects the delta net's own path in torch
         if hasattr(TransformerConfig, "gdn_kernel_backend"):  # in later releases, this does
             settings["gdn_kernel_backend"] = "torch"

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
+from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer import TransformerConfig
@@ -18,6 +19,7 @@ from megatron.core.transformer.transformer_layer import get_transformer_layer_of
 from torch import Tensor, nn
 
 from runners.backends.megatron import internals
+from runners.backends.megatron.model.hybrid import hybrid_model
 
 Parts = Any  # a `TransformerLayerSubmodules`
 
@@ -92,6 +94,11 @@ class NormThenAdd(nn.Module):
 class Edit:
     spec: Callable[[Parts, TransformerConfig, int], Parts] = lambda parts, _config, _layer: parts
     built: Callable[[nn.Module], None] = lambda _model: None
+    model: Callable[..., nn.Module] | None = None  # takes the place of GPTModel
+
+
+def model_class(edits: tuple[str, ...]) -> Callable[..., nn.Module]:
+    return next(filter(None, (EDITS[name].model for name in edits)), GPTModel)
 
 
 def local_block_spec(
@@ -191,6 +198,7 @@ def _copy_expert_outputs(model: nn.Module) -> None:
 EDITS = {
     "latent_attention": Edit(_latent_attention),
     "delta_net": Edit(_delta_net),
+    "mamba_stack": Edit(model=hybrid_model),
     "post_norms": Edit(_post_norms),
     "no_pre_norms": Edit(_no_pre_norms),
     "wide_qk_norms": Edit(_wide_qk_norms),

@@ -16,6 +16,7 @@ ACTIVATIONS = {
     "silu": "silu",
     "swish": "silu",
     "relu": "relu",
+    "relu2": "squared_relu",
     "gelu": "gelu",
     "gelu_new": "tanh_gelu",
     "gelu_pytorch_tanh": "tanh_gelu",
@@ -107,6 +108,7 @@ def model_settings(traits: Traits) -> dict[str, Any]:
         "max_sequence_length": traits.max_positions,
         "share_embeddings_and_output_weights": traits.tied,
         **rope.gpt_model_arguments(rope.main_rope(traits), traits),
+        **FAMILIES[traits.model_type].model_arguments(traits.config.values),
     }
     # The latent attention has a rotary embedding of its own. Under `yarn`, GPTModel would pass it another.
     return settings | ({"position_embedding_type": "rope"} if is_latent(traits) else {})
@@ -114,6 +116,11 @@ def model_settings(traits: Traits) -> dict[str, Any]:
 
 def is_latent(traits: Traits) -> bool:
     return "multi_latent_attention" in FAMILIES[traits.model_type].constants
+
+
+def is_hybrid(traits: Traits) -> bool:
+    """Whether it is Megatron's `MambaModel`, and no GPTModel."""
+    return traits.model_type in FAMILIES and "is_hybrid_model" in FAMILIES[traits.model_type].constants
 
 
 def expert_tp(traits: Traits, tp: int) -> int:
