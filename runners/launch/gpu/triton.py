@@ -21,7 +21,7 @@ def forbid_kernels() -> None:
                 return with_grid(kernel, grid)
             raise CannotJudge(
                 f"the model's own class launches the Triton kernel {function.__name__}, so the truth would "
-                "share it; leave plain torch in the class, and put the kernel in with a patch"
+                "share that kernel; give the class plain torch in its place"
             )
 
         jit.KernelInterface.__getitem__ = refuse
