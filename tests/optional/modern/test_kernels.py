@@ -1,6 +1,13 @@
 """Triton's kernels in its interpreter: sound ones pass, faults are named, and bf16 is never blamed."""
 
+import os
+import subprocess
+
 import pytest
+
+from matrix.config.backend.kernels import BUILT_PYTHON
+from matrix.config.files.paths import ROOT
+from runners.backends.server.on_cpu.wrong_dtypes import INTERPRETED_BF16
 
 pytestmark = pytest.mark.modern
 
@@ -72,3 +79,28 @@ def test_bf16_in_the_interpreter_is_neither_blamed_nor_passed(run, backend, dtyp
 def test_the_truth_launches_no_kernel(run):
     assert set(run.statuses(backend="own_class_kernel").values()) == {"unjudged"}, run.stdout
     assert "the Triton kernel write_scale" in run.row("grads", backend="own_class_kernel")["reason"]
+
+
+_IN_A_SERVER = """
+from runners.backends.server.on_cpu.wrong_dtypes import announce_bf16
+
+announce_bf16()
+import torch, triton
+import triton.language as tl
+
+@triton.jit
+def square(values, results, DTYPE: tl.constexpr):
+    value = tl.load(values).to(DTYPE)
+    tl.store(results, value * value)
+
+for dtype in (tl.float32, tl.bfloat16):
+    square[(1,)](torch.ones(1, dtype=torch.bfloat16), torch.empty(1), dtype)
+    print(dtype)
+"""
+
+
+def test_a_server_announces_bf16_that_is_computed_and_not_what_is_only_widened(write):
+    variables = os.environ | {"TRITON_INTERPRET": "1", "PYTHONPATH": str(ROOT)}
+    program = write("server.py", _IN_A_SERVER)
+    done = subprocess.run([BUILT_PYTHON, program], env=variables, capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["fp32", INTERPRETED_BF16, "bf16"], done.stderr
