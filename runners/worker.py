@@ -9,7 +9,6 @@ import shutil
 import signal
 import sys
 import tempfile
-import time
 import traceback
 from operator import or_
 from pathlib import Path
@@ -20,11 +19,12 @@ from pydantic import Discriminator, TypeAdapter
 from runners.base.heap import reuse_freed_memory
 from runners.confinement import journal, process
 from runners.confinement.jobs import confine_job, is_confined
-from runners.errors import UsageError, summarize
+from runners.errors import UsageError
 from runners.jobs import specs
 from runners.jobs.outputs import Crash, crash_file, done_file
 from runners.jobs.specs import RankJob, ScriptJob
 from runners.launch.environment import hide_packages, job_environment
+from runners.launch.gpu.triton import forbid_kernels
 from runners.privacy.published.specs import whole_spec
 from runners.provenance import watch
 
@@ -60,6 +60,8 @@ def main(spec: Path) -> int:
         job.folder.mkdir(parents=True, exist_ok=True)
         if is_confined(job):
             confine_job(job, spec)  # before its imports, which may start threads
+        if not isinstance(job, RankJob | ScriptJob):
+            forbid_kernels()
         module = importlib.import_module(_MODULES[type(job)])
         if threads := os.environ.get("MATRIX_THREADS"):
             importlib.import_module("torch").set_num_threads(int(threads))
@@ -73,9 +75,7 @@ def main(spec: Path) -> int:
         # This file proves that the job finished. Exit code 0 could also come from a library's `os._exit`.
         watch.seen().outside(job.folder, spec.parent).write(done_file(spec, rank))
     except BaseException as error:
-        crash = Crash(
-            time=time.time(), message=summarize(error), is_usage_error=isinstance(error, UsageError)
-        )
+        crash = Crash.of(error)
         if confined := process.current():
             crash = crash.but(message=journal.explain(error, crash.message, job.folder, confined.refusal))
         # Our own frames would push what the user's code printed out of the log's tail.

@@ -111,7 +111,7 @@ known_faults:
       (seen only on matrix's own layer spec and norm, not on Transformer Engine's)
     versions: {megatron-core: "==0.16.1"}
     layout: [tp, "!sp"]
-    traits: [recurrent]
+    traits: [delta_net]
     checks: [grads, step, replicas, reload]
     max_error: .inf # replicas that differ have no ratio
     workaround: {after_build: [runners.backends.megatron.workarounds.sum_delta_net_norm_gradient]}

@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from matrix.config.axes import AxisResolver
+from matrix.config.backend.kernels import with_kernels
 from matrix.config.backend.vary import JOINT, row_matches
 from matrix.config.command_line.compose import JobRequest
 from matrix.config.files.yaml_file import load_yaml
@@ -166,6 +167,7 @@ class Planner:
         backend, installed = self.backends.get(point.backend, is_tested)
         spec = self._input(point.input, point.seed)
         model = _as_tested(self._models[point.model], spec, installed.spec)
+        backend = with_kernels(backend, installed.spec.packages_for(model.traits))
         checks = tuple(check for check in entry.checks if check != IDENTICAL)
         named = checks if entry.names_checks else ()
         checks = named or _usual_checks(checks, backend, installed.spec)

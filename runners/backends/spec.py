@@ -22,6 +22,7 @@ from runners.layout import Layout
 from runners.obstacles import Unjudged
 from runners.options_file import FileOptions, OptionsFile
 from runners.recipe import Objective, Recipe
+from runners.traits import Traits
 
 ENGINE_METHODS = ("forward", "train_step", "weights", "save", "load")
 SAMPLER_METHODS = ("generate", "update_weights", "update_adapter")
@@ -63,6 +64,10 @@ class BackendSpec:
         Versions are known for torch, transformers, megatron-core, DeepSpeed and the file's `packages`. They
         are read as on a CPU, where Transformer Engine and Apex count as absent.
         """
+        return []
+
+    def packages_for(self, traits: Traits) -> list[str]:
+        """The packages of kernels that this model needs, besides the file's `packages`."""
         return []
 
     def idle_options(self, cell: Cell) -> dict[str, str]:

@@ -257,6 +257,8 @@ def _first_failure(spec: Path, failed: dict[int, Process], logs: Sequence[Path])
     else:
         rank = min(crashes, key=lambda rank: crashes[rank].time)
         message = crashes[rank].message
+        if crashes[rank].is_unjudged:
+            return JobFailed(Status.UNJUDGED, message, logs[rank])
         if crashes[rank].is_usage_error:
             return JobFailed(Status.ERROR, message, logs[rank])
     asides = (f", rank {rank}",) if len(logs) > 1 else ()

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import ModelParallelConfig, dist_checkpointing, parallel_state
-from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
@@ -20,7 +19,7 @@ from runners.backends.megatron.checkpoint.load import ConvertedCheckpoint
 from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.generate import generate
 from runners.backends.megatron.model import config as model_config
-from runners.backends.megatron.model.layers import EDITS, local_block_spec
+from runners.backends.megatron.model.layers import EDITS, local_block_spec, model_class
 from runners.backends.megatron.model.parameter_map import ParameterMap, checkpoint_metadata, model_state
 from runners.backends.megatron.model.rotary import fit_rotary
 from runners.backends.megatron.options.option_effects import checked_options, without_idle_flags
@@ -78,7 +77,7 @@ class MegatronEngine:
         arguments = model_config.gpt_model_arguments(self.setup, layout, self.options)
         edits = FAMILIES[self.setup.traits.model_type].edits
         chunks = [
-            GPTModel(
+            model_class(edits)(
                 config,
                 self._block_spec(config, stage, edits),
                 pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),

@@ -8,7 +8,7 @@ from runners.backends.megatron.flags.read import NEEDS_QUANTISING_LAYERS, read_f
 from runners.backends.megatron.settings.idle import LOCAL, TRANSFORMER_ENGINE, claims, idle_rules
 from runners.backends.megatron.settings.recipe import declared_objective, declared_recipe
 from runners.backends.megatron.settings.rope import main_rope
-from runners.backends.megatron.settings.translate import find_gaps, transformer_settings
+from runners.backends.megatron.settings.translate import find_gaps, is_hybrid, transformer_settings
 from runners.backends.releases import Need
 from runners.backends.rules.idle import idle_among, without_peers
 from runners.backends.spec import ALL_METHODS, BackendSpec, undivided, undivided_heads
@@ -49,9 +49,18 @@ def layer_obstacles(cell: Cell) -> Iterator[str]:
     if "wide_qk_norms" in FAMILIES[traits.model_type].edits and layout.tp > 1:
         yield "Megatron has no QK-norm that spans the heads of several tp ranks"
     if traits.recurrent_layers and cell.input.needs_mask:
-        yield "Megatron's gated delta net takes no packing or left padding"
+        yield _why_no_mask(traits)
+    yield from undivided(settings.get("mamba_num_groups", 0), "groups of Mamba's heads", "tp", layout)
+    if is_hybrid(traits) and layout.vp > 1:
+        yield "Megatron's MambaModel has no vp"
     if cell.backend.checkpoint and (what := beyond_plain_layers(traits)):
         yield Unjudged(f"a Megatron checkpoint cannot be checked against a model with {what}")
+
+
+def _why_no_mask(traits: Traits) -> str:
+    if is_hybrid(traits):  # with causal-conv1d and Transformer Engine, it takes packed rows
+        return Unjudged("matrix gives Megatron's Mamba no packing or left padding")
+    return "Megatron's gated delta net takes no packing or left padding"
 
 
 def _gap_as_obstacle(gap: str) -> str:
@@ -74,7 +83,8 @@ def layer_needs(cell: Cell) -> list[Need]:
     traits = cell.model.traits
     needs = []
     family = FAMILIES.get(traits.model_type)
-    if family and {"experimental_attention_variant", "moe_shared_expert_gate"} & family.constants.keys():
+    of_recent_layers = {"experimental_attention_variant", "moe_shared_expert_gate", "is_hybrid_model"}
+    if family and of_recent_layers & family.constants.keys():
         needs.append(Need(f"on Megatron, {traits.model_type}", "megatron-core", "0.16"))
     # Earlier releases clamp at 7 whatever the config says, so a correct Megatron would differ from the truth.
     if traits.model_type == "gpt_oss" and traits.config.values.get("swiglu_limit", 7) != 7:
@@ -112,6 +122,9 @@ class MegatronSpec(BackendSpec):
     def needs(self, cell: Cell) -> list[Need]:
         return layer_needs(cell)
 
+    def packages_for(self, traits: Traits) -> list[str]:
+        return list(FAMILIES[traits.model_type].packages) if traits.model_type in FAMILIES else []
+
     def idle_options(self, cell: Cell) -> dict[str, str]:
         return idle_layer_options(cell, cell.backend.options, self._layer_spec)
 
@@ -129,7 +142,7 @@ class MegatronSpec(BackendSpec):
         return [need] if layout.zero else []
 
     def obstacle_to_generating(self, cell: Cell) -> str | None:
-        if cell.model.traits.recurrent_layers:
+        if cell.model.traits.recurrent_layers and not is_hybrid(cell.model.traits):
             return "Megatron's gated delta net raises when it is given an inference context"
         if part := next((part for part in ("vp", "sp", "cp") if part in cell.layout.parts), None):
             return Unjudged(f"matrix's generation loop for Megatron takes no {part}")

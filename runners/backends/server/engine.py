@@ -21,6 +21,7 @@ from runners.backends.server.routing import report_routing
 from runners.declared.commands import LOOPBACK, fill
 from runners.errors import UsageError
 from runners.generation import Generation, Request
+from runners.jobs.outputs import CannotJudge
 from runners.models.checkpoint.model_folder import make_model_folder
 from runners.models.hf.adapters import write_adapter
 from runners.models.rollouts import make_request
@@ -149,6 +150,10 @@ class Server:
 
     def _note_what_ran(self, num_cached: int) -> None:
         name = self.setup.cell.backend.name
+        if self._process and self._process.output.has_interpreted_bf16:
+            raise CannotJudge(
+                f"Triton's interpreter computes bf16 wrongly, and {name} uses it; use fp32 or a GPU"
+            )
         self.details["cached_prompt_tokens"] = str(num_cached)
         if self.has_cache and not num_cached:
             self._note(not_witnessed(name, "its prefix cache", since="the server reported no hit"))

@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterable
 
 from runners.backends.server.client import excerpt, without_secrets
 from runners.backends.server.on_cpu.witness import ANNOUNCEMENT
+from runners.backends.server.on_cpu.wrong_dtypes import INTERPRETED_BF16
 from runners.privacy.secrets.patterns import BLANK
 
 # It follows what the server puts before each line, such as the name of the process.
@@ -20,6 +21,7 @@ class Output:
         self._is_in_traceback = False
         self.exceptions: list[str] = []
         self.stand_ins: dict[str, None] = {}
+        self.has_interpreted_bf16 = False
 
     def follow(self, lines: Iterable[str]) -> None:
         """Servers print their settings as they start, a key among them."""
@@ -32,6 +34,7 @@ class Output:
 
     def _read(self, line: str) -> None:
         self._last_line = line.strip() or self._last_line
+        self.has_interpreted_bf16 |= INTERPRETED_BF16 in line
         if announced := ANNOUNCEMENT.search(line):
             self.stand_ins[announced[1]] = None
         elif "Traceback (most recent call last)" in line:

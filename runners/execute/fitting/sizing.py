@@ -6,6 +6,7 @@ from collections import Counter
 from runners.backends.spec import spec_of
 from runners.cell import USUAL_MICROBATCHES, Cell
 from runners.declared.check_specs import CHECK_SPECS
+from runners.declared.kernels import kernel_packages
 from runners.declared.phases import FORWARD, Kind
 from runners.declared.runs import SAMPLER
 from runners.jobs.footprint import FOOTPRINT, is_large
@@ -186,6 +187,8 @@ def default_timeout(cell: Cell) -> float:
     rounds = 1 + cell.updates if cell.sampler else 1
     # A launch command's tokens, and its own model's vocabulary, are not known before it has run.
     least = 1200 if cell.backend.fit else 300
+    if kernel_packages(cell.backend.packages):  # Triton's interpreter takes a millisecond for each program
+        least = 3600
     return least + 30 * cell.layout.num_ranks + rounds * operations / 3e8 + (1 + rounds) * servers
 
 

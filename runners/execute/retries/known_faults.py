@@ -24,6 +24,7 @@ FAULT_TRAITS = {
     "qk_norm": lambda cell: "replicated_with_grad_allreduce" in cell.model.traits.tp_styles,
     "latent": lambda cell: "kv_lora_rank" in cell.model.traits.config.values,
     "recurrent": lambda cell: bool(cell.model.traits.recurrent_layers),
+    "delta_net": lambda cell: "linear_num_key_heads" in cell.model.traits.config.values,
     "sinks": lambda cell: _has_parameter(cell, ".sinks"),
     "shared_gate": lambda cell: _has_parameter(cell, ".shared_expert_gate.weight"),
     "expert_biases": lambda cell: _has_parameter(cell, ".experts.down_proj_bias"),

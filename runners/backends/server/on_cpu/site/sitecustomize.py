@@ -24,4 +24,5 @@ def _run_the_hidden_one() -> None:
 
 _import_runners()
 importlib.import_module(f"runners.backends.server.on_cpu.{os.environ['MATRIX_SERVER']}").prepare()
+importlib.import_module("runners.backends.server.on_cpu.wrong_dtypes").announce_bf16()
 _run_the_hidden_one()
