@@ -1,4 +1,5 @@
 description: This year's families, with latent attention, delta nets, sinks and grouped experts, on three engines
+sweeps: [modern_images, modern_precision, modern_training, modern_kernels]
 models:
   [qwen2_moe, glm4_moe, deepseek_v2, deepseek_v3, qwen3_next, qwen3_5, qwen3_5_moe, gpt_oss, gemma3_text, olmo3, phi3]
 dtypes: [fp32, bf16]

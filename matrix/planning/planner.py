@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 from matrix.config.axes import AxisResolver
+from matrix.config.backend.kernels import with_kernels
 from matrix.config.backend.vary import JOINT, row_matches
 from matrix.config.command_line.compose import JobRequest
 from matrix.config.files.yaml_file import load_yaml
@@ -210,6 +211,7 @@ class Planner:
         cell = leave_out(adopt_options_file(cell, installed.spec), settings.without or (), is_tested)
         cell = follow_declarations(cell, installed.spec, self._recipe(model.miniature, steps, small_eps=True))
         cell = with_unapplied_options(cell)
+        cell = cell.but(backend=with_kernels(cell.backend, installed.spec.more_packages(cell)))
         return self._with_sampler(installed.decide(cell, self.reload_layout, named))
 
     def _with_twin(self, cell: Cell, point: Point, entry: SweepEntry) -> Cell:

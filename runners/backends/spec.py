@@ -100,7 +100,7 @@ class BackendSpec:
         return hugging_face_objective(cell, {})
 
     def more_packages(self, cell: Cell) -> tuple[str, ...]:
-        """What the cell's options need besides the file's `packages`. Without one, the cell is a `skip`."""
+        """What its model and options need besides the file's `packages`. Without one, it is a `skip`."""
         return ()
 
     def needs_to_save(self, layout: Layout) -> list[Need]:

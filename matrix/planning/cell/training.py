@@ -61,7 +61,6 @@ def follow_declarations(cell: Cell, spec: BackendSpec, small_eps_recipe: Recipe)
     if cell.objective.prediction_depth:
         generating = (name for name, check in CHECK_SPECS.items() if check.generates)
         lacking |= dict.fromkeys(generating, "generation from a model with a prediction head")
-    cell = cell.but(backend=cell.backend.but(packages=(*cell.backend.packages, *spec.more_packages(cell))))
     lost = [check for check in cell.checks if check in lacking]
     return cell.with_obstacles(
         {check: Unjudged(f"the truth cannot follow {lacking[check]}") for check in lost}

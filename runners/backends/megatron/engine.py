@@ -8,7 +8,6 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import ModelParallelConfig, dist_checkpointing, parallel_state
-from megatron.core.models.gpt import GPTModel
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
@@ -21,7 +20,7 @@ from runners.backends.megatron.families import FAMILIES
 from runners.backends.megatron.generate import generate
 from runners.backends.megatron.model import config as model_config
 from runners.backends.megatron.model import prediction, routers
-from runners.backends.megatron.model.layers import EDITS, local_block_spec
+from runners.backends.megatron.model.layers import EDITS, local_block_spec, model_class
 from runners.backends.megatron.model.parameter_map import ParameterMap, checkpoint_metadata, model_state
 from runners.backends.megatron.model.rotary import fit_rotary
 from runners.backends.megatron.options.option_effects import checked_options, without_idle_flags
@@ -106,13 +105,14 @@ class MegatronEngine:
         self, config: TransformerConfig, stage: int | None, edits: tuple[str, ...], arguments: dict[str, Any]
     ) -> nn.Module:
         spec = self._block_spec(config, stage, edits)
-        return GPTModel(
+        head = prediction.head_spec(config, spec, self._layer_spec != LOCAL, stage)
+        return model_class(edits)(
             config,
             spec,
             pre_process=parallel_state.is_pipeline_first_stage(ignore_virtual=False, vp_stage=stage),
             post_process=parallel_state.is_pipeline_last_stage(ignore_virtual=False, vp_stage=stage),
-            mtp_block_spec=prediction.head_spec(config, spec, self._layer_spec != LOCAL, stage),
             vp_stage=stage,
+            **({"mtp_block_spec": head} if head else {}),
             **arguments,
         )
 
