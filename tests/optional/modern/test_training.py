@@ -5,18 +5,15 @@ import json
 import re
 import shutil
 import subprocess
-import sys
-from importlib import util
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from matrix.config.backend.kernels import BUILT_PYTHON
 from tests.conftest import ROOT
 
 pytestmark = pytest.mark.modern
-HAS_MUON = all(map(util.find_spec, ("emerging_optimizers", "triton")))
-with_muon = pytest.mark.skipif(not HAS_MUON, reason="needs emerging-optimizers and triton")
 
 
 @pytest.fixture(scope="module")
@@ -31,15 +28,14 @@ def test_the_sweep_meets_only_the_known_faults(sweep):
         ("megatron_seq_aux", "tp2_sp"),
         ("megatron_global_aux", "dp2_ep2"),
         ("megatron_router_bias", "dp2_ep2"),
+        ("megatron_muon", "tp2"),
     }
-    assert found == known | ({("megatron_muon", "tp2")} if HAS_MUON else set())
+    assert found == known
 
 
-def test_muon_under_tp_is_named_or_skipped(sweep):
+def test_muon_under_tp_is_named(sweep):
     row = sweep.row("step", backend="megatron_muon", layout="tp2")
-    wanted = ("xfail", "runs on each shard alone") if HAS_MUON else ("skip", "is not installed")
-    assert row["status"] == wanted[0]
-    assert wanted[1] in row["reason"]
+    assert row["status"] == "xfail" and "runs on each shard alone" in row["reason"]
 
 
 @pytest.mark.parametrize(
@@ -49,7 +45,7 @@ def test_muon_under_tp_is_named_or_skipped(sweep):
         ("backend=no_router_z_loss model=mixtral checks=[grads]", "*.mlp.gate.weight", "its gradient"),
         ("backend=balances_microbatch model=mixtral checks=[grads]", "*.mlp.gate.weight", "its gradient"),
         ("backend=favours_busy_experts model=glm4_moe checks=[step]", "*_correction_bias", "updates away"),
-        pytest.param("backend=muon_overshoots checks=[step]", "*.weight", "1.2 × expected", marks=with_muon),
+        ("backend=muon_overshoots checks=[step]", "*.weight", "1.2 × expected"),
     ],
 )
 def test_a_planted_fault_is_named_at_its_place(run_planted, cell, where, cause):
@@ -90,7 +86,6 @@ def test_a_stored_head_is_used_and_half_of_one_is_refused(run_matrix, tiny_check
     assert "has no model.layers.2.eh_proj.weight" in runs["half"].stdout
 
 
-@with_muon
 def test_a_users_file_is_told_of_muon_on_the_heads_embedding(run_matrix, backend_folder):
     folder = backend_folder({"own": {"extends": "megatron_muon_whole", "options": {"mtp_num_layers": 1}}})
     (row,) = run_matrix("--config-dir", folder, "backend=own", "layout=pp2", "checks=[step]").rows
@@ -98,7 +93,6 @@ def test_a_users_file_is_told_of_muon_on_the_heads_embedding(run_matrix, backend
     assert "accept_faults: [head_embedding]" in row["reason"]
 
 
-@with_muon
 @pytest.mark.parametrize(
     ("name", "shown"),
     [
@@ -108,5 +102,5 @@ def test_a_users_file_is_told_of_muon_on_the_heads_embedding(run_matrix, backend
 )
 def test_a_script_shows_its_fault_of_muon(name, shown):
     script = ROOT / "examples" / "engine_faults" / f"{name}.py"
-    done = subprocess.run([sys.executable, script], capture_output=True, text=True)
+    done = subprocess.run([BUILT_PYTHON, script], capture_output=True, text=True)
     assert re.search(shown, done.stdout), done.stderr
