@@ -38,6 +38,9 @@ def test_a_shipped_workaround_changes_no_setting_of_the_cell(file):
                 == load_backend(Catalog(), file.stem).script
             )
             continue
+        if fault.name == "blockwise_muon":  # it is by design, so only another mode avoids it
+            assert fault.workaround == Workaround(options={"muon_tp_mode": "duplicated"})
+            continue
         patches = fault.workaround.model_dump(include={"before_build", "after_build"})
         assert any(patches.values()) and fault.workaround == Workaround(**patches), fault.reason
 
