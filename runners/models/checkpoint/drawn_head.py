@@ -1,13 +1,12 @@
 """The weights of a head for multi-token prediction, where the checkpoint has none."""
 
-import re
 from pathlib import Path
 
 from safetensors import safe_open
 from torch import Tensor
 
 from runners.cell import Computation
-from runners.models.checkpoint.files import weight_files
+from runners.models.checkpoint.files import TEXT_TOWER, weight_files
 from runners.models.hf.adapters import revealing_adapter
 
 
@@ -18,8 +17,7 @@ def drawn_head(cell: Computation, folder: Path | None) -> dict[str, Tensor]:
         return {}
     keys = (key for path in weight_files(folder) for key in safe_open(path, "pt").keys())  # noqa: SIM118
     absent = set(traits.prediction_layers) - {
-        traits.anatomy.layer_of(re.sub(r"^(model\.)?language_model\.(model\.)?", "model.", key))
-        for key in keys
+        traits.anatomy.layer_of(TEXT_TOWER.sub("model.", key)) for key in keys
     }
     return {
         name: revealing_adapter(name, tensor.shape, cell.seed)

@@ -14,9 +14,11 @@ TOKENIZER_FILES = (
     *("tokenizer*", "vocab.json", "merges.txt", "*.tiktoken", "special_tokens_map.json", "added_tokens.json"),
     *("chat_template*", "generation_config.json", "*processor_config.json"),
 )
+# In a multimodal checkpoint, the names of the text tower's tensors start with this.
+TEXT_TOWER = re.compile(r"^(model\.)?language_model\.(model\.)?")
+OF_A_VISION_TOWER = re.compile(r"(?:^|\.)(?:visual|vision_tower)\.")
 _POINTER = b"version https://git-lfs.github.com/spec/"
 _BLOCK = re.compile(r"(?:^|\.)(?:layers?|blocks?|h)\.(\d+)\.")
-_OF_A_VISION_TOWER = re.compile(r"(?:^|\.)(?:visual|vision_tower)\.")
 # The kernels that a model last ran with, which some trainers save.
 _KERNEL_FIELD = re.compile(
     r"_?(attn|experts)_implementation(_\w+)?|_?use_flash_attention_2|_flash_attn_2_enabled"
@@ -62,7 +64,7 @@ def shard_names(folder: Path, depth: int | None = None) -> list[str]:
 def is_within(key: str, depth: int | None) -> bool:
     """Whether a stored tensor is kept when the model is cut to its first `depth` blocks."""
     block = _BLOCK.search(key)
-    return not depth or not block or int(block[1]) < depth or bool(_OF_A_VISION_TOWER.search(key))
+    return not depth or not block or int(block[1]) < depth or bool(OF_A_VISION_TOWER.search(key))
 
 
 def refuse_pointer(path: Path) -> None:

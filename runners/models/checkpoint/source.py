@@ -17,7 +17,7 @@ from torch import Tensor
 from runners.cell import Computation
 from runners.errors import UsageError, first_few
 from runners.models.checkpoint.drawn_head import drawn_head
-from runners.models.checkpoint.files import weight_files
+from runners.models.checkpoint.files import TEXT_TOWER, weight_files
 from runners.models.hf.adapters import adapter_weights
 from runners.models.quantized.formats import scaled_weights
 from runners.models.quantized.reading import Dequantized
@@ -39,8 +39,6 @@ _EXPERT_MATRICES = {
     "down_proj": ("down_proj", 0),
 }
 _EXPERT_KEY = re.compile(rf"(.*\.experts)\.(\d+)\.({'|'.join(_EXPERT_MATRICES)})\.weight")
-# In a multimodal checkpoint, the names of the text tower's tensors start with this.
-_TOWER = re.compile(r"^(model\.)?language_model\.(model\.)?")
 
 
 @dataclass(frozen=True)
@@ -142,7 +140,7 @@ class Source:
             stored[name].append(_Tile(values, (0,) * values.ndim, tuple(values.shape), values.ndim))
         for key, data in _stored_tensors(folder):
             name, start, shape = self._place(key, tuple(data.get_shape()))
-            self.holds_other_towers |= key not in self.canonical and bool(_TOWER.match(key))
+            self.holds_other_towers |= key not in self.canonical and bool(TEXT_TOWER.match(key))
             self.is_quantized |= isinstance(data, Dequantized)
             stored[name].append(_Tile(data, start, shape, len(data.get_shape())))
             if name not in self.canonical and data.get_dtype().startswith(("F", "BF")):
@@ -177,7 +175,7 @@ class Source:
         return key, (0,) * len(shape), shape
 
     def _name_in_memory(self, key: str) -> str | None:
-        bare = _TOWER.sub("", key)
+        bare = TEXT_TOWER.sub("", key)
         for name in (key, bare, f"{self._prefix}.{bare}"):
             if name in self.canonical or name in self._in_memory:
                 return name if name in self.canonical else self._in_memory[name]

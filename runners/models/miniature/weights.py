@@ -3,7 +3,6 @@
 Under Hugging Face's own initialisation biases are 0 and norms are 1, so a port that drops them passes.
 """
 
-import re
 from collections.abc import Iterator
 
 import torch
@@ -11,13 +10,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from runners.jobs.specs import MiniatureJob
+from runners.models.checkpoint.files import OF_A_VISION_TOWER
 from runners.models.checkpoint.pretrained import save_checkpoint
 from runners.models.hf.calls import is_norm
 from runners.models.hf.config import build_empty, load_config
 from runners.models.miniature.quantizing import store_quantized
-
-# They are added to patches of about 1.
-_TOWER_POSITIONS = re.compile(r"\.(visual|vision_tower)\.")
 
 
 def run(job: MiniatureJob) -> None:
@@ -54,7 +51,8 @@ def _draw_buffer(name: str, default: Tensor, generator: torch.Generator) -> Tens
 def _draw(name: str, owner: nn.Module, shape: torch.Size, generator: torch.Generator) -> Tensor:
     noise = torch.randn(shape, generator=generator)
     if isinstance(owner, nn.Embedding):
-        return (0.5 if _TOWER_POSITIONS.search(name) else 0.02) * noise
+        # A tower's positions are added to patches of about 1.
+        return (0.5 if OF_A_VISION_TOWER.search(name) else 0.02) * noise
     if name.endswith("bias"):
         return 0.2 * noise
     if name.rpartition(".")[2].startswith("lambda_"):
