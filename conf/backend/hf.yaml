@@ -57,5 +57,3 @@ known_faults:
     layout: [tp]
   - <<: *split_blocks
     layout: [zero3]
-  - <<: *split_blocks
-    layout: [ep]
