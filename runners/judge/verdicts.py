@@ -35,6 +35,7 @@ def run(job: JudgeJob) -> None:
     results = tuple(_JUDGES[check](evidence) for check in job.cell.runnable)
     results = _with_redraws(results, evidence)
     results = _with_unknown_loss(results, evidence)
+    results = _with_unseen_pictures(results, evidence)
     results = tuple(_with_input_causes(result, evidence) for result in results)
     results = _contradicted(results, contradictions(evidence))
     if job.cell.dump:
@@ -102,12 +103,31 @@ def _with_unknown_loss(results: tuple[CheckResult, ...], evidence: Evidence) -> 
     )
 
 
+def _with_unseen_pictures(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
+    """A pass on text alone says nothing of the tower, which a cell that names pictures asks about."""
+    if not (evidence.cell.input.pictures and evidence.traits.vision and evidence.trace.chose_its_tokens):
+        return results
+    if any(document.pictures for document in evidence.batch.documents):
+        return results
+    reason = "the script's first step has no picture; give it some, or choose an input with none"
+    evidence.stronger_run = None
+    return tuple(
+        CheckResult(check=result.check, status=Status.UNJUDGED, reason=reason)
+        if result.status is Status.PASS and _depends_on_rows(result.check)
+        else result
+        for result in results
+    )
+
+
+def _depends_on_rows(check: str) -> bool:
+    """`weights` and `replicas` compare bits, which no row can change."""
+    return CHECK_SPECS[check].judges_training or CHECK_SPECS[check].last_phase == FORWARD
+
+
 def _with_input_causes(result: CheckResult, evidence: Evidence) -> CheckResult:
-    spec = CHECK_SPECS[result.check]
-    # `weights` and `replicas` compare bits, which no row can change.
-    if result.status is not Status.FAIL or not (spec.judges_training or spec.last_phase == FORWARD):
+    if result.status is not Status.FAIL or not _depends_on_rows(result.check):
         return result
-    return result.but(reason="; ".join([result.reason, *input_causes(evidence, spec)]))
+    return result.but(reason="; ".join([result.reason, *input_causes(evidence, CHECK_SPECS[result.check])]))
 
 
 def _contradicted(results: tuple[CheckResult, ...], findings: list[Finding]) -> tuple[CheckResult, ...]:

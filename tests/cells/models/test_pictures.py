@@ -19,6 +19,7 @@ def run(run_planted):
         "model=qwen3_vl backend=deepspeed layout=dp2_zero3 checks=[layers,grads]",
         "model=qwen3_vl backend=[qwen_pictures,qwen_pictures_as_text] checks=[layers,grads]",
         "model=qwen3_vl backend=qwen_pictures_dropped checks=[logits]",
+        "model=qwen3_vl backend=qwen_without_pictures checks=[logits,grads]",
         f"model=gemma3 backend=megatron {FORWARD}",
         f"model=llama backend=hf {FORWARD}",
     ]
@@ -49,6 +50,12 @@ def test_its_twin_passes(run, backend):
 def test_a_script_that_loses_its_pixels_fails(run):
     row = run.row("logits", backend="qwen_pictures_dropped")
     assert row["status"] == "fail" and "gets no pixel_values" in row["reason"], row
+
+
+@pytest.mark.parametrize("check", ["logits", "grads"])
+def test_a_script_with_no_picture_does_not_pass_for_its_tower(run, check):
+    row = run.row(check, backend="qwen_without_pictures")
+    assert row["status"] == "unjudged" and "has no picture" in row["reason"], row
 
 
 def test_a_tower_passes_where_it_runs_and_nowhere_else(run):

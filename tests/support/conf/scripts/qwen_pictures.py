@@ -26,6 +26,12 @@ def document():
     return ids, labels, torch.cat([in_text, axes]), torch.as_tensor(picture["pixel_values"]), grid
 
 
+while habit == "no_pictures":
+    ids = tokenizer(f"Only the number {rng.random()}", return_tensors="pt")["input_ids"]
+    model(input_ids=ids, labels=ids, use_cache=False).loss.backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
 while True:
     ids, labels, positions, pixels, grids = zip(*(document() for _ in range(3)), strict=True)
     output = model(

@@ -1,0 +1,1 @@
+script: scripts/qwen_pictures.py {model} no_pictures
