@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from runners.backends.hf.spec import HfSpec
 from runners.cell import Cell
+from runners.obstacles import Unjudged
 
 # Of the shipped miniatures. For any other family, the patch asks the installed release.
 _WITHOUT_LIGER = ("glm4_moe", "gpt2", "nemotron_h", "qwen2_moe")
@@ -14,7 +15,7 @@ class LigerSpec(HfSpec):
         if cell.model.traits.model_type in _WITHOUT_LIGER:
             yield f"Liger has no kernels for {cell.model.traits.model_type}"
         if cell.layout.tp > 1:
-            yield "Liger's fused loss reads the head's weight as a plain tensor, and tp makes a DTensor of it"
+            yield Unjudged("matrix runs Liger without tp")
         yield from super().obstacles(cell)
 
 

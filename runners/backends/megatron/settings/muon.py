@@ -9,6 +9,7 @@ from runners.backends.megatron.families import FAMILIES
 from runners.backends.rules.file_options import read_options
 from runners.base.records import Record
 from runners.cell import Cell
+from runners.obstacles import Unjudged
 from runners.recipe import CannotFollow, Muon, MuonGain, MuonMatrices
 
 PACKAGES = ("emerging-optimizers", "triton")  # the first imports the second, and does not declare it
@@ -45,7 +46,7 @@ def muon_obstacles(cell: Cell) -> Iterator[str]:
     if uses_muon(cell) and cell.dtype.torch_name == "float16":
         yield "Megatron's Muon takes no fp16"
     if uses_muon(cell) and cell.backend.options.get("use_distributed_optimizer", cell.layout.zero):
-        yield "Megatron's Muon does not run in its distributed optimizer"
+        yield Unjudged("matrix runs Megatron's Muon without the distributed optimizer")  # 0.16.1 refuses it
 
 
 def declared_matrices(cell: Cell) -> MuonMatrices:
