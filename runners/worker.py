@@ -16,7 +16,6 @@ from typing import Annotated, Any
 
 from pydantic import Discriminator, TypeAdapter
 
-from runners.base.heap import reuse_freed_memory
 from runners.confinement import journal, process
 from runners.confinement.jobs import confine_job, is_confined
 from runners.errors import UsageError
@@ -68,8 +67,6 @@ def main(spec: Path) -> int:
             importlib.import_module("torch").set_num_threads(int(threads))
         if spill := sys.modules.get("runners.observe.spill"):  # not imported here, since it needs torch
             spill.spill_into(job.folder)
-        if isinstance(job, specs.CellJob) and job.cell.model.keeps_vocabulary:
-            reuse_freed_memory()
         if isinstance(job, specs.CellJob) and job.cell.backend.fit and job.device == "cpu":
             importlib.import_module("runners.observe.half_products").multiply_in_fp32()
         module.run(job)

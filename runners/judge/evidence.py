@@ -30,6 +30,7 @@ from runners.notes import not_witnessed
 from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.observe.recording import Recording
+from runners.result import CheckResult
 from runners.trace.reader import Trace
 
 _FEW_PARAMETERS = 2_000_000  # several checks read the same tensors, which for such a model are kept
@@ -53,6 +54,9 @@ class Evidence:
         self.comparers: dict[Check, Comparer] = {}
         self.notes: list[str] = []
         self._assembled: dict[tuple[Recording, Kind, str], Assembly] = {}
+        # Of a check that has measured floors again by itself: the result that the first ones gave.
+        self.near_misses: dict[Check, CheckResult] = {}
+        self.confirmed: set[Check] = set()  # those that fail against such floors too
         # The optimizer's state and the master weights after the last step, once a check has followed all.
         self.replayed: tuple[Replay, Mapping[str, Tensor]] | None = None
 
@@ -76,19 +80,25 @@ class Evidence:
             self._assembled[recording, kind, name] = assembly
         return assembly
 
+    def agreed(self, recording: Recording, kind: Kind, name: str) -> Tensor | None:
+        """The recorded tensor itself, if each rank that has some of it has the same whole."""
+        return agreed_whole(recording.pieces(kind, name), self.source.tensors[name])
+
+    def values(self, recording: Recording, kind: Kind, name: str, truth: Tensor | None = None) -> Tensor:
+        """In any dtype. They may be shared too."""
+        agreed = self.agreed(recording, kind, name)
+        return self.parameter(recording, kind, name, truth).values if agreed is None else agreed
+
     def in_fp32(self, recording: Recording, kind: Kind, name: str) -> Tensor:
-        """These values may be shared too."""
-        agreed = agreed_whole(recording.pieces(kind, name), self.source.tensors[name])
-        if agreed is not None and agreed.dtype == torch.float32:
-            return agreed
-        return spill.keep(self.parameter(recording, kind, name).values, torch.float32)
+        values = self.values(recording, kind, name)
+        return values if values.dtype == torch.float32 else spill.keep(values, torch.float32)
 
     def gradient_reader(self, recording: Recording) -> Callable[[str, Tensor], Tensor]:
         def read(name: str, truth: Tensor) -> Tensor:
             # torch gives a parameter that the loss does not reach no gradient, and not one of zeros.
             if recording.names(Kind.GRAD) and not recording.pieces(Kind.GRAD, name) and not truth.any():
                 return truth
-            return self.parameter(recording, Kind.GRAD, name, truth).values
+            return self.values(recording, Kind.GRAD, name, truth)
 
         return read
 
@@ -117,7 +127,7 @@ class Evidence:
         distances = []
         for dtype in dtypes:
             expected = spill.keep(master, dtype)
-            values = self.parameter(recording, kind, name, expected).values
+            values = self.values(recording, kind, name, expected)
             if kind is Kind.MASTER:
                 values = spill.keep(values, dtype)
             distances.append(spill.largest_difference(values, expected))

@@ -58,23 +58,22 @@ def run(job: JudgeJob) -> None:
 
 def _with_redraws(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
     """A near miss is judged again, with floors from several runs."""
-    # At raised rates, a failure by a little stands only where stale weights explain it.
-    if evidence.cell.recipe.is_raised:
-        return results
-    near_misses = [result for result in results if is_near_miss(evidence.cell, result)]
-    if not near_misses:
-        return results
-    evidence.release_comparison()
-    again = Evidence(evidence.job, NUM_REDRAWS)
-    second = {
-        miss.check: second_verdict(again.cell, miss, _JUDGES[miss.check](again)) for miss in near_misses
-    }
-    evidence.comparers |= again.comparers
-    evidence.stronger_run = evidence.stronger_run or again.stronger_run
-    evidence.notes += [note for note in again.notes if note not in evidence.notes]
-    cleared = [result for result in second.values() if result.first_ratio]
-    evidence.notes += [not_tested(f"In {again.cell.id}, {result.reason}.") for result in cleared]
-    return tuple(second.get(result.check, result) for result in results)
+    cell, firsts = evidence.cell, evidence.near_misses
+    waiting = [one for one in results if is_near_miss(cell, one) and one.check not in evidence.confirmed]
+    seconds = {result.check: result for result in results}
+    if waiting:
+        evidence.release_comparison()
+        again = Evidence(evidence.job, NUM_REDRAWS)
+        for miss in waiting:
+            firsts.setdefault(miss.check, miss)
+            seconds[miss.check] = _JUDGES[miss.check](again)
+        evidence.comparers |= again.comparers
+        evidence.stronger_run = evidence.stronger_run or again.stronger_run
+        evidence.notes += [note for note in again.notes if note not in evidence.notes]
+    seconds |= {check: second_verdict(cell, first, seconds[check]) for check, first in firsts.items()}
+    cleared = [result for result in seconds.values() if result.first_ratio]
+    evidence.notes += [not_tested(f"In {cell.id}, {result.reason}.") for result in cleared]
+    return tuple(seconds.values())
 
 
 def _with_unknown_loss(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
@@ -154,7 +153,7 @@ def _dump(evidence: Evidence) -> None:
         evidence.long_row.write(folder / LONG_ROW_FILE)
     for check, comparer in evidence.comparers.items():
         for where, (values, truth) in comparer.suspects.items():
-            tensors = {"cell": values.contiguous(), "truth": truth.contiguous()}
+            tensors = {"cell": values.double().contiguous(), "truth": truth.contiguous()}
             save_file(tensors, folder / f"{check}.safetensors", metadata={"where": where})
     if (export := evidence.job.folder / "export").exists():
         shutil.move(export, folder / "export")

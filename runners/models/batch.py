@@ -167,14 +167,17 @@ class Batch(Record):
         rows = [list(itertools.chain(*own[index::count])) for index in range(count)]
         return [_stack([_lay_out(row, _round_up(_length(row), multiple_of))], packed=True) for row in rows]
 
-    def alone(self, max_rows: int, max_tokens: int) -> list[Microbatch]:
-        """Microbatches with each document in a row of its own, grouped by length so that none is padded."""
+    def alone(self, max_rows: int, max_tokens: int, least_tokens: int = 0) -> list[Microbatch]:
+        """Microbatches with each document in a row of its own, grouped by length so that none is padded.
+
+        Short rows may be more than `max_rows`, up to `least_tokens`.
+        """
         by_length = defaultdict(list)
         for placed in itertools.chain(*self._placed_rows()):
             by_length[_length([placed])].append(placed)
         microbatches = []
         for length, group in by_length.items():
-            size = max(1, min(max_rows, max_tokens // length))
+            size = max(1, min(max(max_rows, least_tokens // length), max_tokens // length))
             for first in range(0, len(group), size):
                 rows = [_lay_out([placed], length) for placed in group[first : first + size]]
                 microbatches.append(_stack(rows, packed=False))

@@ -92,7 +92,7 @@ class Sink:
             shapes = f"{tuple(values.shape)} for tokens of shape {tuple(tokens.shape)}"
             raise ValueError(f"{name or kind} has the shape {shapes}")
         real = tokens >= 0
-        rows = values.detach()[real.to(values.device)]
+        rows = values.detach().flatten(0, -2) if real.all() else values.detach()[real.to(values.device)]
         self.extend(kind, [Piece(name, rows, (0, first_column), tokens=tokens[real].cpu())])
 
     def _scalar(self, kind: Kind, value: float | Tensor) -> None:

@@ -1,13 +1,6 @@
-"""Tensors that may be too large for memory, and arithmetic on them a few rows at a time.
-
-Past a budget, a new tensor is backed by a file with no name. The kernel caches it while there is room, and
-frees it with the tensor, however the job ends.
-"""
+"""Tensors that may be too large for memory, and arithmetic on them a few rows at a time."""
 
 import math
-import os
-import tempfile
-import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import EllipsisType
@@ -16,45 +9,26 @@ import torch
 from torch import Tensor
 
 from runners.jobs import footprint
+from runners.observe.buffers import Buffers
 
-
-class _Store:
-    folder: Path | None = None  # not TMPDIR, which is often memory itself
-    bytes_held = 0
-
-    @classmethod
-    def book(cls, num_bytes: int) -> None:
-        cls.bytes_held += num_bytes
+_BUFFERS = Buffers()
 
 
 def spill_into(folder: Path) -> None:
-    _Store.folder = folder
+    _BUFFERS.folder = folder
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return _BUFFERS.empty(shape, dtype)
 
 
 def zeros(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return _allocate(shape, dtype, torch.zeros)
+    return empty(shape, dtype).zero_()
 
 
 def keep(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """A contiguous copy on the CPU."""
-    kept = _allocate(tensor.shape, dtype or tensor.dtype, torch.empty)
-    return kept.copy_(tensor.detach())
-
-
-def _allocate(shape: Sequence[int], dtype: torch.dtype, in_memory: Callable[..., Tensor]) -> Tensor:
-    num_bytes, limits = math.prod(shape) * dtype.itemsize, footprint.FOOTPRINT
-    if num_bytes < limits.least_spilled_bytes:
-        return in_memory(shape, dtype=dtype, device="cpu")
-    if _Store.bytes_held + num_bytes <= limits.kept_bytes:
-        tensor = in_memory(shape, dtype=dtype, device="cpu")
-        _Store.book(num_bytes)
-        weakref.finalize(tensor.untyped_storage(), _Store.book, -num_bytes)
-        return tensor
-    with tempfile.NamedTemporaryFile(dir=_Store.folder, prefix=".spill") as file:
-        # On a full disk this raises, where a later write to the mapping would kill the job with SIGBUS.
-        os.posix_fallocate(file.fileno(), 0, num_bytes)
-        # torch keeps no descriptor open, where Python's `mmap` would hold one for each tensor.
-        return torch.from_file(file.name, shared=True, size=math.prod(shape), dtype=dtype).view(shape)
+    return empty(tensor.shape, dtype or tensor.dtype).copy_(tensor.detach())
 
 
 def parts(shape: Sequence[int]) -> list[slice] | list[EllipsisType]:
@@ -71,10 +45,18 @@ def elementwise(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
     head = function(*(tensor[first] for tensor in tensors))
     if not others:
         return head if head.nbytes < footprint.FOOTPRINT.least_spilled_bytes else keep(head)
-    result = _allocate(tensors[0].shape, head.dtype, torch.empty)
+    result = empty(tensors[0].shape, head.dtype)
     result[first] = head
     for rows in others:
         result[rows] = function(*(tensor[rows] for tensor in tensors))
+    return result
+
+
+def difference(one: Tensor, other: Tensor) -> Tensor:
+    """In fp64."""
+    result = empty(one.shape, torch.float64)
+    for rows in parts(one.shape):
+        result[rows].copy_(one[rows]).sub_(other[rows])
     return result
 
 
@@ -84,7 +66,7 @@ def each_part(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
 
 
 def largest_difference(one: Tensor, other: Tensor) -> float:
-    return each_part(lambda a, b: (a.double() - b).abs_().max(), one, other).max().item()
+    return each_part(lambda a, b: (a.double() - b.double()).abs_().max(), one, other).max().item()
 
 
 def exact_norm(tensor: Tensor) -> float:
@@ -97,4 +79,4 @@ def dot(left: Tensor, right: Tensor) -> float:
 
 
 def is_finite(tensor: Tensor) -> bool:
-    return bool(each_part(lambda rows: rows.isfinite().all(), tensor).all())
+    return bool(each_part(lambda rows: rows.abs().max(), tensor).isfinite().all())

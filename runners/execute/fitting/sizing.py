@@ -9,7 +9,7 @@ from runners.declared.check_specs import CHECK_SPECS
 from runners.declared.kernels import kernel_packages
 from runners.declared.phases import FORWARD, Kind
 from runners.declared.runs import SAMPLER
-from runners.jobs.footprint import FOOTPRINT, is_large
+from runners.jobs.footprint import FOOTPRINT, is_large, tokens_in_a_pass
 
 _GIB = 1 << 30
 PROCESS_BYTES = _GIB // 8  # the memory that a forked job does not share with its parent
@@ -78,9 +78,8 @@ def _kept_bytes(cell: Cell, number_bytes: int, layers: bool = True, logits: bool
 def reference_bytes(cell: Cell) -> int:
     """The peak of the job that makes the reference, or of the judge if that makes one too."""
     traits, length, trains = cell.model.traits, _longest_row(cell), bool(cell.num_steps)
-    tokens = min(
-        num_tokens(cell), max(length, min(4 * length if trains and not is_large(cell) else 2048, 2048))
-    )
+    in_a_pass = max(4 * length, tokens_in_a_pass(cell)) if trains else 2048
+    tokens = min(num_tokens(cell), max(length, min(in_a_pass, 2048)))
     is_long = length > FOOTPRINT.whole_attention_length
     scores = FOOTPRINT.scores_at_once if is_long else traits.num_heads * length * tokens
     logits = min(tokens * traits.vocab_size, FOOTPRINT.logits_at_once)
@@ -107,8 +106,9 @@ def _spilled_bytes_of_a_parameter(cell: Cell) -> int:
 def _reference_weights(cell: Cell) -> int:
     size, sizes = cell.dtype.num_bytes, _sizes(cell)
     if not is_large(cell):
-        # The truth's and the floor's. Each has gradients in its own dtype, and their sum.
-        return (8 + size) * sum(sizes.values()) + (16 + size) * _num_trained(cell)
+        # The truth's and the floor's. A gradient joins its sum at once, unless that sum is in 16 bits.
+        gradients = size * _num_trained(cell) + 24 * min(max(sizes.values(), default=0), _num_trained(cell))
+        return (8 + size) * sum(sizes.values()) + gradients
     blocks, parameters = Counter[object](), cell.model.traits.parameters
     for name, count in sizes.items():
         blocks[name if parameters[name].layer is None else parameters[name].layer] += count

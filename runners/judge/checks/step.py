@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterator, Mapping
+from functools import partial
 
 from torch import Tensor
 
-from runners.declared.phases import EXPORTED_AGAIN, FIRST_STEP, TRAINED, step_phase
+from runners.declared.phases import EXPORTED_AGAIN, TRAINED, step_phase
 from runners.judge.assemble import Malformed
 from runners.judge.compare.activations import Comparer
-from runners.judge.compare.parameters import compare_gradients
-from runners.judge.compare.routing import read_routing, regrets
+from runners.judge.compare.routing import read_routing
 from runners.judge.compare.split import unexpected_names
 from runners.judge.evidence import Evidence
 from runners.judge.explain.causes import gradient_cause
@@ -17,16 +17,15 @@ from runners.judge.findings import Finding, broken, conclude, explained, failure
 from runners.judge.reference.optimizer import total_norm
 from runners.judge.training.downhill import Downhill
 from runners.judge.training.hand_clip import HandClip, read_hand_clip
-from runners.judge.training.losses import compare_loss
 from runners.judge.training.merged import compare_merged
 from runners.judge.training.other_clips import compare_other_clips
 from runners.judge.training.router_bias import compare_router_biases, router_biases
 from runners.judge.training.stale import stale_weights
-from runners.judge.training.steps import StandIn, Step, compare_clip, compare_updates
-from runners.judge.training.strength import movement, stronger_run, without_disorder
+from runners.judge.training.step_pass import compare_pass
+from runners.judge.training.steps import StandIn, Step, compare_updates
+from runners.judge.training.strength import movement, stale_gradient, stronger_run, without_disorder
 from runners.judge.training.updates import Updates, with_update_cause
 from runners.notes import not_tested, not_witnessed
-from runners.observe import spill
 from runners.observe.pieces import Kind
 from runners.recipe import NO_CLIP
 from runners.result import Cause, CheckResult, Status
@@ -44,6 +43,7 @@ def judge(evidence: Evidence) -> CheckResult:
     for number in range(cell.num_steps):
         phase = step_phase(number)
         older, before = before, masters
+        earlier = comparer.reference.gradients(step_phase(number - 1)) if number else {}
         step = Step(evidence, evidence.trace, phase, masters)
         findings += _judge_step(step, number, comparer, updates, by_hand, older, biases[number])
         # A wrong bias would show as wrong routing in the next step, which names the cause less well.
@@ -71,7 +71,8 @@ def judge(evidence: Evidence) -> CheckResult:
             f"the rate is 0 in all {cell.num_steps} steps, so no update was tested; raise steps= or the rate"
         )
         return CheckResult(check="step", status=Status.ERROR, reason=reason)
-    stronger = None if obstacle else stronger_run(evidence, comparer, moves, decays, reaches, older)
+    stale = partial(stale_gradient, evidence, comparer, older, earlier)
+    stronger = None if obstacle else stronger_run(evidence, comparer, moves, decays, reaches, stale)
     if not obstacle and (cell.recipe.is_raised or not stronger):
         findings += downhill.idle(step)
     if not obstacle:
@@ -125,16 +126,9 @@ def _judge_step(
     evidence, cell, recording = step.evidence, step.evidence.cell, step.recording
     phase, traced = step_phase(number), step.traced
     routing, problems = read_routing(cell, recording, traced.batch.num_tokens)
-    if phase != FIRST_STEP or not step.reports_gradients:
-        comparer.reference = evidence.comparison.at({**step.before, **biases}, phase, routing, traced.batch)
-    comparer.batch = traced.batch
-    compared = [*regrets(cell, comparer.reference, phase, routing), *compare_loss(evidence, comparer, number)]
-    stand_in, gradients = None if step.reports_gradients else StandIn.of(comparer, phase), []
-    if step.reports_gradients:
-        gradients = compare_gradients(
-            comparer, phase, evidence.gradient_reader(recording), f"gradient of {phase}"
-        )
-    is_finite = not failures(gradients) or all(map(spill.is_finite, step.gradients.values()))
+    found = compare_pass(step, number, comparer, routing, biases)
+    compared, gradients, is_finite = found.of_forward, found.of_gradients, found.is_finite
+    stand_in = None if step.reports_gradients else StandIn.of(comparer, phase)
     cause = gradient_cause(evidence, comparer, number, step.before) if failures(gradients) else None
     follows_update = any(earlier.rate for earlier in evidence.steps[:number])
     if not cause and follows_update and gradients and is_finite and failures([*compared, *gradients]):
@@ -147,7 +141,7 @@ def _judge_step(
     # then be NaN too, and read as an overflow of the reference.
     if is_finite and not (evidence.trace.chose_its_tokens and failures(measured)):
         measured += step.left_out()
-        clipping = without_disorder(cell, list(compare_clip(comparer, step, phase)))
+        clipping = without_disorder(cell, found.of_clip)
         clipping += [*by_hand.findings, *compare_other_clips(step, phase)]
         measured = [*clipping, *measured]
         if not (evidence.trace.chose_its_tokens and failures(clipping)):

@@ -26,7 +26,8 @@ MOST_RAISED = 4  # times the first run's error
 
 def is_near_miss(cell: Cell, result: CheckResult) -> bool:
     """Whether the check fails only against floors, and by so little that higher ones could pass it."""
-    if cell.dtype.num_bytes == 4 or result.status is not Status.FAIL:
+    # At raised rates, a failure by a little stands only where stale weights explain it.
+    if cell.dtype.num_bytes == 4 or cell.recipe.is_raised or result.status is not Status.FAIL:
         return False
     ratio, limit = _worst(cell, result)
     return math.isfinite(result.largest_error or 0) and 1 < ratio / limit <= MOST_RAISED

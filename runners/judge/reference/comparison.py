@@ -1,6 +1,7 @@
 """Makes a reference: runs the truth and the floor side by side, and measures how far apart they are."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from runners.judge.assemble import assemble
 from runners.judge.floors.distances import Errors, absolute_errors, activation_errors, parameter_errors
 from runners.judge.floors.kinks import Kinks, TrueKinks
 from runners.judge.floors.parameter_floors import gradient_sizes
-from runners.judge.floors.redraws import combine_runs, rounding_anew
+from runners.judge.floors.redraws import NUM_REDRAWS, combine_runs, rounding_anew
 from runners.judge.reference.losses.recorded_gradient import RecordedGradient
 from runners.judge.reference.model import ReferenceModel, Routing
 from runners.judge.reference.models.truths import truth_of
@@ -76,6 +77,13 @@ class Comparison:
         self.set_weights(masters)
         self._backward(phase, routing)
         return self.reference
+
+    @contextmanager
+    def redrawing(self) -> Iterator[None]:
+        """Within it, each floor is measured several times."""
+        usual, self.num_redraws = self.num_redraws, NUM_REDRAWS
+        yield
+        self.num_redraws = usual
 
     def set_weights(self, masters: Mapping[str, Tensor]) -> None:
         for model in filter(None, (self.truth, self.floor)):

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -25,10 +26,15 @@ class _Optimizers:
         self._dtype = dtype
         self._moments: dict[str, list[Tensor]] = {}
         self._num_steps = Counter[str]()
+        self.keeps_moments = True  # off for a last step, which leaves them as they are
 
     def copy(self) -> "_Optimizers":
         other = _Optimizers(self._dtype)
-        other._moments = {name: list(map(spill.keep, of_one)) for name, of_one in self._moments.items()}
+        other.keeps_moments = self.keeps_moments
+        other._moments = {
+            name: list(map(spill.keep, moments)) if self.keeps_moments else moments
+            for name, moments in self._moments.items()
+        }
         other._num_steps = self._num_steps.copy()
         return other
 
@@ -42,12 +48,14 @@ class _Optimizers:
             self._moments[name] = [
                 spill.zeros(before.shape, self._dtype) for _ in range(2 if _is_adam(recipe) else 1)
             ]
-        update = spill.zeros(before.shape, torch.float64)
+        update = spill.empty(before.shape, torch.float64)
         for rows in [...] if recipe.muon else spill.parts(before.shape):
             master = before[rows].to(self._dtype, copy=True)
-            moments = [moment[rows] for moment in self._moments[name]]
+            moments = [
+                moment[rows].to(self._dtype, copy=not self.keeps_moments) for moment in self._moments[name]
+            ]
             self._step(name, master, gradient(rows).to(self._dtype), moments, recipe)
-            torch.sub(master.double(), before[rows], out=update[rows])
+            update[rows].copy_(master).sub_(before[rows])
         self._num_steps[name] += 1
         return update
 
@@ -106,9 +114,13 @@ class Prediction:
     update: Tensor  # in fp64
     rounded: Tensor  # the same update in fp32, from a gradient with the dtype's noise
 
+    @cached_property
+    def norm(self) -> float:
+        return self.update.norm().item()
+
     def size(self, before: Tensor) -> float:
         """The divisor of its error. Where no update is due, as at a rate of 0, the weight's norm serves."""
-        return max(self.update.norm().item() or before.norm().item(), LEAST_SIZE)
+        return max(self.norm or before.norm().item(), LEAST_SIZE)
 
 
 class Replay:
@@ -134,7 +146,7 @@ class Replay:
         """`factor` is what the clip multiplies by. By default, `noisy` is the gradient cast to the dtype."""
 
         def with_noise(rows: Any) -> Tensor:
-            return self._round(gradient[rows].double()) if noisy is None else noisy[rows].double()
+            return self._round(gradient[rows]) if noisy is None else noisy[rows].double()
 
         return Prediction(
             self._exact.update(name, before, lambda rows: gradient[rows].double() * factor, recipe),
@@ -151,6 +163,10 @@ class Replay:
         parts = map(Prediction, whole.update.split(sizes), whole.rounded.split(sizes))
         return dict(zip(before, parts, strict=True))
 
+    def stop_keeping_state(self) -> None:
+        """Before the last step. A copy then costs nothing."""
+        self._exact.keeps_moments = self._rounded.keeps_moments = False
+
     def copy(self) -> "Replay":
         other = Replay(self._cell)
         other._exact, other._rounded = self._exact.copy(), self._rounded.copy()
@@ -158,14 +174,16 @@ class Replay:
 
     def _round(self, gradient: Tensor) -> Tensor:
         scale, largest = self._cell.dtype.loss_scale, torch.finfo(self._dtype).max
-        scaled = gradient * scale
+        if scale == 1 and self._dtype != torch.float16:
+            return gradient.to(self._dtype).double()
+        scaled = gradient.double() * scale
         # A gradient that was accumulated in fp32 may be beyond fp16's range.
         return scaled.to(self._dtype).double().where(scaled.abs() < largest, scaled) / scale
 
 
 def update_floor(recipe: Recipe, before: Tensor, prediction: Prediction, least: float) -> float:
     """The error of the rounded update, or what fp32 costs any correct optimizer if that is more."""
-    if not prediction.update.any():
+    if not prediction.norm:
         return FP32_ROUNDING
     size = prediction.size(before)
     of_master = FP32_ROUNDING * before.norm().item() / size

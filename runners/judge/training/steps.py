@@ -144,9 +144,11 @@ class Step:
 
     def update(self, name: str, expected: Tensor) -> Tensor:
         before = self.before[name]
-        wanted = spill.elementwise(torch.add, before, expected)
-        values = self.evidence.parameter(self.recording, Kind.MASTER, name, wanted).values
-        return spill.elementwise(torch.sub, values, before)
+        after = self.evidence.agreed(self.recording, Kind.MASTER, name)
+        if after is None:
+            wanted = spill.elementwise(torch.add, before, expected)
+            after = self.evidence.parameter(self.recording, Kind.MASTER, name, wanted).values
+        return spill.difference(after, before)
 
     def left_out(self) -> Iterator[Finding]:
         what = "no optimizer holds the parameter; if it is not meant to train, list it in `frozen`"
@@ -229,13 +231,16 @@ def misfit(update: Tensor, expected: Tensor) -> float:
 
 def _has_lost_precision(before: Tensor, update: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
     """Whether the master moved only to values of the 16-bit dtype, where it should lie between them."""
-    if dtype == torch.float32 or not update.any():
+    if dtype == torch.float32:
         return False
 
     def num_between(values: Tensor) -> Tensor:
         return (values.to(dtype) != values).sum()
 
-    if spill.each_part(lambda old, change: num_between(old + change), before, update).any():
+    if (
+        any(num_between(before[rows] + update[rows]) for rows in spill.parts(update.shape))
+        or not update.any()
+    ):
         return False
     wanted = spill.each_part(lambda old, change: num_between((old + change).float()), before, expected)
     return bool(wanted.sum() >= _FEW_ELEMENTS)

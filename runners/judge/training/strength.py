@@ -5,7 +5,7 @@ weights would pass, and so would an update with no decay.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 from torch import Tensor
@@ -53,12 +53,9 @@ def stronger_run(
     moves: Sequence[float],
     decays: Sequence[Decay],
     reaches: Sequence[float],
-    older: Mapping[str, Tensor],
+    stale: Callable[[], Mapping[str, Tensor]],
 ) -> StrongerRun | None:
-    """`moves` are each step's, and `older` the masters from before the last step but one.
-
-    `reaches` has each clip's norm over its threshold.
-    """
+    """`moves` are each step's, and `reaches` each clip's norm over its threshold. See `stale_gradient`."""
     cell = evidence.cell
     # Whether some update is followed by a forward pass. An optimizer may choose its own rate.
     is_followed = any(step.rate for step in evidence.steps[:-1]) or any(moves[:-1])
@@ -66,7 +63,7 @@ def stronger_run(
     wanted = max(_LEAST_WANTED_MOVE, _WANTED_MOVE * torch.finfo(evidence.source.dtype).eps)
     stale_factor = 1.0 if moved >= _ENOUGH * wanted else wanted / moved
     if stale_factor > 1 and (not cell.model.miniature or cell.model.adapter):
-        excess = _excess_of(evidence, comparer, older) if is_followed else _ENOUGH_EXCESS
+        excess = _excess_of(evidence, comparer, stale()) if is_followed else _ENOUGH_EXCESS
         stale_factor = (
             1.0 if excess >= _ENOUGH_EXCESS else min(stale_factor, _WANTED_EXCESS / max(excess, 1e-9))
         )
@@ -116,11 +113,20 @@ def _fewest_steps(moves: Sequence[float]) -> int:
     return min(len(moves), first_large + 3)
 
 
-def _excess_of(evidence: Evidence, comparer: Comparer, older: Mapping[str, Tensor]) -> float:
-    """By how many limits the last gradient would be off, if it were that at these weights."""
+def stale_gradient(
+    evidence: Evidence, comparer: Comparer, older: Mapping[str, Tensor], earlier: Mapping[str, Tensor]
+) -> Mapping[str, Tensor]:
+    """The last step's at `older`, the masters of the step before. That step's own is `earlier`."""
     number = evidence.cell.num_steps - 1
-    phase, reference = step_phase(number), comparer.reference
-    stale = gradient_at(evidence, older, evidence.steps[number].batch, reference.routing(phase))
+    batch, routing = evidence.steps[number].batch, comparer.reference.routing(step_phase(number))
+    if earlier and not routing and not evidence.trace.chose_its_tokens:  # an engine repeats its batch
+        return earlier
+    return gradient_at(evidence, older, batch, routing)
+
+
+def _excess_of(evidence: Evidence, comparer: Comparer, stale: Mapping[str, Tensor]) -> float:
+    """By how many limits the last gradient would be off, if it were this one."""
+    phase, reference = step_phase(evidence.cell.num_steps - 1), comparer.reference
     truth = {name: reference.tensor(phase, Kind.GRAD, name) for name in stale}
     distances = (spill.each_part(torch.dist, stale[name], truth[name]).norm().item() for name in stale)
     error = math.hypot(*distances) / (total_norm(truth) or math.inf)

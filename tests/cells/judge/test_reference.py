@@ -62,10 +62,20 @@ def test_a_reference_that_streams_is_the_one_that_is_held(plan_cell, cell, tmp_p
         kept_bytes=0,
         least_spilled_bytes=1 << 15,
         elements_at_once=1 << 12,
-        streamed_rows=4,
+        streamed_tokens=0,
     )
+    # A larger pass has activations that spill, and torch rounds otherwise on their contiguous copies.
+    monkeypatch.setattr(footprint, "_HELD_TOKENS", 0)
     held, streamed = both_references(plan_cell, tmp_path, monkeypatch, spills, *cell.split())
     assert streamed == pytest.approx(held, rel=1e-3)
+
+
+@pytest.mark.parametrize("cell", ["model=qwen2 dtype=fp32", "model=mixtral dtype=bf16"])
+def test_more_rows_in_a_pass_give_the_same_floor(plan_cell, cell, tmp_path, monkeypatch):
+    four_rows = Footprint(held_model_bytes=0, streamed_tokens=0)
+    many, few = both_references(plan_cell, tmp_path, monkeypatch, four_rows, *cell.split())
+    assert many != few
+    assert all(one == pytest.approx(other, rel=0.35) for one, other in zip(many, few, strict=True))
 
 
 @pytest.mark.parametrize("model", ["llama", "gemma3_text", "gpt_oss"])  # tied; with a window; with sinks

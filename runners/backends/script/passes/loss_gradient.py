@@ -70,7 +70,8 @@ class Outputs:
         def reached(gradients: Sequence[Tensor | None]) -> None:
             gradient = gradients[original.output_nr]
             if self.own_loss_part is not None and type(gradient) is Tensor and gradient.shape == shape:
-                self.logit_gradient, self.own_loss_part = gradient.detach().cpu().float().clone(), None
+                self.logit_gradient = gradient.detach().to("cpu", torch.float32, copy=True)
+                self.own_loss_part = None
 
         if original.node is not self.nodes[0]:
             original.node.register_prehook(reached)
@@ -135,16 +136,18 @@ def _slopes(logits: Tensor, targets: Tensor) -> Tensor:
     """softmax - one-hot of [positions, vocabulary], and 0 where there is no label."""
     slopes = logits.softmax(-1)
     slopes.scatter_add_(-1, targets.clamp(min=0)[:, None], -torch.ones_like(slopes[:, :1]))
-    return slopes.mul_((targets != IGNORED)[:, None])
+    slopes[targets == IGNORED] = 0
+    return slopes
 
 
 def _fit(logits: Tensor, gradient: Tensor, targets: Tensor) -> Tensor:
     """For each position: its w, and the norms of its slopes, of what they leave, and of its gradient."""
     slopes = _slopes(logits, targets).to(gradient.dtype)
-    sizes = slopes.norm(dim=-1)
-    weights = torch.linalg.vecdot(gradient, slopes) / sizes.square().clamp(min=1e-30)
-    rest = gradient - weights[:, None] * slopes
-    return torch.stack([weights, sizes, rest.norm(dim=-1), gradient.norm(dim=-1)], -1)
+    # `norm` would lose the squares of a real vocabulary's small values beside the label's.
+    squares = torch.linalg.vecdot(slopes, slopes)
+    weights = torch.linalg.vecdot(gradient, slopes) / squares.clamp(min=1e-30)
+    rest = torch.addcmul(gradient, weights[:, None], slopes, value=-1, out=slopes)
+    return torch.stack([weights, squares.sqrt(), rest.norm(dim=-1), gradient.norm(dim=-1)], -1)
 
 
 def _sums(weights: Tensor, losses: Tensor) -> tuple[float, float]:

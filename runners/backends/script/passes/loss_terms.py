@@ -35,20 +35,20 @@ def _of_positions(logits: Tensor, gradient: Tensor, labels: Tensor) -> LossTerms
         """The label's column, the sum of the others, and the others less their mean."""
         others = vectors.scatter(-1, labels, 0.0)
         total = others.sum(-1, keepdim=True)
-        centred = (others - total / (vocab_size - 1)).scatter_(-1, labels, 0.0)
+        centred = others.sub_(total / (vocab_size - 1)).scatter_(-1, labels, 0.0)
         return vectors.gather(-1, labels), total, centred
 
     *of_softmax, direction = split(softmax)
     *of_gradient, centred = split(gradient)
     spread = direction.norm(dim=-1, keepdim=True)
-    direction /= spread.clamp(min=1e-30)
+    torch.div(direction, spread.clamp(min=1e-30), out=direction)  # `div_` is watched, as a possible clip
     along = (centred * direction).sum(-1, keepdim=True)
     # In this unit the third coordinate is rounded about as coarsely as the other two.
     unit = spread.clamp(min=vocab_size**-0.5)
     return LossTerms(
         gradient=torch.cat([*of_gradient, along / unit], -1),
         softmax=torch.cat([*of_softmax, spread / unit], -1),
-        rest=(centred - along * direction).norm(dim=-1),
+        rest=centred.addcmul_(along, direction, value=-1).norm(dim=-1),
         logsumexp=logits.logsumexp(-1),
         mean_logit=logits.mean(-1),
     )

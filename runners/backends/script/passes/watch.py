@@ -168,7 +168,7 @@ class PassWatch:
             return
         current.is_open, length = False, current.inputs.ids.shape[1]
         if returned.labels is not None:
-            current.given = _spread(returned.labels.cpu(), returned.positions, length, IGNORED)
+            current.given = _spread(returned.labels.to("cpu", copy=True), returned.positions, length, IGNORED)
         if returned.logits:
             ends = list(itertools.accumulate(part.shape[1] for part in returned.logits[:-1]))
             for part, positions in zip(returned.logits, returned.positions.tensor_split(ends), strict=True):
@@ -198,7 +198,7 @@ def _see_logits(current: Pass, logits: Tensor, kept: Tensor, returned: Returned)
         return (returned.arrange or gathered)(tensor).reshape(num_rows, len(kept), -1)
 
     def added_to(earlier: Tensor | None, values: Tensor) -> Tensor:
-        whole = _spread(values.cpu().float(), kept, length, 0.0)
+        whole = _spread(values.to("cpu", torch.float32, copy=True), kept, length, 0.0)
         return whole if earlier is None else whole.add_(earlier)
 
     values = by_row(logits)
@@ -206,7 +206,7 @@ def _see_logits(current: Pass, logits: Tensor, kept: Tensor, returned: Returned)
     outputs.logits = added_to(outputs.logits, values)
     outputs.nodes += (logits.grad_fn,)
     current.uses_own_loss = not returned.are_scores
-    current.is_finite &= not outputs.logits.isnan().any()
+    current.is_finite &= not outputs.logits.max().isnan()
 
     def reached(gradient: Tensor) -> None:
         outputs.logit_gradient = whole = added_to(outputs.logit_gradient, by_row(gradient))
@@ -247,9 +247,9 @@ def _see_own_loss(current: Pass, loss: Tensor) -> None:
 
 
 def _spread(values: Tensor, kept: Tensor, length: int, filler: float) -> Tensor:
-    """A copy of `values` with a place for every position, if they are of the kept positions alone."""
+    """`values` with a place for every position, if they are of the kept positions alone."""
     if values.shape[1] == length:
-        return values.clone()
+        return values
     whole = values.new_full((len(values), length, *values.shape[2:]), filler)
     return whole.index_copy_(1, kept, values)
 

@@ -1,7 +1,9 @@
-"""The reference's weights and gradients, all on the device at once."""
+"""The reference's weights, all on the device at once. Its gradients are summed on the host."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
+import weakref
+from collections.abc import Callable, Collection, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -48,9 +50,11 @@ class HeldWeights:
             values = parameter.data if is_loaded else source.read(name)
             parameter.data = values.to(device, dtype_of(name), copy=True)
             parameter.requires_grad_(described.traits.parameters[name].trains)
+            if parameter.requires_grad:
+                parameter.register_post_accumulate_grad_hook(partial(_move_early, weakref.ref(self), name))
         self.masters: dict[str, Tensor] = {}  # those that were set
-        self._gradients: dict[str, Tensor] = {}
-        self._loss_scale = 1.0
+        self._sums: dict[str, Tensor] = {}
+        self._wide, self._loss_scale = torch.float64, 1.0
         self._summed_wide: Collection[str] = ()
 
     def weight(self, name: str) -> Tensor:
@@ -67,21 +71,37 @@ class HeldWeights:
 
     def start_gradients(self, wide: torch.dtype, loss_scale: float, summed_wide: Collection[str]) -> None:
         """The passes' gradients are summed in their own dtype, but for those in `summed_wide`."""
-        self._gradients = {
-            name: torch.zeros_like(self._parameters[name], dtype=wide) for name in self._source.trained
+        self._wide, self._loss_scale, self._sums = wide, loss_scale, {}
+        self._summed_wide = {
+            name for name, held in self._parameters.items() if held.dtype == wide or name in summed_wide
         }
-        self._loss_scale, self._summed_wide = loss_scale, summed_wide
 
     def end_pass(self) -> None:
-        self._move_gradients(self._summed_wide)
+        """Each gradient has been added to its sum as soon as autograd had it."""
 
     def take_gradients(self) -> dict[str, Tensor]:
-        self._move_gradients(self._parameters)
-        # The judge holds those of several steps at once.
-        return {name: spill.keep(self._gradients.pop(name)) for name in self._source.trained}
+        self._summed_wide, gradients = (), {}
+        for name in self._source.trained:
+            self._add_to_sum(name)
+            total = self._sums.pop(name, None)
+            if total is None:
+                total = spill.zeros(self._parameters[name].shape, self._wide)
+            gradients[name] = total if self._loss_scale == 1 else total.mul_(1 / self._loss_scale)
+        return gradients
 
-    def _move_gradients(self, names: Iterable[str]) -> None:
-        for name in names:
-            if (parameter := self._parameters[name]).grad is not None:
-                self._gradients[name].add_(parameter.grad, alpha=1 / self._loss_scale)
-            parameter.grad = None
+    def _add_to_sum(self, name: str) -> None:
+        parameter = self._parameters[name]
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is None:
+            return
+        if name not in self._sums:
+            self._sums[name] = spill.keep(gradient, self._wide)
+            return
+        for rows in spill.parts(gradient.shape):
+            self._sums[name][rows].add_(gradient[rows].cpu())
+
+
+def _move_early(owner: "weakref.ref[HeldWeights]", name: str, _parameter: Tensor) -> None:
+    """So one gradient is in memory at a time. A strong reference would keep a model that is released."""
+    if (weights := owner()) and name in weights._summed_wide:
+        weights._add_to_sum(name)

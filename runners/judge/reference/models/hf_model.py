@@ -161,8 +161,9 @@ class HfModel:
         """Each with the positions that its head takes at once."""
         spec, objective = self.spec, self.spec.objective
         max_rows = _MAX_ROWS if spec.runs_backward else len(batch.documents)
-        if is_large(spec) and (spec.accumulates_in_fp32 or spec.dtype.num_bytes == 4):
-            max_rows = footprint.FOOTPRINT.streamed_rows  # a sum in fp32 adds no rounding to speak of
+        # A sum in fp32 adds no rounding to speak of, so more rows then give the same floor.
+        is_summed_wide = spec.accumulates_in_fp32 or spec.dtype.num_bytes == 4
+        least_tokens = footprint.tokens_in_a_pass(spec) if is_summed_wide else 0
         # The model's own loss needs all logits, and a balancing loss goes back together with the other one.
         goes_past = self.recorded and self.recorded.goes_past_logits
         is_whole = torch.is_grad_enabled() and (
@@ -170,7 +171,7 @@ class HfModel:
         )
         return [
             (microbatch, (microbatch.tokens[0],) if is_whole else self.parts.positions(microbatch))
-            for microbatch in batch.alone(max_rows, _MAX_TOKENS)
+            for microbatch in batch.alone(max_rows, _MAX_TOKENS, least_tokens)
         ]
 
     def _summed_wide(self, batch: Batch) -> list[str]:

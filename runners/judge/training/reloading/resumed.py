@@ -40,6 +40,8 @@ def resumed_steps(
     """After a load with the optimizer's state, the steps are those of the run that was not interrupted."""
     cell = evidence.cell
     replay, masters = evidence.replayed or _replay_training(evidence)
+    if cell.recipe.num_continued_steps == 1:
+        replay.stop_keeping_state()
     replays, befores = (replay, replay.copy()), [masters, masters]
     findings: list[Finding] = []
     phases = [continued_phase(number) for number in range(cell.recipe.num_continued_steps)]
@@ -49,8 +51,9 @@ def resumed_steps(
         if missing := [name for name in evidence.source.trained if name not in unbroken.after]:
             return [broken(missing[0], "the run that saved did not report all of its master")]
         noun = f"update of {step_phase(cell.num_steps + number)}"
-        reached = (name for name, truth in comparer.reference.gradients(FIRST_STEP).items() if truth.any())
-        if resumed.reports_gradients and all(name in unbroken.gradients for name in reached):
+        truths = comparer.reference.gradients(FIRST_STEP)
+        is_whole = all(name in unbroken.gradients or not truth.any() for name, truth in truths.items())
+        if resumed.reports_gradients and is_whole:
             if number:
                 comparer.reference = reference_for(resumed)
             findings += [*_gradients(comparer, resumed, unbroken), *_norm(comparer, resumed, unbroken)]
@@ -125,9 +128,7 @@ def _corrected(
 
 
 def _update_of(step: Step, name: str) -> Tensor:
-    return spill.elementwise(
-        lambda after, before: after.double() - before, step.after[name], step.before[name]
-    )
+    return spill.difference(step.after[name], step.before[name])
 
 
 def _updates_alone(comparer: Comparer, resumed: Step, unbroken: Step, noun: str) -> list[Finding]:

@@ -46,6 +46,7 @@ def make_cell():
             dtype=DTYPES[dtype],
             layout=parse_layout(layout),
             limits=LIMITS,
+            recipe=SimpleNamespace(is_raised=False),
             input=SimpleNamespace(microbatches=microbatches),
             model=SimpleNamespace(traits=traits),
         )

@@ -154,3 +154,15 @@ def test_the_clip_is_torchs(size):
 
 def test_with_no_clip_an_infinite_norm_does_not_cancel_the_update():
     assert (clip_factor(NO_CLIP, math.inf), clip_factor(1.0, math.inf)) == (1, 0)
+
+
+def test_a_last_step_leaves_the_moments_that_a_copy_shares(make_cell):
+    weight, first, second, third = torch.randn(4, 8, 8, generator=torch.Generator().manual_seed(0))
+    kept, shared = Replay(make_cell()), Replay(make_cell())
+    for replay in (kept, shared):
+        replay.predict("w", weight, first, 1.0, RECIPE)
+    shared.stop_keeping_state()
+    other = shared.copy()
+    shared.predict("w", weight, second, 1.0, RECIPE)
+    due = kept.predict("w", weight, third, 1.0, RECIPE).update
+    assert other.predict("w", weight, third, 1.0, RECIPE).update.equal(due)
