@@ -1,16 +1,20 @@
 """Models of real size, and long inputs. They take tens of GB of disk, under TMPDIR."""
 
 import json
+import os
 import shutil
+import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks.peaks import GIB, Peaks
 from benchmarks.timing import Figure, time_python, time_sweep
 
 _MEGATRON = "dtype=bf16", "backend=megatron"
 _SMOLLM2 = "model=HuggingFaceTB/SmolLM2-135M-Instruct"
+_BASELINE = "18960bb"
 
 
 @contextmanager
@@ -43,7 +47,27 @@ def two_blocks_of_7b(scratch: Path) -> Iterator[Figure]:
 
 
 def steps_of_a_pretrained_model(scratch: Path) -> Iterator[Figure]:
-    yield from _run(scratch, [_SMOLLM2, *_MEGATRON], 24)
+    time_sweep(scratch, _SMOLLM2, *_MEGATRON, "checks=[weights]")  # downloads it
+    now = time_sweep(scratch, _SMOLLM2, *_MEGATRON, watch=(peaks := Peaks()).watch)
+    yield peaks.against_estimates([_SMOLLM2, *_MEGATRON])
+    with _checked_out(_BASELINE, scratch / "baseline"):
+        then = time_sweep(scratch, _SMOLLM2, *_MEGATRON, watch=(old_peaks := Peaks()).watch)
+    gain = then.seconds / now.seconds
+    times = f"{now.seconds:.0f} s, {then.seconds:.0f} s at {_BASELINE}"
+    yield Figure(f"all checks in {times}: {gain:.2f} times faster (3)", gain >= 3)
+    memory = f"{peaks.total / GIB:.1f} GiB, {old_peaks.total / GIB:.1f} GiB at {_BASELINE} (no more)"
+    yield Figure(memory, peaks.total <= old_peaks.total)
+
+
+@contextmanager
+def _checked_out(commit: str, folder: Path) -> Iterator[None]:
+    """Within it, `python -m matrix` is that commit's."""
+    subprocess.run(
+        ["git", "clone", "--quiet", "--no-checkout", Path(__file__).parents[1], folder], check=True
+    )
+    subprocess.run(["git", "-C", folder, "checkout", "--quiet", commit], check=True)
+    with chdir(folder), patch.dict(os.environ, PYTHONPATH=str(folder)):
+        yield
 
 
 def long_input(scratch: Path) -> Iterator[Figure]:

@@ -10,7 +10,7 @@ from benchmarks.timing import Figure, time_python, time_sweep
 from matrix.running.out import cell_folder, read_plan, read_result
 from runners.cell import cell_id
 
-_FEW, _MANY = 40, 10_000
+_FEW, _MANY = 100, 10_000
 _BARE_IMPORT = "-c", "import torch; from transformers import Qwen2ForCausalLM"
 
 

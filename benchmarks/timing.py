@@ -13,8 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
+from huggingface_hub.constants import HF_HOME
 
 _POLL_SECONDS = 0.1
+# An installed package has its bytecode.
+_USUAL = {"CUDA_VISIBLE_DEVICES": "", "PYTHONDONTWRITEBYTECODE": ""}
 
 Watch = Callable[[psutil.Process], None]
 
@@ -46,7 +49,7 @@ def time_python(arguments: Sequence[object], watch: Watch | None = None, **env: 
         start = time.perf_counter()
         process = psutil.Popen(
             [sys.executable, *map(str, arguments)],
-            env={**os.environ, "CUDA_VISIBLE_DEVICES": "", **{key: str(item) for key, item in env.items()}},
+            env={**os.environ, **_USUAL, **{key: str(item) for key, item in env.items()}},
             stdout=log,
             stderr=subprocess.STDOUT,
         )
@@ -61,10 +64,11 @@ def time_python(arguments: Sequence[object], watch: Watch | None = None, **env: 
 
 
 def time_sweep(scratch: Path, *arguments: object, watch: Watch | None = None, cache: str = "") -> Sweep:
-    """With a cold cache, unless one is named."""
+    """With a cold cache, unless one is named. No download is timed twice."""
     out = Path(tempfile.mkdtemp(dir=scratch))
     command = "-m", "matrix", *arguments, f"out={out}"
-    return Sweep(time_python(command, watch, XDG_CACHE_HOME=scratch / (cache or out / "cache")), out)
+    env = {"XDG_CACHE_HOME": scratch / (cache or out / "cache"), "HF_HOME": HF_HOME}
+    return Sweep(time_python(command, watch, **env), out)
 
 
 def time_edits(
@@ -79,7 +83,7 @@ def time_edits(
         f"out={scratch / 'watched'}",
         "watch=true",
     ]
-    env = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "XDG_CACHE_HOME": str(scratch / cache)}
+    env = {**os.environ, **_USUAL, "XDG_CACHE_HOME": str(scratch / cache)}
     times = []
     with subprocess.Popen(
         command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True

@@ -53,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
     if not outcome:
         return 0
     report = outcome.report
-    ratios = pandas.DataFrame(_ratios(outcome.out), columns=_COLUMNS)
+    ratios = read_ratios(outcome.out)
     if ratios.empty:
         return report.exit_code
     print(f"\n{spread(ratios).to_markdown(index=False, floatfmt='.2f')}\n")
@@ -95,6 +95,10 @@ def _require_own_limits(out: Path) -> None:
         is_as_written = False
     if not (is_as_written and holds_a_run(out) and (out / "hydra").is_dir()):
         raise not_ours(path)
+
+
+def read_ratios(out: Path) -> pandas.DataFrame:
+    return pandas.DataFrame(_ratios(out), columns=_COLUMNS)
 
 
 def _ratios(out: Path) -> Iterator[tuple[object, ...]]:
