@@ -16,8 +16,8 @@ from matrix.running.interrupts import exit_code_of
 from proofs.faults import CONF
 from runners.launch.launcher import Launcher
 
-# Each sweep with its depth. Most cells are shallow for speed, though a whole model is the noisiest.
-_SWEEPS = {"pretrained_shallow": ["depth=2"], "pretrained_deeper": ["depth=6"], "pretrained_whole": []}
+# Each sweep, its depth and its number of seeds. Most cells are shallow, for speed.
+_SWEEPS = (("pretrained_whole", None, 3), ("pretrained_deeper", 6, 5), ("pretrained_shallow", 2, 5))
 
 
 def write_prose(file: Path) -> None:
@@ -29,7 +29,6 @@ def write_prose(file: Path) -> None:
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m proofs.pretrained", description=__doc__.partition(": ")[2])
-    parser.add_argument("--seeds", type=int, default=5, help="how many, of 20 cells each (default: 5)")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="a folder to keep the runs in")
     options, overrides = parser.parse_known_args(arguments)
@@ -37,12 +36,16 @@ def main(arguments: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="matrix-") as scratch, Launcher() as launcher:
         write_prose(prose := Path(scratch, "prose.jsonl"))
         common = ["--config-dir", str(CONF), f"input={prose}", "batch_size=8", "length=33", *overrides]
-        for seed in range(options.first_seed, options.first_seed + options.seeds):
-            for sweep, depth in _SWEEPS.items():
+        for sweep, depth, num_seeds in _SWEEPS:
+            for seed in range(options.first_seed, options.first_seed + num_seeds):
                 out = (options.out or Path(scratch)) / f"{sweep}{seed}"
-                outcome = execute(
-                    [*common, f"+sweep={sweep}", *depth, f"seed={seed}", f"out={out}"], launcher
-                )
+                own = [
+                    f"+sweep={sweep}",
+                    f"seed={seed}",
+                    f"out={out}",
+                    *([f"depth={depth}"] if depth else []),
+                ]
+                outcome = execute([*common, *own], launcher)
                 if not outcome:  # a dry run
                     continue
                 if outcome.report.interrupted:

@@ -59,13 +59,14 @@ class Placement:
 
     def demand(self, cell: Cell) -> Demand:
         num_cores = min(max(cell.layout.num_ranks, self.num_threads(cell)), self.machine.num_cores)
+        has_threads = self.num_threads(cell) > 1
         if self.device == "cpu":
-            return Demand(num_cores, max(sizing.reference_bytes(cell), sizing.all_ranks_bytes(cell)), 0)
+            memory = max(sizing.reference_bytes(cell), sizing.all_ranks_bytes(cell))
+            return Demand(num_cores, memory, 0, has_threads=has_threads)
         ranks_here = -(-_most_ranks(cell) // self.machine.num_nodes)
         memory = sizing.reference_bytes(cell) // 2 + ranks_here * sizing.CUDA_PROCESS_BYTES
-        return Demand(
-            num_cores, memory, min(_most_ranks(cell), len(self.machine.gpus)), self._gpu_share(cell)
-        )
+        num_gpus = min(_most_ranks(cell), len(self.machine.gpus))
+        return Demand(num_cores, memory, num_gpus, self._gpu_share(cell), has_threads)
 
     def num_threads(self, cell: Cell) -> int:
         """One more thread for every 50 million parameters, since extra threads slow a miniature down."""

@@ -24,18 +24,18 @@ class Demand:
     memory: int
     num_gpus: int
     gpu_share: Fraction = Fraction(1)  # the part of each GPU that the cell takes
+    has_threads: bool = False  # one of its jobs shares each operation out among several
 
 
 class Pool:
     """Lends cores, memory and GPUs in the order asked, so that a large cell is never starved."""
 
     def __init__(self, machine: Machine, limit_cores: bool = True) -> None:
-        # Each core is lent twice, since ranks spend about half of their time waiting for each other.
-        self._cores = 2 * machine.num_cores if limit_cores else float("inf")
+        self._num_cores = machine.num_cores if limit_cores else float("inf")
         self._memory = machine.memory
         self._gpus = {gpu.uuid: gpu for gpu in machine.gpus}
         self._lender = GpuLender(list(self._gpus))
-        self._num_loans = 0
+        self._loans: list[Demand] = []
         self._line: list[object] = []
         self._returned = threading.Condition()
 
@@ -53,26 +53,28 @@ class Pool:
                     self._returned.wait(_RETRY_SECONDS)
             finally:
                 self._line.remove(ticket)
-            self._book(demand, 1)
+            self._loans.append(demand)
+            self._returned.notify_all()
         try:
             yield tuple(self._gpus[uuid] for uuid in uuids)
         finally:
             with self._returned:
                 self._lender.give_back(uuids, demand.gpu_share)
-                self._book(demand, -1)
+                self._loans.remove(demand)
+                self._returned.notify_all()
 
     def _take(self, ticket: object, demand: Demand) -> tuple[str, ...] | None:
         """The GPUs for the first in line, or None if it must wait. A cell that runs alone always fits."""
-        has_room = demand.num_cores <= self._cores and demand.memory <= self._memory
-        if self._line[0] is not ticket or (self._num_loans and not has_room):
+        if self._line[0] is not ticket or (self._loans and not self._has_room([*self._loans, demand])):
             return None
         return self._lender.take(demand.num_gpus, demand.gpu_share)
 
-    def _book(self, demand: Demand, sign: int) -> None:
-        self._cores -= sign * demand.num_cores
-        self._memory -= sign * demand.memory
-        self._num_loans += sign
-        self._returned.notify_all()
+    def _has_room(self, demands: Sequence[Demand]) -> bool:
+        # A core is lent twice, since ranks spend about half of their time waiting for each other. But threads
+        # wait for each other after every operation, and one that shares its core holds up all the rest.
+        times_lent = 1 if any(demand.has_threads for demand in demands) else 2
+        has_cores = sum(demand.num_cores for demand in demands) <= times_lent * self._num_cores
+        return has_cores and sum(demand.memory for demand in demands) <= self._memory
 
 
 class GpuLender:

@@ -5,6 +5,7 @@ import tempfile
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from fractions import Fraction
 
 import pytest
@@ -74,3 +75,15 @@ def test_a_runs_cells_fill_the_least_busy_gpu_and_keep_other_runs_off_it():
 )
 def test_ranks_spread_over_as_few_of_four_nodes_as_will_do(num_ranks, shares):
     assert share_out(num_ranks, 8, 4) == shares
+
+
+@pytest.mark.parametrize("threads", [(False, False), (True, False), (False, True)])
+def test_a_core_is_lent_twice_unless_a_cell_has_threads(threads):
+    def give_up():
+        raise TimeoutError
+
+    pool = Pool(MACHINE)
+    first, second = (Demand(MACHINE.num_cores, 1, 0, has_threads=has_threads) for has_threads in threads)
+    waits = pytest.raises(TimeoutError) if any(threads) else nullcontext()
+    with pool.lend(first), waits, pool.lend(second, give_up) as gpus:
+        assert gpus == ()
