@@ -57,7 +57,7 @@ class Edits:
     def wait(self) -> list[str]:
         """Returns what has changed, also while the run went on."""
         modules = [file for tree in self._trees for file in _modules_of(tree)]
-        folders = {_nearest_folder(path) for path in (*self._marks, *modules)}
+        folders = set(map(_nearest_folder, {*self._marks, *map(os.path.dirname, modules)}))
         looks = watchfiles.watch(
             *folders,
             recursive=False,
