@@ -49,6 +49,7 @@ def two_blocks_of_7b(scratch: Path) -> Iterator[Figure]:
 def steps_of_a_pretrained_model(scratch: Path) -> Iterator[Figure]:
     time_sweep(scratch, _SMOLLM2, *_MEGATRON, "checks=[weights]")  # downloads it
     now = time_sweep(scratch, _SMOLLM2, *_MEGATRON, watch=(peaks := Peaks()).watch)
+    print(f"       {now.seconds:.0f} s and {peaks.total / GIB:.1f} GiB; now for {_BASELINE}", flush=True)
     yield peaks.against_estimates([_SMOLLM2, *_MEGATRON])
     with _checked_out(_BASELINE, scratch / "baseline"):
         then = time_sweep(scratch, _SMOLLM2, *_MEGATRON, watch=(old_peaks := Peaks()).watch)

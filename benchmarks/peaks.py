@@ -34,8 +34,8 @@ class Peaks:
             total += (shared := _anonymous(parent))
             for job in parent.children():
                 total += (own := _anonymous(job) - shared)
-                if "cells" in (log := Path(f"/proc/{job.pid}/fd/1").resolve()).parts:
-                    self.by_job[log.stem] = max(self.by_job[log.stem], own)
+                log = Path(f"/proc/{job.pid}/fd/1").resolve()
+                self.by_job[log.stem] = max(self.by_job[log.stem], own)
         self.total = max(self.total, total)
 
     def against_estimates(self, arguments: Sequence[str]) -> Figure:
