@@ -39,7 +39,7 @@ class Buffers:
         # The array lives as long as any view of the tensor does.
         array = buffer[:num_bytes].numpy()
         weakref.finalize(array, self._freed.append, buffer)
-        return torch.from_numpy(array).view(dtype).view(shape)
+        return torch.frombuffer(array, dtype=dtype).view(shape)
 
     def _take(self, num_bytes: int) -> Tensor:
         while self._freed:

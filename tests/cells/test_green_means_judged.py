@@ -18,7 +18,8 @@ FILES = {
     "backend/batched.yaml": {"extends": "megatron", "options_file": "batched.txt"},
     "backend/short_of_room.yaml": {"extends": "hf"},
     "backend/without_room.yaml": {"extends": "hf"},
-    "backend/absent_sampler.yaml": {"extends": "hf", "sampler": "vllm"},
+    "backend/absent_sampler.yaml": {"extends": "hf", "sampler": "absent"},
+    "backend/absent.yaml": {"extends": "vllm", "serve": "no-such-server {model} --port {port}"},
     "sweep/ours.yaml": {
         "include": [
             {"backend": ["inherits", "accepts", "patched"], "dtype": "bf16", "checks": ["step"]},

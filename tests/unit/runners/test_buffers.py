@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from runners.jobs import footprint
+from runners.judge.reference.models.fp64 import StayInFloat64
 from runners.observe.buffers import Buffers
 
 
@@ -36,6 +37,12 @@ def test_no_tensor_is_overwritten_by_a_later_one(buffers):
             del held[draw.choice(list(held))]
     assert len(held) > 50
     assert all((tensor == number).all() for number, tensor in held.items())
+
+
+def test_a_buffer_has_its_shape_within_the_truths_forward_pass(buffers):
+    with StayInFloat64():
+        tensor = buffers.empty((32, 32), torch.float32)
+    assert (tensor.shape, tensor.dtype) == ((32, 32), torch.float32)
 
 
 def test_idle_files_are_given_back(monkeypatch, tmp_path):
