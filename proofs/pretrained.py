@@ -1,6 +1,7 @@
 """`python -m proofs.pretrained`: counts the alarms in correct cells with pretrained weights and real text."""
 
 import argparse
+import itertools
 import json
 import sys
 import tempfile
@@ -16,8 +17,7 @@ from matrix.running.interrupts import exit_code_of
 from proofs.faults import CONF
 from runners.launch.launcher import Launcher
 
-# Each sweep, its depth and its number of seeds. Most cells are shallow, for speed.
-_SWEEPS = (("pretrained_whole", None, 3), ("pretrained_deeper", 6, 5), ("pretrained_shallow", 2, 5))
+_DEPTHS = {"shallow": ["depth=2"], "deeper": ["depth=6"], "whole": []}  # by the end of each sweep's name
 
 
 def write_prose(file: Path) -> None:
@@ -29,6 +29,8 @@ def write_prose(file: Path) -> None:
 
 def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser("python -m proofs.pretrained", description=__doc__.partition(": ")[2])
+    parser.add_argument("--sweeps", nargs="+", choices=_DEPTHS, default=list(_DEPTHS))
+    parser.add_argument("--seeds", type=int, default=5, help="how many (default: 5)")
     parser.add_argument("--first-seed", type=int, default=0)
     parser.add_argument("--out", type=Path, help="a folder to keep the runs in")
     options, overrides = parser.parse_known_args(arguments)
@@ -36,22 +38,17 @@ def main(arguments: Sequence[str]) -> int:
     with tempfile.TemporaryDirectory(prefix="matrix-") as scratch, Launcher() as launcher:
         write_prose(prose := Path(scratch, "prose.jsonl"))
         common = ["--config-dir", str(CONF), f"input={prose}", "batch_size=8", "length=33", *overrides]
-        for sweep, depth, num_seeds in _SWEEPS:
-            for seed in range(options.first_seed, options.first_seed + num_seeds):
-                out = (options.out or Path(scratch)) / f"{sweep}{seed}"
-                own = [
-                    f"+sweep={sweep}",
-                    f"seed={seed}",
-                    f"out={out}",
-                    *([f"depth={depth}"] if depth else []),
-                ]
-                outcome = execute([*common, *own], launcher)
-                if not outcome:  # a dry run
-                    continue
-                if outcome.report.interrupted:
-                    raise KeyboardInterrupt
-                reports.append(outcome.report)
-                ratios.append(read_ratios(out))
+        seeds = range(options.first_seed, options.first_seed + options.seeds)
+        for seed, sweep in itertools.product(seeds, options.sweeps):
+            out = (options.out or Path(scratch)) / f"{sweep}{seed}"
+            own = [f"+sweep=pretrained_{sweep}", *_DEPTHS[sweep], f"seed={seed}", f"out={out}"]
+            outcome = execute([*common, *own], launcher)
+            if not outcome:  # a dry run
+                continue
+            if outcome.report.interrupted:
+                raise KeyboardInterrupt
+            reports.append(outcome.report)
+            ratios.append(read_ratios(out))
     if not reports:
         return 0
     print(f"\n{spread(pandas.concat(ratios)).to_markdown(index=False, floatfmt='.2f')}\n")
