@@ -8,6 +8,7 @@ STARTED := $(shell date +%s)
 VENV ?= $(if $(WHEELS),.venv-offline,.venv)
 BIN = $(VENV)/bin
 CONSTRAINTS ?= constraints.txt
+EXTRAS ?= dev,launchers,trl
 PIP_INSTALL = $(BIN)/pip install -q $(addprefix -c ,$(CONSTRAINTS))
 # A run often keeps only one core busy, so two test files go at once, in the order of tests/conftest.py.
 PYTEST_IN_TWO = $(BIN)/python -m pytest --numprocesses=2 --dist=loadfile --no-loadscope-reorder
@@ -54,9 +55,9 @@ test-pretend-gpu: install
 test-latest:
 	$(MAKE) --keep-going pytest test-commands test-slow test-pretend-gpu PYTHON=$(LATEST_PYTHON) VENV=.venv-latest CONSTRAINTS=
 
-# The lowest releases that pyproject.toml admits.
+# The lowest releases that pyproject.toml admits. TRL needs a later accelerate.
 test-lowest:
-	$(MAKE) install VENV=.venv-lowest CONSTRAINTS=constraints-lowest.txt
+	$(MAKE) install VENV=.venv-lowest CONSTRAINTS=constraints-lowest.txt EXTRAS=lora
 	.venv-lowest/bin/python -m matrix --config-dir tests/support/conf +sweep=lowest device=cpu
 
 # The scripts that confirm the engines' faults, and the release's own pytest example.
@@ -209,7 +210,7 @@ ifeq ($(WHEELS),)
 $(VENV)/installed: pyproject.toml $(CONSTRAINTS)
 	$(PYTHON) -m venv $(VENV)
 	$(PIP_INSTALL) torch
-	$(PIP_INSTALL) -e '.[dev,launchers,trl]'
+	$(PIP_INSTALL) -e '.[$(EXTRAS)]'
 	touch $@
 else
 # --system-site-packages would miss the packages of a PYTHON that is itself in a virtual environment.

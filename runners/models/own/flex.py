@@ -6,7 +6,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import AuxOutput, AuxRequest, BlockMask
+from torch.nn.attention import flex_attention as torch_flex
+from torch.nn.attention.flex_attention import BlockMask
 
 
 def dense_mask(mask: BlockMask, num_rows: int | None = None, num_heads: int | None = None) -> Tensor:
@@ -35,14 +36,14 @@ def flex_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
     *,
-    return_aux: AuxRequest | None = None,
+    return_aux: "torch_flex.AuxRequest | None" = None,  # torch 2.8 has no such class
     **_kernel_options: Any,
 ) -> Any:
     """The tensors are [rows, heads, length, width]."""
     visible = None if block_mask is None else dense_mask(block_mask, *query.shape[:2])
     if not (score_mod or (return_aux and return_aux.lse)):
         mixed = F.scaled_dot_product_attention(query, key, value, visible, scale=scale, enable_gqa=enable_gqa)
-        return mixed if return_aux is None else (mixed, AuxOutput())
+        return mixed if return_aux is None else (mixed, torch_flex.AuxOutput())
     key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
     scores = query.float() @ key.float().mT * (scale or query.shape[-1] ** -0.5)
     if score_mod:
@@ -50,7 +51,7 @@ def flex_attention(
     if visible is not None:
         scores = scores.masked_fill(~visible, -torch.inf)
     mixed = scores.softmax(-1).to(value.dtype) @ value
-    return mixed if return_aux is None else (mixed, AuxOutput(lse=scores.logsumexp(-1)))
+    return mixed if return_aux is None else (mixed, torch_flex.AuxOutput(lse=scores.logsumexp(-1)))
 
 
 def _indices(shape: tuple[int, ...], device: torch.device) -> list[Tensor]:

@@ -29,6 +29,9 @@ def _is_on() -> bool:
 def _adapt(interpreter: Any) -> None:
     if not _is_on():
         return
+    if not hasattr(interpreter.InterpretedFunction, "run"):  # as in Triton 3.4, which comes with torch 2.8
+        interpreter.GridExecutor.__call__ = launches.refuse_old_release
+        return
     launches.watch(interpreter)
     libdevice.compute_in_numpy(interpreter)
     _make_scalars_tensors(interpreter)

@@ -42,6 +42,10 @@ def refuse_missing(what: str, *_arguments: Any) -> NoReturn:
     _refuse(f"Triton's interpreter has no {what}, which the kernel {_seen.kernel} needs; use a GPU")
 
 
+def refuse_old_release(*_arguments: Any, **_options: Any) -> NoReturn:
+    _refuse("this Triton is too old to run a kernel on a CPU; install triton 3.7, or use a GPU")
+
+
 def _refuse_dtype(dtype: str, *_arguments: Any) -> NoReturn:
     _refuse(
         f"Triton's interpreter computes {dtype} wrongly, and the kernel {_seen.kernel} uses it; "
