@@ -169,9 +169,7 @@ def disk_bytes(cell: Cell) -> int:
     saved = (20 + 8 * copies) * cell.model.traits.num_parameters * cell.saves_and_reloads
     if cell.checks_that_need(SAMPLER):  # each update's weights are recorded, and then written as a checkpoint
         saved += cell.updates * (copies + 1) * cell.dtype.num_bytes * cell.model.traits.num_parameters
-    idle = min(
-        FOOTPRINT.idle_bytes, 16 * trained
-    )  # the files of freed gradients, which wait to be used again
+    idle = min(FOOTPRINT.idle_bytes, 16 * trained)  # freed files, which wait to be used again
     return (spilled + max(0, recorded - 8)) * trained + idle + saved + 24 * _recorded_activations(cell)
 
 

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from runners.cell import Computation
+from runners.judge.reference.models.gradient_sums import GradientSums
 from runners.models.checkpoint.pretrained import load_pretrained
 from runners.models.checkpoint.source import Source
 from runners.models.hf.adapters import add_adapter
 from runners.models.hf.config import EAGER_KERNELS, load_config
 from runners.models.hf.wrapped_names import plain_parameters
-from runners.observe import spill
 
 
 def load_model(spec: Computation, source: Source, change: Callable[[Any], None] = lambda _: None) -> Any:
@@ -53,8 +53,7 @@ class HeldWeights:
             if parameter.requires_grad:
                 parameter.register_post_accumulate_grad_hook(partial(_move_early, weakref.ref(self), name))
         self.masters: dict[str, Tensor] = {}  # those that were set
-        self._sums: dict[str, Tensor] = {}
-        self._wide, self._loss_scale = torch.float64, 1.0
+        self._sums = GradientSums()
         self._summed_wide: Collection[str] = ()
 
     def weight(self, name: str) -> Tensor:
@@ -71,7 +70,7 @@ class HeldWeights:
 
     def start_gradients(self, wide: torch.dtype, loss_scale: float, summed_wide: Collection[str]) -> None:
         """The passes' gradients are summed in their own dtype, but for those in `summed_wide`."""
-        self._wide, self._loss_scale, self._sums = wide, loss_scale, {}
+        self._sums = GradientSums(wide, loss_scale)
         self._summed_wide = {
             name for name, held in self._parameters.items() if held.dtype == wide or name in summed_wide
         }
@@ -80,25 +79,16 @@ class HeldWeights:
         """Each gradient has been added to its sum as soon as autograd had it."""
 
     def take_gradients(self) -> dict[str, Tensor]:
-        self._summed_wide, gradients = (), {}
+        self._summed_wide = ()
         for name in self._source.trained:
             self._add_to_sum(name)
-            total = self._sums.pop(name, None)
-            if total is None:
-                total = spill.zeros(self._parameters[name].shape, self._wide)
-            gradients[name] = total if self._loss_scale == 1 else total.mul_(1 / self._loss_scale)
-        return gradients
+        return self._sums.take(self._source)
 
     def _add_to_sum(self, name: str) -> None:
         parameter = self._parameters[name]
-        gradient, parameter.grad = parameter.grad, None
-        if gradient is None:
-            return
-        if name not in self._sums:
-            self._sums[name] = spill.keep(gradient, self._wide)
-            return
-        for rows in spill.parts(gradient.shape):
-            self._sums[name][rows].add_(gradient[rows].cpu())
+        if parameter.grad is not None:
+            self._sums.add(name, parameter.grad)
+        parameter.grad = None
 
 
 def _move_early(owner: "weakref.ref[HeldWeights]", name: str, _parameter: Tensor) -> None:

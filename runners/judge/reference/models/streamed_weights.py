@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from runners.cell import Computation
 from runners.jobs import footprint
+from runners.judge.reference.models.gradient_sums import GradientSums
 from runners.models.checkpoint.source import Source
 from runners.models.hf.adapters import add_adapter
 from runners.models.hf.config import EAGER_KERNELS, build_empty, load_config
@@ -79,9 +80,9 @@ class StreamedWeights:
         self._loaded: dict[int, str] = {}  # by the address of its storage
         self._num_uses = Counter[str]()  # whose gradient is yet to come
         self._of_this_pass: dict[str, Tensor] = {}
-        self._sums: dict[str, Tensor] = {}
+        self._sums = GradientSums()
         self._last_read: tuple[str, Tensor] | None = None
-        self._wide, self._loss_scale, self._summed_wide = torch.float64, 1.0, set[str]()
+        self._summed_wide = set[str]()
 
     def weight(self, name: str) -> Tensor:
         return self._source.with_masters(self.masters, name)
@@ -93,7 +94,7 @@ class StreamedWeights:
         return torch.autograd.graph.saved_tensors_hooks(self._pack, lambda unpack: unpack())
 
     def start_gradients(self, wide: torch.dtype, loss_scale: float, summed_wide: Collection[str]) -> None:
-        self._wide, self._loss_scale, self._summed_wide, self._sums = wide, loss_scale, set(summed_wide), {}
+        self._sums, self._summed_wide = GradientSums(wide, loss_scale), set(summed_wide)
 
     def end_pass(self) -> None:
         self._last_read = None
@@ -103,14 +104,7 @@ class StreamedWeights:
     def take_gradients(self) -> dict[str, Tensor]:
         self.end_pass()
         self._num_uses.clear()
-        gradients = {}
-        for name in self._source.trained:
-            total = self._sums.pop(name, None)
-            if total is None:
-                total = spill.zeros(self._source.shapes[name], self._wide)
-            total = total if total.dtype == self._wide else spill.keep(total, self._wide)
-            gradients[name] = total if self._loss_scale == 1 else total.mul_(1 / self._loss_scale)
-        return gradients
+        return self._sums.take(self._source)
 
     @_unwatched()
     def _read(self, name: str) -> Tensor:
@@ -166,12 +160,7 @@ class StreamedWeights:
             self._add(name)
 
     def _add(self, name: str) -> None:
-        gradient = self._of_this_pass.pop(name)
-        if name not in self._sums:
-            self._sums[name] = spill.keep(gradient, self._wide if name in self._summed_wide else None)
-            return
-        for rows in spill.parts(gradient.shape):
-            self._sums[name][rows].add_(gradient[rows].cpu())
+        self._sums.add(name, self._of_this_pass.pop(name), name in self._summed_wide)
 
 
 def _units(module: nn.Module, blocks: nn.Module) -> Iterator[tuple[nn.Module, list[nn.Module]]]:
