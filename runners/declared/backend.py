@@ -86,6 +86,7 @@ class Backend(Record):
     script: Script | None = None
     fit: Fit | None = None
     resume_with: tuple[str, ...] = ()  # the words that make the script start from its own checkpoint
+    ignore_critic: bool = False  # the user asks about the policy alone
     serve: Serve | None = None
     url: str | None = None  # of a server that is already running
     server_timeout: PositiveFloat = 300.0  # seconds, to start and for each answer

@@ -36,6 +36,7 @@ def run(job: JudgeJob) -> None:
     results = _with_redraws(results, evidence)
     results = _with_unknown_loss(results, evidence)
     results = _with_unseen_pictures(results, evidence)
+    results = _with_unjudged_critic(results, evidence)
     results = tuple(_with_input_causes(result, evidence) for result in results)
     results = _contradicted(results, contradictions(evidence))
     if job.cell.dump:
@@ -113,6 +114,24 @@ def _with_unseen_pictures(results: tuple[CheckResult, ...], evidence: Evidence) 
     return tuple(
         CheckResult(check=result.check, status=Status.UNJUDGED, reason=reason)
         if result.status is Status.PASS and _depends_on_rows(result.check)
+        else result
+        for result in results
+    )
+
+
+def _with_unjudged_critic(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
+    """The policy's right step does not make the script's right, if that also trains another model."""
+    if not evidence.trace.trains_critic or evidence.cell.backend.ignore_critic:
+        return results
+    reason = (
+        "the script also trains a second model, such as a critic, which matrix does not judge. To judge the "
+        "policy alone, give the backend file `ignore_critic: true`"
+    )
+    replaced = {Status.PASS, Status.UNJUDGED} if evidence.stronger_run else {Status.PASS}
+    evidence.stronger_run = None
+    return tuple(
+        CheckResult(check=result.check, status=Status.UNJUDGED, reason=reason)
+        if result.check == "step" and result.status in replaced
         else result
         for result in results
     )

@@ -117,6 +117,10 @@ class Trace:
     def had_noise(self) -> bool:
         return any(rank.had_noise for rank in self.ranks)
 
+    @property
+    def trains_critic(self) -> bool:
+        return any(rank.trains_critic for rank in self.ranks)
+
     @cached_property
     def steps(self) -> list[TracedStep]:
         """Those before any save, in order."""

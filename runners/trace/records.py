@@ -87,6 +87,7 @@ class RankTrace(Record):
     padding_ids: tuple[int, ...] = ()  # the tokens that it is likely to pad with
     obstacle: str | None = None  # what the truth cannot follow at all
     had_noise: bool = False  # such as dropout, which was turned off
+    trains_critic: bool = False  # or any other scoring model, beside the one that is recorded
 
     @property
     def has_labels(self) -> bool:

@@ -168,6 +168,8 @@ def check_kind(backend: Backend, file: Path) -> None:
         raise UsageError(f"{file}: `objective` describes the loss of a script, so it needs `script`.")
     if backend.fit and not backend.script:
         raise UsageError(f"{file}: `fit` cuts the settings of a script, so it needs `script`.")
+    if backend.ignore_critic and not backend.script:
+        raise UsageError(f"{file}: `ignore_critic` is about the models of a script, so it needs `script`.")
     if (backend.sampler_layout != "single" or backend.sends != "merged") and not backend.sampler:
         raise UsageError(f"{file}: `sampler_layout` and `sends` need a `sampler`.")
     if backend.sleeps and not backend.serve:

@@ -12,7 +12,7 @@ CORRECT = {
     "reward_bf16": (REWARD, "dtype=bf16"),
     "resized": (HEADS + "resized", "layout=dp2 dtype=bf16"),
     "reference": (HEADS + "reference", ""),
-    "critic": (HEADS + "critic", ""),
+    "critic": ({"script": f"scripts/{HEADS}critic", "ignore_critic": True}, ""),
     "hf_fsdp1": (HEADS + "fsdp1", "layout=dp2_zero3"),
     "hf_tp": (HEADS + "tp", "layout=tp2"),
 }
@@ -32,7 +32,7 @@ WRONG = {
 
 @pytest.fixture(scope="module")
 def run(run_scripts):
-    return run_scripts(CORRECT | WRONG)
+    return run_scripts(CORRECT | WRONG | {"undeclared_critic": (HEADS + "critic", "")})
 
 
 @pytest.mark.parametrize("name", CORRECT)
@@ -53,3 +53,10 @@ def test_a_fault_is_named(run, name):
 
 def test_a_critic_is_named_as_not_judged(run):
     assert "critic trains a second model" in run.stdout
+
+
+def test_a_critic_leaves_the_step_unjudged_until_the_file_ignores_it(run):
+    row = run.row("step", backend="undeclared_critic")
+    assert row["status"] == "unjudged"
+    assert "`ignore_critic: true`" in row["reason"]
+    assert run.statuses(backend="undeclared_critic")["grads"] == "pass"

@@ -155,7 +155,7 @@ class Recorder:
             forward.pieces += [(kind, piece) for kind, piece in by_token if kind not in LOSS_KINDS]
             self.trace.save_phase(phases.FORWARD, forward)
         steps = (*self.trace.record.steps, self._describe_step(step, loss, update))
-        self.trace.update(steps=steps, had_noise=self.watch.had_noise)
+        self.trace.update(steps=steps, had_noise=self.watch.had_noise, trains_critic=bool(self.watch.critics))
         self._skipped_scales, self._num_dropped_nan_passes, self._num_dropped_batches = [], 0, 0
         if self.is_done and phases.TRAINED in self._cell.recorded:
             self._record_end(self.model, step.stepper)

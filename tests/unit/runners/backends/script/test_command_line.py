@@ -51,6 +51,7 @@ def test_a_command_line_is_read_however_it_is_written(load, tmp_path, line):
         ("script: train.py\nlora: {r: 4}", "`lora` has no effect"),
         ("extends: hf\nobjective: my.loss", "needs `script`"),
         ("extends: hf\nresume_with: --resume", "`resume_with` adds words"),
+        ("extends: hf\nignore_critic: true", "`ignore_critic` is about the models of a script"),
         ("script: train.py\nresume_with: --from {scrach}", "resume_with: Unknown placeholder"),
     ],
 )
