@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pkgutil
 import sys
 import sysconfig
 from collections.abc import Callable, Mapping
@@ -11,6 +12,8 @@ from typing import Any
 
 _INSTALLED = [Path(sysconfig.get_path(name)) for name in ("stdlib", "purelib", "platlib")]
 _PACKAGE_FOLDERS = {"site-packages", "dist-packages"}
+# A pickled tensor calls this. megatron-core 0.21 puts its own function there, and the truth has no Megatron.
+_STORAGE_LOADER = "torch.storage:_load_from_bytes"
 
 loads = pickle.loads
 
@@ -19,8 +22,12 @@ def dumps(value: object, reduce: Callable[[Any], Any] = lambda _: NotImplemented
     """`reduce` may replace any part of the value, as a pickler's `reducer_override` does."""
     import cloudpickle  # a backend's own interpreter needs it only for this
 
+    storage_loader = pkgutil.resolve_name(_STORAGE_LOADER)
+
     class Pickler(cloudpickle.Pickler):
         def reducer_override(self, part: Any) -> Any:
+            if part is storage_loader:
+                return pkgutil.resolve_name, (_STORAGE_LOADER,)
             reduced = reduce(part)
             return super().reducer_override(part) if reduced is NotImplemented else reduced
 

@@ -15,7 +15,7 @@ from megatron import core
 from megatron.core.optimizer import DistributedOptimizer
 from megatron.core.pipeline_parallel import p2p_communication
 from megatron.core.tensor_parallel import random
-from megatron.core.transformer import multi_latent_attention
+from megatron.core.transformer import multi_latent_attention, multi_token_prediction
 from megatron.core.transformer.moe import moe_utils
 from megatron.core.transformer.moe.router import TopKRouter
 from packaging.version import Version
@@ -56,6 +56,15 @@ def prepare_latent_attention() -> None:
     if not importlib.util.find_spec("transformer_engine"):
         multi_latent_attention.HAVE_TE = False
         multi_latent_attention.QuantizedTensor = ()  # nothing is an instance of that
+
+
+def prepare_prediction_head() -> None:
+    """Let the prediction head be built without Transformer Engine.
+
+    megatron-core 0.21.0 asks whether its layers are of two classes, which are then mocks.
+    """
+    if not importlib.util.find_spec("transformer_engine"):
+        multi_token_prediction.is_inference_column_parallel_linear = lambda _module: False
 
 
 class LatentAttentionAsSpecified(multi_latent_attention.MLASelfAttention):

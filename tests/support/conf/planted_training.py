@@ -3,6 +3,7 @@
 import importlib
 
 from megatron.core.models.gpt import gpt_model
+from megatron.core.transformer import multi_token_prediction
 from megatron.core.transformer.moe import router
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -10,13 +11,14 @@ finalize = importlib.import_module("megatron.core.distributed.finalize_model_gra
 
 
 def _count_with(count):
-    roll = gpt_model.roll_tensor
+    counting = gpt_model if hasattr(gpt_model, "roll_tensor") else multi_token_prediction  # 0.16, or later
+    roll = counting.roll_tensor
 
     def roll_and_count(tensor, **options):
         rolled, _ = roll(tensor, **options)
         return rolled, count(tensor, rolled)
 
-    gpt_model.roll_tensor = roll_and_count
+    counting.roll_tensor = roll_and_count
 
 
 def count_labels():
@@ -25,7 +27,7 @@ def count_labels():
 
 
 def count_all_positions():
-    _count_with(lambda _mask, rolled: rolled.numel())
+    _count_with(lambda _mask, rolled: rolled.new_tensor(rolled.numel()))
 
 
 def count_labels_before_shift():

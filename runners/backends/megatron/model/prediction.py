@@ -38,6 +38,7 @@ def head_spec(config: TransformerConfig, block_spec: Any, uses_engine: bool, vp_
     """None on a stage without the head."""
     if not config.mtp_num_layers:
         return None
+    internals.prepare_prediction_head()
     spec = gpt_layer_specs.get_gpt_mtp_block_spec(config, block_spec, uses_engine, vp_stage=vp_stage)
     # Its own norms refuse what the blocks' would, such as sequence parallelism.
     norms = dict.fromkeys(("enorm", "hnorm", "layer_norm"), block_spec.layer_norm)
