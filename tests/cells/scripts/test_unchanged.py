@@ -7,6 +7,7 @@ import sys
 
 import pytest
 
+from matrix.config.files.paths import CONF
 from tests.conftest import PLANTED
 
 pytestmark = pytest.mark.slow
@@ -32,6 +33,7 @@ def logs(run_scripts, tmp_path_factory):
     assert run.code == 0, run.stdout
     alone = {
         "LOSS_LOGS": str(folder),
+        "SCRIPTS": str(CONF / "scripts"),
         "OMP_NUM_THREADS": "1",
         "DS_ACCELERATOR": "cpu",
         "GLOO_SOCKET_IFNAME": "lo",

@@ -39,7 +39,10 @@ def watch(name="with", most=None):
 def _keep_command(folder, rank):
     model = sys.argv[sys.argv.index("--model") + 1]
     shutil.copytree(model, folder / f"model{rank}")
-    places = {model: str(folder / f"model{rank}"), os.getcwd(): str(folder)}
+    # The script's view of its folder ends with the cell.
+    places = {model: str(folder / f"model{rank}"), sys.argv[0]: Path(sys.argv[0]).name}
+    if "--output_dir" in sys.argv:
+        places[sys.argv[sys.argv.index("--output_dir") + 1]] = str(folder / "output")
     (folder / f"command{rank}.json").write_text(json.dumps([places.get(word, word) for word in sys.argv]))
 
 
@@ -70,7 +73,8 @@ def _run_alone(folder, rank, num_ranks):
         set_seed(rank)
     watch("without", len(json.loads((folder / f"with{rank}.json").read_text())))
     sys.argv = json.loads((folder / f"command{rank}.json").read_text())
-    sys.path.insert(0, str(Path(sys.argv[0]).parent))
+    sys.argv[0] = str(Path(os.environ["SCRIPTS"], sys.argv[0]))
+    sys.path.insert(0, os.environ["SCRIPTS"])
     os.chdir(folder)
     runpy.run_path(sys.argv[0], run_name="__main__")
 
