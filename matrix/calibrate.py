@@ -23,6 +23,7 @@ from matrix.cli import execute
 from matrix.config.command_line.argv import parse_command_line
 from matrix.config.command_line.compose import compose_requests
 from matrix.running.out import read_plan, read_result
+from reports.report import Report
 from runners.base.records import write_atomically
 from runners.cell import Dtype
 from runners.privacy.secrets.declared import as_setting
@@ -56,11 +57,7 @@ def main(arguments: Sequence[str]) -> int:
     ratios = read_ratios(outcome.out)
     if ratios.empty:
         return report.exit_code
-    print(f"\n{spread(ratios).to_markdown(index=False, floatfmt='.2f')}\n")
-    alarms = [result for result, _ in report.failing if result.status is not Status.MISSING]
-    print(f"Alarms: {len(alarms)} in {len(report.ran)} cells.")
-    if cleared := sum(bool(check.first_ratio) for _, check in report.rows()):
-        print(f"Near misses that more runs of the floor cleared: {cleared}. Their first ratios count here.")
+    print_summary([report], ratios)
     if not (ratios.ratio <= FAULT_ABOVE * ratios.limit).all():
         print(
             f"No limits were written: a ratio is over {FAULT_ABOVE} times its limit. Find that fault first."
@@ -81,6 +78,14 @@ def main(arguments: Sequence[str]) -> int:
         f"Limits: {as_setting(str(path))}. To use them, put that file in the folder that --config-dir names."
     )
     return report.exit_code
+
+
+def print_summary(reports: Sequence[Report], ratios: pandas.DataFrame) -> None:
+    print(f"\n{spread(ratios).to_markdown(index=False, floatfmt='.2f')}\n")
+    num_alarms = sum(cell.status is not Status.MISSING for report in reports for cell, _ in report.failing)
+    print(f"Alarms: {num_alarms} in {sum(len(report.ran) for report in reports)} cells.")
+    if cleared := sum(bool(check.first_ratio) for report in reports for _, check in report.rows()):
+        print(f"Near misses that more runs of the floor cleared: {cleared}. Their first ratios count here.")
 
 
 def _require_own_limits(out: Path) -> None:

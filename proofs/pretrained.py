@@ -11,7 +11,7 @@ from pydoc_data.topics import topics
 
 import pandas
 
-from matrix.calibrate import read_ratios, spread
+from matrix.calibrate import print_summary, read_ratios
 from matrix.cli import execute
 from matrix.running.interrupts import exit_code_of
 from proofs.faults import CONF
@@ -51,11 +51,7 @@ def main(arguments: Sequence[str]) -> int:
             ratios.append(read_ratios(out))
     if not reports:
         return 0
-    print(f"\n{spread(pandas.concat(ratios)).to_markdown(index=False, floatfmt='.2f')}\n")
-    num_alarms = sum(len(report.failing) for report in reports)
-    print(f"Alarms: {num_alarms} in {sum(len(report.ran) for report in reports)} cells.")
-    cleared = sum(bool(check.first_ratio) for report in reports for _, check in report.rows())
-    print(f"Near misses that more runs of the floor cleared: {cleared}. Their first ratios count here.")
+    print_summary(reports, pandas.concat(ratios))
     return max(report.exit_code for report in reports)
 
 

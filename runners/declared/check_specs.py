@@ -60,6 +60,11 @@ class CheckSpec:
         return self.judges_training and TRAINED in self.records
 
     @property
+    def depends_on_rows(self) -> bool:
+        """`weights` and `replicas` compare bits, which no row can change."""
+        return self.judges_training or self.last_phase == FORWARD
+
+    @property
     def generates(self) -> bool:
         return DECODE in self.records or self.needs_sampler
 

@@ -9,13 +9,12 @@ from runners.declared.check_specs import CHECK_SPECS
 from runners.declared.phases import FORWARD
 from runners.jobs.outputs import BATCH, VERDICTS, Verdicts
 from runners.jobs.specs import JudgeJob
+from runners.judge.blind_spots import blind_spots
 from runners.judge.evidence import Evidence
 from runners.judge.explain.causes import input_causes
 from runners.judge.findings import Finding, conclude
 from runners.judge.floors.redraws import NUM_REDRAWS, is_near_miss, second_verdict
 from runners.judge.reference.tensors import floor_key
-from runners.judge.scripts.script_loss import describe_unknown
-from runners.judge.training.losses import is_unseen_and_unexplained
 from runners.judge.witness.reach import has_nan_forward, num_positions, num_trained_positions
 from runners.judge.witness.setup import contradictions
 from runners.models.checkpoint.source import unused_tensor_notes
@@ -34,9 +33,9 @@ def run(job: JudgeJob) -> None:
     evidence = Evidence(job)
     results = tuple(_JUDGES[check](evidence) for check in job.cell.runnable)
     results = _with_redraws(results, evidence)
-    results = _with_unknown_loss(results, evidence)
-    results = _with_unseen_pictures(results, evidence)
-    results = _with_unjudged_critic(results, evidence)
+    for blind_spot in blind_spots(evidence):
+        results = tuple(map(blind_spot.apply, results))
+        evidence.stronger_run = None  # it would have the same blind spot
     results = tuple(_with_input_causes(result, evidence) for result in results)
     results = _contradicted(results, contradictions(evidence))
     if job.cell.dump:
@@ -77,73 +76,8 @@ def _with_redraws(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple
     return tuple(seconds.values())
 
 
-def _with_unknown_loss(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
-    """Makes the checks of training `unjudged` if a script's loss has no known shape.
-
-    A wrong loss and an unusual one look alike. A fault behind the logits still fails.
-    """
-    if evidence.job.unknown_loss:
-        replaced = {Status.PASS, Status.UNJUDGED}
-        reason = describe_unknown(evidence.job.unknown_loss)
-    elif is_unseen_and_unexplained(evidence):
-        replaced = {Status.FAIL}
-        reason = (
-            "the script's loss is not the truth's mean cross entropy, and it makes no logits that would show "
-            "why. If it is another loss, give the backend file `objective: recorded`, or a function as its "
-            "`objective`"
-        )
-    else:
-        return results
-    evidence.stronger_run = None
-    return tuple(
-        CheckResult(check=result.check, status=Status.UNJUDGED, reason=reason)
-        if CHECK_SPECS[result.check].judges_training and result.status in replaced
-        else result
-        for result in results
-    )
-
-
-def _with_unseen_pictures(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
-    """A pass on text alone says nothing of the tower, which a cell that names pictures asks about."""
-    if not (evidence.cell.input.pictures and evidence.traits.vision and evidence.trace.chose_its_tokens):
-        return results
-    if any(document.pictures for document in evidence.batch.documents):
-        return results
-    reason = "the script's first step has no picture; give it some, or choose an input with none"
-    evidence.stronger_run = None
-    return tuple(
-        CheckResult(check=result.check, status=Status.UNJUDGED, reason=reason)
-        if result.status is Status.PASS and _depends_on_rows(result.check)
-        else result
-        for result in results
-    )
-
-
-def _with_unjudged_critic(results: tuple[CheckResult, ...], evidence: Evidence) -> tuple[CheckResult, ...]:
-    """The policy's right step does not make the script's right, if that also trains another model."""
-    if not evidence.trace.trains_critic or evidence.cell.backend.ignore_critic:
-        return results
-    reason = (
-        "the script also trains a second model, such as a critic, which matrix does not judge. To judge the "
-        "policy alone, give the backend file `ignore_critic: true`"
-    )
-    replaced = {Status.PASS, Status.UNJUDGED} if evidence.stronger_run else {Status.PASS}
-    evidence.stronger_run = None
-    return tuple(
-        CheckResult(check=result.check, status=Status.UNJUDGED, reason=reason)
-        if result.check == "step" and result.status in replaced
-        else result
-        for result in results
-    )
-
-
-def _depends_on_rows(check: str) -> bool:
-    """`weights` and `replicas` compare bits, which no row can change."""
-    return CHECK_SPECS[check].judges_training or CHECK_SPECS[check].last_phase == FORWARD
-
-
 def _with_input_causes(result: CheckResult, evidence: Evidence) -> CheckResult:
-    if result.status is not Status.FAIL or not _depends_on_rows(result.check):
+    if result.status is not Status.FAIL or not CHECK_SPECS[result.check].depends_on_rows:
         return result
     return result.but(reason="; ".join([result.reason, *input_causes(evidence, CHECK_SPECS[result.check])]))
 

@@ -33,6 +33,12 @@ _SECRET_FLAG = re.compile(
 _SHIPPED_SERVERS = "runners.backends.server."
 # These act on a model that matrix builds in its own ranks.
 _ENGINE_KEYS = ("build", "export", "checkpoint", "lora", "taps", "sampler", "patches.after_build")
+_ONLY_FOR_SCRIPTS = {
+    "objective": "describes the loss of a script",
+    "fit": "cuts the settings of a script",
+    "ignore_critic": "is about the models of a script",
+    "resume_with": "adds words to a script's command",
+}
 _NOT_FOR_SCRIPTS = dict.fromkeys(
     ("options", "vary", "options_file", *_ENGINE_KEYS),
     "`{key}` has no effect beside `script`. Do that in the script.",
@@ -164,12 +170,9 @@ def _read_url(typed: Any, file: Path) -> str:
 
 def check_kind(backend: Backend, file: Path) -> None:
     """Refuses the keys that this kind of backend (an engine, a script, a server) cannot use."""
-    if backend.objective and not backend.script:
-        raise UsageError(f"{file}: `objective` describes the loss of a script, so it needs `script`.")
-    if backend.fit and not backend.script:
-        raise UsageError(f"{file}: `fit` cuts the settings of a script, so it needs `script`.")
-    if backend.ignore_critic and not backend.script:
-        raise UsageError(f"{file}: `ignore_critic` is about the models of a script, so it needs `script`.")
+    for key, use in _ONLY_FOR_SCRIPTS.items():
+        if getattr(backend, key) and not backend.script:
+            raise UsageError(f"{file}: `{key}` {use}, so it needs `script`.")
     if (backend.sampler_layout != "single" or backend.sends != "merged") and not backend.sampler:
         raise UsageError(f"{file}: `sampler_layout` and `sends` need a `sampler`.")
     if backend.sleeps and not backend.serve:
@@ -178,8 +181,6 @@ def check_kind(backend: Backend, file: Path) -> None:
         )
     if backend.log_probs and backend.script:
         raise UsageError(f"{file}: `log_probs` has no effect beside `script`. Remove it.")
-    if backend.resume_with and not backend.script:
-        raise UsageError(f"{file}: `resume_with` adds words to a script's command, so it needs `script`.")
     if backend.script and backend.target != load_yaml(CONF / "script.yaml")["target"]:
         raise UsageError(f"{file}: `script` stands in place of `extends` and `_target_`. Keep one.")
     if backend.target.startswith(_SHIPPED_SERVERS) and not (backend.serve or backend.url):

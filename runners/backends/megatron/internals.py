@@ -26,6 +26,10 @@ def is_at_least(release: str) -> bool:
     return Version(core.__version__).release >= Version(release).release
 
 
+def _lacks_transformer_engine() -> bool:
+    return not importlib.util.find_spec("transformer_engine")
+
+
 def define_missing_router_gemm() -> None:
     """Define `moe_utils.te_general_gemm` as None if it is missing.
 
@@ -53,7 +57,7 @@ def prepare_latent_attention() -> None:
     megatron-core 0.16.1 takes mocks of its layers for real ones. 0.21.0 asks whether each tensor is a
     `QuantizedTensor`, which it has set to None.
     """
-    if not importlib.util.find_spec("transformer_engine"):
+    if _lacks_transformer_engine():
         multi_latent_attention.HAVE_TE = False
         multi_latent_attention.QuantizedTensor = ()  # nothing is an instance of that
 
@@ -63,7 +67,7 @@ def prepare_prediction_head() -> None:
 
     megatron-core 0.21.0 asks whether its layers are of two classes, which are then mocks.
     """
-    if not importlib.util.find_spec("transformer_engine"):
+    if _lacks_transformer_engine():
         multi_token_prediction.is_inference_column_parallel_linear = lambda _module: False
 
 

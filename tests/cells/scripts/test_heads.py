@@ -26,7 +26,7 @@ WRONG = {
         "differs from the source",
     ),
     "wrong_reward": (REWARD | {"script": f"scripts/{HEADS}reward halved"}, "", *HALVED),
-    "wrong_beside_critic": (HEADS + "critic halved", "", *HALVED),
+    "wrong_beside_critic": ({"script": f"scripts/{HEADS}critic halved", "ignore_critic": True}, "", *HALVED),
 }
 
 
@@ -55,8 +55,9 @@ def test_a_critic_is_named_as_not_judged(run):
     assert "critic trains a second model" in run.stdout
 
 
-def test_a_critic_leaves_the_step_unjudged_until_the_file_ignores_it(run):
-    row = run.row("step", backend="undeclared_critic")
+@pytest.mark.parametrize("check", ["loss", "grads", "step"])
+def test_a_critic_leaves_the_training_unjudged_until_the_file_ignores_it(run, check):
+    row = run.row(check, backend="undeclared_critic")
     assert row["status"] == "unjudged"
     assert "`ignore_critic: true`" in row["reason"]
-    assert run.statuses(backend="undeclared_critic")["grads"] == "pass"
+    assert run.statuses(backend="undeclared_critic")["logits"] == "pass"
