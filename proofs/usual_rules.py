@@ -4,6 +4,7 @@ from pathlib import Path
 
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.utils import logging
 
 from runners.declared.phases import FORWARD
 from runners.judge.assemble import whole
@@ -16,6 +17,7 @@ from runners.privacy.private import POINTER
 
 
 def save_default_model(config: dict[str, object], folder: Path) -> None:
+    logging.disable_progress_bar()  # it would draw one for each fault, above the table
     torch.manual_seed(0)
     AutoModelForCausalLM.from_config(AutoConfig.for_model(**config)).save_pretrained(folder)
 
