@@ -16,6 +16,7 @@ from matrix.running.withdrawal import typed_out, withdraw_typed_out
 from runners.errors import UsageError
 from runners.launch.launcher import Launcher
 from runners.provenance import watch
+from runners.provenance.reads import Reads
 
 _SWITCH = re.compile(r"\+*watch\s*=\s*(?i:true)")
 
@@ -36,8 +37,10 @@ def keep_running(typed: Sequence[str]) -> int:
     with interruptible(), ExitStack() as launchers:
         launcher = launchers.enter_context(Launcher())
         while True:
+            consulted: list[Reads] = []
+            launcher.renew(consulted.append)
             arguments = _run_once(arguments, launcher)
-            edits.expect([watch.seen(), *launcher.inventory.consulted], typed_out(arguments), folders)
+            edits.expect([watch.seen(), *consulted], typed_out(arguments), folders)
             changed = _next_edit(edits, arguments)
             if _reaches_driver(changed):
                 while not _can_start():
@@ -48,7 +51,6 @@ def keep_running(typed: Sequence[str]) -> int:
             if launcher.is_stopped:  # as fail_fast leaves it
                 launchers.close()
                 launcher = launchers.enter_context(Launcher())
-            launcher.renew()
 
 
 def _next_edit(edits: Edits, arguments: Sequence[str]) -> list[str]:

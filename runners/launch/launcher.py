@@ -5,7 +5,7 @@ import signal
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -77,9 +77,9 @@ class Launcher:
         self._overlays.clear()
         self._held_overlays.close()
 
-    def renew(self) -> None:
+    def renew(self, on_reads: Callable[[Reads], None]) -> None:
         """For another run: ends each parent whose imports have changed. Call it while no job runs."""
-        self.inventory = Inventory()
+        self.inventory = Inventory(on_reads)
         self._overlays.clear()  # a failed install is tried again
         for key, parent in list(self._parents.items()):
             if self.inventory.has_changed_since(parent.reads, parent.started):
@@ -130,7 +130,7 @@ class Launcher:
         finally:
             for rank in range(len(logs)):
                 reads = _reads_of(done_file(spec, rank))
-                self.inventory.consulted.append(reads)
+                self.inventory.on_reads(reads)
                 report(reads)
         for rank, log in enumerate(logs):
             if not done_file(spec, rank).exists():

@@ -8,7 +8,7 @@ import sys
 import threading
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,14 +55,15 @@ class Dependencies(Record):
 class Inventory:
     """The state of the installed packages and search folders. Each is read once, so it serves one run."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_reads: Callable[[Reads], None] = lambda _: None) -> None:
+        # It is given all that the run's results rest on. Keeping that here would take 300 KiB for each cell.
+        self.on_reads = on_reads
         self._start = time.time_ns()
         self._unknown = uuid.uuid4().hex  # no later run sees the same
         self._lock = threading.Lock()
         self._stats = functools.cache(_stats_of)
         self._package = functools.cache(self._sign_package)
         self._folder = functools.cache(_survey_folder)
-        self.consulted: list[Reads] = []  # all that the run's results rest on
 
     def record(self, reads: Reads) -> Dependencies:
         reads = reads.without_temporary()
@@ -76,8 +77,8 @@ class Inventory:
         )
 
     def state(self, reads: Reads) -> str:
+        self.on_reads(reads)
         with self._lock:
-            self.consulted.append(reads)
             packages = {path: self._package(path) for path in reads.packages}
             folders = {path: self._folder(path) for path in reads.search_path}
         within_reach = {path: (sorted(names & reads.imports), pth) for path, (names, pth) in folders.items()}

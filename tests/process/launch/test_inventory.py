@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import weakref
 
 import pytest
 
@@ -134,6 +135,15 @@ def test_no_value_of_a_variable_is_stored(reads, monkeypatch):
     stored = Inventory().record(reads["plugin"]).model_dump_json()
     assert "SECRET" in stored
     assert "hunter2" not in stored
+
+
+def test_an_inventory_hands_reads_on_and_keeps_none(reads):
+    handed_on = []
+    inventory = Inventory(lambda given: handed_on.append(weakref.ref(given)))
+    recorded = inventory.record(reads["plugin"])
+    assert [held() for held in handed_on] == [recorded.reads]
+    del recorded
+    assert [held() for held in handed_on] == [None]
 
 
 def test_a_job_that_died_is_never_unchanged(reads):
