@@ -56,7 +56,7 @@ class Inventory:
     """The state of the installed packages and search folders. Each is read once, so it serves one run."""
 
     def __init__(self, on_reads: Callable[[Reads], None] = lambda _: None) -> None:
-        # It is given all that the run's results rest on. Keeping that here would take 300 KiB for each cell.
+        # It is given all that the run's results rest on. Keeping that here would take 220 KiB for each cell.
         self.on_reads = on_reads
         self._start = time.time_ns()
         self._unknown = uuid.uuid4().hex  # no later run sees the same
