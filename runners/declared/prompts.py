@@ -49,7 +49,7 @@ class Tokens(Record):
 class Illustrated(Record):
     """A prompt whose text has a `PICTURE_MARK` for each of its pictures."""
 
-    prompt: str | Chat | Completion
+    prompt: str | Chat | Completion | Tokens  # tokens have no marks, and so always a problem
     pictures: tuple[str, ...]  # JPEG files, in base64
     problem: str | None = None  # why they cannot be read, which matters only to a model that takes them
 
@@ -72,8 +72,14 @@ def without_marks(prompt: Prompt) -> Prompt:
     return with_texts(prompt, lambda text: text.replace(PICTURE_MARK, " "))
 
 
+def given_tokens(prompt: Prompt | None) -> Tokens | None:
+    inner = prompt.prompt if isinstance(prompt, Illustrated) else prompt
+    return inner if isinstance(inner, Tokens) else None
+
+
 def is_packed(prompt: Prompt | None) -> bool:
-    return isinstance(prompt, Tokens) and bool(prompt.starts)
+    tokens = given_tokens(prompt)
+    return bool(tokens and tokens.starts)
 
 
 class Origin(Record):

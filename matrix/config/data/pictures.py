@@ -10,7 +10,7 @@ from typing import Any
 from matrix.config.data.columns import plain_name
 from matrix.config.data.messages import from_text, is_picture_part
 from matrix.config.data.table import BadRow
-from runners.declared.prompts import PICTURE_MARK, Chat, Completion, Illustrated, Prompt, with_texts
+from runners.declared.prompts import PICTURE_MARK, Chat, Completion, Illustrated, Prompt, Tokens, with_texts
 
 COLUMNS = ("images", "image")
 _LONGEST_SIDE = 224  # pixels. That is 64 tokens of Qwen2.5-VL
@@ -25,6 +25,8 @@ def find_sources(row: Any) -> tuple[list[Any], str | None]:
         listed = value if isinstance(value, list) else [value]
         if sources := [source for source in listed if source and isinstance(source, str | bytes | dict)]:
             return sources, column
+    if values.get("input_ids") and values.get("pixel_values"):  # as a processor leaves them
+        return [values["pixel_values"]], "pixel_values"
     # A preference row repeats its prompt in both answers.
     return list(_in_parts([value for name, value in values.items() if name != "rejected"] or row)), None
 
@@ -40,6 +42,9 @@ def _in_parts(value: Any) -> Iterator[Any]:
 
 
 def illustrated(prompt: Prompt, sources: Sequence[Any], data: Path) -> Prompt:
+    if sources and isinstance(prompt, Tokens):
+        problem = "it has pictures, and matrix cannot place them among input_ids. Give the row as text."
+        return Illustrated(prompt=prompt, pictures=(), problem=problem)
     if not (sources and isinstance(prompt, str | Chat | Completion)):
         return prompt
     try:

@@ -5,7 +5,16 @@ import math
 import random
 
 from runners.cell import Input, Model
-from runners.declared.prompts import MIN_PROMPTS, MIN_TOKENS, USUAL_TOKENS, Chat, Message, Tokens, is_packed
+from runners.declared.prompts import (
+    MIN_PROMPTS,
+    MIN_TOKENS,
+    USUAL_TOKENS,
+    Chat,
+    Message,
+    Tokens,
+    given_tokens,
+    is_packed,
+)
 from runners.errors import UsageError
 from runners.models.batch import IGNORED, Document
 from runners.models.inputs.pictures import TokensWithPictures
@@ -41,7 +50,7 @@ class PromptDocuments:
         self.num_prompts = len(chosen)
         self.num_cut = sum(len(tokens.ids) > self.length for tokens in chosen)
         self._of_prompts = [self._documents(tokens) for tokens in chosen]
-        if not all(isinstance(prompt, Tokens) for prompt in spec.prompts):  # those are replayed as they are
+        if not all(map(given_tokens, spec.prompts)):  # those are replayed as they are
             self._fill_up()
         self.num_fillers = len(self._of_prompts) - len(chosen)
         if not any(map(_needs_attention, self.documents)):

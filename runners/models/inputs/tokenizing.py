@@ -72,7 +72,7 @@ class Encoder:
         if not self.illustrator:
             self.remarks["The model has no vision tower, so the pictures were left out."] = None
             return self.encode(without_marks(row.prompt))
-        if row.problem:
+        if row.problem or isinstance(row.prompt, Tokens):
             raise UsageError(f"{row.problem} To test the text alone, name its column with column=.")
         token = self.illustrator.family.token
         mark = self._tokenizer.convert_ids_to_tokens(token) if self._tokenizer else _MARK_AMONG_BYTES

@@ -77,6 +77,8 @@ def test_a_photo_is_turned_upright(read, tmp_path):
         (chat("What?", images=["https://example.org/spot.png"]), "does not fetch"),
         (chat("<image><image>What?", images=["spot.png"]), "2 places for pictures, and it has 1"),
         (chat(parts({"type": "image"})), "the row has none"),
+        ({"input_ids": [1, 2, 3], "images": ["spot.png"]}, "among input_ids"),
+        ({"input_ids": [1, 2, 3], "pixel_values": [[0.5]]}, "among input_ids"),
     ],
 )
 def test_a_problem_is_kept_for_a_model_that_takes_pictures(read, row, problem):
